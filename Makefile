@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: run test lint setup
+
+run: setup
+	$(BIN)/twinpass generate $(MODEL) "Why is the sky blue?" --chat --temperature 0 --max-tokens 120
+
+test: setup
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e ".[serve,train,plot,oracles,dev]"
+	touch $@

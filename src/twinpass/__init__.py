@@ -1,0 +1,35 @@
+"""LLM inference on fused Triton kernels, each checked against a plain PyTorch twin."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import layers, ops
+    from .engine.llm import LLM
+    from .engine.outputs import CompletionOutput, RequestOutput
+    from .engine.params import SamplingParams
+    from .models import load_model
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "layers", "load_model", "ops"]
+
+_HOMES = {
+    "LLM": ".engine.llm",
+    "CompletionOutput": ".engine.outputs",
+    "RequestOutput": ".engine.outputs",
+    "SamplingParams": ".engine.params",
+    "load_model": ".models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Names load on first use, so that `twinpass --help` does not wait for torch.
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name], __name__), name)
+    if name in __all__:
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

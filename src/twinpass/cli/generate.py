@@ -1,0 +1,58 @@
+"""`twinpass generate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..engine.params import SamplingParams
+
+
+def generate(
+    model: Annotated[str, Argument(help="A folder or a Hugging Face hub id.")],
+    prompt: Annotated[str | None, Argument(help="The text to continue, or with --chat the user's message.")] = None,
+    prompt_option: Annotated[str | None, Option("--prompt", help="The same, as an option.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="Read the prompt from a UTF-8 file.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Go through the model's chat template.")] = False,
+    system: Annotated[str | None, Option(help="A system message. Implies --chat.")] = None,
+    max_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 256,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0,
+    top_k: Annotated[int, Option(help="0 is off.")] = 0,
+    top_p: Annotated[float, Option(help="1 is off.")] = 1.0,
+    min_p: Annotated[float, Option(help="0 is off.")] = 0.0,
+    repetition_penalty: Annotated[float, Option(help="1 is off.")] = 1.0,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End at this text. May be repeated.")] = None,
+    dtype: Annotated[str, Option(help="auto, bfloat16, float16, float32 or float64.")] = "auto",
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    backend: Annotated[str, Option(help="auto, triton or torch.")] = "auto",
+    max_model_len: Annotated[int | None, Option(help="The most tokens of prompt and answer together.")] = None,
+) -> None:
+    """Stream a model's answer to standard output."""
+    if sum(source is not None for source in (prompt, prompt_option, prompt_file)) != 1:
+        raise ValueError("give one prompt: as an argument, with --prompt or with --prompt-file")
+    text = _read(prompt_file) if prompt_file is not None else prompt or prompt_option
+    if not text:
+        raise ValueError("the prompt is empty; give some text")
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
+        repetition_penalty=repetition_penalty, seed=seed, stop=stop or (),
+    )  # fmt: skip
+    messages = [{"role": "system", "content": system}] if system is not None else []
+    messages.append({"role": "user", "content": text})
+
+    from ..engine.llm import LLM
+
+    with LLM(model, dtype, device, backend, max_model_len=max_model_len, max_num_seqs=1) as llm:
+        for piece in llm.stream(messages if chat or system is not None else text, params):
+            sys.stdout.write(piece)
+            sys.stdout.flush()
+    print()
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 (byte {error.start}); save it as UTF-8") from None

@@ -1,0 +1,1 @@
+"""The inference engine. `twinpass.LLM` is its front."""

@@ -1,0 +1,120 @@
+"""The loop that joins scheduler and runner."""
+
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..layers.hooks import hooked
+from ..models import CausalLM
+from .limits import Limits
+from .request import Request
+from .runner import Launched
+from .scheduler import Scheduler
+from .startup import start
+
+
+class Engine:
+    """Whoever calls `step` advances every request, so calls from several threads or generators share batches."""
+
+    def __init__(self, model: CausalLM, limits: Limits, enforce_eager: bool, prefix_caching: bool) -> None:
+        graphs = model.device.type == "cuda" and model.backend == "triton" and not enforce_eager
+        self.device = model.device
+        self._gpu = model.device.index if model.device.type == "cuda" else -1
+        with torch.cuda.device(self._gpu), torch.inference_mode(False):
+            self.runner = start(model, limits, graphs)
+        pages = self.runner.cache.pages
+        self.scheduler = Scheduler(pages, limits.block_size, limits.step_tokens, limits.max_num_seqs, prefix_caching)
+        # With overlap, step n + 1 is launched before the tokens of step n are read. An eager engine has little to
+        # gain, and its hooks would see one step too many.
+        self.overlap = graphs
+        self._hooked = False
+        self._in_flight: Launched | None = None
+        self._live: set[Request] = set()
+        self._lock = threading.RLock()
+
+    def add(self, requests: Iterable[Request]) -> None:
+        if self.runner.graphs is not None:
+            self._hooked = any(map(hooked, self.runner.model.model.modules()))
+            if self._hooked:
+                warnings.warn("CUDA graphs are off while the model has hooks; pass enforce_eager=True", stacklevel=3)
+        with self._guard():
+            for request in requests:
+                self._live.add(request)
+                self.scheduler.add(request)
+
+    def abort(self, requests: Iterable[Request], error: BaseException | None = None) -> None:
+        """End those that have not ended, and free their pages."""
+        with self._guard():
+            for request in self._live.intersection(requests):
+                request.error = error
+                for sample in request.samples:
+                    sample.finish_reason = sample.finish_reason or "abort"
+                    self.scheduler.remove(sample)
+                self._live.remove(request)
+            if not self._live:
+                self.scheduler.waiting.clear()
+
+    def step(self) -> None:
+        with self._guard(), torch.cuda.device(self._gpu):
+            overlap = self.overlap and not self._hooked
+            if not overlap:
+                self._collect(self._in_flight)
+                self._in_flight = None
+            step = self.scheduler.schedule()
+            launched = self.runner.launch(step, not self._hooked) if step.chunks else None
+            if overlap:
+                launched, self._in_flight = self._in_flight, launched
+            self._collect(launched)
+
+    def forget_prefixes(self) -> None:
+        with self._lock:
+            if self._live:
+                raise RuntimeError("requests are still running; finish or close them before resetting the prefix cache")
+            self.scheduler.pool.forget()
+
+    def close(self) -> None:
+        with self._lock:
+            self._fail(RuntimeError("the engine was closed"))
+            del self.runner
+
+    def _collect(self, launched: Launched | None) -> None:
+        if launched is None:
+            return
+        tokens = launched.wait()
+        launched.readouts.hand_over()
+        for (sample, *_), token in zip(launched.step.draws, tokens, strict=True):
+            sample.pending -= 1
+            if sample.finish_reason:  # it ended while this step was in flight
+                continue
+            if token < 0:
+                cause = "the logits are not finite; check the weights, or use bfloat16 or float32 if float16 overflows"
+                self.abort([sample.request], FloatingPointError(cause))
+                continue
+            sample.append(token)
+            if sample.finish_reason:
+                self.scheduler.remove(sample)
+                if sample.request.done:
+                    self._live.remove(sample.request)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """An exception or Ctrl-C can strike between any two lines, with pages published and not yet written."""
+        with self._lock:
+            try:
+                yield
+            except BaseException as error:
+                self._fail(RuntimeError(f"the request was dropped when the engine was interrupted by {error!r}"))
+                raise
+
+    def _fail(self, error: BaseException) -> None:
+        for request in self._live:
+            request.error = error
+            for sample in request.samples:
+                sample.finish_reason = "abort"
+        self._live, self._in_flight = set(), None
+        self.scheduler.reset(self.scheduler.pool.size)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

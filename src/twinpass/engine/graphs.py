@@ -1,0 +1,55 @@
+"""CUDA graphs of the decoder for decode steps, one for each bucket of batch sizes."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+Outputs = tuple[Tensor, dict[int, Tensor]]
+LARGEST = 512  # beyond this a step is long enough to hide its launches
+
+
+def buckets(most: int) -> list[int]:
+    """Few, because a padding row costs attention nothing and a matmul tile is 64 rows anyway."""
+    most = min(most, LARGEST)
+    return [size for size in (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, most, 64)) if size < most] + [
+        most
+    ]
+
+
+class Graphs:
+    """Every graph keeps all layers' hidden states alive, so asking for them costs a step nothing but their copy."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, size: int, decoder: Callable[[], Outputs]) -> None:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, _capture_stream(torch.cuda.current_device()), "thread_local"):
+            outputs = decoder()
+        self._graphs[size] = graph, outputs
+        self._sizes = sorted(self._graphs)
+
+    def bucket(self, rows: int) -> int | None:
+        at = bisect_left(self._sizes, rows)
+        return self._sizes[at] if at < len(self._sizes) else None
+
+    def replay(self, size: int) -> Outputs:
+        """The outputs hold until the next replay of any graph."""
+        graph, outputs = self._graphs[size]
+        graph.replay()
+        return outputs
+
+
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream for good. Here it is made once, outside any graph's memory."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        x = torch.zeros(16, 16, device=f"cuda:{device}")
+        torch.nn.functional.linear(x @ x, x, x[0])
+    return stream

@@ -1,0 +1,36 @@
+from dataclasses import dataclass
+
+from .checks import integer, real
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes that an engine is built for, as `LLM` names them."""
+
+    max_model_len: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    block_size: int
+    num_kv_blocks: int | None
+    gpu_memory_utilization: float
+
+    def __post_init__(self) -> None:
+        integer("max_model_len", self.max_model_len, 2)
+        integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
+        integer("max_num_seqs", self.max_num_seqs, 1, 16384)
+        integer("block_size", self.block_size, 1, 4096)
+        if self.num_kv_blocks is not None:
+            integer("num_kv_blocks", self.num_kv_blocks, 1)
+        real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+
+    @property
+    def step_samples(self) -> int:
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
+    def step_tokens(self) -> int:
+        return min(self.max_num_batched_tokens, self.max_num_seqs * self.max_model_len)
+
+    @property
+    def sample_pages(self) -> int:
+        return -(-self.max_model_len // self.block_size)

@@ -1,0 +1,178 @@
+"""`LLM`, the engine's public front."""
+
+import gc
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from ..models import CausalLM
+from ..models.config import context_length
+from ..models.families import head_dim
+from ..models.load import Blueprint
+from ..models.tokenizer import end_ids, load_tokenizer
+from ..ops.attention import MAX_HEAD_DIM
+from .checks import integer
+from .core import Engine
+from .limits import Limits
+from .outputs import RequestOutput, request_output
+from .params import SamplingParams
+from .progress import progress_bar
+from .prompts import Conversation, Intake, as_batch, each_params
+from .request import Request
+
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """An inference engine for one model, from a folder or a hub id. docs/engine.md describes each argument."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        dtype: str | torch.dtype = "auto",
+        device: str | torch.device = "auto",
+        backend: str = "auto",
+        *,
+        max_model_len: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        max_num_seqs: int = 256,
+        block_size: int = 64,
+        num_kv_blocks: int | None = None,
+        gpu_memory_utilization: float = 0.9,
+        enforce_eager: bool = False,
+        enable_prefix_caching: bool = True,
+        enable_cpu_offload: bool = False,
+        tensor_parallel_size: int = 1,
+        exact: bool = False,
+        seed: int | None = None,
+        skip_tokenizer_init: bool = False,
+        load_format: str = "auto",
+        config_overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        if enable_cpu_offload:
+            raise ValueError("enable_cpu_offload=True is not supported by this release")
+        if tensor_parallel_size != 1:
+            raise ValueError(f"tensor_parallel_size={tensor_parallel_size!r} is not supported by this release; use 1")
+        seed = None if seed is None else integer("seed", seed)
+        blueprint = Blueprint.read(model, dtype, device, backend, exact, load_format, dict(config_overrides or {}))
+        config, folder = blueprint.config, blueprint.source.folder
+        if max_num_batched_tokens is None:
+            max_num_batched_tokens = 8192 if blueprint.device.type == "cuda" else 1024
+        self.max_model_len = context_length(config) if max_model_len is None else max_model_len
+        limits = Limits(
+            self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization
+        )
+        if self.max_model_len > context_length(config):
+            raise ValueError(
+                f"max_model_len={max_model_len} exceeds the model's context of {context_length(config)}; lower it, or "
+                "extend the context with config_overrides={'max_position_embeddings': ...}"
+            )
+        if blueprint.backend == "triton" and head_dim(config) > MAX_HEAD_DIM:
+            raise ValueError(f"head_dim {head_dim(config)} exceeds the kernels' {MAX_HEAD_DIM}; use backend='torch'")
+        self.tokenizer = None if skip_tokenizer_init else load_tokenizer(folder, config)
+        ends = end_ids(folder, config, self.tokenizer)
+        self._engine: Engine | None = Engine(blueprint.build(), limits, enforce_eager, enable_prefix_caching)
+        self.num_kv_blocks = self._engine.scheduler.pool.size
+        self._intake = Intake(config, self.tokenizer, ends, self.max_model_len, self.num_kv_blocks * block_size, seed)
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise ValueError("this LLM is closed; make a new one")
+        return self._engine
+
+    @property
+    def model(self) -> CausalLM:
+        """The model that the engine runs, of the same class as `load_model` returns."""
+        return self.engine.runner.model
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True, lora: None = None
+    ) -> list[RequestOutput]:
+        """Complete one prompt or many, each a string or a list of token ids. Results come in the same order."""
+        if lora is not None:
+            raise ValueError("lora is not supported by this release")
+        batch = as_batch(prompts)
+        return self._run(batch, self._intake.requests(batch, each_params(params, len(batch))), use_tqdm)
+
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], params: Params = None, use_tqdm: bool = True,
+        *, chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:  # fmt: skip
+        """Answer one conversation or many, through the model's chat template."""
+        texts = [self._intake.render(own, chat_template_kwargs) for own in as_batch(messages) or [[]]]
+        return self._run(texts, self._intake.requests(texts, each_params(params, len(texts)), False), use_tqdm)
+
+    def stream(
+        self, prompt: Prompt | Conversation, params: SamplingParams | None = None,
+        *, chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[str]:  # fmt: skip
+        """Yield the answer to a prompt or a conversation in pieces, which join to the text that `generate` gives.
+
+        Closing the iterator cancels the request.
+        """
+        engine, batch = self.engine, as_batch(prompt) or [[]]
+        own = each_params(params, 1)
+        if len(batch) > 1 or own[0].n > 1:
+            raise ValueError("stream takes one prompt and n=1; use generate for more")
+        if self.tokenizer is None:
+            raise ValueError("stream yields text, so it needs a tokenizer; use generate for token ids")
+        chat = isinstance(batch[0], list) and any(isinstance(message, Mapping) for message in batch[0][:1])
+        texts = [self._intake.render(batch[0], chat_template_kwargs)] if chat else batch
+        return _pieces(engine, self._intake.requests(texts, own, not chat)[0])
+
+    def reset_prefix_cache(self) -> None:
+        """Forget cached prompts. Call it after changing weights, or hooks that change activations."""
+        self.engine.forget_prefixes()
+
+    def close(self) -> None:
+        """Give back the memory of the weights, the cache and the graphs."""
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.close()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, prompts: list[Any], requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        engine, layers, dtype = self.engine, self.model.config.num_hidden_layers, self.model.dtype
+        try:
+            engine.add(requests)
+            with progress_bar(requests, use_tqdm and bool(requests)) as tick:
+                for request in requests:
+                    while not request.done:
+                        engine.step()
+                        tick()
+                    if request.error is not None:
+                        raise request.error
+        finally:
+            engine.abort(requests)
+        texts = [prompt if isinstance(prompt, str) else None for prompt in prompts]
+        return [request_output(request, text, layers, dtype) for request, text in zip(requests, texts, strict=True)]
+
+
+def _pieces(engine: Engine, request: Request) -> Iterator[str]:
+    text, given, done = request.samples[0].text, 0, False
+    assert text is not None
+    try:
+        engine.add([request])
+        while not done:
+            if not request.done:
+                engine.step()
+            if request.error is not None:
+                raise request.error
+            done = request.done
+            piece = (text.value if done else text.settled())[given:]
+            given += len(piece)
+            if piece:
+                yield piece
+    finally:
+        engine.abort([request])

@@ -1,0 +1,35 @@
+"""How many KV pages an engine may have."""
+
+import psutil
+import torch
+
+from .limits import Limits
+
+GIB = 2**30
+GPU_MARGIN = GIB  # left for CUDA graphs, kernels that load later, and fragmentation
+CPU_SHARE = 0.25
+
+
+def pool_pages(limits: Limits, page_bytes: int, device: torch.device, held: int, working: int) -> int:
+    """`held` is what the engine has allocated on a GPU, and `working` what its largest step needs beyond that."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        most = free - working
+        budget = min(int(limits.gpu_memory_utilization * total) - held, free - GPU_MARGIN) - working
+    else:
+        most = psutil.virtual_memory().available
+        budget = int(most * CPU_SHARE)
+    if limits.num_kv_blocks is not None:
+        if (limits.num_kv_blocks + 1) * page_bytes > most:
+            raise ValueError(
+                f"num_kv_blocks={limits.num_kv_blocks} needs {limits.num_kv_blocks * page_bytes / GIB:.2f} GiB, and "
+                f"{device} has {max(most, 0) / GIB:.2f} GiB to spare; lower it or leave it out"
+            )
+        return limits.num_kv_blocks
+    if budget < 2 * page_bytes:
+        raise ValueError(
+            f"no memory is left on {device} for the KV cache: the model takes {held / GIB:.2f} GiB and a step "
+            f"{working / GIB:.2f} GiB; raise gpu_memory_utilization, lower max_num_batched_tokens or free memory"
+        )
+    return min(budget // page_bytes - 1, limits.max_num_seqs * limits.sample_pages)

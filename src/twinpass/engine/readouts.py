@@ -1,0 +1,114 @@
+"""What a step returns beside tokens: logprobs, prompt logprobs and hidden states.
+
+Each readout names the rows it needs before the step, starts their copy to the host after it, and hands them to their
+samples once the step is done.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models import CausalLM
+from ..ops.backend import wide
+from .request import Logprobs
+from .scheduler import Chunk, Step
+from .staging import Arrays, Staging
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """Starts a copy into pinned memory. It is ready when the step is."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+class Scores(NamedTuple):
+    own: Tensor  # [rows]
+    top: Tensor  # [rows, k]
+    top_ids: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, tokens: Tensor, k: int) -> "Scores":
+        logprobs = wide(logits).log_softmax(1)
+        return cls(logprobs.gather(1, tokens.long()[:, None])[:, 0], *logprobs.topk(k))
+
+    def hand_over(self, rows: slice, k: int, kept: Logprobs) -> None:
+        kept.own += self.own[rows].tolist()
+        tops = zip(self.top_ids[rows, :k].tolist(), self.top[rows, :k].tolist(), strict=True)
+        kept.top += [dict(zip(ids, values, strict=True)) for ids, values in tops]
+
+
+class Readouts:
+    def __init__(self, step: Step) -> None:
+        self._drawn = [(row, c) for row, c in enumerate(step.draws) if c.sample.logprobs is not None]
+        self._hidden: list[tuple[Chunk, range]] = []
+        self._prompt: list[tuple[Chunk, range]] = []  # with the positions whose next prompt token is to be scored
+        self.arrays: Arrays = {}
+        self.layers: set[int] = set()
+        prompt_rows: list[int] = []
+        targets: list[int] = []
+        for row, chunk in _first_rows(step):
+            request, end = chunk.sample.request, chunk.start + chunk.size
+            if request.layers:
+                self._hidden.append((chunk, range(row, row + chunk.size)))
+                self.layers.update(request.layers)
+            if request.prompt_logprobs is not None:
+                owed = range(max(chunk.start, len(request.prompt_logprobs.own)), min(end, len(request.prompt) - 1))
+                if owed:
+                    self._prompt.append((chunk, owed))
+                    prompt_rows += range(row + owed.start - chunk.start, row + owed.stop - chunk.start)
+                    targets += request.prompt[owed.start + 1 : owed.stop + 1]
+        if self._drawn:
+            self.arrays["scored_draws"] = np.array([row for row, _ in self._drawn])
+        if self._prompt:
+            self.arrays |= {"scored_rows": np.array(prompt_rows), "scored_tokens": np.array(targets)}
+        if 0 < len(self._hidden) < len(step.chunks):
+            self.arrays["hidden_rows"] = np.array([row for _, rows in self._hidden for row in rows])
+        self._tokens = step.tokens
+
+    def read_draws(self, logits: Tensor, tokens: Tensor, staged: Staging) -> None:
+        if self._drawn:
+            rows, k = staged["scored_draws"], max(c.sample.request.params.logprobs or 0 for _, c in self._drawn)
+            self._draw_scores = Scores(*map(to_host, Scores.of(logits[rows], tokens[rows], k)))
+
+    def read_rows(self, model: CausalLM, hidden: Tensor, tapped: dict[int, Tensor], staged: Staging) -> None:
+        if self._prompt:
+            k, most = max(c.sample.request.params.prompt_logprobs or 0 for c, _ in self._prompt), model.rows_at_once
+            parts = zip(staged["scored_rows"].split(most), staged["scored_tokens"].split(most), strict=True)
+            pieces = [Scores.of(model.lm_head(hidden[rows]), tokens, k) for rows, tokens in parts]
+            self._prompt_scores = Scores(*(to_host(torch.cat(column)) for column in zip(*pieces, strict=True)))
+        if self._hidden:
+            picked = staged["hidden_rows"] if "hidden_rows" in staged else slice(self._tokens)
+            self._states = {layer: to_host(tapped[layer][picked].contiguous()) for layer in self.layers}
+
+    def hand_over(self) -> None:
+        """Call before the step's tokens are appended. Samples that ended a step earlier get nothing."""
+        for at, (_, (sample, *_)) in enumerate(self._drawn):
+            if not sample.finish_reason and sample.logprobs is not None:
+                self._draw_scores.hand_over(slice(at, at + 1), sample.request.params.logprobs or 0, sample.logprobs)
+        at = 0
+        for (sample, *_), owed in self._prompt:
+            kept, k = sample.request.prompt_logprobs, sample.request.params.prompt_logprobs or 0
+            if not sample.finish_reason and kept is not None:
+                self._prompt_scores.hand_over(slice(at + len(kept.own) - owed.start, at + len(owed)), k, kept)
+            at += len(owed)
+        if self._hidden:
+            self._hand_over_hidden()
+
+    def _hand_over_hidden(self) -> None:
+        states = {layer: rows.view(torch.uint8).numpy() for layer, rows in self._states.items()}
+        width, at = next(iter(states.values())).shape[1], 0
+        data = {layer: rows.data.cast("B") for layer, rows in states.items()}
+        for (sample, start, count, _, _), _ in self._hidden:
+            if not sample.finish_reason:
+                own = {layer: data[layer][at : at + count * width] for layer in sample.request.layers}
+                sample.record_hidden(start, count, own)
+            at += count * width
+
+
+def _first_rows(step: Step) -> Iterator[tuple[int, Chunk]]:
+    row = 0
+    for chunk in step.chunks:
+        yield row, chunk
+        row += chunk.size

@@ -1,0 +1,97 @@
+"""Running a scheduled step on the device, without waiting for it."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..layers import Attention
+from ..layers.residual import Sublayer
+from ..models import CausalLM
+from ..ops import PagedBatch
+from ..ops.attention.batch import Geometry
+from .cache import Cached, KVCache
+from .graphs import Graphs, Outputs
+from .inputs import Inputs, decoder_inputs, staging_size
+from .limits import Limits
+from .readouts import Readouts, to_host
+from .sampler import Sampler
+from .scheduler import Step
+from .staging import Staging
+
+
+@dataclass
+class Launched:
+    step: Step
+    readouts: Readouts
+    tokens: Tensor | None
+    done: torch.cuda.Event | None
+
+    def wait(self) -> list[int]:
+        """The step's draws."""
+        if self.done is not None:
+            self.done.synchronize()
+        return [] if self.tokens is None else self.tokens.tolist()
+
+
+class Runner:
+    """Starts with a cache of no pages but the scratch page, which is enough to measure a step."""
+
+    def __init__(self, model: CausalLM, limits: Limits) -> None:
+        self.model, self.device, self.vocab = model, model.device, model.config.vocab_size
+        for module in model.modules():
+            if isinstance(module, Sublayer):
+                module.stack()
+        self._states = [module.state for module in model.modules() if isinstance(module, Attention)]
+        first = self._states[0]
+        self.geometry = Geometry(first.q_heads, first.kv_heads, first.dim, limits.block_size, model.dtype)
+        self.staging = Staging(limits.step_samples, staging_size(self.geometry, limits), self.device)
+        self.sampler = Sampler(limits.max_num_seqs, self.vocab, self.device, model.backend)
+        self.graphs: Graphs | None = None
+        self.allocate(0)
+
+    def allocate(self, pages: int) -> None:
+        self.cache = KVCache(self._states, self.geometry, pages, self.device)
+
+    @torch.no_grad()
+    def launch(self, step: Step, use_graphs: bool = True) -> Launched:
+        graphs = self.graphs if use_graphs and step.tokens == len(step.chunks) else None
+        bucket = graphs.bucket(step.tokens) if graphs is not None else None
+        readouts, staged, draws = Readouts(step), self.staging, len(step.draws)
+        inputs = self.inputs(step, 0 if bucket is None else bucket - step.tokens)
+        arrays = inputs.arrays | self.sampler.inputs(step) | readouts.arrays
+        if draws < step.tokens:
+            last_rows = inputs.counts.cumsum()[: len(step.chunks)] - 1
+            arrays["draw_rows"] = last_rows[np.array([chunk.draws for chunk in step.chunks])]
+        staged.upload(arrays)
+        self.cache.copy(step.copies)
+        if graphs is not None and bucket is not None:
+            hidden, tapped = graphs.replay(bucket)
+        else:
+            hidden, tapped = self.decode(inputs, readouts.layers)
+        tokens = None
+        if draws:
+            logits = self.model.lm_head(hidden[staged["draw_rows"]] if "draw_rows" in staged else hidden[:draws])
+            drawn = self.sampler.draw(step, logits, staged)
+            # The next step embeds these before the host has seen a -1 among them.
+            valid = torch.clamp(drawn, 0, self.vocab - 1, out=staged.buffer[:draws])
+            tokens = to_host(drawn)
+            readouts.read_draws(logits, valid, staged)
+        readouts.read_rows(self.model, hidden, tapped, staged)
+        done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
+        return Launched(step, readouts, tokens, done)
+
+    def inputs(self, step: Step, padding: int) -> Inputs:
+        return decoder_inputs(step.chunks, padding, self.geometry, self.cache.pages, self.staging.start)
+
+    @torch.no_grad()
+    def decode(self, inputs: Inputs, layers: Container[int]) -> Outputs:
+        """The decoder on inputs that are already staged."""
+        staged = self.staging
+        tables = staged["tiles"], staged["parts"], staged["merges"], staged["pages"]
+        batch = PagedBatch(self.geometry, inputs.counts, inputs.lengths, *tables)
+        seqs = Cached(self.cache, batch, staged["positions"], staged["slots"], self.model.backend)
+        tapped: dict[int, Tensor] = {}
+        return self.model.model(staged.buffer.index_select(0, staged["sources"]), seqs, layers, tapped), tapped

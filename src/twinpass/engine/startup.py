@@ -1,0 +1,90 @@
+"""Readying a runner: compile its kernels, size its cache, capture its graphs."""
+
+from array import array
+from functools import partial
+
+import torch
+from torch import nn
+
+from ..models import CausalLM
+from .graphs import LARGEST, Graphs, buckets
+from .limits import Limits
+from .memory import pool_pages
+from .params import SamplingParams
+from .request import Request
+from .runner import Runner
+from .scheduler import Chunk, Step
+
+_PLAIN, _FILTERED = SamplingParams(), SamplingParams(top_k=1)
+_PENALIZED = SamplingParams(repetition_penalty=2)
+_EVERYTHING = SamplingParams(top_k=1, repetition_penalty=2, logprobs=0, prompt_logprobs=0)
+
+
+def start(model: CausalLM, limits: Limits, use_graphs: bool) -> Runner:
+    runner, device = Runner(model, limits), model.device
+    held = working = 0
+    if device.type == "cuda":
+        if model.backend == "triton":
+            compile_kernels(runner, limits)
+        held = sum(p.nbytes for p in model.parameters()) + runner.sampler.seen.nbytes + runner.staging.buffer.nbytes
+        working = _working_memory(runner, limits, use_graphs)
+    runner.allocate(pool_pages(limits, runner.cache.page_bytes, device, held, working))
+    if use_graphs:
+        runner.graphs = _capture(runner, limits)
+    return runner
+
+
+def compile_kernels(runner: Runner, limits: Limits) -> list[object]:
+    """Compile, in parallel, every kernel that a step can launch. Launch sizes change only at powers of two."""
+    from ..ops.kernels_launch import compile_only
+
+    rows = [1 << power for power in range(LARGEST.bit_length() + 1)]
+    sizes = dict.fromkeys((min(n, limits.step_tokens), min(n, limits.step_samples)) for n in rows)
+    steps = [_rehearsal(runner, limits, tokens, samples, _PLAIN) for tokens, samples in sizes]
+    steps.append(_rehearsal(runner, limits, min(2, limits.step_tokens), 1, _PLAIN))
+    steps += [_rehearsal(runner, limits, 1, 1, params) for params in (_FILTERED, _PENALIZED, _EVERYTHING)]
+    decoder = runner.model.model
+    layers = decoder.layers
+    try:
+        decoder.layers = nn.ModuleList(layers[:2])  # the first has no residual to add, and the rest are alike
+        with compile_only() as kernels:
+            for step in steps:
+                runner.launch(step).wait()
+    finally:
+        decoder.layers = layers
+    return kernels
+
+
+def _working_memory(runner: Runner, limits: Limits, use_graphs: bool) -> int:
+    """Measured on the largest step, plus the hidden states that a step and the graphs may keep."""
+    model, device = runner.model, runner.device
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    runner.launch(_rehearsal(runner, limits, limits.step_tokens, limits.step_samples, _PLAIN)).wait()
+    step = torch.cuda.max_memory_allocated(device) - before
+    rows = limits.step_tokens + (sum(buckets(limits.step_samples)) if use_graphs else 0)
+    hidden = rows * (model.config.num_hidden_layers + 1) * model.config.hidden_size * model.dtype.itemsize
+    scored = max(limits.step_samples, min(model.rows_at_once, limits.step_tokens))
+    return step + hidden + scored * runner.vocab * 3 * max(model.dtype.itemsize, 4)
+
+
+def _capture(runner: Runner, limits: Limits) -> Graphs:
+    graphs, layers = Graphs(), range(runner.model.config.num_hidden_layers + 1)
+    for size in reversed(buckets(limits.step_samples)):  # largest first, so that the rest reuse its memory
+        step = _rehearsal(runner, limits, size, size, _PLAIN)
+        runner.launch(step).wait()  # loads the kernels, and leaves the step's inputs staged
+        graphs.capture(size, partial(runner.decode, runner.inputs(step, 0), layers))
+    return graphs
+
+
+def _rehearsal(runner: Runner, limits: Limits, tokens: int, samples: int, params: SamplingParams) -> Step:
+    """A step of up to `tokens` tokens that touches the scratch page alone."""
+    step = Step()
+    for index in range(samples):
+        size = min(tokens // samples + (index < tokens % samples), limits.max_model_len)
+        sample = Request([0] * size, params, limit=size + 1, seed=0).samples[0]
+        sample.seat, sample.pages = index, array("i", [runner.cache.pages] * -(-size // limits.block_size))
+        step.chunks.append(Chunk(sample, 0, size, True, -1))
+        step.tokens += size
+    step.draws = step.chunks
+    return step

@@ -1,0 +1,17 @@
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float, *, backend: str = "auto") -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps, self.backend = eps, backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.eps, backend=self.backend)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"

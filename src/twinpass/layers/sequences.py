@@ -1,0 +1,66 @@
+"""The seam between a model and its caller. All that crosses tokens goes through `Sequences`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import ops
+from .norm import RMSNorm
+from .rotary import Rope
+
+
+class KVState(NamedTuple):
+    """The state that an attention layer declares: keys and values of every earlier token."""
+
+    layer: int
+    q_heads: int
+    kv_heads: int
+    dim: int
+
+
+class Sequences(ABC):
+    """How a step's T tokens divide into sequences, and what those sequences remember."""
+
+    positions: Tensor  # [T], each token's place in its sequence
+    backend: str
+
+    @abstractmethod
+    def attend(self, state: KVState, q: Tensor, k: Tensor, v: Tensor, rope: Rope, dropout: float = 0.0) -> Tensor:
+        """Rotate q and k, and attend causally within each sequence. All are `[T, heads, D]`."""
+
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: tuple[RMSNorm, RMSNorm] | None, rope: Rope) -> Tensor:
+        """`attend` for q, k and v stacked along the heads, before the QK-norm."""
+        q, k, v = qkv.split([state.q_heads, state.kv_heads, state.kv_heads], 1)
+        if norms is not None:
+            q, k = norms[0](q), norms[1](k)
+        return self.attend(state, q, k, v, rope)
+
+
+class Packed(Sequences):
+    """Whole sequences laid end to end. Stateless and differentiable."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device | str, backend: str = "auto") -> None:
+        if not lengths or min(lengths) < 1:
+            raise ValueError("Packed needs at least one sequence, and a token in each")
+        self.lengths, self.backend = list(lengths), backend
+        self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
+
+    def attend(self, state: KVState, q: Tensor, k: Tensor, v: Tensor, rope: Rope, dropout: float = 0.0) -> Tensor:
+        q, k = ops.rope(q, *rope, backend=self.backend), ops.rope(k, *rope, backend=self.backend)
+        if len(set(self.lengths)) == 1:
+            return _causal((q, k, v), len(self.lengths), dropout)
+        each = zip(*(x.split(self.lengths) for x in (q, k, v)), strict=True)
+        return torch.cat([_causal(qkv, 1, dropout) for qkv in each])
+
+
+def _causal(qkv: Sequence[Tensor], batch: int, dropout: float) -> Tensor:
+    q, k, v = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in qkv)
+    if q.is_cuda and q.dtype.itemsize > 2:
+        # Torch's only fp32 kernel that does not store the scores takes no grouped heads.
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=q.shape != k.shape)
+    return y.transpose(1, 2).flatten(0, 1)

@@ -1,0 +1,125 @@
+"""Reading and writing safetensors checkpoints in transformers' layout."""
+
+import copy
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from .families import Config
+from .source import TOKENIZER_FILES, read_json
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+class Stored(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+
+
+def read_headers(folder: Path) -> dict[str, Stored]:
+    """Every tensor of a checkpoint by its name in our model, without reading any data."""
+    found: dict[str, Stored] = {}
+    for file in _shards(folder):
+        try:
+            with safe_open(file, "pt") as shard:
+                slices = {key: shard.get_slice(key) for key in shard.keys()}  # noqa: SIM118 (not a dict)
+                headers = {key: (tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()}
+        except SafetensorError as error:
+            raise ValueError(f"{file} is not a whole safetensors file ({error}); download it again") from None
+        for key, (shape, dtype) in headers.items():
+            if key.endswith("rotary_emb.inv_freq"):  # old Llama files store what the config implies
+                continue
+            # A decoder saved without its head has no "model." prefix.
+            name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
+            if name in found:
+                raise ValueError(f"tensor {key} is stored twice, in {found[name].file.name} and {file.name}")
+            if dtype not in _FLOATS:
+                raise ValueError(f"tensor {key} in {file} is {dtype}; quantised weights are not supported")
+            found[name] = Stored(file, key, shape)
+    return found
+
+
+def check(stored: Mapping[str, Stored], wanted: Mapping[str, Tensor], folder: Path) -> None:
+    misshapen = [
+        f"{name} is {list(stored[name].shape)}, not {list(tensor.shape)}"
+        for name, tensor in wanted.items()
+        if name in stored and stored[name].shape != tensor.shape
+    ]
+    faults = {
+        "missing": [name for name in wanted if name not in stored],
+        "unexpected": [entry.key for name, entry in stored.items() if name not in wanted],
+        "misshapen": misshapen,
+    }
+    if any(faults.values()):
+        listed = "; ".join(f"{kind}: {_some(names)}" for kind, names in faults.items() if names)
+        raise ValueError(f"the weights in {folder} do not match its config; {listed}")
+
+
+def read_tensors(
+    stored: Mapping[str, Stored], device: torch.device, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """One tensor at a time, so that the host never holds the model on its way to a GPU."""
+    for file in dict.fromkeys(entry.file for entry in stored.values()):
+        with safe_open(file, "pt") as shard:
+            for name, entry in stored.items():
+                if entry.file == file:
+                    # The copy cuts the tie to the mapped file, which the user may overwrite.
+                    yield name, shard.get_tensor(entry.key).to(device, dtype, copy=True)
+
+
+def save(
+    state: dict[str, Tensor], config: Config, origin: Path | None, folder: Path, max_shard_size: int | str
+) -> None:
+    """Files are written beside their places and then moved, so a failed write spoils no earlier model."""
+    from huggingface_hub import save_torch_state_dict
+
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; give a folder")
+    config = copy.deepcopy(config)
+    config.dtype, config.tie_word_embeddings = state[EMBEDDING].dtype, state[HEAD] is state[EMBEDDING]
+    tensors = {name: t.detach() for name, t in state.items() if name != HEAD or not config.tie_word_embeddings}
+    # safetensors refuses views, which the engine's stacked projections are.
+    tensors = {
+        name: t if t.nbytes == t.untyped_storage().nbytes() else t.to("cpu", copy=True) for name, t in tensors.items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
+        save_torch_state_dict(tensors, scratch, max_shard_size=max_shard_size)
+        config.save_pretrained(scratch)
+        for name in ("generation_config.json", *TOKENIZER_FILES):
+            if origin is not None and (origin / name).is_file():
+                shutil.copyfile(origin / name, Path(scratch, name))
+        written = {file.replace(folder / file.name) for file in sorted(Path(scratch).iterdir())}
+    for earlier in {folder / SINGLE, folder / INDEX, *folder.glob("model-*-of-*.safetensors")} - written:
+        earlier.unlink(missing_ok=True)
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (folder / SINGLE).is_file():
+        return [folder / SINGLE]
+    if not (folder / INDEX).is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {SINGLE} or {INDEX}; pickled weights (.bin, .pth) are never read, "
+            "so convert them to safetensors, or use load_format='dummy' for random weights"
+        )
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise ValueError(f"{folder / INDEX} has no weight_map from tensor names to file names")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder / INDEX} names the shard {name}, which is not in that folder")
+    return [folder / name for name in names]
+
+
+def _some(names: Collection[str], most: int = 4) -> str:
+    return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,110 @@
+"""Reading a transformers config, and refusing what we do not implement."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .families import FAMILIES, Config, head_dim
+from .source import read_json
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the same table; transformers prefers the first
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+
+def read_config(file: Path, overrides: dict[str, Any]) -> Config:
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import AutoConfig
+
+    raw = read_json(file)
+    family = raw.pop("model_type", None)
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise ValueError(f"model_type {family!r} in {file} is not supported; twinpass runs {', '.join(FAMILIES)}")
+    if overrides:
+        known = {*raw, *AutoConfig.for_model(family).to_dict(), *_ROPE_KEYS, "rope_theta", "head_dim"} - {"model_type"}
+        if unknown := sorted(set(overrides) - known):
+            raise ValueError(f"unknown config override {', '.join(unknown)} for a {family} model")
+    try:
+        raw = _override(raw, overrides)
+        _refuse_features(raw)
+        config = AutoConfig.for_model(family, **raw)
+        _check(config)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, StrictDataclassError) as error:
+        raise ValueError(f"{file}: {' '.join(str(error).split())}") from error
+    return config
+
+
+def rope_frequencies(config: Config) -> tuple[Tensor, float]:
+    """Inverse frequencies `[head_dim / 2]`, and the gain on cos and sin."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope, dim = config.rope_parameters, head_dim(config)
+    with torch.device("cpu"):
+        if rope["rope_type"] == "default":
+            return 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim), 1.0
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+
+
+def context_length(config: Config) -> int:
+    """Linear and YaRN configs often keep the length from before their scaling."""
+    rope, stated = config.rope_parameters, config.max_position_embeddings
+    if rope["rope_type"] not in ("linear", "yarn"):
+        return stated
+    return max(stated, int(rope.get("original_max_position_embeddings", stated) * (rope["factor"] or 1)))
+
+
+def _rope_table(raw: dict[str, Any]) -> dict[str, Any]:
+    return dict(next((raw[key] for key in _ROPE_KEYS if raw.get(key)), {}))
+
+
+def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Either spelling of RoPE may override the other, and a new scaling keeps the file's base."""
+    merged, rope = raw | overrides, _rope_table(raw)
+    if any(key in overrides for key in _ROPE_KEYS):
+        rope = {key: rope[key] for key in rope if key == "rope_theta"} | _rope_table(overrides)
+    if "rope_theta" in overrides:
+        rope["rope_theta"] = overrides["rope_theta"]
+    merged.pop("rope_scaling", None)
+    merged["rope_parameters"] = rope or None
+    if "num_hidden_layers" in overrides and "layer_types" not in overrides:
+        merged.pop("layer_types", None)
+    return merged
+
+
+def _refuse_features(raw: dict[str, Any]) -> None:
+    rope = raw["rope_parameters"] or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type not in ROPE_TYPES:
+        raise ValueError(f"RoPE type {rope_type!r} is not supported; twinpass has {', '.join(ROPE_TYPES)}")
+    if raw.get("quantization_config"):
+        raise ValueError("quantised weights (quantization_config) are not supported; use the unquantised model")
+    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
+        raise ValueError("partial_rotary_factor is not supported")
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise ValueError(f"hidden_act {raw['hidden_act']!r} is not supported; twinpass has silu")
+    if raw.get("is_causal") is False:
+        raise ValueError("is_causal: false is not supported")
+    for feature in ("dual_chunk_attention_config", "attention_chunk_size", "use_bidirectional_attention"):
+        if raw.get(feature):
+            raise ValueError(f"{feature} is not supported")
+
+
+def _check(config: Config) -> None:
+    # Qwen configs name a window that no layer uses, so their layer types decide.
+    kinds = getattr(config, "layer_types", None)
+    if set(kinds) != {"full_attention"} if kinds else getattr(config, "sliding_window", None):
+        raise ValueError("a sliding window (sliding_window, use_sliding_window, layer_types) is not supported")
+    for name in (*_SIZES, "num_key_value_heads", "max_position_embeddings"):
+        if not isinstance(getattr(config, name), int) or getattr(config, name) < 1:
+            raise ValueError(f"{name} must be a positive integer, not {getattr(config, name)!r}")
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise ValueError("num_key_value_heads must divide num_attention_heads")
+    if head_dim(config) < 2 or head_dim(config) % 2:
+        raise ValueError(f"head_dim must be positive and even, not {head_dim(config)}")
+    if not 0 <= config.rms_norm_eps < math.inf:
+        raise ValueError(f"rms_norm_eps must not be negative, and is {config.rms_norm_eps}")
+    if not rope_frequencies(config)[0].isfinite().all():
+        raise ValueError(f"the RoPE parameters {config.rope_parameters} give no finite frequencies")

@@ -1,0 +1,52 @@
+"""The one decoder, which trains and serves."""
+
+from collections.abc import Container
+
+from torch import Tensor, nn
+
+from ..layers import Block, RMSNorm, RotaryEmbedding, Sequences
+from ..layers.hooks import skippable
+from ..layers.residual import Stream, normalise
+from .config import rope_frequencies
+from .families import FAMILIES, Config
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Config, backend: str) -> None:
+        super().__init__()
+        block = FAMILIES[config.model_type]
+        # from_pretrained skips the random initialisation, which on the meta device imports the whole compiler stack.
+        table = nn.Linear(config.hidden_size, config.vocab_size, bias=False).weight.detach()
+        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))
+        self.layers = nn.ModuleList(block(config, layer, backend) for layer in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend=backend)
+        self.rotary_emb = RotaryEmbedding(*rope_frequencies(config))
+
+    def forward(
+        self, tokens: Tensor, seqs: Sequences, taps: Container[int] = (), tapped: dict[int, Tensor] | None = None
+    ) -> Tensor:
+        """`tokens[T]` to the hidden states after the final norm, `[T, hidden]`.
+
+        The hidden states numbered in `taps` go into `tapped`. As in transformers, number i is the input of layer i, and
+        the last number is the output of the final norm.
+        """
+        stream = Stream(self.embed_tokens(tokens))
+        rope = self.rotary_emb(stream.base, seqs.positions)
+        for number, layer in enumerate(self.layers):
+            if isinstance(layer, Block) and skippable(layer, Block):
+                entered, stream = layer.advance(stream, seqs, rope)
+            else:
+                entered = stream.total()
+                stream = Stream(layer(entered, seqs, rope))
+            if tapped is not None and number in taps:
+                tapped[number] = entered
+        hidden = normalise(stream, self.norm)[0]
+        if tapped is not None and len(self.layers) in taps:
+            tapped[len(self.layers)] = hidden
+        return hidden
+
+
+def _padding_id(config: Config) -> int | None:
+    """As in transformers, the padding token's embedding gets no gradient."""
+    pad = getattr(config, "pad_token_id", None)
+    return pad if isinstance(pad, int) and -config.vocab_size <= pad < config.vocab_size else None

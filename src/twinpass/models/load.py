@@ -1,0 +1,117 @@
+"""`load_model`: from a name to a model on its device."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.backend import resolve_backend
+from . import checkpoints
+from .causal_lm import CausalLM
+from .checkpoints import EMBEDDING, HEAD
+from .config import read_config
+from .families import Config
+from .source import Source
+
+DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+    **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
+}
+
+
+def load_model(
+    path_or_hub_id: str | os.PathLike[str], dtype: str | torch.dtype = "auto", device: str | torch.device = "auto",
+    backend: str = "auto", exact: bool = False, load_format: str = "auto", **config_overrides: Any,
+) -> CausalLM:  # fmt: skip
+    """Load a differentiable model, in eval mode. Further keywords replace entries of its config.
+
+    `dtype="auto"` is the checkpoint's on a GPU and float32 elsewhere. `load_format="dummy"` draws seeded random
+    weights from the config alone.
+    """
+    return Blueprint.read(path_or_hub_id, dtype, device, backend, exact, load_format, config_overrides).build()
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is settled, and checked, before any weight is read."""
+
+    source: Source
+    config: Config
+    dtype: torch.dtype
+    device: torch.device
+    backend: str
+    dummy: bool
+
+    @classmethod
+    def read(
+        cls, name: str | os.PathLike[str], dtype: str | torch.dtype, device: str | torch.device, backend: str,
+        exact: bool, load_format: str, overrides: dict[str, Any],
+    ) -> "Blueprint":  # fmt: skip
+        if exact:
+            raise ValueError("exact=True is not supported by this release")
+        if load_format not in ("auto", "dummy"):
+            raise ValueError(f"load_format must be 'auto' or 'dummy', not {load_format!r}")
+        if dtype not in ("auto", *DTYPES, *DTYPES.values()):
+            raise ValueError(f"dtype must be auto, bfloat16, float16, float32 or float64, not {dtype!r}")
+        place, source = _device(device), Source.find(name)
+        config = read_config(source.config_file, overrides)
+        if dtype == "auto":
+            dtype = config.dtype if place.type == "cuda" and config.dtype in DTYPES.values() else torch.float32
+        config.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype
+        backend = resolve_backend(backend, place, config.dtype)
+        return cls(source, config, config.dtype, place, backend, load_format == "dummy")
+
+    def build(self) -> CausalLM:
+        with torch.device("meta"):
+            model = CausalLM(self.config, self.backend, self.source.folder)
+        wanted: dict[str, Tensor] = dict(model.named_parameters())
+        tensors = dict(self._random(wanted) if self.dummy else self._stored(wanted))
+        # A head that is stored beside a tied embedding and differs from it is kept, as in transformers.
+        if self.config.tie_word_embeddings and HEAD in tensors and torch.equal(tensors[HEAD], tensors[EMBEDDING]):
+            del tensors[HEAD]
+        parameters = {name: nn.Parameter(tensor) for name, tensor in tensors.items()}
+        self.config.tie_word_embeddings = HEAD not in parameters
+        model.load_state_dict({HEAD: parameters[EMBEDDING]} | parameters, assign=True)
+        return model.to(self.device).eval()
+
+    def _stored(self, wanted: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        folder = self.source.fetch_weights()
+        stored = checkpoints.read_headers(folder)
+        if self.config.tie_word_embeddings:
+            if EMBEDDING not in stored and HEAD in stored:
+                stored[EMBEDDING] = stored.pop(HEAD)
+            wanted = {name: tensor for name, tensor in wanted.items() if name != HEAD or HEAD in stored}
+        checkpoints.check(stored, wanted, folder)
+        return checkpoints.read_tensors(stored, self.device, self.dtype)
+
+    def _random(self, wanted: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        generator = torch.Generator(self.device).manual_seed(0)
+        for name, like in wanted.items():
+            if name == HEAD and self.config.tie_word_embeddings:
+                continue
+            tensor = torch.empty(like.shape, dtype=self.dtype, device=self.device)
+            if like.ndim > 1:
+                yield name, tensor.normal_(0, self.config.initializer_range, generator=generator)
+            else:
+                yield name, tensor.fill_(0 if name.endswith("bias") else 1)
+
+
+def _device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = torch.device("meta")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {name!r}")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device {name} does not exist: torch sees {torch.cuda.device_count()} GPUs; use device='cpu'")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

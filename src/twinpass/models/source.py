@@ -1,0 +1,75 @@
+"""Where a model's files are: a folder, a config file or a hub id."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    config_file: Path
+    hub_id: str | None = None
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str]) -> "Source":
+        """For a hub id this downloads the small files only, so that a model is refused before its weights come."""
+        path = Path(name).expanduser()
+        if path.is_file():
+            if path.suffix != ".json":
+                raise ValueError(f"{name} is a file; give the model's folder, which holds config.json")
+            return cls(path.absolute())
+        hub_id = None if path.is_dir() else str(name)
+        if hub_id is not None:
+            path = _download(hub_id, ["config.json", "generation_config.json", *TOKENIZER_FILES])
+        if not (path / "config.json").is_file():
+            raise FileNotFoundError(f"{name} has no config.json; give a model saved by transformers")
+        return cls(path.absolute() / "config.json", hub_id)
+
+    @property
+    def folder(self) -> Path:
+        return self.config_file.parent
+
+    def fetch_weights(self) -> Path:
+        """The folder, once it holds the weights."""
+        if self.hub_id is None:
+            return self.folder
+        return _download(self.hub_id, ["model*.safetensors", "model.safetensors.index.json"])
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{file} must hold a JSON object")
+    return value
+
+
+def _download(hub_id: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=patterns))
+    except HFValidationError:
+        raise FileNotFoundError(f"{hub_id} is neither a folder nor a hub id; check the path") from None
+    except OSError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{hub_id} is not a folder and could not be downloaded ({reason}); "
+            "check the name, or run `hf auth login` for a gated model"
+        ) from error

@@ -1,0 +1,34 @@
+"""A model's tokenizer and the ids that end its texts."""
+
+from pathlib import Path
+from typing import Any
+
+from .families import Config
+from .source import read_json
+
+
+def load_tokenizer(folder: Path, config: Config) -> Any:
+    """A transformers tokenizer, or None if the folder holds none. Code that comes with a model is never run."""
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises no narrower class
+        reason = " ".join(str(error).split())
+        raise ValueError(f"the tokenizer files in {folder} cannot be read: {reason}") from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"the tokenizer in {folder} needs a tokenizer.json; add one or use skip_tokenizer_init=True")
+    return tokenizer
+
+
+def end_ids(folder: Path, config: Config, tokenizer: Any) -> set[int]:
+    """Those of the config, the generation config and the tokenizer: chat models often list theirs in one only."""
+    file = folder / "generation_config.json"
+    stated = [config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
+    stated.append(read_json(file).get("eos_token_id") if file.is_file() else None)
+    ids = [i for entry in stated if entry is not None for i in (entry if isinstance(entry, list) else [entry])]
+    if not all(isinstance(i, int) for i in ids):
+        raise ValueError(f"eos_token_id in {folder} must be an integer or a list of integers, not {ids}")
+    return set(ids)

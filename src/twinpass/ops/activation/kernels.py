@@ -1,0 +1,60 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..backend import ceil_div
+from ..kernels_launch import join, launch
+
+BLOCK = 1024
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    gate = gate.to(tl.float32)
+    return gate * tl.sigmoid(gate) * up.to(tl.float32)
+
+
+@triton.jit
+def _swiglu_forward(
+    Gate: tl.tensor, Up: tl.tensor, Y: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor, width: tl.tensor,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.cdiv(width, BLOCK)
+    row, c = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    join(PDL)
+    gate = tl.load(Gate + row * gate_stride + c, c < width, 0.0)
+    up = tl.load(Up + row * up_stride + c, c < width, 0.0)
+    tl.store(Y + row * width + c, gated(gate, up), c < width)
+
+
+@triton.jit
+def _swiglu_backward(
+    DY: tl.tensor, Gate: tl.tensor, Up: tl.tensor, DGate: tl.tensor, DUp: tl.tensor,
+    gate_stride: tl.tensor, up_stride: tl.tensor, width: tl.tensor,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    row, c = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    join(PDL)
+    dy = tl.load(DY + row * width + c, c < width, 0.0).to(tl.float32)
+    gate = tl.load(Gate + row * gate_stride + c, c < width, 0.0).to(tl.float32)
+    up = tl.load(Up + row * up_stride + c, c < width, 0.0).to(tl.float32)
+    s = tl.sigmoid(gate)
+    tl.store(DGate + row * width + c, dy * up * s * (1 + gate * (1 - s)), c < width)
+    tl.store(DUp + row * width + c, dy * gate * s, c < width)
+
+
+def forward(gate: Tensor, up: Tensor) -> Tensor:
+    rows, width = gate.shape
+    y = gate.new_empty(rows, width)
+    grid = (rows * ceil_div(width, BLOCK),)
+    launch(_swiglu_forward, grid, gate, up, y, gate.stride(0), up.stride(0), width, BLOCK=BLOCK)
+    return y
+
+
+def backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    rows, width = gate.shape
+    dgate, dup = torch.empty_like(dy), torch.empty_like(dy)
+    grid = (rows, ceil_div(width, BLOCK))
+    launch(_swiglu_backward, grid, dy, gate, up, dgate, dup, gate.stride(0), up.stride(0), width, BLOCK=BLOCK)
+    return dgate, dup

@@ -1,0 +1,8 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backend import wide
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return (F.silu(wide(gate)) * up).to(gate.dtype)

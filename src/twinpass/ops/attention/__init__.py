@@ -1,0 +1,37 @@
+"""Causal grouped-query attention over a paged KV cache, for prefill and decode in one batch."""
+
+from torch import Tensor
+
+from ..backend import expect, needs_grad, use_triton
+from . import reference
+from .batch import PagedBatch
+
+__all__ = ["MAX_HEAD_DIM", "PagedBatch", "paged_attention"]
+
+MAX_HEAD_DIM = 256
+
+
+def paged_attention(
+    q: Tensor, cache: Tensor, batch: PagedBatch, scale: float | None = None, *, backend: str = "auto"
+) -> Tensor:
+    """Attend `q[T, q_heads, D]` to a contiguous `cache[2, pages, kv_heads, block_size, D]`. Not differentiable.
+
+    The cache already holds the queries' own keys and values. The scale defaults to `D ** -0.5`.
+    """
+    q_heads, kv_heads, dim, block_size, dtype = batch.geometry
+    expect("q", q, (batch.tokens, q_heads, dim), batch.pages, dtype)
+    expect("cache", cache, (2, *cache.shape[1:2], kv_heads, block_size, dim), q, dtype)
+    if q_heads % kv_heads or not cache.is_contiguous():
+        raise ValueError(f"the cache must be contiguous, and its {kv_heads} heads must divide q's {q_heads}")
+    if needs_grad(q, cache):
+        raise ValueError("paged_attention has no gradient; call it under torch.no_grad()")
+    scale = dim**-0.5 if scale is None else scale
+    if not scale > 0:
+        raise ValueError(f"scale must be positive, not {scale}")
+    if not use_triton(backend, q):
+        return reference.paged_attention(q, cache, batch, scale)
+    if dim > MAX_HEAD_DIM:
+        raise ValueError(f"the attention kernels take head sizes up to {MAX_HEAD_DIM}, not {dim}; use backend='torch'")
+    from . import kernels
+
+    return kernels.paged_attention(q.contiguous(), cache, batch, scale)

@@ -1,0 +1,66 @@
+"""What every op shares: the choice between kernel and twin, argument checks and the precision of twins."""
+
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@cache
+def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    """Return "triton" or "torch". A back end that cannot serve this device and dtype raises."""
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        return "torch"
+    if dtype not in KERNEL_DTYPES:
+        raise ValueError(f"the Triton kernels take float32, float16 or bfloat16, not {dtype}; use backend='torch'")
+    if find_spec("triton") is None:
+        raise ValueError("Triton is not installed; install it or use backend='torch'")
+    from .kernels_launch import INTERPRETED
+
+    if INTERPRETED and dtype == torch.bfloat16:
+        raise ValueError("Triton's interpreter computes bfloat16 wrongly; use float16, float32 or backend='torch'")
+    if not INTERPRETED and device.type not in ("cuda", "meta"):
+        raise ValueError(f"backend='triton' needs a CUDA device or TRITON_INTERPRET=1, and the device is {device}")
+    return "triton"
+
+
+def use_triton(backend: str, x: Tensor) -> bool:
+    return resolve_backend(backend, x.device, x.dtype) == "triton"
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], beside: Tensor, dtype: torch.dtype | None) -> None:
+    """Kernels trust their pointers, so every op checks its tensors first. None passes; so does any dtype for None."""
+    if tensor is None:
+        return
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+    if tensor.device != beside.device:
+        raise ValueError(f"{name} must be on {beside.device}, not {tensor.device}")
+    if dtype is not None and tensor.dtype != dtype:
+        raise ValueError(f"{name} must be {dtype}, not {tensor.dtype}")
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def wide(x: Tensor) -> Tensor:
+    """Promote to at least fp32, keeping fp64."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_pow2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

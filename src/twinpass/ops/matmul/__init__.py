@@ -1,0 +1,76 @@
+"""Dense projections, with the norm before them and the SwiGLU after them.
+
+A few rows are bound by reading the weight and by launches, so they run on fused kernels. Many rows, and any that need
+gradients or autocast, run on cuBLAS between the norm and SwiGLU kernels. Both routes round at the same points.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..activation import swiglu
+from ..backend import dense, expect, needs_grad, use_triton
+from ..norm import add_rms_norm, rms_norm
+from . import reference, sizes
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, backend: str = "auto"
+) -> Tensor:
+    """`x[T, K] @ weight[N, K].T + bias`. If gated, the SwiGLU of its halves, gate first: `[T, N/2]`. Differentiable.
+
+    A weight that is an `nn.Parameter` counts as being at rest: it is read while the previous kernel may still run.
+    """
+    _check(x, weight, bias, gated)
+    if not use_triton(backend, x):
+        return reference.linear(x, weight, bias, gated)
+    if _fusable(x, weight, bias):
+        from . import kernels
+
+        if len(x) == 1 and x.shape[1] <= sizes.MAX_ROW_WIDTH:
+            return kernels.one_row(x.contiguous(), None, None, 0.0, weight, dense(bias), gated)[0]
+        tiles = sizes.tiles(len(x), len(weight), x.shape[1], gated) if x.element_size() == 2 else None
+        if tiles is not None:
+            return kernels.few_rows(x.contiguous(), weight, dense(bias), gated, tiles)
+    y = F.linear(x, weight, bias)
+    return swiglu(*y.chunk(2, -1), backend=backend) if gated else y
+
+
+def norm_linear(
+    x: Tensor, residual: Tensor | None, norm_weight: Tensor, eps: float,
+    weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, backend: str = "auto",
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Return `linear(rms_norm(total))` and `total = x + residual` (x, without a residual). Differentiable."""
+    _check(x, weight, bias, gated)
+    expect("residual", residual, x.shape, x, None)
+    expect("norm_weight", norm_weight, x.shape[1:], x, None)
+    if not use_triton(backend, x):
+        return reference.norm_linear(x, residual, norm_weight, eps, weight, bias, gated)
+    if len(x) == 1 and x.shape[1] <= sizes.MAX_ROW_WIDTH and _fusable(x, weight, bias, residual, norm_weight):
+        from . import kernels
+
+        scale = norm_weight.contiguous()
+        return kernels.one_row(x.contiguous(), dense(residual), scale, eps, weight, dense(bias), gated)
+    if residual is None:
+        h, total = rms_norm(x, norm_weight, eps, backend=backend), x
+    else:
+        h, total = add_rms_norm(x, residual, norm_weight, eps, backend=backend)
+    return linear(h, weight, bias, gated=gated, backend=backend), total
+
+
+def _fusable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
+    return weight.is_contiguous() and not needs_grad(x, weight, *others) and not _autocast(x)
+
+
+def _autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
+    if x.ndim != 2:
+        raise ValueError(f"x must be [tokens, features], not {list(x.shape)}")
+    dtype = None if _autocast(x) else x.dtype
+    expect("weight", weight, (weight.shape[0], x.shape[1]), x, dtype)
+    expect("bias", bias, weight.shape[:1], x, dtype)
+    if gated and weight.shape[0] % 2:
+        raise ValueError(f"a gated weight needs an even number of rows, not {weight.shape[0]}")

@@ -1,0 +1,83 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..backend import ceil_div, next_pow2
+from ..kernels_launch import join, launch
+
+BACKWARD_PROGRAMS = 528
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    """For fp32 rows `[R, C]` padded with zeros: `[R, 1]`."""
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_forward(
+    X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Y: tl.tensor, Total: tl.tensor,
+    rows: tl.tensor, eps: tl.tensor,
+    C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    r = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None]
+    c = tl.arange(0, BC)[None, :]
+    at, inside = r * C + c, (r < rows) & (c < C)
+    join(PDL)
+    weight = tl.load(Weight + c, c < C, 0.0).to(tl.float32)
+    x = tl.load(X + at, inside, 0.0).to(tl.float32)
+    if Residual is not None:
+        total = (x + tl.load(Residual + at, inside, 0.0).to(tl.float32)).to(Total.dtype.element_ty)
+        tl.store(Total + at, total, inside)
+        x = total.to(tl.float32)
+    tl.store(Y + at, x * inverse_rms(x, C, eps) * weight, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_backward(
+    DY: tl.tensor, DTotal: tl.tensor, X: tl.tensor, Weight: tl.tensor, DX: tl.tensor, DWeight: tl.tensor,
+    rows: tl.tensor, eps: tl.tensor,
+    C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    join(PDL)
+    c = tl.arange(0, BC)[None, :]
+    weight = tl.load(Weight + c, c < C, 0.0).to(tl.float32)
+    dweight = tl.zeros([BR, BC], tl.float32)
+    for first in range(tl.program_id(0) * BR, rows, tl.num_programs(0) * BR):
+        r = (first + tl.arange(0, BR)[:, None]).to(tl.int64)
+        at, inside = r * C + c, (r < rows) & (c < C)
+        x = tl.load(X + at, inside, 0.0).to(tl.float32)
+        dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
+        scale = tl.where(r < rows, inverse_rms(x, C, eps), 0.0)
+        unit, dunit = x * scale, dy * weight
+        dx = scale * (dunit - unit * tl.sum(dunit * unit, 1, keep_dims=True) / C)
+        if DTotal is not None:
+            dx += tl.load(DTotal + at, inside, 0.0).to(tl.float32)
+        tl.store(DX + at, dx, inside)
+        dweight += dy * unit
+    tl.store(DWeight + tl.program_id(0) * C + c, tl.sum(dweight, 0, keep_dims=True), c < C)
+
+
+def _sizes(width: int) -> dict[str, int]:
+    # Set by the width alone, so a row's reduction order never depends on the batch.
+    block = next_pow2(width)
+    return {"C": width, "BC": block, "BR": max(1, 1024 // block), "num_warps": min(max(block // 512, 4), 16)}
+
+
+def forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    sizes = _sizes(x.shape[-1])
+    rows = x.numel() // x.shape[-1]
+    y, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
+    launch(_norm_forward, (ceil_div(rows, sizes["BR"]),), x, residual, weight, y, total, rows, eps, **sizes)
+    return y, total
+
+
+def backward(dy: Tensor, dtotal: Tensor | None, total: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    width = total.shape[-1]
+    sizes, rows = _sizes(width), total.numel() // width
+    programs = min(ceil_div(rows, sizes["BR"]), BACKWARD_PROGRAMS)
+    # Each program sums its own share of the weight's gradient: no atomics, so the result is deterministic.
+    dx, shares = torch.empty_like(total), total.new_empty(programs, width, dtype=torch.float32)
+    launch(_norm_backward, (programs,), dy, dtotal, total, weight, dx, shares, rows, eps, **sizes)
+    return dx, shares.sum(0).to(weight.dtype)

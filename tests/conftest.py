@@ -1,0 +1,39 @@
+import os
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+from tests.support import checkpoints  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if GPU and item.get_closest_marker("interpreter"):
+            item.add_marker(pytest.mark.skip(reason="runs on the GPU instead"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **config)`: the folder of a random checkpoint saved by transformers. Do not change its files."""
+    made = {}
+
+    def folder(family="qwen3", **config):
+        key = repr((family, config))
+        if key not in made:
+            made[key] = checkpoints.save_tiny(tmp_path_factory.mktemp(family), family, **config)
+        return made[key]
+
+    return folder

@@ -1,0 +1,71 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.rule import assert_rule
+from twinpass import ops
+
+X, W = torch.ones(2, 4), torch.ones(4)
+CACHE = torch.zeros(2, 3, 1, 4, 8)
+Q = torch.zeros(1, 2, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ops.rms_norm(X, W, 0.1, backend="cuda"), "backend must be"),
+        (lambda: ops.rms_norm(X.double(), W, 0.1, backend="triton"), "not torch.float64"),
+        (lambda: ops.rms_norm(X, W[:3], 0.1), r"weight must have shape \[4\]"),
+        (lambda: ops.rms_norm(X, W.to("meta"), 0.1), "weight must be on cpu"),
+        (lambda: ops.swiglu(X, X.half()), "up must be torch.float32"),
+        (lambda: ops.linear(X, torch.ones(3, 4), gated=True), "even number of rows"),
+        (lambda: ops.linear(X, torch.ones(3, 5)), r"weight must have shape \[3, 4\]"),
+        (lambda: ops.rope(torch.ones(1, 1, 3), X, X), "even D"),
+        (lambda: ops.sample(X, torch.ones(2), torch.ones(2, 2)), "keys must be torch.int32"),
+        (lambda: ops.PagedBatch.build(Q, CACHE, [1], [5], [[0]]), "do not fit"),
+        (lambda: ops.PagedBatch.build(Q, CACHE, [1], [2], [[3]]), "do not fit"),
+        (
+            lambda: ops.paged_attention(
+                Q.clone().requires_grad_(), CACHE, ops.PagedBatch.build(Q, CACHE, [1], [1], [[0]])
+            ),
+            "no gradient",
+        ),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.interpreter
+def test_the_interpreter_refuses_bfloat16():
+    with pytest.raises(ValueError, match="bfloat16 wrongly"):
+        ops.rms_norm(X.bfloat16(), W, 0.1, backend="triton")
+
+
+@pytest.mark.parametrize(
+    ("prelude", "message"), [("", "needs a CUDA device"), ("sys.modules['triton'] = None", "not installed")]
+)
+def test_triton_never_falls_back_and_the_twins_need_none(prelude, message):
+    program = f"""import sys, torch
+{prelude}
+from twinpass import LLM, ops
+x = torch.ones(2, 4)
+print(ops.swiglu(x, x).shape)
+ops.swiglu(x, x, backend="triton")"""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=env)
+    assert "[2, 4]" in result.stdout
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "wrong", [lambda x: x * 1.002, lambda x: x * torch.nan, torch.zeros_like, lambda x: x.bfloat16()]
+)
+def test_the_rule_itself_fails_wrong_results(wrong):
+    truth = torch.randn(1000, dtype=torch.float64)
+    with pytest.raises(AssertionError):
+        assert_rule(wrong(truth), truth.half(), truth, torch.float16)

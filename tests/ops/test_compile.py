@@ -1,0 +1,39 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import twinpass.ops
+
+SHARED_MEMORY = 232_448
+
+
+@pytest.fixture(scope="module")
+def report():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_sm90"]
+    return json.loads(subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2]))
+
+
+def test_every_kernel_compiles_for_sm_90(report):
+    sources = (file.read_text() for file in Path(twinpass.ops.__file__).parent.glob("*/kernels*.py"))
+    launched = {name for source in sources for name in re.findall(r"launch\(\s*(\w+),", source)}
+    assert len(launched) >= 15
+    assert {kernel["name"] for kernel in report["kernels"]} == launched
+
+
+def test_kernels_fit_the_chip(report):
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= SHARED_MEMORY, kernel
+        assert kernel["stack"] == 0, kernel
+        assert kernel["waits"], kernel
+        if kernel["name"] in ("_prefill", "_decode", "_few_rows"):
+            assert kernel["tensor_cores"] == (kernel["dtype"] != "*fp32"), kernel  # and fp32 is never TF32
+
+
+def test_a_new_length_compiles_nothing(report):
+    assert report["recompiled"] == 0

@@ -1,0 +1,71 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.support.rule import check_op, everywhere, on_gpu
+from twinpass import ops
+
+
+def operands(rows, outputs, width, bias, device, dtype):
+    new = lambda *shape: torch.randn(shape, device=device, dtype=dtype)  # noqa: E731
+    return new(rows, width), new(outputs, width) * width**-0.5, new(outputs) if bias else None
+
+
+def fused(gated, parameter=False):
+    def op(x, residual, scale, weight, bias, backend):
+        weight = nn.Parameter(weight, requires_grad=False) if parameter else weight
+        return ops.norm_linear(x, residual, scale, 0.1, weight, bias, gated=gated, backend=backend)
+
+    return op
+
+
+@everywhere
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "width", "bias"),
+    [(1, 74, 100, True), (1, 64, 256, False), (3, 74, 100, True), (33, 96, 512, False), (257, 32, 48, True)],
+)
+def test_linear(device, dtype, gated, rows, outputs, width, bias):
+    tensors = operands(rows, outputs, width, bias, device, dtype)
+    check_op(lambda *t, backend: ops.linear(*t, gated=gated, backend=backend), tensors, grad=False)
+
+
+@everywhere
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "gated", "residual"),
+    [(1, False, False), (1, True, True), (1, False, True), (9, True, True), (9, False, False)],
+)
+def test_norm_linear(device, dtype, grad, rows, gated, residual):
+    x, weight, bias = operands(rows, 150, 72, True, device, dtype)
+    tensors = [x, torch.randn_like(x) if residual else None, torch.randn_like(x[0]), weight, bias]
+    check_op(fused(gated, parameter=not grad), tensors, grad)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("outputs", "width", "gated"),
+    [
+        (4096, 1024, False),
+        (1024, 3072, False),
+        (6144, 1024, True),
+        (151936, 1024, False),
+        (24576, 4096, True),
+        (4096, 12288, False),
+    ],
+)
+def test_real_shapes(dtype, outputs, width, gated):
+    x, weight, _ = operands(256, outputs, width, False, "cuda", dtype)
+    for rows in (1, 2, 17, 64, 100, 256):
+        tensors = [x[:rows], torch.randn_like(x[:rows]), torch.randn_like(x[0]), weight, None]
+        check_op(fused(gated, parameter=True), tensors, grad=False)
+
+
+@on_gpu
+def test_a_weight_made_by_the_kernel_before(device, dtype):
+    x, gate, _ = operands(1, 8192, 4096, False, device, dtype)
+    expected = ops.linear(x, ops.swiglu(gate, gate).clone())
+    for _ in range(20):
+        torch.full_like(gate, torch.nan)  # dirties the memory that the next result takes
+        assert torch.equal(ops.linear(x, ops.swiglu(gate, gate)), expected)

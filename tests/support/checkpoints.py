@@ -1,0 +1,58 @@
+"""Tiny random checkpoints, written by transformers."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB, EOS = 260, 256  # 256 bytes, two special tokens, and two ids that the tokenizer lacks
+TINY = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,  # not hidden / heads
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": EOS,
+}
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>{{ speaker | default('assistant') }}:{% endif %}"
+)
+
+
+def byte_tokenizer():
+    """One token for each byte, so every CJK character and emoji spans several."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>", "<|turn|>"])
+    return tokenizer
+
+
+def save_tiny(folder, family, shard=None, tokenizer=True, **config):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(TINY | config)))
+        # The default norm weights of one and biases of zero would hide a dropped term.
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 2:
+                parameter.data.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
+            else:
+                parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+    model.save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
+    if tokenizer:
+        fast = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="<|end|>", chat_template=TEMPLATE)
+        fast.save_pretrained(folder)
+    return folder
+
+
+def edit_json(file, *drop, **changes):
+    content = {key: value for key, value in json.loads(file.read_text()).items() if key not in drop}
+    file.write_text(json.dumps(content | changes))

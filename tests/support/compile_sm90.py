@@ -1,0 +1,114 @@
+"""Compile every kernel for an H100 on a machine without one, and print a JSON report.
+
+Real launchers run on meta tensors of real shapes, where any host sync raises. Run it without the interpreter.
+"""
+
+import json
+import re
+import subprocess
+import tempfile
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from twinpass import ops
+from twinpass.ops.attention.batch import Geometry, plan
+from twinpass.ops.kernels_launch import compile_only
+
+
+class Hopper:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
+def new(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def attention(q_heads, kv_heads, dim, block, dtype):
+    geometry = Geometry(q_heads, kv_heads, dim, block, dtype)
+    counts, lengths = np.array([1000, 1]), np.array([3000, 2000])
+    tables = [new(*array.shape, dtype=torch.int32) for array in (*plan(geometry, counts, lengths), np.zeros(5000))]
+    cache, rope, weight = (
+        new(2, 20_000, kv_heads, block, dim, dtype=dtype),
+        new(1001, dim, dtype=torch.float32),
+        new(dim),
+    )
+    qkv, slots = new(1001, q_heads + 2 * kv_heads, dim, dtype=dtype), new(1001, dtype=torch.int32)
+    q = ops.rope_cache(qkv, rope, rope, cache, slots, weight, weight, 1e-6, backend="triton")
+    ops.paged_attention(q, cache, ops.PagedBatch(geometry, counts, lengths, *tables), backend="triton")
+
+
+def projections(hidden, qkv, attended, intermediate, rows):
+    weight = lambda *shape: torch.nn.Parameter(new(*shape), requires_grad=False)  # noqa: E731
+    x, scale = new(rows, hidden), weight(hidden)
+    ops.norm_linear(x, x, scale, 1e-6, weight(qkv, hidden), backend="triton")
+    ops.linear(new(rows, attended), weight(hidden, attended), backend="triton")
+    h, _ = ops.norm_linear(x, x, scale, 1e-6, weight(2 * intermediate, hidden), gated=True, backend="triton")
+    ops.linear(h, weight(hidden, intermediate), backend="triton")
+    ops.linear(x, weight(151_936, hidden), backend="triton")
+
+
+def training():
+    x, weight, rope = new(8192, 4096).requires_grad_(), new(4096).requires_grad_(), new(8192, 128, dtype=torch.float32)
+    h, total = ops.add_rms_norm(x, x, weight, 1e-6, backend="triton")
+    y = ops.swiglu(h, total, backend="triton")
+    ops.rope(y.view(8192, 32, 128), rope, rope, backend="triton").sum().backward()
+
+
+def sampling():
+    logits, floats, ints = new(256, 151_936), new(256, dtype=torch.float32), new(256, dtype=torch.int32)
+    seen, keys = new(256, 151_936, dtype=torch.int32), new(256, 2, dtype=torch.int32)
+    for x in (logits, ops.penalize(logits, seen, ints, new(256, 3, dtype=torch.float32), backend="triton")):
+        ops.sample(x, floats, keys, ops.cutoff(x, floats, ints, floats, floats, backend="triton"), backend="triton")
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    constants = {kernel.src.fn.arg_names[path[0]]: value for path, value in kernel.src.constants.items()}
+    return {
+        "name": kernel.name,
+        "dtype": next(iter(kernel.src.signature.values())),
+        "constants": constants,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "stack": stack,
+        "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+    }
+
+
+def main():
+    triton.runtime.driver.set_active(Hopper())
+    with compile_only() as kernels:
+        attention(16, 8, 128, 64, torch.bfloat16)  # Qwen3-0.6B
+        attention(28, 4, 128, 16, torch.float16)  # Qwen2.5-7B
+        attention(9, 3, 64, 64, torch.float32)  # SmolLM2
+        attention(8, 8, 32, 256, torch.bfloat16)
+        attention(16, 2, 256, 64, torch.bfloat16)
+        for rows in (1, 16, 32, 64, 128, 256, 8192):
+            projections(1024, 4096, 2048, 3072, rows)  # Qwen3-0.6B
+            projections(4096, 6144, 4096, 12288, rows)  # Qwen3-8B
+        training()
+        sampling()
+    with compile_only() as again:  # other lengths
+        for rows in (3, 17, 63, 101, 255, 1001):
+            projections(1024, 4096, 2048, 3072, rows)
+    recompiled = {id(kernel) for kernel in again} - {id(kernel) for kernel in kernels}
+    print(json.dumps({"kernels": [describe(kernel) for kernel in kernels], "recompiled": len(recompiled)}))
+
+
+if __name__ == "__main__":
+    main()
