@@ -26,7 +26,9 @@ class Device:
             self.slots |= {(target, offset): self.slots.get((source, offset)) for offset in range(size)}
         writers, prefixes = {}, []
         for sample, start, count, _, source in step.chunks:
-            tokens = tuple(sample.tokens[: start + count] if source < 0 else [*sample.tokens[:start], self.draws[source]])
+            tokens = tuple(
+                sample.tokens[: start + count] if source < 0 else [*sample.tokens[:start], self.draws[source]]
+            )
             assert len(tokens) == start + count
             prefixes.append(tokens)
             for position in range(start, start + count):

@@ -1,0 +1,1 @@
+"""Speed measurements. docs/benchmarks.md has the method and the figures."""
