@@ -45,13 +45,11 @@ def write_config(folder: Path, size: str, **changes: Any) -> Path:
 
 def write_tokenizer(folder: Path) -> None:
     """A made-up byte-level BPE of Qwen's size, so that loading it and decoding text are part of what is timed."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
+    from tokenizers import pre_tokenizers
+    from transformers import Qwen2Tokenizer
 
     letters = string.ascii_letters + string.digits
     words = ("".join(word) for length in (2, 3) for word in product(letters, repeat=length))
-    merged = list(islice(words, _QWEN3["vocab_size"] - 256))
+    merged = list(islice(words, _QWEN3["vocab_size"] - 300))
     vocab = {token: i for i, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), *merged])}
-    tokenizer = Tokenizer(models.BPE(vocab, [(word[:-1], word[-1]) for word in merged]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    Qwen2Tokenizer(vocab=vocab, merges=[(word[:-1], word[-1]) for word in merged]).save_pretrained(folder)

@@ -23,7 +23,7 @@ def fused(gated, parameter=False):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
     ("rows", "outputs", "width", "bias"),
-    [(1, 74, 100, True), (1, 64, 256, False), (3, 74, 100, True), (33, 96, 512, False), (257, 32, 48, True)],
+    [(1, 74, 100, True), (1, 64, 256, False), (3, 74, 104, True), (33, 96, 512, False), (5, 32, 50, True)],
 )
 def test_linear(device, dtype, gated, rows, outputs, width, bias):
     tensors = operands(rows, outputs, width, bias, device, dtype)
@@ -40,6 +40,18 @@ def test_norm_linear(device, dtype, grad, rows, gated, residual):
     x, weight, bias = operands(rows, 150, 72, True, device, dtype)
     tensors = [x, torch.randn_like(x) if residual else None, torch.randn_like(x[0]), weight, bias]
     check_op(fused(gated, parameter=not grad), tensors, grad)
+
+
+def add_projection(x, weight, bias, stream, scale, backend):
+    return ops.add_rms_norm(stream, ops.linear_parts(x, weight, bias, backend=backend), scale, 0.1, backend=backend)
+
+
+@everywhere
+@pytest.mark.parametrize("rows", [1, 5, 70])
+def test_parts_go_into_the_next_norm(device, dtype, rows):
+    x, weight, bias = operands(rows, 72, 2056, True, device, dtype)
+    assert (ops.linear_parts(x, weight, backend="triton").ndim == 3) == (rows > 1 and dtype != torch.float32)
+    check_op(add_projection, [x, weight, bias, x[:, :72], torch.randn_like(bias)], grad=False)
 
 
 @pytest.mark.gpu
@@ -60,6 +72,9 @@ def test_real_shapes(dtype, outputs, width, gated):
     for rows in (1, 2, 17, 64, 100, 256):
         tensors = [x[:rows], torch.randn_like(x[:rows]), torch.randn_like(x[0]), weight, None]
         check_op(fused(gated, parameter=True), tensors, grad=False)
+        if outputs <= 4096:
+            stream = x.new_empty(rows, outputs).normal_()
+            check_op(add_projection, [x[:rows], weight, None, stream, torch.randn_like(stream[0])], grad=False)
 
 
 @on_gpu

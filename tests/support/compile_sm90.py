@@ -33,27 +33,28 @@ def new(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attention(q_heads, kv_heads, dim, block, dtype):
+def attention(q_heads, kv_heads, dim, block, dtype, queries):
     geometry = Geometry(q_heads, kv_heads, dim, block, dtype)
-    counts, lengths = np.array([1000, 1]), np.array([3000, 2000])
+    counts, lengths, rows = np.array([queries, 1]), np.array([3000, 2000]), queries + 1
     tables = [new(*array.shape, dtype=torch.int32) for array in (*plan(geometry, counts, lengths), np.zeros(5000))]
     cache, rope, weight = (
         new(2, 20_000, kv_heads, block, dim, dtype=dtype),
-        new(1001, dim, dtype=torch.float32),
+        new(rows, dim, dtype=torch.float32),
         new(dim),
     )
-    qkv, slots = new(1001, q_heads + 2 * kv_heads, dim, dtype=dtype), new(1001, dtype=torch.int32)
-    q = ops.rope_cache(qkv, rope, rope, cache, slots, weight, weight, 1e-6, backend="triton")
-    ops.paged_attention(q, cache, ops.PagedBatch(geometry, counts, lengths, *tables), backend="triton")
+    qkv, slots = new(rows, q_heads + 2 * kv_heads, dim, dtype=dtype), new(rows, dtype=torch.int32)
+    batch = ops.PagedBatch(geometry, counts, lengths, *tables)
+    ops.rope_attention(qkv, rope, rope, cache, slots, batch, weight, weight, 1e-6, backend="triton")
 
 
 def projections(hidden, qkv, attended, intermediate, rows):
     weight = lambda *shape: torch.nn.Parameter(new(*shape), requires_grad=False)  # noqa: E731
     x, scale = new(rows, hidden), weight(hidden)
     ops.norm_linear(x, x, scale, 1e-6, weight(qkv, hidden), backend="triton")
-    ops.linear(new(rows, attended), weight(hidden, attended), backend="triton")
-    h, _ = ops.norm_linear(x, x, scale, 1e-6, weight(2 * intermediate, hidden), gated=True, backend="triton")
-    ops.linear(h, weight(hidden, intermediate), backend="triton")
+    update = ops.linear_parts(new(rows, attended), weight(hidden, attended), backend="triton")
+    h, _ = ops.norm_linear(x, update, scale, 1e-6, weight(2 * intermediate, hidden), gated=True, backend="triton")
+    update = ops.linear_parts(h, weight(hidden, intermediate), backend="triton")
+    ops.add_rms_norm(x, update, scale, 1e-6, backend="triton")
     ops.linear(x, weight(151_936, hidden), backend="triton")
 
 
@@ -93,11 +94,12 @@ def describe(kernel):
 def main():
     triton.runtime.driver.set_active(Hopper())
     with compile_only() as kernels:
-        attention(16, 8, 128, 64, torch.bfloat16)  # Qwen3-0.6B
-        attention(28, 4, 128, 16, torch.float16)  # Qwen2.5-7B
-        attention(9, 3, 64, 64, torch.float32)  # SmolLM2
-        attention(8, 8, 32, 256, torch.bfloat16)
-        attention(16, 2, 256, 64, torch.bfloat16)
+        for queries in (1, 1000):
+            attention(16, 8, 128, 64, torch.bfloat16, queries)  # Qwen3-0.6B
+            attention(28, 4, 128, 16, torch.float16, queries)  # Qwen2.5-7B
+            attention(9, 3, 64, 64, torch.float32, queries)  # SmolLM2
+            attention(8, 8, 32, 256, torch.bfloat16, queries)
+            attention(16, 2, 256, 64, torch.bfloat16, queries)
         for rows in (1, 16, 32, 64, 128, 256, 8192):
             projections(1024, 4096, 2048, 3072, rows)  # Qwen3-0.6B
             projections(4096, 6144, 4096, 12288, rows)  # Qwen3-8B

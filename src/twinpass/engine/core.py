@@ -37,7 +37,7 @@ class Engine:
 
     def add(self, requests: Iterable[Request]) -> None:
         if self.runner.graphs is not None:
-            self._hooked = any(map(hooked, self.runner.model.model.modules()))
+            self._hooked = any(map(hooked, self.runner.model.modules()))
             if self._hooked:
                 warnings.warn("CUDA graphs are off while the model has hooks; pass enforce_eager=True", stacklevel=3)
         with self._guard():

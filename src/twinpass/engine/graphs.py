@@ -1,22 +1,30 @@
-"""CUDA graphs of the decoder for decode steps, one for each bucket of batch sizes."""
+"""CUDA graphs of whole decode steps, one for each bucket of batch sizes."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Outputs = tuple[Tensor, dict[int, Tensor]]
 LARGEST = 512  # beyond this a step is long enough to hide its launches
+
+
+class Outputs(NamedTuple):
+    """Each has a row for every row of the bucket."""
+
+    hidden: Tensor
+    tapped: dict[int, Tensor]
+    logits: Tensor
+    drawn: Tensor  # at the staged temperatures, without filters or penalties
 
 
 def buckets(most: int) -> list[int]:
     """Few, because a padding row costs attention nothing and a matmul tile is 64 rows anyway."""
     most = min(most, LARGEST)
-    return [size for size in (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, most, 64)) if size < most] + [
-        most
-    ]
+    sizes = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, most, 64))
+    return [*(size for size in sizes if size < most), most]
 
 
 class Graphs:
@@ -27,10 +35,10 @@ class Graphs:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
-    def capture(self, size: int, decoder: Callable[[], Outputs]) -> None:
+    def capture(self, size: int, step: Callable[[], Outputs]) -> None:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, _capture_stream(torch.cuda.current_device()), "thread_local"):
-            outputs = decoder()
+            outputs = step()
         self._graphs[size] = graph, outputs
         self._sizes = sorted(self._graphs)
 

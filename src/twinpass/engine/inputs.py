@@ -13,14 +13,12 @@ from .staging import ALIGN, Arrays
 class Inputs(NamedTuple):
     counts: Ints
     lengths: Ints
-    arrays: Arrays
+    pages: Ints
+    arrays: Arrays  # in a decode step, their sizes depend on the number of rows alone
 
 
 def decoder_inputs(chunks: list[Chunk], padding: int, geometry: Geometry, scratch: int, offset: int) -> Inputs:
-    """Each padding row is a sequence of one token in the scratch page. `offset` is where the arrays will be staged.
-
-    In a decode step only the last array's size depends on more than the number of rows.
-    """
+    """Each padding row is a sequence of one token in the scratch page. `offset` is where the arrays will be staged."""
     size = geometry.block_size
     tokens: list[int] = []
     owned = []
@@ -46,9 +44,8 @@ def decoder_inputs(chunks: list[Chunk], padding: int, geometry: Geometry, scratc
         "tiles": tiles,
         "parts": parts,
         "merges": merges,
-        "pages": pages,
     }
-    return Inputs(counts, lengths, arrays)
+    return Inputs(counts, lengths, pages, arrays)
 
 
 def staging_size(geometry: Geometry, limits: Limits) -> int:

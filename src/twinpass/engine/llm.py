@@ -9,7 +9,6 @@ import torch
 
 from ..models import CausalLM
 from ..models.config import context_length
-from ..models.families import head_dim
 from ..models.load import Blueprint
 from ..models.tokenizer import end_ids, load_tokenizer
 from ..ops.attention import MAX_HEAD_DIM
@@ -21,6 +20,7 @@ from .params import SamplingParams
 from .progress import progress_bar
 from .prompts import Conversation, Intake, as_batch, each_params
 from .request import Request
+from .startup import collector_paused
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -29,6 +29,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """An inference engine for one model, from a folder or a hub id. docs/engine.md describes each argument."""
 
+    @collector_paused()
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -70,8 +71,8 @@ class LLM:
                 f"max_model_len={max_model_len} exceeds the model's context of {context_length(config)}; lower it, or "
                 "extend the context with config_overrides={'max_position_embeddings': ...}"
             )
-        if blueprint.backend == "triton" and head_dim(config) > MAX_HEAD_DIM:
-            raise ValueError(f"head_dim {head_dim(config)} exceeds the kernels' {MAX_HEAD_DIM}; use backend='torch'")
+        if blueprint.backend == "triton" and config.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"head_dim {config.head_dim} exceeds the kernels' {MAX_HEAD_DIM}; use backend='torch'")
         self.tokenizer = None if skip_tokenizer_init else load_tokenizer(folder, config)
         ends = end_ids(folder, config, self.tokenizer)
         self._engine: Engine | None = Engine(blueprint.build(), limits, enforce_eager, enable_prefix_caching)

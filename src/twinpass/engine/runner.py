@@ -17,9 +17,10 @@ from .graphs import Graphs, Outputs
 from .inputs import Inputs, decoder_inputs, staging_size
 from .limits import Limits
 from .readouts import Readouts, to_host
+from .request import Sample
 from .sampler import Sampler
 from .scheduler import Step
-from .staging import Staging
+from .staging import Arrays, Staging
 
 
 @dataclass
@@ -60,34 +61,38 @@ class Runner:
         graphs = self.graphs if use_graphs and step.tokens == len(step.chunks) else None
         bucket = graphs.bucket(step.tokens) if graphs is not None else None
         readouts, staged, draws = Readouts(step), self.staging, len(step.draws)
-        inputs = self.inputs(step, 0 if bucket is None else bucket - step.tokens)
-        arrays = inputs.arrays | self.sampler.inputs(step) | readouts.arrays
+        further = self.sampler.further_inputs(step)
         if draws < step.tokens:
-            last_rows = inputs.counts.cumsum()[: len(step.chunks)] - 1
-            arrays["draw_rows"] = last_rows[np.array([chunk.draws for chunk in step.chunks])]
-        staged.upload(arrays)
+            last_rows = np.cumsum([chunk.size for chunk in step.chunks]) - 1
+            further["draw_rows"] = last_rows[np.array([chunk.draws for chunk in step.chunks])]
+        inputs = self.stage(step, bucket, further | readouts.arrays)
         self.cache.copy(step.copies)
+        tokens = logits = drawn = None
         if graphs is not None and bucket is not None:
-            hidden, tapped = graphs.replay(bucket)
+            hidden, tapped, logits, drawn = graphs.replay(bucket)
         else:
             hidden, tapped = self.decode(inputs, readouts.layers)
-        tokens = None
         if draws:
-            logits = self.model.lm_head(hidden[staged["draw_rows"]] if "draw_rows" in staged else hidden[:draws])
-            drawn = self.sampler.draw(step, logits, staged)
-            # The next step embeds these before the host has seen a -1 among them.
-            valid = torch.clamp(drawn, 0, self.vocab - 1, out=staged.buffer[:draws])
-            tokens = to_host(drawn)
-            readouts.read_draws(logits, valid, staged)
+            if logits is None or drawn is None or further:
+                rows = staged["draw_rows"] if "draw_rows" in staged else slice(draws)
+                logits = self.model.lm_head(hidden[rows]) if logits is None else logits[rows]
+                drawn = self._draw(step.seated, logits)
+            tokens = to_host(drawn[:draws])
+            readouts.read_draws(logits, staged.buffer, staged)
         readouts.read_rows(self.model, hidden, tapped, staged)
         done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         return Launched(step, readouts, tokens, done)
 
-    def inputs(self, step: Step, padding: int) -> Inputs:
-        return decoder_inputs(step.chunks, padding, self.geometry, self.cache.pages, self.staging.start)
+    def stage(self, step: Step, bucket: int | None, further: Arrays) -> Inputs:
+        """All that a graph reads comes before the list of pages, so its addresses depend on the bucket alone."""
+        padding = 0 if bucket is None else bucket - step.tokens
+        inputs = decoder_inputs(step.chunks, padding, self.geometry, self.cache.pages, self.staging.start)
+        plain = self.sampler.plain_inputs(step, bucket or len(step.draws))
+        self.staging.upload(inputs.arrays | plain | {"pages": inputs.pages} | further)
+        return inputs
 
     @torch.no_grad()
-    def decode(self, inputs: Inputs, layers: Container[int]) -> Outputs:
+    def decode(self, inputs: Inputs, layers: Container[int]) -> tuple[Tensor, dict[int, Tensor]]:
         """The decoder on inputs that are already staged."""
         staged = self.staging
         tables = staged["tiles"], staged["parts"], staged["merges"], staged["pages"]
@@ -95,3 +100,16 @@ class Runner:
         seqs = Cached(self.cache, batch, staged["positions"], staged["slots"], self.model.backend)
         tapped: dict[int, Tensor] = {}
         return self.model.model(staged.buffer.index_select(0, staged["sources"]), seqs, layers, tapped), tapped
+
+    @torch.no_grad()
+    def decode_and_draw(self, inputs: Inputs) -> Outputs:
+        """What a graph holds."""
+        hidden, tapped = self.decode(inputs, range(self.model.config.num_hidden_layers + 1))
+        logits = self.model.lm_head(hidden)
+        return Outputs(hidden, tapped, logits, self._draw([], logits))
+
+    def _draw(self, seated: list[Sample], logits: Tensor) -> Tensor:
+        drawn = self.sampler.draw(seated, logits, self.staging)
+        # The next step embeds these before the host has seen a -1 among them.
+        torch.clamp(drawn, 0, self.vocab - 1, out=self.staging.buffer[: len(drawn)])
+        return drawn

@@ -17,14 +17,19 @@ class Sampler:
         self.backend = backend
         self.seen = torch.empty(seats, vocab, dtype=torch.int32, device=device)  # as `ops.penalize` describes
 
-    def inputs(self, step: Step) -> Arrays:
-        """A draw's noise depends on the sample's key and the position, so on nothing about the batch."""
-        requests = [chunk.sample.request for chunk in step.draws]
+    def plain_inputs(self, step: Step, rows: int) -> Arrays:
+        """What every draw needs, padded to `rows`. Its noise depends on the sample's key and the position alone."""
+        padding = [0] * (rows - len(step.draws))
         keys = [(chunk.sample.key + (chunk.start + chunk.size) * _STRIDE) % 2**64 for chunk in step.draws]
-        arrays: Arrays = {
-            "temperature": np.array([request.temperature for request in requests]),
-            "keys": np.array(keys, np.uint64).view(np.int32).reshape(-1, 2),
+        return {
+            "temperature": np.array([chunk.sample.request.temperature for chunk in step.draws] + padding, np.float32),
+            "keys": np.array(keys + padding, np.uint64).view(np.int32).reshape(-1, 2),
         }
+
+    def further_inputs(self, step: Step) -> Arrays:
+        """Empty unless some draw has a filter or a penalty."""
+        requests = [chunk.sample.request for chunk in step.draws]
+        arrays: Arrays = {}
         if any(request.filtered for request in requests):
             arrays["top_k"] = np.array([min(request.params.top_k, self.seen.shape[1]) for request in requests])
             arrays["top_p"] = np.array([request.params.top_p for request in requests])
@@ -34,11 +39,11 @@ class Sampler:
             arrays["penalties"] = np.array([request.params.penalties for request in requests])
         return arrays
 
-    def draw(self, step: Step, logits: Tensor, staged: Staging) -> Tensor:
+    def draw(self, seated: list[Sample], logits: Tensor, staged: Staging) -> Tensor:
         """int32 tokens, with -1 where the logits are not finite."""
-        temperature, lowest = staged["temperature"], None
+        temperature, keys, lowest = staged["temperature"][: len(logits)], staged["keys"][: len(logits)], None
         if "seats" in staged:
-            for sample in step.seated:
+            for sample in seated:
                 if sample.request.penalized:
                     self._count(sample)
             logits = ops.penalize(logits, self.seen, staged["seats"], staged["penalties"], backend=self.backend)
@@ -46,7 +51,7 @@ class Sampler:
             lowest = ops.cutoff(
                 logits, temperature, staged["top_k"], staged["top_p"], staged["min_p"], backend=self.backend
             )
-        tokens = ops.sample(logits, temperature, staged["keys"], lowest, backend=self.backend)
+        tokens = ops.sample(logits, temperature, keys, lowest, backend=self.backend)
         if "seats" in staged:
             seats, vocab = staged["seats"], self.seen.shape[1]
             places = seats.clamp(min=0).long() * vocab + tokens.clamp(0, vocab - 1)

@@ -1,6 +1,9 @@
 """Readying a runner: compile its kernels, size its cache, capture its graphs."""
 
+import gc
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -20,12 +23,24 @@ _PENALIZED = SamplingParams(repetition_penalty=2)
 _EVERYTHING = SamplingParams(top_k=1, repetition_penalty=2, logprobs=0, prompt_logprobs=0)
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's collector would rescan imports and vocabularies many times, and could free a graph during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def start(model: CausalLM, limits: Limits, use_graphs: bool) -> Runner:
     runner, device = Runner(model, limits), model.device
     held = working = 0
     if device.type == "cuda":
         if model.backend == "triton":
-            compile_kernels(runner, limits)
+            _compile(runner, limits)
         held = sum(p.nbytes for p in model.parameters()) + runner.sampler.seen.nbytes + runner.staging.buffer.nbytes
         working = _working_memory(runner, limits, use_graphs)
     runner.allocate(pool_pages(limits, runner.cache.page_bytes, device, held, working))
@@ -34,14 +49,14 @@ def start(model: CausalLM, limits: Limits, use_graphs: bool) -> Runner:
     return runner
 
 
-def compile_kernels(runner: Runner, limits: Limits) -> list[object]:
+def _compile(runner: Runner, limits: Limits) -> None:
     """Compile, in parallel, every kernel that a step can launch. Launch sizes change only at powers of two."""
-    from ..ops.kernels_launch import compile_only
+    from ..ops.kernels_launch import compile_only, load
 
     rows = [1 << power for power in range(LARGEST.bit_length() + 1)]
     sizes = dict.fromkeys((min(n, limits.step_tokens), min(n, limits.step_samples)) for n in rows)
     steps = [_rehearsal(runner, limits, tokens, samples, _PLAIN) for tokens, samples in sizes]
-    steps.append(_rehearsal(runner, limits, min(2, limits.step_tokens), 1, _PLAIN))
+    steps.append(_rehearsal(runner, limits, min(3, limits.step_tokens), min(2, limits.step_samples), _PLAIN))  # mixed
     steps += [_rehearsal(runner, limits, 1, 1, params) for params in (_FILTERED, _PENALIZED, _EVERYTHING)]
     decoder = runner.model.model
     layers = decoder.layers
@@ -52,28 +67,29 @@ def compile_kernels(runner: Runner, limits: Limits) -> list[object]:
                 runner.launch(step).wait()
     finally:
         decoder.layers = layers
-    return kernels
+    load(kernels, runner.device)
 
 
 def _working_memory(runner: Runner, limits: Limits, use_graphs: bool) -> int:
-    """Measured on the largest step, plus the hidden states that a step and the graphs may keep."""
+    """Measured on the largest step, plus the hidden states and logits that a step and the graphs may keep."""
     model, device = runner.model, runner.device
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     runner.launch(_rehearsal(runner, limits, limits.step_tokens, limits.step_samples, _PLAIN)).wait()
     step = torch.cuda.max_memory_allocated(device) - before
-    rows = limits.step_tokens + (sum(buckets(limits.step_samples)) if use_graphs else 0)
-    hidden = rows * (model.config.num_hidden_layers + 1) * model.config.hidden_size * model.dtype.itemsize
+    captured = sum(buckets(limits.step_samples)) if use_graphs else 0
+    hidden = (limits.step_tokens + captured) * (model.config.num_hidden_layers + 1) * model.config.hidden_size
+    kept = (hidden + captured * runner.vocab) * model.dtype.itemsize
     scored = max(limits.step_samples, min(model.rows_at_once, limits.step_tokens))
-    return step + hidden + scored * runner.vocab * 3 * max(model.dtype.itemsize, 4)
+    return step + kept + scored * runner.vocab * 3 * max(model.dtype.itemsize, 4)
 
 
 def _capture(runner: Runner, limits: Limits) -> Graphs:
-    graphs, layers = Graphs(), range(runner.model.config.num_hidden_layers + 1)
+    graphs = Graphs()
     for size in reversed(buckets(limits.step_samples)):  # largest first, so that the rest reuse its memory
         step = _rehearsal(runner, limits, size, size, _PLAIN)
-        runner.launch(step).wait()  # loads the kernels, and leaves the step's inputs staged
-        graphs.capture(size, partial(runner.decode, runner.inputs(step, 0), layers))
+        runner.launch(step).wait()  # loads the kernels
+        graphs.capture(size, partial(runner.decode_and_draw, runner.stage(step, size, {})))
     return graphs
 
 

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from .hooks import skippable
-from .linear import Linear
+from .linear import Linear, in_parts
 from .norm import RMSNorm
 from .residual import Sublayer
 from .rotary import Rope
@@ -47,7 +47,7 @@ class Attention(Sublayer):
     def finish(self, projected: Tensor, *args: Any) -> Tensor:
         seqs, rope = args
         norms = (self.q_norm, self.k_norm) if self.qk_norm else None
-        return self.o_proj(seqs.attend_stacked(self.state, self._heads(projected), norms, rope).flatten(1))
+        return in_parts(self.o_proj, seqs.attend_stacked(self.state, self._heads(projected), norms, rope).flatten(1))
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.view(x.shape[0], -1, self.state.dim)

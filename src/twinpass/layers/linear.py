@@ -20,6 +20,13 @@ class Linear(nn.Linear):
         return self.forward(input.reshape(-1, self.in_features)).view(*input.shape[:-1], self.out_features)
 
 
+def in_parts(linear: nn.Module, x: Tensor) -> Tensor:
+    """`linear(x)` for a caller that takes it in parts."""
+    if isinstance(linear, Linear) and skippable(linear, Linear):
+        return ops.linear_parts(x, linear.weight, linear.bias, backend=linear.backend)
+    return linear(x)
+
+
 class Stacked:
     """Moves the weights of projections that read one input into one matrix. Theirs become views of it."""
 

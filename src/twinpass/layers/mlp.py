@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .hooks import skippable
-from .linear import Linear
+from .linear import Linear, in_parts
 from .residual import Sublayer
 
 
@@ -30,4 +30,4 @@ class MLP(Sublayer):
         return type(self).forward is MLP.forward and skippable(self.act_fn, nn.SiLU) and super().fusable()
 
     def finish(self, projected: Tensor, *args: Any) -> Tensor:
-        return self.down_proj(projected)
+        return in_parts(self.down_proj, projected)

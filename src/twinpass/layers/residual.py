@@ -11,13 +11,20 @@ from .norm import RMSNorm
 
 
 class Stream(NamedTuple):
-    """The value `base + update`. After a sublayer, `base` is the stream that entered it."""
+    """The value `base + update`. After a sublayer, `base` is the stream that entered it.
+
+    The update may be in parts, as `ops.linear_parts` gives it.
+    """
 
     base: Tensor
     update: Tensor | None = None
 
     def total(self) -> Tensor:
-        return self.base if self.update is None else self.base + self.update
+        if self.update is None:
+            return self.base
+        return self.base + (
+            self.update.sum(0).to(self.base.dtype) if self.update.ndim > self.base.ndim else self.update
+        )
 
 
 class Sublayer(nn.Module):

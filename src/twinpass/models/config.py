@@ -1,47 +1,59 @@
 """Reading a transformers config, and refusing what we do not implement."""
 
 import math
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .families import FAMILIES, Config, head_dim
+from .families import FAMILIES, Config
 from .source import read_json
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the same table; transformers prefers the first
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size"),
+    *("num_hidden_layers", "num_attention_heads", "max_position_embeddings"),
+)
 
 
 def read_config(file: Path, overrides: dict[str, Any]) -> Config:
-    from huggingface_hub.errors import StrictDataclassError
-    from transformers import AutoConfig
-
     raw = read_json(file)
-    family = raw.pop("model_type", None)
+    family = raw.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise ValueError(f"model_type {family!r} in {file} is not supported; twinpass runs {', '.join(FAMILIES)}")
-    if overrides:
-        known = {*raw, *AutoConfig.for_model(family).to_dict(), *_ROPE_KEYS, "rope_theta", "head_dim"} - {"model_type"}
-        if unknown := sorted(set(overrides) - known):
-            raise ValueError(f"unknown config override {', '.join(unknown)} for a {family} model")
+    raw = FAMILIES[family].defaults | raw
+    if unknown := sorted(set(overrides) - ({*raw, *_ROPE_KEYS, "rope_theta", "head_dim"} - {"model_type"})):
+        raise ValueError(f"unknown config override {', '.join(unknown)} for a {family} model")
     try:
         raw = _override(raw, overrides)
         _refuse_features(raw)
-        config = AutoConfig.for_model(family, **raw)
-        _check(config)
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, StrictDataclassError) as error:
+        config = _config_class(family)(**_completed(raw))
+        if not rope_frequencies(config)[0].isfinite().all():
+            raise ValueError(f"the RoPE parameters {config.rope_parameters} give no finite frequencies")
+    except KeyError as error:
+        raise ValueError(f"{file}: the RoPE parameters are incomplete: {error.args[0]}") from error
+    except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{file}: {' '.join(str(error).split())}") from error
     return config
+
+
+@cache
+def _config_class(family: str) -> type:
+    """A bare transformers config. Its classes for each family import torch's compiler, which doubles our start-up."""
+    from transformers import PreTrainedConfig
+
+    members = {"model_type": family, "rope_parameters": None, "__annotations__": {"rope_parameters": dict | None}}
+    return type("Config", (PreTrainedConfig,), members)
 
 
 def rope_frequencies(config: Config) -> tuple[Tensor, float]:
     """Inverse frequencies `[head_dim / 2]`, and the gain on cos and sin."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope, dim = config.rope_parameters, head_dim(config)
+    rope, dim = config.rope_parameters, config.head_dim
     with torch.device("cpu"):
         if rope["rope_type"] == "default":
             return 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim), 1.0
@@ -87,24 +99,38 @@ def _refuse_features(raw: dict[str, Any]) -> None:
         raise ValueError(f"hidden_act {raw['hidden_act']!r} is not supported; twinpass has silu")
     if raw.get("is_causal") is False:
         raise ValueError("is_causal: false is not supported")
+    if _has_window(raw):
+        raise ValueError("a sliding window (sliding_window, use_sliding_window, layer_types) is not supported")
     for feature in ("dual_chunk_attention_config", "attention_chunk_size", "use_bidirectional_attention"):
         if raw.get(feature):
             raise ValueError(f"{feature} is not supported")
 
 
-def _check(config: Config) -> None:
-    # Qwen configs name a window that no layer uses, so their layer types decide.
-    kinds = getattr(config, "layer_types", None)
-    if set(kinds) != {"full_attention"} if kinds else getattr(config, "sliding_window", None):
-        raise ValueError("a sliding window (sliding_window, use_sliding_window, layer_types) is not supported")
-    for name in (*_SIZES, "num_key_value_heads", "max_position_embeddings"):
-        if not isinstance(getattr(config, name), int) or getattr(config, name) < 1:
-            raise ValueError(f"{name} must be a positive integer, not {getattr(config, name)!r}")
-    if config.num_attention_heads % config.num_key_value_heads:
+def _has_window(raw: dict[str, Any]) -> bool:
+    """Qwen configs name a window that no layer uses."""
+    if raw.get("layer_types"):
+        return set(raw["layer_types"]) != {"full_attention"}
+    used = raw.get("use_sliding_window", True) and raw.get("max_window_layers", 0) < raw["num_hidden_layers"]
+    return bool(used and raw.get("sliding_window"))
+
+
+def _completed(raw: dict[str, Any]) -> dict[str, Any]:
+    """Checked, and with the sizes that follow from others."""
+    raw = dict(raw)
+    for name in (*_SIZES, "num_key_value_heads", "head_dim"):
+        if raw.get(name) is None and name not in _SIZES:
+            heads = raw["num_attention_heads"]
+            raw[name] = raw["hidden_size"] // heads if name == "head_dim" else heads
+        if type(raw[name]) is not int or raw[name] < 1:
+            raise ValueError(f"{name} must be a positive integer, not {raw[name]!r}")
+    for name in ("rms_norm_eps", "initializer_range"):
+        if type(raw[name]) not in (int, float) or not 0 <= raw[name] < math.inf:
+            raise ValueError(f"{name} must be a number that is not negative, not {raw[name]!r}")
+    for name in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
+        if raw.get(name, False) not in (True, False):
+            raise ValueError(f"{name} must be true or false, not {raw[name]!r}")
+    if raw["num_attention_heads"] % raw["num_key_value_heads"]:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
-    if head_dim(config) < 2 or head_dim(config) % 2:
-        raise ValueError(f"head_dim must be positive and even, not {head_dim(config)}")
-    if not 0 <= config.rms_norm_eps < math.inf:
-        raise ValueError(f"rms_norm_eps must not be negative, and is {config.rms_norm_eps}")
-    if not rope_frequencies(config)[0].isfinite().all():
-        raise ValueError(f"the RoPE parameters {config.rope_parameters} give no finite frequencies")
+    if raw["head_dim"] % 2:
+        raise ValueError(f"head_dim must be even, not {raw['head_dim']}")
+    return raw

@@ -14,7 +14,7 @@ from .families import FAMILIES, Config
 class Decoder(nn.Module):
     def __init__(self, config: Config, backend: str) -> None:
         super().__init__()
-        block = FAMILIES[config.model_type]
+        block = FAMILIES[config.model_type].block
         # from_pretrained skips the random initialisation, which on the meta device imports the whole compiler stack.
         table = nn.Linear(config.hidden_size, config.vocab_size, bias=False).weight.detach()
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))

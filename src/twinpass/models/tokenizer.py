@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from .families import Config
+from .families import FAMILIES, Config
 from .source import read_json
 
 
@@ -11,10 +11,16 @@ def load_tokenizer(folder: Path, config: Config) -> Any:
     """A transformers tokenizer, or None if the folder holds none. Code that comes with a model is never run."""
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
-    from transformers import AutoTokenizer
+    import transformers
 
+    settings = folder / "tokenizer_config.json"
+    named = read_json(settings).get("tokenizer_class") if settings.is_file() else None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        if named in FAMILIES[config.model_type].tokenizers:  # AutoTokenizer would import torch's compiler
+            tokenizer = getattr(transformers, named).from_pretrained(folder)
+        else:
+            family = transformers.AutoConfig.for_model(config.model_type)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=family, trust_remote_code=False)
     except Exception as error:  # tokenizers raises no narrower class
         reason = " ".join(str(error).split())
         raise ValueError(f"the tokenizer files in {folder} cannot be read: {reason}") from error

@@ -1,8 +1,8 @@
 """Fused ops. Each has Triton kernels and a plain PyTorch twin (`reference.py`), chosen by `backend=`."""
 
 from .activation import swiglu
-from .attention import PagedBatch, paged_attention
-from .matmul import linear, norm_linear
+from .attention import PagedBatch, paged_attention, rope_attention
+from .matmul import linear, linear_parts, norm_linear
 from .norm import add_rms_norm, rms_norm
 from .rotary import rope, rope_cache
 from .sampling import cutoff, penalize, sample
@@ -12,11 +12,13 @@ __all__ = [
     "add_rms_norm",
     "cutoff",
     "linear",
+    "linear_parts",
     "norm_linear",
     "paged_attention",
     "penalize",
     "rms_norm",
     "rope",
+    "rope_attention",
     "rope_cache",
     "sample",
     "swiglu",

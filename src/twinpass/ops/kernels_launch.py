@@ -19,6 +19,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
+_THREADS = min(os.cpu_count() or 1, 16)
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
 
@@ -28,11 +29,17 @@ def compile_only() -> Iterator[list[Any]]:
     kernels: list[Any] = []
     token = _compiled.set(kernels)
     try:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor(_THREADS) as pool, triton.AsyncCompileMode(pool):
             yield kernels
     finally:
         _compiled.reset(token)
     kernels[:] = {id(k): k for k in (k.result() if hasattr(k, "result") else k for k in kernels)}.values()
+
+
+def load(kernels: list[Any], device: torch.device) -> None:
+    """Load compiled kernels in parallel. With an empty cache, each new signature costs a run of the C compiler."""
+    with ThreadPoolExecutor(_THREADS, initializer=torch.cuda.set_device, initargs=(device,)) as pool:
+        list(pool.map(lambda kernel: kernel.run, kernels))
 
 
 @cache
@@ -73,13 +80,18 @@ def join(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(start: tl.tensor, size: tl.tensor) -> None:
-    """Ask Hopper to bring `size` bytes into L2. Both arguments must be multiples of 16 bytes."""
+def touch(pointers: tl.tensor, PDL: tl.constexpr) -> None:
+    """Bring the lines at `pointers` into L2, so that a load after `join` does not queue behind the weights' traffic."""
+    if PDL:
+        tl.inline_asm_elementwise(
+            "{ prefetch.global.L2 [$1]; mov.u32 $0, 0; }", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, sizes: tl.tensor) -> None:
+    """Bring spans of bytes into L2. Both are multiples of 16, and `[threads]`, so that each span is asked for once."""
     tl.inline_asm_elementwise(
-        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=&r,l,r",
-        [start.to(tl.int64), size.to(tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r", [starts.to(tl.int64), sizes.to(tl.int32)], tl.int32, False, 1,
+    )  # fmt: skip

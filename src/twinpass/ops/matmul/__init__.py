@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..activation import swiglu
 from ..backend import dense, expect, needs_grad, use_triton
-from ..norm import add_rms_norm, rms_norm
+from ..norm import add_rms_norm, expect_residual, rms_norm
 from . import reference, sizes
 
 
@@ -21,19 +21,15 @@ def linear(
 
     A weight that is an `nn.Parameter` counts as being at rest: it is read while the previous kernel may still run.
     """
-    _check(x, weight, bias, gated)
-    if not use_triton(backend, x):
-        return reference.linear(x, weight, bias, gated)
-    if _fusable(x, weight, bias):
-        from . import kernels
+    return _project(x, weight, bias, gated, False, backend)
 
-        if len(x) == 1 and x.shape[1] <= sizes.MAX_ROW_WIDTH:
-            return kernels.one_row(x.contiguous(), None, None, 0.0, weight, dense(bias), gated)[0]
-        tiles = sizes.tiles(len(x), len(weight), x.shape[1], gated) if x.element_size() == 2 else None
-        if tiles is not None:
-            return kernels.few_rows(x.contiguous(), weight, dense(bias), gated, tiles)
-    y = F.linear(x, weight, bias)
-    return swiglu(*y.chunk(2, -1), backend=backend) if gated else y
+
+def linear_parts(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str = "auto") -> Tensor:
+    """`linear`, or where that is faster, fp32 parts `[S, T, N]` that sum to it. Differentiable.
+
+    A narrow weight fills the GPU only if its width is divided. The next `add_rms_norm` adds the parts for nothing.
+    """
+    return _project(x, weight, bias, False, True, backend)
 
 
 def norm_linear(
@@ -42,11 +38,12 @@ def norm_linear(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return `linear(rms_norm(total))` and `total = x + residual` (x, without a residual). Differentiable."""
     _check(x, weight, bias, gated)
-    expect("residual", residual, x.shape, x, None)
+    expect_residual(residual, x)
     expect("norm_weight", norm_weight, x.shape[1:], x, None)
     if not use_triton(backend, x):
         return reference.norm_linear(x, residual, norm_weight, eps, weight, bias, gated)
-    if len(x) == 1 and x.shape[1] <= sizes.MAX_ROW_WIDTH and _fusable(x, weight, bias, residual, norm_weight):
+    whole = residual is None or residual.ndim == 2
+    if whole and _one_row(x) and _fusable(x, weight, bias, residual, norm_weight):
         from . import kernels
 
         scale = norm_weight.contiguous()
@@ -58,8 +55,29 @@ def norm_linear(
     return linear(h, weight, bias, gated=gated, backend=backend), total
 
 
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, divisible: bool, backend: str) -> Tensor:
+    _check(x, weight, bias, gated)
+    if not use_triton(backend, x):
+        return reference.linear(x, weight, bias, gated)
+    if _fusable(x, weight, bias):
+        from . import kernels
+
+        x = x.contiguous()
+        if _one_row(x):
+            return kernels.one_row(x, None, None, 0.0, weight, dense(bias), gated)[0]
+        tiles = sizes.tiles(len(x), len(weight), x.shape[1], gated, divisible)
+        if tiles is not None and x.element_size() == 2:
+            return kernels.few_rows(x, weight, dense(bias), gated, tiles)
+    y = F.linear(x, weight, bias)
+    return swiglu(*y.chunk(2, -1), backend=backend) if gated else y
+
+
+def _one_row(x: Tensor) -> bool:
+    return len(x) == 1 and x.shape[1] <= sizes.MAX_ROW_WIDTH
+
+
 def _fusable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
-    return weight.is_contiguous() and not needs_grad(x, weight, *others) and not _autocast(x)
+    return weight.numel() > 0 and weight.is_contiguous() and not needs_grad(x, weight, *others) and not _autocast(x)
 
 
 def _autocast(x: Tensor) -> bool:

@@ -6,35 +6,32 @@ from torch import Tensor, nn
 from ..activation.kernels import gated as swiglu
 from ..backend import ceil_div, next_pow2
 from ..kernels_launch import join, launch, prefetch, release
-from ..norm.kernels import inverse_rms
+from ..norm.kernels import inverse_rms, touch_weight
 from . import sizes
 
 
 @triton.jit
-def _weight_rows(block: tl.tensor, outputs: tl.tensor, BN: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """A program's BN rows of the weight, clamped into range. Gated, each gate row is followed by its up row."""
-    n = block * BN + tl.arange(0, BN)
-    if GATED:
-        return (tl.minimum(n // 2, outputs - 1) + n % 2 * outputs).to(tl.int64)
-    else:
-        return tl.minimum(n, outputs - 1).to(tl.int64)
+def _weight_rows(
+    block: tl.tensor, j: tl.tensor, outputs: tl.tensor, BN: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    """Row j of a program's BN rows of the weight, clamped into range. Gated, its gate rows precede its up rows."""
+    span: tl.constexpr = BN // 2 if GATED else BN
+    return (tl.minimum(block * span + j % span, outputs - 1) + j // span * outputs).to(tl.int64)
 
 
 @triton.jit
 def _finish(
-    acc: tl.tensor, Bias: tl.tensor, Y: tl.tensor, n: tl.tensor, live: tl.tensor, block: tl.tensor, outputs: tl.tensor,
+    acc: tl.tensor, Y: tl.tensor, live: tl.tensor, block: tl.tensor, outputs: tl.tensor,
     BM: tl.constexpr, BN: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add the bias, round, apply SwiGLU and store `acc[BM, BN]` at the row pointers `Y[BM, 1]`."""
-    if Bias is not None:
-        acc += tl.load(Bias + n).to(tl.float32)[None, :]
+    """Round, apply SwiGLU and store `acc[BN, BM]` at the row pointers `Y[1, BM]`."""
     y = acc.to(Y.dtype.element_ty)
     if GATED:
-        gate, up = tl.split(tl.reshape(y, [BM, BN // 2, 2]))
-        column = block * (BN // 2) + tl.arange(0, BN // 2)[None, :]
+        gate, up = tl.split(tl.permute(tl.reshape(y, [2, BN // 2, BM]), 1, 2, 0))
+        column = block * (BN // 2) + tl.arange(0, BN // 2)[:, None]
         tl.store(Y + column, swiglu(gate, up), live & (column < outputs))
     else:
-        column = block * BN + tl.arange(0, BN)[None, :]
+        column = block * BN + tl.arange(0, BN)[:, None]
         tl.store(Y + column, y, live & (column < outputs))
 
 
@@ -45,12 +42,14 @@ def _one_row(
     K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATED: tl.constexpr, AT_REST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     block, k = tl.program_id(0), tl.arange(0, BK)[None, :]
-    n = _weight_rows(block, outputs, BN, GATED)
+    n = _weight_rows(block, tl.arange(0, BN)[:, None], outputs, BN, GATED)
+    if NormWeight is not None:
+        touch_weight(NormWeight, K, PDL)
     if AT_REST:
         release(PDL)
     else:
         join(PDL)
-    weight = tl.load(Weight + n[:, None] * K + k, k < K, 0.0, eviction_policy="evict_first")
+    weight = tl.load(Weight + n * K + k, k < K, 0.0, eviction_policy="evict_first")
     if AT_REST:
         join(PDL)
     x = tl.load(X + k, k < K, 0.0).to(tl.float32)
@@ -62,41 +61,46 @@ def _one_row(
             tl.store(Total + k, total, (k < K) & (block == 0))
             x = total.to(tl.float32)
         x = (x * inverse_rms(x, K, eps) * scale).to(X.dtype.element_ty).to(tl.float32)
-    acc = tl.sum(weight.to(tl.float32) * x, 1)[None, :]
+    acc = tl.sum(weight.to(tl.float32) * x, 1, keep_dims=True)
+    if Bias is not None:
+        acc += tl.load(Bias + n).to(tl.float32)
     row = tl.zeros([1, 1], tl.int32)
-    _finish(acc, Bias, Y + row, n, row == 0, block, outputs, 1, BN, GATED)
+    _finish(acc, Y + row, row == 0, block, outputs, 1, BN, GATED)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _few_rows(
     X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
-    rows: tl.tensor, outputs: tl.tensor, width: tl.tensor,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    GATED: tl.constexpr, EVEN: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    rows: tl.tensor, outputs: tl.tensor, width: tl.tensor, span: tl.tensor, ahead: tl.tensor,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATED: tl.constexpr, EVEN: tl.constexpr,
+    THREADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    block = tl.program_id(1)
-    m, k = tl.program_id(0) * BM + tl.arange(0, BM)[:, None], tl.arange(0, BK)
-    n = _weight_rows(block, outputs, BN, GATED)
-    if PDL and PREFETCH:  # noqa: SIM102 (the outer test is made at compile time)
-        if tl.program_id(0) == 0:
-            span: tl.constexpr = BN // 2 if GATED else BN
-            size = tl.minimum(span, outputs - block * span) * width * 2
-            prefetch(Weight + block * span * width, size)
-            if GATED:
-                prefetch(Weight + (outputs + block * span) * width, size)
+    """A program multiplies BN rows of the weight by BM of x, over one `span` of their width.
+
+    The weight is the left operand, because Hopper's matrix unit takes 64 rows there and as few as 8 on the right.
+    """
+    first, block, part = tl.program_id(0) * BM, tl.program_id(1), tl.program_id(2)
+    start, m, n = part * span, first + tl.arange(0, BM), _weight_rows(block, tl.arange(0, BN), outputs, BN, GATED)
+    if PDL:  # noqa: SIM102 (this test is made at compile time)
+        if (first == 0) & (ahead > 0):
+            thread = tl.arange(0, THREADS)
+            size = tl.where(thread < BN, tl.minimum(ahead, width - start) * 2, 0)
+            prefetch(Weight + _weight_rows(block, thread % BN, outputs, BN, GATED) * width + start, size)
     join(PDL)
-    xs, weights = X + m * width + k[None, :], Weight + n[None, :] * width + k[:, None]
-    acc = tl.zeros([BM, BN], tl.float32)
-    for start in range(0, width, BK):
+    acc = tl.zeros([BN, BM], tl.float32)
+    k = tl.arange(0, BK)[None, :]
+    xs, weights = X + m[:, None] * width + start + k, Weight + n[:, None] * width + start + k
+    for at in range(start, tl.minimum(start + span, width), BK):
         if EVEN:
-            x, weight = tl.load(xs, m < rows, 0.0), tl.load(weights)
+            x, weight = tl.load(xs, m[:, None] < rows, 0.0), tl.load(weights)
         else:
-            x = tl.load(xs, (m < rows) & (k[None, :] < width - start), 0.0)
-            weight = tl.load(weights, k[:, None] < width - start, 0.0)
-        acc = tl.dot(x, weight, acc)
+            x, weight = tl.load(xs, (m[:, None] < rows) & (k < width - at), 0.0), tl.load(weights, k < width - at, 0.0)
+        acc = tl.dot(weight, tl.trans(x), acc)
         xs += BK
         weights += BK
-    _finish(acc, Bias, Y + m * outputs, n, m < rows, block, outputs, BM, BN, GATED)
+    if Bias is not None:
+        acc += tl.load(Bias + n, part == 0, 0.0).to(tl.float32)[:, None]
+    _finish(acc, Y + (part * rows + m[None, :]) * outputs, m[None, :] < rows, block, outputs, BM, BN, GATED)
 
 
 def one_row(
@@ -115,13 +119,16 @@ def one_row(
 
 
 def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.Tiles) -> Tensor:
+    """`[T, N]`, or if the tiles divide the width, fp32 parts `[S, T, N]`."""
     rows, (n, width) = len(x), weight.shape
-    outputs = n // 2 if gated else n
-    y = x.new_empty(rows, outputs)
+    outputs, span = n // 2 if gated else n, ceil_div(width, tiles.parts * tiles.depth) * tiles.depth
+    parts = ceil_div(width, span)
+    y = x.new_empty(rows, outputs) if parts == 1 else x.new_empty(parts, rows, outputs, dtype=torch.float32)
+    ahead = min(tiles.ahead, span) if width % 8 == weight.data_ptr() % 16 == 0 else 0
     launch(
-        _few_rows, (ceil_div(rows, tiles.rows), ceil_div(n, tiles.outputs)), x, weight, bias, y, rows, outputs, width,
+        _few_rows, (ceil_div(rows, tiles.rows), ceil_div(n, tiles.outputs), parts), x, weight, bias, y,
+        rows, outputs, width, span, ahead,
         BM=tiles.rows, BN=tiles.outputs, BK=tiles.depth, GATED=gated, EVEN=width % tiles.depth == 0,
-        PREFETCH=tiles.prefetch and width % 8 == 0 and weight.data_ptr() % 16 == 0,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        THREADS=32 * tiles.warps, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return y

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from ..backend import next_pow2
+from ..backend import ceil_div, next_pow2
 
+PROCESSORS = 132
 MAX_ROW_WIDTH = 32768  # the one-row kernel holds whole rows of the weight in registers
 
 
@@ -18,17 +19,32 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
-    prefetch: bool  # bring the weight into L2 while the previous kernel runs
+    ahead: int  # columns of the weight that a program brings into L2 while the previous kernel runs
+    parts: int  # of the width, each summed by programs of its own
 
 
 def one_row(outputs: int, width: int, gated: bool) -> RowSizes:
     block = next_pow2(width)
-    return RowSizes(max(2 if gated else 1, min(16384 // block, 8)), 4 if block <= 4096 else 8)
+    if block <= 1024:
+        return RowSizes((4096 if gated or outputs > 65536 else 2048) // max(block, 256), 2)
+    return RowSizes(2, 8 if block == 2048 else 4 if block == 4096 else 16)
 
 
-def tiles(rows: int, outputs: int, width: int, gated: bool) -> Tiles | None:
-    """Tiles for 16-bit operands, or None where cuBLAS is faster."""
-    if rows > 64 or outputs > 65536:
+def tiles(rows: int, outputs: int, width: int, gated: bool, divisible: bool) -> Tiles | None:
+    """Tiles for 16-bit operands, or None where cuBLAS is faster. Rows count only by their next power of two."""
+    rows, head, small = max(next_pow2(rows), 16), outputs > 65536, outputs * width <= 12 << 20
+    if rows > (128 if head else 256 if small else 64):
         return None
-    small = outputs * width <= 12 << 20
-    return Tiles(max(16, next_pow2(rows)), 32 if outputs > 2048 else 16, 128, 4, 5, small)
+    if head:
+        return Tiles(rows, 64 if rows <= 32 else 128, 128, 8 if rows == 128 else 4, 3, 0, 1)
+
+    def programs(m: int, n: int) -> int:
+        return rows // m * ceil_div(outputs, n)
+
+    # The smallest tiles that run as one wave. Each processor then reads the least.
+    room = PROCESSORS // programs(min(rows, 64), 64)
+    parts = 1 if not divisible or room < 2 else 2 if room < 4 else 4
+    shapes = [(m, n) for m, n in ((16, 64), (32, 64), (64, 64), (128, 64), (128, 128)) if m <= rows]
+    m, n = next((shape for shape in shapes if programs(*shape) * parts <= PROCESSORS), shapes[-1])
+    stages = 6 if programs(m, n) * parts <= PROCESSORS else 4
+    return Tiles(m, n, 128 if m <= 64 else 64, n // 16, stages, 512 if rows <= 32 else 256 if rows <= 128 else 0, parts)

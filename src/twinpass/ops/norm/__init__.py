@@ -20,12 +20,21 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, backend: str = "auto") ->
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, *, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
-    """Return `rms_norm(total)` and `total = x + residual`, both in x's dtype. Differentiable."""
+    """Return `rms_norm(total)` and `total = x + residual`, both in x's dtype. Differentiable.
+
+    The residual may come as the parts `[S, ..., C]` that `linear_parts` gives. Their sum is rounded to x's dtype first.
+    """
     expect("weight", weight, x.shape[-1:], x, None)
-    expect("residual", residual, x.shape, x, None)
+    expect_residual(residual, x)
     if use_triton(backend, x):
         return _run(x, residual, weight, eps)
     return reference.add_rms_norm(x, residual, weight, eps)
+
+
+def expect_residual(residual: Tensor | None, x: Tensor) -> None:
+    if residual is not None:
+        parts = (max(len(residual), 1),) if residual.ndim > x.ndim else ()
+        expect("residual", residual, (*parts, *x.shape), x, None)
 
 
 def _run(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -42,7 +51,7 @@ class _Norm(torch.autograd.Function):
 
         y, total = kernels.forward(x, residual, weight, eps)
         ctx.save_for_backward(total, weight)
-        ctx.eps = eps
+        ctx.eps, ctx.residual_shape = eps, None if residual is None else residual.shape
         return y, None if residual is None else total
 
     @staticmethod
@@ -52,4 +61,4 @@ class _Norm(torch.autograd.Function):
 
         total, weight = ctx.saved_tensors
         dx, dweight = kernels.backward(dy.contiguous(), dense(dtotal), total, weight, ctx.eps)
-        return dx, dx if ctx.needs_input_grad[1] else None, dweight, None
+        return dx, dx.expand(ctx.residual_shape) if ctx.needs_input_grad[1] else None, dweight, None

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import ceil_div, next_pow2
-from ..kernels_launch import join, launch
+from ..kernels_launch import join, launch, touch
 
 BACKWARD_PROGRAMS = 528
 
@@ -15,20 +15,32 @@ def inverse_rms(x: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps)
 
 
+@triton.jit
+def touch_weight(Weight: tl.tensor, C: tl.constexpr, PDL: tl.constexpr) -> None:
+    if tl.program_id(0) == 0:
+        touch(Weight + tl.arange(0, 256) * C // 256, PDL)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _norm_forward(
     X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Y: tl.tensor, Total: tl.tensor,
     rows: tl.tensor, eps: tl.tensor,
-    C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, PDL: tl.constexpr,
+    C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     r = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None]
     c = tl.arange(0, BC)[None, :]
     at, inside = r * C + c, (r < rows) & (c < C)
+    touch_weight(Weight, C, PDL)
     join(PDL)
     weight = tl.load(Weight + c, c < C, 0.0).to(tl.float32)
     x = tl.load(X + at, inside, 0.0).to(tl.float32)
     if Residual is not None:
-        total = (x + tl.load(Residual + at, inside, 0.0).to(tl.float32)).to(Total.dtype.element_ty)
+        residual = tl.load(Residual + at, inside, 0.0).to(tl.float32)
+        for part in tl.static_range(1, PARTS):
+            residual += tl.load(Residual + (part * rows + r) * C + c, inside, 0.0).to(tl.float32)
+        if PARTS:
+            residual = residual.to(Total.dtype.element_ty).to(tl.float32)
+        total = (x + residual).to(Total.dtype.element_ty)
         tl.store(Total + at, total, inside)
         x = total.to(tl.float32)
     tl.store(Y + at, x * inverse_rms(x, C, eps) * weight, inside)
@@ -69,6 +81,7 @@ def forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> t
     sizes = _sizes(x.shape[-1])
     rows = x.numel() // x.shape[-1]
     y, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
+    sizes["PARTS"] = len(residual) if residual is not None and residual.ndim > x.ndim else 0
     launch(_norm_forward, (ceil_div(rows, sizes["BR"]),), x, residual, weight, y, total, rows, eps, **sizes)
     return y, total
 

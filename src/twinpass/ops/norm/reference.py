@@ -10,5 +10,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    if residual.ndim > x.ndim:
+        residual = wide(residual).sum(0).to(x.dtype)
     total = (x + residual).to(x.dtype)
     return rms_norm(total, weight, eps), total

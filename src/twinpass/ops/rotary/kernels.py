@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import ceil_div, next_pow2
-from ..kernels_launch import join, launch
+from ..kernels_launch import join, launch, touch
 
 
 @triton.jit
@@ -47,6 +47,9 @@ def _rope_cache(
     in_half = d < D // 2
     inside = (h < tl.where(is_q, Q_HEADS, KV_HEADS)) & in_half
     source = QKV + (token * (Q_HEADS + 2 * KV_HEADS) + tl.where(is_q, 0, Q_HEADS) + h) * D + d
+    if QWeight is not None:
+        weight = QWeight if is_q else KWeight
+        touch(weight + tl.arange(0, 16) * D // 16, PDL)
     join(PDL)
     # All loads go first: at one token, the kernel costs one round trip to memory.
     slot = tl.load(Slots + token).to(tl.int64)
@@ -57,9 +60,8 @@ def _rope_cache(
     v_low = tl.load(source + KV_HEADS * D, inside & (block >= q_blocks), 0.0)
     v_high = tl.load(source + KV_HEADS * D + D // 2, inside & (block >= q_blocks), 0.0)
     if QWeight is not None:
-        weight = (QWeight if is_q else KWeight) + d
-        w_low = tl.load(weight, in_half, 0.0).to(tl.float32)
-        w_high = tl.load(weight + D // 2, in_half, 0.0).to(tl.float32)
+        w_low = tl.load(weight + d, in_half, 0.0).to(tl.float32)
+        w_high = tl.load(weight + d + D // 2, in_half, 0.0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / D + eps)
         low = (low * scale * w_low).to(Q.dtype.element_ty).to(tl.float32)
         high = (high * scale * w_high).to(Q.dtype.element_ty).to(tl.float32)

@@ -1,0 +1,75 @@
+"""Attention for sequences with several queries."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..kernels_launch import join, launch
+from . import sizes
+from .batch import PagedBatch
+from .kernels import LOG2_E, load_tile, shape_constants
+
+
+@triton.jit
+def _attend(
+    acc: tl.tensor, den: tl.tensor, top: tl.tensor, q: tl.tensor, last: tl.tensor,
+    Keys: tl.tensor, Values: tl.tensor, Pages: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Online softmax, in base 2, over keys `start` to `end` of one head. Row r sees the keys up to `last[r]`.
+
+    A row's bits depend on BN alone: the denominator is summed by a dot with ones, whose order is fixed, and masked
+    and unmasked tiles share one formula.
+    """
+    ones = tl.full([BN, 16], 1.0, q.dtype)
+    for first in range(start, end, BN):
+        k, v = load_tile(Keys, Values, Pages, first, end, KV_HEADS, D, PAGE, BN, BD, MASKED)
+        score = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            score = tl.where(first + tl.arange(0, BN)[None, :] <= last, score, float("-inf"))
+        new_top = tl.maximum(top, tl.max(score, 1) * scale)
+        p = tl.exp2(tl.fma(score, scale, -new_top[:, None])).to(q.dtype)
+        shrink = tl.exp2(top - new_top)[:, None]
+        acc = tl.dot(p, v, acc * shrink, input_precision="ieee")
+        den = tl.dot(p, ones, den * shrink, input_precision="ieee")
+        top = new_top
+    return acc, den, top
+
+
+@triton.jit
+def _prefill(
+    Q: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Out: tl.tensor, Pages: tl.tensor, Tiles: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes BM (token, query head) pairs that share a KV head, so no group size wastes rows."""
+    head, tile = tl.program_id(0) % KV_HEADS, Tiles + tl.program_id(0) // KV_HEADS * 5
+    row, count, length = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
+    pages, first_pair = Pages + tl.load(tile + 3), tl.load(tile + 4)
+    pair, d = first_pair + tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
+    token = pair // GROUP
+    at, inside = (((row + token) * KV_HEADS + head) * GROUP + pair % GROUP) * D + d, (token < count) & (d < D)
+    past = length - count
+    diagonal = (past + first_pair // GROUP) // BN * BN
+    end = tl.minimum(length, past + (first_pair + BM - 1) // GROUP + 1)
+    keys, values = Keys + head * (PAGE * D), Values + head * (PAGE * D)
+    join(PDL)
+    q = tl.load(Q + at, inside, 0.0)
+    acc, den, top = tl.zeros([BM, BD], tl.float32), tl.zeros([BM, 16], tl.float32), tl.full([BM], -1e30, tl.float32)
+    acc, den, top = _attend(
+        acc, den, top, q, past + token, keys, values, pages, 0, diagonal, scale, KV_HEADS, D, PAGE, BN, BD, False
+    )
+    acc, den, top = _attend(
+        acc, den, top, q, past + token, keys, values, pages, diagonal, end, scale, KV_HEADS, D, PAGE, BN, BD, True
+    )
+    tl.store(Out + at, acc / tl.max(den, 1)[:, None], inside)
+
+
+def prefill(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, out: Tensor) -> None:
+    grid, tiles = (len(batch.tiles) * batch.geometry.kv_heads,), sizes.prefill(batch.geometry.dim, q.element_size())
+    launch(
+        _prefill, grid, q, cache[0], cache[1], out, batch.pages, batch.tiles, scale * LOG2_E,
+        BM=tiles.rows, num_warps=tiles.warps, num_stages=tiles.stages, **shape_constants(batch.geometry),
+    )  # fmt: skip
