@@ -74,10 +74,6 @@ def decode(*_: object) -> Iterator[Rules]:
         yield {"decode": attention.Tiles(16, 4, stages), "decode_programs": programs}
 
 
-def decode_prefetch(*_: object) -> Iterator[Rules]:
-    yield from ({"decode_ahead": tiles} for tiles in (0, 1, 2, 3, 4))
-
-
 def prefill(*_: object) -> Iterator[Rules]:
     for (rows, warps), stages in product(((64, 4), (128, 4), (128, 8)), (2, 3, 4, 5)):
         yield {"prefill": attention.Tiles(rows, warps, stages)}
@@ -97,7 +93,7 @@ def _decoding(*batches: int, head: bool = False) -> list[Case]:
 SECTIONS: dict[str, tuple[list[Case], list[Knob]]] = {
     "one_row": (_decoding(1), [*(partial(one_row, role) for role in _ROLES)]),
     "few_rows": (_decoding(*_BATCHES), [*(partial(knob, role) for knob in _TILE_KNOBS for role in _ROLES)]),
-    "decode": (_decoding(1, *_BATCHES), [decode_prefetch, decode]),
+    "decode": (_decoding(1, *_BATCHES), [decode]),
     "head": (_decoding(*_BATCHES, head=True), [partial(knob, "head") for knob in _TILE_KNOBS[:2]]),
     "prefill": ([Case(size, counts, counts) for size in LAYERS for counts in (_PROMPTS[:12], (4096,))], [prefill]),
 }

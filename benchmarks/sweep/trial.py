@@ -37,7 +37,7 @@ Rules = dict[str, Any]  # by a rule's name, and for a projection its weight's sh
 HOMES = {
     "one_row": (matmul, slice(0, 2)),
     "tiles": (matmul, slice(1, 3)),
-    **dict.fromkeys(("prefill", "decode", "decode_programs", "decode_ahead"), (attention, slice(0))),
+    **dict.fromkeys(("prefill", "decode", "decode_programs"), (attention, slice(0))),
 }
 
 

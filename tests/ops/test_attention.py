@@ -50,32 +50,11 @@ def test_decode_over_several_tiles(device, dtype, programs, monkeypatch):
     check([1, 1, 1], [450, 3, 129], 4, 2, 32, 64, device, dtype)
 
 
-@everywhere
-@pytest.mark.parametrize("shape", SHAPES[:5])
-def test_decode_fused_with_norm_rope_and_the_cache_write(device, dtype, shape):
-    (q_heads, kv_heads, dim, block), lengths = shape, [1, 64, 65, 130, 7]
-    q, cache, pages, _ = paged([1] * 5, lengths, *shape, device, dtype)
-    slots = [own[-1] * block + (length - 1) % block for own, length in zip(pages, lengths, strict=True)]
-    slots, angles = torch.tensor(slots, device=device), 9 * torch.rand(5, dim // 2, device=device).repeat(1, 2)
-    cache[:, slots // block, :, slots % block] = torch.nan
-    qkv = torch.cat([q, q.new_empty(5, 2 * kv_heads, dim).normal_()], 1)
-    scales = [None, None] if q_heads == 6 else list(torch.randn_like(q[:2, 0]))
-
-    def op(qkv, cache, q_weight, k_weight, backend):
-        written, batch = cache.clone(), ops.PagedBatch.build(qkv[:, :q_heads], cache, [1] * 5, lengths, pages)
-        inputs = qkv, angles.cos(), angles.sin(), written, slots.int(), batch, q_weight, k_weight, 0.1
-        out, new = ops.rope_attention(*inputs, backend=backend), written[:, slots // block, :, slots % block]
-        written[:, slots // block, :, slots % block] = torch.nan
-        assert torch.equal(written.nan_to_num(9), cache.nan_to_num(9))
-        return out[:1], out[1:], *new.unbind(1)
-
-    check_op(op, [qkv, cache, *scales], grad=False)
-
-
 @on_gpu
-@pytest.mark.parametrize("shape", [(16, 8, 128, 64), (28, 4, 128, 16), (9, 3, 64, 256)])
+@pytest.mark.parametrize("shape", [(16, 8, 128, 64), (28, 4, 128, 16), (9, 3, 64, 256), (32, 8, 128, 64)])
 def test_real_shapes(device, dtype, shape):
     check([1500, 700, 1, 1], [1500, 5000, 20_000, 2], *shape, device, dtype)
+    check([1], [3000], *shape, device, dtype)
     check([1] * 200, torch.randint(1, 2000, (200,)).tolist(), *shape, device, dtype)
 
 

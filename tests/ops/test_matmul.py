@@ -23,7 +23,14 @@ def fused(gated, parameter=False):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
     ("rows", "outputs", "width", "bias"),
-    [(1, 74, 100, True), (1, 64, 256, False), (3, 74, 104, True), (33, 96, 512, False), (5, 32, 50, True)],
+    [
+        (1, 74, 100, True),
+        (1, 64, 256, False),
+        (3, 74, 104, True),
+        (33, 96, 512, False),
+        (5, 32, 50, True),
+        (300, 32, 48, False),
+    ],
 )
 def test_linear(device, dtype, gated, rows, outputs, width, bias):
     tensors = operands(rows, outputs, width, bias, device, dtype)

@@ -23,6 +23,12 @@ def test_add_rms_norm(device, dtype, shape):
 
 
 @everywhere
+def test_a_residual_in_parts(device, dtype):
+    x, parts, weight = (torch.randn(s, device=device, dtype=dtype) for s in ((37, 100), (3, 37, 100), 100))
+    check_op(lambda x, r, w, backend: ops.add_rms_norm(x, r, w, 0.1, backend=backend), [x, parts, weight])
+
+
+@everywhere
 def test_strided_input_with_huge_channels(device, dtype):
     x = torch.randn(96, 7, device=device, dtype=dtype).T
     x[:, 3] *= 3000  # its square overflows fp16

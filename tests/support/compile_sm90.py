@@ -33,18 +33,14 @@ def new(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attention(q_heads, kv_heads, dim, block, dtype, queries):
-    geometry = Geometry(q_heads, kv_heads, dim, block, dtype)
-    counts, lengths, rows = np.array([queries, 1]), np.array([3000, 2000]), queries + 1
+def attention(q_heads, kv_heads, dim, block, dtype, counts=(1000, 1)):
+    geometry, rows = Geometry(q_heads, kv_heads, dim, block, dtype), sum(counts)
+    counts, lengths = np.array(counts), np.array(counts) + 2000
     tables = [new(*array.shape, dtype=torch.int32) for array in (*plan(geometry, counts, lengths), np.zeros(5000))]
-    cache, rope, weight = (
-        new(2, 20_000, kv_heads, block, dim, dtype=dtype),
-        new(rows, dim, dtype=torch.float32),
-        new(dim),
-    )
+    cache, rope = new(2, 20_000, kv_heads, block, dim, dtype=dtype), new(rows, dim, dtype=torch.float32)
     qkv, slots = new(rows, q_heads + 2 * kv_heads, dim, dtype=dtype), new(rows, dtype=torch.int32)
-    batch = ops.PagedBatch(geometry, counts, lengths, *tables)
-    ops.rope_attention(qkv, rope, rope, cache, slots, batch, weight, weight, 1e-6, backend="triton")
+    q = ops.rope_cache(qkv, rope, rope, cache, slots, new(dim), new(dim), 1e-6, backend="triton")
+    ops.paged_attention(q, cache, ops.PagedBatch(geometry, counts, lengths, *tables), backend="triton")
 
 
 def projections(hidden, qkv, attended, intermediate, rows):
@@ -94,18 +90,19 @@ def describe(kernel):
 def main():
     triton.runtime.driver.set_active(Hopper())
     with compile_only() as kernels:
-        for queries in (1, 1000):
-            attention(16, 8, 128, 64, torch.bfloat16, queries)  # Qwen3-0.6B
-            attention(28, 4, 128, 16, torch.float16, queries)  # Qwen2.5-7B
-            attention(9, 3, 64, 64, torch.float32, queries)  # SmolLM2
-            attention(8, 8, 32, 256, torch.bfloat16, queries)
-            attention(16, 2, 256, 64, torch.bfloat16, queries)
+        attention(16, 8, 128, 64, torch.bfloat16)  # Qwen3-0.6B
+        attention(32, 8, 128, 64, torch.bfloat16, [1])  # Qwen3-8B
+        attention(28, 4, 128, 16, torch.float16)  # Qwen2.5-7B
+        attention(9, 3, 64, 64, torch.float32)  # SmolLM2
+        attention(8, 8, 32, 256, torch.bfloat16)
+        attention(16, 2, 256, 64, torch.bfloat16)
         for rows in (1, 16, 32, 64, 128, 256, 8192):
             projections(1024, 4096, 2048, 3072, rows)  # Qwen3-0.6B
             projections(4096, 6144, 4096, 12288, rows)  # Qwen3-8B
         training()
         sampling()
     with compile_only() as again:  # other lengths
+        attention(16, 8, 128, 64, torch.bfloat16, [1, 17, 1, 16])
         for rows in (3, 17, 63, 101, 255, 1001):
             projections(1024, 4096, 2048, 3072, rows)
     recompiled = {id(kernel) for kernel in again} - {id(kernel) for kernel in kernels}

@@ -45,4 +45,5 @@ class Cached(Sequences):
     def attend_stacked(self, state: KVState, qkv: Tensor, norms: tuple[RMSNorm, RMSNorm] | None, rope: Rope) -> Tensor:
         pages = self.cache.layers[state.layer]
         norm = (None, None, 0.0) if norms is None else (norms[0].weight, norms[1].weight, norms[0].eps)
-        return ops.rope_attention(qkv, rope.cos, rope.sin, pages, self.slots, self.batch, *norm, backend=self.backend)
+        q = ops.rope_cache(qkv, rope.cos, rope.sin, pages, self.slots, *norm, backend=self.backend)
+        return ops.paged_attention(q, pages, self.batch, backend=self.backend)

@@ -61,7 +61,7 @@ class LLM:
         blueprint = Blueprint.read(model, dtype, device, backend, exact, load_format, dict(config_overrides or {}))
         config, folder = blueprint.config, blueprint.source.folder
         if max_num_batched_tokens is None:
-            max_num_batched_tokens = 8192 if blueprint.device.type == "cuda" else 1024
+            max_num_batched_tokens = 16384 if blueprint.device.type == "cuda" else 1024
         self.max_model_len = context_length(config) if max_model_len is None else max_model_len
         limits = Limits(
             self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization

@@ -1,7 +1,7 @@
 """Fused ops. Each has Triton kernels and a plain PyTorch twin (`reference.py`), chosen by `backend=`."""
 
 from .activation import swiglu
-from .attention import PagedBatch, paged_attention, rope_attention
+from .attention import PagedBatch, paged_attention
 from .matmul import linear, linear_parts, norm_linear
 from .norm import add_rms_norm, rms_norm
 from .rotary import rope, rope_cache
@@ -18,7 +18,6 @@ __all__ = [
     "penalize",
     "rms_norm",
     "rope",
-    "rope_attention",
     "rope_cache",
     "sample",
     "swiglu",

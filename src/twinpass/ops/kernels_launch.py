@@ -72,11 +72,12 @@ def release(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def join(PDL: tl.constexpr) -> None:
-    """Let the next kernel start, and wait until every earlier one has finished."""
-    release(PDL)
+def join(PDL: tl.constexpr, HOLD: tl.constexpr = False) -> None:
+    """Wait until every earlier kernel has finished. The next one may start meanwhile, or with HOLD, afterwards."""
+    release(PDL and not HOLD)
     if PDL:
         gdc_wait()
+    release(PDL and HOLD)
 
 
 @triton.jit

@@ -91,7 +91,7 @@ def plan(geometry: Geometry, counts: Ints, lengths: Ints) -> tuple[Ints, Ints, I
     """The kernels' work lists, costliest first so that no long program starts last.
 
     tiles: (first row, queries, length, first page, first (token, head) pair), for sequences with several queries.
-    parts: (row, first page, first key, end key, slot of the partial result or -1, length), for those with one.
+    parts: (row, first page, first key, end key, slot of the partial result or -1), for those with one.
     merges: (row, first slot, parts), for sequences split into several parts.
     The last two are padded with zeros to a size set by the number of sequences, as CUDA graphs need.
     """
@@ -107,7 +107,7 @@ def plan_size(geometry: Geometry, tokens: int, sequences: int) -> int:
     """An upper bound on the integers in a plan."""
     pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).rows
     tiles = tokens * (geometry.q_heads // geometry.kv_heads) // pairs + sequences
-    return 5 * tiles + 9 * max(n + _splits(geometry, n) for n in range(1, sequences + 1))
+    return 5 * tiles + 8 * max(n + _splits(geometry, n) for n in range(1, sequences + 1))
 
 
 def starts(counts: Ints) -> Ints:
@@ -134,16 +134,16 @@ def _splits(geometry: Geometry, sequences: int) -> int:
 def _plan_decode(geometry: Geometry, rows: Ints, lengths: Ints, first_pages: Ints) -> tuple[Ints, Ints]:
     n = len(rows)
     if n == 0:
-        return np.zeros((0, 6), np.int32), np.zeros((0, 3), np.int32)
+        return np.zeros((0, 5), np.int32), np.zeros((0, 3), np.int32)
     splits, tile = _splits(geometry, n), sizes.key_tile(geometry.dtype.itemsize)
     span = max(ceil_div(int(lengths.sum()), splits), ceil_div(int(lengths.max()), sizes.MAX_PARTS))
     span = ceil_div(span, tile) * tile
     pieces = (lengths + (span - 1)) // span
     s, rank = spread(pieces)
-    split, start, length = pieces > 1, rank * span, lengths[s]
-    end = np.minimum(start + span, length)
-    work = np.array([rows[s], first_pages[s], start, end, np.where(split[s], np.arange(len(s)), -1), length]).T
-    parts, merges = np.zeros((n + splits, 6), np.int32), np.zeros((min(n, splits), 3), np.int32)
+    split, start = pieces > 1, rank * span
+    end = np.minimum(start + span, lengths[s])
+    work = np.array([rows[s], first_pages[s], start, end, np.where(split[s], np.arange(len(s)), -1)]).T
+    parts, merges = np.zeros((n + splits, 5), np.int32), np.zeros((min(n, splits), 3), np.int32)
     parts[: len(s)] = work[(start - end).argsort()]
     merged = np.array([rows, starts(pieces), pieces]).T[split]
     merges[: len(merged)] = merged

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..backend import next_pow2
 
 MAX_PARTS = 32  # of one sequence's keys in a decode step
+HOLD_ABOVE = 2048  # query channels. A wider output projection, fetched early, starves a lone token's attention.
 
 
 class Tiles(NamedTuple):
@@ -24,15 +25,11 @@ def prefill(dim: int, itemsize: int) -> Tiles:
     return Tiles(64, 4, 2) if dim <= 128 else Tiles(64, 8, 2)
 
 
-def decode(group: int, dim: int, itemsize: int) -> Tiles:
-    return Tiles(max(16, next_pow2(group)), 4, 5 if itemsize <= 2 and dim <= 128 else 2)
+def decode(group: int, dim: int, itemsize: int, alone: bool) -> Tiles:
+    """Five stages leave room for two programs on a processor. A lone token is faster with a processor for each."""
+    return Tiles(max(16, next_pow2(group)), 4, 2 if itemsize > 2 or dim > 128 else 7 if alone else 5)
 
 
 def decode_programs(sequences: int) -> int:
     """How many programs a decode step's keys are spread over, by splitting the longer sequences."""
-    return 264 if sequences < 16 else 132
-
-
-def decode_ahead(sequences: int) -> int:
-    """Key tiles that a program brings into L2 while the previous kernel runs."""
-    return 1
+    return 264

@@ -29,19 +29,6 @@ def rope_cache(
     qkv: `[T, q_heads + 2 * kv_heads, D]`. cache: contiguous `[2, pages, kv_heads, block_size, D]`, keys then values.
     slots: int32 `[T]`, each `page * block_size + offset`; they are not checked against the cache's size.
     """
-    check_rope_cache(qkv, cos, sin, cache, slots, q_weight, k_weight)
-    if not use_triton(backend, qkv):
-        return reference.rope_cache(qkv, cos, sin, cache, slots, q_weight, k_weight, eps)
-    from . import kernels
-
-    inputs = (qkv.contiguous(), cos.contiguous(), sin.contiguous(), cache, slots.contiguous())
-    return kernels.rope_cache(*inputs, dense(q_weight), dense(k_weight), eps)
-
-
-def check_rope_cache(
-    qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor,
-    q_weight: Tensor | None, k_weight: Tensor | None,
-) -> None:  # fmt: skip
     _check(qkv, cos, sin)
     tokens, heads, dim = qkv.shape
     if cache.ndim != 5 or not cache.is_contiguous() or heads <= 2 * cache.shape[2]:
@@ -53,7 +40,13 @@ def check_rope_cache(
     expect("q_weight", q_weight, (dim,), qkv, None)
     expect("k_weight", k_weight, (dim,), qkv, None if q_weight is None else q_weight.dtype)
     if needs_grad(qkv, q_weight, k_weight):
-        raise ValueError("a write to the cache has no gradient; call it under torch.no_grad()")
+        raise ValueError("rope_cache has no gradient; call it under torch.no_grad()")
+    if not use_triton(backend, qkv):
+        return reference.rope_cache(qkv, cos, sin, cache, slots, q_weight, k_weight, eps)
+    from . import kernels
+
+    inputs = (qkv.contiguous(), cos.contiguous(), sin.contiguous(), cache, slots.contiguous())
+    return kernels.rope_cache(*inputs, dense(q_weight), dense(k_weight), eps)
 
 
 def _check(x: Tensor, cos: Tensor, sin: Tensor) -> None:
