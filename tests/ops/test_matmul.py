@@ -49,6 +49,13 @@ def test_norm_linear(device, dtype, grad, rows, gated, residual):
     check_op(fused(gated, parameter=not grad), tensors, grad)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 37])
+def test_the_twin_on_onednn_with_strided_operands(rows):
+    x, weight, bias = torch.randn(300, rows).T, torch.randn(300, 500).T, torch.randn(1000)[::2]
+    with torch.no_grad():
+        torch.testing.assert_close(ops.linear(x, weight, bias), x @ weight.T + bias, atol=1e-4, rtol=0)
+
+
 def add_projection(x, weight, bias, stream, scale, backend):
     return ops.add_rms_norm(stream, ops.linear_parts(x, weight, bias, backend=backend), scale, 0.1, backend=backend)
 

@@ -1,24 +1,32 @@
 """The `twinpass` command."""
 
 import sys
+from typing import Any
 
 import typer
 
 from .generate import generate
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+_UsageError: Any = typer.BadParameter.__base__  # typer does not export it
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate)
 
 
-@app.callback()
-def _commands() -> None:
+@app.callback(invoke_without_command=True)
+def _commands(context: typer.Context) -> None:
     """LLM inference on fused Triton kernels."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
 
 
 def main() -> None:
     """A user's mistake ends in one line and exit code 2."""
     try:
-        app()
+        sys.exit(app(standalone_mode=False) or 0)
+    except _UsageError as error:
+        message = f"{error.format_message().rstrip('.')}; see --help"
     except (ValueError, FloatingPointError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        print("twinpass:", *str(error).splitlines(), file=sys.stderr)
-        sys.exit(2)
+        message = str(error)
+    print("twinpass:", *message.splitlines(), file=sys.stderr)
+    sys.exit(2)

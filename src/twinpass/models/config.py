@@ -1,7 +1,6 @@
 """Reading a transformers config, and refusing what we do not implement."""
 
 import math
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,8 @@ _SIZES = (
 
 
 def read_config(file: Path, overrides: dict[str, Any]) -> Config:
+    from .bare_config import BareConfig
+
     raw = read_json(file)
     family = raw.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
@@ -30,7 +31,7 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
     try:
         raw = _override(raw, overrides)
         _refuse_features(raw)
-        config = _config_class(family)(**_completed(raw))
+        config = BareConfig(**_completed(raw))
         if not rope_frequencies(config)[0].isfinite().all():
             raise ValueError(f"the RoPE parameters {config.rope_parameters} give no finite frequencies")
     except KeyError as error:
@@ -38,15 +39,6 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{file}: {' '.join(str(error).split())}") from error
     return config
-
-
-@cache
-def _config_class(family: str) -> type:
-    """A bare transformers config. Its classes for each family import torch's compiler, which doubles our start-up."""
-    from transformers import PreTrainedConfig
-
-    members = {"model_type": family, "rope_parameters": None, "__annotations__": {"rope_parameters": dict | None}}
-    return type("Config", (PreTrainedConfig,), members)
 
 
 def rope_frequencies(config: Config) -> tuple[Tensor, float]:

@@ -1,14 +1,17 @@
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.reference import swiglu
+from ..backend import dense
 from ..norm.reference import add_rms_norm, rms_norm
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    # CPU BLAS repacks its second operand on every call. For a few rows that should be x, not the weight.
-    swap = x.is_cpu and bias is None and 8 <= len(x) <= 48
-    y = (weight @ x.T).T.contiguous() if swap else F.linear(x, weight, bias)
+    if _suits_onednn(x, weight):
+        y = F.linear(x.contiguous().to_mkldnn(), weight, dense(bias)).to_dense()
+    else:
+        y = F.linear(x, weight, bias)
     return swiglu(*y.chunk(2, -1)) if gated else y
 
 
@@ -18,3 +21,10 @@ def norm_linear(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     h, total = (rms_norm(x, norm_weight, eps), x) if residual is None else add_rms_norm(x, residual, norm_weight, eps)
     return linear(h, weight, bias, gated), total
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Torch gives fp32 products to MKL, which on AMD cores runs at half the speed of oneDNN."""
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not x.is_cpu or x.dtype != torch.float32:
+        return False
+    return len(x) > 0 and weight.numel() >= 1 << 16 and torch.backends.mkldnn.is_available()

@@ -1,0 +1,77 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import SMOLLM
+from twinpass import LLM, SamplingParams
+from twinpass.cli import main
+
+GREEDY = ["--temperature", "0", "--max-tokens", "12", "--device", "cpu"]
+PARAMS = SamplingParams(temperature=0, max_tokens=12)
+
+
+@pytest.fixture
+def twinpass(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["twinpass", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_a_prompt_and_a_chat(twinpass, tiny):
+    llm = LLM(tiny(), device="cpu")
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "[red]你好"}]
+    for options, prompt in (([], "[red]你好"), (["--chat"], messages[1:]), (["--system", "Be brief"], messages)):
+        expected = "".join(llm.stream(prompt, PARAMS)) + "\n"
+        assert twinpass("generate", tiny(), "[red]你好", *options, *GREEDY) == (0, expected, "")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_prompt_file(twinpass, tiny, tmp_path, encoding, newline):
+    (tmp_path / "prompt").write_text("café\nau lait", encoding, newline=newline)
+    expected = twinpass("generate", tiny(), "--prompt", "café\nau lait", *GREEDY)
+    assert twinpass("generate", tiny(), "--prompt-file", tmp_path / "prompt", *GREEDY) == expected
+
+
+def test_a_mistake_ends_in_one_line_and_exit_code_2(twinpass, tiny, tmp_path):
+    (tmp_path / "latin").write_bytes("café".encode("latin-1"))
+    mistakes = [
+        ([tiny()], "give one prompt"),
+        ([tiny(), ""], "empty"),
+        ([tiny(), "a", "--temperature", "nan"], "temperature"),
+        ([tiny(), "a", "--dtype", "int4"], "dtype"),
+        ([tiny(), "a" * 600, "--device", "cpu"], "max_model_len"),
+        ([tiny(), "--prompt-file", tmp_path / "latin"], "not UTF-8"),
+        ([tiny(), "--prompt-file", tmp_path / "absent"], "absent"),
+        ([tmp_path, "a"], "config.json"),
+        ([tiny(), "a", "--max-tokens", "many"], "--max-tokens"),
+        ([tiny(), "a", "--temprature", "1"], "--temprature"),
+        ([], "model"),
+    ]
+    for arguments, cause in mistakes:
+        code, out, err = twinpass("generate", *arguments)
+        assert (code, out, err.count("\n"), cause in err.lower() or cause in err) == (2, "", 1, True), err
+
+
+def test_help_does_not_wait_for_torch():
+    program = "import sys; sys.modules['torch'] = None; from twinpass.cli import main; main()"
+    assert b"--max-tokens" in subprocess.check_output([sys.executable, "-c", program, "generate", "--help"])
+
+
+@pytest.mark.hub
+def test_an_installed_wheel_outside_the_checkout(tmp_path):
+    root, site = Path(__file__).parents[2], tmp_path / "site"
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, root], check=True)
+    install = ["install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl")]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    sources = {file.relative_to(root / "src") for file in (root / "src").rglob("*.py")}
+    assert {file.relative_to(site) for file in site.rglob("*.py")} == sources
+    command = [site / "bin/twinpass", "generate", SMOLLM, "The capital of France is", *GREEDY]
+    assert b"Paris" in subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})

@@ -1,0 +1,119 @@
+import copy
+import pickle
+
+import pytest
+import torch
+
+from tests.support.oracle import random_prompts, reference_model
+from tests.support.rule import assert_rule, error, everywhere
+from twinpass import LLM, load_model
+from twinpass.models import causal_lm
+
+IDS = torch.tensor(random_prompts(12, 12, 12))
+BIASES = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "pad_token_id": int(IDS[0, 3])}
+
+
+def gradients(model, ids=IDS):
+    loss = model(ids, labels=ids).loss
+    loss.backward()
+    return {"loss": loss} | {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize(("family", "config"), [("llama", {}), ("llama", BIASES), ("qwen2", {}), ("qwen3", {})])
+def test_loss_and_every_gradient_against_transformers(tiny, family, config):
+    folder = tiny(family, **config)
+    ours, theirs = gradients(load_model(folder, device="cpu")), gradients(reference_model(folder))
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        assert error(ours[name], theirs[name]) < 1e-4, name
+
+
+@everywhere
+def test_gradients_through_the_kernels(tiny, device, dtype):
+    runs = ((dtype, "triton"), (dtype, "torch"), (torch.float64, "torch"))
+    results = [gradients(load_model(tiny(), own, device, backend)) for own, backend in runs]
+    for name in list(results[0])[1:]:
+        assert_rule(*(result[name] for result in results), dtype, name)
+
+
+def test_float64_gradients_against_finite_differences(tiny):
+    model = load_model(tiny(), "float64", "cpu")
+    gradients(model)
+    for name, parameter in model.named_parameters():
+        direction, losses = 1e-6 * torch.randn_like(parameter), []
+        with torch.no_grad():
+            for step in (1, -2):
+                parameter += step * direction
+                losses.append(model(IDS, labels=IDS).loss)
+            parameter += direction
+        assert error((losses[0] - losses[1]) / 2, (parameter.grad * direction).sum()) < 1e-6, name
+
+
+def test_a_model_can_be_copied_and_sent_to_another_process(tiny):
+    model = LLM(tiny(), device="cpu").model
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        with torch.no_grad():
+            assert error(twin(IDS).logits, model(IDS).logits) < 1e-6
+            twin.model.layers[0].mlp.up_proj.weight.neg_()
+            assert error(twin(IDS).logits, model(IDS).logits) > 0.01
+
+
+def test_padding_on_either_side(tiny):
+    model, reference, mask = load_model(tiny(), device="cpu"), reference_model(tiny()), torch.ones_like(IDS)
+    mask[0, :5] = mask[1, 8:] = 0
+    assert error(model(IDS, mask).logits[mask == 1], reference(IDS, mask).logits[mask == 1]) < 1e-5
+    labels = IDS.masked_fill(mask == 0, -100)
+    labels[0, 5] = labels[2, :4] = -100  # transformers would predict a row's first token from its padding
+    assert error(model(IDS, mask, labels).loss, reference(IDS, mask, labels=labels).loss) < 1e-6
+
+
+def test_token_logprobs_a_few_rows_at_a_time(tiny, monkeypatch):
+    monkeypatch.setattr(causal_lm, "LOGITS_AT_ONCE", 7 * 260)
+    model, reference, sequences = load_model(tiny(), device="cpu"), reference_model(tiny()), random_prompts(9, 1, 30)
+    rows = []
+    model.lm_head.register_forward_hook(lambda _, __, y: rows.append(len(y)))
+    ours = model.token_logprobs(sequences)
+    assert [len(own) for own in ours] == [8, 0, 29]
+    assert max(rows) == 7
+    theirs = [reference(torch.tensor([s])).logits[0].log_softmax(1)[range(len(s) - 1), s[1:]] for s in sequences]
+    weights = torch.randn(37)
+    for results in (ours, theirs):
+        (torch.cat(results) @ weights).backward()
+    assert error(torch.cat(ours), torch.cat(theirs)) < 1e-5
+    for name, parameter in reference.named_parameters():
+        assert error(model.get_parameter(name).grad, parameter.grad) < 1e-4, name
+
+
+def test_the_engine_serves_the_model_that_it_trains(tiny):
+    llm = LLM(tiny(), device="cpu")
+    before = gradients(llm.model)["loss"]
+    torch.optim.SGD(llm.model.parameters(), 0.1).step()
+    after = llm.model.token_logprobs(IDS)
+    assert -torch.cat(after).mean() < before
+    with torch.no_grad():  # the fused route, through the stacked weights
+        assert error(torch.cat(llm.model.token_logprobs(IDS)), torch.cat(after)) < 1e-5
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_autocast(tiny, device):
+    exact, model = gradients(load_model(tiny(), "float32", device)), load_model(tiny(), "float32", device)
+    with torch.autocast(device, torch.bfloat16):
+        loss = model(IDS, labels=IDS).loss
+    loss.backward()
+    assert 0 < error(loss, exact["loss"]) < 0.01
+    assert all(error(parameter.grad, exact[name]) < 0.1 for name, parameter in model.named_parameters())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((IDS[0],), r"\[batch, tokens\]"),
+        ((IDS + 200,), "outside the vocabulary"),
+        ((IDS, IDS[:2]), "attention_mask must have shape"),
+        ((IDS, None, torch.full_like(IDS, -100)), "no token to predict"),
+        ((IDS, None, -IDS), "labels holds id"),
+    ],
+)
+def test_bad_input(tiny, arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        load_model(tiny(), device="cpu")(*arguments)
