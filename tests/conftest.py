@@ -25,6 +25,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    yield
+    torch.cuda.empty_cache()  # for the other workers
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family, **config)`: the folder of a random checkpoint saved by transformers. Do not change its files."""

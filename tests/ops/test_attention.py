@@ -24,12 +24,10 @@ def paged(counts, lengths, q_heads, kv_heads, dim, block, device, dtype):
 
 def check(counts, lengths, *shape):
     q, cache, pages, _ = paged(counts, lengths, *shape)
-    # In 16 bits the budget is wide enough to hide a wrong row among many, so each sequence meets the rule on its own.
-    pieces = counts if q.element_size() == 2 else len(q)
 
     def op(q, cache, backend):
         out = ops.paged_attention(q, cache, ops.PagedBatch.build(q, cache, counts, lengths, pages), backend=backend)
-        return out.split(pieces)
+        return out.split(counts)  # each sequence meets the rule on its own
 
     check_op(op, [q, cache], grad=False)
 

@@ -33,6 +33,17 @@ def load_tile(
     return k, v
 
 
+@triton.jit
+def scores(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`a[M, BD] @ b[BD, N]`. An fp32 dot adds its terms one by one, so it goes in pieces: exp magnifies its error."""
+    if a.dtype.is_fp32() and a.shape[1] > 32:
+        pieces: tl.constexpr = a.shape[1] // 32
+        left, right = a.reshape(a.shape[0], pieces, 32).permute(1, 0, 2), b.reshape(pieces, 32, b.shape[1])
+        return tl.sum(tl.dot(left, right, input_precision="ieee"), 0)
+    else:
+        return tl.dot(a, b, input_precision="ieee")
+
+
 def shape_constants(geometry: Geometry) -> dict[str, int]:
     q_heads, kv_heads, dim, block_size, dtype = geometry
     constants = {"KV_HEADS": kv_heads, "GROUP": q_heads // kv_heads, "D": dim, "PAGE": block_size}

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels_launch import join, launch, prefetch
 from . import sizes
 from .batch import PagedBatch
-from .kernels import LOG2_E, load_tile, shape_constants
+from .kernels import LOG2_E, load_tile, scores, shape_constants
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def _decode(
         ones = tl.full([BN, BN], 1.0, q.dtype)
         for first in range(start, end, BN):
             k, v = load_tile(keys, values, pages, first, end, KV_HEADS, D, PAGE, BN, BD, True)
-            score = tl.dot(k, q, input_precision="ieee")
+            score = scores(k, q)
             score = tl.where(first + tl.arange(0, BN)[:, None] < end, score, float("-inf"))
             new_top = tl.maximum(top, tl.max(score, 0) * scale)
             p = tl.exp2(tl.fma(score, scale, -new_top[None, :])).to(q.dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..kernels_launch import join, launch
 from . import sizes
 from .batch import PagedBatch
-from .kernels import LOG2_E, load_tile, shape_constants
+from .kernels import LOG2_E, load_tile, scores, shape_constants
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def _attend(
     ones = tl.full([BN, 16], 1.0, q.dtype)
     for first in range(start, end, BN):
         k, v = load_tile(Keys, Values, Pages, first, end, KV_HEADS, D, PAGE, BN, BD, MASKED)
-        score = tl.dot(q, tl.trans(k), input_precision="ieee")
+        score = scores(q, tl.trans(k))
         if MASKED:
             score = tl.where(first + tl.arange(0, BN)[None, :] <= last, score, float("-inf"))
         new_top = tl.maximum(top, tl.max(score, 1) * scale)
