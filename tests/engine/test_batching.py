@@ -1,6 +1,7 @@
 """A request's result does not depend on what else the engine has done or is doing."""
 
 import threading
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -99,10 +100,10 @@ def test_growing_into_a_limit_ends_with_length(make, tiny, limits):
 @pytest.mark.parametrize("length", [1, 8, 9, 21])
 @pytest.mark.parametrize("caching", [False, True])
 def test_samples_share_one_prefill(make, tiny, length, caching):
-    llm, rows = make(enable_prefix_caching=caching), []
-    llm.model.model.embed_tokens.register_forward_hook(lambda _, __, y: rows.append(len(y)))
-    outputs = run(llm, random_prompts(length), everything(6, n=4, temperature=1, seed=3))
-    assert sum(rows) == length - 1 + 4 * 6
+    llm = make(enable_prefix_caching=caching)
+    with patch.object(llm.engine.runner, "launch", wraps=llm.engine.runner.launch) as launch:
+        outputs = run(llm, random_prompts(length), everything(6, n=4, temperature=1, seed=3))
+    assert sum(call.args[0].tokens for call in launch.call_args_list) == length - 1 + 4 * 6
     assert [sample.index for sample in outputs[0].outputs] == [0, 1, 2, 3]
     assert len({tuple(tokens) for tokens in ids(outputs)}) == 4
     assert_matches(outputs, reference_model(tiny()), argmax=False)

@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from tests.support.checkpoints import VOCAB
 from tests.support.oracle import assert_idle, assert_matches, everything, greedy, ids, random_prompts, reference_model
-from twinpass import LLM, SamplingParams
+from twinpass import LLM, SamplingParams, ops
 
 NAN = float("nan")
 
@@ -130,16 +131,23 @@ def test_prompts_in_every_form(llm):
     assert llm.generate([]) == []
 
 
+def test_params_under_the_name_that_vllm_uses(llm):
+    assert ids(llm.generate("Hello", sampling_params=greedy(3))) == ids(llm.generate("Hello", params=greedy(3)))
+    with pytest.raises(ValueError, match="not both"):
+        llm.chat([{"role": "user", "content": "Hello"}], greedy(), sampling_params=greedy())
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 @pytest.mark.parametrize("at", [0, 3])
 def test_an_exception_inside_the_model(make, tiny, error, at):
     llm, prompts, calls = make(max_num_batched_tokens=16), random_prompts(20, 30, 9), iter(range(100))
 
-    def fail(*_):
-        if next(calls) == at:
+    def fail(*args, write=ops.rope_cache, **options):
+        if next(calls) == 2 * at + 1:
             raise error
+        return write(*args, **options)
 
-    with llm.model.model.layers[0].mlp.register_forward_hook(fail), pytest.raises(error):
+    with patch.object(ops, "rope_cache", fail), pytest.raises(error):
         llm.generate(prompts, greedy())
     assert_idle(llm)
     # The failed step had published pages whose second layer it never wrote.
@@ -189,13 +197,14 @@ def test_logits_that_are_not_finite_raise(make, tiny):
 
 def test_close_frees_weights_and_cache(tiny):
     with LLM(tiny(), device="cpu") as llm:
-        stream = llm.stream("Hello", greedy(50))
-        next(stream)
+        streams = [llm.stream("Hello", greedy(50)) for _ in range(2)]
+        next(streams[0])
         held = weakref.ref(llm.model), weakref.ref(llm.engine.runner.cache)
     gc.collect()
     assert [ref() for ref in held] == [None, None]
-    with pytest.raises(RuntimeError, match="closed"):
-        list(stream)
+    for stream in streams:
+        with pytest.raises(RuntimeError, match="closed"):
+            list(stream)
     with pytest.raises(ValueError, match="closed"):
         llm.generate("Hello")
     llm.close()

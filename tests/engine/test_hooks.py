@@ -1,8 +1,11 @@
+import copy
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
 
-from tests.support.oracle import assert_matches, everything, greedy, random_prompts, reference_model
+from tests.support.oracle import assert_matches, greedy, random_prompts, reference_model
 from tests.support.rule import error
 from twinpass import LLM
 
@@ -20,7 +23,7 @@ def test_each_module_of_transformers_takes_a_hook_on_its_own(tiny, family):
     names = [name for name, _ in reference.named_modules() if name not in ("", "model.layers")]
     expected = outputs_of(reference, names)
     reference(torch.tensor([prompt]), logits_to_keep=1)
-    llm = LLM(tiny(family), device="cpu", enforce_eager=True, enable_prefix_caching=False)
+    llm = LLM(tiny(family), device="cpu", enforce_eager=True, block_size=4)
     for name in names:
         seen = []
         with llm.model.get_submodule(name).register_forward_hook(lambda _, __, y, seen=seen: seen.append(y)):
@@ -30,20 +33,50 @@ def test_each_module_of_transformers_takes_a_hook_on_its_own(tiny, family):
         assert error(ours, theirs[0]) < 1e-5, name
 
 
-@pytest.mark.parametrize("name", ["model.layers.0", "model.layers.1.mlp.up_proj", "model.layers.0.self_attn.k_norm"])
-def test_a_hook_can_steer(tiny, name):
-    llm, reference = LLM(tiny(), device="cpu", enforce_eager=True), reference_model(tiny())
+def check(llm, reference):
+    """Returns how many tokens came from the prefix cache."""
+    outputs = llm.generate(random_prompts(5, 20), greedy(logprobs=2), use_tqdm=False)
+    assert_matches(outputs, reference)
+    return sum(output.num_cached_tokens for output in outputs)
+
+
+@pytest.mark.parametrize("name", ["model.layers.0", "model.layers.0.mlp.up_proj", "model.layers.0.self_attn.k_norm"])
+def test_a_hook_can_steer_and_leaves_nothing_in_the_prefix_cache(tiny, name):
+    llm, reference = LLM(tiny(), device="cpu", enforce_eager=True, block_size=8), reference_model(tiny())
+    check(llm, reference)
+    hooks = [m.get_submodule(name).register_forward_hook(lambda _, __, y: y + shift) for m in (llm.model, reference)]
+    for shift in (0.5, -1):  # noqa: B007 (the hooks read it)
+        assert check(llm, reference) == 0
+    for hook in hooks:
+        hook.remove()
+    assert [check(llm, reference), check(llm, reference)] == [0, 16]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_changed_and_replaced_modules_take_effect(tiny, device):
+    llm, reference = LLM(tiny(), device=device, block_size=8, num_kv_blocks=32), reference_model(tiny())
+    check(llm, reference)
     for model in (llm.model, reference):
-        model.get_submodule(name).register_forward_hook(lambda _, __, y: y + 0.5, prepend=True)
-    assert_matches(llm.generate(random_prompts(5, 12), everything(), use_tqdm=False), reference)
-
-
-def test_changed_and_replaced_modules_take_effect(tiny):
-    llm, reference = LLM(tiny(), device="cpu", enforce_eager=True), reference_model(tiny())
+        with torch.no_grad():
+            model.model.layers[0].self_attn.k_proj.weight.neg_()
+    assert [check(llm, reference), check(llm, reference)] == [0, 16]
     replacement = nn.Linear(48, 80)
     for model in (llm.model, reference):
         first, second = model.model.layers
-        first.self_attn.k_proj.weight.data.mul_(-1)
         second.self_attn.v_proj.weight.data = second.self_attn.v_proj.weight.data * 2
-        first.mlp.gate_proj, second.mlp.act_fn = replacement, nn.Tanh()
-    assert_matches(llm.generate(random_prompts(5, 12), everything(), use_tqdm=False), reference)
+        first.mlp.gate_proj, second.mlp.act_fn = copy.deepcopy(replacement).to(model.device), nn.Tanh()
+    with pytest.warns(UserWarning, match="CUDA graphs are off") if device == "cuda" else nullcontext():
+        assert check(llm, reference) == 0
+
+
+def test_a_stream_that_outlives_a_change_publishes_nothing(tiny):
+    llm, reference = LLM(tiny(), device="cpu", block_size=4), reference_model(tiny())
+    stream = llm.stream("Hello, wor", greedy(40))
+    next(stream)
+    (old,) = llm.engine.scheduler.running
+    for model in (llm.model, reference):
+        with torch.no_grad():
+            model.model.layers[0].self_attn.v_proj.weight.neg_()
+    llm.generate([*old.tokens, 1], greedy(1), use_tqdm=False)
+    list(stream)
+    assert_matches(llm.generate(old.tokens, greedy(2, logprobs=0), use_tqdm=False), reference)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-from ..layers.hooks import hooked
 from ..models import CausalLM
+from .changes import Snapshot
 from .limits import Limits
 from .request import Request
 from .runner import Launched
@@ -23,24 +23,24 @@ class Engine:
         graphs = model.device.type == "cuda" and model.backend == "triton" and not enforce_eager
         self.device = model.device
         self._gpu = model.device.index if model.device.type == "cuda" else -1
-        with torch.cuda.device(self._gpu), torch.inference_mode(False):
+        with torch.cuda.device(self._gpu):
             self.runner = start(model, limits, graphs)
         pages = self.runner.cache.pages
         self.scheduler = Scheduler(pages, limits.block_size, limits.step_tokens, limits.max_num_seqs, prefix_caching)
         # With overlap, step n + 1 is launched before the tokens of step n are read. An eager engine has little to
         # gain, and its hooks would see one step too many.
         self.overlap = graphs
-        self._hooked = False
+        self._prefix_caching, self._eager = prefix_caching, False
+        self._captured = self._seen = Snapshot.of(model)
         self._in_flight: Launched | None = None
         self._live: set[Request] = set()
         self._lock = threading.RLock()
 
     def add(self, requests: Iterable[Request]) -> None:
-        if self.runner.graphs is not None:
-            self._hooked = any(map(hooked, self.runner.model.modules()))
-            if self._hooked:
-                warnings.warn("CUDA graphs are off while the model has hooks; pass enforce_eager=True", stacklevel=3)
         with self._guard():
+            if not hasattr(self, "runner"):
+                raise RuntimeError("the engine was closed")
+            self._follow_changes()
             for request in requests:
                 self._live.add(request)
                 self.scheduler.add(request)
@@ -59,26 +59,36 @@ class Engine:
 
     def step(self) -> None:
         with self._guard(), torch.cuda.device(self._gpu):
-            overlap = self.overlap and not self._hooked
+            overlap = self.overlap and not self._eager
             if not overlap:
                 self._collect(self._in_flight)
                 self._in_flight = None
             step = self.scheduler.schedule()
-            launched = self.runner.launch(step, not self._hooked) if step.chunks else None
+            launched = self.runner.launch(step, not self._eager) if step.chunks else None
             if overlap:
                 launched, self._in_flight = self._in_flight, launched
             self._collect(launched)
 
     def forget_prefixes(self) -> None:
         with self._lock:
-            if self._live:
-                raise RuntimeError("requests are still running; finish or close them before resetting the prefix cache")
-            self.scheduler.pool.forget()
+            self.scheduler.forget_prefixes()
 
     def close(self) -> None:
         with self._lock:
             self._fail(RuntimeError("the engine was closed"))
             del self.runner
+
+    def _follow_changes(self) -> None:
+        now = Snapshot.of(self.runner.model)
+        if now != self._seen:
+            self.scheduler.forget_prefixes()
+        # A hook must see every token, and may answer the same prompt differently each time.
+        self.scheduler.prefix_caching = self._prefix_caching and not now.hooked
+        self._eager = self.runner.graphs is not None and (now.hooked or now.layout != self._captured.layout)
+        self._seen = now
+        if self._eager:
+            cause = "has hooks" if now.hooked else "has replaced modules or weights"
+            warnings.warn(f"CUDA graphs are off while the model {cause}; pass enforce_eager=True", stacklevel=5)
 
     def _collect(self, launched: Launched | None) -> None:
         if launched is None:

@@ -18,18 +18,18 @@ from .limits import Limits
 from .outputs import RequestOutput, request_output
 from .params import SamplingParams
 from .progress import progress_bar
-from .prompts import Conversation, Intake, as_batch, each_params
+from .prompts import Conversation, Intake, Params, as_batch, each_params
 from .request import Request
 from .startup import collector_paused
 
 Prompt = str | Sequence[int]
-Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
     """An inference engine for one model, from a folder or a hub id. docs/engine.md describes each argument."""
 
     @collector_paused()
+    @torch.inference_mode(False)
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -91,21 +91,25 @@ class LLM:
         return self.engine.runner.model
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True, lora: None = None
-    ) -> list[RequestOutput]:
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True, lora: None = None,
+        *, sampling_params: Params = None,
+    ) -> list[RequestOutput]:  # fmt: skip
         """Complete one prompt or many, each a string or a list of token ids. Results come in the same order."""
         if lora is not None:
             raise ValueError("lora is not supported by this release")
         batch = as_batch(prompts)
-        return self._run(batch, self._intake.requests(batch, each_params(params, len(batch))), use_tqdm)
+        return self._run(
+            batch, self._intake.requests(batch, each_params(params, len(batch), sampling_params)), use_tqdm
+        )
 
     def chat(
         self, messages: Conversation | Sequence[Conversation], params: Params = None, use_tqdm: bool = True,
-        *, chat_template_kwargs: Mapping[str, Any] | None = None,
+        *, chat_template_kwargs: Mapping[str, Any] | None = None, sampling_params: Params = None,
     ) -> list[RequestOutput]:  # fmt: skip
         """Answer one conversation or many, through the model's chat template."""
         texts = [self._intake.render(own, chat_template_kwargs) for own in as_batch(messages) or [[]]]
-        return self._run(texts, self._intake.requests(texts, each_params(params, len(texts)), False), use_tqdm)
+        own = each_params(params, len(texts), sampling_params)
+        return self._run(texts, self._intake.requests(texts, own, False), use_tqdm)
 
     def stream(
         self, prompt: Prompt | Conversation, params: SamplingParams | None = None,
@@ -126,7 +130,7 @@ class LLM:
         return _pieces(engine, self._intake.requests(texts, own, not chat)[0])
 
     def reset_prefix_cache(self) -> None:
-        """Forget cached prompts. Call it after changing weights, or hooks that change activations."""
+        """Forget cached prompts. The engine does so itself when weights change, unless that is through `.data`."""
         self.engine.forget_prefixes()
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from .params import SamplingParams
 from .request import Request
 
 Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 def as_batch(prompts: Any) -> list[Any]:
@@ -29,8 +30,12 @@ def as_batch(prompts: Any) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], Number | Mapping) else prompts
 
 
-def each_params(params: SamplingParams | Sequence[SamplingParams] | None, count: int) -> list[SamplingParams]:
+def each_params(params: Params, count: int, alias: Params = None) -> list[SamplingParams]:
     """Checked copies, since the caller may have changed fields or may change them later."""
+    if alias is not None:  # vLLM's name for the argument
+        if params is not None:
+            raise ValueError("give params or sampling_params, not both")
+        params = alias
     given: Sequence[Any]
     given = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * count
     if len(given) != count:

@@ -48,6 +48,11 @@ class Scheduler:
         self.running: list[Sample] = []
         self._seats = list(range(self.max_samples))
 
+    def forget_prefixes(self) -> None:
+        self.pool.forget()
+        for sample in self.running:
+            sample.published = sample.request.limit  # its later pages rest on those just forgotten
+
     def add(self, request: Request) -> None:
         self.waiting.extend(request.samples)
 
