@@ -33,9 +33,16 @@ def test_a_prompt_and_a_chat(twinpass, tiny):
         assert twinpass("generate", tiny(), "[red]你好", *options, *GREEDY) == (0, expected, "")
 
 
+@pytest.mark.gpu
+def test_the_gpu_says_what_the_cpu_does(twinpass, tiny):
+    on_gpu, on_cpu = (twinpass("generate", tiny(), "Hello", *GREEDY, "--device", device) for device in ("cuda", "cpu"))
+    assert on_gpu == on_cpu
+    assert on_gpu[0] == 0
+
+
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_a_prompt_file(twinpass, tiny, tmp_path, encoding, newline):
-    (tmp_path / "prompt").write_text("café\nau lait", encoding, newline=newline)
+    (tmp_path / "prompt").write_text("café\nau lait\n", encoding, newline=newline)
     expected = twinpass("generate", tiny(), "--prompt", "café\nau lait", *GREEDY)
     assert twinpass("generate", tiny(), "--prompt-file", tmp_path / "prompt", *GREEDY) == expected
 

@@ -31,6 +31,16 @@ def test_graphs_and_eager_against_transformers(tiny, family, limits):
             assert_idle(llm)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"max_num_seqs": 1}, {"max_num_batched_tokens": 1}, {"block_size": 5, "max_model_len": 24}, {"backend": "torch"}],
+    ids=str,
+)
+def test_odd_limits(tiny, options):
+    outputs = run(LLM(tiny(), **SMALL | options), random_prompts(1, 20, 7), everything(9, n=2))
+    assert_matches(outputs, reference_model(tiny()))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("rows", [1, 8])
 def test_a_full_graph_gives_the_bits_of_eager(tiny, dtype, rows):

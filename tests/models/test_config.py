@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import TEMPLATE, edit_json
 from tests.support.oracle import assert_matches, everything, random_prompts, reference_model
 from tests.support.rule import error
 from twinpass import LLM, load_model
@@ -105,7 +105,9 @@ def test_a_config_saved_on_windows(tiny, copy, encoding):
     folder = copy()
     for file in (folder / "config.json", folder / "generation_config.json"):
         file.write_text(file.read_text(), encoding, newline="\r\n")
-    outputs = LLM(folder, device="cpu").generate("Hello", everything(3), use_tqdm=False)
+    (folder / "chat_template.jinja").write_text(TEMPLATE + "\n", "utf-8-sig", newline="\r\n")
+    outputs = LLM(folder, device="cpu").chat([{"role": "user", "content": "Hi"}], everything(3), use_tqdm=False)
+    assert outputs[0].prompt == "<|turn|>user:Hi<|end|><|turn|>assistant:"
     assert_matches(outputs, reference_model(tiny()))
 
 

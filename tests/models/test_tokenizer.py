@@ -21,6 +21,9 @@ def test_the_tokenizer_is_the_one_that_transformers_picks(copy, family, named):
 
 def test_a_broken_tokenizer_is_named(copy):
     folder = copy()
+    edit_json(folder / "tokenizer_config.json", model_max_length="long")
+    with pytest.raises(ValueError, match=r"tokenizer files in .* cannot be read"):
+        LLM(folder)
     (folder / "tokenizer.json").write_text("{")
     with pytest.raises(ValueError, match=r"tokenizer files in .* cannot be read"):
         LLM(folder)

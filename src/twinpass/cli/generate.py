@@ -1,10 +1,9 @@
 """`twinpass generate`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 from ..engine.params import SamplingParams
 
@@ -13,7 +12,7 @@ def generate(
     model: Annotated[str, Argument(help="A folder or a Hugging Face hub id.")],
     prompt: Annotated[str | None, Argument(help="The text to continue, or with --chat the user's message.")] = None,
     prompt_option: Annotated[str | None, Option("--prompt", help="The same, as an option.")] = None,
-    prompt_file: Annotated[Path | None, Option(help="Read the prompt from a UTF-8 file.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="A UTF-8 file with the prompt. Its end is trimmed.")] = None,
     chat: Annotated[bool, Option("--chat", help="Go through the model's chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message. Implies --chat.")] = None,
     max_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 256,
@@ -46,13 +45,12 @@ def generate(
 
     with LLM(model, dtype, device, backend, max_model_len=max_model_len, max_num_seqs=1) as llm:
         for piece in llm.stream(messages if chat or system is not None else text, params):
-            sys.stdout.write(piece)
-            sys.stdout.flush()
-    print()
+            echo(piece.encode(), nl=False)
+    echo()
 
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text("utf-8-sig")
+        return file.read_text("utf-8-sig").rstrip()
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 (byte {error.start}); save it as UTF-8") from None

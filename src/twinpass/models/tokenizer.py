@@ -21,11 +21,14 @@ def load_tokenizer(folder: Path, config: Config) -> Any:
         else:
             family = transformers.AutoConfig.for_model(config.model_type)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=family, trust_remote_code=False)
+        tokenizer.encode("a")  # some broken settings show only in use
     except Exception as error:  # tokenizers raises no narrower class
         reason = " ".join(str(error).split())
         raise ValueError(f"the tokenizer files in {folder} cannot be read: {reason}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"the tokenizer in {folder} needs a tokenizer.json; add one or use skip_tokenizer_init=True")
+    if isinstance(tokenizer.chat_template, str):  # transformers keeps a byte order mark, which would start every prompt
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
     return tokenizer
 
 
