@@ -44,6 +44,15 @@ def scores(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         return tl.dot(a, b, input_precision="ieee")
 
 
+@triton.jit
+def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor, shrink: tl.tensor) -> tl.tensor:
+    """`total * shrink + a @ b`. In fp32 a tile is summed apart, or every key would lengthen one chain of additions."""
+    if a.dtype.is_fp32():
+        return tl.fma(total, shrink.broadcast_to(total.shape), tl.dot(a, b, input_precision="ieee"))
+    else:
+        return tl.dot(a, b, total * shrink)
+
+
 def shape_constants(geometry: Geometry) -> dict[str, int]:
     q_heads, kv_heads, dim, block_size, dtype = geometry
     constants = {"KV_HEADS": kv_heads, "GROUP": q_heads // kv_heads, "D": dim, "PAGE": block_size}

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels_launch import join, launch, prefetch
 from . import sizes
 from .batch import PagedBatch
-from .kernels import LOG2_E, load_tile, scores, shape_constants
+from .kernels import LOG2_E, accumulate, load_tile, scores, shape_constants
 
 
 @triton.jit
@@ -46,8 +46,8 @@ def _decode(
             new_top = tl.maximum(top, tl.max(score, 0) * scale)
             p = tl.exp2(tl.fma(score, scale, -new_top[None, :])).to(q.dtype)
             shrink = tl.exp2(top - new_top)[None, :]
-            acc = tl.dot(tl.trans(v), p, acc * shrink, input_precision="ieee")
-            den = tl.dot(ones, p, den * shrink, input_precision="ieee")
+            acc = accumulate(tl.trans(v), p, acc, shrink)
+            den = accumulate(ones, p, den, shrink)
             top = new_top
         total = tl.max(den, 0)[None, :]
         if slot < 0:

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..kernels_launch import join, launch
 from . import sizes
 from .batch import PagedBatch
-from .kernels import LOG2_E, load_tile, scores, shape_constants
+from .kernels import LOG2_E, accumulate, load_tile, scores, shape_constants
 
 
 @triton.jit
@@ -31,8 +31,8 @@ def _attend(
         new_top = tl.maximum(top, tl.max(score, 1) * scale)
         p = tl.exp2(tl.fma(score, scale, -new_top[:, None])).to(q.dtype)
         shrink = tl.exp2(top - new_top)[:, None]
-        acc = tl.dot(p, v, acc * shrink, input_precision="ieee")
-        den = tl.dot(p, ones, den * shrink, input_precision="ieee")
+        acc = accumulate(p, v, acc, shrink)
+        den = accumulate(p, ones, den, shrink)
         top = new_top
     return acc, den, top
 
