@@ -12,11 +12,15 @@ import twinpass.ops
 SHARED_MEMORY = 232_448
 
 
+def compile_all(*arch):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_sm90", *arch]
+    return json.loads(subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2]))
+
+
 @pytest.fixture(scope="module")
 def report():
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_sm90"]
-    return json.loads(subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2]))
+    return compile_all()
 
 
 def test_every_kernel_compiles_for_sm_90(report):
@@ -37,3 +41,9 @@ def test_kernels_fit_the_chip(report):
 
 def test_a_new_length_compiles_nothing(report):
     assert report["recompiled"] == 0
+
+
+def test_kernels_fit_a_card_with_99_kb_of_shared_memory():
+    for kernel in compile_all("89")["kernels"]:
+        assert kernel["shared"] <= 99 * 1024, kernel
+        assert not kernel["waits"], kernel

@@ -1,11 +1,13 @@
 """Compile every kernel for an H100 on a machine without one, and print a JSON report.
 
 Real launchers run on meta tensors of real shapes, where any host sync raises. Run it without the interpreter.
+An argument names another compute capability.
 """
 
 import json
 import re
 import subprocess
+import sys
 import tempfile
 
 import numpy as np
@@ -19,6 +21,9 @@ from twinpass.ops.kernels_launch import compile_only
 
 
 class Hopper:
+    def __init__(self, arch=90):
+        self.arch = arch
+
     def get_current_device(self):
         return 0
 
@@ -26,7 +31,7 @@ class Hopper:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", self.arch, 32)
 
 
 def new(*shape, dtype=torch.bfloat16):
@@ -88,7 +93,7 @@ def describe(kernel):
 
 
 def main():
-    triton.runtime.driver.set_active(Hopper())
+    triton.runtime.driver.set_active(Hopper(*map(int, sys.argv[1:])))
     with compile_only() as kernels:
         attention(16, 8, 128, 64, torch.bfloat16)  # Qwen3-0.6B
         attention(32, 8, 128, 64, torch.bfloat16, [1])  # Qwen3-8B

@@ -43,11 +43,12 @@ def load(kernels: list[Any], device: torch.device) -> None:
 
 
 @cache
-def _has_pdl(device: torch.device) -> bool:
+def _arch(device: torch.device) -> int:
+    """The compute capability, as 90 for Hopper, or 0 where there is none."""
     if INTERPRETED:
-        return False
+        return 0
     target = triton.runtime.driver.active.get_current_target()
-    return bool(target.backend == "cuda" and target.arch >= 90)
+    return int(target.arch) if target.backend == "cuda" else 0
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any) -> None:
@@ -58,7 +59,9 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, first, *args, **options)
-    pdl, collected = _has_pdl(device), _compiled.get()
+    pdl, collected = _arch(device) >= 90, _compiled.get()
+    if _arch(device) not in (90, 100):  # launch sizes count on the 227 KB of shared memory that only these have
+        options["num_stages"] = 2
     compiled = kernel.run(first, *args, grid=grid, warmup=collected is not None, PDL=pdl, launch_pdl=pdl, **options)
     if collected is not None:
         collected.append(compiled)
