@@ -82,11 +82,11 @@ def _throughput(llm: LLM, name: str, repeats: int, hidden_states: bool) -> Itera
     size, requests, peer, floor, bar = THROUGHPUT[name]
     workload = requests()
     runs = [tokens_per_second(llm, workload) for _ in range(repeats)]
-    plain = median(runs)
-    yield Row(name, f"Qwen3-{size}, batch {len(workload.prompts)}", "tok/s", runs, plain, peer, floor, bar)
+    plain = Row(name, f"Qwen3-{size}, batch {len(workload.prompts)}", "tok/s", runs, peer, floor, bar)
+    yield plain
     if hidden_states:
         runs = [tokens_per_second(llm, workload, hidden_states=[-1]) for _ in range(repeats)]
-        yield Row("E5", "E1 with the last hidden states", "tok/s", runs, median(runs), None, plain, 0.85 * plain)
+        yield Row("E5", "E1 with the last hidden states", "tok/s", runs, None, plain.ours, 0.85 * plain.ours)
 
 
 def _start_up(scratch: Path, repeats: int) -> Iterator[Row]:
@@ -101,7 +101,7 @@ def _start_up(scratch: Path, repeats: int) -> Iterator[Row]:
 
     for state, peer, bar in (("empty", 22, 30), ("warm", None, 8)):
         runs = [seconds(cache) for cache in range(repeats)]
-        yield Row("E6", f"start to first token, {state} kernel cache", "s", runs, median(runs), peer, None, bar)
+        yield Row("E6", f"start to first token, {state} kernel cache", "s", runs, peer, None, bar)
 
 
 def _on_two_cores(repeats: int) -> Row:
@@ -129,5 +129,5 @@ def _on_two_cores(repeats: int) -> Row:
         for generate, rates in zip((ours, theirs), runs, strict=True):
             began = time.perf_counter()
             rates.append(sum(map(len, generate(64))) / (time.perf_counter() - began))
-    ours_rate, peer_rate = map(median, runs)
-    return Row("C1", "SmolLM2-135M, fp32, 2 CPU threads", "tok/s", runs[0], ours_rate, peer_rate, None, peer_rate)
+    peer_rate = median(runs[1])
+    return Row("C1", "SmolLM2-135M, fp32, 2 CPU threads", "tok/s", runs[0], peer_rate, None, peer_rate)

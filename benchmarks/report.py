@@ -3,6 +3,7 @@
 import os
 import platform
 from importlib.metadata import version
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -13,10 +14,13 @@ class Row(NamedTuple):
     what: str
     unit: str
     runs: list[float]
-    ours: float
     peer: float | None
     floor: float | None
     bar: float
+
+    @property
+    def ours(self) -> float:
+        return median(self.runs)
 
     def cells(self) -> list[str]:
         def number(value: float | None) -> str:

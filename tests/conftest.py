@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -43,3 +44,9 @@ def tiny(tmp_path_factory):
         return made[key]
 
     return folder
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    """`copy(family, **config)`: a tiny checkpoint that the test may change."""
+    return lambda *args, **config: shutil.copytree(tiny(*args, **config), tmp_path / "model")

@@ -91,8 +91,8 @@ def _decoding(*batches: int, head: bool = False) -> list[Case]:
 
 
 SECTIONS: dict[str, tuple[list[Case], list[Knob]]] = {
-    "one_row": (_decoding(1), [*(partial(one_row, role) for role in _ROLES)]),
-    "few_rows": (_decoding(*_BATCHES), [*(partial(knob, role) for knob in _TILE_KNOBS for role in _ROLES)]),
+    "one_row": (_decoding(1), [partial(one_row, role) for role in _ROLES]),
+    "few_rows": (_decoding(*_BATCHES), [partial(knob, role) for knob in _TILE_KNOBS for role in _ROLES]),
     "decode": (_decoding(1, *_BATCHES), [decode]),
     "head": (_decoding(*_BATCHES, head=True), [partial(knob, "head") for knob in _TILE_KNOBS[:2]]),
     "prefill": ([Case(size, counts, counts) for size in LAYERS for counts in (_PROMPTS[:12], (4096,))], [prefill]),

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from tests.support.oracle import reference_model
-from tests.support.rule import error
+from tests.support.rule import default_backends, error
 from twinpass.compat.nanovllm import LLM, SamplingParams
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@default_backends
 def test_a_program_that_hooks_attention(tiny, device):
     llm = LLM(
         str(tiny()), enforce_eager=True, max_model_len=4096, max_num_batched_tokens=4096, enable_cpu_offload=False,

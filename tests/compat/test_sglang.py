@@ -3,12 +3,12 @@ import torch
 
 import twinpass.compat.sglang as sgl
 from tests.support.oracle import reference_model
-from tests.support.rule import error
+from tests.support.rule import default_backends, error
 
 PARAMS = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@default_backends
 def test_hidden_states(tiny, device):
     engine = sgl.Engine(
         model_path=tiny(), random_seed=42, return_hidden_states=True, skip_tokenizer_init=True, device=device

@@ -6,12 +6,17 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.support.oracle import assert_idle, assert_matches, everything, greedy, ids, random_prompts, reference_model
+from tests.support.oracle import (
+    assert_idle,
+    assert_matches,
+    everything,
+    greedy,
+    ids,
+    random_prompts,
+    reference_model,
+    run,
+)
 from twinpass import SamplingParams
-
-
-def run(llm, prompts, params):
-    return llm.generate(prompts, params, use_tqdm=False)
 
 
 @pytest.mark.parametrize("length", [8, 16, 17])

@@ -6,16 +6,21 @@ import triton
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from benchmarks.models import QWEN3
-from tests.support.oracle import assert_idle, assert_matches, everything, greedy, ids, random_prompts, reference_model
+from tests.support.oracle import (
+    assert_idle,
+    assert_matches,
+    everything,
+    greedy,
+    ids,
+    random_prompts,
+    reference_model,
+    run,
+)
 from tests.support.rule import assert_rule
 from twinpass import LLM, SamplingParams
 
 pytestmark = pytest.mark.gpu
 SMALL = {"num_kv_blocks": 64, "block_size": 16, "max_num_seqs": 12}
-
-
-def run(llm, prompts, params):
-    return llm.generate(prompts, params, use_tqdm=False)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])

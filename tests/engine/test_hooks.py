@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tests.support.oracle import assert_matches, greedy, random_prompts, reference_model
-from tests.support.rule import error
+from tests.support.rule import default_backends, error
 from twinpass import LLM
 
 
@@ -52,7 +52,7 @@ def test_a_hook_can_steer_and_leaves_nothing_in_the_prefix_cache(tiny, name):
     assert [check(llm, reference), check(llm, reference)] == [0, 16]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@default_backends
 def test_changed_and_replaced_modules_take_effect(tiny, device):
     llm, reference = LLM(tiny(), device=device, block_size=8, num_kv_blocks=32), reference_model(tiny())
     check(llm, reference)

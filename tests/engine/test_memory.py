@@ -1,10 +1,9 @@
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.oracle import greedy, random_prompts
-from tests.support.rule import error
+from tests.support.rule import default_backends, error
 from twinpass import LLM
 
 
@@ -17,7 +16,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@default_backends
 def test_prompt_logprobs_of_8192_tokens_and_a_152k_vocabulary(tiny, device):
     shape = {"vocab_size": 151_936, "max_position_embeddings": 9000, "num_hidden_layers": 1, "hidden_size": 24}
     limits = {"max_num_batched_tokens": 8192, "max_num_seqs": 1}

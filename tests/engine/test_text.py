@@ -1,7 +1,5 @@
 """Streaming, stop conditions and chat."""
 
-import shutil
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -69,10 +67,10 @@ def test_a_character_cut_off_by_the_length(make):
         assert "".join(llm.stream("x", SamplingParams(temperature=0, max_tokens=3))) == "a\ufffd"
 
 
-def test_end_ids_of_the_generation_config(tiny, tmp_path):
-    shutil.copytree(tiny(), tmp_path, dirs_exist_ok=True)
-    edit_json(tmp_path / "generation_config.json", eos_token_id=[EOS, 7])
-    llm = LLM(tmp_path, device="cpu")
+def test_end_ids_of_the_generation_config(copy):
+    folder = copy()
+    edit_json(folder / "generation_config.json", eos_token_id=[EOS, 7])
+    llm = LLM(folder, device="cpu")
     with speak(llm, [3, 7, 4]):
         assert ids(llm.generate("x", SamplingParams(**GREEDY), use_tqdm=False)) == [[3, 7]]
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.oracle import random_prompts, reference_model
-from tests.support.rule import assert_rule, error, everywhere
+from tests.support.rule import assert_rule, default_backends, error, everywhere
 from twinpass import LLM, load_model
 from twinpass.models import causal_lm
 
@@ -94,7 +94,7 @@ def test_the_engine_serves_the_model_that_it_trains(tiny):
         assert error(torch.cat(llm.model.token_logprobs(IDS)), torch.cat(after)) < 1e-5
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@default_backends
 def test_autocast(tiny, device):
     exact, model = gradients(load_model(tiny(), "float32", device)), load_model(tiny(), "float32", device)
     with torch.autocast(device, torch.bfloat16):

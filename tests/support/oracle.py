@@ -27,6 +27,10 @@ def everything(max_tokens=8, layers=(0, 1, -1), **more):
     return greedy(max_tokens, logprobs=3, prompt_logprobs=2, hidden_states=layers, **more)
 
 
+def run(llm, prompts, params):
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
 def ids(outputs):
     return [sample.token_ids for output in outputs for sample in output.outputs]
 

@@ -8,6 +8,8 @@ CPU = [pytest.param("cpu", d, marks=pytest.mark.interpreter, id=f"interpreter-{d
 GPU = [pytest.param("cuda", d, marks=pytest.mark.gpu, id=f"gpu-{d}") for d in FLOOR]
 everywhere = pytest.mark.parametrize(("device", "dtype"), CPU + GPU)
 on_gpu = pytest.mark.parametrize(("device", "dtype"), GPU)
+# The twins on the CPU and the kernels on the GPU.
+default_backends = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 each_device = pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
 )

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops.norm.reference import add_residual
 from .hooks import hooked, skippable
 from .linear import Stacked
 from .norm import RMSNorm
@@ -20,11 +21,7 @@ class Stream(NamedTuple):
     update: Tensor | None = None
 
     def total(self) -> Tensor:
-        if self.update is None:
-            return self.base
-        return self.base + (
-            self.update.sum(0).to(self.base.dtype) if self.update.ndim > self.base.ndim else self.update
-        )
+        return self.base if self.update is None else add_residual(self.base, self.update)
 
 
 class Sublayer(nn.Module):

@@ -59,8 +59,9 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, first, *args, **options)
-    pdl, collected = _arch(device) >= 90, _compiled.get()
-    if _arch(device) not in (90, 100):  # launch sizes count on the 227 KB of shared memory that only these have
+    arch, collected = _arch(device), _compiled.get()
+    pdl = arch >= 90
+    if arch not in (90, 100):  # launch sizes count on the 227 KB of shared memory that only these have
         options["num_stages"] = 2
     compiled = kernel.run(first, *args, grid=grid, warmup=collected is not None, PDL=pdl, launch_pdl=pdl, **options)
     if collected is not None:

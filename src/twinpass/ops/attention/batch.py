@@ -128,7 +128,7 @@ def _plan_prefill(geometry: Geometry, rows: Ints, counts: Ints, lengths: Ints, f
 
 
 def _splits(geometry: Geometry, sequences: int) -> int:
-    return min(ceil_div(sizes.decode_programs(sequences), geometry.kv_heads), sequences * sizes.MAX_PARTS)
+    return min(ceil_div(sizes.decode_programs(), geometry.kv_heads), sequences * sizes.MAX_PARTS)
 
 
 def _plan_decode(geometry: Geometry, rows: Ints, lengths: Ints, first_pages: Ints) -> tuple[Ints, Ints]:

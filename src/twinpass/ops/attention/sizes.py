@@ -30,6 +30,6 @@ def decode(group: int, dim: int, itemsize: int, alone: bool) -> Tiles:
     return Tiles(max(16, next_pow2(group)), 4, 2 if itemsize > 2 or dim > 128 else 7 if alone else 5)
 
 
-def decode_programs(sequences: int) -> int:
+def decode_programs() -> int:
     """How many programs a decode step's keys are spread over, by splitting the longer sequences."""
     return 264

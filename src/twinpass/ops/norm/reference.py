@@ -10,7 +10,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    if residual.ndim > x.ndim:
-        residual = wide(residual).sum(0).to(x.dtype)
-    total = (x + residual).to(x.dtype)
+    total = add_residual(x, residual).to(x.dtype)
     return rms_norm(total, weight, eps), total
+
+
+def add_residual(x: Tensor, residual: Tensor) -> Tensor:
+    """A residual in parts is summed and rounded to x's dtype first."""
+    return x + (wide(residual).sum(0).to(x.dtype) if residual.ndim > x.ndim else residual)
