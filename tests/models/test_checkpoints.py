@@ -123,7 +123,7 @@ def test_a_failed_save_spoils_nothing(tiny, copy, monkeypatch):
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("shutil.copyfile", full_disk)
+    monkeypatch.setattr("pathlib.Path.write_bytes", full_disk)
     with pytest.raises(OSError, match="No space"):
         model.save_pretrained(folder)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before

@@ -4,6 +4,7 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.models import write_tokenizer
 from tests.support.checkpoints import edit_json
 from twinpass import LLM
 from twinpass.models.families import FAMILIES
@@ -17,6 +18,22 @@ def test_the_tokenizer_is_the_one_that_transformers_picks(copy, family, named):
     ours, theirs = LLM(folder, device="cpu").tokenizer, AutoTokenizer.from_pretrained(folder)
     assert type(ours) is type(theirs)
     assert ours.backend_tokenizer.to_str() == theirs.backend_tokenizer.to_str()
+
+
+def test_byte_order_marks_beside_a_vocabulary_of_real_size(copy, tmp_path):
+    folder, saved = copy(), tmp_path / "saved"
+    write_tokenizer(folder)  # above 100,000 tokens, transformers reads config.json as well
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/terse.jinja").write_text("{{ messages[0].content }}")
+    expected = AutoTokenizer.from_pretrained(folder)
+    for file in (*folder.glob("*.json"), *folder.rglob("*.jinja")):
+        file.write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    llm = LLM(folder, device="cpu")
+    assert (llm.tokenizer.chat_template, llm.tokenizer.name_or_path) == (expected.chat_template, str(folder))
+    llm.model.save_pretrained(saved)
+    llm.tokenizer.save_pretrained(tmp_path / "alone")
+    for tokenizer in (llm.tokenizer, *map(AutoTokenizer.from_pretrained, (saved, tmp_path / "alone"))):
+        assert tokenizer.encode("Hello, 世界") == expected.encode("Hello, 世界")
 
 
 def test_a_broken_tokenizer_is_named(copy):

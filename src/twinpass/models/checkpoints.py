@@ -1,7 +1,6 @@
 """Reading and writing safetensors checkpoints in transformers' layout."""
 
 import copy
-import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .families import Config
-from .source import TOKENIZER_FILES, read_json
+from .source import TOKENIZER_FILES, copy_for_transformers, read_json
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -95,9 +94,8 @@ def save(
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
         save_torch_state_dict(tensors, scratch, max_shard_size=max_shard_size)
         config.save_pretrained(scratch)
-        for name in ("generation_config.json", *TOKENIZER_FILES):
-            if origin is not None and (origin / name).is_file():
-                shutil.copyfile(origin / name, Path(scratch, name))
+        if origin is not None:
+            copy_for_transformers(origin, ("generation_config.json", *TOKENIZER_FILES), Path(scratch))
         written = {file.replace(folder / file.name) for file in sorted(Path(scratch).iterdir())}
     for earlier in {folder / SINGLE, folder / INDEX, *folder.glob("model-*-of-*.safetensors")} - written:
         earlier.unlink(missing_ok=True)

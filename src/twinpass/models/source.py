@@ -1,7 +1,9 @@
 """Where a model's files are: a folder, a config file or a hub id."""
 
+import codecs
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,6 +59,14 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{file} must hold a JSON object")
     return value
+
+
+def copy_for_transformers(origin: Path, names: Iterable[str | Path], target: Path) -> None:
+    """Copy those files that exist. A byte order mark is dropped: transformers refuses it, or keeps it as text."""
+    for name in names:
+        if (origin / name).is_file():
+            (target / name).parent.mkdir(exist_ok=True)
+            (target / name).write_bytes((origin / name).read_bytes().removeprefix(codecs.BOM_UTF8))
 
 
 def _download(hub_id: str, patterns: list[str]) -> Path:

@@ -1,10 +1,11 @@
 """A model's tokenizer and the ids that end its texts."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from .families import FAMILIES, Config
-from .source import read_json
+from .source import TOKENIZER_FILES, copy_for_transformers, read_json
 
 
 def load_tokenizer(folder: Path, config: Config) -> Any:
@@ -15,20 +16,22 @@ def load_tokenizer(folder: Path, config: Config) -> Any:
 
     settings = folder / "tokenizer_config.json"
     named = read_json(settings).get("tokenizer_class") if settings.is_file() else None
+    templates = [file.relative_to(folder) for file in folder.glob("additional_chat_templates/*.jinja")]
     try:
-        if named in FAMILIES[config.model_type].tokenizers:  # AutoTokenizer would import torch's compiler
-            tokenizer = getattr(transformers, named).from_pretrained(folder)
-        else:
-            family = transformers.AutoConfig.for_model(config.model_type)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=family, trust_remote_code=False)
+        with tempfile.TemporaryDirectory() as clean:
+            copy_for_transformers(folder, (*TOKENIZER_FILES, *templates), Path(clean))
+            if named in FAMILIES[config.model_type].tokenizers:  # AutoTokenizer would import torch's compiler
+                tokenizer = getattr(transformers, named).from_pretrained(clean)
+            else:
+                family = transformers.AutoConfig.for_model(config.model_type)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(clean, config=family, trust_remote_code=False)
         tokenizer.encode("a")  # some broken settings show only in use
     except Exception as error:  # tokenizers raises no narrower class
         reason = " ".join(str(error).split())
         raise ValueError(f"the tokenizer files in {folder} cannot be read: {reason}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"the tokenizer in {folder} needs a tokenizer.json; add one or use skip_tokenizer_init=True")
-    if isinstance(tokenizer.chat_template, str):  # transformers keeps a byte order mark, which would start every prompt
-        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
+    tokenizer.name_or_path = str(folder)
     return tokenizer
 
 
