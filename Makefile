@@ -6,6 +6,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 run: setup
 	$(BIN)/twinpass generate $(MODEL) "Why is the sky blue?" --chat --temperature 0 --max-tokens 120
+	$(BIN)/twinpass align $(MODEL) --quiet
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist loadfile

@@ -7,22 +7,9 @@ import pytest
 
 from tests.support.checkpoints import SMOLLM
 from twinpass import LLM, SamplingParams
-from twinpass.cli import main
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--device", "cpu"]
 PARAMS = SamplingParams(temperature=0, max_tokens=12)
-
-
-@pytest.fixture
-def twinpass(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["twinpass", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as end:
-            main()
-        return end.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_a_prompt_and_a_chat(twinpass, tiny):

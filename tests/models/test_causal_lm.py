@@ -6,7 +6,7 @@ import torch
 
 from tests.support.oracle import random_prompts, reference_model
 from tests.support.rule import assert_rule, default_backends, error, everywhere
-from twinpass import LLM, load_model
+from twinpass import LLM, load_model, parity
 from twinpass.models import causal_lm
 
 IDS = torch.tensor(random_prompts(12, 12, 12))
@@ -22,7 +22,9 @@ def gradients(model, ids=IDS):
 @pytest.mark.parametrize(("family", "config"), [("llama", {}), ("llama", BIASES), ("qwen2", {}), ("qwen3", {})])
 def test_loss_and_every_gradient_against_transformers(tiny, family, config):
     folder = tiny(family, **config)
-    ours, theirs = gradients(load_model(folder, device="cpu")), gradients(reference_model(folder))
+    models = load_model(folder, device="cpu"), reference_model(folder)
+    parity.align(*models, IDS, backward=True).raise_if_failed()
+    ours, theirs = map(gradients, models)
     assert ours.keys() == theirs.keys()
     for name in ours:
         assert error(ours[name], theirs[name]) < 1e-4, name
@@ -38,15 +40,9 @@ def test_gradients_through_the_kernels(tiny, device, dtype):
 
 def test_float64_gradients_against_finite_differences(tiny):
     model = load_model(tiny(), "float64", "cpu")
-    gradients(model)
-    for name, parameter in model.named_parameters():
-        direction, losses = 1e-6 * torch.randn_like(parameter), []
-        with torch.no_grad():
-            for step in (1, -2):
-                parameter += step * direction
-                losses.append(model(IDS, labels=IDS).loss)
-            parameter += direction
-        assert error((losses[0] - losses[1]) / 2, (parameter.grad * direction).sum()) < 1e-6, name
+    report = parity.gradcheck(model, lambda m: m(IDS, labels=IDS).loss, only="proj|embed|head|k_norm", samples=4)
+    assert max(row.error for row in report.rows) < 1e-6
+    assert not report.notes  # no twin casts to fp32
 
 
 def test_a_model_can_be_copied_and_sent_to_another_process(tiny):

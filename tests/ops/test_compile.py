@@ -1,13 +1,12 @@
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import twinpass.ops
+from tests.support.kernels import launched_kernels
 
 SHARED_MEMORY = 232_448
 
@@ -24,10 +23,7 @@ def report():
 
 
 def test_every_kernel_compiles_for_sm_90(report):
-    sources = (file.read_text() for file in Path(twinpass.ops.__file__).parent.glob("*/kernels*.py"))
-    launched = {name for source in sources for name in re.findall(r"launch\(\s*(\w+),", source)}
-    assert len(launched) >= 15
-    assert {kernel["name"] for kernel in report["kernels"]} == launched
+    assert {kernel["name"] for kernel in report["kernels"]} == launched_kernels()
 
 
 def test_kernels_fit_the_chip(report):

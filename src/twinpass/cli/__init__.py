@@ -6,16 +6,18 @@ from typing import Any
 import typer
 
 from .generate import generate
+from .parity import align, check, gradcheck
 
 _UsageError: Any = typer.BadParameter.__base__  # typer does not export it
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(generate)
+for _command in (generate, align, gradcheck, check):
+    app.command()(_command)
 
 
 @app.callback(invoke_without_command=True)
 def _commands(context: typer.Context) -> None:
-    """LLM inference on fused Triton kernels."""
+    """LLM inference on fused Triton kernels, and the checks that they are right."""
     if context.invoked_subcommand is None:
         print(context.get_help())
 

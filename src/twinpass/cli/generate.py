@@ -1,18 +1,18 @@
 """`twinpass generate`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, echo
 
 from ..engine.params import SamplingParams
+from .options import Backend, Device, Dtype, Model, PromptFile, read_prompt
 
 
 def generate(
-    model: Annotated[str, Argument(help="A folder or a Hugging Face hub id.")],
+    model: Model,
     prompt: Annotated[str | None, Argument(help="The text to continue, or with --chat the user's message.")] = None,
     prompt_option: Annotated[str | None, Option("--prompt", help="The same, as an option.")] = None,
-    prompt_file: Annotated[Path | None, Option(help="A UTF-8 file with the prompt. Its end is trimmed.")] = None,
+    prompt_file: PromptFile = None,
     chat: Annotated[bool, Option("--chat", help="Go through the model's chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message. Implies --chat.")] = None,
     max_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 256,
@@ -23,15 +23,15 @@ def generate(
     repetition_penalty: Annotated[float, Option(help="1 is off.")] = 1.0,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(help="End at this text. May be repeated.")] = None,
-    dtype: Annotated[str, Option(help="auto, bfloat16, float16, float32 or float64.")] = "auto",
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    backend: Annotated[str, Option(help="auto, triton or torch.")] = "auto",
+    dtype: Dtype = "auto",
+    device: Device = "auto",
+    backend: Backend = "auto",
     max_model_len: Annotated[int | None, Option(help="The most tokens of prompt and answer together.")] = None,
 ) -> None:
     """Stream a model's answer to standard output."""
     if sum(source is not None for source in (prompt, prompt_option, prompt_file)) != 1:
         raise ValueError("give one prompt: as an argument, with --prompt or with --prompt-file")
-    text = _read(prompt_file) if prompt_file is not None else prompt or prompt_option
+    text = read_prompt(prompt_file) if prompt_file is not None else prompt or prompt_option
     if not text:
         raise ValueError("the prompt is empty; give some text")
     params = SamplingParams(
@@ -47,10 +47,3 @@ def generate(
         for piece in llm.stream(messages if chat or system is not None else text, params):
             echo(piece.encode(), nl=False)
     echo()
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text("utf-8-sig").rstrip()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 (byte {error.start}); save it as UTF-8") from None

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,7 +12,7 @@ from .changes import Snapshot
 from .limits import Limits
 from .request import Request
 from .runner import Launched
-from .scheduler import Scheduler
+from .scheduler import Scheduler, Step
 from .startup import start
 
 
@@ -30,6 +30,7 @@ class Engine:
         # With overlap, step n + 1 is launched before the tokens of step n are read. An eager engine has little to
         # gain, and its hooks would see one step too many.
         self.overlap = graphs
+        self.observer: Callable[[Step], None] | None = None  # sees each step before it runs
         self._prefix_caching, self._eager = prefix_caching, False
         self._captured = self._seen = Snapshot.of(model)
         self._in_flight: Launched | None = None
@@ -64,6 +65,8 @@ class Engine:
                 self._collect(self._in_flight)
                 self._in_flight = None
             step = self.scheduler.schedule()
+            if self.observer is not None and step.chunks:
+                self.observer(step)
             launched = self.runner.launch(step, not self._eager) if step.chunks else None
             if overlap:
                 launched, self._in_flight = self._in_flight, launched

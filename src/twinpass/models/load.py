@@ -58,7 +58,7 @@ class Blueprint:
             raise ValueError(f"load_format must be 'auto' or 'dummy', not {load_format!r}")
         if dtype not in ("auto", *DTYPES, *DTYPES.values()):
             raise ValueError(f"dtype must be auto, bfloat16, float16, float32 or float64, not {dtype!r}")
-        place, source = _device(device), Source.find(name)
+        place, source = find_device(device), Source.find(name)
         config = read_config(source.config_file, overrides)
         if dtype == "auto":
             dtype = config.dtype if place.type == "cuda" and config.dtype in DTYPES.values() else torch.float32
@@ -101,7 +101,7 @@ class Blueprint:
                 yield name, tensor.fill_(0 if name.endswith("bias") else 1)
 
 
-def _device(name: str | torch.device) -> torch.device:
+def find_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:

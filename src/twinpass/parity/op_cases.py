@@ -1,0 +1,107 @@
+"""Inputs for every kernel, at the shapes of real models or, for the interpreter, at small ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+
+
+class Case(NamedTuple):
+    name: str
+    op: Callable[..., Any]  # takes the tensors and `backend`
+    tensors: Sequence[Tensor | None]
+    grad: bool = True
+
+
+@dataclass(frozen=True)
+class Maker:
+    device: torch.device
+    dtype: torch.dtype
+
+    def __call__(self, *shape: int, std: float = 1, dtype: torch.dtype | None = None) -> Tensor:
+        return (std * torch.randn(shape, device=self.device)).to(dtype or self.dtype)
+
+    def size(self, real: int, small: int) -> int:
+        return real if self.device.type == "cuda" else small
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, device=self.device, dtype=torch.int32)
+
+
+def _norms(new: Maker) -> Iterator[Case]:
+    rows, width = new.size(1000, 5), new.size(4096, 100)
+    x, weight = new(rows, width), new(width)
+    yield Case("rms_norm", partial(ops.rms_norm, eps=1e-6), [x, weight])
+    yield Case("add_rms_norm", partial(ops.add_rms_norm, eps=1e-6), [x, new(rows, width), weight])
+
+
+def _activations(new: Maker) -> Iterator[Case]:
+    yield Case("swiglu", ops.swiglu, [new(new.size(1000, 5), new.size(3072, 80), std=3) for _ in range(2)])
+
+
+def _rotations(new: Maker) -> Iterator[Case]:
+    rows, heads, dim, block = new.size(500, 5), new.size(8, 1), new.size(128, 32), 64
+    angles = new(rows, dim // 2, std=50, dtype=torch.float32).repeat(1, 2)
+    cos, sin, slots = angles.cos(), angles.sin(), torch.randperm(8 * block, device=new.device)[:rows].int()
+    yield Case("rope", partial(ops.rope, cos=cos, sin=sin), [new(rows, 2 * heads, dim)])
+
+    def rope_cache(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, backend: str) -> tuple[Tensor, ...]:
+        cache = qkv.new_zeros(2, 8, heads, block, dim)
+        return ops.rope_cache(qkv, cos, sin, cache, slots, q_weight, k_weight, 1e-6, backend=backend), *cache
+
+    yield Case("rope_cache", rope_cache, [new(rows, 4 * heads, dim), new(dim), new(dim)], False)
+
+
+def _attention(new: Maker) -> Iterator[Case]:
+    heads, dim, block, long = new.size(8, 1), new.size(128, 32), 64, new.size(4000, 600)
+
+    def attend(
+        counts: list[int], lengths: list[int], pages: list[list[int]], q: Tensor, cache: Tensor, backend: str
+    ) -> Any:
+        batch = ops.PagedBatch.build(q, cache, counts, lengths, pages)
+        return ops.paged_attention(q, cache, batch, backend=backend).split(counts)
+
+    for name, counts in (("prefill", [long // 8, 17, 70]), ("decode", [1, 1, 1])):
+        lengths = [long, 17, 131]
+        needed = [-(-length // block) for length in lengths]
+        pages = [own.tolist() for own in torch.randperm(sum(needed)).split(needed)]
+        tensors = [new(sum(counts), 2 * heads, dim, std=2), new(2, sum(needed), heads, block, dim)]
+        yield Case(f"paged_attention, {name}", partial(attend, counts, lengths, pages), tensors, False)
+
+
+def _projections(new: Maker) -> Iterator[Case]:
+    width, inner = new.size(1024, 72), new.size(3072, 136)
+
+    def mlp(x: Tensor, residual: Tensor, scale: Tensor, up: Tensor, down: Tensor, backend: str) -> tuple[Tensor, ...]:
+        up, down = (nn.Parameter(weight, requires_grad=False) for weight in (up, down))
+        h, total = ops.norm_linear(x, residual, scale, 1e-6, up, gated=True, backend=backend)
+        return h, *ops.add_rms_norm(total, ops.linear_parts(h, down, backend=backend), scale, 1e-6, backend=backend)
+
+    weights = new(2 * inner, width, std=width**-0.5), new(width, inner, std=inner**-0.5)
+    for rows, size in ((1, "one row"), (33, "33 rows")):
+        x = new(rows, width)
+        yield Case(f"linear, {size}", ops.linear, [x, weights[0], new(2 * inner)], False)
+        yield Case(f"norm_linear and linear_parts, {size}", mlp, [x, new(rows, width), new(width), *weights], False)
+
+
+def _sampling(new: Maker) -> Iterator[Case]:
+    settings = [(1, 0, 1, 0), (0.6, 20, 0.95, 0), (1, 0, 0.5, 0), (0.7, 0, 1, 0.1), (1.5, 50, 0.8, 0.02), (0, 0, 1, 0)]
+    temperature, top_k, top_p, min_p = torch.tensor(settings, device=new.device).T
+    rows, vocabulary = len(settings), new.size(151_936, 2500)
+    logits, keys, seen = new(rows, vocabulary, std=3), new.integers(2**31, rows, 2), new.integers(6, 4, vocabulary)
+    penalties, slots = new(rows, 3, dtype=torch.float32).abs() + 0.5, new.integers(5, rows) - 1
+    yield Case("penalize", partial(ops.penalize, seen=seen, slots=slots, penalties=penalties), [logits], False)
+
+    def kept(logits: Tensor, backend: str) -> Tensor:
+        return logits.double() >= ops.cutoff(logits, temperature, top_k.int(), top_p, min_p, backend=backend)[:, None]
+
+    yield Case("cutoff", kept, [logits], False)
+    yield Case("sample", partial(ops.sample, temperature=temperature, keys=keys), [logits], False)
+
+
+FAMILIES = (_norms, _activations, _rotations, _attention, _projections, _sampling)

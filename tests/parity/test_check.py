@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from tests.support.bugs import with_gradient_of
+from tests.support.kernels import launched_kernels
+from tests.support.rule import each_device
+from twinpass import ops, parity
+from twinpass.parity import op_cases, op_check
+
+
+@each_device
+def test_check_passes_and_runs_every_kernel(device, monkeypatch):
+    from twinpass.ops import kernels_launch
+
+    ran, kind = set(), type(kernels_launch.join)
+    run = kind.run
+    monkeypatch.setattr(kind, "run", lambda self, *a, **k: ran.add(self.fn.__name__) or run(self, *a, **k))
+    report = parity.check(device)
+    report.raise_if_failed()
+    assert ran == launched_kernels()
+    assert any("bfloat16" in row.name for row in report.rows) == (device == "cuda")
+    assert torch.__version__ in report.notes[0]
+
+
+@each_device
+def test_a_wrong_kernel_and_one_that_does_not_compile_are_rows(device, monkeypatch):
+    def broken(*tensors, backend, eps):
+        raise RuntimeError("out of shared memory")
+
+    swiglu = ops.swiglu
+    monkeypatch.setattr(op_check, "FAMILIES", op_cases.FAMILIES[:2])
+    monkeypatch.setattr(ops, "rms_norm", broken)
+    monkeypatch.setattr(
+        ops, "swiglu", lambda *t, backend: swiglu(*t, backend=backend) * (1 + (backend == "triton") / 50)
+    )
+    failures = parity.check(device).failures
+    assert {row.name.partition(",")[0] for row in failures} == {"rms_norm", "swiglu"}
+    assert failures[0].reason == "RuntimeError: out of shared memory"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name", "reason"),
+    [
+        (lambda x: x.sin() * (1 + 1e-5), "output", "over budget"),
+        (lambda x: x.sin() * torch.nan, "output", "NaN"),
+        (lambda x: x.sin().double(), "output", "float64 is not"),
+        (lambda x: x.sin()[None], "output", "shape"),
+        (lambda x: with_gradient_of(x.sin(), 0 * x), "input 0", "over budget"),
+        (lambda x: x.detach().sin(), "input 0", "does not give"),
+    ],
+)
+def test_the_rule_fails(kernel, name, reason):
+    row = parity.check_op(lambda x, backend: kernel(x) if backend == "triton" else x.sin(), [torch.randn(50)]).failures[
+        0
+    ]
+    assert (row.name, reason in row.reason) == (name, True), row
+
+
+def test_a_twin_that_checks_nothing_fails():
+    assert "zero" in parity.check_op(lambda x, backend: 0 * x, [torch.randn(5)]).verdict
+    assert "turns float64" in parity.check_op(lambda x, backend: x.float().sin(), [torch.randn(5)]).verdict
