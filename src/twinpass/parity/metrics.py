@@ -117,6 +117,7 @@ def judge(
         median_budget = max(multiple * float(plain[typical].median()), floor)
         measures["most rows"] = Measure(float(errors[typical].median()), median_budget)
     where, worse = max(measures.items(), key=lambda item: item[1].ratio)
+    where = "most rows" if len(measures) > 1 and measures["most rows"].ratio > 1 else where
     return worse._replace(reason=f"off in {where}" if worse.ratio > 1 else "", flips=int(flips.sum()))
 
 

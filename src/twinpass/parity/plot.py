@@ -33,7 +33,7 @@ def _panel(axes: Any, rows: "list[Row]") -> None:
 
     budgets = [height(row.budget) if math.isfinite(row.budget) else low for row in rows]
     edges = [place - 0.5 for place in range(len(rows) + 1)]
-    axes.stairs(budgets, edges, baseline=low / 2, fill=True, color="#d5ead5", label="within budget")
+    axes.stairs(budgets, edges, baseline=low / 2, fill=True, color="#d5ead5", label="isolated: budget")
     if totals := [(at, height(row.accumulated)) for at, row in enumerate(rows) if row.accumulated is not None]:
         axes.plot(*zip(*totals, strict=True), color="0.55", linewidth=0.9, label="accumulated")
     for status, (marker, color, size) in _MARKS.items():
