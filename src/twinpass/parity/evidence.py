@@ -43,7 +43,7 @@ class Bout:
             return Measure.failure("the reference lacks this tensor in the candidate's dtype")
         errors, plain = self.candidate.errors[point], self.plain.errors[point]
         pair, flipped = self.pair, self.flipped.get(point)
-        return judge(errors, plain, point.target, pair.floor(point), pair.describe, self.slack, flipped)
+        return judge(errors, plain, point.target, pair.floors(point), pair.describe, self.slack, flipped)
 
 
 class Evidence:

@@ -90,12 +90,13 @@ class Measure(NamedTuple):
 
 
 def judge(
-    errors: Tensor, plain: Tensor, target: Target, floor: float, describe: Callable[[int], str],
+    errors: Tensor, plain: Tensor, target: Target, floors: tuple[float, float], describe: Callable[[int], str],
     slack: float = 1, flipped: Tensor | None = None,
 ) -> Measure:  # fmt: skip
     """Hold the worst row and the median row to those of the plain reference, and return the one that fares worse.
 
-    `flipped` has the errors of the truth itself when it decides every near-tie the other way.
+    `floors` are their least budgets, the median's first. `flipped` has the errors of the truth itself when it decides
+    every near-tie the other way.
     """
     if target.has_nan:
         return Measure.failure("the reference gives NaN")
@@ -107,8 +108,8 @@ def judge(
         return Measure.failure("the plain reference is not finite in this dtype, so there is no budget")
     # The ratio of two errors scatters widely when each comes from a few numbers.
     multiple = slack * MULTIPLE * (1 + 8 / (int(seen.sum()) * target.truth.shape[1]))
-    floor *= slack
-    worst_budget = max(multiple * float(plain[usable].max()), floor)
+    floor, row_floor = (slack * own for own in floors)
+    worst_budget = max(multiple * float(plain[usable].max()), row_floor)
     flips = torch.zeros_like(seen) if flipped is None else _flips(errors, flipped, worst_budget)
     errors = errors.masked_fill(flips, 0)
     row = int(errors.argmax())

@@ -83,13 +83,21 @@ class Pair(ABC):
                 "are free; use a shorter input or fewer layers, or put the reference on a device with more memory"
             )
 
-    def floor(self, point: Point) -> float:
-        """The least budget. Adding K terms in another order is no bug, and in fp32 it can cost `eps * sqrt(K)`."""
+    def floors(self, point: Point) -> tuple[float, float]:
+        """The least budgets of the median row and of the worst. They allow for right code that rounds otherwise.
+
+        Adding K terms in another order can cost `eps * sqrt(K)`. The backward pass of fused attention subtracts nearly
+        equal sums, which costs a few times that, and three digits in single rows.
+        """
         module = self.names.candidate.get(point.site.call.name, self.candidate)
         shapes = [parameter.shape for parameter in module.parameters()]
         terms = max([self.tokens, *(max(shape) for shape in shapes if len(shape) > 1)])
-        is_norm = shapes and all(len(shape) < 2 for shape in shapes) and not point.is_gradient
-        return max(FLOOR[self.dtype], 0 if is_norm else torch.finfo(self.kept_dtype).eps * terms**0.5)
+        least, eps = FLOOR[self.dtype], torch.finfo(self.kept_dtype).eps
+        if point.is_gradient:
+            return max(least, 4 * eps * terms**0.5), max(least, 8192 * eps)
+        is_norm = shapes and all(len(shape) < 2 for shape in shapes)
+        least = max(least, 0 if is_norm else eps * terms**0.5)
+        return least, least
 
     @property
     def kept_dtype(self) -> torch.dtype:
