@@ -24,10 +24,10 @@ def profile(names: Annotated[list[str], Argument(help="Any of E1 to E4.")]) -> N
                 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
                     rate = tokens_per_second(llm, THROUGHPUT[name][1]())
                 print(f"\n{name}: {rate:,.0f} tok/s under the profiler")
-                _print_shares(trace)
+                print_shares(trace)
 
 
-def _print_shares(trace: torch.profiler.profile) -> None:
+def print_shares(trace: torch.profiler.profile, most: int = 14) -> None:
     events, on_gpu = trace.profiler.kineto_results.events(), torch.autograd.DeviceType.CUDA
     spans = sorted((e.end_ns(), e.start_ns(), e.name()) for e in events if e.device_type() == on_gpu)
     time: Counter[str] = Counter()
@@ -40,6 +40,6 @@ def _print_shares(trace: torch.profiler.profile) -> None:
             time[part] += max(spent, 0)
             calls[part] += spent > 0
         now = end
-    for name, spent in time.most_common(14):
+    for name, spent in time.most_common(most):
         each = spent / max(calls[name], 1) / 1e3
         print(f"{spent / 1e6:9.1f} ms {spent / time.total():6.1%} {calls[name]:7} x {each:8.1f} us  {name}")

@@ -39,10 +39,14 @@ class Row(NamedTuple):
         ]
 
 
-def print_header() -> None:
+def print_machine(*more: str) -> None:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
+    packages = ", ".join([*(f"{name} {version(name)}" for name in ("torch", "triton", "transformers")), *more])
     print(f"{gpu}; {os.cpu_count()} {platform.machine()} cores; {packages}\n")
+
+
+def print_header() -> None:
+    print_machine()
     print_cells(["#", "Workload", "Ours", "Range", "Peer", "Ratio", "Floor", "Of floor", "Bar"])
     print_cells(["---"] * 9)
 

@@ -57,15 +57,20 @@ def key(*parts: Any) -> str:
 
 
 def time_trial(case: Case, rules: Rules) -> float:
-    graphs, events = Graphs(), []
     with _prepared(case, rules, "cuda") as work:
-        work()
-        graphs.capture(0, work)
+        return replayed(work) / LAYERS[case.size]
+
+
+def replayed(work: Callable[[], Any]) -> float:
+    """Microseconds as a CUDA graph."""
+    graphs, events = Graphs(), []
+    work()
+    graphs.capture(0, work)
     for _ in range(8):
         graphs.replay(0)
         events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
     torch.cuda.synchronize()
-    return median(events[i].elapsed_time(events[i + 1]) for i in range(2, 7)) * 1e3 / LAYERS[case.size]
+    return median(events[i].elapsed_time(events[i + 1]) for i in range(2, 7)) * 1e3
 
 
 def compilers() -> multiprocessing.pool.Pool:

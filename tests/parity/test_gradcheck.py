@@ -95,6 +95,16 @@ def test_missing_unused_and_vanishing_gradients():
     ]
 
 
+def test_a_gradient_that_nearly_cancels_is_held_to_its_rounding_and_a_tiny_one_is_not():
+    model = nn.Sequential(nn.Linear(16, 8), nn.RMSNorm(8, 1e-6))
+    model.gain, model.shift = nn.Parameter(torch.ones(())), nn.Parameter(torch.randn(8))
+    loss = lambda m: m[1](m.gain * m[0](X) + 1e-7 * m.shift).sin().sum()  # noqa: E731
+    report = parity.gradcheck(model, loss)
+    assert (report.passed, report.notes[0].endswith("rounding: gain.")) == (True, True), report
+    model.shift.register_hook(lambda g: 1.01 * g)
+    assert parity.gradcheck(model, loss).first_failure == "shift"
+
+
 def test_nothing_compared_and_nan_fail():
     assert "nothing was compared" in parity.gradcheck(mlp(), lambda m: 0 * squares(m)).verdict
     assert "nothing was compared" in parity.gradcheck(mlp().requires_grad_(False), squares).verdict

@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support import mhc
 from twinpass import ops
 from twinpass.ops.attention.batch import Geometry, plan
 from twinpass.ops.kernels_launch import compile_only
@@ -73,6 +74,16 @@ def sampling():
         ops.sample(x, floats, keys, ops.cutoff(x, floats, ints, floats, floats, backend="triton"), backend="triton")
 
 
+def hyper_connections(tokens, n, width, dtype=torch.bfloat16, phi_dtype=torch.bfloat16, apart=False):
+    x, phi = new(tokens, n, width, dtype=dtype), new(n * width, n * (n + 2), dtype=phi_dtype)
+    tensors = [t.requires_grad_() for t in (x, phi, new(n * (n + 2) + 3, dtype=torch.float32))]
+    out = mhc.two_sublayers(*tensors, "triton")
+    if apart:
+        h_pre, h_post, h_res = mhc.coeffs(out, *tensors[1:], "triton")
+        out = ops.mhc_post_res(out, ops.mhc_pre(out, h_pre, backend="triton"), h_post, h_res, backend="triton")
+    out.sum().backward()
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -106,8 +117,13 @@ def main():
             projections(4096, 6144, 4096, 12288, rows)  # Qwen3-8B
         training()
         sampling()
+        hyper_connections(8192, 4, 4096, apart=True)
+        hyper_connections(8192, 4, 4096, phi_dtype=torch.float16)
+        hyper_connections(1, 4, 4096)
     with compile_only() as again:  # other lengths
         attention(16, 8, 128, 64, torch.bfloat16, [1, 17, 1, 16])
+        for tokens in (16, 37, 3001):
+            hyper_connections(tokens, 4, 4096)
         for rows in (3, 17, 63, 101, 255, 1001):
             projections(1024, 4096, 2048, 3072, rows)
     recompiled = {id(kernel) for kernel in again} - {id(kernel) for kernel in kernels}

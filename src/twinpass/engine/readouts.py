@@ -80,7 +80,7 @@ class Readouts:
             self._prompt_scores = Scores(*(to_host(torch.cat(column)) for column in zip(*pieces, strict=True)))
         if self._hidden:
             picked = staged["hidden_rows"] if "hidden_rows" in staged else slice(self._tokens)
-            self._states = {layer: to_host(tapped[layer][picked].contiguous()) for layer in self.layers}
+            self._states = {layer: to_host(_one_stream(tapped[layer][picked])) for layer in self.layers}
 
     def hand_over(self) -> None:
         """Call before the step's tokens are appended. Samples that ended a step earlier get nothing."""
@@ -105,6 +105,11 @@ class Readouts:
                 own = {layer: data[layer][at : at + count * width] for layer in sample.request.layers}
                 sample.record_hidden(start, count, own)
             at += count * width
+
+
+def _one_stream(states: Tensor) -> Tensor:
+    """The hidden state of several residual streams is their mean."""
+    return (states.mean(1) if states.ndim == 3 else states).contiguous()
 
 
 def _first_rows(step: Step) -> Iterator[tuple[int, Chunk]]:

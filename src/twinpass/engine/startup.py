@@ -79,7 +79,7 @@ def _working_memory(runner: Runner, limits: Limits, use_graphs: bool) -> int:
     step = torch.cuda.max_memory_allocated(device) - before
     captured = sum(buckets(limits.step_samples)) if use_graphs else 0
     hidden = (limits.step_tokens + captured) * (model.config.num_hidden_layers + 1) * model.config.hidden_size
-    kept = (hidden + captured * runner.vocab) * model.dtype.itemsize
+    kept = (hidden * (model.model.streams or 1) + captured * runner.vocab) * model.dtype.itemsize
     scored = max(limits.step_samples, min(model.rows_at_once, limits.step_tokens))
     return step + kept + scored * runner.vocab * 3 * max(model.dtype.itemsize, 4)
 

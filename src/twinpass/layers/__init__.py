@@ -2,10 +2,23 @@
 
 from .attention import Attention
 from .block import Block
+from .gain import mhc_gain
 from .linear import Linear
+from .mhc import MHC
 from .mlp import MLP
 from .norm import RMSNorm
 from .rotary import RotaryEmbedding
 from .sequences import Packed, Sequences
 
-__all__ = ["MLP", "Attention", "Block", "Linear", "Packed", "RMSNorm", "RotaryEmbedding", "Sequences"]
+__all__ = [
+    "MHC",
+    "MLP",
+    "Attention",
+    "Block",
+    "Linear",
+    "Packed",
+    "RMSNorm",
+    "RotaryEmbedding",
+    "Sequences",
+    "mhc_gain",
+]

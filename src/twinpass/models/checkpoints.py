@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .config import MHC_SUFFIX
 from .families import Config
 from .source import TOKENIZER_FILES, copy_for_transformers, read_json
 
@@ -64,7 +65,7 @@ def check(stored: Mapping[str, Stored], wanted: Mapping[str, Tensor], folder: Pa
 
 
 def read_tensors(
-    stored: Mapping[str, Stored], device: torch.device, dtype: torch.dtype
+    stored: Mapping[str, Stored], device: torch.device, dtypes: Mapping[str, torch.dtype]
 ) -> Iterator[tuple[str, Tensor]]:
     """One tensor at a time, so that the host never holds the model on its way to a GPU."""
     for file in dict.fromkeys(entry.file for entry in stored.values()):
@@ -72,7 +73,7 @@ def read_tensors(
             for name, entry in stored.items():
                 if entry.file == file:
                     # The copy cuts the tie to the mapped file, which the user may overwrite.
-                    yield name, shard.get_tensor(entry.key).to(device, dtype, copy=True)
+                    yield name, shard.get_tensor(entry.key).to(device, dtypes[name], copy=True)
 
 
 def save(
@@ -85,6 +86,8 @@ def save(
         raise ValueError(f"{folder} is a file; give a folder")
     config = copy.deepcopy(config)
     config.dtype, config.tie_word_embeddings = state[EMBEDDING].dtype, state[HEAD] is state[EMBEDDING]
+    if getattr(config, "hc_streams", None):
+        config.model_type, config.architectures = config.model_type + MHC_SUFFIX, None
     tensors = {name: t.detach() for name, t in state.items() if name != HEAD or not config.tie_word_embeddings}
     # safetensors refuses views, which the engine's stacked projections are.
     tensors = {

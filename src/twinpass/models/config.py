@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.mhc.checks import MAX_STREAMS
+from ..ops.mhc.types import Settings
 from .families import FAMILIES, Config
 from .source import read_json
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the same table; transformers prefers the first
+# A saved model with hyper-connections has a type of its own, or transformers would load it without them.
+MHC_SUFFIX = "_mhc"
+_MHC_KEYS = ("hc_streams", "hc_sinkhorn_iters")
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size"),
     *("num_hidden_layers", "num_attention_heads", "max_position_embeddings"),
@@ -23,10 +28,12 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
 
     raw = read_json(file)
     family = raw.get("model_type")
+    if raw.get("hc_streams") and isinstance(family, str):
+        family = raw["model_type"] = family.removesuffix(MHC_SUFFIX)
     if not isinstance(family, str) or family not in FAMILIES:
         raise ValueError(f"model_type {family!r} in {file} is not supported; twinpass runs {', '.join(FAMILIES)}")
     raw = FAMILIES[family].defaults | raw
-    if unknown := sorted(set(overrides) - ({*raw, *_ROPE_KEYS, "rope_theta", "head_dim"} - {"model_type"})):
+    if unknown := sorted(set(overrides) - ({*raw, *_ROPE_KEYS, "rope_theta", "head_dim", *_MHC_KEYS} - {"model_type"})):
         raise ValueError(f"unknown config override {', '.join(unknown)} for a {family} model")
     try:
         raw = _override(raw, overrides)
@@ -125,4 +132,17 @@ def _completed(raw: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     if raw["head_dim"] % 2:
         raise ValueError(f"head_dim must be even, not {raw['head_dim']}")
-    return raw
+    return raw | _hyper_connections(*(raw.pop(key, None) for key in _MHC_KEYS))
+
+
+def _hyper_connections(streams: Any, iterations: Any) -> dict[str, int]:
+    if streams is None:
+        if iterations is not None:
+            raise ValueError("hc_sinkhorn_iters needs hc_streams")
+        return {}
+    if type(streams) is not int or not 1 <= streams <= MAX_STREAMS:
+        raise ValueError(f"hc_streams must be an integer from 1 to {MAX_STREAMS}, not {streams!r}")
+    iterations = Settings().tmax if iterations is None else iterations
+    if type(iterations) is not int or iterations < 1:
+        raise ValueError(f"hc_sinkhorn_iters must be an integer of at least 1, not {iterations!r}")
+    return {"hc_streams": streams, "hc_sinkhorn_iters": iterations}

@@ -1,11 +1,14 @@
 """The one decoder, which trains and serves."""
 
 from collections.abc import Container
+from functools import partial
 
 from torch import Tensor, nn
 
 from ..layers import Block, RMSNorm, RotaryEmbedding, Sequences
+from ..layers.block import Residual
 from ..layers.hooks import skippable
+from ..layers.hyper_residual import HyperConnection
 from ..layers.residual import Stream, normalise
 from .config import rope_frequencies
 from .families import FAMILIES, Config
@@ -19,6 +22,11 @@ class Decoder(nn.Module):
         table = nn.Linear(config.hidden_size, config.vocab_size, bias=False).weight.detach()
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))
         self.layers = nn.ModuleList(block(config, layer, backend) for layer in range(config.num_hidden_layers))
+        self.streams: int | None = getattr(config, "hc_streams", None)
+        if self.streams:
+            connect = partial(HyperConnection, self.streams, config.hidden_size, config.hc_sinkhorn_iters)
+            for number, layer in enumerate(self.layers):
+                layer.attn_hc, layer.mlp_hc = connect(2 * number, backend), connect(2 * number + 1, backend)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend=backend)
         self.rotary_emb = RotaryEmbedding(*rope_frequencies(config))
 
@@ -28,10 +36,12 @@ class Decoder(nn.Module):
         """`tokens[T]` to the hidden states after the final norm, `[T, hidden]`.
 
         The hidden states numbered in `taps` go into `tapped`. As in transformers, number i is the input of layer i, and
-        the last number is the output of the final norm.
+        the last number is the output of the final norm. With hyper-connections the others are `[T, n, hidden]`:
+        the streams start as copies of the embedding, and their mean goes into the final norm.
         """
-        stream = Stream(self.embed_tokens(tokens))
-        rope = self.rotary_emb(stream.base, seqs.positions)
+        x = self.embed_tokens(tokens)
+        rope = self.rotary_emb(x, seqs.positions)
+        stream: Residual = Stream(x[:, None].expand(-1, self.streams, -1).contiguous() if self.streams else x)
         for number, layer in enumerate(self.layers):
             if isinstance(layer, Block) and skippable(layer, Block):
                 entered, stream = layer.advance(stream, seqs, rope)
@@ -40,6 +50,8 @@ class Decoder(nn.Module):
                 stream = Stream(layer(entered, seqs, rope))
             if tapped is not None and number in taps:
                 tapped[number] = entered
+        if self.streams or not isinstance(stream, Stream):
+            stream = Stream(stream.total().mean(1))
         hidden = normalise(stream, self.norm)[0]
         if tapped is not None and len(self.layers) in taps:
             tapped[len(self.layers)] = hidden

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers.hyper_residual import HyperConnection
 from ..ops.backend import resolve_backend
 from . import checkpoints
 from .causal_lm import CausalLM
 from .checkpoints import EMBEDDING, HEAD
-from .config import read_config
+from .config import MHC_SUFFIX, read_config
 from .families import Config
-from .source import Source
+from .source import Source, read_json
 
 DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -70,7 +71,8 @@ class Blueprint:
         with torch.device("meta"):
             model = CausalLM(self.config, self.backend, self.source.folder)
         wanted: dict[str, Tensor] = dict(model.named_parameters())
-        tensors = dict(self._random(wanted) if self.dummy else self._stored(wanted))
+        fresh = _fresh_connections(model)
+        tensors = dict(self._random(wanted, fresh) if self.dummy else self._stored(wanted, fresh))
         # A head that is stored beside a tied embedding and differs from it is kept, as in transformers.
         if self.config.tie_word_embeddings and HEAD in tensors and torch.equal(tensors[HEAD], tensors[EMBEDDING]):
             del tensors[HEAD]
@@ -79,26 +81,47 @@ class Blueprint:
         model.load_state_dict({HEAD: parameters[EMBEDDING]} | parameters, assign=True)
         return model.to(self.device).eval()
 
-    def _stored(self, wanted: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _stored(self, wanted: dict[str, Tensor], fresh: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         folder = self.source.fetch_weights()
         stored = checkpoints.read_headers(folder)
         if self.config.tie_word_embeddings:
             if EMBEDDING not in stored and HEAD in stored:
                 stored[EMBEDDING] = stored.pop(HEAD)
             wanted = {name: tensor for name, tensor in wanted.items() if name != HEAD or HEAD in stored}
+        dtypes = {name: self._dtype(name, fresh) for name in wanted}
+        if (
+            fresh
+            and not fresh.keys() & stored
+            and not read_json(self.source.config_file)["model_type"].endswith(MHC_SUFFIX)
+        ):
+            yield from ((name, tensor.to(self.device, dtypes[name])) for name, tensor in fresh.items())
+            wanted = {name: tensor for name, tensor in wanted.items() if name not in fresh}
         checkpoints.check(stored, wanted, folder)
-        return checkpoints.read_tensors(stored, self.device, self.dtype)
+        yield from checkpoints.read_tensors(stored, self.device, dtypes)
 
-    def _random(self, wanted: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _dtype(self, name: str, fresh: dict[str, Tensor]) -> torch.dtype:
+        """A connection's bias and alphas stay wide: in 16 bits, small updates to them would be lost."""
+        wide = name in fresh and fresh[name].ndim == 1
+        return torch.promote_types(self.dtype, torch.float32) if wide else self.dtype
+
+    def _random(self, wanted: dict[str, Tensor], fresh: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(self.device).manual_seed(0)
         for name, like in wanted.items():
             if name == HEAD and self.config.tie_word_embeddings:
                 continue
-            tensor = torch.empty(like.shape, dtype=self.dtype, device=self.device)
+            tensor = torch.empty(like.shape, dtype=self._dtype(name, fresh), device=self.device)
             if like.ndim > 1:
                 yield name, tensor.normal_(0, self.config.initializer_range, generator=generator)
+            elif name in fresh:
+                yield name, tensor.copy_(fresh[name])
             else:
                 yield name, tensor.fill_(0 if name.endswith("bias") else 1)
+
+
+def _fresh_connections(model: CausalLM) -> dict[str, Tensor]:
+    """The parameters with which the model's hyper-connections, if it has any, act as plain residuals."""
+    connections = [(name, module) for name, module in model.named_modules() if isinstance(module, HyperConnection)]
+    return {f"{name}.{key}": value for name, own in connections for key, value in own.initial()._asdict().items()}
 
 
 def find_device(name: str | torch.device) -> torch.device:

@@ -3,6 +3,7 @@
 from .activation import swiglu
 from .attention import PagedBatch, paged_attention
 from .matmul import linear, linear_parts, norm_linear
+from .mhc import mhc_coeffs, mhc_post_res, mhc_pre
 from .norm import add_rms_norm, rms_norm
 from .rotary import rope, rope_cache
 from .sampling import cutoff, penalize, sample
@@ -13,6 +14,9 @@ __all__ = [
     "cutoff",
     "linear",
     "linear_parts",
+    "mhc_coeffs",
+    "mhc_post_res",
+    "mhc_pre",
     "norm_linear",
     "paged_attention",
     "penalize",

@@ -9,7 +9,6 @@ from torch import Tensor
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-@cache
 def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """Return "triton" or "torch". A back end that cannot serve this device and dtype raises."""
     if backend not in ("auto", "triton", "torch"):
@@ -18,6 +17,13 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
         return "torch"
     if dtype not in KERNEL_DTYPES:
         raise ValueError(f"the Triton kernels take float32, float16 or bfloat16, not {dtype}; use backend='torch'")
+    if not torch.compiler.is_compiling():
+        _check_triton(device, dtype)
+    return "triton"
+
+
+@cache
+def _check_triton(device: torch.device, dtype: torch.dtype) -> None:
     if find_spec("triton") is None:
         raise ValueError("Triton is not installed; install it or use backend='torch'")
     from .kernels_launch import INTERPRETED
@@ -26,7 +32,6 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
         raise ValueError("Triton's interpreter computes bfloat16 wrongly; use float16, float32 or backend='torch'")
     if not INTERPRETED and device.type not in ("cuda", "meta"):
         raise ValueError(f"backend='triton' needs a CUDA device or TRITON_INTERPRET=1, and the device is {device}")
-    return "triton"
 
 
 def use_triton(backend: str, x: Tensor) -> bool:

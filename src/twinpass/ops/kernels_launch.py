@@ -5,20 +5,22 @@ meanwhile. Every kernel calls `join` before it reads an activation or writes any
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
 import triton.language as tl
+from torch._subclasses import FakeTensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
+_Result = TypeVar("_Result")
 _THREADS = min(os.cpu_count() or 1, 16)
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
@@ -52,8 +54,8 @@ def _arch(device: torch.device) -> int:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any) -> None:
-    """Run `kernel` on the device of its first argument. An empty grid does nothing."""
-    if 0 in grid:
+    """Run `kernel` on the device of its first argument. An empty grid does nothing, nor do fake tensors."""
+    if isinstance(first, FakeTensor) or 0 in grid:
         return
     device = first.device
     if device.type == "cuda" and device.index != torch.cuda.current_device():
@@ -66,6 +68,20 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
     compiled = kernel.run(first, *args, grid=grid, warmup=collected is not None, PDL=pdl, launch_pdl=pdl, **options)
     if collected is not None:
         collected.append(compiled)
+
+
+def compilable(launcher: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Make a launcher one opaque step to torch.compile. Eager calls skip the dispatcher, which costs more than they do.
+
+    On fake tensors the launcher only allocates, so it is its own shape function.
+    """
+    op = torch.library.custom_op(f"twinpass::{launcher.__name__}", launcher, mutates_args=())
+    op.register_fake(launcher)
+
+    def call(*args: Any) -> _Result:
+        return op(*args) if torch.compiler.is_compiling() else launcher(*args)
+
+    return call
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """The checks of a model that is given by name, as the commands run them."""
 
+import dataclasses
 import random
 import tempfile
 from pathlib import Path
@@ -55,8 +56,14 @@ def align_checkpoint(
     }
     blueprint.source.fetch_weights()
     with LLM(blueprint.source.config_file, dtype, device, backend, **limits) as llm:
-        reference = transformers_model(blueprint.source.config_file, blueprint.dtype).to(blueprint.device)
-        return align(llm, reference, prompts, decode_steps=steps, backward=backward)
+        unknown = bool(llm.model.model.streams)
+        if unknown:
+            reference: nn.Module = dataclasses.replace(blueprint, backend="torch").build()
+        else:
+            reference = transformers_model(blueprint.source.config_file, blueprint.dtype).to(blueprint.device)
+        report = align(llm, reference, prompts, decode_steps=steps, backward=backward)
+    report.notes += ["transformers lacks this model, so the reference is twinpass's torch back end."] * unknown
+    return report
 
 
 def transformers_model(config_file: Path, dtype: torch.dtype) -> nn.Module:

@@ -16,7 +16,7 @@ from ..engine.scheduler import Step
 from ..ops.backend import wide
 from .borrow import device_of
 from .choices import Choice, Key, Ties
-from .evidence import Bout
+from .evidence import ACCUMULATED_SLACK, Bout
 from .leaves import Form, find_tensors
 from .metrics import Target
 from .pair import Gradients, Pair, Role, Settings
@@ -112,16 +112,18 @@ class EnginePair(Pair):
         reference is given the engine's hidden states instead."""
         layers = [f"model.layers.{number}" for number in range(self.llm.model.config.num_hidden_layers)]
         makers = ["model.embed_tokens", *layers[:-1], "model.norm"]  # no hidden state lies before the final norm
+        mixed = self.llm.model.model.streams  # then a hidden state is a mean, from which no layer could go on
         states = {
             Site(Call(name), False): torch.cat([output.outputs[0].hidden_states[number] for output in self.outputs])
             for number, name in enumerate(makers)
+            if not mixed or name not in layers
         }
         forms = {site: {"": Form(tuple(state.shape[1:]), True)} for site, state in states.items()}
         record = Record(forms, self.kept_dtype, {site: Target(wide(state)) for site, state in states.items()})
         choices: dict[Key, Choice] = {}
         truth, ties = Target(self._scored("truth", record, choices.__setitem__)), Ties(choices, self.dtype)
         points, head = record.points(), Point(Site(Call(HEAD), False), ("", ""), Form.of(truth.truth), truth, truth)
-        bout = Bout(self, Trial((), False, False), Trial(points, True, True))
+        bout = Bout(self, Trial((), False, False), Trial(points, True, True), ACCUMULATED_SLACK if mixed else 1)
         plain = self._scored("plain", bout.plain, ties.calibrate)
         bout.plain.tokens = None
         bout.plain.measure(head, plain)
@@ -136,7 +138,7 @@ class EnginePair(Pair):
             bout.flipped = flipped.errors
         for point in [*points, head]:
             if point.site.call.name == makers[-1]:
-                point.site = Site(Call(layers[-1]), False)
+                point.site = Site(Call("model" if mixed else layers[-1]), False)
             yield Row.of(point.site.call.name, "fused", bout.measure(point))
         for start, output in zip(self._starts, self.outputs, strict=False):
             first = start + len(output.prompt_token_ids) - 1

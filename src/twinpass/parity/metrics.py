@@ -10,6 +10,7 @@ FLOOR = {torch.float64: 1e-13, torch.float32: 1e-6, torch.float16: 2**-12, torch
 MULTIPLE = 4  # of the plain reference's error
 UNSEEN = -1.0  # the error of a row that a run has not produced
 _HUGE_CHANNEL = 4  # times the median channel
+_CANCELLED = 1e-5  # of the largest row or channel of a gradient; smaller ones set no scale
 _VANISHED = 1e-12  # of the usual size
 _MASK = 1e30  # a truth beyond this is a mask's "minus infinity", which each dtype spells in its own way
 
@@ -22,7 +23,7 @@ class Target:
     Huge channels are scaled down to the size of the others, and each row is measured by itself. So neither a few huge
     channels nor a few huge rows hide an error in the rest, and one bad row is not diluted by many good ones.
 
-    Given `usual`, the size of other tensors of its kind, a truth that is zero but for rounding is measured by that.
+    Given `usual`, the size of the other gradients, a truth that is zero but for rounding is measured by that.
     """
 
     def __init__(self, truth: Tensor, usual: float = 0) -> None:
@@ -42,9 +43,12 @@ class Target:
             self.masked, self.has_nan = values.abs() >= _MASK, bool(values.isnan().any())
             values = values.masked_fill(self.masked, 0).nan_to_num()
         channels = torch.linalg.vector_norm(values, dim=0, dtype=torch.float64)
-        self.weights = channels.clamp(min=max(_HUGE_CHANNEL * _typical(channels), 1e-30)).reciprocal().to(truth.dtype)
+        least = _CANCELLED if usual else 0
+        self.weights = (
+            channels.clamp(min=max(_HUGE_CHANNEL * _typical(channels, least), 1e-30)).reciprocal().to(truth.dtype)
+        )
         norms = (values * self.weights).norm(dim=1).cpu()
-        self.live, self.norms = norms > 0, norms.clamp(min=_typical(norms))
+        self.live, self.norms = norms > least * norms.max(), norms.clamp(min=_typical(norms, least))
 
     def errors(self, value: Tensor, rows: Rows = slice(None)) -> Tensor:
         """The relative error of each row, on the CPU. For integers it is 1 where a row differs."""
@@ -66,9 +70,9 @@ class Target:
         return torch.where(self.masked[rows].to(value.device).reshape(value.shape), value.detach(), truth)
 
 
-def _typical(sizes: Tensor) -> float:
-    """The median of those that are not zero. An error against a truth of all zeros is absolute."""
-    sizes = sizes[sizes > 0]
+def _typical(sizes: Tensor, least: float) -> float:
+    """The median of those above a share of the largest. An error against a truth of all zeros is absolute."""
+    sizes = sizes[sizes > least * sizes.max()]
     return float(sizes.median()) if len(sizes) else 1.0
 
 

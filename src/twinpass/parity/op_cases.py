@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops.mhc import fused
+from ..ops.mhc.types import Gates, Settings
 
 
 class Case(NamedTuple):
@@ -104,4 +106,26 @@ def _sampling(new: Maker) -> Iterator[Case]:
     yield Case("sample", partial(ops.sample, temperature=temperature, keys=keys), [logits], False)
 
 
-FAMILIES = (_norms, _activations, _rotations, _attention, _projections, _sampling)
+def _hyper_connections(new: Maker) -> Iterator[Case]:
+    tokens, n, width = new.size(1000, 5), 4, new.size(1024, 40)
+    x, phi = new(tokens, n, width), new(n * width, n * (n + 2), std=(n * width) ** -0.5)
+    # b and the alphas are one tensor, since the ratio of two errors in a single number says nothing.
+    vector, h, h_res = (new(*shape, dtype=torch.float32) for shape in ((n * (n + 2) + 3,), (tokens, n), (tokens, n, n)))
+
+    def coeffs(x: Tensor, phi: Tensor, vector: Tensor, backend: str) -> tuple[Tensor, ...]:
+        return ops.mhc_coeffs(x, phi, vector[3:], *vector[:3], backend=backend)
+
+    def two_sublayers(x: Tensor, phi: Tensor, vector: Tensor, backend: str) -> Tensor:
+        gates, sums = Gates(phi, vector[3:], *vector[:3]), None
+        for following in (gates, None):
+            x_in, waiting = fused.enter(x, gates, Settings(), backend, sums)
+            x, sums = fused.leave(waiting, x_in, following)
+        return x
+
+    yield Case("mhc_coeffs", coeffs, [x, phi, vector])
+    yield Case("mhc_pre", ops.mhc_pre, [x, h])
+    yield Case("mhc_post_res", ops.mhc_post_res, [x, new(tokens, width), h, h_res])
+    yield Case("mHC, two fused sublayers", two_sublayers, [x, phi, vector])
+
+
+FAMILIES = (_norms, _activations, _rotations, _attention, _projections, _sampling, _hyper_connections)

@@ -1,0 +1,43 @@
+"""Checks of mHC's arguments."""
+
+import math
+
+from torch import Tensor
+
+from ..backend import expect
+from .types import Gates, Settings
+
+MAX_STREAMS = 16
+
+
+def check_settings(settings: Settings) -> Settings:
+    tmax, *numbers, transpose = settings
+    if isinstance(tmax, bool) or not hasattr(type(tmax), "__index__") or tmax < 1:
+        raise ValueError(f"tmax must be an integer of at least 1, not {tmax!r}")
+    for name, value in zip(Settings._fields[1:5], numbers, strict=True):
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}")
+    rms_eps, pre_eps, sinkhorn_eps, post_mult = map(float, numbers)
+    return Settings(int(tmax), rms_eps, pre_eps, sinkhorn_eps, post_mult, bool(transpose))
+
+
+def check_streams(x: Tensor) -> None:
+    if x.ndim < 2 or not 1 <= x.shape[-2] <= MAX_STREAMS or x.shape[-1] < 1:
+        raise ValueError(f"x must be [..., n, C] with n from 1 to {MAX_STREAMS} and C at least 1, not {list(x.shape)}")
+    expect_floats("x", x, x.shape, x)
+
+
+def check_gates(x: Tensor, gates: Gates) -> None:
+    check_streams(x)
+    n, width = x.shape[-2:]
+    expect_floats("phi", gates.phi, (n * width, n * (n + 2)), x)
+    expect_floats("b", gates.b, (n * (n + 2),), x)
+    for name, alpha in zip(Gates._fields[2:], gates[2:], strict=True):
+        expect_floats(name, alpha, (1,) if isinstance(alpha, Tensor) and alpha.shape == (1,) else (), x)
+
+
+def expect_floats(name: str, tensor: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise ValueError(f"{name} must be a floating tensor of shape {list(shape)}, not {found}")
+    expect(name, tensor, shape, beside, None)
