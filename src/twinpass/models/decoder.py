@@ -3,8 +3,10 @@
 from collections.abc import Container
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
+from .. import ops
 from ..layers import Block, RMSNorm, RotaryEmbedding, Sequences
 from ..layers.block import Residual
 from ..layers.hooks import skippable
@@ -22,6 +24,7 @@ class Decoder(nn.Module):
         table = nn.Linear(config.hidden_size, config.vocab_size, bias=False).weight.detach()
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))
         self.layers = nn.ModuleList(block(config, layer, backend) for layer in range(config.num_hidden_layers))
+        self.backend = backend
         self.streams: int | None = getattr(config, "hc_streams", None)
         if self.streams:
             connect = partial(HyperConnection, self.streams, config.hidden_size, config.hc_sinkhorn_iters)
@@ -51,7 +54,9 @@ class Decoder(nn.Module):
             if tapped is not None and number in taps:
                 tapped[number] = entered
         if self.streams or not isinstance(stream, Stream):
-            stream = Stream(stream.total().mean(1))
+            x = stream.total()
+            shares = x.new_full(x.shape[:2], 1 / x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+            stream = Stream(ops.mhc_pre(x, shares, backend=self.backend))
         hidden = normalise(stream, self.norm)[0]
         if tapped is not None and len(self.layers) in taps:
             tapped[len(self.layers)] = hidden

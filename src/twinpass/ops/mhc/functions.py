@@ -54,10 +54,10 @@ class Pre(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, din: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, din: Tensor) -> tuple[Tensor, Tensor | None]:
         (x, h_pre), din = ctx.saved_tensors, din.contiguous()
         dx = kernels_backward.mhc_streams_backward(x, din, h_pre, None, None, None, None, None, False)[0]
-        return dx, kernels_backward.mhc_pre_backward(din, x)
+        return dx, kernels_backward.mhc_pre_backward(din, x) if ctx.needs_input_grad[1] else None
 
 
 class Post(torch.autograd.Function):

@@ -20,11 +20,11 @@ def project(few: bool, native: bool) -> Tile:
     """Columns are those of the flattened streams. `native` operands go to the tensor cores as they are."""
     if few:
         return Tile(16, 128, 4, 3, 32)
-    return Tile(64, 128, 4, 4, 4) if native else Tile(64, 32, 4, 3, 8)
+    return Tile(128, 128, 8, 3, 2) if native else Tile(64, 32, 4, 3, 8)
 
 
 def post_project(few: bool, native: bool) -> Tile:
-    return Tile(16, 64, 4, 1, 32) if few else Tile(32, 64, 4, 1, 8)
+    return Tile(16, 64, 4, 1, 32) if few else Tile(16, 64, 4, 3 if native else 1, 8)
 
 
 def _rows(width: int, elements: int, warps: int) -> Tile:
@@ -46,14 +46,14 @@ def products(rows: int, width: int) -> Tile:
 
 
 def sinkhorn_backward(n: int) -> Tile:
-    return Tile(max(128 // next_pow2(n) ** 2, 1), 0, 8 if n > 8 else 4)
+    return Tile(max(512 // max(next_pow2(n), 2) ** 2, 1), 0, 8)
 
 
 def streams_backward(n: int, native: bool) -> Tile:
     """`groups` is the number of programs to aim for."""
     if n > NARROW or not native:
         return Tile(16, 64 if n <= 8 else 32, 4, 1, 2112)
-    return Tile(16, 64, 4, 3, 528)
+    return Tile(16, 128, 8, 3, 264)
 
 
 def fuses_phi_backward(n: int, native: bool) -> bool:
