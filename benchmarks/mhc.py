@@ -115,9 +115,13 @@ def _sublayer(name: str, peers: bool) -> Step:
             assert (own.float() - theirs).norm() < 0.03 * theirs.float().norm(), "a peer computes something else"
     figures = [(milliseconds(own), peak_mib(own)) for own in steps]
     cells = [f"{time:.2f} ms, {memory:,.0f} MiB" for time, memory in figures] + [""] * (3 - len(figures))
+    with torch.autograd.set_multithreading_enabled(False):
+        alone = [f"{milliseconds(own):.2f} ms" for own in steps if backward]
     met = figures[0][0] <= bar and (name != "H1" or figures[0][1] <= H1_MEMORY)
     what = f"{tokens:,} x 4 x {width:,}, forward" + " and backward" * backward
     print_cells([name, what, *cells, f"{floor} ms", _verdict(f"{bar} ms" + f", {H1_MEMORY} MiB" * (name == "H1"), met)])
+    if alone:
+        print_cells(["", "with the backward pass on the calling thread", *alone, *[""] * (5 - len(alone))])
     return steps[0]
 
 

@@ -25,7 +25,7 @@ def test_a_state_dict_of_ligers_gives_its_outputs_and_gradients(device, options)
     for name, value in old.state_dict().items():
         own = new.state_dict()[name]
         assert (own.shape, own.dtype) == (value.shape, value.dtype)
-        assert torch.equal(own, value) or own.std() == pytest.approx(float(value.std()), rel=0.3)
+        assert torch.equal(own, value) or float(own.std()) == pytest.approx(float(value.std()), rel=0.3)
     old.b.data.normal_()
     new.load_state_dict(old.state_dict())
     x, found = streams(6, 4, 32, device, torch.float16).view(2, 3, 4, 32).requires_grad_(), []

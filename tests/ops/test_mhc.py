@@ -71,7 +71,8 @@ def test_real_shapes_twice_with_the_same_bits(shape, dtype):
     check_all(*shape, "cuda", dtype)
     tensors = [t.requires_grad_() for t in (streams(*shape, "cuda", dtype), *gates(*shape[1:], "cuda", dtype))]
     check_op(two_sublayers, tensors)
-    runs = [torch.autograd.grad(two_sublayers(*tensors, "triton"), tensors, tensors[0]) for _ in range(2)]
+    cotangent = torch.randn_like(tensors[0])
+    runs = [torch.autograd.grad(two_sublayers(*tensors, "triton"), tensors, cotangent) for _ in range(2)]
     assert all(map(torch.equal, *runs))
 
 

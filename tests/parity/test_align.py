@@ -222,6 +222,19 @@ def test_gradients_of_the_input_and_frozen_parameters():
     assert failing(Apply(lambda _, x: x.detach().sin()), Apply(lambda _, x: x.sin()), X, backward=True) == ["(input)"]
 
 
+@pytest.mark.parametrize(("slope", "expected"), [(1, []), (1.1, ["gain"])])
+def test_a_gradient_of_one_number_that_nearly_cancels(slope, expected):
+    def gated(scale):
+        module = Apply(lambda self, x: self.last(x) + scale(self.gain, x), last=nn.Linear(16, 16))
+        module.gain = nn.Parameter(torch.tensor(0.5))
+        return module
+
+    reference = gated(lambda gain, x: gain * 1e-3 * x)
+    candidate = gated(lambda gain, x: (own := with_gradient_of(gain, slope * gain)) * 1.001 * x - own * x)
+    candidate.load_state_dict(reference.state_dict())
+    assert failing(candidate, reference, X, backward=True) == expected
+
+
 def test_a_backward_that_is_right_for_a_cotangent_of_ones():
     candidate = Apply(lambda _, x: with_gradient_of(2 * x, 2 * x.flip(0)))
     assert failing(candidate, Apply(lambda _, x: 2 * x), X, backward=True) == ["(input)"]

@@ -22,6 +22,8 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 _Result = TypeVar("_Result")
 _THREADS = min(os.cpu_count() or 1, 16)
+_REMEMBERED = 4096
+_launches: dict[tuple[Any, ...], tuple[Callable[..., None], list[Any]]] = {}  # a runner, and its last arguments
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
 
@@ -54,20 +56,55 @@ def _arch(device: torch.device) -> int:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any) -> None:
-    """Run `kernel` on the device of its first argument. An empty grid does nothing, nor do fake tensors."""
+    """Run `kernel` on the device of its first argument. An empty grid does nothing, nor do fake tensors.
+
+    A launch like an earlier one skips Triton's dispatch, which takes the host longer than a small kernel takes the GPU.
+    """
     if isinstance(first, FakeTensor) or 0 in grid:
         return
-    device = first.device
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
+    index = first.get_device()
+    if index >= 0 and index != torch._C._cuda_getDevice():
+        with torch.cuda.device(index):
             return launch(kernel, grid, first, *args, **options)
-    arch, collected = _arch(device), _compiled.get()
-    pdl = arch >= 90
+    if index < 0 or INTERPRETED or _compiled.get() is not None:
+        _dispatch(kernel, grid, (first, *args), options)
+        return
+    traits, values = _traits((first, *args))
+    key = (kernel.fn, index, grid, *options, *options.values(), *traits)
+    if known := _launches.get(key):
+        known[0](*values, *known[1], stream=torch._C._cuda_getCurrentRawStream(index))
+        return
+    compiled = _dispatch(kernel, grid, (first, *args), options)
+    if len(_launches) >= _REMEMBERED:
+        _launches.clear()
+    _launches[key] = compiled[(*grid, 1, 1)[:3]], [options[name] for name in kernel.arg_names[len(values) :]]
+
+
+def _traits(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """All that a compiled kernel can depend on, and the arguments with addresses in place of tensors."""
+    traits: list[Any] = []
+    values = []
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            value = arg.data_ptr()
+            traits += arg.dtype, arg.is_cuda, value % 16 == 0
+        else:
+            value = arg
+            traits += type(arg), arg
+        values.append(value)
+    return traits, values
+
+
+def _dispatch(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Adds to `options` those that depend on the chip."""
+    arch, collected = _arch(args[0].device), _compiled.get()
+    options["PDL"] = options["launch_pdl"] = arch >= 90
     if arch not in (90, 100):  # launch sizes count on the 227 KB of shared memory that only these have
         options["num_stages"] = 2
-    compiled = kernel.run(first, *args, grid=grid, warmup=collected is not None, PDL=pdl, launch_pdl=pdl, **options)
+    compiled = kernel.run(*args, grid=grid, warmup=collected is not None, **options)
     if collected is not None:
         collected.append(compiled)
+    return compiled.result() if collected is None and hasattr(compiled, "result") else compiled
 
 
 def compilable(launcher: Callable[..., _Result]) -> Callable[..., _Result]:

@@ -32,6 +32,7 @@ class Target:
         self.masked: Tensor | None = None
         self.live = torch.ones(len(self.truth), dtype=torch.bool)  # the rows that are not zero
         self.has_nan = False
+        self.cancellation = 1.0  # how many times smaller than usual a gradient of one number is
         if not truth.is_floating_point():
             return
         values, peak = self.truth, self.truth.abs().amax()
@@ -39,6 +40,8 @@ class Target:
             self.weights = values.new_full((1,), 1 / (usual * values.shape[1] ** 0.5))
             self.live, self.norms = ~self.live, self.live.float()
             return
+        if values.numel() == 1 and 0 < peak < usual:
+            self.cancellation = usual / float(peak)
         if not peak < _MASK:
             self.masked, self.has_nan = values.abs() >= _MASK, bool(values.isnan().any())
             values = values.masked_fill(self.masked, 0).nan_to_num()

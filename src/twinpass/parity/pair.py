@@ -87,14 +87,16 @@ class Pair(ABC):
         """The least budgets of the median row and of the worst. They allow for right code that rounds otherwise.
 
         Adding K terms in another order can cost `eps * sqrt(K)`. The backward pass of fused attention subtracts nearly
-        equal sums, which costs a few times that, and three digits in single rows.
+        equal sums, which costs a few times that, and three digits in single rows. A gradient of one number may be what
+        is left of far larger terms, and the reference's one error says little about theirs.
         """
         module = self.names.candidate.get(point.site.call.name, self.candidate)
         shapes = [parameter.shape for parameter in module.parameters()]
         terms = max([self.tokens, *(max(shape) for shape in shapes if len(shape) > 1)])
         least, eps = FLOOR[self.dtype], torch.finfo(self.kept_dtype).eps
         if point.is_gradient:
-            return max(least, 4 * eps * terms**0.5), max(least, 8192 * eps)
+            least = max(least, 4 * eps * terms**0.5 * point.target.cancellation)
+            return least, max(least, 8192 * eps)
         is_norm = shapes and all(len(shape) < 2 for shape in shapes)
         least = max(least, 0 if is_norm else eps * terms**0.5)
         return least, least

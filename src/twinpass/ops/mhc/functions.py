@@ -34,16 +34,17 @@ class Coefficients(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         saved, settings = ctx.saved_tensors, ctx.settings
         dfirst, dpost, dres, *dout = [gradient.contiguous() for gradient in gradients]
-        x, _, phi, b, *alphas = saved[:7]
+        x, phi, needs = saved[0], saved[2], ctx.needs_input_grad
         dpre = kernels_backward.mhc_pre_backward(dfirst, x) if ctx.collapse else dfirst
-        draw, shrink, vector = kernels_backward.mhc_coefficients_backward(
+        draw, shrink, shares = kernels_backward.mhc_coefficients_backward(
             *saved[:7], dpre, dpost, dres, settings.tmax, settings.sinkhorn_eps, settings.post_mult, settings.transpose
         )
         branches = (dfirst, saved[7], dout[0], saved[8]) if ctx.collapse else (None,) * 4
-        dx, *dphi = kernels_backward.mhc_streams_backward(x, *branches, phi, draw, shrink, ctx.needs_input_grad[1])
-        db, *dalphas = vector.split([b.shape[0], 1, 1, 1])
-        dalphas = [gradient.view(alpha.shape) for gradient, alpha in zip(dalphas, alphas, strict=True)]
-        return dx, dphi[0] if dphi else None, db, *dalphas, None, None, None
+        dx, *phi_shares = kernels_backward.mhc_streams_backward(x, *branches, phi, draw, shrink, needs[1])
+        if not any(needs[1:6]):
+            return dx, *(None,) * 8
+        dgates = kernels_backward.mhc_gates_backward(shares, phi_shares[0] if needs[1] else None, *saved[2:7])
+        return dx, dgates[4] if needs[1] else None, *dgates[:4], None, None, None
 
 
 class Pre(torch.autograd.Function):

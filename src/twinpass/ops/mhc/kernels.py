@@ -251,7 +251,7 @@ def mhc_pre(x: Tensor, h_pre: Tensor) -> Tensor:
 @compilable
 def mhc_post(x: Tensor, update: Tensor, h_post: Tensor, h_res: Tensor) -> Tensor:
     tokens, n, width = dimensions(x)
-    out, tile = torch.empty_like(x), sizes.post(n, width)
+    out, tile = x.new_empty(tokens, n, width), sizes.post(n, width)
     launch(
         _post, (_programs(tokens, width, tile),), x, update, h_post, h_res, out, tokens,
         N=n, C=width, BT=tile.tokens, BC=tile.columns, PARTS=_parts(update), num_warps=tile.warps,
@@ -288,7 +288,7 @@ def mhc_post_project(x: Tensor, update: Tensor, h_post: Tensor, h_res: Tensor, p
     if x.shape[1] > sizes.NARROW or x.itemsize == 4:
         out = mhc_post(x, update, h_post, h_res)
         return out, mhc_project(out, phi)
-    out = torch.empty_like(x)
+    out = x.new_empty(x.shape)
     return out, _launch_project(x, phi, (update, h_post, h_res, out))
 
 
@@ -299,11 +299,11 @@ def mhc_coefficients(
 ) -> list[Tensor]:  # fmt: skip
     """The mix, `h_pre`, `h_post`, `h_res`, and with `collapse` the sublayer's input."""
     (tokens, n, width), spans = dimensions(x), int(sums.shape[1])
-    results = [sums.new_empty(tokens, *shape) for shape in (sums.shape[2:], (n,), (n,), (n, n))]
+    results = [sums.new_empty(tokens, *shape) for shape in ((n * (n + 2) + 1,), (n,), (n,), (n, n))]
     x_in, tile = x.new_empty(tokens, width) if collapse else None, sizes.pre(n, width)
     gated = max(32 * tile.warps // max(next_pow2(n), 2) ** 2, 1)
     launch(
-        _coefficients, (ceil_div(tokens, gated) + collapse * _programs(tokens, width, tile),),
+        _coefficients, (ceil_div(tokens, gated) + (_programs(tokens, width, tile) if collapse else 0),),
         sums, b, alpha_pre, alpha_post, alpha_res, *results, x, x_in, tokens,
         tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult,
         N=n, NP=next_pow2(n), C=width, SPANS=spans, GT=gated, BT=tile.tokens, BC=tile.columns,

@@ -187,9 +187,34 @@ def _phi_backward(
     tl.store(DPhi + (tl.program_id(2).to(tl.int64) * K + k[:, None]) * M + m, acc, (k < K)[:, None] & (m < M))
 
 
-def _launch_products(dy: Tensor, x: Tensor, rows: int, *update: Tensor | None) -> Tensor:
-    tokens, n, width = dimensions(x)
-    products, warps = x.new_empty(tokens, rows, n, dtype=torch.float32), sizes.products(rows, width).warps
+@triton.jit(do_not_specialize=["rows", "groups"])
+def _gates_backward(
+    Shares: tl.tensor, DB: tl.tensor, DAlphaPre: tl.tensor, DAlphaPost: tl.tensor, DAlphaRes: tl.tensor,
+    PhiShares: tl.tensor, DPhi: tl.tensor, rows: tl.tensor, groups: tl.tensor,
+    K: tl.constexpr, M: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first programs sum a column of `Shares[rows, M + 3]` each, and the rest a block of `PhiShares`."""
+    m, total = tl.program_id(0), tl.zeros([BLOCK], tl.float32)
+    join(PDL)
+    if m < M + 3:
+        for first in range(0, rows, BLOCK):
+            row = first + tl.arange(0, BLOCK).to(tl.int64)
+            total += tl.load(Shares + row * (M + 3) + m, row < rows, 0.0)
+        column = tl.sum(total)
+        tl.store(DB + m, column, m < M)
+        tl.store(DAlphaPre, column, m == M)
+        tl.store(DAlphaPost, column, m == M + 1)
+        tl.store(DAlphaRes, column, m == M + 2)
+    elif DPhi is not None:
+        at = (m - (M + 3)).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        for group in tl.range(groups, loop_unroll_factor=4):
+            total += tl.load(PhiShares + tl.cast(group, tl.int64) * (K * M) + at, at < K * M, 0.0)
+        tl.store(DPhi + at, total, at < K * M)
+
+
+def _launch_products(dy: Tensor, x: Tensor, *update: Tensor | None) -> Tensor:
+    (tokens, n, width), rows = dimensions(x), int(dy.shape[1]) if dy.ndim == 3 else 1
+    products, warps = x.new_empty(*dy.shape[:-1], n, dtype=torch.float32), sizes.products(rows, width).warps
     group = min(rows, 4 if n <= 8 else 2)
     launch(
         _products, (tokens * ceil_div(rows, group),), dy, x, products, *update, ROWS=rows, G=group, N=n, C=width,
@@ -201,14 +226,14 @@ def _launch_products(dy: Tensor, x: Tensor, rows: int, *update: Tensor | None) -
 @compilable
 def mhc_pre_backward(din: Tensor, x: Tensor) -> Tensor:
     """The gradient of `h_pre`."""
-    return _launch_products(din, x, 1, *(None,) * 4).squeeze(1)
+    return _launch_products(din, x, *(None,) * 4)
 
 
 @compilable
 def mhc_post_backward(dout: Tensor, x: Tensor, update: Tensor, h_post: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the update, `h_post` and `h_res`."""
-    dupdate, dpost = torch.empty_like(update), torch.empty_like(h_post, dtype=torch.float32)
-    return dupdate, dpost, _launch_products(dout, x, int(x.shape[1]), update, h_post, dupdate, dpost)
+    dupdate, dpost = update.new_empty(update.shape), x.new_empty(h_post.shape, dtype=torch.float32)
+    return dupdate, dpost, _launch_products(dout, x, update, h_post, dupdate, dpost)
 
 
 def _precision(x: Tensor, phi: Tensor) -> str:
@@ -221,7 +246,7 @@ def mhc_coefficients_backward(
     x: Tensor, mix: Tensor, phi: Tensor, b: Tensor, alpha_pre: Tensor, alpha_post: Tensor, alpha_res: Tensor,
     dpre: Tensor, dpost: Tensor, dres: Tensor, tmax: int, sinkhorn_eps: float, post_mult: float, transpose: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """What `mhc_streams_backward` takes as `draw` and `shrink`, and the gradients of b and the alphas, end to end."""
+    """What `mhc_streams_backward` takes as `draw` and `shrink`, and `mhc_gates_backward` as `shares`."""
     tokens, n, width = dimensions(x)
     tile, m = sizes.sinkhorn_backward(n), n * (n + 2)
     draw = x.new_empty(tokens, m, dtype=x.dtype if _precision(x, phi) == "native" else torch.float32)
@@ -231,7 +256,7 @@ def mhc_coefficients_backward(
         draw, shrink, shares, tokens, tmax, sinkhorn_eps, post_mult,
         N=n, NP=next_pow2(n), K=n * width, BT=tile.tokens, TRANSPOSE=transpose, num_warps=tile.warps,
     )  # fmt: skip
-    return draw, shrink, shares.sum(0)
+    return draw, shrink, shares
 
 
 def _groups(tokens: int, tile: sizes.Tile, programs: int) -> int:
@@ -244,9 +269,9 @@ def mhc_streams_backward(
     x: Tensor, din: Tensor | None, h_pre: Tensor | None, dout: Tensor | None, h_res: Tensor | None,
     phi: Tensor | None, draw: Tensor | None, shrink: Tensor | None, needs_dphi: bool,
 ) -> list[Tensor]:  # fmt: skip
-    """The gradient of x, and of phi if it is needed. Without phi, x gives only its shape."""
+    """The gradient of x, and shares of that of phi if it is needed. Without phi, x gives only its shape."""
     (tokens, n, width), precision = dimensions(x), "native" if phi is None else _precision(x, phi)
-    native, m, dx = precision == "native", n * (n + 2), torch.empty_like(x)
+    native, m, dx = precision == "native", n * (n + 2), x.new_empty(tokens, n, width)
     tile = sizes.streams_backward(n, native and phi is not None)
     blocks, fused = ceil_div(width, tile.columns), needs_dphi and sizes.fuses_phi_backward(n, native)
     groups = _groups(tokens, tile, blocks)
@@ -265,4 +290,22 @@ def mhc_streams_backward(
             _phi_backward, (*grid, shares.shape[0]), x, draw, shares, tokens, K=n * width, M=m,
             BT=tile.tokens, BK=tile.columns, PRECISION=precision, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-    return [dx, shares.sum(0).to(phi.dtype)]
+    return [dx, shares]
+
+
+@compilable
+def mhc_gates_backward(
+    shares: Tensor, phi_shares: Tensor | None, phi: Tensor, b: Tensor, alpha_pre: Tensor, alpha_post: Tensor,
+    alpha_res: Tensor,
+) -> list[Tensor]:  # fmt: skip
+    """The gradients of b and the alphas, then given its shares, that of phi."""
+    gradients = [tensor.new_empty(tensor.shape) for tensor in (b, alpha_pre, alpha_post, alpha_res)]
+    k, m, block = int(phi.shape[0]), int(phi.shape[1]), 512
+    dphi, groups, blocks = None, 0, 0
+    if phi_shares is not None:
+        dphi, groups, blocks = phi.new_empty(k, m), phi_shares.shape[0], ceil_div(k * m, block)
+    launch(
+        _gates_backward, (m + 3 + blocks,), shares, *gradients, phi_shares, dphi, shares.shape[0], groups,
+        K=k, M=m, BLOCK=block,
+    )  # fmt: skip
+    return gradients if dphi is None else [*gradients, dphi]
