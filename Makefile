@@ -9,7 +9,7 @@ run: setup
 	$(BIN)/twinpass align $(MODEL) --quiet
 
 test: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .

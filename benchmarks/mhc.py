@@ -16,8 +16,8 @@ from twinpass import LLM, layers, load_model
 
 from .engine import tokens_per_second
 from .models import one_request, write_config
-from .profile import print_shares
 from .report import print_cells, print_machine
+from .timing import Step, milliseconds, peak_mib, print_on_one_thread, print_profiles, verdict
 
 # Tokens, width, whether there is a backward pass, then milliseconds: the floor on an H100 80GB HBM3, and our bar.
 SUBLAYERS = {
@@ -27,8 +27,6 @@ SUBLAYERS = {
 }
 H1_MEMORY, H4_BAR = 720, 0.15
 NAMES = (*SUBLAYERS, "H4", "H5")
-
-Step = Callable[[], Any]
 
 
 def mhc(
@@ -48,33 +46,7 @@ def mhc(
         steps |= {"H4": _training(Path(scratch))} if "H4" in names else {}
         if "H5" in names:
             _decoding(Path(scratch))
-    for name, step in steps.items() if profile else ():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-            for _ in range(10):
-                step()
-            torch.cuda.synchronize()
-        print(f"\n{name}, ten times")
-        print_shares(trace, 22)
-
-
-def milliseconds(step: Step) -> float:
-    """The median, with L2 emptied before each run."""
-    from triton.testing import do_bench
-
-    for _ in range(3):
-        step()
-    return float(do_bench(step, warmup=50, rep=300, return_mode="median"))
-
-
-def peak_mib(step: Step) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
-def _verdict(bar: str, met: bool) -> str:
-    return f"{bar} {'met' if met else 'MISSED'}"
+    print_profiles(steps if profile else {})
 
 
 def _for_the_compiler(module: Any, x: Tensor) -> Tensor:
@@ -115,13 +87,11 @@ def _sublayer(name: str, peers: bool) -> Step:
             assert (own.float() - theirs).norm() < 0.03 * theirs.float().norm(), "a peer computes something else"
     figures = [(milliseconds(own), peak_mib(own)) for own in steps]
     cells = [f"{time:.2f} ms, {memory:,.0f} MiB" for time, memory in figures] + [""] * (3 - len(figures))
-    with torch.autograd.set_multithreading_enabled(False):
-        alone = [f"{milliseconds(own):.2f} ms" for own in steps if backward]
     met = figures[0][0] <= bar and (name != "H1" or figures[0][1] <= H1_MEMORY)
     what = f"{tokens:,} x 4 x {width:,}, forward" + " and backward" * backward
-    print_cells([name, what, *cells, f"{floor} ms", _verdict(f"{bar} ms" + f", {H1_MEMORY} MiB" * (name == "H1"), met)])
-    if alone:
-        print_cells(["", "with the backward pass on the calling thread", *alone, *[""] * (5 - len(alone))])
+    print_cells([name, what, *cells, f"{floor} ms", verdict(f"{bar} ms" + f", {H1_MEMORY} MiB" * (name == "H1"), met)])
+    if backward:
+        print_on_one_thread(steps, 7)
     return steps[0]
 
 
@@ -138,7 +108,7 @@ def _training(scratch: Path) -> Step:
     plain, ours = map(median, zip(*([milliseconds(own) for own in steps] for _ in range(3)), strict=True))
     cost = f"{ours / plain - 1:+.1%}: {ours:.1f} ms against {plain:.1f}"
     what = "4 Qwen3-8B layers, 4 x 2,048 tokens, over plain residuals"
-    print_cells(["H4", what, cost, "", "", "", _verdict(f"{H4_BAR:+.0%}", ours / plain - 1 <= H4_BAR)])
+    print_cells(["H4", what, cost, "", "", "", verdict(f"{H4_BAR:+.0%}", ours / plain - 1 <= H4_BAR)])
     return steps[1]
 
 

@@ -11,9 +11,14 @@ from twinpass import SamplingParams
 
 _QWEN3 = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
+_EXPERTS = {
+    **{"model_type": "qwen3_moe", "num_key_value_heads": 4, "moe_intermediate_size": 768},
+    **{"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+}
 QWEN3: dict[str, dict[str, Any]] = {
     "0.6B": _QWEN3 | dict(zip(_SIZES, (1024, 3072, 28, 16, True), strict=True)),
     "8B": _QWEN3 | dict(zip(_SIZES, (4096, 12_288, 36, 32, False), strict=True)),
+    "30B-A3B": _QWEN3 | dict(zip(_SIZES, (2048, 6144, 48, 32, False), strict=True)) | _EXPERTS,
 }
 
 

@@ -10,25 +10,26 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from . import mhc
+from . import alone
 from .knobs import SECTIONS
 from .trial import Case, Rules, compilers, precompile, time_trial
 
+NAMES = (*SECTIONS, *alone.SUBJECTS)
 NOISE = 0.15  # microseconds a layer that a candidate must gain
 
 
 def sweep(
-    sections: Annotated[list[str], Argument(help=f"Any of {', '.join(SECTIONS)}, mhc.")],
+    sections: Annotated[list[str], Argument(help=f"Any of {', '.join(NAMES)}.")],
     rounds: Annotated[int, Option(min=1, help="How often each knob is turned.")] = 1,
     out: Annotated[Path | None, Option(help="Write every timing to this file, as JSON lines.")] = None,
 ) -> None:
     """Start from the current rules, turn one knob at a time, and print what is faster, in microseconds a layer."""
-    if not set(sections) <= {*SECTIONS, "mhc"}:
-        raise BadParameter(f"the sections are {', '.join(SECTIONS)}, mhc")
+    if not set(sections) <= set(NAMES):
+        raise BadParameter(f"the sections are {', '.join(NAMES)}")
     with compilers() as pool, open(out or os.devnull, "w") as log:
-        if "mhc" in sections:
-            mhc.sweep(pool, log)
-        for cases, knobs in (SECTIONS[name] for name in sections if name != "mhc"):
+        for subject in filter(alone.SUBJECTS.__contains__, sections):
+            alone.sweep(subject, pool, log)
+        for cases, knobs in (SECTIONS[name] for name in sections if name in SECTIONS):
             best: dict[Case, Rules] = {case: {} for case in cases}
             for knob in knobs * rounds:
                 changes = {case: [{}, *knob(case, rules)] for case, rules in best.items()}

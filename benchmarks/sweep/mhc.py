@@ -1,27 +1,20 @@
-"""The launch sizes of the mHC kernels. They are bound by bytes, so each is timed by itself."""
+"""The launch sizes of the mHC kernels."""
 
-import json
-import multiprocessing.pool
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
-from typing import Any, TextIO
-from unittest.mock import patch
+from typing import Any
 
 import torch
-from triton.runtime.errors import OutOfResources
 
-from twinpass.ops.kernels_launch import compile_only
 from twinpass.ops.mhc import kernels, kernels_backward, sizes
 from twinpass.ops.mhc.sizes import Tile
 from twinpass.ops.mhc.types import Settings
 
-from .trial import replayed
+__all__ = ["SEARCH", "calls", "sizes"]
 
 Shape = tuple[int, int]  # tokens and width, of four bf16 streams
 SHAPES = ((8192, 4096), (16_384, 1024))
-CALLS = 3
 
 
 def _tiles(tokens: Any, columns: Any, warps: Any, stages: Any, groups: Any, each: range) -> list[Tile]:
@@ -33,7 +26,7 @@ def _tiles(tokens: Any, columns: Any, warps: Any, stages: Any, groups: Any, each
 _ROWS = _tiles((1, 2), (512, 1024, 2048), (1, 2, 4, 8), (1,), (1,), range(8, 33))
 _WARPS = [Tile(1, 0, warps) for warps in (1, 2, 4)]
 # By what is timed: the rule in `sizes`, and its candidates.
-SEARCH: dict[str, tuple[str, list[Tile]]] = {
+_CANDIDATES = {
     "project": ("project", _tiles((64, 128), (64, 128, 256), (4, 8), (3, 4), (2, 4), range(32, 65))),
     "post_project": ("post_project", _tiles((16, 32, 64), (64, 128), (4, 8), (1, 3), (4, 8), range(8, 17))),
     "coefficients": ("pre", _ROWS),
@@ -44,41 +37,13 @@ SEARCH: dict[str, tuple[str, list[Tile]]] = {
     "streams_backward": ("streams_backward", _tiles((16, 32), (64, 128), (4, 8), (1, 2, 3), (264, 528), range(8, 17))),
     "frozen_backward": ("streams_backward", _tiles((16, 32), (64, 128), (4, 8), (1, 3), (2112,), range(8, 17))),
 }
-
-
-def sweep(pool: multiprocessing.pool.Pool, log: TextIO) -> None:
-    """Prints microseconds for the current rule and the fastest candidates."""
-    trials = [(name, shape, tile) for name, (_, tiles) in SEARCH.items() for shape in SHAPES for tile in (None, *tiles)]
-    pool.starmap(_precompile, trials, 1)
-    for name, shape in product(SEARCH, SHAPES):
-        times = [(_time(name, shape, tile), tile) for tile in (None, *SEARCH[name][1])]
-        print(json.dumps({"case": f"{name} {shape}", "times": times}), file=log, flush=True)
-        best = ", ".join(f"{time:.0f} {tuple(tile)}" for time, tile in sorted(times[1:])[:4] if tile)
-        print(f"{name} {shape}: {times[0][0]:.0f} -> {best}", flush=True)
-
-
-def _precompile(name: str, shape: Shape, tile: Tile | None) -> None:
-    with _prepared(name, shape, tile, "meta") as work, compile_only():
-        work()
-
-
-def _time(name: str, shape: Shape, tile: Tile | None) -> float:
-    with _prepared(name, shape, tile, "cuda") as work:
-        try:
-            return replayed(lambda: [work() for _ in range(CALLS)]) / CALLS
-        except OutOfResources:
-            return float("inf")
-
-
-@contextmanager
-def _prepared(name: str, shape: Shape, tile: Tile | None, device: str) -> Iterator[Callable[[], Any]]:
-    rule = SEARCH[name][0]
-    with patch.object(sizes, rule, (lambda *_: tile) if tile else getattr(sizes, rule)):
-        yield _calls(*shape, device)[name]
+SEARCH = {name: (rule, dict.fromkeys(SHAPES, tiles)) for name, (rule, tiles) in _CANDIDATES.items()}
 
 
 @cache
-def _calls(tokens: int, width: int, device: str) -> dict[str, Callable[[], Any]]:
+def calls(shape: Shape, device: str) -> dict[str, Callable[[], Any]]:
+    tokens, width = shape
+
     def new(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.rand(shape, dtype=dtype, device=device)
 

@@ -4,14 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import layers, ops, parity
+    from . import hf, layers, lora, ops, parity
     from .engine.llm import LLM
     from .engine.outputs import CompletionOutput, RequestOutput
     from .engine.params import SamplingParams
     from .models import load_model
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "layers", "load_model", "ops", "parity"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "hf",
+    "layers",
+    "load_model",
+    "lora",
+    "ops",
+    "parity",
+]
 
 _HOMES = {
     "LLM": ".engine.llm",

@@ -50,7 +50,7 @@ def test_defaults_are_those_of_transformers(family, tmp_path):
     ours, theirs = read_config(tmp_path / "config.json", {}), AutoConfig.for_model(family)
     for name in {*FAMILIES[family].defaults, "rope_parameters"} - {"sliding_window"}:
         assert getattr(ours, name) == getattr(theirs, name), name
-    assert ours.head_dim == 128
+    assert ours.head_dim == (64 if family == "qwen3_moe" else 128)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,16 @@ TINY = {
     "bos_token_id": None,
     "eos_token_id": EOS,
 }
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+EXPERTS = {
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "norm_topk_prob": True},
+    "granitemoe": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 20, **MULTIPLIERS},
+}
 TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>{{ speaker | default('assistant') }}:{% endif %}"
@@ -39,11 +49,13 @@ def byte_tokenizer():
 def save_tiny(folder, family, shard=None, tokenizer=True, **config):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(TINY | config)))
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(family, **(TINY | EXPERTS.get(family, {}) | config))
+        )
         # The default norm weights of one and biases of zero would hide a dropped term.
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 2:
-                parameter.data.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
+            if parameter.ndim > 1:
+                parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
     model.save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))

@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.support import mhc
+from tests.support import mhc, moe
 from twinpass import ops
 from twinpass.ops.attention.batch import Geometry, plan
 from twinpass.ops.kernels_launch import compile_only
@@ -65,6 +65,7 @@ def training():
     h, total = ops.add_rms_norm(x, x, weight, 1e-6, backend="triton")
     y = ops.swiglu(h, total, backend="triton")
     ops.rope(y.view(8192, 32, 128), rope, rope, backend="triton").sum().backward()
+    ops.logprobs(new(1024, 151_936).requires_grad_(), new(1024, dtype=torch.int64), backend="triton").sum().backward()
 
 
 def sampling():
@@ -82,6 +83,18 @@ def hyper_connections(tokens, n, width, dtype=torch.bfloat16, phi_dtype=torch.bf
         h_pre, h_post, h_res = mhc.coeffs(out, *tensors[1:], "triton")
         out = ops.mhc_post_res(out, ops.mhc_pre(out, h_pre, backend="triton"), h_post, h_res, backend="triton")
     out.sum().backward()
+
+
+def mixture(tokens, train=True, lora=True):
+    """Qwen3-30B-A3B."""
+    ranks = {"gate_up": 16, "down": 16} if lora else {}
+    shapes = (tokens, 128), (tokens, 2048), (128, 1536, 2048), (128, 2048, 768)
+    logits, *tensors = (new(*shape).requires_grad_(train) for shape in shapes)
+    factors = [t.requires_grad_(train) for t in moe.factors(tensors[2], ranks, torch.float32)]
+    weights, ids = ops.moe_route(logits, 8, backend="triton")
+    y = moe.with_lora(ranks)(*tensors, ids, weights, *factors, backend="triton")
+    if train:
+        y.sum().backward()
 
 
 def describe(kernel):
@@ -120,10 +133,15 @@ def main():
         hyper_connections(8192, 4, 4096, apart=True)
         hyper_connections(8192, 4, 4096, phi_dtype=torch.float16)
         hyper_connections(1, 4, 4096)
+        for tokens in (1, 64, 1024):
+            mixture(tokens, False, False)
+        mixture(8192)
     with compile_only() as again:  # other lengths
         attention(16, 8, 128, 64, torch.bfloat16, [1, 17, 1, 16])
         for tokens in (16, 37, 3001):
             hyper_connections(tokens, 4, 4096)
+            mixture(tokens // 5, False, False)
+        mixture(3001)
         for rows in (3, 17, 63, 101, 255, 1001):
             projections(1024, 4096, 2048, 3072, rows)
     recompiled = {id(kernel) for kernel in again} - {id(kernel) for kernel in kernels}

@@ -11,6 +11,7 @@ from .rule import error
 
 
 def reference_model(folder, dtype=torch.float32, **options):
+    options.setdefault("experts_implementation", "eager")  # the one that takes any size and dtype
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).eval()
 
 

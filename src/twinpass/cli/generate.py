@@ -23,6 +23,7 @@ def generate(
     repetition_penalty: Annotated[float, Option(help="1 is off.")] = 1.0,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(help="End at this text. May be repeated.")] = None,
+    lora: Annotated[str | None, Option(help="The folder of a LoRA adapter.")] = None,
     dtype: Dtype = "auto",
     device: Device = "auto",
     backend: Backend = "auto",
@@ -44,6 +45,6 @@ def generate(
     from ..engine.llm import LLM
 
     with LLM(model, dtype, device, backend, max_model_len=max_model_len, max_num_seqs=1) as llm:
-        for piece in llm.stream(messages if chat or system is not None else text, params):
+        for piece in llm.stream(messages if chat or system is not None else text, params, lora=lora):
             echo(piece.encode(), nl=False)
     echo()

@@ -46,4 +46,4 @@ class Cached(Sequences):
         pages = self.cache.layers[state.layer]
         norm = (None, None, 0.0) if norms is None else (norms[0].weight, norms[1].weight, norms[0].eps)
         q = ops.rope_cache(qkv, rope.cos, rope.sin, pages, self.slots, *norm, backend=self.backend)
-        return ops.paged_attention(q, pages, self.batch, backend=self.backend)
+        return ops.paged_attention(q, pages, self.batch, state.scale, backend=self.backend)

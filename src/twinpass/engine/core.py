@@ -26,7 +26,9 @@ class Engine:
         with torch.cuda.device(self._gpu):
             self.runner = start(model, limits, graphs)
         pages = self.runner.cache.pages
-        self.scheduler = Scheduler(pages, limits.block_size, limits.step_tokens, limits.max_num_seqs, prefix_caching)
+        self.scheduler = Scheduler(
+            pages, limits.block_size, limits.step_tokens, limits.max_num_seqs, prefix_caching, limits.max_loras
+        )
         # With overlap, step n + 1 is launched before the tokens of step n are read. An eager engine has little to
         # gain, and its hooks would see one step too many.
         self.overlap = graphs
@@ -85,6 +87,8 @@ class Engine:
         now = Snapshot.of(self.runner.model)
         if now != self._seen:
             self.scheduler.forget_prefixes()
+        if now.layout != self._seen.layout:
+            self.runner.drop_adapters()
         # A hook must see every token, and may answer the same prompt differently each time.
         self.scheduler.prefix_caching = self._prefix_caching and not now.hooked
         self._eager = self.runner.graphs is not None and (now.hooked or now.layout != self._captured.layout)

@@ -1,7 +1,9 @@
 """CUDA graphs of whole decode steps, one for each bucket of batch sizes."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -9,6 +11,18 @@ import torch
 from torch import Tensor
 
 LARGEST = 512  # beyond this a step is long enough to hide its launches
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's collector would rescan imports and vocabularies many times, and could free a graph during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Outputs(NamedTuple):
@@ -35,6 +49,10 @@ class Graphs:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
+    def __contains__(self, size: int) -> bool:
+        return size in self._graphs
+
+    @collector_paused()
     def capture(self, size: int, step: Callable[[], Outputs]) -> None:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, _capture_stream(torch.cuda.current_device()), "thread_local"):

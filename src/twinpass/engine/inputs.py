@@ -51,4 +51,4 @@ def decoder_inputs(chunks: list[Chunk], padding: int, geometry: Geometry, scratc
 def staging_size(geometry: Geometry, limits: Limits) -> int:
     """An upper bound on a step's integers: the decoder's, the sampler's and those that pick rows of results."""
     tokens, samples = limits.step_tokens, limits.step_samples
-    return 7 * tokens + samples * (limits.sample_pages + 16) + plan_size(geometry, tokens, samples) + 32 * ALIGN
+    return 8 * tokens + samples * (limits.sample_pages + 16) + plan_size(geometry, tokens, samples) + 32 * ALIGN

@@ -13,6 +13,7 @@ class Limits:
     block_size: int
     num_kv_blocks: int | None
     gpu_memory_utilization: float
+    max_loras: int = 1
 
     def __post_init__(self) -> None:
         integer("max_model_len", self.max_model_len, 2)
@@ -21,6 +22,7 @@ class Limits:
         integer("block_size", self.block_size, 1, 4096)
         if self.num_kv_blocks is not None:
             integer("num_kv_blocks", self.num_kv_blocks, 1)
+        integer("max_loras", self.max_loras, 1, 64)
         real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
 
     @property

@@ -12,15 +12,16 @@ from ..models.config import context_length
 from ..models.load import Blueprint
 from ..models.tokenizer import end_ids, load_tokenizer
 from ..ops.attention import MAX_HEAD_DIM
+from .adapters import Library, Name, Names
 from .checks import integer
 from .core import Engine
+from .graphs import collector_paused
 from .limits import Limits
 from .outputs import RequestOutput, request_output
 from .params import SamplingParams
 from .progress import progress_bar
 from .prompts import Conversation, Intake, Params, as_batch, each_params
 from .request import Request
-from .startup import collector_paused
 
 Prompt = str | Sequence[int]
 
@@ -45,6 +46,7 @@ class LLM:
         gpu_memory_utilization: float = 0.9,
         enforce_eager: bool = False,
         enable_prefix_caching: bool = True,
+        max_loras: int = 4,
         enable_cpu_offload: bool = False,
         tensor_parallel_size: int = 1,
         exact: bool = False,
@@ -64,8 +66,9 @@ class LLM:
             max_num_batched_tokens = 16384 if blueprint.device.type == "cuda" else 1024
         self.max_model_len = context_length(config) if max_model_len is None else max_model_len
         limits = Limits(
-            self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization
-        )
+            self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization,
+            max_loras,
+        )  # fmt: skip
         if self.max_model_len > context_length(config):
             raise ValueError(
                 f"max_model_len={max_model_len} exceeds the model's context of {context_length(config)}; lower it, or "
@@ -78,6 +81,7 @@ class LLM:
         self._engine: Engine | None = Engine(blueprint.build(), limits, enforce_eager, enable_prefix_caching)
         self.num_kv_blocks = self._engine.scheduler.pool.size
         self._intake = Intake(config, self.tokenizer, ends, self.max_model_len, self.num_kv_blocks * block_size, seed)
+        self._adapters = Library(2 * max_loras)
 
     @property
     def engine(self) -> Engine:
@@ -91,29 +95,28 @@ class LLM:
         return self.engine.runner.model
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True, lora: None = None,
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True, lora: Names = None,
         *, sampling_params: Params = None,
     ) -> list[RequestOutput]:  # fmt: skip
-        """Complete one prompt or many, each a string or a list of token ids. Results come in the same order."""
-        if lora is not None:
-            raise ValueError("lora is not supported by this release")
+        """Complete one prompt or many, each a string or a list of token ids. Results come in the same order.
+
+        `lora` is the folder of an adapter, or a list with a folder or None for each prompt.
+        """
         batch = as_batch(prompts)
-        return self._run(
-            batch, self._intake.requests(batch, each_params(params, len(batch), sampling_params)), use_tqdm
-        )
+        return self._run(batch, self._requests(batch, each_params(params, len(batch), sampling_params), lora), use_tqdm)
 
     def chat(
         self, messages: Conversation | Sequence[Conversation], params: Params = None, use_tqdm: bool = True,
-        *, chat_template_kwargs: Mapping[str, Any] | None = None, sampling_params: Params = None,
+        *, lora: Names = None, chat_template_kwargs: Mapping[str, Any] | None = None, sampling_params: Params = None,
     ) -> list[RequestOutput]:  # fmt: skip
         """Answer one conversation or many, through the model's chat template."""
         texts = [self._intake.render(own, chat_template_kwargs) for own in as_batch(messages) or [[]]]
         own = each_params(params, len(texts), sampling_params)
-        return self._run(texts, self._intake.requests(texts, own, False), use_tqdm)
+        return self._run(texts, self._requests(texts, own, lora, False), use_tqdm)
 
     def stream(
         self, prompt: Prompt | Conversation, params: SamplingParams | None = None,
-        *, chat_template_kwargs: Mapping[str, Any] | None = None,
+        *, lora: Name = None, chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:  # fmt: skip
         """Yield the answer to a prompt or a conversation in pieces, which join to the text that `generate` gives.
 
@@ -127,7 +130,7 @@ class LLM:
             raise ValueError("stream yields text, so it needs a tokenizer; use generate for token ids")
         chat = isinstance(batch[0], list) and any(isinstance(message, Mapping) for message in batch[0][:1])
         texts = [self._intake.render(batch[0], chat_template_kwargs)] if chat else batch
-        return _pieces(engine, self._intake.requests(texts, own, not chat)[0])
+        return _pieces(engine, self._requests(texts, own, lora, not chat)[0])
 
     def reset_prefix_cache(self) -> None:
         """Forget cached prompts. The engine does so itself when weights change, unless that is through `.data`."""
@@ -138,6 +141,7 @@ class LLM:
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.close()
+            self._adapters = Library(0)
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -147,10 +151,18 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _requests(
+        self, prompts: list[Any], params: list[SamplingParams], lora: Names, special: bool = True
+    ) -> list[Request]:
+        return self._intake.requests(prompts, params, self._adapters.each(lora, len(prompts), self.model), special)
+
     def _run(self, prompts: list[Any], requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         engine, layers, dtype = self.engine, self.model.config.num_hidden_layers, self.model.dtype
         try:
-            engine.add(requests)
+            # Requests are admitted in order, so where not all adapters fit a step, those of one go together.
+            turns = {lora: turn for turn, lora in enumerate(dict.fromkeys(request.lora for request in requests))}
+            crowded = len(turns.keys() - {None}) > engine.scheduler.max_loras
+            engine.add(sorted(requests, key=lambda request: turns[request.lora]) if crowded else requests)
             with progress_bar(requests, use_tqdm and bool(requests)) as tick:
                 for request in requests:
                     while not request.done:

@@ -10,7 +10,7 @@ from typing import Any
 from ..models.families import Config
 from ..models.token_ids import check_token_ids
 from .params import SamplingParams
-from .request import Request
+from .request import Adapter, Request
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -55,7 +55,13 @@ class Intake:
         self.max_model_len, self.pool_tokens = max_model_len, pool_tokens
         self._seeds = random.Random(seed)
 
-    def requests(self, prompts: list[Any], params: list[SamplingParams], special_tokens: bool = True) -> list[Request]:
+    def requests(
+        self,
+        prompts: list[Any],
+        params: list[SamplingParams],
+        adapters: list[Adapter | None],
+        special_tokens: bool = True,
+    ) -> list[Request]:
         ids = [self._token_ids(prompt, f"prompt {i}", special_tokens) for i, prompt in enumerate(prompts)]
         for own in params:
             self._check(own)
@@ -68,8 +74,9 @@ class Intake:
                 end_ids=self.end_ids,
                 layers=[number % (self.config.num_hidden_layers + 1) for number in own.hidden_states],
                 tokenizer=None if self.tokenizer is None else self.tokenizer.backend_tokenizer,
+                lora=lora,
             )
-            for prompt, own in zip(ids, params, strict=True)
+            for prompt, own, lora in zip(ids, params, adapters, strict=True)
         ]
 
     def render(self, messages: Conversation, template_kwargs: Mapping[str, Any] | None) -> str:

@@ -76,7 +76,7 @@ class Readouts:
         if self._prompt:
             k, most = max(c.sample.request.params.prompt_logprobs or 0 for c, _ in self._prompt), model.rows_at_once
             parts = zip(staged["scored_rows"].split(most), staged["scored_tokens"].split(most), strict=True)
-            pieces = [Scores.of(model.lm_head(hidden[rows]), tokens, k) for rows, tokens in parts]
+            pieces = [Scores.of(model.logits(hidden[rows]), tokens, k) for rows, tokens in parts]
             self._prompt_scores = Scores(*(to_host(torch.cat(column)) for column in zip(*pieces, strict=True)))
         if self._hidden:
             picked = staged["hidden_rows"] if "hidden_rows" in staged else slice(self._tokens)

@@ -16,14 +16,23 @@ class Logprobs:
     top: list[dict[int, float]] = field(default_factory=list)
 
 
+@dataclass(eq=False)
+class Adapter:
+    """One version of a LoRA adapter."""
+
+    key: bytes  # sets its pages apart in the prefix cache
+    factors: dict[str, Any]  # `ops.Factors` on the host, by the name of their weight
+    superseded: bool = False
+
+
 class Request:
     """One prompt. `limit` is the most tokens that a sample may reach, prompt included."""
 
     def __init__(
         self, prompt: list[int], params: SamplingParams, *, limit: int, seed: int,
-        end_ids: Iterable[int] = (), layers: Iterable[int] = (), tokenizer: Any = None,
+        end_ids: Iterable[int] = (), layers: Iterable[int] = (), tokenizer: Any = None, lora: Adapter | None = None,
     ) -> None:  # fmt: skip
-        self.prompt, self.params = prompt, params
+        self.prompt, self.params, self.lora = prompt, params, lora
         self.limit = limit if params.max_tokens is None else min(limit, len(prompt) + params.max_tokens)
         self.stop_ids = frozenset((*params.stop_token_ids, *(() if params.ignore_eos else end_ids)))
         self.layers = tuple(sorted(set(layers)))  # of hidden states, counted from 0

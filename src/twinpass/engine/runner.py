@@ -1,7 +1,9 @@
 """Running a scheduled step on the device, without waiting for it."""
 
 from collections.abc import Container
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..ops import PagedBatch
 from ..ops.attention.batch import Geometry
+from .bank import Bank
 from .cache import Cached, KVCache
 from .graphs import Graphs, Outputs
 from .inputs import Inputs, decoder_inputs, staging_size
@@ -51,6 +54,8 @@ class Runner:
         self.staging = Staging(limits.step_samples, staging_size(self.geometry, limits), self.device)
         self.sampler = Sampler(limits.max_num_seqs, self.vocab, self.device, model.backend)
         self.graphs: Graphs | None = None
+        self.bank: Bank | None = None
+        self._max_loras = limits.max_loras
         self.allocate(0)
 
     def allocate(self, pages: int) -> None:
@@ -60,22 +65,27 @@ class Runner:
     def launch(self, step: Step, use_graphs: bool = True) -> Launched:
         graphs = self.graphs if use_graphs and step.tokens == len(step.chunks) else None
         bucket = graphs.bucket(step.tokens) if graphs is not None else None
+        bank = self._bank_for(step)
         readouts, staged, draws = Readouts(step), self.staging, len(step.draws)
         further = self.sampler.further_inputs(step)
         if draws < step.tokens:
             last_rows = np.cumsum([chunk.size for chunk in step.chunks]) - 1
             further["draw_rows"] = last_rows[np.array([chunk.draws for chunk in step.chunks])]
-        inputs = self.stage(step, bucket, further | readouts.arrays)
+        inputs = self.stage(step, bucket, further | readouts.arrays, bank)
         self.cache.copy(step.copies)
         tokens = logits = drawn = None
         if graphs is not None and bucket is not None:
+            graphs = graphs if bank is None or bank.graphs is None else bank.graphs
+            if bucket not in graphs:
+                self.decode(inputs, ())  # loads the kernels, and writes the cache as the graph will
+                graphs.capture(bucket, partial(self.decode_and_draw, inputs))
             hidden, tapped, logits, drawn = graphs.replay(bucket)
         else:
             hidden, tapped = self.decode(inputs, readouts.layers)
         if draws:
             if logits is None or drawn is None or further:
                 rows = staged["draw_rows"] if "draw_rows" in staged else slice(draws)
-                logits = self.model.lm_head(hidden[rows]) if logits is None else logits[rows]
+                logits = self.model.logits(hidden[rows]) if logits is None else logits[rows]
                 drawn = self._draw(step.seated, logits)
             tokens = to_host(drawn[:draws])
             readouts.read_draws(logits, staged.buffer, staged)
@@ -83,12 +93,13 @@ class Runner:
         done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         return Launched(step, readouts, tokens, done)
 
-    def stage(self, step: Step, bucket: int | None, further: Arrays) -> Inputs:
+    def stage(self, step: Step, bucket: int | None, further: Arrays, bank: Bank | None = None) -> Inputs:
         """All that a graph reads comes before the list of pages, so its addresses depend on the bucket alone."""
         padding = 0 if bucket is None else bucket - step.tokens
         inputs = decoder_inputs(step.chunks, padding, self.geometry, self.cache.pages, self.staging.start)
         plain = self.sampler.plain_inputs(step, bucket or len(step.draws))
-        self.staging.upload(inputs.arrays | plain | {"pages": inputs.pages} | further)
+        adapters = {} if bank is None else {"adapters": bank.rows(step.chunks, padding)}
+        self.staging.upload(inputs.arrays | plain | adapters | {"pages": inputs.pages} | further)
         return inputs
 
     @torch.no_grad()
@@ -99,14 +110,31 @@ class Runner:
         batch = PagedBatch(self.geometry, inputs.counts, inputs.lengths, *tables)
         seqs = Cached(self.cache, batch, staged["positions"], staged["slots"], self.model.backend)
         tapped: dict[int, Tensor] = {}
-        return self.model.model(staged.buffer.index_select(0, staged["sources"]), seqs, layers, tapped), tapped
+        with self.bank.applied(staged["adapters"]) if self.bank and "adapters" in staged else nullcontext():
+            return self.model.model(staged.buffer.index_select(0, staged["sources"]), seqs, layers, tapped), tapped
 
     @torch.no_grad()
     def decode_and_draw(self, inputs: Inputs) -> Outputs:
         """What a graph holds."""
         hidden, tapped = self.decode(inputs, range(self.model.config.num_hidden_layers + 1))
-        logits = self.model.lm_head(hidden)
+        logits = self.model.logits(hidden)
         return Outputs(hidden, tapped, logits, self._draw([], logits))
+
+    def drop_adapters(self) -> None:
+        if self.bank is not None and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # one of its graphs may be running
+        self.bank = None
+
+    def _bank_for(self, step: Step) -> Bank | None:
+        """A new adapter makes a new bank, which keeps earlier ones while there is room."""
+        needed = list(filter(None, dict.fromkeys(chunk.sample.request.lora for chunk in step.chunks)))
+        if not needed:
+            return None
+        if self.bank is None or not all(adapter in self.bank.slots for adapter in needed):
+            earlier = [adapter for adapter in self.bank.slots if not adapter.superseded] if self.bank else []
+            self.drop_adapters()
+            self.bank = Bank(self.model, list(dict.fromkeys([*needed, *earlier]))[: self._max_loras])
+        return self.bank
 
     def _draw(self, seated: list[Sample], logits: Tensor) -> Tensor:
         drawn = self.sampler.draw(seated, logits, self.staging)

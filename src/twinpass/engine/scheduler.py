@@ -35,9 +35,11 @@ class Scheduler:
     reused or published as soon as the steps that touch it are scheduled.
     """
 
-    def __init__(self, pages: int, block_size: int, max_tokens: int, max_samples: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, pages: int, block_size: int, max_tokens: int, max_samples: int, prefix_caching: bool, max_loras: int = 1
+    ) -> None:
         self.block_size, self.max_tokens, self.max_samples = block_size, max_tokens, max_samples
-        self.prefix_caching = prefix_caching
+        self.prefix_caching, self.max_loras = prefix_caching, max_loras
         self.preemptions = 0
         self.reset(pages)
 
@@ -110,6 +112,7 @@ class Scheduler:
     def _admit(self, step: Step, prefilled: dict[Request, Sample]) -> None:
         deferred: list[Sample] = []  # waiting for a sibling's prefill; each keeps a seat free
         started = {sample.request for sample in self.running}
+        adapters = {None, *(request.lora for request in started)}
         while self.waiting and step.tokens < self.max_tokens and len(deferred) < len(self._seats):
             sample = self.waiting[0]
             sibling = prefilled.get(sample.request)
@@ -117,7 +120,10 @@ class Scheduler:
                 self.waiting.popleft()
             elif sibling is None and sample.request in started:
                 deferred.append(self.waiting.popleft())
-            elif self._place(sample, sibling, step):
+            elif (sample.request.lora in adapters or len(adapters) <= self.max_loras) and self._place(
+                sample, sibling, step
+            ):
+                adapters.add(sample.request.lora)
                 self.running.append(self.waiting.popleft())
                 started.add(sample.request)
                 self._advance(sample, step)
@@ -168,7 +174,8 @@ class Scheduler:
         sample.published = max(sample.published, full)
 
     def _key(self, sample: Sample, index: int) -> bytes:
-        keys, size = sample.page_keys, self.block_size
+        keys, size, lora = sample.page_keys, self.block_size, sample.request.lora
+        first = b"" if lora is None else lora.key
         while len(keys) <= index:
-            keys.append(page_key(keys[-1] if keys else b"", sample.tokens[len(keys) * size : (len(keys) + 1) * size]))
+            keys.append(page_key(keys[-1] if keys else first, sample.tokens[len(keys) * size : (len(keys) + 1) * size]))
         return keys[index]

@@ -1,14 +1,12 @@
 """Readying a runner: compile its kernels, size its cache, capture its graphs."""
 
-import gc
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import nn
 
+from ..layers.moe import Experts
 from ..models import CausalLM
 from .graphs import LARGEST, Graphs, buckets
 from .limits import Limits
@@ -21,18 +19,6 @@ from .scheduler import Chunk, Step
 _PLAIN, _FILTERED = SamplingParams(), SamplingParams(top_k=1)
 _PENALIZED = SamplingParams(repetition_penalty=2)
 _EVERYTHING = SamplingParams(top_k=1, repetition_penalty=2, logprobs=0, prompt_logprobs=0)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Python's collector would rescan imports and vocabularies many times, and could free a graph during a capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def start(model: CausalLM, limits: Limits, use_graphs: bool) -> Runner:
@@ -53,15 +39,18 @@ def _compile(runner: Runner, limits: Limits) -> None:
     """Compile, in parallel, every kernel that a step can launch. Launch sizes change only at powers of two."""
     from ..ops.kernels_launch import compile_only, load
 
-    rows = [1 << power for power in range(LARGEST.bit_length() + 1)]
+    decoder = runner.model.model
+    layers = decoder.layers
+    # The first layer has no residual to add, and the rest are alike but for having experts or not.
+    kinds = {any(isinstance(module, Experts) for module in layer.modules()): layer for layer in layers[1:]}
+    sparse = any(isinstance(module, Experts) for module in decoder.modules())
+    rows = [1 << power for power in range(max(LARGEST, limits.step_tokens * sparse).bit_length() + 1)]
     sizes = dict.fromkeys((min(n, limits.step_tokens), min(n, limits.step_samples)) for n in rows)
     steps = [_rehearsal(runner, limits, tokens, samples, _PLAIN) for tokens, samples in sizes]
     steps.append(_rehearsal(runner, limits, min(3, limits.step_tokens), min(2, limits.step_samples), _PLAIN))  # mixed
     steps += [_rehearsal(runner, limits, 1, 1, params) for params in (_FILTERED, _PENALIZED, _EVERYTHING)]
-    decoder = runner.model.model
-    layers = decoder.layers
     try:
-        decoder.layers = nn.ModuleList(layers[:2])  # the first has no residual to add, and the rest are alike
+        decoder.layers = nn.ModuleList([layers[0], *kinds.values()])
         with compile_only() as kernels:
             for step in steps:
                 runner.launch(step).wait()

@@ -6,6 +6,7 @@ from .gain import mhc_gain
 from .linear import Linear
 from .mhc import MHC
 from .mlp import MLP
+from .moe import MoE
 from .norm import RMSNorm
 from .rotary import RotaryEmbedding
 from .sequences import Packed, Sequences
@@ -16,6 +17,7 @@ __all__ = [
     "Attention",
     "Block",
     "Linear",
+    "MoE",
     "Packed",
     "RMSNorm",
     "RotaryEmbedding",

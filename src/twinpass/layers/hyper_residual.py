@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.backend import use_triton
+from ..ops.backend import expect_floats, use_triton
 from ..ops.mhc import fused
-from ..ops.mhc.checks import expect_floats
 from ..ops.mhc.types import Gates, Settings
 from .hooks import skippable
 from .mhc import Gated

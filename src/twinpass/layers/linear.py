@@ -7,22 +7,33 @@ from torch import Tensor, nn
 
 from .. import ops
 from .hooks import skippable
+from .lora import LowRank, add_low_rank
 
 
 class Linear(nn.Linear):
+    """`lora` is an adapter that trains. An engine sets `served` for one step."""
+
     def __init__(self, in_features: int, out_features: int, bias: bool = False, *, backend: str = "auto") -> None:
         super().__init__(in_features, out_features, bias)
         self.backend = backend
+        self.lora: LowRank | None = None
+        self.served: ops.Factors | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim == 2:
-            return ops.linear(input, self.weight, self.bias, backend=self.backend)
-        return self.forward(input.reshape(-1, self.in_features)).view(*input.shape[:-1], self.out_features)
+        x = input if input.ndim == 2 else input.reshape(-1, self.in_features)
+        y, lora = ops.linear(x, self.weight, self.bias, backend=self.backend), self.lora
+        if factors := self.served if lora is None else lora.factors(lora.draw_keep(x.shape[0])):
+            y = add_low_rank(y, x, factors)
+        return y if input.ndim == 2 else y.view(*input.shape[:-1], self.out_features)
+
+
+def _is_its_weight(linear: nn.Module) -> bool:
+    return skippable(linear, Linear) and linear.lora is None and linear.served is None
 
 
 def in_parts(linear: nn.Module, x: Tensor) -> Tensor:
     """`linear(x)` for a caller that takes it in parts."""
-    if isinstance(linear, Linear) and skippable(linear, Linear):
+    if isinstance(linear, Linear) and _is_its_weight(linear):
         return ops.linear_parts(x, linear.weight, linear.bias, backend=linear.backend)
     return linear(x)
 
@@ -35,8 +46,8 @@ class Stacked:
         self.bias = None if linears[0].bias is None else _stack([linear.bias for linear in linears])
 
     def stands_for(self, linears: Sequence[nn.Module]) -> bool:
-        """False once a projection is hooked, replaced, moved or copied, and whenever gradients are on."""
-        if torch.is_grad_enabled() or not all(skippable(linear, Linear) for linear in linears):
+        """False once a projection is hooked, adapted, replaced, moved or copied, and whenever gradients are on."""
+        if torch.is_grad_enabled() or not all(map(_is_its_weight, linears)):
             return False
         return _views(self.weight, linears, "weight") and _views(self.bias, linears, "bias")
 

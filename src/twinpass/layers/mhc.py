@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops.backend import expect_floats
 from ..ops.mhc import fused
-from ..ops.mhc.checks import MAX_STREAMS, check_settings, expect_floats
+from ..ops.mhc.checks import MAX_STREAMS, check_settings
 from ..ops.mhc.layout import flat
 from ..ops.mhc.types import Gates, Settings
 

@@ -20,6 +20,7 @@ class KVState(NamedTuple):
     q_heads: int
     kv_heads: int
     dim: int
+    scale: float | None = None  # of the scores; by default `dim ** -0.5`
 
 
 class Sequences(ABC):
@@ -52,15 +53,17 @@ class Packed(Sequences):
     def attend(self, state: KVState, q: Tensor, k: Tensor, v: Tensor, rope: Rope, dropout: float = 0.0) -> Tensor:
         q, k = ops.rope(q, *rope, backend=self.backend), ops.rope(k, *rope, backend=self.backend)
         if len(set(self.lengths)) == 1:
-            return _causal((q, k, v), len(self.lengths), dropout)
+            return _causal((q, k, v), len(self.lengths), dropout, state.scale)
         each = zip(*(x.split(self.lengths) for x in (q, k, v)), strict=True)
-        return torch.cat([_causal(qkv, 1, dropout) for qkv in each])
+        return torch.cat([_causal(qkv, 1, dropout, state.scale) for qkv in each])
 
 
-def _causal(qkv: Sequence[Tensor], batch: int, dropout: float) -> Tensor:
+def _causal(qkv: Sequence[Tensor], batch: int, dropout: float, scale: float | None) -> Tensor:
     q, k, v = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in qkv)
     if q.is_cuda and q.dtype.itemsize > 2:
         # Torch's only fp32 kernel that does not store the scores takes no grouped heads.
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=q.shape != k.shape)
+    y = F.scaled_dot_product_attention(
+        q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=q.shape != k.shape
+    )
     return y.transpose(1, 2).flatten(0, 1)

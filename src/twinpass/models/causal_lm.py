@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .. import ops
 from ..layers import Linear, Packed
-from ..ops.backend import wide
+from ..layers.lora import LowRank
+from ..layers.moe import Router, Routing, load_balancing_loss
 from . import checkpoints
 from .decoder import Decoder
-from .families import Config
+from .families import Config, setting
+from .source import Source
 from .token_ids import check_token_ids
 
 IGNORED_LABEL = -100
@@ -24,12 +28,16 @@ LOGITS_AT_ONCE = 1 << 26  # elements: 441 rows of Qwen's vocabulary
 class CausalLMOutput:
     logits: Tensor | None = None
     loss: Tensor | None = None
+    aux_loss: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None  # `[unmasked tokens, experts]` for each MoE layer
 
 
 class CausalLM(nn.Module):
-    def __init__(self, config: Config, backend: str, folder: Path | None = None) -> None:
+    def __init__(self, config: Config, backend: str, source: Source | None = None) -> None:
         super().__init__()
-        self.config, self.backend, self.folder = config, backend, folder
+        self.config, self.backend, self.folder = config, backend, None if source is None else source.folder
+        self.name_or_path = None if source is None else source.hub_id or str(source.folder)
+        self.logits_scaling = setting(config, "logits_scaling", 1)
         self.model = Decoder(config, backend)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, backend=backend)
 
@@ -46,14 +54,38 @@ class CausalLM(nn.Module):
         """How many rows of logits to form at a time."""
         return max(1, LOGITS_AT_ONCE // self.config.vocab_size)
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.lm_head(hidden)
+        return logits if self.logits_scaling == 1 else logits / self.logits_scaling
+
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None
-    ) -> CausalLMOutput:
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, *,
+        output_router_logits: bool | None = None,
+    ) -> CausalLMOutput:  # fmt: skip
         """`[B, T]` ids to `.logits [B, T, V]`, or with labels to `.loss`, the mean next-token cross-entropy.
 
         Tokens where the mask is 0 are dropped before the decoder, and their logits are zero. Labels are shifted here,
-        and -100 is ignored.
+        and -100 is ignored. `output_router_logits`, by default the config's, adds the load-balancing loss.
         """
+        if not (
+            setting(self.config, "output_router_logits", False)
+            if output_router_logits is None
+            else output_router_logits
+        ):
+            return self._predict(input_ids, attention_mask, labels)
+        routings: list[Routing] = []
+        with ExitStack() as hooks:
+            for router in (module for module in self.modules() if isinstance(module, Router)):
+                hooks.enter_context(router.register_forward_hook(lambda _, __, y: routings.append(Routing(*y))))
+            output = self._predict(input_ids, attention_mask, labels)
+        if not routings:
+            raise ValueError("output_router_logits needs a model with experts")
+        output.aux_loss, output.router_logits = load_balancing_loss(routings), tuple(own.logits for own in routings)
+        if output.loss is not None:
+            output.loss = output.loss + self.config.router_aux_loss_coef * output.aux_loss
+        return output
+
+    def _predict(self, input_ids: Tensor, attention_mask: Tensor | None, labels: Tensor | None) -> CausalLMOutput:
         if input_ids.ndim != 2 or input_ids.is_floating_point():
             raise ValueError(
                 f"input_ids must be integers [batch, tokens], not {input_ids.dtype} {list(input_ids.shape)}"
@@ -66,7 +98,7 @@ class CausalLM(nn.Module):
         self._check_range("input_ids", tokens)
         seqs = Packed([length for length in real.sum(1).tolist() if length], self.device, self.backend)
         if labels is None:
-            logits = self.lm_head(self.model(tokens, seqs))
+            logits = self.logits(self.model(tokens, seqs))
             if len(tokens) < real.numel():
                 logits = logits.new_zeros(*real.shape, logits.shape[1]).index_put((real,), logits)
             return CausalLMOutput(logits=logits.view(*real.shape, -1))
@@ -90,17 +122,21 @@ class CausalLM(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
         """Write a folder that transformers and twinpass load, with the tokenizer that came with the model."""
+        if any(isinstance(module, LowRank) for module in self.modules()):
+            raise ValueError("the model has an adapter; save that with lora.save, or call lora.merge first")
         checkpoints.save(self.state_dict(keep_vars=True), self.config, self.folder, Path(folder), max_shard_size)
 
     def _logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Logits are formed a few rows at a time, and again in the backward pass."""
 
         def piece(rows: Tensor, ids: Tensor) -> Tensor:
-            return wide(self.lm_head(rows)).log_softmax(1).gather(1, ids.long()[:, None])[:, 0]
+            return ops.logprobs(self.logits(rows), ids, backend=self.backend)
 
-        if len(hidden) <= self.rows_at_once:
+        most = self.rows_at_once * (4 if self.backend == "triton" else 1)  # the kernel makes no wider copies
+        if len(hidden) <= most:
             return piece(hidden, targets)
-        pieces = zip(hidden.split(self.rows_at_once), targets.split(self.rows_at_once), strict=True)
+        most = most // 256 * 256 or most  # whole tiles of the matmul
+        pieces = zip(hidden.split(most), targets.split(most), strict=True)
         return torch.cat([checkpoint(piece, rows, ids, use_reentrant=False) for rows, ids in pieces])
 
     def _check_range(self, name: str, ids: Tensor) -> None:

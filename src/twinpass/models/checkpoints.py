@@ -2,15 +2,15 @@
 
 import copy
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .config import MHC_SUFFIX
+from .expert_layouts import Piece
 from .families import Config
 from .source import TOKENIZER_FILES, copy_for_transformers, read_json
 
@@ -48,32 +48,32 @@ def read_headers(folder: Path) -> dict[str, Stored]:
     return found
 
 
-def check(stored: Mapping[str, Stored], wanted: Mapping[str, Tensor], folder: Path) -> None:
-    misshapen = [
-        f"{name} is {list(stored[name].shape)}, not {list(tensor.shape)}"
-        for name, tensor in wanted.items()
-        if name in stored and stored[name].shape != tensor.shape
-    ]
+def check(
+    stored: Mapping[str, Stored], places: Mapping[str, Piece], wanted: Mapping[str, Tensor], folder: Path
+) -> None:
+    shapes = {key: tuple(wanted[name].detach()[part].shape) for key, (name, part) in places.items()}
+    if faults := list_faults({key: entry.shape for key, entry in stored.items()}, shapes):
+        raise ValueError(f"the weights in {folder} do not match its config; {faults}")
+
+
+def list_faults(stored: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]]) -> str:
+    """How two tables of shapes differ. Empty if they do not."""
+    misshapen = [name for name in wanted if stored.get(name, wanted[name]) != wanted[name]]
     faults = {
         "missing": [name for name in wanted if name not in stored],
-        "unexpected": [entry.key for name, entry in stored.items() if name not in wanted],
-        "misshapen": misshapen,
+        "unexpected": [name for name in stored if name not in wanted],
+        "misshapen": [f"{name} is {list(stored[name])}, not {list(wanted[name])}" for name in misshapen],
     }
-    if any(faults.values()):
-        listed = "; ".join(f"{kind}: {_some(names)}" for kind, names in faults.items() if names)
-        raise ValueError(f"the weights in {folder} do not match its config; {listed}")
+    return "; ".join(f"{kind}: {_some(names)}" for kind, names in faults.items() if names)
 
 
-def read_tensors(
-    stored: Mapping[str, Stored], device: torch.device, dtypes: Mapping[str, torch.dtype]
-) -> Iterator[tuple[str, Tensor]]:
-    """One tensor at a time, so that the host never holds the model on its way to a GPU."""
+def read_tensors(stored: Mapping[str, Stored], places: Mapping[str, Piece], tensors: Mapping[str, Tensor]) -> None:
+    """Fill `tensors` one stored tensor at a time, so that the host never holds the model on its way to a GPU."""
     for file in dict.fromkeys(entry.file for entry in stored.values()):
         with safe_open(file, "pt") as shard:
-            for name, entry in stored.items():
+            for key, entry in stored.items():
                 if entry.file == file:
-                    # The copy cuts the tie to the mapped file, which the user may overwrite.
-                    yield name, shard.get_tensor(entry.key).to(device, dtypes[name], copy=True)
+                    tensors[places[key].name][places[key].part].copy_(shard.get_tensor(entry.key))
 
 
 def save(

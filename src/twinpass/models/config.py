@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..ops.mhc.checks import MAX_STREAMS
 from ..ops.mhc.types import Settings
-from .families import FAMILIES, Config
+from ..ops.moe.checks import MAX_EXPERTS
+from .families import FAMILIES, MULTIPLIERS, Config
 from .source import read_json
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -32,6 +33,8 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
         family = raw["model_type"] = family.removesuffix(MHC_SUFFIX)
     if not isinstance(family, str) or family not in FAMILIES:
         raise ValueError(f"model_type {family!r} in {file} is not supported; twinpass runs {', '.join(FAMILIES)}")
+    if family == "qwen3_moe" and "num_local_experts" in raw:  # as transformers 5 writes it
+        raw["num_experts"] = raw.pop("num_local_experts")
     raw = FAMILIES[family].defaults | raw
     if unknown := sorted(set(overrides) - ({*raw, *_ROPE_KEYS, "rope_theta", "head_dim", *_MHC_KEYS} - {"model_type"})):
         raise ValueError(f"unknown config override {', '.join(unknown)} for a {family} model")
@@ -109,7 +112,8 @@ def _has_window(raw: dict[str, Any]) -> bool:
     """Qwen configs name a window that no layer uses."""
     if raw.get("layer_types"):
         return set(raw["layer_types"]) != {"full_attention"}
-    used = raw.get("use_sliding_window", True) and raw.get("max_window_layers", 0) < raw["num_hidden_layers"]
+    first = 0 if raw["model_type"] == "qwen3_moe" else raw.get("max_window_layers", 0)
+    used = raw.get("use_sliding_window", True) and first < raw["num_hidden_layers"]
     return bool(used and raw.get("sliding_window"))
 
 
@@ -122,17 +126,36 @@ def _completed(raw: dict[str, Any]) -> dict[str, Any]:
             raw[name] = raw["hidden_size"] // heads if name == "head_dim" else heads
         if type(raw[name]) is not int or raw[name] < 1:
             raise ValueError(f"{name} must be a positive integer, not {raw[name]!r}")
-    for name in ("rms_norm_eps", "initializer_range"):
+    for name in filter(raw.__contains__, ("rms_norm_eps", "initializer_range", "router_aux_loss_coef")):
         if type(raw[name]) not in (int, float) or not 0 <= raw[name] < math.inf:
             raise ValueError(f"{name} must be a number that is not negative, not {raw[name]!r}")
-    for name in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
+    for name in ("tie_word_embeddings", "attention_bias", "mlp_bias", "norm_topk_prob", "output_router_logits"):
         if raw.get(name, False) not in (True, False):
             raise ValueError(f"{name} must be true or false, not {raw[name]!r}")
     if raw["num_attention_heads"] % raw["num_key_value_heads"]:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     if raw["head_dim"] % 2:
         raise ValueError(f"head_dim must be even, not {raw['head_dim']}")
-    return raw | _hyper_connections(*(raw.pop(key, None) for key in _MHC_KEYS))
+    return raw | _experts(raw) | _hyper_connections(*(raw.pop(key, None) for key in _MHC_KEYS))
+
+
+def _experts(raw: dict[str, Any]) -> dict[str, Any]:
+    own = {name: raw[name] for name in FAMILIES[raw["model_type"]].defaults}
+    if "num_experts_per_tok" not in own:
+        return {}
+    count = "num_experts" if "num_experts" in own else "num_local_experts"
+    most = {count: MAX_EXPERTS, "num_experts_per_tok": own[count], "moe_intermediate_size": 0, "decoder_sparse_step": 0}
+    for name in filter(own.__contains__, most):
+        if type(own[name]) is not int or not 1 <= own[name] <= (most[name] or math.inf):
+            limit = f" of at most {most[name]}" if most[name] else ""
+            raise ValueError(f"{name} must be a positive integer{limit}, not {own[name]!r}")
+    for name in filter(own.__contains__, MULTIPLIERS):
+        if type(own[name]) not in (int, float) or not 0 < own[name] < math.inf:
+            raise ValueError(f"{name} must be a positive number, not {own[name]!r}")
+    dense = own.get("mlp_only_layers") or []
+    if not isinstance(dense, list | tuple) or not all(type(number) is int for number in dense):
+        raise ValueError(f"mlp_only_layers must be a list of layer numbers, not {dense!r}")
+    return {"mlp_only_layers": list(dense)} if "mlp_only_layers" in own else {}
 
 
 def _hyper_connections(streams: Any, iterations: Any) -> dict[str, int]:

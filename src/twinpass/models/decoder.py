@@ -13,7 +13,7 @@ from ..layers.hooks import skippable
 from ..layers.hyper_residual import HyperConnection
 from ..layers.residual import Stream, normalise
 from .config import rope_frequencies
-from .families import FAMILIES, Config
+from .families import FAMILIES, Config, setting
 
 
 class Decoder(nn.Module):
@@ -24,7 +24,7 @@ class Decoder(nn.Module):
         table = nn.Linear(config.hidden_size, config.vocab_size, bias=False).weight.detach()
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))
         self.layers = nn.ModuleList(block(config, layer, backend) for layer in range(config.num_hidden_layers))
-        self.backend = backend
+        self.backend, self.embedding_multiplier = backend, setting(config, "embedding_multiplier", 1)
         self.streams: int | None = getattr(config, "hc_streams", None)
         if self.streams:
             connect = partial(HyperConnection, self.streams, config.hidden_size, config.hc_sinkhorn_iters)
@@ -43,6 +43,7 @@ class Decoder(nn.Module):
         the streams start as copies of the embedding, and their mean goes into the final norm.
         """
         x = self.embed_tokens(tokens)
+        x = x if self.embedding_multiplier == 1 else x * self.embedding_multiplier
         rope = self.rotary_emb(x, seqs.positions)
         stream: Residual = Stream(x[:, None].expand(-1, self.streams, -1).contiguous() if self.streams else x)
         for number, layer in enumerate(self.layers):

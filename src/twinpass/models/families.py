@@ -3,36 +3,55 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..layers import MLP, Attention, Block
+from torch import nn
+
+from ..layers import MLP, Attention, Block, MoE
 from ..layers.sequences import KVState
 
 Config = Any  # a transformers PreTrainedConfig; transformers is imported on first use
 
 
-def _block(config: Config, layer: int, backend: str, mlp_bias: bool = False, **attention: Any) -> Block:
+def _attention(config: Config, layer: int, backend: str, scale: float | None = None, **options: Any) -> Attention:
+    state = KVState(layer, config.num_attention_heads, config.num_key_value_heads, config.head_dim, scale)
+    return Attention(config.hidden_size, state, dropout=config.attention_dropout or 0.0, backend=backend, **options)
+
+
+def _block(config: Config, layer: int, backend: str, mlp: nn.Module | None = None, **attention: Any) -> Block:
     hidden = config.hidden_size
-    state = KVState(layer, config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-    return Block(
-        Attention(hidden, state, dropout=config.attention_dropout or 0.0, backend=backend, **attention),
-        MLP(hidden, config.intermediate_size, bias=mlp_bias, backend=backend),
-        hidden,
-        config.rms_norm_eps,
-        backend=backend,
-    )
+    mlp = mlp or MLP(hidden, config.intermediate_size, backend=backend)
+    return Block(_attention(config, layer, backend, **attention), mlp, hidden, config.rms_norm_eps, backend=backend)
 
 
 def llama(config: Config, layer: int, backend: str) -> Block:
     bias = config.attention_bias
-    return _block(config, layer, backend, config.mlp_bias, qkv_bias=bias, o_bias=bias)
+    mlp = MLP(config.hidden_size, config.intermediate_size, bias=config.mlp_bias, backend=backend)
+    return _block(config, layer, backend, mlp, qkv_bias=bias, o_bias=bias)
 
 
 def qwen2(config: Config, layer: int, backend: str) -> Block:
     return _block(config, layer, backend, qkv_bias=True)
 
 
-def qwen3(config: Config, layer: int, backend: str) -> Block:
+def qwen3(config: Config, layer: int, backend: str, mlp: nn.Module | None = None) -> Block:
     bias = config.attention_bias
-    return _block(config, layer, backend, qkv_bias=bias, o_bias=bias, qk_norm_eps=config.rms_norm_eps)
+    return _block(config, layer, backend, mlp, qkv_bias=bias, o_bias=bias, qk_norm_eps=config.rms_norm_eps)
+
+
+def qwen3_moe(config: Config, layer: int, backend: str) -> Block:
+    if layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
+        return qwen3(config, layer, backend)
+    sizes = config.hidden_size, config.moe_intermediate_size, config.num_experts, config.num_experts_per_tok
+    return qwen3(config, layer, backend, MoE(*sizes, normalize=config.norm_topk_prob, backend=backend))
+
+
+def granitemoe(config: Config, layer: int, backend: str) -> Block:
+    bias, hidden = config.attention_bias, config.hidden_size
+    attention = _attention(config, layer, backend, float(config.attention_multiplier), qkv_bias=bias, o_bias=bias)
+    sizes = hidden, config.intermediate_size, config.num_local_experts, config.num_experts_per_tok
+    return Block(
+        attention, MoE(*sizes, router_name="router", backend=backend), hidden, config.rms_norm_eps,
+        multiplier=config.residual_multiplier, mlp_name="block_sparse_moe", backend=backend,
+    )  # fmt: skip
 
 
 class Family(NamedTuple):
@@ -54,8 +73,25 @@ _QWEN = _COMMON | {
     **{"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_position_embeddings": 32768},
     **{"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28},
 }
+_MOE = {"attention_bias": False, "output_router_logits": False, "router_aux_loss_coef": 0.001}
+_QWEN3_MOE = {key: value for key, value in _QWEN.items() if key != "max_window_layers"} | {
+    **{"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4, **_MOE},
+    **{"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": False},
+    **{"decoder_sparse_step": 1, "mlp_only_layers": []},
+}
+MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+_GRANITE_MOE = {key: value for key, value in _LLAMA.items() if key != "mlp_bias"} | {
+    **{"num_local_experts": 8, "num_experts_per_tok": 2, **_MOE, **dict.fromkeys(MULTIPLIERS, 1.0)},
+}
 FAMILIES = {
     "llama": Family(llama, _LLAMA, ("PreTrainedTokenizerFast", "TokenizersBackend")),
     "qwen2": Family(qwen2, _QWEN, ("Qwen2Tokenizer",)),
     "qwen3": Family(qwen3, _QWEN | {"attention_bias": False, "head_dim": 128}, ("Qwen2Tokenizer",)),
+    "qwen3_moe": Family(qwen3_moe, _QWEN3_MOE, ("Qwen2Tokenizer",)),
+    "granitemoe": Family(granitemoe, _GRANITE_MOE, ()),
 }
+
+
+def setting(config: Config, name: str, default: Any) -> Any:
+    """An entry that only some families have. In another family's config it has no effect."""
+    return getattr(config, name) if name in FAMILIES[config.model_type].defaults else default

@@ -14,6 +14,7 @@ from . import checkpoints
 from .causal_lm import CausalLM
 from .checkpoints import EMBEDDING, HEAD
 from .config import MHC_SUFFIX, read_config
+from .expert_layouts import pieces
 from .families import Config
 from .source import Source, read_json
 
@@ -69,7 +70,7 @@ class Blueprint:
 
     def build(self) -> CausalLM:
         with torch.device("meta"):
-            model = CausalLM(self.config, self.backend, self.source.folder)
+            model = CausalLM(self.config, self.backend, self.source)
         wanted: dict[str, Tensor] = dict(model.named_parameters())
         fresh = _fresh_connections(model)
         tensors = dict(self._random(wanted, fresh) if self.dummy else self._stored(wanted, fresh))
@@ -96,8 +97,11 @@ class Blueprint:
         ):
             yield from ((name, tensor.to(self.device, dtypes[name])) for name, tensor in fresh.items())
             wanted = {name: tensor for name, tensor in wanted.items() if name not in fresh}
-        checkpoints.check(stored, wanted, folder)
-        yield from checkpoints.read_tensors(stored, self.device, dtypes)
+        places = pieces(wanted, stored)
+        checkpoints.check(stored, places, wanted, folder)
+        tensors = {name: torch.empty(t.shape, dtype=dtypes[name], device=self.device) for name, t in wanted.items()}
+        checkpoints.read_tensors(stored, places, tensors)
+        yield from tensors.items()
 
     def _dtype(self, name: str, fresh: dict[str, Tensor]) -> torch.dtype:
         """A connection's bias and alphas stay wide: in 16 bits, small updates to them would be lost."""

@@ -35,7 +35,7 @@ class Source:
             return cls(path.absolute())
         hub_id = None if path.is_dir() else str(name)
         if hub_id is not None:
-            path = _download(hub_id, ["config.json", "generation_config.json", *TOKENIZER_FILES])
+            path = download(hub_id, ["config.json", "generation_config.json", *TOKENIZER_FILES])
         if not (path / "config.json").is_file():
             raise FileNotFoundError(f"{name} has no config.json; give a model saved by transformers")
         return cls(path.absolute() / "config.json", hub_id)
@@ -48,7 +48,7 @@ class Source:
         """The folder, once it holds the weights."""
         if self.hub_id is None:
             return self.folder
-        return _download(self.hub_id, ["model*.safetensors", "model.safetensors.index.json"])
+        return download(self.hub_id, ["model*.safetensors", "model.safetensors.index.json"])
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def copy_for_transformers(origin: Path, names: Iterable[str | Path], target: Pat
             (target / name).write_bytes((origin / name).read_bytes().removeprefix(codecs.BOM_UTF8))
 
 
-def _download(hub_id: str, patterns: list[str]) -> Path:
+def download(hub_id: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError
 

@@ -54,6 +54,20 @@ def expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], beside: Ten
         raise ValueError(f"{name} must be {dtype}, not {tensor.dtype}")
 
 
+def expect_floats(name: str, tensor: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise ValueError(f"{name} must be a floating tensor of shape {list(shape)}, not {found}")
+    expect(name, tensor, shape, beside, None)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype to which autocast would round x before a matmul."""
+    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
+        return None
+    return torch.get_autocast_dtype(x.device.type)
+
+
 def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 

@@ -1,5 +1,6 @@
 """Using somebody's model, in another precision if need be, and giving it back as it was."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor, nn
+
+from ..hf import is_experts, unfuse
 
 DtypeRule = Callable[[nn.Module, str, Tensor], torch.dtype]  # for a floating tensor, by its owner and its name there
 
@@ -60,7 +63,8 @@ def borrowed(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def recast(module: nn.Module, rule: DtypeRule, device: torch.device | None = None) -> Iterator[None]:
-    """Inside, the module holds stand-ins for its tensors, and twinpass's layers run their twins.
+    """Inside, the module holds stand-ins for its tensors, twinpass's layers run their twins, and transformers'
+    experts run their plain loop, which alone takes float64.
 
     Unlike a deep copy this works for patched forwards and hooks, and a parameter that keeps its dtype costs no memory.
     """
@@ -74,12 +78,15 @@ def recast(module: nn.Module, rule: DtypeRule, device: torch.device | None = Non
         return made[id(tensor)]
 
     with borrowed(module):
-        for owner in module.modules():
+        for owner in unfuse(module).modules():
             for table in _tables(owner):
                 tensors = {name: value for name, value in table.items() if isinstance(value, Tensor)}
                 table.update({name: stand_in(owner, name, tensor) for name, tensor in tensors.items()})
             if "backend" in vars(owner) and _comes_from(owner, "twinpass"):
                 vars(owner)["backend"] = "torch"
+            if is_experts(owner):
+                vars(owner)["config"] = config = copy.deepcopy(vars(owner)["config"])
+                config._experts_implementation = "eager"
         yield
 
 

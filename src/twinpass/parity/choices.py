@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..ops.choice import announced
 from .metrics import FLOOR, MULTIPLE
 
 _PICKS = {"topk", "max", "min", "argmax", "argmin", "sort", "argsort"}
@@ -34,6 +35,9 @@ class Choosing(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        if func is announced:
+            other = self._shown(args[0], result, True) if result.numel() else None
+            return result if other is None else other
         if name not in _PICKS or not (isinstance(result, tuple) or name.startswith("arg")):
             return result
         given = dict(zip(_signature(name), args, strict=False)) | kwargs
@@ -43,16 +47,20 @@ class Choosing(TorchFunctionMode):
             return result
         largest = given.get("largest", given.get("descending", name in ("topk", "max", "argmax")))
         moved = (indices if indices.ndim == scores.ndim else indices.unsqueeze(dim)).movedim(dim, -1)
-        with torch._C.DisableTorchFunction():
-            flat = scores.detach().movedim(dim, -1).reshape(-1, scores.shape[dim]) * (1 if largest else -1)
-            kind = (*flat.shape, moved.shape[-1])
-            self._made[kind] += 1
-            other = self._decide((*kind, self._made[kind]), Choice(flat, moved.reshape(len(flat), -1).clone()))
-        if other is None:
+        if (other := self._shown(scores.movedim(dim, -1), moved, largest)) is None:
             return result
-        other = other.to(indices.device).reshape(moved.shape).movedim(-1, dim)
+        other = other.movedim(-1, dim)
         new = other.reshape(indices.shape).clone()
         return type(result)((scores.gather(dim, other).reshape(new.shape), new)) if isinstance(result, tuple) else new
+
+    def _shown(self, scores: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
+        """The choice is along the last dimension."""
+        with torch._C.DisableTorchFunction():
+            flat = scores.detach().reshape(-1, scores.shape[-1]) * (1 if largest else -1)
+            kind = (*flat.shape, indices.shape[-1])
+            self._made[kind] += 1
+            other = self._decide((*kind, self._made[kind]), Choice(flat, indices.reshape(len(flat), -1).clone()))
+            return None if other is None else other.to(indices.device).reshape(indices.shape)
 
 
 def _signature(name: str) -> tuple[str, ...]:

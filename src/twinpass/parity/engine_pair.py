@@ -118,6 +118,8 @@ class EnginePair(Pair):
             for number, name in enumerate(makers)
             if not mixed or name not in layers
         }
+        if self.llm.model.model.embedding_multiplier != 1:  # no module returns the scaled embedding
+            del states[Site(Call(makers[0]), False)]
         forms = {site: {"": Form(tuple(state.shape[1:]), True)} for site, state in states.items()}
         record = Record(forms, self.kept_dtype, {site: Target(wide(state)) for site, state in states.items()})
         choices: dict[Key, Choice] = {}

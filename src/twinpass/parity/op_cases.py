@@ -128,4 +128,47 @@ def _hyper_connections(new: Maker) -> Iterator[Case]:
     yield Case("mHC, two fused sublayers", two_sublayers, [x, phi, vector])
 
 
-FAMILIES = (_norms, _activations, _rotations, _attention, _projections, _sampling, _hyper_connections)
+def _mixtures(new: Maker) -> Iterator[Case]:
+    count, k, width, inner, rank = (
+        new.size(32, 3),
+        new.size(8, 2),
+        new.size(1024, 40),
+        new.size(512, 24),
+        new.size(16, 3),
+    )
+    shapes = (2 * inner, width), (width, inner), (rank, width), (2 * inner, rank), (rank, inner), (width, rank)
+    weights = [new(count, *shape, std=shape[1] ** -0.5) for shape in shapes]
+
+    def experts(
+        x: Tensor, ids: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, *factors: Tensor, backend: str
+    ) -> Tensor:
+        pairs = [ops.Factors(a, b) for a, b in zip(factors[::2], factors[1::2], strict=True)]
+        lora = ops.ExpertLora(gate_up=pairs[0], down=pairs[1]) if pairs else None
+        return ops.moe_experts(x, gate_up, down, ids, shares, lora=lora, backend=backend)
+
+    def routed(tokens: int) -> list[Tensor]:
+        shares, ids = torch.rand(tokens, count, device=new.device).topk(k)
+        return [new(tokens, width), ids, shares]
+
+    logits = torch.rand(new.size(1000, 5), 128, device=new.device).argsort(1) / 32  # no ties in any dtype
+    yield Case("moe_route", partial(ops.moe_route, k=8), [logits.to(new.dtype)])
+    yield Case("moe_experts with LoRA", experts, [*routed(new.size(1000, 5)), *weights])
+    yield Case("moe_experts, one token", experts, [*routed(1), *weights[:2]], False)
+
+
+def _losses(new: Maker) -> Iterator[Case]:
+    rows, vocabulary = new.size(100, 3), new.size(151_936, 2500)
+    yield Case("logprobs", ops.logprobs, [new(rows, vocabulary, std=3), new.integers(vocabulary, rows)])
+
+
+FAMILIES = (
+    _norms,
+    _activations,
+    _rotations,
+    _attention,
+    _projections,
+    _sampling,
+    _hyper_connections,
+    _mixtures,
+    _losses,
+)

@@ -4,12 +4,11 @@ A few rows are bound by reading the weight and by launches, so they run on fused
 gradients or autocast, run on cuBLAS between the norm and SwiGLU kernels. Both routes round at the same points.
 """
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation import swiglu
-from ..backend import dense, expect, needs_grad, use_triton
+from ..backend import autocast_dtype, dense, expect, needs_grad, use_triton
 from ..norm import add_rms_norm, expect_residual, rms_norm
 from . import reference, sizes
 
@@ -77,17 +76,15 @@ def _one_row(x: Tensor) -> bool:
 
 
 def _fusable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
-    return weight.numel() > 0 and weight.is_contiguous() and not needs_grad(x, weight, *others) and not _autocast(x)
-
-
-def _autocast(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return (
+        weight.numel() > 0 and weight.is_contiguous() and not needs_grad(x, weight, *others) and not autocast_dtype(x)
+    )
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
     if x.ndim != 2:
         raise ValueError(f"x must be [tokens, features], not {list(x.shape)}")
-    dtype = None if _autocast(x) else x.dtype
+    dtype = None if autocast_dtype(x) else x.dtype
     expect("weight", weight, (weight.shape[0], x.shape[1]), x, dtype)
     expect("bias", bias, weight.shape[:1], x, dtype)
     if gated and weight.shape[0] % 2:

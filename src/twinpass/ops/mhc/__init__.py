@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ..backend import use_triton
+from ..backend import expect_floats, use_triton
 from . import reference
-from .checks import check_gates, check_settings, check_streams, expect_floats
+from .checks import check_gates, check_settings, check_streams
 from .layout import flat, for_kernels
 from .types import Gates, Settings
 

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ..backend import expect
+from ..backend import expect_floats
 from .types import Gates, Settings
 
 MAX_STREAMS = 16
@@ -34,10 +34,3 @@ def check_gates(x: Tensor, gates: Gates) -> None:
     expect_floats("b", gates.b, (n * (n + 2),), x)
     for name, alpha in zip(Gates._fields[2:], gates[2:], strict=True):
         expect_floats(name, alpha, (1,) if isinstance(alpha, Tensor) and alpha.shape == (1,) else (), x)
-
-
-def expect_floats(name: str, tensor: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:
-    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise ValueError(f"{name} must be a floating tensor of shape {list(shape)}, not {found}")
-    expect(name, tensor, shape, beside, None)

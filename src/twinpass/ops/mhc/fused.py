@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..backend import use_triton, wide
+from ..backend import expect_floats, use_triton, wide
 from . import reference
-from .checks import check_gates, expect_floats
+from .checks import check_gates
 from .layout import flat, for_kernels
 from .types import Gates, Settings
 

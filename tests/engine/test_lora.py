@@ -1,0 +1,105 @@
+"""Adapters for each request."""
+
+import pytest
+
+from tests.support.adapters import ATTENTION, loaded_by_peft, save_adapter
+from tests.support.checkpoints import edit_json
+from tests.support.oracle import assert_idle, assert_matches, everything, greedy, ids, random_prompts, reference_model
+from tests.support.rule import default_backends, error
+from twinpass import LLM, lora
+
+SMALL = {"block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 16, "num_kv_blocks": 64}
+
+
+@pytest.fixture(scope="module")
+def folder(tiny):
+    return tiny("qwen3_moe", mlp_only_layers=[1])
+
+
+@pytest.fixture(scope="module")
+def adapters(folder, tmp_path_factory):
+    kinds = [{}, {"targets": ATTENTION, "rank": 5}, {"targets": ["gate", "experts.up_proj"], "use_rslora": True}]
+    return [save_adapter(folder, tmp_path_factory.mktemp("lora"), seed, **own) for seed, own in enumerate(kinds)]
+
+
+def generate(llm, prompts, params, lora):
+    return llm.generate(prompts, params, use_tqdm=False, lora=lora)
+
+
+@default_backends
+@pytest.mark.parametrize(("max_loras", "pages"), [(4, 64), (2, 12), (1, 64)])
+def test_different_adapters_and_none_in_one_batch(folder, adapters, device, max_loras, pages):
+    chosen, prompts = [*adapters, None, adapters[0], adapters[2]], random_prompts(20, 3, 9, 9, 1, 17)
+    oracles = {adapter: loaded_by_peft(folder, adapter) for adapter in adapters} | {None: reference_model(folder)}
+    with LLM(folder, "float32", device, **SMALL | {"num_kv_blocks": pages}, max_loras=max_loras) as llm:
+        steps = []
+        llm.engine.observer = lambda step: steps.append({chunk.sample.request.lora for chunk in step.chunks} - {None})
+        for output, adapter in zip(generate(llm, prompts, everything(), chosen), chosen, strict=True):
+            assert_matches([output], oracles[adapter])
+        assert max(map(len, steps)) == min(max_loras, 3)
+        assert device == "cpu" or any(size in llm.engine.runner.bank.graphs for size in (1, 2, 4))
+        for adapter in (None, adapters[0]):
+            assert_matches(generate(llm, prompts[:1], everything(n=2), adapter), oracles[adapter])
+        assert_idle(llm)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        pytest.param("cpu", "float16", marks=pytest.mark.interpreter),
+        pytest.param("cuda", "bfloat16", marks=pytest.mark.gpu),
+    ],
+)
+def test_sixteen_bits_on_the_kernels(tiny, tmp_path, device, dtype):
+    folder = tiny("qwen3_moe", num_hidden_layers=1, num_experts=2)  # no choice that rounding could flip
+    chosen = [save_adapter(folder, tmp_path / str(rank), rank, rank=rank) for rank in (2, 3)]
+    with LLM(folder, dtype, device, "triton", **SMALL) as llm:
+        outputs = generate(llm, random_prompts(3, 2), everything(2), chosen)
+    for output, adapter in zip(outputs, chosen, strict=True):
+        assert_matches([output], loaded_by_peft(folder, adapter), 5e-3 if dtype == "float16" else 4e-2, False)
+
+
+def test_the_prefix_cache_knows_the_adapter_and_its_version(folder, adapters, tmp_path):
+    llm, prompts, params = LLM(folder, device="cpu", **SMALL), random_prompts(13), greedy(logprobs=0)
+    save_adapter(folder, tmp_path, 7)
+    turns = [None, adapters[0], tmp_path, str(adapters[0]), None, tmp_path]
+    outputs = [generate(llm, prompts, params, adapter)[0] for adapter in turns]
+    assert [output.num_cached_tokens for output in outputs] == [0, 0, 0, 12, 12, 12]
+    assert_matches(outputs[3:4], loaded_by_peft(folder, adapters[0]))
+    save_adapter(folder, tmp_path, 8)
+    assert_matches(generate(llm, prompts, params, tmp_path), loaded_by_peft(folder, tmp_path))
+    assert len(llm.engine.runner.bank.slots) == 2
+
+
+def test_chat_stream_and_an_adapter_on_the_model_itself(folder, adapters):
+    llm, messages = LLM(folder, device="cpu"), [{"role": "user", "content": "Hi"}]
+    params = greedy(logprobs=0)
+    output = llm.chat(messages, params, use_tqdm=False, lora=adapters[0])[0]
+    assert_matches([output], loaded_by_peft(folder, adapters[0]))
+    assert "".join(llm.stream(messages, params, lora=adapters[0])) == output.outputs[0].text
+    lora.load(llm.model, adapters[0])
+    with pytest.raises(ValueError, match="an adapter of its own"):
+        generate(llm, "a", params, adapters[1])
+    for _ in range(2):
+        again = llm.chat(messages, params, use_tqdm=False)[0]
+        assert error(again.outputs[0].token_logprobs, output.outputs[0].token_logprobs) < 1e-5
+        assert again.num_cached_tokens == 0
+        if _ == 0:
+            lora.merge(llm.model)
+
+
+def test_a_bad_adapter_refuses_the_batch_and_harms_nothing(tiny, folder, adapters, tmp_path):
+    llm, prompts = LLM(folder, device="cpu", **SMALL), random_prompts(5, 6)
+    before = ids(generate(llm, prompts, greedy(), adapters[0]))
+    edit_json(save_adapter(folder, tmp_path / "dora") / "adapter_config.json", use_dora=True)
+    mistakes = [
+        ([adapters[0]], "1 adapters were given for 2 prompts"),
+        (3, "folder"),
+        ([None, tmp_path / "dora"], "DoRA"),
+        (save_adapter(tiny("llama"), tmp_path / "other"), "does not fit this model"),
+        (tmp_path / "nowhere", "neither a folder nor a hub id"),
+    ]
+    for adapter, cause in mistakes:
+        with pytest.raises((ValueError, FileNotFoundError), match=cause):
+            generate(llm, prompts, greedy(), adapter)
+    assert ids(generate(llm, prompts, greedy(), adapters[0])) == before
