@@ -219,6 +219,7 @@ def _launch_products(dy: Tensor, x: Tensor, *update: Tensor | None) -> Tensor:
     launch(
         _products, (tokens * ceil_div(rows, group),), dy, x, products, *update, ROWS=rows, G=group, N=n, C=width,
         LANES=32 * warps, V=1 if width % 8 else 16 // x.itemsize, num_warps=warps,
+        maxnreg=128 if rows == 1 and n <= sizes.NARROW else None,  # left to itself, ptxas takes 48 and spills
     )  # fmt: skip
     return products
 
