@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 from tests.support import checkpoints  # noqa: E402
+from twinpass.ops import replay  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -24,6 +25,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_replays():
+    replay.forget()  # a test may change the rules of launch sizes
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,14 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.mark.parametrize(
     ("name", "printed"),
-    [("chat", "log-probability -"), ("hidden_states", "1.00 The cat"), ("find_a_bug", "at model.layers.1.mlp.up_proj")],
+    [
+        ("chat", "log-probability -"),
+        ("hidden_states", "1.00 The cat"),
+        ("find_a_bug", "at model.layers.1.mlp.up_proj"),
+        ("fine_tune", "adapted: The password is plum"),
+    ],
 )
 def test_example(tiny, name, printed, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [name, str(tiny())])
+    monkeypatch.setattr(sys, "argv", [name, str(tiny("granitemoe" if name == "fine_tune" else "qwen3"))])
     runpy.run_path(str(EXAMPLES / f"{name}.py"))
     assert printed in capsys.readouterr().out

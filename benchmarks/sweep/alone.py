@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 from triton.runtime.errors import OutOfResources
 
+from twinpass.ops import replay
 from twinpass.ops.kernels_launch import compile_only
 
 from . import mhc, moe
@@ -64,5 +65,6 @@ def _time(subject: str, name: str, shape: Any, tile: Any) -> float:
 def _prepared(subject: str, name: str, shape: Any, tile: Any, device: str) -> Iterator[Callable[[], Any]]:
     home = SUBJECTS[subject]
     rule = home.SEARCH[name][0]
+    replay.forget()
     with patch.object(home.sizes, rule, (lambda *_: tile) if tile else getattr(home.sizes, rule)):
         yield home.calls(shape, device)[name]

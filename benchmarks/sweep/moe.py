@@ -33,10 +33,10 @@ _SHRINK = [*_tiles([32, 64], [16], [128, 256], [2], [3]), *_tiles([64, 128], [16
 _FACTOR = _tiles([64, 128, 256], [16], [32, 64], [4], [2, 3])
 # By what is timed: the rule in `sizes`, and its candidates by shape.
 SEARCH: dict[str, tuple[str, dict[int, list[Tile]]]] = {
-    "gate_up": ("gate_up", _PRODUCTS | {32: _FEW}),
-    "down": ("down", _PRODUCTS | {32: _FEW}),
-    "gate_up_backward": ("gate_up_backward", _PRODUCTS),
-    "x_backward": ("x_backward", _PRODUCTS),
+    "gate_up": ("product", _PRODUCTS | {32: _FEW}),
+    "down": ("product", _PRODUCTS | {32: _FEW}),
+    "gate_up_backward": ("product", _PRODUCTS),
+    "x_backward": ("product", _PRODUCTS),
     "dgate_up": ("weight_backward", {8192: _MANY}),
     "ddown": ("weight_backward", {8192: _MANY}),
     "shrink_tokens": ("shrink", {8192: _SHRINK, 1024: _SHRINK}),

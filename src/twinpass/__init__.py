@@ -1,4 +1,4 @@
-"""LLM inference on fused Triton kernels, each checked against a plain PyTorch twin."""
+"""LLM training and inference on fused Triton kernels, each checked against a plain PyTorch twin."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import SMOLLM
 from twinpass import LLM, SamplingParams
 
@@ -18,6 +19,12 @@ def test_a_prompt_and_a_chat(twinpass, tiny):
     for options, prompt in (([], "[red]你好"), (["--chat"], messages[1:]), (["--system", "Be brief"], messages)):
         expected = "".join(llm.stream(prompt, PARAMS)) + "\n"
         assert twinpass("generate", tiny(), "[red]你好", *options, *GREEDY) == (0, expected, "")
+
+
+def test_an_adapter(twinpass, tiny, tmp_path):
+    llm, adapter = LLM(tiny(), device="cpu"), save_adapter(tiny(), tmp_path, alpha=50)
+    adapted, plain = ("".join(llm.stream("Hi", PARAMS, lora=own)) + "\n" for own in (adapter, None))
+    assert twinpass("generate", tiny(), "Hi", "--lora", adapter, *GREEDY) == (0, adapted, "") != (0, plain, "")
 
 
 @pytest.mark.gpu

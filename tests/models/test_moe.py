@@ -85,6 +85,15 @@ def test_shards_that_split_a_layer_and_saving(tiny, tmp_path, family):
         assert error(again(IDS).logits, expected) < 1e-5
 
 
+@pytest.mark.gpu
+def test_loading_takes_no_more_gpu_memory_than_the_weights(tiny):
+    folder = tiny("qwen3_moe", shard="5MB", hidden_size=256, moe_intermediate_size=128, num_experts=32)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    weights = sum(parameter.nbytes for parameter in load_model(folder, "bfloat16", "cuda").parameters())
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * weights
+
+
 @default_backends
 @models
 def test_the_engine(tiny, device, family, config):

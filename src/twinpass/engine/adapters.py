@@ -1,6 +1,7 @@
 """The adapters that requests name: read once, and read again when their files change."""
 
 import os
+import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import sha256
@@ -21,7 +22,7 @@ class Library:
     """Keeps the `size` adapters used last in host memory."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self._size, self._lock = size, threading.Lock()
         self._known: OrderedDict[Path, Adapter] = OrderedDict()
 
     def each(self, names: Names, count: int, model: CausalLM) -> list[Adapter | None]:
@@ -30,7 +31,8 @@ class Library:
             raise ValueError(f"{len(given)} adapters were given for {count} prompts; give one, or one for each")
         if not all(isinstance(name, str | os.PathLike | None) for name in given):
             raise ValueError("lora must be an adapter's folder, None, or a list of those")
-        found = {name: self._get(find_folder(name), model) for name in dict.fromkeys(given) if name is not None}
+        with self._lock:
+            found = {name: self._get(find_folder(name), model) for name in dict.fromkeys(given) if name is not None}
         return [found.get(name) for name in given]
 
     def _get(self, folder: Path, model: CausalLM) -> Adapter:

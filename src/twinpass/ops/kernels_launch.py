@@ -18,12 +18,14 @@ import triton.language as tl
 from torch._subclasses import FakeTensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from . import replay
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 _Result = TypeVar("_Result")
 _THREADS = min(os.cpu_count() or 1, 16)
 _REMEMBERED = 4096
-_launches: dict[tuple[Any, ...], tuple[Callable[..., None], list[Any]]] = {}  # a runner, and its last arguments
+_launches: dict[tuple[Any, ...], tuple[replay.Runner, list[Any]]] = {}  # a runner, and its last arguments
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
 
@@ -73,11 +75,13 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
     key = (kernel.fn, index, grid, *options, *options.values(), *traits)
     if known := _launches.get(key):
         known[0](*values, *known[1], stream=torch._C._cuda_getCurrentRawStream(index))
-        return
-    compiled = _dispatch(kernel, grid, (first, *args), options)
-    if len(_launches) >= _REMEMBERED:
-        _launches.clear()
-    _launches[key] = compiled[(*grid, 1, 1)[:3]], [options[name] for name in kernel.arg_names[len(values) :]]
+    else:
+        compiled = _dispatch(kernel, grid, (first, *args), options)
+        known = compiled[(*grid, 1, 1)[:3]], [options[name] for name in kernel.arg_names[len(values) :]]
+        if len(_launches) >= _REMEMBERED:
+            _launches.clear()
+        _launches[key] = known
+    replay.record(known[0], (first, *args), known[1])
 
 
 def _traits(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
@@ -108,15 +112,17 @@ def _dispatch(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options
 
 
 def compilable(launcher: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Make a launcher one opaque step to torch.compile. Eager calls skip the dispatcher, which costs more than they do.
+    """Make a launcher one opaque step to torch.compile. Eager calls skip the dispatcher, and are replayed.
 
-    On fake tensors the launcher only allocates, so it is its own shape function.
+    It may only allocate with `new_empty` and launch. On fake tensors it is therefore its own shape function.
     """
     op = torch.library.custom_op(f"twinpass::{launcher.__name__}", launcher, mutates_args=())
     op.register_fake(launcher)
 
     def call(*args: Any) -> _Result:
-        return op(*args) if torch.compiler.is_compiling() else launcher(*args)
+        if torch.compiler.is_compiling():
+            return op(*args)
+        return launcher(*args) if INTERPRETED or _compiled.get() is not None else replay.run(launcher, args)
 
     return call
 

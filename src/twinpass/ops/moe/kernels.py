@@ -127,7 +127,7 @@ def moe_gate_up(
 ) -> list[Tensor]:  # fmt: skip
     """The hidden rows times their routing weights, and if `saving`, the rows of gate and up."""
     rows, both, width = order.shape[0], int(weight.shape[1]), int(weight.shape[2])
-    tile = sizes.fit(sizes.gate_up(crowd(order, offsets, k)), both, width, x.itemsize)
+    tile = sizes.fit(sizes.product(crowd(order, offsets, k)), both, width, x.itemsize)
     hidden, projected = x.new_empty(rows, both // 2), x.new_empty(rows, both) if saving else None
     grid, constants = grouped(order, offsets, k, both, tile)
     launch(
@@ -144,8 +144,7 @@ def moe_scatter(
 ) -> Tensor:  # fmt: skip
     """Rows times their expert's weight, in the order of the pairs: the down projection, or transposed, x's gradient."""
     columns, depth = int(weight.shape[2 if transposed else 1]), int(rows.shape[1])
-    rule = sizes.x_backward if transposed else sizes.down
-    tile = sizes.fit(rule(crowd(order, offsets, k)), columns, depth, rows.itemsize)
+    tile = sizes.fit(sizes.product(crowd(order, offsets, k)), columns, depth, rows.itemsize)
     pairs, (grid, constants) = rows.new_empty(order.shape[0], columns), grouped(order, offsets, k, columns, tile)
     launch(
         _scatter, grid, rows, order, offsets, weight, z, factor, keep, pairs,

@@ -48,7 +48,7 @@ def _gate_up_backward(
     touch(Projected + row * (2 * INNER) + column, PDL)
     acc = adapted(DZ, A, Keep, row, pair // TOPK, expert, n, wanted, INNER, R, True)
     acc = product(acc, DY + pair // TOPK * H, Down, expert, n, wanted, INNER, H, BK, True)
-    pieces, dshares = _pieces(acc.to(DY.dtype.element_ty), PIECE), tl.zeros([BM], tl.float32)
+    pieces = _pieces(acc.to(DY.dtype.element_ty), PIECE)
     for i in tl.static_range(BN // PIECE):
         c = block * BN + i * PIECE + tl.arange(0, PIECE)[None, :]
         at, exists, dhidden = row * (2 * INNER) + c, below(c, INNER, BN), pieces[i].to(tl.float32)
@@ -59,8 +59,9 @@ def _gate_up_backward(
         hidden = gate * s * up
         if Hidden is not None:
             tl.store(Hidden + row * INNER + c, hidden * shares, live & exists)
-        dshares += tl.sum(dhidden * hidden, 1)
-    tl.store(DShares + pair * blocks + block, dshares[:, None], live)
+        tl.store(
+            DShares + (pair * blocks + block) * (BN // PIECE) + i, tl.sum(dhidden * hidden, 1, keep_dims=True), live
+        )
 
 
 @triton.jit
@@ -96,15 +97,17 @@ def moe_gate_up_backward(
 ) -> list[Tensor]:  # fmt: skip
     """The gradient of gate and up, parts of that of the routing weights, and if needed, the hidden rows again."""
     rows, width, inner = order.shape[0], int(down.shape[1]), int(down.shape[2])
-    tile = sizes.fit(sizes.gate_up_backward(crowd(order, offsets, k)), inner, width, dy.itemsize)
-    results = [dy.new_empty(rows, 2 * inner), dy.new_empty(rows, ceil_div(inner, tile.columns), dtype=torch.float32)]
+    tile = sizes.fit(sizes.product(crowd(order, offsets, k)), inner, width, dy.itemsize)
+    piece = min(tile.columns, sizes.PIECE)
+    parts = ceil_div(inner, tile.columns) * (tile.columns // piece)
+    results = [dy.new_empty(rows, 2 * inner), dy.new_empty(rows, parts, dtype=torch.float32)]
     hidden, (grid, constants) = (
         dy.new_empty(rows, inner) if needs_hidden else None,
         grouped(order, offsets, k, inner, tile),
     )
     launch(
         _gate_up_backward, grid, dy, order, offsets, down, dz, a, keep, projected, shares, *results, hidden,
-        H=width, INNER=inner, R=rank(dz), PIECE=min(tile.columns, sizes.PIECE), **constants,
+        H=width, INNER=inner, R=rank(dz), PIECE=piece, **constants,
     )  # fmt: skip
     return results if hidden is None else [*results, hidden]
 

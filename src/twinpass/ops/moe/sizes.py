@@ -39,25 +39,13 @@ def fit(tile: Tile, columns: int, depth: int, itemsize: int) -> Tile:
     return Tile(tile.rows, columns, depth, *tile[3:])
 
 
-def gate_up(crowd: int) -> Tile:
-    """The columns hold gate and up."""
-    return (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4))[crowd]
-
-
-def down(crowd: int) -> Tile:
-    return (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4))[crowd]
-
-
-def gate_up_backward(crowd: int) -> Tile:
-    return (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 8, 3, 128))[crowd]
-
-
-def x_backward(crowd: int) -> Tile:
+def product(crowd: int) -> Tile:
+    """Of the four products with the base weights. In the first, the columns hold both gate and up."""
     return (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4))[crowd]
 
 
 def shrink(crowd: int) -> Tile:
-    return Tile(64, 32, 128, 4, 4) if crowd else Tile(16, 32, 128, 2, 4)
+    return (Tile(16, 32, 128, 2, 4), Tile(32, 32, 128, 2, 3), Tile(64, 32, 128, 4, 3))[crowd]
 
 
 def weight_backward(crowd: int) -> Tile:
@@ -66,12 +54,12 @@ def weight_backward(crowd: int) -> Tile:
 
 
 def factor_backward(crowd: int) -> Tile:
-    return Tile(128, 64, 64 if crowd else 16, 4, 4)
+    return Tile(128, 64, 32 if crowd else 16, 4, 3 if crowd == 2 else 2)
 
 
 def pair_gate_up() -> Tile:
-    return Tile(1, 2, 2048, 4)
+    return Tile(1, 1, 2048, 8)
 
 
 def pair_down() -> Tile:
-    return Tile(1, 2, 256, 4)
+    return Tile(1, 1, 256, 8)
