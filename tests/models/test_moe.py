@@ -112,6 +112,14 @@ def test_align(tiny, device, family, dtype):
     align_checkpoint(str(folder), None, None, 4, True, dtype, device, "auto").raise_if_failed()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_near_ties_do_not_excuse_a_wrong_expert(tiny, dtype):
+    llm = LLM(tiny("granitemoe"), dtype, "cpu")
+    llm.model.model.layers[1].block_sparse_moe.experts.down_proj.data[2] *= 1.2
+    report = parity.align(llm, reference_model(tiny("granitemoe")), random_prompts(40, 9))
+    assert report.first_failure == "model.layers.1.block_sparse_moe.experts"
+
+
 @each_device
 def test_the_kernels_pass_gradcheck_and_their_choices_are_seen(tiny, device):
     model = load_model(tiny("qwen3_moe", num_hidden_layers=1), "float32", device, "triton")

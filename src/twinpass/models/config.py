@@ -136,7 +136,8 @@ def _completed(raw: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     if raw["head_dim"] % 2:
         raise ValueError(f"head_dim must be even, not {raw['head_dim']}")
-    return raw | _experts(raw) | _hyper_connections(*(raw.pop(key, None) for key in _MHC_KEYS))
+    connections = _hyper_connections(*(raw.pop(key, None) for key in _MHC_KEYS))
+    return raw | _experts(raw) | connections
 
 
 def _experts(raw: dict[str, Any]) -> dict[str, Any]:
