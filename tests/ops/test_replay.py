@@ -9,6 +9,7 @@ from twinpass.ops import replay
 @pytest.fixture
 def launched(monkeypatch):
     monkeypatch.setattr(replay, "_stream", lambda _: 7)
+    monkeypatch.setattr(replay, "_empty", torch._C._dynamo.guards._empty_strided_cpu)
     return []
 
 

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 _REMEMBERED = 4096
 _PLAIN = (Tensor, nn.Parameter)
+# Allocates on the current GPU without the dispatcher, as torch.compile's own code does.
+_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 Runner = Callable[..., None]  # takes a kernel's arguments, with addresses for tensors, and `stream`
 
@@ -18,7 +20,7 @@ Runner = Callable[..., None]  # takes a kernel's arguments, with addresses for t
 class _Plan(NamedTuple):
     """It picks from one list: the addresses of the given tensors, those of the new ones, and the constants."""
 
-    new: list[tuple[torch.Size, torch.dtype]]
+    new: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides and dtype
     constants: list[Any]
     launches: list[tuple[Runner, Callable[[list[Any]], Any]]]
     result: Callable[[list[Tensor]], Any]  # from the new tensors
@@ -49,7 +51,7 @@ class _Recording(TorchFunctionMode):
             return len(places) + len(constants) - 1
 
         launches: list[Any] = [(runner, itemgetter(*map(place, args))) for runner, args in self.launches]
-        kind, new = type(result), [(tensor.shape, tensor.dtype) for tensor in self.new]
+        kind, new = type(result), [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in self.new]
         if isinstance(result, Tensor):
             return _Plan(new, constants, launches, itemgetter(place(result) - len(given)))
         picks = [place(tensor) - len(given) for tensor in result]
@@ -89,7 +91,7 @@ def run(launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
         return launcher(*args)
     if (plan := _plans.get(known := (*key, first.get_device()))) is None:
         return _first_run(launcher, args, given, known)
-    new = [first.new_empty(shape, dtype=dtype) for shape, dtype in plan.new]
+    new = [_empty(*layout) for layout in plan.new]
     values += [tensor.data_ptr() for tensor in new]
     values += plan.constants
     for runner, pick in plan.launches:
