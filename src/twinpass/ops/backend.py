@@ -9,6 +9,16 @@ from torch import Tensor
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def _settle_mkl() -> None:
+    """If two threads share MKL's first call of a function, one can get errors of 1e-4 (PyTorch issue 188792)."""
+    for dtype in (torch.float32, torch.float64):
+        for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt):
+            function(torch.ones(1, dtype=dtype, device="cpu"))
+
+
+_settle_mkl()
+
+
 def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """Return "triton" or "torch". A back end that cannot serve this device and dtype raises."""
     if backend not in ("auto", "triton", "torch"):
