@@ -50,7 +50,8 @@ def test_norm_linear(device, dtype, grad, rows, gated, residual):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 37])
-def test_the_twin_on_onednn_with_strided_operands(rows):
+def test_the_twin_on_onednn_with_strided_operands(rows, monkeypatch):
+    monkeypatch.setattr(ops.matmul.reference, "ONEDNN_ROWS", range(1, 64))
     x, weight, bias = torch.randn(300, rows).T, torch.randn(300, 500).T, torch.randn(1000)[::2]
     with torch.no_grad():
         torch.testing.assert_close(ops.linear(x, weight, bias), x @ weight.T + bias, atol=1e-4, rtol=0)

@@ -6,6 +6,9 @@ from ..activation.reference import swiglu
 from ..backend import dense
 from ..norm.reference import add_rms_norm, rms_norm
 
+# Torch gives fp32 products to MKL. On AMD cores oneDNN is twice as fast; on Intel's it wins only for a few rows.
+ONEDNN_ROWS = range(8, 64) if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else range(1, 1 << 62)
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
     if _suits_onednn(x, weight):
@@ -24,7 +27,6 @@ def norm_linear(
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    """Torch gives fp32 products to MKL, which on AMD cores runs at half the speed of oneDNN."""
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not x.is_cpu or x.dtype != torch.float32:
         return False
-    return len(x) > 0 and weight.numel() >= 1 << 16 and torch.backends.mkldnn.is_available()
+    return len(x) in ONEDNN_ROWS and weight.numel() >= 1 << 16 and torch.backends.mkldnn.is_available()
