@@ -10,8 +10,11 @@ if not GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from tests.support import checkpoints  # noqa: E402
+from tests.support import checkpoints, interpreter  # noqa: E402
 from twinpass.ops import replay  # noqa: E402
+
+if not GPU:
+    interpreter.hurry()
 
 
 def pytest_collection_modifyitems(items):

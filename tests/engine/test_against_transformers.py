@@ -94,7 +94,7 @@ def test_smollm2(smollm, limits):
 
 @pytest.mark.hub
 def test_smollm2_chat_ends_where_transformers_does(smollm):
-    messages = [{"role": "user", "content": "What is 2 + 2?"}]
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
     with LLM(SMOLLM, "float32") as llm:
         sample = llm.chat(messages, SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0]
         inputs = llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")

@@ -39,6 +39,7 @@ def test_a_new_length_compiles_nothing(report):
     assert report["recompiled"] == 0
 
 
+@pytest.mark.slow
 def test_kernels_fit_a_card_with_99_kb_of_shared_memory():
     for kernel in compile_all("89")["kernels"]:
         assert kernel["shared"] <= 99 * 1024, kernel
