@@ -16,8 +16,8 @@ from twinpass import LLM, layers, load_model
 
 from .engine import tokens_per_second
 from .models import one_request, write_config
-from .report import print_cells, print_machine
-from .timing import Step, milliseconds, peak_mib, print_on_one_thread, print_profiles, verdict
+from .report import print_cells, print_machine, verdict
+from .timing import Step, milliseconds, peak_mib, print_on_one_thread, print_profiles
 
 # Tokens, width, whether there is a backward pass, then milliseconds: the floor on an H100 80GB HBM3, and our bar.
 SUBLAYERS = {

@@ -18,8 +18,8 @@ from twinpass.lora.layouts import from_stacked
 
 from .engine import tokens_per_second, warm_engine
 from .models import QWEN3, one_request, write_config
-from .report import print_cells, print_machine
-from .timing import Step, milliseconds, peak_mib, print_on_one_thread, print_profiles, verdict
+from .report import print_cells, print_machine, verdict
+from .timing import Step, milliseconds, peak_mib, print_on_one_thread, print_profiles
 
 SIZE, RANK = "30B-A3B", 16
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]

@@ -35,8 +35,12 @@ class Row(NamedTuple):
             f"{number(min(self.runs))} to {number(max(self.runs))}",
             *(number(self.peer), "" if over_peer is None else f"{over_peer:.2f}x"),
             *(number(self.floor), "" if of_floor is None else f"{of_floor:.0%}"),
-            f"{number(self.bar)} {'met' if met else 'MISSED'}",
+            verdict(number(self.bar), met),
         ]
+
+
+def verdict(bar: str, met: bool) -> str:
+    return f"{bar} {'met' if met else 'MISSED'}"
 
 
 def print_machine(*more: str) -> None:

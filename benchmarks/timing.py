@@ -27,10 +27,6 @@ def peak_mib(step: Step) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def verdict(bar: str, met: bool) -> str:
-    return f"{bar} {'met' if met else 'MISSED'}"
-
-
 def print_on_one_thread(steps: list[Step], columns: int) -> None:
     """Handing the backward pass to autograd's thread and back can double the host's time for a short step."""
     with torch.autograd.set_multithreading_enabled(False):
