@@ -67,8 +67,7 @@ def test_both_back_ends_give_the_same_logits_and_gradients(saved, device, dtype)
 @each_device
 @pytest.mark.parametrize("converted", [False, True])
 def test_gradcheck(tiny, device, converted):
-    options = {"hc_streams": 2, "hc_sinkhorn_iters": 20 if device == "cuda" or converted else 3}  # for the CPU's time
-    model = load_model(tiny(num_hidden_layers=1 if converted else 2), "float32", device, "triton", **options)
+    model = load_model(tiny(num_hidden_layers=1 if converted else 2), "float32", device, "triton", hc_streams=2)
     report = parity.gradcheck(model if converted else randomise(model), loss, samples=3, only="_hc|embed")
     report.raise_if_failed()
 
