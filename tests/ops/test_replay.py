@@ -1,5 +1,8 @@
 """Replays, with a stand-in for the GPU. There, every test that repeats a call runs them for real."""
 
+import random
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -14,12 +17,12 @@ def launched(monkeypatch):
 
 
 def make_launcher(launched, calls):
-    def runner(*values, stream):
+    def runner(stream, handle, *values):
         launched.append((*values, stream))
 
     def launch(*args):
-        runner(*(arg.data_ptr() if torch.is_tensor(arg) else arg for arg in args), "constant", stream=7)
-        replay.record(runner, args, ["constant"])
+        runner(7, "handle", *(arg.data_ptr() if torch.is_tensor(arg) else arg for arg in args), "constant")
+        replay.record(runner, ["handle"], args, ["constant"])
 
     def launcher(x, y, scale):
         calls.append(scale)
@@ -48,6 +51,30 @@ def test_a_replay_makes_the_same_launches_on_other_tensors(launched):
     replay.forget()
     replay.run(launcher, (x, y, 2))
     assert len(calls) == 7
+
+
+@pytest.mark.usefixtures("launched")
+@pytest.mark.parametrize("seed", range(20))
+def test_scratch_is_shared_only_between_tensors_that_are_never_live_together(seed):
+    draw, seen = random.Random(seed), []
+    sizes = [draw.randint(1, 3000) for _ in range(8)]
+    lives = [sorted(draw.choices(range(6), k=2)) for _ in sizes]
+
+    def launcher(x):
+        scratch = [x.new_empty(size, dtype=torch.uint8) for size in sizes]
+        for step in range(6):
+            used = [own if step in life else None for own, life in zip(scratch, lives, strict=True)]
+            replay.record(lambda _, *values: seen.append(values), [], used, [])
+        return x.new_empty(1)
+
+    for _ in range(2):
+        replay.run(launcher, [torch.ones(1)])
+    starts = [seen[life[0]][own] for own, life in enumerate(lives)]
+    for step in range(6):
+        live = sorted((starts[own], sizes[own]) for own, (first, last) in enumerate(lives) if first <= step <= last)
+        assert all(start + size <= following for (start, size), (following, _) in pairwise(live))
+    assert all(start % 16 == 0 for start in starts)
+    assert max(starts) - min(starts) < sum(-(-size // 512) * 512 for size in sizes) - 512
 
 
 @pytest.mark.usefixtures("launched")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -25,7 +25,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 _Result = TypeVar("_Result")
 _THREADS = min(os.cpu_count() or 1, 16)
 _REMEMBERED = 4096
-_launches: dict[tuple[Any, ...], tuple[replay.Runner, list[Any]]] = {}  # a runner, and its last arguments
+_launches: dict[tuple[Any, ...], tuple[replay.Runner, Any, list[Any]]] = {}  # runner, handles and last arguments
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
 
@@ -74,14 +74,16 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
     traits, values = _traits((first, *args))
     key = (kernel.fn, index, grid, *options, *options.values(), *traits)
     if known := _launches.get(key):
-        known[0](*values, *known[1], stream=torch._C._cuda_getCurrentRawStream(index))
+        known[0](torch._C._cuda_getCurrentRawStream(index), *known[1], *values, *known[2])
     else:
         compiled = _dispatch(kernel, grid, (first, *args), options)
-        known = compiled[(*grid, 1, 1)[:3]], [options[name] for name in kernel.arg_names[len(values) :]]
+        runner = partial(compiled.run, *(*grid, 1, 1)[:3])
+        handles = compiled.function, compiled.packed_metadata, None, None, None  # the last are for Triton's hooks
+        known = runner, handles, [options[name] for name in kernel.arg_names[len(values) :]]
         if len(_launches) >= _REMEMBERED:
             _launches.clear()
         _launches[key] = known
-    replay.record(known[0], (first, *args), known[1])
+    replay.record(known[0], known[1], (first, *args), known[2])
 
 
 def _traits(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:

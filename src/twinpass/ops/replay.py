@@ -14,16 +14,20 @@ _PLAIN = (Tensor, nn.Parameter)
 # Allocates on the current GPU without the dispatcher, as torch.compile's own code does.
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
-Runner = Callable[..., None]  # takes a kernel's arguments, with addresses for tensors, and `stream`
+_ALIGNMENT = 512  # that of torch's allocator
+
+Runner = Callable[..., None]  # takes the stream, a kernel's handles, and its arguments with addresses for tensors
 
 
 class _Plan(NamedTuple):
-    """It picks from one list: the addresses of the given tensors, those of the new ones, and the constants."""
+    """It picks from one list: the addresses of the given tensors, the results and the scratch, then the constants."""
 
-    new: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides and dtype
+    new: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides and dtype of each result
+    scratch: list[int]  # where each other tensor starts in one buffer
+    scratch_bytes: int
     constants: list[Any]
     launches: list[tuple[Runner, Callable[[list[Any]], Any]]]
-    result: Callable[[list[Tensor]], Any]  # from the new tensors
+    result: Callable[[list[Tensor]], Any]  # from the results
 
 
 class _Recording(TorchFunctionMode):
@@ -41,7 +45,9 @@ class _Recording(TorchFunctionMode):
         return result
 
     def plan(self, given: list[Tensor], result: Any) -> _Plan:
-        places = {id(tensor): place for place, tensor in enumerate((*given, *self.new))}
+        results = [result] if isinstance(result, Tensor) else list(result)
+        scratch = [tensor for tensor in self.new if not any(tensor is own for own in results)]
+        places = {id(tensor): place for place, tensor in enumerate((*given, *results, *scratch))}
         constants: list[Any] = []
 
         def place(value: Any) -> int:
@@ -51,11 +57,25 @@ class _Recording(TorchFunctionMode):
             return len(places) + len(constants) - 1
 
         launches: list[Any] = [(runner, itemgetter(*map(place, args))) for runner, args in self.launches]
-        kind, new = type(result), [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in self.new]
-        if isinstance(result, Tensor):
-            return _Plan(new, constants, launches, itemgetter(place(result) - len(given)))
-        picks = [place(tensor) - len(given) for tensor in result]
-        return _Plan(new, constants, launches, lambda tensors: kind([tensors[pick] for pick in picks]))
+        new = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in results]
+        kind: Any = itemgetter(0) if isinstance(result, Tensor) else type(result)
+        return _Plan(new, *self._pack(scratch), constants, launches, kind)
+
+    def _pack(self, tensors: list[Tensor]) -> tuple[list[int], int]:
+        """Starts in one buffer, and its size. Tensors share bytes if one's last launch precedes the other's first."""
+        spans = []
+        for tensor in tensors:
+            uses = [at for at, (_, args) in enumerate(self.launches) if any(arg is tensor for arg in args)] or [0]
+            spans.append((-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT, uses[0], uses[-1]))
+        starts: dict[int, int] = {}
+        for own in sorted(range(len(spans)), key=spans.__getitem__, reverse=True):
+            (size, first, last), start = spans[own], 0
+            for other in sorted(starts, key=starts.__getitem__):
+                if spans[other][1] <= last and first <= spans[other][2] and starts[other] < start + size:
+                    start = max(start, starts[other] + spans[other][0])
+            starts[own] = start
+        ends = [starts[own] + spans[own][0] for own in starts]
+        return [starts[own] for own in range(len(spans))], max(ends, default=0)
 
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
@@ -67,9 +87,9 @@ def forget() -> None:
     _plans.clear()
 
 
-def record(runner: Runner, args: Sequence[Any], constants: Sequence[Any]) -> None:
+def record(runner: Runner, handles: Sequence[Any], args: Sequence[Any], constants: Sequence[Any]) -> None:
     if (recording := _recording.get()) is not None:
-        recording.launches.append((runner, (*args, *constants)))
+        recording.launches.append((runner, (*handles, *args, *constants)))
 
 
 def run(launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -93,9 +113,13 @@ def run(launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
         return _first_run(launcher, args, given, known)
     new = [_empty(*layout) for layout in plan.new]
     values += [tensor.data_ptr() for tensor in new]
+    if plan.scratch:
+        scratch = _empty((plan.scratch_bytes,), (1,), torch.uint8)
+        base = scratch.data_ptr()
+        values += [base + start for start in plan.scratch]
     values += plan.constants
     for runner, pick in plan.launches:
-        runner(*pick(values), stream=stream)
+        runner(stream, *pick(values))
     return plan.result(new)
 
 

@@ -16,6 +16,13 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def gated_backward(dy: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The gradients of gate and up. dy and gate are fp32."""
+    s = tl.sigmoid(gate)
+    return dy * up * s * (1 + gate * (1 - s)), dy * gate * s
+
+
+@triton.jit
 def _swiglu_forward(
     Gate: tl.tensor, Up: tl.tensor, Y: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor, width: tl.tensor,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
@@ -39,9 +46,9 @@ def _swiglu_backward(
     dy = tl.load(DY + row * width + c, c < width, 0.0).to(tl.float32)
     gate = tl.load(Gate + row * gate_stride + c, c < width, 0.0).to(tl.float32)
     up = tl.load(Up + row * up_stride + c, c < width, 0.0).to(tl.float32)
-    s = tl.sigmoid(gate)
-    tl.store(DGate + row * width + c, dy * up * s * (1 + gate * (1 - s)), c < width)
-    tl.store(DUp + row * width + c, dy * gate * s, c < width)
+    dgate, dup = gated_backward(dy, gate, up)
+    tl.store(DGate + row * width + c, dgate, c < width)
+    tl.store(DUp + row * width + c, dup, c < width)
 
 
 def forward(gate: Tensor, up: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def moe_experts(
         lora_in, lora_out = lora.stacked(), lora.down
     if not use_triton(backend, x):
         return reference.experts(x, gate_up, down, topk_ids, topk_weights, lora_in, lora_out)
-    from . import functions, kernels_decode
+    from . import functions, kernels_decode, passes
 
     tensors = [tensor.contiguous() for tensor in (x, gate_up, down, topk_ids, topk_weights)]
     adapters = *_unpacked(lora_in), *_unpacked(lora_out)
@@ -53,11 +53,11 @@ def moe_experts(
         return functions.Experts.apply(*tensors, *adapters)
     if lora_in is None and lora_out is None and sizes.by_pairs(x.shape[0], topk_ids.shape[1], len(down)):
         return kernels_decode.moe_by_pairs(*tensors)
-    return functions.forward(tensors, adapters, False)[0]
+    return passes.moe_forward(*tensors, *adapters, False)[0]
 
 
 def _unpacked(lora: Factors | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, float]:
-    """In the order of `functions.Adapter`."""
+    """As `passes` takes an adapter."""
     if lora is None:
         return None, None, None, None, 1.0
     a, b, scale, keep = lora

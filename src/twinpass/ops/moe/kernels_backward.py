@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..activation.kernels import gated, gated_backward
 from ..backend import ceil_div
 from ..kernels_launch import compilable, join, launch, touch
 from . import sizes
@@ -53,10 +54,10 @@ def _gate_up_backward(
         c = block * BN + i * PIECE + tl.arange(0, PIECE)[None, :]
         at, exists, dhidden = row * (2 * INNER) + c, below(c, INNER, BN), pieces[i].to(tl.float32)
         gate, up = tl.load(Projected + at, exists, 0.0).to(tl.float32), tl.load(Projected + at + INNER, exists, 0.0)
-        s = tl.sigmoid(gate)
-        tl.store(DProjected + at, dhidden * shares * up * s * (1 + gate * (1 - s)), live & exists)
-        tl.store(DProjected + at + INNER, dhidden * shares * gate * s, live & exists)
-        hidden = gate * s * up
+        dgate, dup = gated_backward(dhidden * shares, gate, up)
+        tl.store(DProjected + at, dgate, live & exists)
+        tl.store(DProjected + at + INNER, dup, live & exists)
+        hidden = gated(gate, up)
         if Hidden is not None:
             tl.store(Hidden + row * INNER + c, hidden * shares, live & exists)
         tl.store(
