@@ -27,3 +27,9 @@ def test_offsets_past_2_to_the_31():
 def test_twin_against_finite_differences():
     inputs = [torch.randn(3, 5, dtype=torch.float64, requires_grad=True) for _ in range(2)]
     assert torch.autograd.gradcheck(ops.swiglu, inputs)
+
+
+@everywhere
+def test_squared_relu(device, dtype):
+    check_op(ops.squared_relu, [torch.randn(100, 37, device=device, dtype=dtype).T])
+    assert ops.squared_relu(torch.full((3,), torch.nan, device=device, dtype=dtype), backend="triton").isnan().all()

@@ -55,3 +55,11 @@ def test_twin_against_torch_and_finite_differences():
         ops.add_rms_norm(x, residual, weight, 0.1)[0], F.rms_norm(x + residual, (7,), weight, 0.1)
     )
     assert torch.autograd.gradcheck(lambda *inputs: ops.add_rms_norm(*inputs, 0.1), (x, residual, weight))
+
+
+@everywhere
+@pytest.mark.parametrize("shape", SHAPES[1::2])
+def test_layer_norm(device, dtype, shape):
+    x, residual, *vectors = (torch.randn(s, device=device, dtype=dtype) for s in (shape, shape, shape[-1], shape[-1]))
+    check_op(lambda *x, backend: ops.add_layer_norm(*x, 0.1, backend=backend), [x + 3, residual, *vectors])
+    check_op(lambda x, w, backend: ops.layer_norm(x, w, None, 0.1, backend=backend), [x + 3, vectors[0]])

@@ -19,6 +19,8 @@ from tests.support import mhc, moe
 from twinpass import ops
 from twinpass.ops.attention.batch import Geometry, plan
 from twinpass.ops.kernels_launch import compile_only
+from twinpass.ops.moba.batch import Chunking
+from twinpass.ops.moba.batch import plan as chunk_plan
 
 
 class Hopper:
@@ -97,6 +99,38 @@ def mixture(tokens, train=True, lora=True):
         y.sum().backward()
 
 
+def recurrence(tokens, heads=12, train=True):
+    """An RWKV-7 layer's kernels."""
+    xs, h = (
+        [new(tokens, heads, 64).requires_grad_(train) for _ in range(6)],
+        new(tokens, heads * 64).requires_grad_(train),
+    )
+    vector, states = new(heads * 64), None if train else new(3, heads * 64)
+    h = ops.squared_relu(ops.add_layer_norm(h, h, vector, vector, 1e-5, backend="triton")[0], backend="triton")
+    batch = ops.StateBatch.build(xs[0], [1, tokens - 1], [2, 0], [False, True])
+    h = ops.token_shift(h, [vector] * 6, batch, states, backend="triton")[0]
+    log_w, k, a, b = ops.wkv7_inputs(*xs[:3], *[vector] * 4, backend="triton")
+    inputs = h.view(k.shape), log_w, k, ops.value_residual(*xs[3:], vector, backend="triton"), a, b
+    if train:
+        y = ops.wkv7(*(x[None] for x in inputs), backend="triton")[0][0]
+    else:
+        y = ops.wkv7_slots(*inputs, new(3, heads, 64, 64, dtype=torch.float32), batch, backend="triton")
+    y = ops.wkv7_output(y, *xs[:4], *[vector] * 3, 64e-5, backend="triton")
+    if train:
+        y.sum().backward()
+
+
+def sparse_attention(tokens):
+    q, chunking = new(tokens, 16, 64), Chunking(512, 3, 64)
+    ops.moba(*[q[None].requires_grad_()] * 3, chunk_size=512, past_chunks=3, backend="triton").sum().backward()
+    counts = np.array([1, tokens - 1])
+    tables = [new(*table.shape, dtype=torch.int32) for table in chunk_plan(chunking, counts, counts + 3000, 16, 2)]
+    batch = ops.ChunkBatch(chunking, counts, counts + 3000, new(5000, dtype=torch.int32), *tables)
+    ops.paged_moba(
+        q, q, q, new(2, 9000, 16, 64, 64), new(9000, 1, 16, 64, dtype=torch.float32), batch, backend="triton"
+    )
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -136,12 +170,18 @@ def main():
         for tokens in (1, 64, 1024):
             mixture(tokens, False, False)
         mixture(8192)
+        recurrence(32768)
+        recurrence(1000, train=False)
+        sparse_attention(65536)
     with compile_only() as again:  # other lengths
         attention(16, 8, 128, 64, torch.bfloat16, [1, 17, 1, 16])
         for tokens in (16, 37, 3001):
             hyper_connections(tokens, 4, 4096)
             mixture(tokens // 5, False, False)
         mixture(3001)
+        recurrence(1001)
+        recurrence(37, train=False)
+        sparse_attention(3001)
         for rows in (3, 17, 63, 101, 255, 1001):
             projections(1024, 4096, 2048, 3072, rows)
     recompiled = {id(kernel) for kernel in again} - {id(kernel) for kernel in kernels}

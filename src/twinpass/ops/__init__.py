@@ -1,36 +1,53 @@
 """Fused ops. Each has Triton kernels and a plain PyTorch twin (`reference.py`), chosen by `backend=`."""
 
-from .activation import swiglu
+from .activation import squared_relu, swiglu
 from .attention import PagedBatch, paged_attention
 from .logprobs import logprobs
 from .matmul import linear, linear_parts, norm_linear
 from .mhc import mhc_coeffs, mhc_post_res, mhc_pre
+from .moba import ChunkBatch, moba, paged_moba
 from .moe import moe_experts, moe_route
 from .moe.types import ExpertLora, Factors
-from .norm import add_rms_norm, rms_norm
+from .norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .rotary import rope, rope_cache
 from .sampling import cutoff, penalize, sample
+from .shift import token_shift
+from .timemix import value_residual, wkv7_inputs, wkv7_output
+from .wkv7 import StateBatch, wkv7, wkv7_slots
 
 __all__ = [
+    "ChunkBatch",
     "ExpertLora",
     "Factors",
     "PagedBatch",
+    "StateBatch",
+    "add_layer_norm",
     "add_rms_norm",
     "cutoff",
+    "layer_norm",
     "linear",
     "linear_parts",
     "logprobs",
     "mhc_coeffs",
     "mhc_post_res",
     "mhc_pre",
+    "moba",
     "moe_experts",
     "moe_route",
     "norm_linear",
     "paged_attention",
+    "paged_moba",
     "penalize",
     "rms_norm",
     "rope",
     "rope_cache",
     "sample",
+    "squared_relu",
     "swiglu",
+    "token_shift",
+    "value_residual",
+    "wkv7",
+    "wkv7_inputs",
+    "wkv7_output",
+    "wkv7_slots",
 ]

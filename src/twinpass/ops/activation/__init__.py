@@ -1,4 +1,4 @@
-"""SwiGLU."""
+"""SwiGLU, and the squared ReLU."""
 
 from typing import Any
 
@@ -20,6 +20,15 @@ def swiglu(gate: Tensor, up: Tensor, *, backend: str = "auto") -> Tensor:
     return run(_rows(gate), _rows(up)).view(gate.shape)
 
 
+def squared_relu(x: Tensor, *, backend: str = "auto") -> Tensor:
+    """`relu(x) ** 2`. Differentiable."""
+    if not use_triton(backend, x):
+        return reference.squared_relu(x)
+    from . import kernels
+
+    return _SquaredRelu.apply(x.contiguous()) if needs_grad(x) else kernels.squared_relu(x.contiguous(), None)
+
+
 def _rows(x: Tensor) -> Tensor:
     x = x.reshape(-1, x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
@@ -39,3 +48,19 @@ class _SwiGLU(torch.autograd.Function):
         from . import kernels
 
         return kernels.backward(dy.contiguous(), *ctx.saved_tensors)
+
+
+class _SquaredRelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        from . import kernels
+
+        ctx.save_for_backward(x)
+        return kernels.squared_relu(x, None)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        from . import kernels
+
+        return kernels.squared_relu(ctx.saved_tensors[0], dy.contiguous())

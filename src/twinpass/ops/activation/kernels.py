@@ -51,6 +51,26 @@ def _swiglu_backward(
     tl.store(DUp + row * width + c, dup, c < width)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _squared_relu(
+    X: tl.tensor, DY: tl.tensor, Y: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < rows.to(tl.int64) * WIDTH
+    join(PDL)
+    x = tl.load(X + at, inside, 0.0).to(tl.float32)
+    x = tl.where(x < 0, 0.0, x)
+    tl.store(Y + at, x * x if DY is None else 2 * x * tl.load(DY + at, inside, 0.0), inside)
+
+
+def squared_relu(x: Tensor, dy: Tensor | None) -> Tensor:
+    """Given dy, the gradient."""
+    y, width = torch.empty_like(x), max(x.shape[-1] if x.ndim else 1, 1)
+    launch(_squared_relu, (ceil_div(x.numel(), 2 * BLOCK),), x, dy, y, x.numel() // width, WIDTH=width, BLOCK=2 * BLOCK)
+    return y
+
+
 def forward(gate: Tensor, up: Tensor) -> Tensor:
     rows, width = gate.shape
     y = gate.new_empty(rows, width)

@@ -6,3 +6,7 @@ from ..backend import wide
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return (F.silu(wide(gate)) * up).to(gate.dtype)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    return wide(x).relu().square().to(x.dtype)

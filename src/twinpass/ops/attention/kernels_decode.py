@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..backend import next_pow2
 from ..kernels_launch import join, launch, prefetch
 from . import sizes
 from .batch import PagedBatch
@@ -91,8 +92,12 @@ def decode(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, out: Tenso
         _decode, (slots * kv_heads,), q, cache[0], cache[1], out, partial, weight, batch.pages, batch.parts,
         scale * LOG2_E, BM=tiles.rows, num_warps=tiles.warps, num_stages=tiles.stages, **shape,
     )  # fmt: skip
+    merge(partial, weight, batch.merges, out)
+
+
+def merge(partial: Tensor, weight: Tensor, merges: Tensor, out: Tensor) -> None:
+    rows, heads, dim = out.shape
     launch(
-        _merge, (len(batch.merges), q_heads), partial, weight, out, batch.merges,
-        HEADS=q_heads, D=dim, BP=sizes.MAX_PARTS, BD=shape["BD"], HOLD=alone and q_heads * dim > sizes.HOLD_ABOVE,
-        num_warps=4,
+        _merge, (len(merges), heads), partial, weight, out, merges, HEADS=heads, D=dim, BP=sizes.MAX_PARTS,
+        BD=max(16, next_pow2(dim)), HOLD=rows == 1 and heads * dim > sizes.HOLD_ABOVE, num_warps=4,
     )  # fmt: skip

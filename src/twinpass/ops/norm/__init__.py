@@ -1,4 +1,4 @@
-"""RMSNorm, alone or fused with the residual addition before it."""
+"""RMSNorm and LayerNorm, alone or fused with the residual addition before it."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, backend: str = "auto") ->
     """Normalise `x[..., C]` by its root mean square and scale by `weight[C]`. Differentiable."""
     expect("weight", weight, x.shape[-1:], x, None)
     if use_triton(backend, x):
-        return _run(x, None, weight, eps)[0]
+        return _run(x, None, weight, None, eps, False)[0]
     return reference.rms_norm(x, weight, eps)
 
 
@@ -27,8 +27,26 @@ def add_rms_norm(
     expect("weight", weight, x.shape[-1:], x, None)
     expect_residual(residual, x)
     if use_triton(backend, x):
-        return _run(x, residual, weight, eps)
+        return _run(x, residual, weight, None, eps, False)
     return reference.add_rms_norm(x, residual, weight, eps)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, backend: str = "auto") -> Tensor:
+    """Normalise `x[..., C]` by its mean and variance, then scale and shift. Differentiable."""
+    return add_layer_norm(x, None, weight, bias, eps, backend=backend)[0]
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, *, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """As `add_rms_norm`, with `layer_norm`."""
+    expect("weight", weight, x.shape[-1:], x, None)
+    expect("bias", bias, x.shape[-1:], x, None)
+    expect_residual(residual, x)
+    if use_triton(backend, x):
+        y, total = _run(x, residual, weight, dense(bias), eps, True)
+        return y, x if residual is None else total
+    return reference.add_layer_norm(x, residual, weight, bias, eps)
 
 
 def expect_residual(residual: Tensor | None, x: Tensor) -> None:
@@ -37,21 +55,25 @@ def expect_residual(residual: Tensor | None, x: Tensor) -> None:
         expect("residual", residual, (*parts, *x.shape), x, None)
 
 
-def _run(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _run(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centred: bool
+) -> tuple[Tensor, Tensor]:
     from . import kernels
 
-    run = _Norm.apply if needs_grad(x, residual, weight) else kernels.forward
-    return run(x.contiguous(), dense(residual), weight.contiguous(), eps)
+    run = _Norm.apply if needs_grad(x, residual, weight, bias) else kernels.forward
+    return run(x.contiguous(), dense(residual), weight.contiguous(), bias, eps, centred)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Any]:
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centred: bool
+    ) -> tuple[Tensor, Any]:
         from . import kernels
 
-        y, total = kernels.forward(x, residual, weight, eps)
+        y, total = kernels.forward(x, residual, weight, bias, eps, centred)
         ctx.save_for_backward(total, weight)
-        ctx.eps, ctx.residual_shape = eps, None if residual is None else residual.shape
+        ctx.settings, ctx.residual_shape = (eps, centred), None if residual is None else residual.shape
         return y, None if residual is None else total
 
     @staticmethod
@@ -60,5 +82,9 @@ class _Norm(torch.autograd.Function):
         from . import kernels
 
         total, weight = ctx.saved_tensors
-        dx, dweight = kernels.backward(dy.contiguous(), dense(dtotal), total, weight, ctx.eps)
-        return dx, dx.expand(ctx.residual_shape) if ctx.needs_input_grad[1] else None, dweight, None
+        (dx, dvectors), needs = (
+            kernels.backward(dy.contiguous(), dense(dtotal), total, weight, *ctx.settings),
+            ctx.needs_input_grad,
+        )
+        dresidual = dx.expand(ctx.residual_shape) if needs[1] else None
+        return dx, dresidual, dvectors[0].to(weight.dtype), dvectors[1] if needs[3] else None, None, None
