@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option, echo
 
 from ..engine.params import SamplingParams
-from .options import Backend, Device, Dtype, Model, PromptFile, read_prompt
+from .options import Backend, Device, Dtype, Model, Overrides, PromptFile, Tokenizer, read_overrides, read_prompt
 
 
 def generate(
@@ -28,6 +28,8 @@ def generate(
     device: Device = "auto",
     backend: Backend = "auto",
     max_model_len: Annotated[int | None, Option(help="The most tokens of prompt and answer together.")] = None,
+    tokenizer: Tokenizer = None,
+    overrides: Overrides = None,
 ) -> None:
     """Stream a model's answer to standard output."""
     if sum(source is not None for source in (prompt, prompt_option, prompt_file)) != 1:
@@ -44,7 +46,10 @@ def generate(
 
     from ..engine.llm import LLM
 
-    with LLM(model, dtype, device, backend, max_model_len=max_model_len, max_num_seqs=1) as llm:
+    with LLM(
+        model, dtype, device, backend, max_model_len=max_model_len, max_num_seqs=1, tokenizer=tokenizer,
+        config_overrides=read_overrides(overrides),
+    ) as llm:  # fmt: skip
         for piece in llm.stream(messages if chat or system is not None else text, params, lora=lora):
             echo(piece.encode(), nl=False)
     echo()

@@ -1,15 +1,31 @@
 """Arguments that several commands share."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(help="A folder or a Hugging Face hub id.")]
+Model = Annotated[str, Argument(help="A folder, a Hugging Face hub id or an RWKV .pth file.")]
+Tokenizer = Annotated[str | None, Option(help="A folder, a hub id or a World vocabulary, if the model has none.")]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=JSON", help="Replace an entry of the config. May be repeated.")
+]
 PromptFile = Annotated[Path | None, Option(help="A UTF-8 file with the prompt. Its end is trimmed.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16, float32 or float64.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Backend = Annotated[str, Option(help="auto, triton or torch.")]
+
+
+def read_overrides(entries: list[str] | None) -> dict[str, Any]:
+    overrides = {}
+    for entry in entries or ():
+        key, _, value = entry.partition("=")
+        try:
+            overrides[key] = json.loads(value)
+        except ValueError:
+            raise ValueError(f"--set takes KEY=JSON, as in moba_chunk_size=512, not {entry!r}") from None
+    return overrides
 
 
 def read_prompt(file: Path) -> str:

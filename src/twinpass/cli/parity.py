@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, echo
 
-from .options import Backend, Device, Dtype, Model, PromptFile, read_prompt
+from .options import Backend, Device, Dtype, Model, Overrides, PromptFile, read_overrides, read_prompt
 
 if TYPE_CHECKING:
     from ..parity import Report
@@ -26,7 +26,7 @@ def align(
     needle: Annotated[int | None, Option(metavar="TOKENS", help="Run a needle-in-a-haystack prompt.")] = None,
     decode_steps: Annotated[int, Option(min=0, help="Steps that follow the prompt.")] = 8,
     backward: Annotated[bool, Option("--backward", help="Also compare every gradient.")] = False,
-    dtype: Dtype = "auto", device: Device = "auto", backend: Backend = "auto",
+    dtype: Dtype = "auto", device: Device = "auto", backend: Backend = "auto", overrides: Overrides = None,
     plot: Plot = None, json: Json = None, quiet: Quiet = False, everything: Everything = False,
 ) -> int:  # fmt: skip
     """Compare the engine with transformers, layer by layer, through prefill and decode."""
@@ -38,7 +38,8 @@ def align(
     finish = _finisher(plot, json, quiet, everything)
     from ..parity.checkpoints import align_checkpoint
 
-    return finish(align_checkpoint(model, text, needle, decode_steps, backward, dtype, device, backend))
+    options = dtype, device, backend, read_overrides(overrides)
+    return finish(align_checkpoint(model, text, needle, decode_steps, backward, *options))
 
 
 def gradcheck(
@@ -47,14 +48,14 @@ def gradcheck(
     samples: Annotated[int | None, Option(min=1, help="Of each large tensor: 24, or 4 in a large model.")] = None,
     only: Annotated[str | None, Option(help="A regular expression for the parameters to check.")] = None,
     dtype: Annotated[str, Option(help="float32, bfloat16, float16 or float64.")] = "float32",
-    device: Device = "auto", backend: Backend = "auto",
+    device: Device = "auto", backend: Backend = "auto", overrides: Overrides = None,
     plot: Plot = None, json: Json = None, quiet: Quiet = False, everything: Everything = False,
 ) -> int:  # fmt: skip
     """Compare a model's gradients with finite differences in fp64."""
     finish = _finisher(plot, json, quiet, everything)
     from ..parity.checkpoints import gradcheck_checkpoint
 
-    return finish(gradcheck_checkpoint(model, tokens, samples, only, dtype, device, backend))
+    return finish(gradcheck_checkpoint(model, tokens, samples, only, dtype, device, backend, read_overrides(overrides)))
 
 
 def check(device: Device = "auto", plot: Plot = None, json: Json = None, quiet: Quiet = False) -> int:

@@ -25,10 +25,12 @@ class Engine:
         self._gpu = model.device.index if model.device.type == "cuda" else -1
         with torch.cuda.device(self._gpu):
             self.runner = start(model, limits, graphs)
-        pages = self.runner.cache.pages
+        recurrent = bool(self.runner.needs.recurrent)
+        prefix_caching = prefix_caching and not recurrent  # no state is kept for the end of a cached page
         self.scheduler = Scheduler(
-            pages, limits.block_size, limits.step_tokens, limits.max_num_seqs, prefix_caching, limits.max_loras
-        )
+            self.runner.cache.pages, limits.page_tokens, limits.step_tokens, limits.max_num_seqs, prefix_caching,
+            limits.max_loras, recurrent,
+        )  # fmt: skip
         # With overlap, step n + 1 is launched before the tokens of step n are read. An eager engine has little to
         # gain, and its hooks would see one step too many.
         self.overlap = graphs

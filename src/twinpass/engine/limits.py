@@ -14,6 +14,7 @@ class Limits:
     num_kv_blocks: int | None
     gpu_memory_utilization: float
     max_loras: int = 1
+    paged: bool = True  # False for a model with no KV
 
     def __post_init__(self) -> None:
         integer("max_model_len", self.max_model_len, 2)
@@ -34,5 +35,10 @@ class Limits:
         return min(self.max_num_batched_tokens, self.max_num_seqs * self.max_model_len)
 
     @property
+    def page_tokens(self) -> int:
+        """Without KV, a sample holds one page of no bytes, whatever its length."""
+        return self.block_size if self.paged else self.max_model_len
+
+    @property
     def sample_pages(self) -> int:
-        return -(-self.max_model_len // self.block_size)
+        return -(-self.max_model_len // self.page_tokens)

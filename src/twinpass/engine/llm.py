@@ -9,9 +9,11 @@ import torch
 
 from ..models import CausalLM
 from ..models.config import context_length
+from ..models.families import is_rwkv
 from ..models.load import Blueprint
-from ..models.tokenizer import end_ids, load_tokenizer
+from ..models.tokenizer import end_ids, load_tokenizer, named_tokenizer
 from ..ops.attention import MAX_HEAD_DIM
+from ..ops.moba import Chunking, check_kernel_limits
 from .adapters import Library, Name, Names
 from .checks import integer
 from .core import Engine
@@ -24,6 +26,7 @@ from .prompts import Conversation, Intake, Params, as_batch, each_params
 from .request import Request
 
 Prompt = str | Sequence[int]
+RWKV_LENGTH = 2**20  # the default for models that have no context limit
 
 
 class LLM:
@@ -51,6 +54,7 @@ class LLM:
         tensor_parallel_size: int = 1,
         exact: bool = False,
         seed: int | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
         skip_tokenizer_init: bool = False,
         load_format: str = "auto",
         config_overrides: Mapping[str, Any] | None = None,
@@ -64,10 +68,12 @@ class LLM:
         config, folder = blueprint.config, blueprint.source.folder
         if max_num_batched_tokens is None:
             max_num_batched_tokens = 16384 if blueprint.device.type == "cuda" else 1024
-        self.max_model_len = context_length(config) if max_model_len is None else max_model_len
+        if max_model_len is None:
+            max_model_len = RWKV_LENGTH if is_rwkv(config) else context_length(config)
+        self.max_model_len, paged = max_model_len, not is_rwkv(config) or bool(config.moba_layers)
         limits = Limits(
             self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization,
-            max_loras,
+            max_loras, paged,
         )  # fmt: skip
         if self.max_model_len > context_length(config):
             raise ValueError(
@@ -76,11 +82,17 @@ class LLM:
             )
         if blueprint.backend == "triton" and config.head_dim > MAX_HEAD_DIM:
             raise ValueError(f"head_dim {config.head_dim} exceeds the kernels' {MAX_HEAD_DIM}; use backend='torch'")
-        self.tokenizer = None if skip_tokenizer_init else load_tokenizer(folder, config)
+        if blueprint.backend == "triton" and is_rwkv(config) and paged:
+            chunking = Chunking.of(config.moba_chunk_size, config.moba_past_chunks, self.max_model_len)
+            check_kernel_limits(config.head_dim, chunking)
+        self.tokenizer = None
+        if not skip_tokenizer_init:
+            self.tokenizer = load_tokenizer(folder, config) if tokenizer is None else named_tokenizer(tokenizer, config)
         ends = end_ids(folder, config, self.tokenizer)
         self._engine: Engine | None = Engine(blueprint.build(), limits, enforce_eager, enable_prefix_caching)
-        self.num_kv_blocks = self._engine.scheduler.pool.size
-        self._intake = Intake(config, self.tokenizer, ends, self.max_model_len, self.num_kv_blocks * block_size, seed)
+        pages = self._engine.scheduler.pool.size
+        self.num_kv_blocks = pages if paged else 0
+        self._intake = Intake(config, self.tokenizer, ends, self.max_model_len, pages * limits.page_tokens, seed)
         self._adapters = Library(2 * max_loras)
 
     @property

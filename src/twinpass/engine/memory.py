@@ -1,4 +1,4 @@
-"""How many KV pages an engine may have."""
+"""How many KV pages and state slots an engine may have."""
 
 import psutil
 import torch
@@ -10,8 +10,24 @@ GPU_MARGIN = GIB  # left for CUDA graphs, kernels that load later, and fragmenta
 CPU_SHARE = 0.25
 
 
+def check_slots(limits: Limits, slot_bytes: int, device: torch.device) -> None:
+    needed = slot_bytes * (limits.max_num_seqs + 1)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    free = (
+        torch.cuda.mem_get_info(device)[0] - GPU_MARGIN if device.type == "cuda" else psutil.virtual_memory().available
+    )
+    if needed > max(free, 0):
+        raise ValueError(
+            f"the recurrent states of max_num_seqs={limits.max_num_seqs} need {needed / GIB:.2f} GiB, and {device} has "
+            f"{max(free, 0) / GIB:.2f} GiB to spare; lower max_num_seqs"
+        )
+
+
 def pool_pages(limits: Limits, page_bytes: int, device: torch.device, held: int, working: int) -> int:
     """`held` is what the engine has allocated on a GPU, and `working` what its largest step needs beyond that."""
+    if not limits.paged:
+        return limits.max_num_seqs
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)

@@ -145,7 +145,8 @@ class Intake:
     def _need_tokenizer(self, what: str) -> None:
         if self.tokenizer is None:
             raise ValueError(
-                f"{what} needs a tokenizer, and the model has none or skip_tokenizer_init is set; work with token ids"
+                f"{what} needs a tokenizer, and the model has none or skip_tokenizer_init is set; name one with "
+                "tokenizer= (--tokenizer), or work with token ids"
             )
 
     @cached_property

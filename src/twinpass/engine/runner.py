@@ -9,16 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..layers import Attention
 from ..layers.residual import Sublayer
 from ..models import CausalLM
-from ..ops import PagedBatch
-from ..ops.attention.batch import Geometry
 from .bank import Bank
-from .cache import Cached, KVCache
+from .cache import KVCache, StateSlots
 from .graphs import Graphs, Outputs
-from .inputs import Inputs, decoder_inputs, staging_size
+from .inputs import Inputs, decoder_inputs, sequences, staging_size
 from .limits import Limits
+from .memory import check_slots
+from .needs import Needs
 from .readouts import Readouts, to_host
 from .request import Sample
 from .sampler import Sampler
@@ -48,10 +47,11 @@ class Runner:
         for module in model.modules():
             if isinstance(module, Sublayer):
                 module.stack()
-        self._states = [module.state for module in model.modules() if isinstance(module, Attention)]
-        first = self._states[0]
-        self.geometry = Geometry(first.q_heads, first.kv_heads, first.dim, limits.block_size, model.dtype)
-        self.staging = Staging(limits.step_samples, staging_size(self.geometry, limits), self.device)
+        self.needs = Needs.of(model, limits)
+        if self.needs.recurrent:
+            check_slots(limits, StateSlots(self.needs, 0, self.device).nbytes, self.device)
+        self.states = StateSlots(self.needs, limits.max_num_seqs, self.device)
+        self.staging = Staging(limits.step_samples, staging_size(self.needs, limits), self.device)
         self.sampler = Sampler(limits.max_num_seqs, self.vocab, self.device, model.backend)
         self.graphs: Graphs | None = None
         self.bank: Bank | None = None
@@ -59,7 +59,7 @@ class Runner:
         self.allocate(0)
 
     def allocate(self, pages: int) -> None:
-        self.cache = KVCache(self._states, self.geometry, pages, self.device)
+        self.cache = KVCache(self.needs, pages, self.device)
 
     @torch.no_grad()
     def launch(self, step: Step, use_graphs: bool = True) -> Launched:
@@ -73,13 +73,15 @@ class Runner:
             further["draw_rows"] = last_rows[np.array([chunk.draws for chunk in step.chunks])]
         inputs = self.stage(step, bucket, further | readouts.arrays, bank)
         self.cache.copy(step.copies)
+        self.states.copy(step.forks)
         tokens = logits = drawn = None
         if graphs is not None and bucket is not None:
             graphs = graphs if bank is None or bank.graphs is None else bank.graphs
-            if bucket not in graphs:
-                self.decode(inputs, ())  # loads the kernels, and writes the cache as the graph will
+            if bucket in graphs:
+                hidden, tapped, logits, drawn = graphs.replay(bucket)
+            else:  # this step loads the kernels, and the capture runs nothing
+                hidden, tapped, logits, drawn = self.decode_and_draw(inputs)
                 graphs.capture(bucket, partial(self.decode_and_draw, inputs))
-            hidden, tapped, logits, drawn = graphs.replay(bucket)
         else:
             hidden, tapped = self.decode(inputs, readouts.layers)
         if draws:
@@ -96,7 +98,9 @@ class Runner:
     def stage(self, step: Step, bucket: int | None, further: Arrays, bank: Bank | None = None) -> Inputs:
         """All that a graph reads comes before the list of pages, so its addresses depend on the bucket alone."""
         padding = 0 if bucket is None else bucket - step.tokens
-        inputs = decoder_inputs(step.chunks, padding, self.geometry, self.cache.pages, self.staging.start)
+        inputs = decoder_inputs(
+            step.chunks, padding, self.needs, self.cache.pages, self.states.seats, self.staging.start
+        )
         plain = self.sampler.plain_inputs(step, bucket or len(step.draws))
         adapters = {} if bank is None else {"adapters": bank.rows(step.chunks, padding)}
         self.staging.upload(inputs.arrays | plain | adapters | {"pages": inputs.pages} | further)
@@ -106,9 +110,7 @@ class Runner:
     def decode(self, inputs: Inputs, layers: Container[int]) -> tuple[Tensor, dict[int, Tensor]]:
         """The decoder on inputs that are already staged."""
         staged = self.staging
-        tables = staged["tiles"], staged["parts"], staged["merges"], staged["pages"]
-        batch = PagedBatch(self.geometry, inputs.counts, inputs.lengths, *tables)
-        seqs = Cached(self.cache, batch, staged["positions"], staged["slots"], self.model.backend)
+        seqs = sequences(inputs, staged, self.needs, self.cache, self.states, self.model.backend)
         tapped: dict[int, Tensor] = {}
         with self.bank.applied(staged["adapters"]) if self.bank and "adapters" in staged else nullcontext():
             return self.model.model(staged.buffer.index_select(0, staged["sources"]), seqs, layers, tapped), tapped

@@ -25,6 +25,7 @@ class Step:
     draws: list[Chunk] = field(default_factory=list)
     tokens: int = 0
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page), made before the step
+    forks: list[tuple[int, int]] = field(default_factory=list)  # the same for the recurrent states of seats
     seated: list[Sample] = field(default_factory=list)  # those that draw for the first time in their seat
 
 
@@ -36,10 +37,11 @@ class Scheduler:
     """
 
     def __init__(
-        self, pages: int, block_size: int, max_tokens: int, max_samples: int, prefix_caching: bool, max_loras: int = 1
-    ) -> None:
+        self, pages: int, block_size: int, max_tokens: int, max_samples: int, prefix_caching: bool, max_loras: int = 1,
+        recurrent: bool = False,
+    ) -> None:  # fmt: skip
         self.block_size, self.max_tokens, self.max_samples = block_size, max_tokens, max_samples
-        self.prefix_caching, self.max_loras = prefix_caching, max_loras
+        self.prefix_caching, self.max_loras, self.recurrent = prefix_caching, max_loras, recurrent
         self.preemptions = 0
         self.reset(pages)
 
@@ -67,7 +69,7 @@ class Scheduler:
     def schedule(self) -> Step:
         step, preemptions = Step(), self.preemptions
         # Read before this step moves anything: a page is copied before the step writes it.
-        prefilled = [s for s in self.running if s.computed >= len(s.request.prompt) - 1] if self.waiting else []
+        prefilled = list(filter(self._can_fork, self.running)) if self.waiting else []
         for sample in self.running:  # preemption shortens the list from its end
             if step.tokens == self.max_tokens:
                 break
@@ -76,6 +78,11 @@ class Scheduler:
         if self.waiting and self.preemptions == preemptions:
             self._admit(step, {sample.request: sample for sample in prefilled})
         return step
+
+    def _can_fork(self, sample: Sample) -> bool:
+        """Pages keep every position. A recurrent state is that of the newest alone."""
+        beyond = sample.computed - (len(sample.request.prompt) - 1)
+        return beyond == 0 if self.recurrent else beyond >= 0
 
     def _make_room(self, sample: Sample) -> bool:
         if sample.computed < len(sample.pages) * self.block_size:
@@ -111,22 +118,23 @@ class Scheduler:
 
     def _admit(self, step: Step, prefilled: dict[Request, Sample]) -> None:
         deferred: list[Sample] = []  # waiting for a sibling's prefill; each keeps a seat free
-        started = {sample.request for sample in self.running}
-        adapters = {None, *(request.lora for request in started)}
+        filling = {sample.request for sample in self.running if sample.computed < len(sample.request.prompt)}
+        adapters = {None, *(sample.request.lora for sample in self.running)}
         while self.waiting and step.tokens < self.max_tokens and len(deferred) < len(self._seats):
             sample = self.waiting[0]
             sibling = prefilled.get(sample.request)
             if sample.finish_reason:
                 self.waiting.popleft()
-            elif sibling is None and sample.request in started:
+            elif sibling is None and sample.request in filling:
                 deferred.append(self.waiting.popleft())
             elif (sample.request.lora in adapters or len(adapters) <= self.max_loras) and self._place(
                 sample, sibling, step
             ):
                 adapters.add(sample.request.lora)
                 self.running.append(self.waiting.popleft())
-                started.add(sample.request)
                 self._advance(sample, step)
+                if sample.computed < len(sample.request.prompt):
+                    filling.add(sample.request)
             else:
                 break
         self.waiting.extendleft(reversed(deferred))
@@ -148,6 +156,8 @@ class Scheduler:
             step.copies.append((sibling.pages[len(shared)], sample.pages[len(shared)]))
         sample.seat, sample.computed, sample.drawn_here = self._seats.pop(), computed, False
         sample.published = len(shared)
+        if self.recurrent and sibling is not None and computed:
+            step.forks.append((sibling.seat, sample.seat))
         if sample.request.cached_tokens is None:
             sample.request.cached_tokens = computed
         return True

@@ -28,6 +28,7 @@ def start(model: CausalLM, limits: Limits, use_graphs: bool) -> Runner:
         if model.backend == "triton":
             _compile(runner, limits)
         held = sum(p.nbytes for p in model.parameters()) + runner.sampler.seen.nbytes + runner.staging.buffer.nbytes
+        held += runner.states.nbytes
         working = _working_memory(runner, limits, use_graphs)
     runner.allocate(pool_pages(limits, runner.cache.page_bytes, device, held, working))
     if use_graphs:
@@ -41,13 +42,16 @@ def _compile(runner: Runner, limits: Limits) -> None:
 
     decoder = runner.model.model
     layers = decoder.layers
-    # The first layer has no residual to add, and the rest are alike but for having experts or not.
-    kinds = {any(isinstance(module, Experts) for module in layer.modules()): layer for layer in layers[1:]}
+    # The first layer has no residual to add, and the rest are alike if their parameters are.
+    kinds = {tuple(name for name, _ in layer.named_parameters()): layer for layer in layers[1:]}
     sparse = any(isinstance(module, Experts) for module in decoder.modules())
     rows = [1 << power for power in range(max(LARGEST, limits.step_tokens * sparse).bit_length() + 1)]
     sizes = dict.fromkeys((min(n, limits.step_tokens), min(n, limits.step_samples)) for n in rows)
     steps = [_rehearsal(runner, limits, tokens, samples, _PLAIN) for tokens, samples in sizes]
     steps.append(_rehearsal(runner, limits, min(3, limits.step_tokens), min(2, limits.step_samples), _PLAIN))  # mixed
+    steps += [_rehearsal(runner, limits, limits.step_tokens, 1, _PLAIN)] * bool(
+        runner.needs.recurrent
+    )  # split in pieces
     steps += [_rehearsal(runner, limits, 1, 1, params) for params in (_FILTERED, _PENALIZED, _EVERYTHING)]
     try:
         decoder.layers = nn.ModuleList([layers[0], *kinds.values()])
@@ -64,7 +68,8 @@ def _working_memory(runner: Runner, limits: Limits, use_graphs: bool) -> int:
     model, device = runner.model, runner.device
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    runner.launch(_rehearsal(runner, limits, limits.step_tokens, limits.step_samples, _PLAIN)).wait()
+    for samples in {limits.step_samples, 1 if runner.needs.chunking else limits.step_samples}:  # MoBA needs long ones
+        runner.launch(_rehearsal(runner, limits, limits.step_tokens, samples, _PLAIN)).wait()
     step = torch.cuda.max_memory_allocated(device) - before
     captured = sum(buckets(limits.step_samples)) if use_graphs else 0
     hidden = (limits.step_tokens + captured) * (model.config.num_hidden_layers + 1) * model.config.hidden_size
@@ -83,12 +88,12 @@ def _capture(runner: Runner, limits: Limits) -> Graphs:
 
 
 def _rehearsal(runner: Runner, limits: Limits, tokens: int, samples: int, params: SamplingParams) -> Step:
-    """A step of up to `tokens` tokens that touches the scratch page alone."""
+    """A step of up to `tokens` tokens that touches no page but the scratch page."""
     step = Step()
     for index in range(samples):
         size = min(tokens // samples + (index < tokens % samples), limits.max_model_len)
         sample = Request([0] * size, params, limit=size + 1, seed=0).samples[0]
-        sample.seat, sample.pages = index, array("i", [runner.cache.pages] * -(-size // limits.block_size))
+        sample.seat, sample.pages = index, array("i", [runner.cache.pages] * -(-size // limits.page_tokens))
         step.chunks.append(Chunk(sample, 0, size, True, -1))
         step.tokens += size
     step.draws = step.chunks

@@ -7,8 +7,9 @@ from .linear import Linear
 from .mhc import MHC
 from .mlp import MLP
 from .moe import MoE
-from .norm import RMSNorm
+from .norm import LayerNorm, RMSNorm
 from .rotary import RotaryEmbedding
+from .rwkv import ChannelMix, ChunkAttention, RwkvBlock, TimeMix
 from .sequences import Packed, Sequences
 
 __all__ = [
@@ -16,11 +17,16 @@ __all__ = [
     "MLP",
     "Attention",
     "Block",
+    "ChannelMix",
+    "ChunkAttention",
+    "LayerNorm",
     "Linear",
     "MoE",
     "Packed",
     "RMSNorm",
     "RotaryEmbedding",
+    "RwkvBlock",
     "Sequences",
+    "TimeMix",
     "mhc_gain",
 ]

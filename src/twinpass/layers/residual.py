@@ -8,7 +8,7 @@ from .. import ops
 from ..ops.norm.reference import add_residual
 from .hooks import hooked, skippable
 from .linear import Stacked
-from .norm import RMSNorm
+from .norm import LayerNorm, RMSNorm
 
 
 class Stream(NamedTuple):
@@ -52,11 +52,13 @@ def normalise(stream: Stream, norm: nn.Module) -> tuple[Tensor, Tensor]:
     """The norm of the stream's value, and that value."""
     if stream.update is not None and isinstance(norm, RMSNorm) and skippable(norm, RMSNorm):
         return ops.add_rms_norm(stream.base, stream.update, norm.weight, norm.eps, backend=norm.backend)
+    if stream.update is not None and isinstance(norm, LayerNorm) and skippable(norm, LayerNorm):
+        return ops.add_layer_norm(stream.base, stream.update, norm.weight, norm.bias, norm.eps, backend=norm.backend)
     total = stream.total()
     return norm(total), total
 
 
-def add_branch(stream: Stream, norm: RMSNorm, sublayer: nn.Module, *args: Any) -> Stream:
+def add_branch(stream: Stream, norm: RMSNorm | LayerNorm, sublayer: nn.Module, *args: Any) -> Stream:
     """`x + sublayer(norm(x), *args)`, fused as far as hooks allow."""
     if isinstance(sublayer, Sublayer) and skippable(norm, RMSNorm) and not hooked(sublayer) and sublayer.fusable():
         assert sublayer.stacked is not None

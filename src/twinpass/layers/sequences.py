@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
+from ..ops.moba import moba_packed, plan_chunks
+from ..ops.wkv7 import plan_states, wkv7_packed
 from .norm import RMSNorm
 from .rotary import Rope
 
@@ -21,6 +23,31 @@ class KVState(NamedTuple):
     kv_heads: int
     dim: int
     scale: float | None = None  # of the scores; by default `dim ** -0.5`
+
+
+class ChunkState(NamedTuple):
+    """That of a MoBA layer: keys and values, and the mean key of each chunk."""
+
+    layer: int
+    heads: int
+    dim: int
+    chunk_size: int
+    past_chunks: int
+
+
+class WkvState(NamedTuple):
+    """That of an RWKV-7 time mix: a square matrix for each head."""
+
+    layer: int
+    heads: int
+    dim: int
+
+
+class ShiftState(NamedTuple):
+    """That of a token shift: the previous token's input."""
+
+    sublayer: int
+    width: int
 
 
 class Sequences(ABC):
@@ -40,6 +67,18 @@ class Sequences(ABC):
             q, k = norms[0](q), norms[1](k)
         return self.attend(state, q, k, v, rope)
 
+    def attend_chunks(self, state: ChunkState, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """`ops.moba` within each sequence."""
+        raise NotImplementedError(f"{type(self).__name__} has no MoBA")
+
+    def shift(self, state: ShiftState, h: Tensor, mixes: Sequence[Tensor]) -> Sequence[Tensor]:
+        """`ops.token_shift` within each sequence."""
+        raise NotImplementedError(f"{type(self).__name__} has no token shift")
+
+    def recur(self, state: WkvState, inputs: list[Tensor]) -> Tensor:
+        """`ops.wkv7` within each sequence, on its six inputs `[T, heads, D]`."""
+        raise NotImplementedError(f"{type(self).__name__} has no recurrence")
+
 
 class Packed(Sequences):
     """Whole sequences laid end to end. Stateless and differentiable."""
@@ -47,7 +86,7 @@ class Packed(Sequences):
     def __init__(self, lengths: Sequence[int], device: torch.device | str, backend: str = "auto") -> None:
         if not lengths or min(lengths) < 1:
             raise ValueError("Packed needs at least one sequence, and a token in each")
-        self.lengths, self.backend = list(lengths), backend
+        self.lengths, self._counts, self.backend = list(lengths), tuple(lengths), backend
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
 
     def attend(self, state: KVState, q: Tensor, k: Tensor, v: Tensor, rope: Rope, dropout: float = 0.0) -> Tensor:
@@ -56,6 +95,17 @@ class Packed(Sequences):
             return _causal((q, k, v), len(self.lengths), dropout, state.scale)
         each = zip(*(x.split(self.lengths) for x in (q, k, v)), strict=True)
         return torch.cat([_causal(qkv, 1, dropout, state.scale) for qkv in each])
+
+    def attend_chunks(self, state: ChunkState, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        batch = plan_chunks(self._counts, state.chunk_size, state.past_chunks, q.itemsize, q.device)
+        return moba_packed(q, k, v, batch, self.backend)
+
+    def shift(self, state: ShiftState, h: Tensor, mixes: Sequence[Tensor]) -> Sequence[Tensor]:
+        return ops.token_shift(h, mixes, plan_states(self._counts, 1, 2, h.device), backend=self.backend)
+
+    def recur(self, state: WkvState, inputs: list[Tensor]) -> Tensor:
+        batch = plan_states(self._counts, state.heads, inputs[0].itemsize, inputs[0].device)
+        return wkv7_packed(inputs, None, batch, self.backend)[0]
 
 
 def _causal(qkv: Sequence[Tensor], batch: int, dropout: float, scale: float | None) -> Tensor:

@@ -16,7 +16,9 @@ from ..layers.lora import LowRank
 from ..layers.moe import Router, Routing, load_balancing_loss
 from . import checkpoints
 from .decoder import Decoder
-from .families import Config, setting
+from .families import Config, is_rwkv, setting
+from .rwkv_files import write_pth
+from .rwkv_layouts import as_fla
 from .source import Source
 from .token_ids import check_token_ids
 
@@ -122,9 +124,19 @@ class CausalLM(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
         """Write a folder that transformers and twinpass load, with the tokenizer that came with the model."""
+        state, layout = self._own_weights(), as_fla if is_rwkv(self.config) else dict
+        checkpoints.save(state, self.config, self.folder, Path(folder), max_shard_size, layout)
+
+    def save_pth(self, file: str | os.PathLike[str]) -> None:
+        """Write an RWKV model as its authors' code reads it."""
+        if not is_rwkv(self.config):
+            raise ValueError(f"save_pth is for RWKV models, not {self.config.model_type}; use save_pretrained")
+        write_pth(self._own_weights(), self.config, Path(file).expanduser())
+
+    def _own_weights(self) -> dict[str, Tensor]:
         if any(isinstance(module, LowRank) for module in self.modules()):
             raise ValueError("the model has an adapter; save that with lora.save, or call lora.merge first")
-        checkpoints.save(self.state_dict(keep_vars=True), self.config, self.folder, Path(folder), max_shard_size)
+        return self.state_dict(keep_vars=True)
 
     def _logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Logits are formed a few rows at a time, and again in the backward pass."""

@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ def read_headers(folder: Path) -> dict[str, Stored]:
             if key.endswith("rotary_emb.inv_freq"):  # old Llama files store what the config implies
                 continue
             # A decoder saved without its head has no "model." prefix.
-            name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
+            name = f"model.{key}" if key.startswith(("embed_tokens.", "embeddings.", "layers.", "norm.")) else key
             if name in found:
                 raise ValueError(f"tensor {key} is stored twice, in {found[name].file.name} and {file.name}")
             if dtype not in _FLOATS:
@@ -77,8 +77,9 @@ def read_tensors(stored: Mapping[str, Stored], places: Mapping[str, Piece], tens
 
 
 def save(
-    state: dict[str, Tensor], config: Config, origin: Path | None, folder: Path, max_shard_size: int | str
-) -> None:
+    state: dict[str, Tensor], config: Config, origin: Path | None, folder: Path, max_shard_size: int | str,
+    layout: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
+) -> None:  # fmt: skip
     """Files are written beside their places and then moved, so a failed write spoils no earlier model."""
     from huggingface_hub import save_torch_state_dict
 
@@ -88,7 +89,7 @@ def save(
     config.dtype, config.tie_word_embeddings = state[EMBEDDING].dtype, state[HEAD] is state[EMBEDDING]
     if getattr(config, "hc_streams", None):
         config.model_type, config.architectures = config.model_type + MHC_SUFFIX, None
-    tensors = {name: t.detach() for name, t in state.items() if name != HEAD or not config.tie_word_embeddings}
+    tensors = layout({name: t.detach() for name, t in state.items() if name != HEAD or not config.tie_word_embeddings})
     # safetensors refuses views, which the engine's stacked projections are.
     tensors = {
         name: t if t.nbytes == t.untyped_storage().nbytes() else t.to("cpu", copy=True) for name, t in tensors.items()
@@ -109,8 +110,8 @@ def _shards(folder: Path) -> list[Path]:
         return [folder / SINGLE]
     if not (folder / INDEX).is_file():
         raise FileNotFoundError(
-            f"{folder} has no {SINGLE} or {INDEX}; pickled weights (.bin, .pth) are never read, "
-            "so convert them to safetensors, or use load_format='dummy' for random weights"
+            f"{folder} has no {SINGLE} or {INDEX}; pickled weights (.bin) are never read, so convert them to "
+            "safetensors, name an RWKV .pth file itself, or use load_format='dummy' for random weights"
         )
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):

@@ -1,6 +1,7 @@
 """Reading a transformers config, and refusing what we do not implement."""
 
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 from ..ops.mhc.checks import MAX_STREAMS
 from ..ops.mhc.types import Settings
 from ..ops.moe.checks import MAX_EXPERTS
-from .families import FAMILIES, MULTIPLIERS, Config
+from . import pth, rwkv_config
+from .families import FAMILIES, MULTIPLIERS, RWKV, Config, is_rwkv
 from .source import read_json
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -27,7 +29,7 @@ _SIZES = (
 def read_config(file: Path, overrides: dict[str, Any]) -> Config:
     from .bare_config import BareConfig
 
-    raw = read_json(file)
+    raw = pth.infer_config(file) if file.suffix == ".pth" else read_json(file)
     family = raw.get("model_type")
     if raw.get("hc_streams") and isinstance(family, str):
         family = raw["model_type"] = family.removesuffix(MHC_SUFFIX)
@@ -36,9 +38,15 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
     if family == "qwen3_moe" and "num_local_experts" in raw:  # as transformers 5 writes it
         raw["num_experts"] = raw.pop("num_local_experts")
     raw = FAMILIES[family].defaults | raw
-    if unknown := sorted(set(overrides) - ({*raw, *_ROPE_KEYS, "rope_theta", "head_dim", *_MHC_KEYS} - {"model_type"})):
+    further = () if family in RWKV else (*_ROPE_KEYS, "rope_theta", "head_dim", *_MHC_KEYS)
+    if unknown := sorted(set(overrides) - ({*raw, *further} - {"model_type"})):
         raise ValueError(f"unknown config override {', '.join(unknown)} for a {family} model")
+    if file.suffix == ".pth" and raw["moba_layers"] and not rwkv_config.CHUNKING.keys() <= overrides.keys():
+        assumed = ", ".join(f"{key}={value}" for key, value in rwkv_config.CHUNKING.items() if key not in overrides)
+        warnings.warn(f"{file} does not store its chunking, so {assumed} is assumed; give your own", stacklevel=4)
     try:
+        if family in RWKV:
+            return BareConfig(**rwkv_config.completed(raw, overrides))
         raw = _override(raw, overrides)
         _refuse_features(raw)
         config = BareConfig(**_completed(raw))
@@ -63,7 +71,9 @@ def rope_frequencies(config: Config) -> tuple[Tensor, float]:
 
 
 def context_length(config: Config) -> int:
-    """Linear and YaRN configs often keep the length from before their scaling."""
+    """Linear and YaRN configs often keep the length from before their scaling. RWKV has no positions."""
+    if is_rwkv(config):
+        return 2**30
     rope, stated = config.rope_parameters, config.max_position_embeddings
     if rope["rope_type"] not in ("linear", "yarn"):
         return stated

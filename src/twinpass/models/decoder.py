@@ -2,18 +2,20 @@
 
 from collections.abc import Container
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..layers import Block, RMSNorm, RotaryEmbedding, Sequences
+from ..layers import Block, LayerNorm, RMSNorm, RotaryEmbedding, RwkvBlock, Sequences
 from ..layers.block import Residual
 from ..layers.hooks import skippable
 from ..layers.hyper_residual import HyperConnection
 from ..layers.residual import Stream, normalise
+from ..layers.rwkv import FirstValues
 from .config import rope_frequencies
-from .families import FAMILIES, Config, setting
+from .families import FAMILIES, Config, is_rwkv, setting
 
 
 class Decoder(nn.Module):
@@ -30,8 +32,13 @@ class Decoder(nn.Module):
             connect = partial(HyperConnection, self.streams, config.hidden_size, config.hc_sinkhorn_iters)
             for number, layer in enumerate(self.layers):
                 layer.attn_hc, layer.mlp_hc = connect(2 * number, backend), connect(2 * number + 1, backend)
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend=backend)
-        self.rotary_emb = RotaryEmbedding(*rope_frequencies(config))
+        if is_rwkv(config):
+            self.norm: nn.Module = LayerNorm(
+                config.hidden_size, config.norm_eps, bias=config.norm_bias, backend=backend
+            )
+        else:
+            self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend=backend)
+        self.rotary_emb = None if is_rwkv(config) else RotaryEmbedding(*rope_frequencies(config))
 
     def forward(
         self, tokens: Tensor, seqs: Sequences, taps: Container[int] = (), tapped: dict[int, Tensor] | None = None
@@ -44,14 +51,14 @@ class Decoder(nn.Module):
         """
         x = self.embed_tokens(tokens)
         x = x if self.embedding_multiplier == 1 else x * self.embedding_multiplier
-        rope = self.rotary_emb(x, seqs.positions)
+        shared = FirstValues() if self.rotary_emb is None else self.rotary_emb(x, seqs.positions)
         stream: Residual = Stream(x[:, None].expand(-1, self.streams, -1).contiguous() if self.streams else x)
         for number, layer in enumerate(self.layers):
-            if isinstance(layer, Block) and skippable(layer, Block):
-                entered, stream = layer.advance(stream, seqs, rope)
+            if skippable(layer, Block) or skippable(layer, RwkvBlock):
+                entered, stream = cast(Any, layer).advance(stream, seqs, shared)
             else:
                 entered = stream.total()
-                stream = Stream(layer(entered, seqs, rope))
+                stream = Stream(layer(entered, seqs, shared))
             if tapped is not None and number in taps:
                 tapped[number] = entered
         if self.streams or not isinstance(stream, Stream):

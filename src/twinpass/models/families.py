@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..layers import MLP, Attention, Block, MoE
-from ..layers.sequences import KVState
+from ..layers import MLP, Attention, Block, ChannelMix, ChunkAttention, MoE, RwkvBlock, TimeMix
+from ..layers.sequences import ChunkState, KVState, WkvState
+from . import rwkv_config
 
 Config = Any  # a transformers PreTrainedConfig; transformers is imported on first use
 
@@ -54,8 +55,26 @@ def granitemoe(config: Config, layer: int, backend: str) -> Block:
     )  # fmt: skip
 
 
+def rwkv(config: Config, layer: int, backend: str) -> RwkvBlock:
+    hidden, heads, inner = config.hidden_size, (layer, config.num_heads, config.head_dim), config.intermediate_size
+    if layer in config.moba_layers:
+        state, inner = (
+            ChunkState(*heads, config.moba_chunk_size, config.moba_past_chunks),
+            config.moba_intermediate_size,
+        )
+        att: nn.Module = ChunkAttention(state, backend=backend)
+    else:
+        w, a, v, g = (getattr(config, name) for name in rwkv_config.RANKS)
+        is_first = set(range(layer)) <= set(config.moba_layers)
+        att = TimeMix(WkvState(*heads), (w, a, None if is_first else v, g), config.group_norm_eps, backend=backend)
+    return RwkvBlock(
+        att, ChannelMix(layer, hidden, inner, backend=backend), hidden, config.norm_eps, bias=config.norm_bias,
+        normalises_input=config.norm_first and layer == 0, backend=backend,
+    )  # fmt: skip
+
+
 class Family(NamedTuple):
-    block: Callable[[Config, int, str], Block]
+    block: Callable[[Config, int, str], Block | RwkvBlock]
     defaults: dict[str, Any]  # transformers' own, for what a config may leave out
     tokenizers: tuple[str, ...]  # classes that AutoTokenizer takes as they are named
 
@@ -83,13 +102,19 @@ MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multipl
 _GRANITE_MOE = {key: value for key, value in _LLAMA.items() if key != "mlp_bias"} | {
     **{"num_local_experts": 8, "num_experts_per_tok": 2, **_MOE, **dict.fromkeys(MULTIPLIERS, 1.0)},
 }
+RWKV = ("rwkv7", "rwkv_x")
 FAMILIES = {
     "llama": Family(llama, _LLAMA, ("PreTrainedTokenizerFast", "TokenizersBackend")),
     "qwen2": Family(qwen2, _QWEN, ("Qwen2Tokenizer",)),
     "qwen3": Family(qwen3, _QWEN | {"attention_bias": False, "head_dim": 128}, ("Qwen2Tokenizer",)),
     "qwen3_moe": Family(qwen3_moe, _QWEN3_MOE, ("Qwen2Tokenizer",)),
     "granitemoe": Family(granitemoe, _GRANITE_MOE, ()),
+    **dict.fromkeys(RWKV, Family(rwkv, rwkv_config.DEFAULTS, ("PreTrainedTokenizerFast", "TokenizersBackend"))),
 }
+
+
+def is_rwkv(config: Config) -> bool:
+    return config.model_type in RWKV
 
 
 def setting(config: Config, name: str, default: Any) -> Any:

@@ -15,7 +15,9 @@ from .causal_lm import CausalLM
 from .checkpoints import EMBEDDING, HEAD
 from .config import MHC_SUFFIX, read_config
 from .expert_layouts import pieces
-from .families import Config
+from .families import Config, is_rwkv
+from .rwkv_files import read_weights
+from .rwkv_init import initial
 from .source import Source, read_json
 
 DTYPES = {
@@ -72,8 +74,15 @@ class Blueprint:
         with torch.device("meta"):
             model = CausalLM(self.config, self.backend, self.source)
         wanted: dict[str, Tensor] = dict(model.named_parameters())
-        fresh = _fresh_connections(model)
-        tensors = dict(self._random(wanted, fresh) if self.dummy else self._stored(wanted, fresh))
+        if self.dummy and self.config.tie_word_embeddings:
+            del wanted[HEAD]
+        if not is_rwkv(self.config):
+            fresh = _fresh_connections(model)
+            tensors = dict(self._random(wanted, fresh) if self.dummy else self._stored(wanted, fresh))
+        elif self.dummy:
+            tensors = dict(initial(self.config, wanted, self.device, self.dtype))
+        else:
+            tensors = read_weights(self.source, self.config, wanted, self.device, self.dtype)
         # A head that is stored beside a tied embedding and differs from it is kept, as in transformers.
         if self.config.tie_word_embeddings and HEAD in tensors and torch.equal(tensors[HEAD], tensors[EMBEDDING]):
             del tensors[HEAD]
@@ -111,8 +120,6 @@ class Blueprint:
     def _random(self, wanted: dict[str, Tensor], fresh: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(self.device).manual_seed(0)
         for name, like in wanted.items():
-            if name == HEAD and self.config.tie_word_embeddings:
-                continue
             tensor = torch.empty(like.shape, dtype=self._dtype(name, fresh), device=self.device)
             if like.ndim > 1:
                 yield name, tensor.normal_(0, self.config.initializer_range, generator=generator)

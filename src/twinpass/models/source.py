@@ -1,4 +1,4 @@
-"""Where a model's files are: a folder, a config file or a hub id."""
+"""Where a model's files are: a folder, a config file, a `.pth` file or a hub id."""
 
 import codecs
 import json
@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from .world_tokenizer import VOCABULARY
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -17,12 +19,13 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    VOCABULARY,
 )
 
 
 @dataclass(frozen=True)
 class Source:
-    config_file: Path
+    config_file: Path  # or a `.pth` file, whose shapes imply a config
     hub_id: str | None = None
 
     @classmethod
@@ -30,9 +33,15 @@ class Source:
         """For a hub id this downloads the small files only, so that a model is refused before its weights come."""
         path = Path(name).expanduser()
         if path.is_file():
-            if path.suffix != ".json":
-                raise ValueError(f"{name} is a file; give the model's folder, which holds config.json")
+            if path.suffix not in (".json", ".pth"):
+                raise ValueError(f"{name} is a file; give the model's folder, which holds config.json, or a .pth file")
             return cls(path.absolute())
+        if path.suffix == ".pth" and not path.is_dir():
+            raise FileNotFoundError(f"{name} does not exist; give a .pth file that is on this machine")
+        if path.is_dir() and not (path / "config.json").is_file() and (files := sorted(path.glob("*.pth"))):
+            if len(files) > 1:
+                raise ValueError(f"{name} holds {len(files)} .pth files; name one, such as {files[0]}")
+            return cls(files[0].absolute())
         hub_id = None if path.is_dir() else str(name)
         if hub_id is not None:
             path = download(hub_id, ["config.json", "generation_config.json", *TOKENIZER_FILES])
@@ -43,6 +52,10 @@ class Source:
     @property
     def folder(self) -> Path:
         return self.config_file.parent
+
+    @property
+    def is_pth(self) -> bool:
+        return self.config_file.suffix == ".pth"
 
     def fetch_weights(self) -> Path:
         """The folder, once it holds the weights."""

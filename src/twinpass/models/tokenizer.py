@@ -1,21 +1,40 @@
 """A model's tokenizer and the ids that end its texts."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from .families import FAMILIES, Config
-from .source import TOKENIZER_FILES, copy_for_transformers, read_json
+from .families import FAMILIES, Config, is_rwkv
+from .source import TOKENIZER_FILES, copy_for_transformers, download, read_json
+from .world_tokenizer import VOCABULARY, world_tokenizer
+
+
+def named_tokenizer(name: str | os.PathLike[str], config: Config) -> Any:
+    """From a folder, a hub id or a World vocabulary file."""
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix != ".json":
+        return world_tokenizer(path)
+    if path.suffix in (".txt", ".json") and not path.exists():
+        raise FileNotFoundError(f"the tokenizer {name} does not exist")
+    folder = path.parent if path.is_file() else path if path.is_dir() else download(str(name), list(TOKENIZER_FILES))
+    if (tokenizer := load_tokenizer(folder, config)) is None:
+        raise FileNotFoundError(f"{name} has no tokenizer.json or {VOCABULARY}")
+    return tokenizer
 
 
 def load_tokenizer(folder: Path, config: Config) -> Any:
     """A transformers tokenizer, or None if the folder holds none. Code that comes with a model is never run."""
+    file, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
+    settings = read_json(file) if file.is_file() else {}
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        return None
+        if not (folder / VOCABULARY).is_file():
+            return None
+        chat = template.read_text("utf-8-sig") if template.is_file() else settings.get("chat_template")
+        return world_tokenizer(folder / VOCABULARY, chat)
     import transformers
 
-    settings = folder / "tokenizer_config.json"
-    named = read_json(settings).get("tokenizer_class") if settings.is_file() else None
+    named = settings.get("tokenizer_class")
     templates = [file.relative_to(folder) for file in folder.glob("additional_chat_templates/*.jinja")]
     try:
         with tempfile.TemporaryDirectory() as clean:
@@ -23,7 +42,7 @@ def load_tokenizer(folder: Path, config: Config) -> Any:
             if named in FAMILIES[config.model_type].tokenizers:  # AutoTokenizer would import torch's compiler
                 tokenizer = getattr(transformers, named).from_pretrained(clean)
             else:
-                family = transformers.AutoConfig.for_model(config.model_type)
+                family = config if is_rwkv(config) else transformers.AutoConfig.for_model(config.model_type)
                 tokenizer = transformers.AutoTokenizer.from_pretrained(clean, config=family, trust_remote_code=False)
         tokenizer.encode("a")  # some broken settings show only in use
     except Exception as error:  # tokenizers raises no narrower class

@@ -12,7 +12,8 @@ from torch import nn
 from ..engine.checks import integer
 from ..engine.llm import LLM
 from ..models.checkpoints import INDEX
-from ..models.config import context_length
+from ..models.config import context_length, read_config
+from ..models.families import is_rwkv
 from ..models.load import Blueprint
 from ..models.source import copy_for_transformers
 from ..models.tokenizer import load_tokenizer
@@ -29,10 +30,11 @@ _BLOCK = 64
 
 
 def align_checkpoint(
-    name: str, text: str | None, needle: int | None, steps: int, backward: bool, dtype: str, device: str, backend: str
-) -> Report:
+    name: str, text: str | None, needle: int | None, steps: int, backward: bool, dtype: str, device: str, backend: str,
+    overrides: dict[str, Any] | None = None,
+) -> Report:  # fmt: skip
     """A second, short request shares the batches, and the prompt is prefilled in chunks beside its decode steps."""
-    blueprint = Blueprint.read(name, dtype, device, backend, False, "auto", {})
+    blueprint = Blueprint.read(name, dtype, device, backend, False, "auto", overrides or {})
     config, rng = blueprint.config, random.Random(0)
     tokenizer, room = load_tokenizer(blueprint.source.folder, config), context_length(config) - steps - 1
     if tokenizer is None and (text, needle) != (None, None):
@@ -55,18 +57,20 @@ def align_checkpoint(
         **{"block_size": _BLOCK, "num_kv_blocks": 2 * (length // _BLOCK + 1)},
     }
     blueprint.source.fetch_weights()
-    with LLM(blueprint.source.config_file, dtype, device, backend, **limits) as llm:
-        unknown = bool(llm.model.model.streams)
+    with LLM(blueprint.source.config_file, dtype, device, backend, config_overrides=overrides, **limits) as llm:
+        unknown = bool(llm.model.model.streams) or is_rwkv(config)
         if unknown:
             reference: nn.Module = dataclasses.replace(blueprint, backend="torch").build()
         else:
-            reference = transformers_model(blueprint.source.config_file, blueprint.dtype).to(blueprint.device)
+            reference = transformers_model(blueprint.source.config_file, blueprint.dtype, overrides).to(
+                blueprint.device
+            )
         report = align(llm, reference, prompts, decode_steps=steps, backward=backward)
     report.notes += ["transformers lacks this model, so the reference is twinpass's torch back end."] * unknown
     return report
 
 
-def transformers_model(config_file: Path, dtype: torch.dtype) -> nn.Module:
+def transformers_model(config_file: Path, dtype: torch.dtype, overrides: dict[str, Any] | None = None) -> nn.Module:
     """It sees the config and the safetensors files only, so that no code or pickle from the folder is run."""
     import transformers
 
@@ -76,6 +80,8 @@ def transformers_model(config_file: Path, dtype: torch.dtype) -> nn.Module:
         with tempfile.TemporaryDirectory() as clean:
             copy_for_transformers(folder, (config_file.name, INDEX), Path(clean))
             Path(clean, config_file.name).rename(Path(clean, "config.json"))
+            if overrides:
+                read_config(config_file, overrides).save_pretrained(clean)
             for file in folder.glob("*.safetensors"):
                 (Path(clean) / file.name).symlink_to(file.absolute())
             options = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
@@ -90,14 +96,17 @@ def transformers_model(config_file: Path, dtype: torch.dtype) -> nn.Module:
 
 
 def gradcheck_checkpoint(
-    name: str, tokens: int, samples: int | None, only: str | None, dtype: str, device: str, backend: str
-) -> Report:
+    name: str, tokens: int, samples: int | None, only: str | None, dtype: str, device: str, backend: str,
+    overrides: dict[str, Any] | None = None,
+) -> Report:  # fmt: skip
     """The loss is the cross-entropy of random token ids."""
     path = Path(name).expanduser()
-    bare = path.is_file() or (
+    bare = (path.is_file() and path.suffix != ".pth") or (
         path.is_dir() and {file.suffix for file in path.iterdir()} <= {".json"} and not (path / INDEX).exists()
     )
-    blueprint = Blueprint.read(name, dtype, device, backend, False, "dummy" if bare else "auto", {})
+    blueprint = Blueprint.read(name, dtype, device, backend, False, "dummy" if bare else "auto", overrides or {})
+    if is_rwkv(blueprint.config):
+        blueprint.config.rwkv_init = "random"  # the authors' zeros would leave most gradients zero
     integer("tokens", tokens, 2, context_length(blueprint.config))
     model, generator = blueprint.build(), torch.Generator().manual_seed(0)
     if bare:  # norm weights of one and biases of zero would hide a dropped term

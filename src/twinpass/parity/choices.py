@@ -36,7 +36,9 @@ class Choosing(TorchFunctionMode):
         kwargs = kwargs or {}
         result, name = func(*args, **kwargs), getattr(func, "__name__", "")
         if func is announced:
-            other = self._shown(args[0], result, True) if result.numel() else None
+            with torch._C.DisableTorchFunction():
+                scores = args[0]() if callable(args[0]) else args[0]
+            other = self._shown(scores, result, True) if result.numel() else None
             return result if other is None else other
         if name not in _PICKS or not (isinstance(result, tuple) or name.startswith("arg")):
             return result

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops.backend import wide
 from ..ops.mhc import fused
 from ..ops.mhc.types import Gates, Settings
 
@@ -40,10 +41,12 @@ def _norms(new: Maker) -> Iterator[Case]:
     x, weight = new(rows, width), new(width)
     yield Case("rms_norm", partial(ops.rms_norm, eps=1e-6), [x, weight])
     yield Case("add_rms_norm", partial(ops.add_rms_norm, eps=1e-6), [x, new(rows, width), weight])
+    yield Case("add_layer_norm", partial(ops.add_layer_norm, eps=1e-5), [x + 1, new(rows, width), weight, new(width)])
 
 
 def _activations(new: Maker) -> Iterator[Case]:
     yield Case("swiglu", ops.swiglu, [new(new.size(1000, 5), new.size(3072, 80), std=3) for _ in range(2)])
+    yield Case("squared_relu", ops.squared_relu, [new(new.size(1000, 5), new.size(3072, 80))])
 
 
 def _rotations(new: Maker) -> Iterator[Case]:
@@ -156,6 +159,57 @@ def _mixtures(new: Maker) -> Iterator[Case]:
     yield Case("moe_experts, one token", experts, [*routed(1), *weights[:2]], False)
 
 
+def _time_mixes(new: Maker) -> Iterator[Case]:
+    rows, heads, dim = new.size(1000, 5), new.size(12, 2), new.size(64, 16)
+    tensors, vectors = [new(rows, heads, dim) for _ in range(5)], [new(heads * dim) for _ in range(6)]
+    batch = ops.StateBatch.whole([2, rows - 2], heads, new.dtype.itemsize, new.device)
+
+    def shift(h: Tensor, *mixes: Tensor, backend: str) -> Sequence[Tensor]:
+        return ops.token_shift(h, mixes, batch, backend=backend)
+
+    yield Case("token_shift", shift, [tensors[0].flatten(1), *vectors])
+    yield Case("wkv7_inputs", ops.wkv7_inputs, [*tensors[:3], *vectors[:4]])
+    yield Case("value_residual", ops.value_residual, [*tensors[:3], vectors[0]])
+    yield Case("wkv7_output", partial(ops.wkv7_output, eps=64e-5), [*tensors, *vectors[:3]])
+
+
+def _recurrences(new: Maker) -> Iterator[Case]:
+    # On a GPU the sequence is long enough to be scanned in pieces.
+    tokens, heads, dim = new.size(1100, 19), new.size(2, 1), new.size(64, 16)
+    r, w, k, v, key, rate = new(6, 1, tokens, heads, dim, dtype=torch.float32)
+    key = nn.functional.normalize(key, dim=-1)
+    inputs = [x.to(new.dtype) for x in (r, -0.6 * w.sigmoid(), k, v, -key, key * rate.sigmoid())]
+
+    def chunked(*tensors: Tensor, backend: str) -> tuple[Tensor, ...]:
+        return ops.wkv7(*tensors[:6], initial_state=tensors[6], backend=backend)
+
+    def stepped(*tensors: Tensor, backend: str) -> tuple[Tensor, ...]:
+        (r, log_w, k, v, a, b), states = tensors[:6], wide(tensors[6]).clone()
+        batch = ops.StateBatch.build(r, [1, 1], [1, 0], [False, True])
+        return ops.wkv7_slots(r, log_w, k, v, a, b, states, batch, backend=backend), states
+
+    yield Case("wkv7", chunked, [*inputs, new(1, heads, dim, dim)])
+    yield Case("wkv7_slots", stepped, [*(x[0, :2] for x in inputs), new(2, heads, dim, dim)], False)
+
+
+def _sparse_attention(new: Maker) -> Iterator[Case]:
+    size, heads, dim = new.size(128, 4), new.size(4, 1), new.size(64, 16)
+    tokens, chunking = 3 * size + 2, {"chunk_size": size, "past_chunks": 1}
+    q, k, v = ((8 * new(1, tokens, heads, dim)).round() / 8 for _ in range(3))  # so that every dtype routes alike
+
+    def paged(q: Tensor, k: Tensor, v: Tensor, backend: str) -> Tensor:
+        cache, outputs = q.new_zeros(2, 4, heads, size, dim), []
+        means = wide(q.new_zeros(4, 1, heads, dim))
+        for part in (slice(0, tokens - 1), slice(tokens - 1, tokens)):
+            own = q[0, part]
+            batch = ops.ChunkBatch.build(own, cache, [len(own)], [part.stop], [[2, 0, 3, 1]], **chunking)
+            outputs.append(ops.paged_moba(own, k[0, part], v[0, part], cache, means, batch, backend=backend))
+        return torch.cat(outputs)
+
+    yield Case("moba", partial(ops.moba, chunk_size=size, past_chunks=1), [q, k, v])
+    yield Case("paged_moba", paged, [q, k, v], False)
+
+
 def _losses(new: Maker) -> Iterator[Case]:
     rows, vocabulary = new.size(100, 3), new.size(151_936, 2500)
     yield Case("logprobs", ops.logprobs, [new(rows, vocabulary, std=3), new.integers(vocabulary, rows)])
@@ -170,5 +224,8 @@ FAMILIES = (
     _sampling,
     _hyper_connections,
     _mixtures,
+    _time_mixes,
+    _recurrences,
+    _sparse_attention,
     _losses,
 )

@@ -1,0 +1,143 @@
+import importlib
+
+import pytest
+import torch
+
+from tests.support.rule import assert_rule, default_backends, error
+from tests.support.rwkv_models import RANKS, SPARSE, authors_tensors, save_random, write_config
+from twinpass import load_model, lora, parity
+
+SIZES = ("hidden_size", "head_dim", "vocab_size", "intermediate_size", "num_hidden_layers", "moba_past_chunks")
+# Sizes, the rank, tokens, and the labels that are ignored. Only the last drops chunks.
+CASES = {
+    "a": ((64, 32, 48, 32, 2, 3), 8, 7, []),
+    "b": ((48, 16, 40, 24, 3, 2), 6, 6, []),
+    "c": ((32, 16, 40, 24, 3, 1), 4, 11, [3, 4, 9]),
+}
+
+
+def gradcheck_params():
+    for case in CASES:
+        slow = [pytest.mark.slow] * (case != "c")
+        yield pytest.param(case, "cpu", "torch", marks=slow)
+        yield pytest.param(case, "cpu", "triton", marks=[pytest.mark.interpreter, pytest.mark.slow])
+        yield pytest.param(case, "cuda", "triton", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(("case", "device", "backend"), list(gradcheck_params()))
+def test_every_gradient_against_finite_differences(tmp_path, case, device, backend):
+    sizes, rank, tokens, ignored = CASES[case]
+    config = dict(zip(SIZES, sizes, strict=True)) | dict.fromkeys(RANKS, rank)
+    model = load_model(save_random(tmp_path, **config, moba_layers=1, moba_chunk_size=2), "float32", device, backend)
+    ids = torch.randint(model.config.vocab_size, (1, tokens))
+    labels = ids.index_fill(1, torch.tensor(ignored, dtype=torch.long), -100)
+    dense = load_model(tmp_path, "float32", device, backend, moba_past_chunks=99)
+    assert (error(model(ids).logits, dense(ids).logits) > 1e-3) == (case == "c")
+    twin = load_model(tmp_path, "float64", "cpu")
+    report = parity.gradcheck(model, lambda m: m(ids, labels=labels).loss, twin, samples=2 if case == "c" else 6)
+    report.raise_if_failed()
+    assert {name for name, _ in model.named_parameters()} <= {row.name for row in report.rows}
+    assert {row.status for row in report.rows} == {"pass"}
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [pytest.param("cpu", "float32", marks=pytest.mark.interpreter)]
+    + [pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in ("float32", "bfloat16")],
+)
+def test_kernels_give_the_twins_gradients_on_packed_sequences(tmp_path, device, dtype):
+    folder = save_random(tmp_path, **SPARSE | {"moba_past_chunks": 1 if dtype == "float32" else 999})
+    sequences = [torch.randint(300, (n,)).tolist() for n in ((11, 2) if device == "cpu" else (150, 2, 70))]
+
+    def gradients(dtype, backend):
+        model = load_model(folder, dtype, device, backend)
+        return torch.autograd.grad(torch.cat(model.token_logprobs(sequences)).sum(), list(model.parameters()))
+
+    found = gradients(dtype, "triton"), gradients(dtype, "torch"), gradients("float64", "torch")
+    assert_rule(*(torch.cat([g.flatten() for g in own]) for own in found), getattr(torch, dtype))
+    assert max(map(error, found[0], found[2])) < (1e-4 if dtype == "float32" else 0.15)
+
+
+def test_logits_are_those_of_the_rwkv_package(tmp_path, monkeypatch):
+    monkeypatch.setenv("RWKV_V7_ON", "1")
+    monkeypatch.setenv("RWKV_JIT_ON", "0")
+    torch.save(authors_tensors(3), tmp_path / "model.pth")
+    ids, model = torch.randint(100, (1, 40)), load_model(tmp_path / "model.pth", device="cpu")
+    model.save_pth(tmp_path / "again.pth")
+    for name in ("model", "again"):
+        theirs = importlib.import_module("rwkv.model").RWKV(str(tmp_path / name), "cpu fp32")
+        prefill, state = theirs.forward(ids[0, :39].tolist(), None, full_output=True)
+        logits = torch.cat([prefill, theirs.forward(ids[0, 39:].tolist(), state)[0][None]])
+        assert error(model(ids).logits[0], logits) < 1e-5
+
+
+@pytest.mark.parametrize(("blocks", "attention"), [(2, 2), (5, 2)])
+def test_dense_logits_are_those_of_the_rwkv_x_package(tmp_path, blocks, attention):
+    from rwkv_x.model import RWKV_X
+
+    torch.save(authors_tensors(blocks, attention), tmp_path / "model.pth")
+    ids = torch.randint(100, (1, 30))
+    model = load_model(tmp_path / "model.pth", device="cpu", moba_chunk_size=8, moba_past_chunks=3)
+    model.save_pth(tmp_path / "again.pth")
+    for name in ("model.pth", "again.pth"):
+        logits = RWKV_X(str(tmp_path / name), "cpu fp32").forward(ids[0].tolist(), None, full_output=True)[0]
+        assert error(model(ids).logits[0], logits.view(30, -1)) < 1e-5
+
+
+@default_backends
+@pytest.mark.parametrize("places", [[], [0], [0, 2]])
+def test_nothing_leaks_between_packed_sequences(tmp_path, device, places):
+    model = load_model(save_random(tmp_path, **SPARSE | {"moba_layers": places}), "float32", device)
+    sequences = [torch.randint(300, (length,)).tolist() for length in (19, 2, 33)]
+    for ids, together in zip(sequences, model.token_logprobs(sequences), strict=True):
+        assert error(together, model.token_logprobs([ids])[0]) < 1e-5
+
+
+def test_hooks_change_nothing(tmp_path):
+    model, ids, seen = load_model(save_random(tmp_path, **SPARSE), device="cpu"), torch.randint(300, (2, 14)), set()
+    before = model(ids).logits
+    for name, module in model.named_modules():
+        module.register_forward_hook(lambda *_, name=name: seen.add(name))
+    assert error(model(ids).logits, before) < 1e-5
+    assert seen == {name for name, _ in model.named_modules()} - {"model.layers"}
+
+
+def test_the_authors_initialisation(tmp_path):
+    model = load_model(write_config(tmp_path, num_hidden_layers=4), device="cpu", load_format="dummy")
+    att, ffn = model.model.layers[1].att, model.model.layers[1].ffn
+    # Channel 8 of 32 in layer 1 of 4, worked by hand from the recipe.
+    expected = {"x_r": 0.18775, "x_w": 0.60771, "x_k": 0.51703, "w0": -4.90441, "a0": -0.28544, "v0": 0.82677}
+    assert {name: float(getattr(att, name).data[8]) for name in expected} == pytest.approx(expected, abs=2e-5)
+    assert float(ffn.x_k.data[8]) == pytest.approx(0.35508, abs=2e-5)
+    for linear, gain in ((att.receptance, 1), (att.key, 0.1), (att.w2, 0.1), (model.lm_head, 0.5 * (300 / 32) ** 0.5)):
+        assert error(linear.weight.T @ linear.weight, gain**2 * torch.eye(linear.in_features)) < 1e-5
+    assert not any(own.weight.any() for own in (att.output, ffn.value, att.w1, att.a1, att.v1, att.g1))
+    assert 0 < model.model.embed_tokens.weight.abs().max() <= 1e-4
+    single = load_model(tmp_path, device="cpu", load_format="dummy", num_hidden_layers=1, norm_first=False)
+    assert single.model.layers[0].ln0 is None
+    assert all(weight.isfinite().all() for weight in single.parameters())
+
+
+@pytest.mark.parametrize(("stored", "added", "places"), [("pth", 2, [2, 5]), ("fla", [0, 3], [0, 3])])
+def test_an_expanded_model_starts_at_the_same_function_and_learns(tmp_path, stored, added, places):
+    source = save_random(tmp_path, num_hidden_layers=4)
+    if stored == "pth":
+        torch.save(authors_tensors(4, width=32, head=16), source := tmp_path / "model.pth")
+    ids, model = torch.randint(100, (2, 20)), load_model(source, device="cpu", moba_layers=added, moba_chunk_size=4)
+    assert (model.config.num_hidden_layers, model.config.moba_layers) == (6, places)
+    assert torch.equal(model(ids).logits, load_model(source, device="cpu")(ids).logits)
+    model(ids, labels=ids).loss.backward()
+    assert model.model.layers[places[0]].att.output.weight.grad.any()
+    model.save_pretrained(tmp_path / "expanded")
+    assert torch.equal(load_model(tmp_path / "expanded", device="cpu")(ids).logits, model(ids).logits)
+
+
+def test_lora_saves_loads_and_merges(tmp_path):
+    folder, ids = save_random(tmp_path, **SPARSE), torch.randint(300, (1, 12))
+    model = lora.add(load_model(folder, device="cpu"), 2, targets=["receptance", "key", "value", "output"])
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data.normal_(0, 0.05)
+    lora.save(model, tmp_path / "adapter")
+    other = load_model(folder, device="cpu")
+    assert error(other(ids).logits, model(ids).logits) > 0.01
+    assert error(lora.merge(lora.load(other, tmp_path / "adapter"))(ids).logits, model(ids).logits) < 1e-5
