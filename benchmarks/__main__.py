@@ -4,9 +4,10 @@ from .engine import engine
 from .mhc import mhc
 from .moe import moe
 from .profile import profile
+from .rwkv import rwkv
 from .sweep import sweep
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (engine, mhc, moe, profile, sweep):
+for command in (engine, mhc, moe, rwkv, profile, sweep):
     app.command()(command)
 app(prog_name="python -m benchmarks")

@@ -187,8 +187,8 @@ def scan(
     rows, size = sizes.value_rows(dim), sizes.scan(dim)
     links = r.new_empty(max(split, 1), heads, 2 * dim, dim, dtype=torch.float32)
     shape: dict[str, Any] = {"H": heads, "N": dim, "REVERSE": reverse}
-    constants = shape | {"BV": rows, "BLOCK": sizes.block(r.itemsize), "STAGES": size.stages, "PRECISION": precision}
-    constants |= {"num_warps": size.warps, "maxnreg": size.registers}
+    constants: dict[str, Any] = {**shape, "BV": rows, "BLOCK": sizes.block(r.itemsize), "STAGES": size.stages}
+    constants |= {"PRECISION": precision, "num_warps": size.warps, "maxnreg": size.registers}
     given = (*inputs, pairs, pieces)
     launch(_scan, (split * heads, 2 * dim // rows), *given, None, links, None, None, None, None, split, **constants)
     exact = "ieee" if precision == "ieee" else "tf32x3"
