@@ -9,6 +9,7 @@ import pytest
 from tests.support.kernels import launched_kernels
 
 SHARED_MEMORY = 232_448
+SPILLS = {"_side": 128, "_key_gradients": 128}  # bytes. Their sweeps found these sizes faster than any that fit.
 
 
 def compile_all(*arch):
@@ -29,7 +30,7 @@ def test_every_kernel_compiles_for_sm_90(report):
 def test_kernels_fit_the_chip(report):
     for kernel in report["kernels"]:
         assert kernel["shared"] <= SHARED_MEMORY, kernel
-        assert kernel["stack"] == 0, kernel
+        assert kernel["stack"] <= SPILLS.get(kernel["name"], 0), kernel
         assert kernel["waits"], kernel
         if kernel["name"] in ("_prefill", "_decode", "_few_rows"):
             assert kernel["tensor_cores"] == (kernel["dtype"] != "*fp32"), kernel  # and fp32 is never TF32

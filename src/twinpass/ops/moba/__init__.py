@@ -129,10 +129,11 @@ class _Moba(torch.autograd.Function):
         from . import kernels
 
         gathered = _gathered(q, picks, batch)
-        out, sums = kernels.forward(q, k, v, batch, gathered)
+        # Every score's gradient has a term from the result, so rounding that would nearly double their error.
+        out, sums = kernels.forward(q, k, v, batch, gathered, torch.float32)
         ctx.save_for_backward(q, k, v, out, sums, *gathered or ())
         ctx.batch = batch
-        return out
+        return out.to(q.dtype)
 
     @staticmethod
     @once_differentiable

@@ -65,11 +65,14 @@ def passes(q: Tensor, batch: ChunkBatch, gathered: Gathered | None, tiles: sizes
     return [((len(gathered.work) * split,), (gathered.work, gathered.order, batch.chunks, *numbers), constants), own]
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, batch: ChunkBatch, gathered: Gathered | None) -> tuple[Tensor, Tensor]:
-    """The result, and each query's log-sum-exp in base 2. The rows of the batch's singles are left unwritten."""
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, batch: ChunkBatch, gathered: Gathered | None, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """The result in `dtype`, and each query's log-sum-exp in base 2. The batch's singles are left unwritten."""
     results: tuple[Any, Any] = None, None
     for grid, args, constants in passes(q, batch, gathered, sizes.forward(q.shape[2], q.itemsize)):
         shape = q.shape[:2] if args[1] is None else (*q.shape[:2], batch.chunking.past)
-        earlier, results = results, (q.new_empty(*shape, q.shape[2]), q.new_empty(shape, dtype=torch.float32))
+        out = q.new_empty(*shape, q.shape[2], dtype=dtype)
+        earlier, results = results, (out, q.new_empty(shape, dtype=torch.float32))
         launch(_moba_forward, grid, q, k, v, batch.pages, *earlier, *results, *args, **constants)
     return results

@@ -48,11 +48,8 @@ def _query_gradients(
     )
     if bounds[0] >= bounds[2]:
         return
-    q, dout, dq = (
-        load_rows(Q, places, live, D, BD),
-        load_rows(DOut, places, live, D, BD),
-        tl.zeros([BM, BD], tl.float32),
-    )
+    q, dout = load_rows(Q, places, live, D, BD), load_rows(DOut, places, live, D, BD)
+    dq = tl.zeros([BM, BD], tl.float32)
     sums, expected = tl.load(Sums + places, live, 0.0)[:, None], tl.load(Expected + places, live, 0.0)[:, None]
     for masked in tl.static_range(1 if EVEN and Order is not None else 2):
         for first in range(bounds[masked], bounds[masked + 1], BN):
@@ -111,10 +108,8 @@ def backward(
     launch(_expected, (ceil_div(sums.numel(), 32),), out, dout, expected, sums.numel(), D=dim, BD=width, BM=32)
     given = q, k, v, dout, sums, expected
     for grid, args, constants in passes(q, batch, gathered, sizes.query_gradients(dim, q.itemsize)):
-        partial, dq = (
-            dq,
-            torch.empty_like(q) if args[1] is None else q.new_empty(sums.numel() * batch.chunking.past, dim),
-        )
+        partial = dq
+        dq = torch.empty_like(q) if args[1] is None else sums.new_empty(sums.numel() * batch.chunking.past, dim)
         launch(_query_gradients, grid, *given, partial, dq, *args, **constants)
     del partial
     dk, dv, lists = torch.empty_like(k), torch.empty_like(v), (None, None) if gathered is None else gathered[:2]
