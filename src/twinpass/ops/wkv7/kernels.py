@@ -184,7 +184,7 @@ def scan(
     """Fills y, and those given of `final`, u and `marks`, the transposed state on entering each block."""
     r = inputs[0]
     heads, dim, precision = int(r.shape[1]), int(r.shape[2]), PRECISIONS[r.dtype]
-    rows, size = sizes.value_rows(dim), sizes.scan(dim)
+    rows, size = sizes.value_rows(dim, r.itemsize), sizes.scan(dim)
     links = r.new_empty(max(split, 1), heads, 2 * dim, dim, dtype=torch.float32)
     shape: dict[str, Any] = {"H": heads, "N": dim, "REVERSE": reverse}
     constants: dict[str, Any] = {**shape, "BV": rows, "BLOCK": sizes.block(r.itemsize), "STAGES": size.stages}

@@ -167,15 +167,10 @@ def _side(
 def gradients(log_w: Tensor, reading: list[Tensor], writing: list[Tensor], blocks: Tensor) -> list[Tensor]:
     """Each side is X1, X2, P1, P2 and the marks. Returns the gradients of a, r, b, k and log_w."""
     heads, dim, like = int(log_w.shape[1]), int(log_w.shape[2]), reading[0]
-    results, keys = [x.new_empty(x.shape) for x in (*reading[:2], *writing[:2], log_w)], min(dim, 64)
+    results = [x.new_empty(x.shape) for x in (*reading[:2], *writing[:2], log_w)]
+    keys, block = sizes.side_keys(dim, like.dtype == torch.bfloat16), sizes.block(like.itemsize)
     half, grid = like.new_empty(like.shape, dtype=torch.float32), (blocks.shape[0] * heads * (dim // keys),)
-    constants = {
-        "H": heads,
-        "N": dim,
-        "BK": keys,
-        "BLOCK": sizes.block(like.itemsize),
-        "PRECISION": PRECISIONS[like.dtype],
-    }
+    constants = {"H": heads, "N": dim, "BK": keys, "BLOCK": block, "PRECISION": PRECISIONS[like.dtype]}
     constants |= {"num_warps": sizes.side(dim).warps, "AHEAD": sizes.side(dim).stages > 1}
     launch(_side, grid, log_w, *reading, *writing, *results[:2], half, None, blocks, **constants)
     launch(_side, grid, log_w, *writing, *reading, *results[2:4], half, results[4], blocks, **constants)

@@ -17,15 +17,17 @@ def _step(
     head, sequence = own % H, Sequences + own // H * 4
     value, key = tl.program_id(0) % (N // BV) * BV + tl.arange(0, BV)[:, None], tl.arange(0, N)[None, :]
     join(PDL)
-    if tl.load(sequence + 1) == 1:
-        start = (tl.load(sequence).to(tl.int64) * H + head) * N
-        place = States + (tl.load(sequence + 2).to(tl.int64) * H + head) * N * N + value * N + key
-        state, at = tl.load(place, tl.load(sequence + 3) == 0, 0.0), start + key
-        u = tl.sum(state * tl.load(A + at).to(tl.float32), 1, keep_dims=True)
-        added = u * tl.load(B + at).to(tl.float32) + tl.load(V + start + value).to(tl.float32) * tl.load(K + at)
-        state = state * tl.exp(tl.load(W + at).to(tl.float32)) + added
-        tl.store(place, state)
-        tl.store(Y + start + value, tl.sum(state * tl.load(R + at).to(tl.float32), 1, keep_dims=True))
+    row, tokens, slot, fresh = tl.load(sequence), tl.load(sequence + 1), tl.load(sequence + 2), tl.load(sequence + 3)
+    if tokens == 1:
+        start = (row.to(tl.int64) * H + head) * N
+        place, at = States + (slot.to(tl.int64) * H + head) * N * N + value * N + key, start + key
+        # All loads come first, so that they wait for memory together.
+        state, v = tl.load(place, fresh == 0, 0.0, eviction_policy="evict_first"), tl.load(V + start + value)
+        r, w, k, a, b = tl.load(R + at), tl.load(W + at), tl.load(K + at), tl.load(A + at), tl.load(B + at)
+        u = tl.sum(state * a, 1, keep_dims=True)
+        state = state * tl.exp(w.to(tl.float32)) + (u * b + v.to(tl.float32) * k)
+        tl.store(place, state, eviction_policy="evict_first")
+        tl.store(Y + start + value, tl.sum(state * r, 1, keep_dims=True))
 
 
 def step(inputs: list[Tensor], states: Tensor, sequences: Tensor, y: Tensor) -> None:

@@ -24,9 +24,9 @@ def span(tokens: int, heads: int) -> int:
     return max(ceil_div(tokens * heads, 264 * 64), 4) * 64
 
 
-def value_rows(dim: int) -> int:
+def value_rows(dim: int, itemsize: int) -> int:
     """Rows of a state that one program of the scan carries. They do not interact."""
-    return min(dim, 64)
+    return min(dim, 64 if itemsize <= 2 else 2048 // dim)
 
 
 def pairs(dim: int) -> Launch:
@@ -35,6 +35,11 @@ def pairs(dim: int) -> Launch:
 
 def scan(dim: int) -> Launch:
     return Launch(4, 2)
+
+
+def side_keys(dim: int, one_product: bool) -> int:
+    """Keys of a block that one program takes. With more than one TF32 product, 64 of 128 overflow shared memory."""
+    return min(dim, 64) if one_product or dim <= 64 else 32
 
 
 def side(dim: int) -> Launch:
