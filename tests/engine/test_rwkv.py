@@ -92,6 +92,13 @@ def test_rwkv7_takes_the_same_memory_at_any_length(tmp_path):
     assert (llm.engine.runner.cache.data.nbytes, llm.num_kv_blocks, llm.max_model_len) == (0, 0, 2**20)
 
 
+def test_rwkv7_fills_every_seat_at_once(tmp_path):
+    llm, rows = LLM(save_random(tmp_path), device="cpu", max_num_seqs=64), []
+    llm.engine.observer = lambda step: rows.append(len(step.chunks))
+    run(llm, random_prompts(*[2] * 64), greedy(2))
+    assert rows == [64, 64]
+
+
 def test_states_that_do_not_fit_are_refused(folder, monkeypatch):
     memory = psutil.virtual_memory()._replace(available=2**20)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)

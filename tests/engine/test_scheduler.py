@@ -18,12 +18,13 @@ def next_token(prefix, index):
 
 class Device:
     def __init__(self, scheduler):
-        self.scheduler, self.slots, self.draws = scheduler, {}, []
+        self.scheduler, self.slots, self.states, self.draws = scheduler, {}, {}, []
 
     def run(self, step):
         size = self.scheduler.block_size
         for source, target in step.copies:
             self.slots |= {(target, offset): self.slots.get((source, offset)) for offset in range(size)}
+        self.states |= {target: self.states[source] for source, target in step.forks}
         writers, prefixes = {}, []
         for sample, start, count, _, source in step.chunks:
             tokens = tuple(
@@ -31,6 +32,8 @@ class Device:
             )
             assert len(tokens) == start + count
             prefixes.append(tokens)
+            assert not (self.scheduler.recurrent and start) or self.states[sample.seat] == tokens[:start]
+            self.states[sample.seat] = tokens
             for position in range(start, start + count):
                 page = sample.pages[position // size]
                 assert writers.setdefault(page, sample) is sample, "a page has two writers"
@@ -61,16 +64,16 @@ arrivals = st.tuples(
 )
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(derandomize=True, max_examples=600, deadline=None, database=None)
 @given(
     st.lists(arrivals, min_size=1, max_size=8), st.integers(1, 5), st.integers(0, 12), st.integers(1, 20),
-    st.integers(1, 6), st.booleans(), st.booleans(),
+    st.integers(1, 6), st.sampled_from(["plain", "cached", "recurrent"]), st.booleans(),
 )  # fmt: skip
 def test_no_page_leaks_none_has_two_writers_and_every_request_ends(
-    plans, block, spare, budget, seats, caching, overlap
+    plans, block, spare, budget, seats, kind, overlap
 ):
     pages = -(-max(len(plan[0]) for plan in plans) // block) + spare
-    scheduler = Scheduler(pages, block, budget, seats, caching)
+    scheduler = Scheduler(pages, block, budget, seats, kind == "cached", recurrent=kind == "recurrent")
     requests = [
         Request(prompt, SamplingParams(max_tokens=most, n=n), limit=pages * block + 1, seed=0, end_ids=[STOP])
         for prompt, most, n, _, _ in plans

@@ -133,7 +133,7 @@ def test_offsets_past_2_to_the_31_and_a_log_w_in_fp32():
         for x in wkv_inputs(1, 4096, 64, 64, device="cuda", dtype=torch.bfloat16)[:2]
     ]
     r, log_w = inputs
-    y = ops.wkv7(r, log_w, r, r, log_w / 16, log_w)[0]
+    y = ops.wkv7(r, log_w, r, r, -log_w / 16, log_w)[0]
     assert y[-1].isfinite().all()
     assert torch.equal(y[0], y[-1])
 

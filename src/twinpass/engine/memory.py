@@ -27,7 +27,7 @@ def check_slots(limits: Limits, slot_bytes: int, device: torch.device) -> None:
 def pool_pages(limits: Limits, page_bytes: int, device: torch.device, held: int, working: int) -> int:
     """`held` is what the engine has allocated on a GPU, and `working` what its largest step needs beyond that."""
     if not limits.paged:
-        return limits.max_num_seqs
+        return 2 * limits.max_num_seqs  # they hold nothing, and the scheduler keeps some free
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)

@@ -115,9 +115,9 @@ def _scan(
             tl.load(V + start + value_at, live & (tl.program_id(1) < N // BV), 0.0),
         )
         v, after = v.to(tl.float32), exp(sums(w, ones_where(s > t, w), PRECISION))
-        a = operand(tl.load(A + start + at, live, 0.0) * exp(sums(w, ones_where(s < t, w), PRECISION)), PRECISION)
+        a = tl.load(A + start + at, live, 0.0) * exp(sums(w, ones_where(s < t, w), PRECISION))
         r = operand(tl.load(R + start + at, live, 0.0) * exp(sums(w, ones_where(s <= t, w), PRECISION)), PRECISION)
-        b = operand(tl.load(B + start + at, live, 0.0) * after, PRECISION)
+        b = tl.load(B + start + at, live, 0.0) * after
         k = operand(tl.load(K + start + at, live, 0.0) * after, PRECISION)
         ak, rb = tl.load(square + CHUNK * CHUNK), tl.load(square + 2 * CHUNK * CHUNK)
         if REVERSE:
@@ -126,7 +126,9 @@ def _scan(
         if Marks is not None:  # noqa: SIM102 (this test is made at compile time)
             if (chunk % per == (per - 1 if REVERSE else 0)) | (step == 0):
                 tl.store(Marks + ((block + chunk // per) * H + head) * N * N + key * N + value, old)
-        u = tl.dot(old, a, tl.dot(v, ak, input_precision=PRECISION), input_precision=PRECISION)
+        u = tl.dot(old, operand(a, PRECISION), tl.dot(v, ak, input_precision=PRECISION), input_precision=PRECISION)
+        if PRECISION == "tf32":  # a repeated key leaves u far smaller than the state
+            u = tl.dot(old, a - operand(a, PRECISION), u, input_precision=PRECISION)
         u = operand(tl.dot(operand(u, PRECISION), tl.load(square), input_precision=PRECISION), PRECISION)
         if Y is not None:
             y = tl.dot(v, tl.load(square + 3 * CHUNK * CHUNK), input_precision=PRECISION)
@@ -136,7 +138,7 @@ def _scan(
             tl.store(U + start + value_at, u, live)
         state *= tl.load(pairs + 4 * CHUNK * CHUNK + key)
         state = tl.dot(v, tl.trans(k), state, input_precision=PRECISION)
-        state = tl.dot(u, tl.trans(b), state, input_precision=PRECISION)
+        state = tl.dot(u, tl.trans(operand(b, PRECISION)), state, input_precision=PRECISION)
     if Y is None:
         tl.store(Links + link + value * N + key, state)
     elif Final is not None:
