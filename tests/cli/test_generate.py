@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import SMOLLM
+from tests.support.rwkv_models import SPARSE, save_random
 from twinpass import LLM, SamplingParams
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--device", "cpu"]
@@ -19,6 +20,18 @@ def test_a_prompt_and_a_chat(twinpass, tiny):
     for options, prompt in (([], "[red]你好"), (["--chat"], messages[1:]), (["--system", "Be brief"], messages)):
         expected = "".join(llm.stream(prompt, PARAMS)) + "\n"
         assert twinpass("generate", tiny(), "[red]你好", *options, *GREEDY) == (0, expected, "")
+
+
+def test_a_named_tokenizer_and_config_overrides(twinpass, tiny, tmp_path):
+    folder = save_random(tmp_path, **SPARSE, vocab_size=1000)
+    answers = []
+    for past in (0, 9):
+        llm = LLM(folder, device="cpu", tokenizer=tiny(), config_overrides={"moba_past_chunks": past})
+        answers.append("".join(llm.stream("Hello there", PARAMS)) + "\n")
+        options = ["--tokenizer", tiny(), "--set", f"moba_past_chunks={past}", *GREEDY]
+        assert twinpass("generate", folder, "Hello there", *options) == (0, answers[-1], "")
+    assert answers[0] != answers[1]
+    assert "KEY=JSON" in twinpass("generate", folder, "Hi", "--set", "moba_past_chunks")[2]
 
 
 def test_an_adapter(twinpass, tiny, tmp_path):

@@ -69,9 +69,7 @@ arrivals = st.tuples(
     st.lists(arrivals, min_size=1, max_size=8), st.integers(1, 5), st.integers(0, 12), st.integers(1, 20),
     st.integers(1, 6), st.sampled_from(["plain", "cached", "recurrent"]), st.booleans(),
 )  # fmt: skip
-def test_no_page_leaks_none_has_two_writers_and_every_request_ends(
-    plans, block, spare, budget, seats, kind, overlap
-):
+def test_no_page_leaks_none_has_two_writers_and_every_request_ends(plans, block, spare, budget, seats, kind, overlap):
     pages = -(-max(len(plan[0]) for plan in plans) // block) + spare
     scheduler = Scheduler(pages, block, budget, seats, kind == "cached", recurrent=kind == "recurrent")
     requests = [
