@@ -54,8 +54,8 @@ def calls(shape: Shape, device: str) -> dict[str, Callable[[], Any]]:
     h, res, vectors, settings = new(tokens, 4), new(tokens, 4, 4), (new(24), new(), new(), new()), Settings()
     backward = partial(kernels_backward.mhc_streams_backward, x, f, h, dout, res, phi, draw, new(tokens))
     return {
-        "project": partial(kernels.mhc_project, x, phi),
-        "post_project": partial(kernels.mhc_post_project, x, f, h, res, phi),
+        "project": partial(kernels.mhc_project, x, phi, False),
+        "post_project": partial(kernels.mhc_post_project, x, f, h, res, phi, False),
         "coefficients": partial(kernels.mhc_coefficients, x, new(tokens, 4, 25), *vectors, True, *settings),
         "post": partial(kernels.mhc_post, x, f, h, res),
         "pre_backward": partial(kernels_backward.mhc_pre_backward, f, x),

@@ -6,8 +6,9 @@ import torch
 
 from tests.support.oracle import random_prompts, reference_model
 from tests.support.rule import assert_rule, default_backends, error, everywhere
+from tests.support.rwkv_models import SPARSE, save_random
 from twinpass import LLM, load_model, parity
-from twinpass.models import causal_lm
+from twinpass.ops.logprobs import pieces
 
 IDS = torch.tensor(random_prompts(12, 12, 12))
 BIASES = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "pad_token_id": int(IDS[0, 3])}
@@ -64,7 +65,7 @@ def test_padding_on_either_side(tiny):
 
 
 def test_token_logprobs_a_few_rows_at_a_time(tiny, monkeypatch):
-    monkeypatch.setattr(causal_lm, "LOGITS_AT_ONCE", 7 * 260)
+    monkeypatch.setattr(pieces, "LOGITS_AT_ONCE", 7 * 260)
     model, reference, sequences = load_model(tiny(), device="cpu"), reference_model(tiny()), random_prompts(9, 1, 30)
     rows = []
     model.lm_head.register_forward_hook(lambda _, __, y: rows.append(len(y)))
@@ -113,3 +114,33 @@ def test_autocast(tiny, device):
 def test_bad_input(tiny, arguments, cause):
     with pytest.raises(ValueError, match=cause):
         load_model(tiny(), device="cpu")(*arguments)
+
+
+def test_position_ids_mark_packed_sequences(tiny):
+    model, positions = load_model(tiny(), device="cpu"), torch.tensor([[*range(5), *range(7)]] * 3)
+    logits, reference = model(IDS, position_ids=positions).logits, reference_model(tiny())
+    assert error(logits, torch.cat([reference(part).logits for part in IDS.split([5, 7], 1)], 1)) < 1e-5
+    apart = [ids for row in IDS for ids in row.split([5, 7])]
+    assert (
+        error(model(IDS, labels=IDS, position_ids=positions).loss, -torch.cat(model.token_logprobs(apart)).mean())
+        < 1e-6
+    )
+    with pytest.raises(ValueError, match="count from 0"):
+        model(IDS, position_ids=positions + 1)
+
+
+@default_backends
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mhc", "rwkv_x"])
+def test_checkpointing_keeps_less_and_changes_no_gradient(tiny, tmp_path, device, kind):
+    folder = save_random(tmp_path, **SPARSE) if kind == "rwkv_x" else tiny("qwen3" if kind == "mhc" else kind)
+    model, found = load_model(folder, "float32", device, **{"hc_streams": 2} if kind == "mhc" else {}), []
+    for switch in (model.gradient_checkpointing_enable, model.gradient_checkpointing_disable):
+        switch()
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, kept=kept: kept.append(1) or x, lambda x: x):
+            loss = model(
+                IDS, labels=IDS, position_ids=torch.arange(12).expand(3, -1), output_router_logits="moe" in kind
+            ).loss
+        found.append((len(kept), torch.autograd.grad(loss, list(model.parameters()))))
+    assert found[0][0] < found[1][0] / 2
+    assert all(map(torch.equal, found[0][1], found[1][1]))

@@ -9,7 +9,7 @@ from tests.support.oracle import assert_matches, everything, random_prompts, ref
 from tests.support.rule import error
 from twinpass import LLM, load_model
 from twinpass.models.config import read_config
-from twinpass.models.families import FAMILIES
+from twinpass.models.families import FAMILIES, RWKV
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 SCALINGS = {
@@ -44,7 +44,7 @@ def test_yarn_extends_the_context(tiny):
     assert LLM(tiny(), device="cpu", config_overrides={"rope_scaling": scaling}).max_model_len == 2048
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - RWKV))
 def test_defaults_are_those_of_transformers(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     ours, theirs = read_config(tmp_path / "config.json", {}), AutoConfig.for_model(family)

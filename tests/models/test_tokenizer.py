@@ -7,10 +7,10 @@ from transformers import AutoTokenizer
 from benchmarks.models import write_tokenizer
 from tests.support.checkpoints import edit_json
 from twinpass import LLM
-from twinpass.models.families import FAMILIES
+from twinpass.models.families import FAMILIES, RWKV
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - RWKV))
 @pytest.mark.parametrize("named", ["Qwen2Tokenizer", "PreTrainedTokenizerFast", "TokenizersBackend", "GPT2Tokenizer"])
 def test_the_tokenizer_is_the_one_that_transformers_picks(copy, family, named):
     folder = copy(family)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -108,3 +110,36 @@ def test_a_plan_covers_every_key_once_and_fits_its_bound(sequences, kv_heads):
             assert merges[merges[:, 0] == row, 2].sum() == (len(spans) if len(spans) > 1 else 0)
         else:
             assert sorted(tiles[tiles[:, 0] == row, 4]) == list(range(0, 3 * count, sizes.prefill(128, 2).rows))
+
+
+def packed(ends, q_heads, kv_heads, dim, device, dtype):
+    return [torch.randn(1, ends[-1], heads, dim, device=device, dtype=dtype) for heads in (q_heads, kv_heads, kv_heads)]
+
+
+@everywhere
+@pytest.mark.parametrize("shape", [(2, 2, 16), (3, 1, 80), (2, 1, 256)])
+def test_packed_sequences_and_their_gradients(device, dtype, shape):
+    ends = [0, 1, 1, 71, 90] if device == "cpu" else [0, 1, 1, 300, 321]
+    op = partial(ops.causal_attention, cu_seqlens=ends, scale=0.7 * shape[2] ** -0.5)
+    check_op(op, packed(ends, *shape, device, dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16, 8, 128), (9, 3, 64)])
+def test_packed_gradients_are_right_and_repeat_at_real_shapes(shape):
+    ends = [0, 2048, 2100, 4097]
+    op, qkv = partial(ops.causal_attention, cu_seqlens=ends), packed(ends, *shape, "cuda", torch.bfloat16)
+    check_op(op, qkv)
+    qkv, cotangent = [x.requires_grad_() for x in qkv], torch.randn_like(qkv[0])
+    assert all(map(torch.equal, *(torch.autograd.grad(op(*qkv), qkv, cotangent) for _ in range(2))))
+
+
+@on_gpu
+@pytest.mark.parametrize("shape", [(16, 8, 128, 64), (9, 3, 64, 16)])
+def test_exact_decoding_has_the_bits_of_packed_attention(device, dtype, shape):
+    q, cache, pages, (kv,) = paged([900], [900], *shape, device, dtype)
+    whole, lengths = ops.causal_attention(q[None], kv[None, :, 0], kv[None, :, 1])[0], list(range(1, 901))
+    batch = ops.PagedBatch.build(q, cache, [1] * 900, lengths, pages * 900, exact=True)
+    assert torch.equal(ops.paged_attention(q, cache, batch, backend="exact"), whole)
+    with pytest.raises(ValueError, match="exact=True"):
+        ops.paged_attention(q, cache, ops.PagedBatch.build(q, cache, [1] * 900, lengths, pages * 900), backend="exact")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.rule import check_op, everywhere, on_gpu
+from tests.support.rule import check_op, error, everywhere, on_gpu
 from twinpass import ops
 
 
@@ -99,3 +99,23 @@ def test_a_weight_made_by_the_kernel_before(device, dtype):
     for _ in range(20):
         torch.full_like(gate, torch.nan)  # dirties the memory that the next result takes
         assert torch.equal(ops.linear(x, ops.swiglu(gate, gate)), expected)
+
+
+@everywhere
+@pytest.mark.parametrize(("rows", "gated", "grad"), [(1, True, False), (300, True, False), (300, False, True)])
+def test_the_exact_back_end(device, dtype, rows, gated, grad):
+    def op(*tensors, backend):
+        return ops.linear(*tensors, gated=gated, backend="exact" if backend == "triton" else backend)
+
+    check_op(op, [torch.randn(shape, device=device, dtype=dtype) for shape in ((rows, 72), (140, 72), (140,))], grad)
+
+
+@on_gpu
+@pytest.mark.parametrize(("outputs", "width", "gated"), [(6144, 1024, True), (1024, 3072, False), (16, 1000, False)])
+def test_an_exact_row_has_the_same_bits_in_any_batch(device, dtype, outputs, width, gated):
+    x, weight = (torch.randn(rows, width, device=device, dtype=dtype) / 4 for rows in (9000, outputs))
+    whole = ops.linear(x, weight, gated=gated, backend="exact")
+    assert error(whole, ops.linear(x, weight, gated=gated, backend="torch")) < 0.01
+    for rows in (1, 7, 64, 200, 700):
+        assert torch.equal(ops.linear(x[-rows:], weight, gated=gated, backend="exact"), whole[-rows:]), rows
+    assert torch.equal(ops.linear(x.requires_grad_(), weight, gated=gated, backend="exact"), whole)

@@ -66,7 +66,10 @@ def training():
     x, weight, rope = new(8192, 4096).requires_grad_(), new(4096).requires_grad_(), new(8192, 128, dtype=torch.float32)
     h, total = ops.add_rms_norm(x, x, weight, 1e-6, backend="triton")
     y = ops.swiglu(h, total, backend="triton")
-    ops.rope(y.view(8192, 32, 128), rope, rope, backend="triton").sum().backward()
+    q = ops.rope(y.view(8192, 32, 128), rope, rope, new(128), 1e-6, backend="triton")[None]
+    ops.causal_attention(q, q[:, :, :8], q[:, :, :8], cu_seqlens=[0, 5, 8192], backend="triton").sum().backward()
+    for rows, gated in ((256, False), (1024, True), (8192, False), (8192, True)):
+        ops.linear(new(rows, 4096), new(4096, 4096), gated=gated, backend="exact")
     ops.logprobs(new(1024, 151_936).requires_grad_(), new(1024, dtype=torch.int64), backend="triton").sum().backward()
 
 

@@ -28,3 +28,12 @@ def hurry():
     builder = interpreter.interpreter_builder
     assert not builder.options.debug  # so it tests every integer operation for overflow, and discards the answer
     builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+def dot_in_order(builder, a, b, total, *_):
+    """Like a tensor core, and unlike numpy, it adds 16 terms at a time whatever the shapes."""
+    result = total.data
+    for at in range(0, a.data.shape[-1], 16):
+        left, right = a.data[..., at : at + 16], b.data[..., at : at + 16, :]
+        result = (result + left.astype(np.float64) @ right.astype(np.float64)).astype(total.data.dtype)
+    return interpreter.TensorHandle(result, total.dtype.scalar)

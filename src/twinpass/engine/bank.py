@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..layers.moe import Experts
@@ -29,6 +30,7 @@ class Bank:
         self._scales: dict[_Columns, Tensor] = {}
         for name, site in find_sites(model).items():
             found = [adapter.factors.get(name) for adapter in adapters]
+            found = [own and _padded(own) for own in found] if model.exact else found
             if parts := [own for own in found if own is not None]:
                 a = torch.cat([own.a.to(model.device) for own in parts], -2)
                 b = torch.cat([own.b.to(model.device) for own in parts], -1)
@@ -60,6 +62,12 @@ class Bank:
         finally:
             for site, *_ in self._sites:
                 site.module.served = None
+
+
+def _padded(own: Factors) -> Factors:
+    """To whole steps of a product's depth, so that its sums are grouped as they would be alone."""
+    missing = -own.a.shape[-2] % (16 if own.a.itemsize == 2 else 32)
+    return own._replace(a=F.pad(own.a, (0, 0, 0, missing)), b=F.pad(own.b, (0, missing)))
 
 
 def _table(columns: _Columns) -> Tensor:

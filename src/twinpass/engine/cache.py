@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..layers import RMSNorm, Sequences
+from ..layers import Sequences
 from ..layers.rotary import Rope
-from ..layers.sequences import ChunkState, KVState, ShiftState, WkvState
+from ..layers.sequences import ChunkState, KVState, Norms, ShiftState, WkvState, norm_arguments
 from .needs import Needs
 
 
@@ -73,17 +73,18 @@ class Cached(Sequences):
     sparse: ops.ChunkBatch | None = None
     recurrent: ops.StateBatch | None = None
 
-    def attend(self, state: KVState, q: Tensor, k: Tensor, v: Tensor, rope: Rope, dropout: float = 0.0) -> Tensor:
+    def attend(
+        self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float = 0.0
+    ) -> Tensor:
         if dropout:
             raise ValueError("the engine has no attention dropout; call llm.model.eval()")
-        return self.attend_stacked(state, torch.cat([q, k, v], 1), None, rope)
+        return self.attend_stacked(state, torch.cat([q, k, v], 1), norms, rope)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: tuple[RMSNorm, RMSNorm] | None, rope: Rope) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
         assert self.dense is not None
         assert self.slots is not None
         pages = self.cache.layers[state.layer]
-        norm = (None, None, 0.0) if norms is None else (norms[0].weight, norms[1].weight, norms[0].eps)
-        q = ops.rope_cache(qkv, rope.cos, rope.sin, pages, self.slots, *norm, backend=self.backend)
+        q = ops.rope_cache(qkv, rope.cos, rope.sin, pages, self.slots, *norm_arguments(norms), backend=self.backend)
         return ops.paged_attention(q, pages, self.dense, state.scale, backend=self.backend)
 
     def attend_chunks(self, state: ChunkState, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """The loop that joins scheduler and runner."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +16,7 @@ from .request import Request
 from .runner import Launched
 from .scheduler import Scheduler, Step
 from .startup import start
+from .weights import Named, matched, move
 
 
 class Engine:
@@ -21,10 +24,11 @@ class Engine:
 
     def __init__(self, model: CausalLM, limits: Limits, enforce_eager: bool, prefix_caching: bool) -> None:
         graphs = model.device.type == "cuda" and model.backend == "triton" and not enforce_eager
-        self.device = model.device
+        self.model, self.device, self.asleep = model, model.device, False
         self._gpu = model.device.index if model.device.type == "cuda" else -1
         with torch.cuda.device(self._gpu):
             self.runner = start(model, limits, graphs)
+        self._restart = replace(limits, num_kv_blocks=self.runner.cache.pages), graphs
         recurrent = bool(self.runner.needs.recurrent)
         prefix_caching = prefix_caching and not recurrent  # no state is kept for the end of a cached page
         self.scheduler = Scheduler(
@@ -43,6 +47,8 @@ class Engine:
 
     def add(self, requests: Iterable[Request]) -> None:
         with self._guard():
+            if self.asleep:
+                raise ValueError("the engine is asleep; call wake_up() first")
             if not hasattr(self, "runner"):
                 raise RuntimeError("the engine was closed")
             self._follow_changes()
@@ -66,8 +72,7 @@ class Engine:
         with self._guard(), torch.cuda.device(self._gpu):
             overlap = self.overlap and not self._eager
             if not overlap:
-                self._collect(self._in_flight)
-                self._in_flight = None
+                self._land()
             step = self.scheduler.schedule()
             if self.observer is not None and step.chunks:
                 self.observer(step)
@@ -80,13 +85,57 @@ class Engine:
         with self._lock:
             self.scheduler.forget_prefixes()
 
+    def update_weights(self, named: Named) -> None:
+        with self._lock:
+            pairs = matched(self.model, named)
+            with self._guard(), torch.no_grad():
+                self._land()
+                self.scheduler.restart()
+                for weight, value in pairs:
+                    weight.copy_(value)
+
+    def sleep(self) -> None:
+        with self._lock:
+            if self._live:
+                raise ValueError(f"{len(self._live)} requests are running; finish or close them before sleep()")
+            if not self.asleep:
+                self._fail(RuntimeError("the engine fell asleep"))
+                self.asleep = True
+                del self.runner
+                self._vacate()
+
+    @torch.inference_mode(False)
+    def wake_up(self) -> None:
+        with self._lock, torch.cuda.device(self._gpu):
+            if self.asleep:
+                try:
+                    move(self.model, self.device)
+                    self.runner = start(self.model, *self._restart, compiled=True)
+                except BaseException:
+                    self._vacate()
+                    raise
+                self._captured = self._seen = Snapshot.of(self.model)
+                self.asleep = False
+
     def close(self) -> None:
         with self._lock:
             self._fail(RuntimeError("the engine was closed"))
-            del self.runner
+            self.asleep = False
+            vars(self).pop("runner", None)
+            del self.model
+
+    @torch.inference_mode(False)
+    def _vacate(self) -> None:
+        move(self.model, torch.device("cpu"))
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _land(self) -> None:
+        launched, self._in_flight = self._in_flight, None
+        self._collect(launched)
 
     def _follow_changes(self) -> None:
-        now = Snapshot.of(self.runner.model)
+        now = Snapshot.of(self.model)
         if now != self._seen:
             self.scheduler.forget_prefixes()
         if now.layout != self._seen.layout:

@@ -1,6 +1,6 @@
 """From a scheduled step to the arrays that the decoder reads, and from those, once staged, to its `Cached`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -54,9 +54,9 @@ def decoder_inputs(
     split = 0
     if needs.dense:
         arrays["slots"] = pages[first_pages + positions // size] * size + positions % size
-        arrays["tiles"], arrays["parts"], arrays["merges"] = dense.plan(needs.geometry, counts, lengths)
+        arrays["tiles"], arrays["parts"], arrays["merges"] = dense.plan(needs.geometry, counts, lengths, needs.exact)
     if needs.chunking is not None:
-        tables = sparse.plan(needs.chunking, counts, lengths, needs.geometry.q_heads, itemsize)
+        tables = sparse.plan(needs.chunking, counts, lengths, needs.geometry.q_heads, itemsize, needs.exact)
         arrays.update(zip(sparse.TABLES, tables, strict=True))
     if needs.recurrent:
         seats = np.array([chunk.sample.seat for chunk in chunks] + [scratch_slot] * padding)
@@ -74,8 +74,8 @@ def sequences(
         seqs.slots, seqs.dense = staged["slots"], ops.PagedBatch(needs.geometry, *sizes, *tables)
     if needs.chunking is not None and inputs.chunks is not None:
         chunks = torch.from_numpy(inputs.chunks.astype(np.int32)).to(staged.buffer.device, non_blocking=True)
-        tables = [chunks if name == "chunks" else staged[name] for name in sparse.TABLES]
-        seqs.sparse = ops.ChunkBatch(needs.chunking, *sizes, staged["pages"], *tables)
+        fields: list[Any] = [*(chunks if name == "chunks" else staged[name] for name in sparse.TABLES), needs.exact]
+        seqs.sparse = ops.ChunkBatch(needs.chunking, *sizes, staged["pages"], *fields)
     if needs.recurrent:
         tables = [staged[name] for name in recurrent.TABLES]
         seqs.recurrent = ops.StateBatch(inputs.counts, states.seats + 1, inputs.split, *tables)
@@ -85,7 +85,7 @@ def sequences(
 def staging_size(needs: Needs, limits: Limits) -> int:
     """An upper bound on a step's integers: the decoder's, the sampler's and those that pick rows of results."""
     tokens, samples = limits.step_tokens, limits.step_samples
-    size = 8 * tokens + samples * (limits.sample_pages + 16) + 48 * ALIGN
+    size = 9 * tokens + samples * (limits.sample_pages + 16) + 48 * ALIGN
     size += dense.plan_size(needs.geometry, tokens, samples) if needs.dense else 0
     size += sparse.plan_size(needs.chunking, tokens, samples) if needs.chunking is not None else 0
     return size + (recurrent.plan_size(tokens, samples) if needs.recurrent else 0)

@@ -5,7 +5,7 @@ from .checks import integer, real
 
 @dataclass(frozen=True)
 class Limits:
-    """The sizes that an engine is built for, as `LLM` names them."""
+    """What an engine is built for, as `LLM` names them."""
 
     max_model_len: int
     max_num_batched_tokens: int
@@ -15,6 +15,7 @@ class Limits:
     gpu_memory_utilization: float
     max_loras: int = 1
     paged: bool = True  # False for a model with no KV
+    logprobs_mode: str = "raw"
 
     def __post_init__(self) -> None:
         integer("max_model_len", self.max_model_len, 2)
@@ -25,6 +26,8 @@ class Limits:
             integer("num_kv_blocks", self.num_kv_blocks, 1)
         integer("max_loras", self.max_loras, 1, 64)
         real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        if self.logprobs_mode not in ("raw", "tempered"):
+            raise ValueError(f"logprobs_mode must be 'raw' or 'tempered', not {self.logprobs_mode!r}")
 
     @property
     def step_samples(self) -> int:

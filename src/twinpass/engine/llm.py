@@ -24,6 +24,7 @@ from .params import SamplingParams
 from .progress import progress_bar
 from .prompts import Conversation, Intake, Params, as_batch, each_params
 from .request import Request
+from .weights import Named
 
 Prompt = str | Sequence[int]
 RWKV_LENGTH = 2**20  # the default for models that have no context limit
@@ -53,6 +54,7 @@ class LLM:
         enable_cpu_offload: bool = False,
         tensor_parallel_size: int = 1,
         exact: bool = False,
+        logprobs_mode: str = "raw",
         seed: int | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         skip_tokenizer_init: bool = False,
@@ -73,7 +75,7 @@ class LLM:
         self.max_model_len, paged = max_model_len, not is_rwkv(config) or bool(config.moba_layers)
         limits = Limits(
             self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization,
-            max_loras, paged,
+            max_loras, paged, logprobs_mode,
         )  # fmt: skip
         if self.max_model_len > context_length(config):
             raise ValueError(
@@ -104,7 +106,7 @@ class LLM:
     @property
     def model(self) -> CausalLM:
         """The model that the engine runs, of the same class as `load_model` returns."""
-        return self.engine.runner.model
+        return self.engine.model
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True, lora: Names = None,
@@ -147,6 +149,20 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         """Forget cached prompts. The engine does so itself when weights change, unless that is through `.data`."""
         self.engine.forget_prefixes()
+
+    def update_weights(self, named_tensors: Named) -> None:
+        """Overwrite some or all weights in place. The graphs stay, and all that the old weights computed is dropped.
+
+        A bad name or shape changes nothing.
+        """
+        self.engine.update_weights(named_tensors)
+
+    def sleep(self) -> None:
+        """Give back the GPU's memory until `wake_up`. The weights wait on the host, where they can be updated."""
+        self.engine.sleep()
+
+    def wake_up(self) -> None:
+        self.engine.wake_up()
 
     def close(self) -> None:
         """Give back the memory of the weights, the cache and the graphs."""

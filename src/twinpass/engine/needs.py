@@ -21,6 +21,7 @@ class Needs:
     shifts: list[ShiftState]
     geometry: Geometry  # of a page, which is empty if nothing is paged
     chunking: Chunking | None
+    exact: bool
 
     @classmethod
     def of(cls, model: CausalLM, limits: Limits) -> "Needs":
@@ -34,7 +35,7 @@ class Needs:
             heads = sparse[0].heads, sparse[0].heads, sparse[0].dim
             chunking = Chunking.of(sparse[0].chunk_size, sparse[0].past_chunks, limits.max_model_len, limits.block_size)
         geometry = Geometry(*heads, limits.page_tokens, model.dtype)
-        return cls([*dense, *sparse], declared(WkvState), declared(ShiftState), geometry, chunking)
+        return cls([*dense, *sparse], declared(WkvState), declared(ShiftState), geometry, chunking, model.exact)
 
     @property
     def dense(self) -> bool:

@@ -4,15 +4,15 @@ Each readout names the rows it needs before the step, starts their copy to the h
 samples once the step is done.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .. import ops
 from ..models import CausalLM
-from ..ops.backend import wide
 from .request import Logprobs
 from .scheduler import Chunk, Step
 from .staging import Arrays, Staging
@@ -29,9 +29,12 @@ class Scores(NamedTuple):
     top_ids: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, tokens: Tensor, k: int) -> "Scores":
-        logprobs = wide(logits).log_softmax(1)
-        return cls(logprobs.gather(1, tokens.long()[:, None])[:, 0], *logprobs.topk(k))
+    def of(cls, model: CausalLM, logits: Tensor, tokens: Tensor, temperature: Tensor, k: int) -> "Scores":
+        # How topk orders equal logits depends on k and on the number of rows.
+        ranked = logits.sort(dim=1, descending=True, stable=True) if model.exact and k else logits.topk(k)
+        ids = torch.cat([tokens.long()[:, None], ranked.indices[:, :k]], 1)
+        logprobs = ops.logprobs(logits, ids, temperature, backend=model.backend)
+        return cls(logprobs[:, 0].contiguous(), logprobs[:, 1:].contiguous(), ids[:, 1:].contiguous())
 
     def hand_over(self, rows: slice, k: int, kept: Logprobs) -> None:
         kept.own += self.own[rows].tolist()
@@ -40,7 +43,8 @@ class Scores(NamedTuple):
 
 
 class Readouts:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, model: CausalLM, tempered: bool) -> None:
+        self._model = model
         self._drawn = [(row, c) for row, c in enumerate(step.draws) if c.sample.logprobs is not None]
         self._hidden: list[tuple[Chunk, range]] = []
         self._prompt: list[tuple[Chunk, range]] = []  # with the positions whose next prompt token is to be scored
@@ -59,9 +63,16 @@ class Readouts:
                     self._prompt.append((chunk, owed))
                     prompt_rows += range(row + owed.start - chunk.start, row + owed.stop - chunk.start)
                     targets += request.prompt[owed.start + 1 : owed.stop + 1]
+
+        def heats(chunks: Iterable[Chunk]) -> list[float]:
+            return [chunk.sample.request.temperature if tempered else 1.0 for chunk in chunks]
+
         if self._drawn:
             self.arrays["scored_draws"] = np.array([row for row, _ in self._drawn])
+            self.arrays["draw_heats"] = np.array(heats(chunk for _, chunk in self._drawn), np.float32)
         if self._prompt:
+            own = np.array(heats(chunk for chunk, _ in self._prompt), np.float32)
+            self.arrays["row_heats"] = own.repeat([len(owed) for _, owed in self._prompt])
             self.arrays |= {"scored_rows": np.array(prompt_rows), "scored_tokens": np.array(targets)}
         if 0 < len(self._hidden) < len(step.chunks):
             self.arrays["hidden_rows"] = np.array([row for _, rows in self._hidden for row in rows])
@@ -70,13 +81,17 @@ class Readouts:
     def read_draws(self, logits: Tensor, tokens: Tensor, staged: Staging) -> None:
         if self._drawn:
             rows, k = staged["scored_draws"], max(c.sample.request.params.logprobs or 0 for _, c in self._drawn)
-            self._draw_scores = Scores(*map(to_host, Scores.of(logits[rows], tokens[rows], k)))
+            scores = Scores.of(self._model, logits[rows], tokens[rows], staged["draw_heats"], k)
+            self._draw_scores = Scores(*map(to_host, scores))
 
-    def read_rows(self, model: CausalLM, hidden: Tensor, tapped: dict[int, Tensor], staged: Staging) -> None:
+    def read_rows(self, hidden: Tensor, tapped: dict[int, Tensor], staged: Staging) -> None:
+        model = self._model
         if self._prompt:
             k, most = max(c.sample.request.params.prompt_logprobs or 0 for c, _ in self._prompt), model.rows_at_once
-            parts = zip(staged["scored_rows"].split(most), staged["scored_tokens"].split(most), strict=True)
-            pieces = [Scores.of(model.logits(hidden[rows]), tokens, k) for rows, tokens in parts]
+            parts = zip(
+                *(staged[name].split(most) for name in ("scored_rows", "scored_tokens", "row_heats")), strict=True
+            )
+            pieces = [Scores.of(model, model.logits(hidden[rows]), ids, heats, k) for rows, ids, heats in parts]
             self._prompt_scores = Scores(*(to_host(torch.cat(column)) for column in zip(*pieces, strict=True)))
         if self._hidden:
             picked = staged["hidden_rows"] if "hidden_rows" in staged else slice(self._tokens)

@@ -55,7 +55,7 @@ class Runner:
         self.sampler = Sampler(limits.max_num_seqs, self.vocab, self.device, model.backend)
         self.graphs: Graphs | None = None
         self.bank: Bank | None = None
-        self._max_loras = limits.max_loras
+        self._max_loras, self._tempered = limits.max_loras, limits.logprobs_mode == "tempered"
         self.allocate(0)
 
     def allocate(self, pages: int) -> None:
@@ -66,7 +66,7 @@ class Runner:
         graphs = self.graphs if use_graphs and step.tokens == len(step.chunks) else None
         bucket = graphs.bucket(step.tokens) if graphs is not None else None
         bank = self._bank_for(step)
-        readouts, staged, draws = Readouts(step), self.staging, len(step.draws)
+        readouts, staged, draws = Readouts(step, self.model, self._tempered), self.staging, len(step.draws)
         further = self.sampler.further_inputs(step)
         if draws < step.tokens:
             last_rows = np.cumsum([chunk.size for chunk in step.chunks]) - 1
@@ -91,7 +91,7 @@ class Runner:
                 drawn = self._draw(step.seated, logits)
             tokens = to_host(drawn[:draws])
             readouts.read_draws(logits, staged.buffer, staged)
-        readouts.read_rows(self.model, hidden, tapped, staged)
+        readouts.read_rows(hidden, tapped, staged)
         done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         return Launched(step, readouts, tokens, done)
 
@@ -110,7 +110,7 @@ class Runner:
     def decode(self, inputs: Inputs, layers: Container[int]) -> tuple[Tensor, dict[int, Tensor]]:
         """The decoder on inputs that are already staged."""
         staged = self.staging
-        seqs = sequences(inputs, staged, self.needs, self.cache, self.states, self.model.backend)
+        seqs = sequences(inputs, staged, self.needs, self.cache, self.states, self.model.op_backend)
         tapped: dict[int, Tensor] = {}
         with self.bank.applied(staged["adapters"]) if self.bank and "adapters" in staged else nullcontext():
             return self.model.model(staged.buffer.index_select(0, staged["sources"]), seqs, layers, tapped), tapped

@@ -57,6 +57,13 @@ class Scheduler:
         for sample in self.running:
             sample.published = sample.request.limit  # its later pages rest on those just forgotten
 
+    def restart(self) -> None:
+        """Forget all that the weights have computed. Running samples keep their tokens and are recomputed."""
+        self.forget_prefixes()
+        while self.running:
+            self._unseat(newest := self.running.pop())
+            self.waiting.appendleft(newest)
+
     def add(self, request: Request) -> None:
         self.waiting.extend(request.samples)
 

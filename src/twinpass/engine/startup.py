@@ -21,11 +21,11 @@ _PENALIZED = SamplingParams(repetition_penalty=2)
 _EVERYTHING = SamplingParams(top_k=1, repetition_penalty=2, logprobs=0, prompt_logprobs=0)
 
 
-def start(model: CausalLM, limits: Limits, use_graphs: bool) -> Runner:
+def start(model: CausalLM, limits: Limits, use_graphs: bool, compiled: bool = False) -> Runner:
     runner, device = Runner(model, limits), model.device
     held = working = 0
     if device.type == "cuda":
-        if model.backend == "triton":
+        if model.backend == "triton" and not compiled:
             _compile(runner, limits)
         held = sum(p.nbytes for p in model.parameters()) + runner.sampler.seen.nbytes + runner.staging.buffer.nbytes
         held += runner.states.nbytes
@@ -44,14 +44,13 @@ def _compile(runner: Runner, limits: Limits) -> None:
     layers = decoder.layers
     # The first layer has no residual to add, and the rest are alike if their parameters are.
     kinds = {tuple(name for name, _ in layer.named_parameters()): layer for layer in layers[1:]}
-    sparse = any(isinstance(module, Experts) for module in decoder.modules())
-    rows = [1 << power for power in range(max(LARGEST, limits.step_tokens * sparse).bit_length() + 1)]
+    varied = runner.model.exact or any(isinstance(module, Experts) for module in decoder.modules())
+    rows = [1 << power for power in range(max(LARGEST, limits.step_tokens * varied).bit_length() + 1)]
     sizes = dict.fromkeys((min(n, limits.step_tokens), min(n, limits.step_samples)) for n in rows)
     steps = [_rehearsal(runner, limits, tokens, samples, _PLAIN) for tokens, samples in sizes]
     steps.append(_rehearsal(runner, limits, min(3, limits.step_tokens), min(2, limits.step_samples), _PLAIN))  # mixed
-    steps += [_rehearsal(runner, limits, limits.step_tokens, 1, _PLAIN)] * bool(
-        runner.needs.recurrent
-    )  # split in pieces
+    if runner.needs.recurrent:  # a long sequence is scanned in pieces
+        steps.append(_rehearsal(runner, limits, limits.step_tokens, 1, _PLAIN))
     steps += [_rehearsal(runner, limits, 1, 1, params) for params in (_FILTERED, _PENALIZED, _EVERYTHING)]
     try:
         decoder.layers = nn.ModuleList([layers[0], *kinds.values()])

@@ -7,7 +7,7 @@ from .linear import Linear, in_parts
 from .norm import RMSNorm
 from .residual import Sublayer
 from .rotary import Rope
-from .sequences import KVState, Sequences
+from .sequences import KVState, Norms, Sequences
 
 
 class Attention(Sublayer):
@@ -30,17 +30,20 @@ class Attention(Sublayer):
             self.k_norm = RMSNorm(state.dim, qk_norm_eps, backend=backend)
 
     def forward(self, h: Tensor, seqs: Sequences, rope: Rope) -> Tensor:
+        norms, dropout = self._fused_norms(), self.dropout if self.training else 0.0
         q = self._heads(self.q_proj(h))
-        q = self.q_norm(q) if self.qk_norm else q
+        q = self.q_norm(q) if self.qk_norm and not norms else q
         k = self._heads(self.k_proj(h))
-        k = self.k_norm(k) if self.qk_norm else k
+        k = self.k_norm(k) if self.qk_norm and not norms else k
         v = self._heads(self.v_proj(h))
-        return self.o_proj(seqs.attend(self.state, q, k, v, rope, self.dropout if self.training else 0.0).flatten(1))
+        return self.o_proj(seqs.attend(self.state, q, k, v, norms, rope, dropout).flatten(1))
+
+    def _fused_norms(self) -> Norms:
+        plain = self.qk_norm and skippable(self.q_norm, RMSNorm) and skippable(self.k_norm, RMSNorm)
+        return (self.q_norm, self.k_norm) if plain and self.q_norm.eps == self.k_norm.eps else None
 
     def fusable(self) -> bool:
-        if self.qk_norm and not (
-            skippable(self.q_norm, RMSNorm) and skippable(self.k_norm, RMSNorm) and self.q_norm.eps == self.k_norm.eps
-        ):
+        if self.qk_norm and not self._fused_norms():
             return False
         return type(self).forward is Attention.forward and not (self.training and self.dropout) and super().fusable()
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.backend import expect_floats, use_triton
+from ..ops.backend import EXACT, expect_floats, use_triton
 from ..ops.mhc import fused
 from ..ops.mhc.types import Gates, Settings
 from .hooks import skippable
@@ -52,5 +52,5 @@ class HyperConnection(Gated):
             x_in, h_post, h_res = self(x)
             expect_floats("h_post", h_post, x.shape[:2], x)
             expect_floats("h_res", h_res, (*x.shape[:2], self.hc), x)
-            waiting = fused.Open(x, h_post, h_res, use_triton(self.backend, x))
+            waiting = fused.Open(x, h_post, h_res, use_triton(self.backend, x), exact=self.backend == EXACT)
         return Streams(x, add_branch(Stream(x_in), norm, sublayer, *args).update, waiting)

@@ -23,17 +23,17 @@ class Linear(nn.Linear):
         x = input if input.ndim == 2 else input.reshape(-1, self.in_features)
         y, lora = ops.linear(x, self.weight, self.bias, backend=self.backend), self.lora
         if factors := self.served if lora is None else lora.factors(lora.draw_keep(x.shape[0])):
-            y = add_low_rank(y, x, factors)
+            y = add_low_rank(y, x, factors, self.backend)
         return y if input.ndim == 2 else y.view(*input.shape[:-1], self.out_features)
 
 
-def _is_its_weight(linear: nn.Module) -> bool:
+def is_its_weight(linear: nn.Module) -> bool:
     return skippable(linear, Linear) and linear.lora is None and linear.served is None
 
 
 def in_parts(linear: nn.Module, x: Tensor) -> Tensor:
     """`linear(x)` for a caller that takes it in parts."""
-    if isinstance(linear, Linear) and _is_its_weight(linear):
+    if isinstance(linear, Linear) and is_its_weight(linear):
         return ops.linear_parts(x, linear.weight, linear.bias, backend=linear.backend)
     return linear(x)
 
@@ -47,7 +47,7 @@ class Stacked:
 
     def stands_for(self, linears: Sequence[nn.Module]) -> bool:
         """False once a projection is hooked, adapted, replaced, moved or copied, and whenever gradients are on."""
-        if torch.is_grad_enabled() or not all(map(_is_its_weight, linears)):
+        if torch.is_grad_enabled() or not all(map(is_its_weight, linears)):
             return False
         return _views(self.weight, linears, "weight") and _views(self.bias, linears, "bias")
 

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import Factors
+from ..ops import Factors, linear
+from ..ops.backend import EXACT
 
 
 class LowRank(nn.Module):
@@ -28,10 +29,12 @@ class LowRank(nn.Module):
         return f"rank={self.A.shape[-2]}, scale={self.scale:g}, dropout={self.dropout}"
 
 
-def add_low_rank(y: Tensor, x: Tensor, lora: Factors) -> Tensor:
-    """Adapt `y`, a dense projection of `x[T, in]`, in place."""
+def add_low_rank(y: Tensor, x: Tensor, lora: Factors, backend: str) -> Tensor:
+    """Adapt `y`, a dense projection of `x[T, in]`, which it may overwrite."""
     a, b, scale, keep = lora
-    z = F.linear((x if keep is None else x * keep).to(y.dtype), a.to(y.dtype))
+    x, a, b = (own.to(y.dtype) for own in (x if keep is None else x * keep, a, b))
+    if backend == EXACT:
+        return y + linear(linear(x, a, backend=EXACT).mul_(scale), b, backend=EXACT)
     if isinstance(scale, Tensor):
-        return y.addmm_(z.mul_(scale), b.to(y.dtype).T)
-    return y.addmm_(z, b.to(y.dtype).T, alpha=scale)
+        return y.addmm_(F.linear(x, a).mul_(scale), b.T)
+    return y.addmm_(F.linear(x, a), b.T, alpha=scale)

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
+from ..ops.attention import MAX_HEAD_DIM, attention_packed, reference
+from ..ops.backend import EXACT
 from ..ops.moba import moba_packed, plan_chunks
 from ..ops.wkv7 import plan_states, wkv7_packed
 from .norm import RMSNorm
 from .rotary import Rope
+
+Norms = tuple[RMSNorm, RMSNorm] | None  # of q and k, with one eps
 
 
 class KVState(NamedTuple):
@@ -50,6 +53,10 @@ class ShiftState(NamedTuple):
     width: int
 
 
+def norm_arguments(norms: Norms) -> tuple[Tensor | None, Tensor | None, float]:
+    return (None, None, 0.0) if norms is None else (norms[0].weight, norms[1].weight, norms[0].eps)
+
+
 class Sequences(ABC):
     """How a step's T tokens divide into sequences, and what those sequences remember."""
 
@@ -57,15 +64,15 @@ class Sequences(ABC):
     backend: str
 
     @abstractmethod
-    def attend(self, state: KVState, q: Tensor, k: Tensor, v: Tensor, rope: Rope, dropout: float = 0.0) -> Tensor:
-        """Rotate q and k, and attend causally within each sequence. All are `[T, heads, D]`."""
+    def attend(
+        self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float = 0.0
+    ) -> Tensor:
+        """Normalise and rotate q and k, and attend causally within each sequence. All are `[T, heads, D]`."""
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: tuple[RMSNorm, RMSNorm] | None, rope: Rope) -> Tensor:
-        """`attend` for q, k and v stacked along the heads, before the QK-norm."""
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
+        """`attend` for q, k and v stacked along the heads."""
         q, k, v = qkv.split([state.q_heads, state.kv_heads, state.kv_heads], 1)
-        if norms is not None:
-            q, k = norms[0](q), norms[1](k)
-        return self.attend(state, q, k, v, rope)
+        return self.attend(state, q, k, v, norms, rope)
 
     def attend_chunks(self, state: ChunkState, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """`ops.moba` within each sequence."""
@@ -81,20 +88,28 @@ class Sequences(ABC):
 
 
 class Packed(Sequences):
-    """Whole sequences laid end to end. Stateless and differentiable."""
+    """Whole sequences laid end to end. Stateless and differentiable.
 
-    def __init__(self, lengths: Sequence[int], device: torch.device | str, backend: str = "auto") -> None:
+    Sequences of one length go to torch's attention, whose gradients differ from run to run, unless `repeatable`.
+    """
+
+    def __init__(
+        self, lengths: Sequence[int], device: torch.device | str, backend: str = "auto", repeatable: bool = False
+    ) -> None:
         if not lengths or min(lengths) < 1:
             raise ValueError("Packed needs at least one sequence, and a token in each")
         self.lengths, self._counts, self.backend = list(lengths), tuple(lengths), backend
-        self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
+        self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
+        self._ours = repeatable or len(set(lengths)) > 1
 
-    def attend(self, state: KVState, q: Tensor, k: Tensor, v: Tensor, rope: Rope, dropout: float = 0.0) -> Tensor:
-        q, k = ops.rope(q, *rope, backend=self.backend), ops.rope(k, *rope, backend=self.backend)
-        if len(set(self.lengths)) == 1:
-            return _causal((q, k, v), len(self.lengths), dropout, state.scale)
-        each = zip(*(x.split(self.lengths) for x in (q, k, v)), strict=True)
-        return torch.cat([_causal(qkv, 1, dropout, state.scale) for qkv in each])
+    def attend(
+        self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float = 0.0
+    ) -> Tensor:
+        q_weight, k_weight, eps = norm_arguments(norms)
+        q, k = (ops.rope(x, *rope, own, eps, backend=self.backend) for x, own in ((q, q_weight), (k, k_weight)))
+        if not dropout and (self.backend == EXACT or (self._ours and state.dim <= MAX_HEAD_DIM)):
+            return attention_packed(q, k, v, self._counts, state.scale, self.backend)
+        return reference.packed_attention(q, k, v, self._counts, state.scale, dropout)
 
     def attend_chunks(self, state: ChunkState, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         batch = plan_chunks(self._counts, state.chunk_size, state.past_chunks, q.itemsize, q.device)
@@ -106,14 +121,3 @@ class Packed(Sequences):
     def recur(self, state: WkvState, inputs: list[Tensor]) -> Tensor:
         batch = plan_states(self._counts, state.heads, inputs[0].itemsize, inputs[0].device)
         return wkv7_packed(inputs, None, batch, self.backend)[0]
-
-
-def _causal(qkv: Sequence[Tensor], batch: int, dropout: float, scale: float | None) -> Tensor:
-    q, k, v = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in qkv)
-    if q.is_cuda and q.dtype.itemsize > 2:
-        # Torch's only fp32 kernel that does not store the scores takes no grouped heads.
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    y = F.scaled_dot_product_attention(
-        q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=q.shape != k.shape
-    )
-    return y.transpose(1, 2).flatten(0, 1)

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .. import ops
 from ..layers import Block, LayerNorm, RMSNorm, RotaryEmbedding, RwkvBlock, Sequences
@@ -27,6 +28,7 @@ class Decoder(nn.Module):
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))
         self.layers = nn.ModuleList(block(config, layer, backend) for layer in range(config.num_hidden_layers))
         self.backend, self.embedding_multiplier = backend, setting(config, "embedding_multiplier", 1)
+        self.recompute = False
         self.streams: int | None = getattr(config, "hc_streams", None)
         if self.streams:
             connect = partial(HyperConnection, self.streams, config.hidden_size, config.hc_sinkhorn_iters)
@@ -54,11 +56,10 @@ class Decoder(nn.Module):
         shared = FirstValues() if self.rotary_emb is None else self.rotary_emb(x, seqs.positions)
         stream: Residual = Stream(x[:, None].expand(-1, self.streams, -1).contiguous() if self.streams else x)
         for number, layer in enumerate(self.layers):
-            if skippable(layer, Block) or skippable(layer, RwkvBlock):
-                entered, stream = cast(Any, layer).advance(stream, seqs, shared)
+            if self.recompute and torch.is_grad_enabled():
+                entered, stream = checkpoint(_advance, layer, stream, seqs, shared, use_reentrant=False)
             else:
-                entered = stream.total()
-                stream = Stream(layer(entered, seqs, shared))
+                entered, stream = _advance(layer, stream, seqs, shared)
             if tapped is not None and number in taps:
                 tapped[number] = entered
         if self.streams or not isinstance(stream, Stream):
@@ -69,6 +70,13 @@ class Decoder(nn.Module):
         if tapped is not None and len(self.layers) in taps:
             tapped[len(self.layers)] = hidden
         return hidden
+
+
+def _advance(layer: nn.Module, stream: Residual, *args: Any) -> tuple[Tensor, Residual]:
+    if skippable(layer, Block) or skippable(layer, RwkvBlock):
+        return cast(Any, layer).advance(stream, *args)
+    entered = stream.total()
+    return entered, Stream(layer(entered, *args))
 
 
 def _padding_id(config: Config) -> int | None:

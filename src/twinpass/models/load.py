@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.hyper_residual import HyperConnection
-from ..ops.backend import resolve_backend
+from ..ops.backend import EXACT, resolve_backend
 from . import checkpoints
 from .causal_lm import CausalLM
 from .checkpoints import EMBEDDING, HEAD
@@ -50,14 +50,16 @@ class Blueprint:
     device: torch.device
     backend: str
     dummy: bool
+    exact: bool
+    seed: int = 0  # of random weights
 
     @classmethod
     def read(
         cls, name: str | os.PathLike[str], dtype: str | torch.dtype, device: str | torch.device, backend: str,
         exact: bool, load_format: str, overrides: dict[str, Any],
     ) -> "Blueprint":  # fmt: skip
-        if exact:
-            raise ValueError("exact=True is not supported by this release")
+        if exact not in (True, False) or backend == EXACT:
+            raise ValueError("exact must be True or False, and backend 'auto', 'triton' or 'torch'")
         if load_format not in ("auto", "dummy"):
             raise ValueError(f"load_format must be 'auto' or 'dummy', not {load_format!r}")
         if dtype not in ("auto", *DTYPES, *DTYPES.values()):
@@ -68,11 +70,13 @@ class Blueprint:
             dtype = config.dtype if place.type == "cuda" and config.dtype in DTYPES.values() else torch.float32
         config.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype
         backend = resolve_backend(backend, place, config.dtype)
-        return cls(source, config, config.dtype, place, backend, load_format == "dummy")
+        if exact and backend != "triton":
+            raise ValueError(f"exact=True needs the Triton back end, which needs a GPU; here it is torch on {place}")
+        return cls(source, config, config.dtype, place, backend, load_format == "dummy", exact)
 
     def build(self) -> CausalLM:
         with torch.device("meta"):
-            model = CausalLM(self.config, self.backend, self.source)
+            model = CausalLM(self.config, self.backend, self.source, self.exact)
         wanted: dict[str, Tensor] = dict(model.named_parameters())
         if self.dummy and self.config.tie_word_embeddings:
             del wanted[HEAD]
@@ -80,7 +84,7 @@ class Blueprint:
             fresh = _fresh_connections(model)
             tensors = dict(self._random(wanted, fresh) if self.dummy else self._stored(wanted, fresh))
         elif self.dummy:
-            tensors = dict(initial(self.config, wanted, self.device, self.dtype))
+            tensors = dict(initial(self.config, wanted, self.device, self.dtype, self.seed))
         else:
             tensors = read_weights(self.source, self.config, wanted, self.device, self.dtype)
         # A head that is stored beside a tied embedding and differs from it is kept, as in transformers.
@@ -118,7 +122,7 @@ class Blueprint:
         return torch.promote_types(self.dtype, torch.float32) if wide else self.dtype
 
     def _random(self, wanted: dict[str, Tensor], fresh: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        generator = torch.Generator(self.device).manual_seed(0)
+        generator = torch.Generator(self.device).manual_seed(self.seed)
         for name, like in wanted.items():
             tensor = torch.empty(like.shape, dtype=self._dtype(name, fresh), device=self.device)
             if like.ndim > 1:

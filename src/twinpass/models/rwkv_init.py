@@ -14,10 +14,10 @@ _SMALL = ("att.key", "att.w2", "att.a2", "att.v2", "att.g2")
 
 
 def initial(
-    config: Config, wanted: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+    config: Config, wanted: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype, seed: int = 0
 ) -> Iterator[tuple[str, Tensor]]:
     """With `rwkv_init="random"` no matrix is zero, so every weight has an effect, as tests and benchmarks need."""
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator(device).manual_seed(seed)
     rwkv = [number for number in range(config.num_hidden_layers) if number not in config.moba_layers]
     for name, like in wanted.items():
         tensor = torch.empty(like.shape, dtype=torch.float32, device=device)

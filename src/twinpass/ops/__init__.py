@@ -1,8 +1,8 @@
 """Fused ops. Each has Triton kernels and a plain PyTorch twin (`reference.py`), chosen by `backend=`."""
 
 from .activation import squared_relu, swiglu
-from .attention import PagedBatch, paged_attention
-from .logprobs import logprobs
+from .attention import PagedBatch, causal_attention, paged_attention
+from .logprobs import head_loss, logprobs
 from .matmul import linear, linear_parts, norm_linear
 from .mhc import mhc_coeffs, mhc_post_res, mhc_pre
 from .moba import ChunkBatch, moba, paged_moba
@@ -23,7 +23,9 @@ __all__ = [
     "StateBatch",
     "add_layer_norm",
     "add_rms_norm",
+    "causal_attention",
     "cutoff",
+    "head_loss",
     "layer_norm",
     "linear",
     "linear_parts",

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+EXACT = "exact"  # a back end: the Triton kernels, without the forms whose bits depend on the batch
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -21,8 +22,8 @@ _settle_mkl()
 
 def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """Return "triton" or "torch". A back end that cannot serve this device and dtype raises."""
-    if backend not in ("auto", "triton", "torch"):
-        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
+    if backend not in ("auto", "triton", "torch", EXACT):
+        raise ValueError(f"backend must be 'auto', 'triton', 'torch' or 'exact', not {backend!r}")
     if backend == "torch" or (backend == "auto" and device.type != "cuda"):
         return "torch"
     if dtype not in KERNEL_DTYPES:
@@ -46,6 +47,11 @@ def _check_triton(device: torch.device, dtype: torch.dtype) -> None:
 
 def use_triton(backend: str, x: Tensor) -> bool:
     return resolve_backend(backend, x.device, x.dtype) == "triton"
+
+
+def expect_exact(backend: str, planned: bool) -> None:
+    if backend == EXACT and not planned:
+        raise ValueError("backend='exact' needs a batch that was built with exact=True")
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

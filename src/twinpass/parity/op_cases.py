@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.backend import wide
+from ..ops.backend import EXACT, wide
 from ..ops.mhc import fused
 from ..ops.mhc.types import Gates, Settings
 
@@ -55,6 +55,11 @@ def _rotations(new: Maker) -> Iterator[Case]:
     cos, sin, slots = angles.cos(), angles.sin(), torch.randperm(8 * block, device=new.device)[:rows].int()
     yield Case("rope", partial(ops.rope, cos=cos, sin=sin), [new(rows, 2 * heads, dim)])
 
+    def normed(x: Tensor, weight: Tensor, backend: str) -> Tensor:
+        return ops.rope(x, cos, sin, weight, 1e-6, backend=backend)
+
+    yield Case("rope with its norm", normed, [new(rows, 2 * heads, dim), new(dim)])
+
     def rope_cache(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, backend: str) -> tuple[Tensor, ...]:
         cache = qkv.new_zeros(2, 8, heads, block, dim)
         return ops.rope_cache(qkv, cos, sin, cache, slots, q_weight, k_weight, 1e-6, backend=backend), *cache
@@ -77,6 +82,9 @@ def _attention(new: Maker) -> Iterator[Case]:
         pages = [own.tolist() for own in torch.randperm(sum(needed)).split(needed)]
         tensors = [new(sum(counts), 2 * heads, dim, std=2), new(2, sum(needed), heads, block, dim)]
         yield Case(f"paged_attention, {name}", partial(attend, counts, lengths, pages), tensors, False)
+    ends = [0, 17, new.size(900, 90)]
+    qkv = [new(1, ends[-1], own, dim) for own in (2 * heads, heads, heads)]
+    yield Case("causal_attention", partial(ops.causal_attention, cu_seqlens=ends), qkv)
 
 
 def _projections(new: Maker) -> Iterator[Case]:
@@ -92,6 +100,11 @@ def _projections(new: Maker) -> Iterator[Case]:
         x = new(rows, width)
         yield Case(f"linear, {size}", ops.linear, [x, weights[0], new(2 * inner)], False)
         yield Case(f"norm_linear and linear_parts, {size}", mlp, [x, new(rows, width), new(width), *weights], False)
+
+    def exact(x: Tensor, weight: Tensor, backend: str) -> Tensor:
+        return ops.linear(x, weight, gated=True, backend=EXACT if backend == "triton" else backend)
+
+    yield Case("linear, exact", exact, [new(300, width), weights[0]], False)
 
 
 def _sampling(new: Maker) -> Iterator[Case]:
@@ -194,7 +207,7 @@ def _recurrences(new: Maker) -> Iterator[Case]:
 
 def _sparse_attention(new: Maker) -> Iterator[Case]:
     size, heads, dim = new.size(128, 4), new.size(4, 1), new.size(64, 16)
-    tokens, chunking = 3 * size + 2, {"chunk_size": size, "past_chunks": 1}
+    tokens = 3 * size + 2
     q, k, v = ((8 * new(1, tokens, heads, dim)).round() / 8 for _ in range(3))  # so that every dtype routes alike
 
     def paged(q: Tensor, k: Tensor, v: Tensor, backend: str) -> Tensor:
@@ -202,7 +215,9 @@ def _sparse_attention(new: Maker) -> Iterator[Case]:
         means = wide(q.new_zeros(4, 1, heads, dim))
         for part in (slice(0, tokens - 1), slice(tokens - 1, tokens)):
             own = q[0, part]
-            batch = ops.ChunkBatch.build(own, cache, [len(own)], [part.stop], [[2, 0, 3, 1]], **chunking)
+            batch = ops.ChunkBatch.build(
+                own, cache, [len(own)], [part.stop], [[2, 0, 3, 1]], chunk_size=size, past_chunks=1
+            )
             outputs.append(ops.paged_moba(own, k[0, part], v[0, part], cache, means, batch, backend=backend))
         return torch.cat(outputs)
 
@@ -213,6 +228,8 @@ def _sparse_attention(new: Maker) -> Iterator[Case]:
 def _losses(new: Maker) -> Iterator[Case]:
     rows, vocabulary = new.size(100, 3), new.size(151_936, 2500)
     yield Case("logprobs", ops.logprobs, [new(rows, vocabulary, std=3), new.integers(vocabulary, rows)])
+    head = [new(rows, 64), new(vocabulary, 64, std=0.3), new.integers(vocabulary, rows)]
+    yield Case("head_loss", ops.head_loss, head)
 
 
 FAMILIES = (

@@ -1,14 +1,14 @@
-"""Causal grouped-query attention over a paged KV cache, for prefill and decode in one batch."""
+"""Causal grouped-query attention: packed, or over a paged KV cache for prefill and decode in one batch."""
 
 from torch import Tensor
 
-from ..backend import expect, needs_grad, use_triton
+from ..backend import expect, expect_exact, needs_grad, use_triton
 from . import reference
 from .batch import PagedBatch
+from .checks import MAX_HEAD_DIM, check_head_dim, checked_scale
+from .packed import attention_packed, causal_attention
 
-__all__ = ["MAX_HEAD_DIM", "PagedBatch", "paged_attention"]
-
-MAX_HEAD_DIM = 256
+__all__ = ["MAX_HEAD_DIM", "PagedBatch", "attention_packed", "causal_attention", "paged_attention"]
 
 
 def paged_attention(
@@ -25,17 +25,15 @@ def paged_attention(
         raise ValueError(f"the cache must be contiguous, and its {kv_heads} heads must divide q's {q_heads}")
     if needs_grad(q, cache):
         raise ValueError("paged_attention has no gradient; call it under torch.no_grad()")
-    scale = dim**-0.5 if scale is None else scale
-    if not scale > 0:
-        raise ValueError(f"scale must be positive, not {scale}")
+    scale = checked_scale(scale, dim)
+    expect_exact(backend, not len(batch.merges))
     if not use_triton(backend, q):
         return reference.paged_attention(q, cache, batch, scale)
-    if dim > MAX_HEAD_DIM:
-        raise ValueError(f"the attention kernels take head sizes up to {MAX_HEAD_DIM}, not {dim}; use backend='torch'")
+    check_head_dim(dim)
     from .kernels_decode import decode
     from .kernels_prefill import prefill
 
     q, out = q.contiguous(), q.new_empty(q.shape)
-    prefill(q, cache, batch, scale, out)
+    prefill(q, cache[0], cache[1], batch.pages, batch.tiles, batch.geometry, scale, out)
     decode(q, cache, batch, scale, out)
     return out

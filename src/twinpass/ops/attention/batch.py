@@ -48,7 +48,13 @@ class PagedBatch:
 
     @classmethod
     def build(
-        cls, q: Tensor, cache: Tensor, counts: list[int], lengths: list[int], pages: list[list[int]]
+        cls,
+        q: Tensor,
+        cache: Tensor,
+        counts: list[int],
+        lengths: list[int],
+        pages: list[list[int]],
+        exact: bool = False,
     ) -> "PagedBatch":
         """Check and plan a batch for `q[T, q_heads, D]` and a cache. `pages[s]` are the pages of sequence s."""
         _, total, kv_heads, block_size, dim = cache.shape
@@ -60,7 +66,7 @@ class PagedBatch:
             used += own[:needed]
         geometry = Geometry(q.shape[1], kv_heads, dim, block_size, q.dtype)
         host = np.array(counts, dtype=np.int64), np.array(lengths, dtype=np.int64)
-        tables = (torch.tensor(a, dtype=torch.int32, device=q.device) for a in (*plan(geometry, *host), used))
+        tables = (torch.tensor(a, dtype=torch.int32, device=q.device) for a in (*plan(geometry, *host, exact), used))
         return cls(geometry, *host, *tables)
 
     @cached_property
@@ -87,20 +93,41 @@ class PagedBatch:
         return groups
 
 
-def plan(geometry: Geometry, counts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
+class PackedBatch(NamedTuple):
+    """Whole sequences whose keys are packed as the queries are."""
+
+    geometry: Geometry
+    tiles: Tensor  # as in `plan`
+    queries: Tensor  # the same for the backward pass
+    keys: Tensor  # (first row, length, first key)
+
+    @classmethod
+    @torch.inference_mode(False)
+    def build(cls, geometry: Geometry, lengths: tuple[int, ...], device: torch.device) -> "PackedBatch":
+        counts, shape = np.array(lengths), (geometry.dim, geometry.dtype.itemsize)
+        rows, keys = starts(counts), sizes.keys_backward(*shape).own
+        pairs = sizes.prefill(*shape).rows, sizes.queries_backward(*shape).own
+        tables = [_plan_prefill(geometry, size, rows, counts, counts, rows) for size in pairs]
+        s, rank = spread(-(-counts // keys))
+        tables.append(np.stack([rows[s], counts[s], rank * keys], 1)[np.argsort(rank * keys - counts[s])])
+        return cls(geometry, *(torch.from_numpy(t.astype(np.int32)).to(device, non_blocking=True) for t in tables))
+
+
+def plan(geometry: Geometry, counts: Ints, lengths: Ints, exact: bool = False) -> tuple[Ints, Ints, Ints]:
     """The kernels' work lists, costliest first so that no long program starts last.
 
     tiles: (first row, queries, length, first page, first (token, head) pair), for sequences with several queries.
     parts: (row, first page, first key, end key, slot of the partial result or -1), for those with one.
-    merges: (row, first slot, parts), for sequences split into several parts.
+    merges: (row, first slot, parts), for sequences split into several parts. With `exact` none is.
     The last two are padded with zeros to a size set by the number of sequences, as CUDA graphs need.
     """
     rows, first_pages = starts(counts), starts(-(-lengths // geometry.block_size))
     single = counts == 1
     if single.all():
-        return np.zeros((0, 5), np.int32), *_plan_decode(geometry, rows, lengths, first_pages)
-    tiles = _plan_prefill(geometry, rows[~single], counts[~single], lengths[~single], first_pages[~single])
-    return tiles, *_plan_decode(geometry, rows[single], lengths[single], first_pages[single])
+        return np.zeros((0, 5), np.int32), *_plan_decode(geometry, rows, lengths, first_pages, exact)
+    pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).rows
+    tiles = _plan_prefill(geometry, pairs, rows[~single], counts[~single], lengths[~single], first_pages[~single])
+    return tiles, *_plan_decode(geometry, rows[single], lengths[single], first_pages[single], exact)
 
 
 def plan_size(geometry: Geometry, tokens: int, sequences: int) -> int:
@@ -120,8 +147,8 @@ def spread(counts: Ints) -> tuple[Ints, Ints]:
     return owner, np.arange(len(owner)) - starts(counts)[owner]
 
 
-def _plan_prefill(geometry: Geometry, rows: Ints, counts: Ints, lengths: Ints, first_pages: Ints) -> Ints:
-    group, pairs = geometry.q_heads // geometry.kv_heads, sizes.prefill(geometry.dim, geometry.dtype.itemsize).rows
+def _plan_prefill(geometry: Geometry, pairs: int, rows: Ints, counts: Ints, lengths: Ints, first_pages: Ints) -> Ints:
+    group = geometry.q_heads // geometry.kv_heads
     s, rank = spread(-(-counts * group // pairs))
     tiles = np.stack([rows[s], counts[s], lengths[s], first_pages[s], rank * pairs], 1)
     return tiles[np.argsort((counts - lengths)[s] - rank * pairs // group)]
@@ -131,10 +158,11 @@ def _splits(geometry: Geometry, sequences: int) -> int:
     return min(ceil_div(sizes.decode_programs(), geometry.kv_heads), sequences * sizes.MAX_PARTS)
 
 
-def _plan_decode(geometry: Geometry, rows: Ints, lengths: Ints, first_pages: Ints) -> tuple[Ints, Ints]:
+def _plan_decode(geometry: Geometry, rows: Ints, lengths: Ints, first_pages: Ints, exact: bool) -> tuple[Ints, Ints]:
     n = len(rows)
-    if n == 0:
-        return np.zeros((0, 5), np.int32), np.zeros((0, 3), np.int32)
+    if exact or n == 0:
+        whole = np.stack([rows, first_pages, 0 * rows, lengths, 0 * rows - 1], 1)
+        return whole[np.argsort(-lengths)], np.zeros((0, 3), np.int32)
     splits, tile = _splits(geometry, n), sizes.key_tile(geometry.dtype.itemsize)
     span = max(ceil_div(int(lengths.sum()), splits), ceil_div(int(lengths.max()), sizes.MAX_PARTS))
     span = ceil_div(span, tile) * tile

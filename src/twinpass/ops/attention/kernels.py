@@ -16,10 +16,16 @@ def load_tile(
     KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """One head's keys and values `[BN, BD]` from position `first`. If masked, zeros from `end` on."""
+    """One head's keys and values `[BN, BD]` from position `first`. If masked, zeros from `end` on.
+
+    Without pages they are packed as the queries are.
+    """
     j, d = tl.arange(0, BN), tl.arange(0, BD)[None, :]
     key = first + j
-    if PAGE % BN == 0:
+    if Pages is None:
+        start = tl.cast(first, tl.int64) * (KV_HEADS * D)
+        keys, values, at = Keys + start, Values + start, j[:, None] * (KV_HEADS * D) + d
+    elif PAGE % BN == 0:
         start = tl.load(Pages + first // PAGE).to(tl.int64) * (KV_HEADS * PAGE * D) + first % PAGE * D
         keys, values, at = Keys + start, Values + start, j[:, None] * D + d
     else:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..kernels_launch import join, launch
 from . import sizes
-from .batch import PagedBatch
+from .batch import Geometry
 from .kernels import LOG2_E, accumulate, load_tile, scores, shape_constants
 
 
@@ -40,21 +40,25 @@ def _attend(
 @triton.jit
 def _prefill(
     Q: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Out: tl.tensor, Pages: tl.tensor, Tiles: tl.tensor,
-    scale: tl.tensor,
+    Sums: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes BM (token, query head) pairs that share a KV head, so no group size wastes rows."""
+    """A program takes BM (token, query head) pairs that share a KV head, so no group size wastes rows.
+
+    `Sums` takes each pair's log-sum-exp, in base 2.
+    """
     head, tile = tl.program_id(0) % KV_HEADS, Tiles + tl.program_id(0) // KV_HEADS * 5
     row, count, length = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
-    pages, first_pair = Pages + tl.load(tile + 3), tl.load(tile + 4)
+    pages, first_pair = None if Pages is None else Pages + tl.load(tile + 3), tl.load(tile + 4)
     pair, d = first_pair + tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
     token = pair // GROUP
     at, inside = (((row + token) * KV_HEADS + head) * GROUP + pair % GROUP) * D + d, (token < count) & (d < D)
     past = length - count
     diagonal = (past + first_pair // GROUP) // BN * BN
     end = tl.minimum(length, past + (first_pair + BM - 1) // GROUP + 1)
-    keys, values = Keys + head * (PAGE * D), Values + head * (PAGE * D)
+    start = (row * KV_HEADS + head) * D if Pages is None else head * (PAGE * D)
+    keys, values = Keys + start, Values + start
     join(PDL)
     q = tl.load(Q + at, inside, 0.0)
     acc, den, top = tl.zeros([BM, BD], tl.float32), tl.zeros([BM, 16], tl.float32), tl.full([BM], -1e30, tl.float32)
@@ -65,11 +69,17 @@ def _prefill(
         acc, den, top, q, past + token, keys, values, pages, diagonal, end, scale, KV_HEADS, D, PAGE, BN, BD, True
     )
     tl.store(Out + at, acc / tl.max(den, 1)[:, None], inside)
+    if Sums is not None:
+        own = ((row + token) * KV_HEADS + head) * GROUP + pair % GROUP
+        tl.store(Sums + own, (top + tl.log2(tl.max(den, 1)))[:, None], token < count)
 
 
-def prefill(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, out: Tensor) -> None:
-    grid, tiles = (len(batch.tiles) * batch.geometry.kv_heads,), sizes.prefill(batch.geometry.dim, q.element_size())
+def prefill(
+    q: Tensor, keys: Tensor, values: Tensor, pages: Tensor | None, table: Tensor, geometry: Geometry, scale: float,
+    out: Tensor, sums: Tensor | None = None,
+) -> None:  # fmt: skip
+    grid, tiles = (len(table) * geometry.kv_heads,), sizes.prefill(geometry.dim, q.element_size())
     launch(
-        _prefill, grid, q, cache[0], cache[1], out, batch.pages, batch.tiles, scale * LOG2_E,
-        BM=tiles.rows, num_warps=tiles.warps, num_stages=tiles.stages, **shape_constants(batch.geometry),
+        _prefill, grid, q, keys, values, out, pages, table, sums, scale * LOG2_E,
+        BM=tiles.rows, num_warps=tiles.warps, num_stages=tiles.stages, **shape_constants(geometry),
     )  # fmt: skip

@@ -5,6 +5,22 @@ from torch import Tensor
 from .batch import PagedBatch
 
 
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], scale: float | None, dropout: float = 0.0
+) -> Tensor:
+    def attend(batch: int, *qkv: Tensor) -> Tensor:
+        q, k, v = (x.unflatten(0, (batch, len(x) // batch)).transpose(1, 2) for x in qkv)
+        if q.is_cuda and q.dtype.itemsize > 2:
+            # Torch's only fp32 kernel that does not store the scores takes no grouped heads.
+            k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        y = F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=q.shape != k.shape)
+        return y.transpose(1, 2).flatten(0, 1)
+
+    if len(set(lengths)) == 1:
+        return attend(len(lengths), q, k, v)
+    return torch.cat([attend(1, *qkv) for qkv in zip(*(x.split(list(lengths)) for x in (q, k, v)), strict=True)])
+
+
 def paged_attention(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
     dim = q.shape[2]
     out = torch.empty_like(q)

@@ -2,13 +2,14 @@
 
 A few rows are bound by reading the weight and by launches, so they run on fused kernels. Many rows, and any that need
 gradients or autocast, run on cuBLAS between the norm and SwiGLU kernels. Both routes round at the same points.
+The exact back end has a route of its own.
 """
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation import swiglu
-from ..backend import autocast_dtype, dense, expect, needs_grad, use_triton
+from ..backend import EXACT, autocast_dtype, dense, expect, needs_grad, use_triton
 from ..norm import add_rms_norm, expect_residual, rms_norm
 from . import reference, sizes
 
@@ -42,7 +43,7 @@ def norm_linear(
     if not use_triton(backend, x):
         return reference.norm_linear(x, residual, norm_weight, eps, weight, bias, gated)
     whole = residual is None or residual.ndim == 2
-    if whole and _one_row(x) and _fusable(x, weight, bias, residual, norm_weight):
+    if whole and backend != EXACT and _one_row(x) and _fusable(x, weight, bias, residual, norm_weight):
         from . import kernels
 
         scale = norm_weight.contiguous()
@@ -58,6 +59,10 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, divisi
     _check(x, weight, bias, gated)
     if not use_triton(backend, x):
         return reference.linear(x, weight, bias, gated)
+    if backend == EXACT:
+        from . import exact
+
+        return exact.linear(x, weight, bias, gated)
     if _fusable(x, weight, bias):
         from . import kernels
 

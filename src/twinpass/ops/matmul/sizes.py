@@ -23,6 +23,14 @@ class Tiles(NamedTuple):
     parts: int  # of the width, each summed by programs of its own
 
 
+class Block(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+
+
 def one_row(outputs: int, width: int, gated: bool) -> RowSizes:
     block = next_pow2(width)
     if block <= 1024:
@@ -33,9 +41,24 @@ def one_row(outputs: int, width: int, gated: bool) -> RowSizes:
 def tiles(rows: int, outputs: int, width: int, gated: bool, divisible: bool) -> Tiles | None:
     """Tiles for 16-bit operands, or None where cuBLAS is faster. Rows count only by their next power of two."""
     rows, head, small = max(next_pow2(rows), 16), outputs > 65536, outputs * width <= 12 << 20
-    if rows > (128 if head else 256 if small else 64):
-        return None
-    if head:
+    return None if rows > (128 if head else 256 if small else 64) else _few(rows, outputs, divisible)
+
+
+def exact(rows: int, outputs: int, width: int, gated: bool, itemsize: int) -> Tiles | Block:
+    """In fp32 each step of the depth is summed apart, so there the depth changes bits."""
+    rows = max(next_pow2(rows), 16)
+    if itemsize > 2:
+        return Block(32, 64, 32, 4, 2)
+    if rows <= (128 if outputs > 65536 else 256):
+        return _few(rows, outputs, False)
+    depth = min(max(next_pow2(width), 16), 64)
+    if rows // 128 * (outputs // 256) >= PROCESSORS:
+        return Block(128, 256, depth, 8, 3)
+    return Block(128 if outputs > 64 else 64, min(max(next_pow2(outputs), 16), 128), depth, 4, 3)
+
+
+def _few(rows: int, outputs: int, divisible: bool) -> Tiles:
+    if outputs > 65536:
         return Tiles(rows, 64 if rows <= 32 else 128, 128, 8 if rows == 128 else 4, 3, 0, 1)
 
     def programs(m: int, n: int) -> int:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..backend import expect_floats, use_triton
+from ..backend import EXACT, expect_floats, use_triton
 from . import reference
 from .checks import check_gates, check_settings, check_streams
 from .layout import flat, for_kernels
@@ -25,7 +25,7 @@ def mhc_coeffs(
         return reference.coeffs(x, gates, settings)
     from .functions import Coefficients
 
-    h_pre, h_post, h_res = Coefficients.apply(flat(x, 2), *for_kernels(gates), None, settings, False)
+    h_pre, h_post, h_res = Coefficients.apply(flat(x, 2), *for_kernels(gates), None, settings, False, backend == EXACT)
     return h_pre.view(x.shape[:-1]), h_post.view(x.shape[:-1]), h_res.view(*x.shape[:-1], x.shape[-2])
 
 
@@ -56,4 +56,4 @@ def mhc_post_res(
         return reference.post_res(x, f_out, h_post, h_res)
     from .functions import Post
 
-    return Post.apply(flat(x, 2), flat(f_out, 1), flat(h_post, 1), flat(h_res, 2), None, False)[0].view(x.shape)
+    return Post.apply(flat(x, 2), flat(f_out, 1), flat(h_post, 1), flat(h_res, 2), None, False, False)[0].view(x.shape)

@@ -20,10 +20,10 @@ class Coefficients(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, phi: Tensor, b: Tensor, alpha_pre: Tensor, alpha_post: Tensor, alpha_res: Tensor,
-        sums: Tensor | None, settings: Settings, collapse: bool,
+        sums: Tensor | None, settings: Settings, collapse: bool, exact: bool,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         vectors = b, alpha_pre, alpha_post, alpha_res
-        sums = kernels.mhc_project(x, phi) if sums is None else sums
+        sums = kernels.mhc_project(x, phi, exact) if sums is None else sums
         mix, h_pre, h_post, h_res, *x_in = kernels.mhc_coefficients(x, sums, *vectors, collapse, *settings)
         ctx.save_for_backward(x, mix, phi, *vectors, *((h_pre, h_res) if collapse else ()))
         ctx.settings, ctx.collapse = settings, collapse
@@ -42,9 +42,9 @@ class Coefficients(torch.autograd.Function):
         branches = (dfirst, saved[7], dout[0], saved[8]) if ctx.collapse else (None,) * 4
         dx, *phi_shares = kernels_backward.mhc_streams_backward(x, *branches, phi, draw, shrink, needs[1])
         if not any(needs[1:6]):
-            return dx, *(None,) * 8
+            return dx, *(None,) * 9
         dgates = kernels_backward.mhc_gates_backward(shares, phi_shares[0] if needs[1] else None, *saved[2:7])
-        return dx, dgates[4] if needs[1] else None, *dgates[:4], None, None, None
+        return dx, dgates[4] if needs[1] else None, *dgates[:4], *(None,) * 4
 
 
 class Pre(torch.autograd.Function):
@@ -66,13 +66,14 @@ class Post(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, update: Tensor, h_post: Tensor, h_res: Tensor, phi: Tensor | None, deferred: bool
-    ) -> tuple[Tensor, Tensor | None]:
+        ctx: Any, x: Tensor, update: Tensor, h_post: Tensor, h_res: Tensor, phi: Tensor | None, deferred: bool,
+        exact: bool,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         ctx.save_for_backward(x, update, h_post, h_res)
         ctx.deferred = deferred
         if phi is None:
             return kernels.mhc_post(x, update, h_post, h_res), None
-        out, sums = kernels.mhc_post_project(x, update, h_post, h_res, phi)
+        out, sums = kernels.mhc_post_project(x, update, h_post, h_res, phi, exact)
         ctx.mark_non_differentiable(sums)
         return out, sums
 
@@ -83,4 +84,4 @@ class Post(torch.autograd.Function):
         gradients = kernels_backward.mhc_post_backward(dout, x, update, h_post)
         if not ctx.deferred:
             dout = kernels_backward.mhc_streams_backward(x, None, None, dout, h_res, None, None, None, False)[0]
-        return dout, *gradients, None, None
+        return dout, *gradients, None, None, None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..backend import expect_floats, use_triton, wide
+from ..backend import EXACT, expect_floats, use_triton, wide
 from . import reference
 from .checks import check_gates
 from .layout import flat, for_kernels
@@ -19,6 +19,7 @@ class Open(NamedTuple):
     h_res: Tensor
     triton: bool
     deferred: bool = False  # x is carried from `enter`, which will mix its gradient
+    exact: bool = False
 
 
 def enter(x: Tensor, gates: Gates, settings: Settings, backend: str, sums: Tensor | None = None) -> tuple[Tensor, Open]:
@@ -29,8 +30,9 @@ def enter(x: Tensor, gates: Gates, settings: Settings, backend: str, sums: Tenso
         return reference.pre(x, h_pre), Open(x, h_post, h_res, False)
     from .functions import Coefficients
 
-    x_in, h_post, h_res, carried = Coefficients.apply(flat(x, 2), *for_kernels(gates), sums, settings, True)
-    return x_in, Open(carried, h_post, h_res, True, True)
+    exact = backend == EXACT
+    x_in, h_post, h_res, carried = Coefficients.apply(flat(x, 2), *for_kernels(gates), sums, settings, True, exact)
+    return x_in, Open(carried, h_post, h_res, True, True, exact)
 
 
 def leave(waiting: Open, update: Tensor, following: Gates | None = None) -> tuple[Tensor, Tensor | None]:
@@ -38,7 +40,7 @@ def leave(waiting: Open, update: Tensor, following: Gates | None = None) -> tupl
 
     The update is `[T, C]`, or without gradients the parts that `ops.linear_parts` gives.
     """
-    x, h_post, h_res, triton, deferred = waiting
+    x, h_post, h_res, triton, deferred, exact = waiting
     expect_floats("the sublayer's output", update, (*update.shape[:-2][:1], x.shape[0], x.shape[2]), x)
     if update.ndim == 3 and (not triton or update.requires_grad or x.requires_grad):
         update = wide(update).sum(0).to(x.dtype)
@@ -50,4 +52,4 @@ def leave(waiting: Open, update: Tensor, following: Gates | None = None) -> tupl
     if following is not None:
         check_gates(x, following)
         phi = for_kernels(following).phi.detach()
-    return Post.apply(*(tensor.contiguous() for tensor in (x, update, h_post, h_res)), phi, deferred)
+    return Post.apply(*(tensor.contiguous() for tensor in (x, update, h_post, h_res)), phi, deferred, exact)

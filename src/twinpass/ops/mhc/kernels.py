@@ -259,13 +259,13 @@ def mhc_post(x: Tensor, update: Tensor, h_post: Tensor, h_res: Tensor) -> Tensor
     return out
 
 
-def _launch_project(x: Tensor, phi: Tensor, mixing: tuple[Tensor | None, ...]) -> Tensor:
+def _launch_project(x: Tensor, phi: Tensor, mixing: tuple[Tensor | None, ...], exact: bool) -> Tensor:
     """`mixing` is the update, `h_post`, `h_res` and the output, or four times None."""
     (tokens, n, width), m, update = dimensions(x), int(phi.shape[1]), mixing[0]
     # TF32 holds every 16-bit value exactly.
     precision = "ieee" if x.itemsize == 4 else "native" if phi.dtype == x.dtype else "tf32" + "x3" * (phi.itemsize == 4)
     rule = sizes.project if update is None else sizes.post_project
-    tile = rule(bool(tokens <= sizes.FEW_TOKENS), precision == "native")
+    tile = rule(not exact and bool(tokens <= sizes.FEW_TOKENS), precision == "native")
     n, width = (1, n * width) if update is None else (n, width)
     span, block = ceil_div(width, tile.groups * tile.columns) * tile.columns, 32 if m <= 96 else 64
     sums = x.new_empty(tokens, ceil_div(width, span), m + 1, dtype=torch.float32)
@@ -278,18 +278,20 @@ def _launch_project(x: Tensor, phi: Tensor, mixing: tuple[Tensor | None, ...]) -
 
 
 @compilable
-def mhc_project(x: Tensor, phi: Tensor) -> Tensor:
-    return _launch_project(x, phi, (None,) * 4)
+def mhc_project(x: Tensor, phi: Tensor, exact: bool) -> Tensor:
+    return _launch_project(x, phi, (None,) * 4, exact)
 
 
 @compilable
-def mhc_post_project(x: Tensor, update: Tensor, h_post: Tensor, h_res: Tensor, phi: Tensor) -> tuple[Tensor, Tensor]:
+def mhc_post_project(
+    x: Tensor, update: Tensor, h_post: Tensor, h_res: Tensor, phi: Tensor, exact: bool
+) -> tuple[Tensor, Tensor]:
     """`mhc_post`, and `mhc_project` of its result."""
     if x.shape[1] > sizes.NARROW or x.itemsize == 4:
         out = mhc_post(x, update, h_post, h_res)
-        return out, mhc_project(out, phi)
+        return out, mhc_project(out, phi, exact)
     out = x.new_empty(x.shape)
-    return out, _launch_project(x, phi, (update, h_post, h_res, out))
+    return out, _launch_project(x, phi, (update, h_post, h_res, out), exact)
 
 
 @compilable

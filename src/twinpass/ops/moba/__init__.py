@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..backend import expect, needs_grad, use_triton, wide
+from ..backend import expect, expect_exact, needs_grad, use_triton, wide
 from ..choice import announced
 from ..packing import Boundaries, sequence_lengths
 from . import reference
@@ -60,6 +60,7 @@ def paged_moba(
     )
     if not (cache.is_contiguous() and means.is_contiguous()) or needs_grad(q, k, v, cache):
         raise ValueError("paged_moba needs a contiguous cache and means, and has no gradient; use torch.no_grad()")
+    expect_exact(backend, batch.exact)
     q, means = q.contiguous(), means.flatten(0, 1)
     if not _on_kernels(backend, q, chunking):
         base, position, _ = batch.rows.long().T[:, :, None]

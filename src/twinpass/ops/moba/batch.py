@@ -51,16 +51,17 @@ class ChunkBatch:
     merges: Tensor
     chunks: Tensor
     closing: Tensor
+    exact: bool = False
 
     @classmethod
     def build(
         cls, q: Tensor, cache: Tensor, counts: list[int], lengths: list[int], pages: list[list[int]], *,
-        chunk_size: int, past_chunks: int,
+        chunk_size: int, past_chunks: int, exact: bool = False,
     ) -> "ChunkBatch":  # fmt: skip
         """Check and plan a batch for `paged_moba`. The first arguments are those of `PagedBatch.build`."""
         paged = PagedBatch.build(q, cache, counts, lengths, pages)
         chunking = Chunking.of(chunk_size, past_chunks, 2**31, cache.shape[3])
-        return cls._planned(chunking, paged.counts, paged.lengths, paged.pages, q.shape[1], q.itemsize, q.device)
+        return cls._planned(chunking, paged.counts, paged.lengths, paged.pages, q.shape[1], q.itemsize, q.device, exact)
 
     @classmethod
     def whole(
@@ -73,27 +74,33 @@ class ChunkBatch:
     @torch.inference_mode(False)
     def _planned(
         cls, chunking: Chunking, counts: Ints, lengths: Ints, pages: Tensor | None, heads: int, itemsize: int,
-        device: torch.device,
+        device: torch.device, exact: bool = False,
     ) -> "ChunkBatch":  # fmt: skip
-        tables = plan(chunking, counts, lengths, heads, itemsize)
-        return cls(chunking, counts, lengths, pages, *(torch.from_numpy(t.astype(np.int32)).to(device) for t in tables))
+        tables = plan(chunking, counts, lengths, heads, itemsize, exact)
+        rows, tiles, singles, merges, chunks, closing = (torch.tensor(t, dtype=torch.int32).to(device) for t in tables)
+        return cls(chunking, counts, lengths, pages, rows, tiles, singles, merges, chunks, closing, exact)
 
     @cached_property
     def tokens(self) -> int:
         return int(self.counts.sum())
 
 
-def plan(chunking: Chunking, counts: Ints, lengths: Ints, heads: int, itemsize: int) -> list[Ints]:
+def plan(chunking: Chunking, counts: Ints, lengths: Ints, heads: int, itemsize: int, exact: bool = False) -> list[Ints]:
     """The tables. A sequence's base is its first row, or the place of its first page in the list of pages.
 
     rows: (base, position, the sequence's first entry in `chunks` or -1), for each query.
     tiles: (first row, queries, first position, base, first entry in `chunks`, length). None crosses into a new chunk.
     singles, merges: the same, and as in `PagedBatch`, for the sequences in pages that have one query.
+        With `exact`, every query is such a sequence.
     chunks: (base, first position), for the whole chunks of the other sequences.
     closing: the same for the chunks that end among the queries. Each single has an entry, at position -1 if idle.
     """
-    (size, past, page), tile, rows, known = chunking, sizes.queries(itemsize), starts(counts), lengths - counts
-    bases, single = starts(-(-lengths // page)) if page else rows, (counts == 1) & (page > 0)
+    (size, past, page), tile = chunking, sizes.queries(itemsize)
+    bases = starts(-(-lengths // page) if page else counts)
+    if exact:
+        s, rank = spread(counts)
+        bases, counts, lengths = bases[s], 0 * s + 1, (lengths - counts)[s] + rank + 1
+    rows, known, single = starts(counts), lengths - counts, (counts == 1) & (page > 0)
     whole = np.where(single | (past == 0), 0, lengths // size)
     firsts = np.where(single, -1, starts(whole))
     s, rank = spread(counts)
@@ -111,7 +118,7 @@ def plan(chunking: Chunking, counts: Ints, lengths: Ints, heads: int, itemsize: 
     tiles = described(s[part], start, np.minimum(start + tile, end[part]))
     s, rank = spread(whole)
     chunks, s = np.stack([bases[s], rank * size], 1), np.flatnonzero(single)
-    parts, idle = sizes.decode_parts(len(s), heads), (lengths[s] % size > 0) | (past == 0)
+    parts, idle = sizes.decode_parts(len(s), heads, exact), (lengths[s] % size > 0) | (past == 0)
     merges = np.stack([rows[s], np.arange(len(s)) * parts, np.full(len(s), parts)], 1)
     closing = np.concatenate([closed, np.stack([bases[s], np.where(idle, -1, lengths[s] - size)], 1)])
     return [per_row, tiles, described(s, known[s], lengths[s]), merges, chunks, closing]
@@ -120,4 +127,4 @@ def plan(chunking: Chunking, counts: Ints, lengths: Ints, heads: int, itemsize: 
 def plan_size(chunking: Chunking, tokens: int, sequences: int) -> int:
     """An upper bound on the integers in a plan, without `chunks`."""
     touched = tokens // chunking.size + 2 * sequences
-    return 3 * tokens + 8 * (touched + tokens // 32) + 11 * sequences
+    return 14 * tokens + 8 * (touched + tokens // 32)

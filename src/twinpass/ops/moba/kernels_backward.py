@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..attention.kernels import accumulate, scores
+from ..attention.kernels import scores
+from ..attention.kernels_backward import LN_2, add_product
 from ..backend import ceil_div
 from ..kernels_launch import join, launch
 from . import sizes
@@ -13,13 +14,6 @@ from .batch import ChunkBatch
 from .kernels import passes
 from .kernels_route import Gathered
 from .kernels_tiles import find_queries, load_keys, load_rows, own_tile, shape_constants, store_rows
-
-LN_2 = tl.constexpr(0.6931471805599453)
-
-
-@triton.jit
-def _add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return accumulate(a.to(b.dtype), b, total, tl.full([1, 1], 1.0, tl.float32))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -57,7 +51,7 @@ def _query_gradients(
             p = tl.exp2(tl.fma(scores(q, tl.trans(k)), scale, -sums))
             if masked:
                 p = tl.where(first + tl.arange(0, BN)[None, :] <= seen[:, None], p, 0.0)
-            dq = _add_product(p * (scores(dout, tl.trans(v)) - expected), k, dq)
+            dq = add_product(p * (scores(dout, tl.trans(v)) - expected), k, dq)
     dq *= scale * LN_2
     if Partial is not None:
         for slot in range(picked):
@@ -93,8 +87,8 @@ def _key_gradients(
             p = tl.exp2(tl.fma(scores(k, tl.trans(q)), scale, -sums[None, :]))
             if not chosen:
                 p = tl.where(position + m[:, None] <= j[None, :], p, 0.0)
-            dv = _add_product(p, dout, dv)
-            dk = _add_product(p * (scores(v, tl.trans(dout)) - expected[None, :]), q, dk)
+            dv = add_product(p, dout, dv)
+            dk = add_product(p * (scores(v, tl.trans(dout)) - expected[None, :]), q, dk)
     store_rows(DK, places, m < count, dk * (scale * LN_2), D)
     store_rows(DV, places, m < count, dv, D)
 

@@ -69,7 +69,7 @@ def write(k: Tensor, v: Tensor, cache: Tensor, batch: ChunkBatch) -> None:
 
 def decode(q: Tensor, cache: Tensor, picks: Tensor, batch: ChunkBatch, out: Tensor) -> None:
     (_, heads, dim), (size, past, _), count = q.shape, batch.chunking, len(batch.singles)
-    parts = sizes.decode_parts(count, heads)
+    parts = sizes.decode_parts(count, heads, batch.exact)
     partial, weights = (q.new_empty(count * parts, heads, *last, dtype=torch.float32) for last in ((dim,), ()))
     launch(
         _look_up, (count * heads, parts), q, cache[0], cache[1], batch.pages, batch.singles, picks, partial, weights,

@@ -37,6 +37,6 @@ def route(dim: int, itemsize: int) -> Tiles:
     return _FP32 if itemsize > 2 else Tiles(64, 32, 4, 1)
 
 
-def decode_parts(tokens: int, heads: int) -> int:
+def decode_parts(tokens: int, heads: int, exact: bool) -> int:
     """Into how many parts a lone query's keys are divided."""
-    return min(max(528 // max(tokens * heads, 1), 1), 32)
+    return 4 if exact else min(max(528 // max(tokens * heads, 1), 1), 32)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backend import autocast_dtype, dense, needs_grad, use_triton
+from ..backend import EXACT, autocast_dtype, dense, needs_grad, use_triton
 from ..choice import announced
 from . import reference, sizes
 from .checks import check_experts, check_lora, check_route
@@ -51,7 +51,8 @@ def moe_experts(
     adapters = *_unpacked(lora_in), *_unpacked(lora_out)
     if needs_grad(x, gate_up, down, topk_weights, *adapters[:2], *adapters[5:7]):
         return functions.Experts.apply(*tensors, *adapters)
-    if lora_in is None and lora_out is None and sizes.by_pairs(x.shape[0], topk_ids.shape[1], len(down)):
+    plain = lora_in is None and lora_out is None and backend != EXACT
+    if plain and sizes.by_pairs(x.shape[0], topk_ids.shape[1], len(down)):
         return kernels_decode.moe_by_pairs(*tensors)
     return passes.moe_forward(*tensors, *adapters, False)[0]
 

@@ -6,18 +6,22 @@ import torch
 from torch import Tensor
 
 from ..backend import dense, expect, needs_grad, use_triton
+from ..norm.reference import rms_norm
 from . import reference
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor, *, backend: str = "auto") -> Tensor:
-    """Rotate channel i with channel i + D/2 of `x[T, heads, D]`. Differentiable in x.
+def rope(
+    x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None = None, eps: float = 0.0, *, backend: str = "auto"
+) -> Tensor:
+    """Rotate channel i with channel i + D/2 of `x[T, heads, D]`, after `rms_norm` if given its weight. Differentiable.
 
     `cos` and `sin` are `[T, D]` with equal halves, as in transformers.
     """
     _check(x, cos, sin)
+    expect("weight", weight, x.shape[2:], x, None)
     if use_triton(backend, x):
-        return _Rope.apply(x, cos.contiguous(), sin.contiguous())
-    return reference.rope(x, cos, sin)
+        return _Rope.apply(x.contiguous(), cos.contiguous(), sin.contiguous(), dense(weight), eps)
+    return reference.rope(x if weight is None else rms_norm(x, weight, eps), cos, sin)
 
 
 def rope_cache(
@@ -60,13 +64,22 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         from . import kernels
 
-        ctx.save_for_backward(cos, sin)
-        return kernels.rope(x.contiguous(), cos, sin)
+        ctx.save_for_backward(cos, sin, weight, None if weight is None else x)
+        ctx.eps = eps
+        return kernels.rope(x, cos, sin, weight, eps)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _Rope.apply(dy, cos, -sin), None, None
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        from ..norm.kernels import backward
+        from . import kernels
+
+        cos, sin, weight, x = ctx.saved_tensors
+        dx = kernels.rope(dy.contiguous(), cos, -sin, None, 0.0)
+        if weight is None:
+            return dx, None, None, None, None
+        dx, dweight = backward(dx, None, x, weight, ctx.eps, False)
+        return dx, None, None, dweight[0].to(weight.dtype), None

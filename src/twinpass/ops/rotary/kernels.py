@@ -14,8 +14,20 @@ def _rotate(low: tl.tensor, high: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> 
 
 
 @triton.jit
+def _normalised(
+    low: tl.tensor, high: tl.tensor, Weight: tl.tensor, d: tl.tensor, eps: tl.tensor, dtype: tl.constexpr,
+    D: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Both kernels give it the same tile, so they sum in the same order."""
+    w_low = tl.load(Weight + d, d < D // 2, 0.0).to(tl.float32)
+    w_high = tl.load(Weight + d + D // 2, d < D // 2, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(tl.fma(low, low, high * high), 1, keep_dims=True) / D + eps)
+    return (low * scale * w_low).to(dtype).to(tl.float32), (high * scale * w_high).to(dtype).to(tl.float32)
+
+
+@triton.jit
 def _rope(
-    X: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, Y: tl.tensor,
+    X: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, Weight: tl.tensor, Y: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, D: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -26,6 +38,8 @@ def _rope(
     sin = tl.load(Sin + token * D + d, d < D // 2, 0.0).to(tl.float32)
     low = tl.load(X + at, inside, 0.0).to(tl.float32)
     high = tl.load(X + at + D // 2, inside, 0.0).to(tl.float32)
+    if Weight is not None:
+        low, high = _normalised(low, high, Weight, d, eps, Y.dtype.element_ty, D)
     low, high = _rotate(low, high, cos, sin)
     tl.store(Y + at, low, inside)
     tl.store(Y + at + D // 2, high, inside)
@@ -60,11 +74,7 @@ def _rope_cache(
     v_low = tl.load(source + KV_HEADS * D, inside & (block >= q_blocks), 0.0)
     v_high = tl.load(source + KV_HEADS * D + D // 2, inside & (block >= q_blocks), 0.0)
     if QWeight is not None:
-        w_low = tl.load(weight + d, in_half, 0.0).to(tl.float32)
-        w_high = tl.load(weight + d + D // 2, in_half, 0.0).to(tl.float32)
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / D + eps)
-        low = (low * scale * w_low).to(Q.dtype.element_ty).to(tl.float32)
-        high = (high * scale * w_high).to(Q.dtype.element_ty).to(tl.float32)
+        low, high = _normalised(low, high, weight, d, eps, Q.dtype.element_ty, D)
     low, high = _rotate(low, high, cos, sin)
     if is_q:
         tl.store(Q + (token * Q_HEADS + h) * D + d, low, inside)
@@ -81,10 +91,10 @@ def _sizes(dim: int) -> dict[str, int]:
     return {"D": dim, "BH": 8, "BD": next_pow2(dim // 2), "num_warps": 2}
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rope(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     tokens, heads, dim = x.shape
     y, sizes = torch.empty_like(x), _sizes(dim)
-    launch(_rope, (tokens, ceil_div(heads, sizes["BH"])), x, cos, sin, y, HEADS=heads, **sizes)
+    launch(_rope, (tokens, ceil_div(heads, sizes["BH"])), x, cos, sin, weight, y, eps, HEADS=heads, **sizes)
     return y
 
 

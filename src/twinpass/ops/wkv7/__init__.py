@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..backend import dense, expect, expect_floats, needs_grad, use_triton
+from ..backend import EXACT, dense, expect, expect_floats, needs_grad, use_triton
 from ..packing import Boundaries, sequence_lengths
 from . import reference
 from .batch import StateBatch
@@ -67,10 +67,11 @@ def wkv7_slots(
     from .kernels_decode import step
 
     inputs, y = [x.contiguous() for x in inputs], r.new_empty(r.shape)
-    if len(batch.pieces):
+    exact = backend == EXACT  # the chunked form's bits depend on where the chunks are cut
+    if len(batch.pieces) and not exact:
         scan(inputs, find_pairs(inputs, batch.blocks), batch.pieces, batch.split, False, states, states, y)
-    if batch.has_singles:
-        step(inputs, states, batch.sequences, y)
+    if batch.has_singles or exact:
+        step(inputs, states, batch.sequences, y, exact)
     return y
 
 
