@@ -9,7 +9,12 @@ import pytest
 from tests.support.kernels import launched_kernels
 
 SHARED_MEMORY = 232_448
-SPILLS = {"_side": 128, "_key_gradients": 128}  # bytes. Their sweeps found these sizes faster than any that fit.
+SPILLS = {
+    "_side": 128,
+    "_key_gradients": 128,
+    "_scan": 64,
+    "_keys_backward": 64,
+}  # bytes, in kernels that are faster so
 
 
 def compile_all(*arch):

@@ -7,17 +7,18 @@ import typer
 
 from .generate import generate
 from .parity import align, check, gradcheck
+from .train import train
 
 _UsageError: Any = typer.BadParameter.__base__  # typer does not export it
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (generate, align, gradcheck, check):
+for _command in (generate, train, align, gradcheck, check):
     app.command()(_command)
 
 
 @app.callback(invoke_without_command=True)
 def _commands(context: typer.Context) -> None:
-    """LLM inference on fused Triton kernels, and the checks that they are right."""
+    """LLM training and inference on fused Triton kernels, and the checks that they are right."""
     if context.invoked_subcommand is None:
         print(context.get_help())
 
@@ -28,7 +29,7 @@ def main() -> None:
         sys.exit(app(standalone_mode=False) or 0)
     except _UsageError as error:
         message = f"{error.format_message().rstrip('.')}; see --help"
-    except (ValueError, FloatingPointError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
+    except (ValueError, FloatingPointError, OSError) as error:
         message = str(error)
     print("twinpass:", *message.splitlines(), file=sys.stderr)
     sys.exit(2)

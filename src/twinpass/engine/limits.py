@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from .checks import integer, real
+from ..checks import integer, real
 
 
 @dataclass(frozen=True)

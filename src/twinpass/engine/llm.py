@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from ..checks import integer
 from ..models import CausalLM
 from ..models.config import context_length
 from ..models.families import is_rwkv
@@ -15,7 +16,6 @@ from ..models.tokenizer import end_ids, load_tokenizer, named_tokenizer
 from ..ops.attention import MAX_HEAD_DIM
 from ..ops.moba import Chunking, check_kernel_limits
 from .adapters import Library, Name, Names
-from .checks import integer
 from .core import Engine
 from .graphs import collector_paused
 from .limits import Limits

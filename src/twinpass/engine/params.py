@@ -2,7 +2,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .checks import integer, real
+from ..checks import integer, real
 
 MAX_LOGPROBS = 1024
 MAX_SAMPLES = 16384

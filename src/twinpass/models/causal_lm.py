@@ -128,9 +128,15 @@ class CausalLM(nn.Module):
     def gradient_checkpointing_disable(self) -> None:
         self.model.recompute = False
 
-    def save_pretrained(self, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        max_shard_size: int | str = "5GB",
+        state_dict: dict[str, Tensor] | None = None,
+    ) -> None:
         """Write a folder that transformers and twinpass load, with the tokenizer that came with the model."""
-        state, layout = self._own_weights(), as_fla if is_rwkv(self.config) else dict
+        state, layout = state_dict or self._own_weights(), as_fla if is_rwkv(self.config) else dict
         checkpoints.save(state, self.config, self.folder, Path(folder), max_shard_size, layout)
 
     def save_pth(self, file: str | os.PathLike[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engine.checks import integer
+from ..checks import integer
 from ..engine.llm import LLM
 from ..engine.prompts import as_batch
 from .engine_pair import EnginePair

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engine.checks import integer
+from ..checks import integer
 from ..engine.llm import LLM
 from ..models.checkpoints import INDEX
 from ..models.config import context_length, read_config

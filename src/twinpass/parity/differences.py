@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from ..engine.checks import integer
+from ..checks import integer
 from .borrow import borrowed, main_dtype, recast, seeded
 from .decisions import Decisions
 from .metrics import Measure

@@ -1,0 +1,189 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from tests.support.checkpoints import edit_json
+from tests.support.rule import default_backends, error
+from tests.support.rwkv_models import SPARSE, write_config
+from twinpass.train import train
+
+SMALL = {"batch_size": 4, "seq_len": 24, "lr": 3e-3, "save_every": 2, "eval_every": 3, "device": "cpu"}
+
+
+def logged(out, key="loss"):
+    return [json.loads(line).get(key) for line in (out / "log.jsonl").read_text().splitlines()]
+
+
+def weights(out):
+    (file,) = out.glob("*.safetensors")
+    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(file).items())])
+
+
+def command(model, data, out, steps, **options):
+    named = {"model": model, "data": data, "out": out, "steps": steps} | SMALL | options
+    return ["-m", "twinpass", "train", *(f"--{key.replace('_', '-')}={value}" for key, value in named.items())]
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(monkeypatch, moment):
+    """At that one of the operations by which files change their names or reach the disk."""
+    left = [moment]
+    for name in ("rename", "replace", "fsync", "unlink", "rmdir"):
+
+        def counted(*args, real=getattr(os, name), **kwargs):
+            left[0] -= 1
+            if left[0] < 0:
+                raise Killed
+            return real(*args, **kwargs)
+
+        monkeypatch.setattr(os, name, counted)
+
+
+def test_a_kill_at_any_operation_on_files(tiny, tmp_path, prose, monkeypatch):
+    folder = tiny(num_hidden_layers=1)
+    options = SMALL | {"lora_rank": 2, "lora_dropout": 0.3, "save_every": 1, "quiet": True}
+    train(folder, prose, tmp_path / "whole", 3, **options)
+    for moment in range(200):
+        out = tmp_path / str(moment)
+        with monkeypatch.context() as patch:
+            kill_at(patch, moment)
+            try:
+                train(folder, prose, out, 3, **options)
+                break
+            except Killed:
+                pass
+        train(folder, prose, out, 3, resume=True, **options)
+        assert logged(out) == logged(tmp_path / "whole"), moment
+        assert torch.equal(weights(out), weights(tmp_path / "whole"))
+    assert 20 < moment < 199
+
+
+def test_a_real_kill_of_the_command(tmp_path, prose):
+    config = write_config(tmp_path / "config", **SPARSE) / "config.json"
+    arguments, env = (
+        [sys.executable, *command(config, prose, tmp_path / "run", 30)],
+        os.environ | {"OMP_NUM_THREADS": "1"},
+    )
+    with subprocess.Popen(arguments, env=env, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not list((tmp_path / "run/checkpoints").glob("step-*")):
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    resumed = train(config, prose, tmp_path / "run", 30, resume=True, **SMALL)
+    assert 0 < len(resumed) < 30
+    whole = train(config, prose, tmp_path / "whole", 30, **SMALL)
+    assert logged(tmp_path / "run") == pytest.approx([own.loss for own in whole], abs=1e-4)
+
+
+@default_backends
+@pytest.mark.parametrize("name", ["small-moe", "small-mhc", "small-rwkv-x"])
+def test_a_run_in_bf16_resumes_to_the_bit(tmp_path, prose, name, device):
+    sizes = {"hidden_size": 64, "intermediate_size": 64} if device == "cpu" else {}
+    options = SMALL | {"dtype": "bfloat16", "device": device, "config_overrides": sizes}
+    options |= {"seq_len": 24 if device == "cpu" else 512}
+    whole, before = train(name, prose, tmp_path, 4, **options), weights(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints/step-4")
+    again = train(name, prose, tmp_path, 4, resume=True, **options)
+    assert [own[:3] for own in again] == [own[:3] for own in whole[2:]]
+    assert torch.equal(weights(tmp_path), before)
+
+
+def test_a_run_is_never_overwritten_unasked(tiny, copy, tmp_path, prose):
+    out, model = tmp_path / "run", copy()
+    train(model, prose, out, 2, **SMALL)
+    (out / "notes.txt").write_text("mine")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file() and file.name != ".lock"}
+    for given, options, message in [
+        ((model, prose, out, 2), {}, "--resume"),
+        ((model, prose, model, 2), {"overwrite": True}, "not a run's folder"),
+        ((out, prose, out, 2), {"overwrite": True}, "the model is in"),
+        ((model, prose, out, 4), {"resume": True, "seed": 1}, "has seed=0, not 1"),
+        ((tiny(num_hidden_layers=1), prose, out, 4), {"resume": True}, "num_hidden_layers=2, not 1"),
+        ((model, prose, out, 1), {"resume": True}, "at step 2"),
+        ((model, out / "notes.txt", out, 4), {"resume": True}, "data has changed"),
+        ((model, "absent.txt", out, 2), {"overwrite": True}, "does not exist"),
+    ]:
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            train(*given, **SMALL | options)
+    with FileLock(out / ".lock"), pytest.raises(ValueError, match="another process"):
+        train(model, prose, out, 2, overwrite=True, **SMALL)
+    assert all(file.read_bytes() == content for file, content in before.items())
+    train(model, prose, out, 1, overwrite=True, lora_rank=2, **SMALL)
+    assert [own.name for own in (out / "checkpoints").iterdir()] == ["step-1"]
+    assert ((out / "notes.txt").exists(), (out / "config.json").exists(), len(logged(out))) == (True, False, 1)
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(tiny, tmp_path, prose):
+    train(tiny(), prose, tmp_path, 2, **SMALL)
+    (file,) = tmp_path.glob("checkpoints/*/*.safetensors")
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="cut short"):
+        train(tiny(), prose, tmp_path, 4, resume=True, **SMALL)
+    edit_json(file.with_name("state.json"), format=2)
+    with pytest.raises(ValueError, match="has format 2"):
+        train(tiny(), prose, tmp_path, 4, resume=True, **SMALL)
+
+
+TWO_PROCESSES = """
+import json, sys, torch.distributed
+from twinpass.train import train
+torch.distributed.init_process_group("gloo")
+for given in json.loads(sys.argv[1]):
+    train(**given)
+torch.distributed.destroy_process_group()
+"""
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "src"), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([*launcher, *arguments], env=env, check=True, timeout=300)
+
+
+def assert_same(two, one):
+    for key in ("loss", "grad_norm", "held_out_loss"):
+        assert logged(two, key) == pytest.approx(logged(one, key), rel=2e-4), (two.name, key)
+    assert error(weights(two), weights(one)) < 1e-3
+
+
+def test_the_command_under_torchrun_and_then_alone(tiny, tmp_path, prose):
+    folder = tiny(tie_word_embeddings=True)
+    train(folder, prose, tmp_path / "one", 4, **SMALL)
+    torchrun(*command(folder, prose, tmp_path / "two", 4, accumulate=2))
+    assert_same(tmp_path / "two", tmp_path / "one")
+    assert len(list(tmp_path.glob("two/checkpoints/step-2/*.safetensors"))) == 2
+    shutil.rmtree(tmp_path / "two/checkpoints/step-4")
+    assert len(train(folder, prose, tmp_path / "two", 4, resume=True, **SMALL)) == 2
+    assert_same(tmp_path / "two", tmp_path / "one")
+
+
+def test_two_processes_continue_every_architecture(tiny, tmp_path, prose):
+    runs = {
+        "moe": {"model": tiny("qwen3_moe")},
+        "lora": {"model": tiny("qwen3_moe"), "lora_rank": 3},
+        "mhc": {"model": tiny(), "config_overrides": {"hc_streams": 2}, "checkpoint_activations": True},
+        "rwkv": {"model": write_config(tmp_path / "config", **SPARSE, rwkv_init="random") / "config.json"},
+    }
+    runs = {name: own | SMALL | {"data": prose, "steps": 4} for name, own in runs.items()}
+    for name, given in runs.items():
+        train(out=tmp_path / name, **given)
+        shutil.copytree(tmp_path / name, tmp_path / f"{name}-two", ignore=shutil.ignore_patterns("step-4"))
+    (script := tmp_path / "script.py").write_text(TWO_PROCESSES)
+    jobs = [given | {"out": tmp_path / f"{name}-two", "resume": True} for name, given in runs.items()]
+    torchrun(script, json.dumps(jobs, default=str))
+    for name in runs:
+        assert_same(tmp_path / f"{name}-two", tmp_path / name)
