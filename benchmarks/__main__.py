@@ -1,6 +1,8 @@
 import typer
 
+from .curves import curves
 from .engine import engine
+from .exact import exact
 from .mhc import mhc
 from .moe import moe
 from .profile import profile
@@ -8,6 +10,6 @@ from .rwkv import rwkv
 from .sweep import sweep
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (engine, mhc, moe, rwkv, profile, sweep):
+for command in (engine, mhc, moe, rwkv, exact, curves, profile, sweep):
     app.command()(command)
 app(prog_name="python -m benchmarks")

@@ -59,9 +59,9 @@ def tokens_per_second(llm: LLM, workload: Workload, **more: Any) -> float:
     return sum(workload.lengths) / seconds
 
 
-def warm_engine(folder: Path, size: str) -> LLM:
+def warm_engine(folder: Path, size: str, **options: Any) -> LLM:
     write_tokenizer(write_config(folder, size))
-    llm = LLM(folder, load_format="dummy", max_model_len=4096)
+    llm = LLM(folder, load_format="dummy", max_model_len=4096, **options)
     llm.generate("Warm up", SamplingParams(max_tokens=16), use_tqdm=False)
     return llm
 

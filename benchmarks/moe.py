@@ -20,6 +20,7 @@ from .engine import tokens_per_second, warm_engine
 from .models import QWEN3, one_request, write_config
 from .report import print_cells, print_machine, verdict
 from .timing import Step, milliseconds, peak_mib, print_on_one_thread, print_profiles
+from .training import peers_step, trainers_step
 
 SIZE, RANK = "30B-A3B", 16
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -135,19 +136,7 @@ def _training(scratch: Path) -> Step:
     )
     ids = torch.randint(ours.config.vocab_size, (4, 2048), device="cuda")
 
-    def prepared(model: nn.Module) -> Step:
-        optimiser = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], 1e-6, fused=True)
-
-        def step() -> Tensor:
-            loss = model(ids, labels=ids).loss
-            loss.backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            return loss.detach()
-
-        return step
-
-    step, peer = prepared(lora.add(ours, RANK, 32)), prepared(theirs)
+    step, peer = trainers_step(lora.add(ours, RANK, 32), ids, 1e-6), peers_step(theirs, ids, 1e-6)
     assert abs(step() - peer()) < 0.01, "the peer computes something else"
     figures = [(milliseconds(own), peak_mib(own)) for own in (step, peer)]
     hf.fuse(theirs)

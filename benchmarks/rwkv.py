@@ -10,7 +10,6 @@ from statistics import median
 from typing import Annotated, Any
 
 import torch
-from torch import Tensor, nn
 from typer import Argument, BadParameter, Option
 
 from twinpass import LLM, load_model
@@ -21,6 +20,7 @@ from .engine import tokens_per_second
 from .models import Workload, one_request
 from .report import print_cells, print_machine, verdict
 from .timing import Step, milliseconds, peak_mib, print_profiles
+from .training import peers_step, trainers_step
 
 NAMES = ("R1", "R2", "R3", "T1", "R4", "growth")
 SMALL = {"hidden_size": 768, "num_hidden_layers": 12, "vocab_size": 65_536}
@@ -67,7 +67,7 @@ def write_rwkv(folder: Path, sizes: dict[str, Any]) -> Path:
 def _training(scratch: Path, fla: bool) -> Step:
     ids = torch.randint(SMALL["vocab_size"], (16, 2048), device="cuda")
     ours = load_model(write_rwkv(scratch, SMALL), load_format="dummy")
-    contenders: list[tuple[nn.Module, dict[str, Any]]] = [(ours, {})]
+    steps = [trainers_step(ours, ids, 1e-4)]
     if fla:
         from fla.models.rwkv7 import RWKV7ForCausalLM
 
@@ -75,16 +75,7 @@ def _training(scratch: Path, fla: bool) -> Step:
         theirs = RWKV7ForCausalLM.from_pretrained(scratch / "stored", dtype=torch.bfloat16).cuda().train()
         mine, peers = (model(ids).logits[0].detach().float() for model in (ours, partial(theirs, use_cache=False)))
         assert (mine - peers).norm() < 0.05 * peers.norm(), "the peer computes something else"
-        contenders.append((theirs, {"use_cache": False}))
-
-    def step(model: nn.Module, optimiser: torch.optim.Optimizer, options: dict[str, Any]) -> Tensor:
-        loss = model(input_ids=ids, labels=ids, **options).loss
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        return loss.detach()
-
-    steps = [partial(step, m.train(), torch.optim.AdamW(m.parameters(), 1e-4, fused=True), o) for m, o in contenders]
+        steps.append(peers_step(theirs, ids, 1e-4, use_cache=False))
     figures = [(ids.numel() / milliseconds(own) * 1e3, peak_mib(own) / 1024) for own in steps]
     cells = [*(f"{rate:,.0f} tok/s, {memory:.1f} GiB" for rate, memory in figures), ""][:2]
     judged = verdict(f"{T1_BAR:,} tok/s", figures[0][0] >= T1_BAR)

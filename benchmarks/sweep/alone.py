@@ -16,10 +16,10 @@ from triton.runtime.errors import OutOfResources
 from twinpass.ops import replay
 from twinpass.ops.kernels_launch import compile_only
 
-from . import mhc, moba, moe, wkv7
+from . import attention, exact, mhc, moba, moe, wkv7
 from .trial import replayed
 
-SUBJECTS: dict[str, Any] = {"mhc": mhc, "moe": moe, "wkv7": wkv7, "moba": moba}
+SUBJECTS: dict[str, Any] = {"mhc": mhc, "moe": moe, "wkv7": wkv7, "moba": moba, "exact": exact, "attention": attention}
 CALLS = 4
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ SMALL = {"batch_size": 4, "seq_len": 24, "lr": 3e-3, "save_every": 2, "eval_ever
 
 
 def logged(out, key="loss"):
-    return [json.loads(line).get(key) for line in (out / "log.jsonl").read_text().splitlines()]
+    return [json.loads(line).get(key, 0) for line in (out / "log.jsonl").read_text().splitlines()]
 
 
 def weights(out):
@@ -41,15 +42,15 @@ class Killed(BaseException):
 def kill_at(monkeypatch, moment):
     """At that one of the operations by which files change their names or reach the disk."""
     left = [moment]
+
+    def counted(real, *args, **kwargs):
+        left[0] -= 1
+        if left[0] < 0:
+            raise Killed
+        return real(*args, **kwargs)
+
     for name in ("rename", "replace", "fsync", "unlink", "rmdir"):
-
-        def counted(*args, real=getattr(os, name), **kwargs):
-            left[0] -= 1
-            if left[0] < 0:
-                raise Killed
-            return real(*args, **kwargs)
-
-        monkeypatch.setattr(os, name, counted)
+        monkeypatch.setattr(os, name, partial(counted, getattr(os, name)))
 
 
 def test_a_kill_at_any_operation_on_files(tiny, tmp_path, prose, monkeypatch):

@@ -14,10 +14,9 @@ from tests.support.oracle import greedy, reference_model, run
 from tests.support.rule import default_backends, error
 from twinpass import LLM, load_model
 from twinpass.models.tokenizer import load_tokenizer
-from twinpass.train import Optimiser, Settings, train
+from twinpass.train import CONFIGS, Optimiser, Settings, train
 from twinpass.train.documents import read_documents
 from twinpass.train.packing import Rows
-from twinpass.train.subject import CONFIGS
 
 SMALL = {"batch_size": 4, "seq_len": 24, "device": "cpu", "quiet": True}
 IDS = torch.arange(60, 80)[None]

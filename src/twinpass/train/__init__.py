@@ -4,5 +4,6 @@ from .journal import Record
 from .loop import train
 from .optimiser import Optimiser
 from .settings import Settings
+from .subject import CONFIGS
 
-__all__ = ["Optimiser", "Record", "Settings", "train"]
+__all__ = ["CONFIGS", "Optimiser", "Record", "Settings", "train"]

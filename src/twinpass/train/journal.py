@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .folder import CURVES, LOG
+from .settings import Settings
 
 
 class Record(NamedTuple):
@@ -19,14 +20,14 @@ class Record(NamedTuple):
 
 
 @contextmanager
-def journal(out: Path, done: int, steps: int, quiet: bool) -> Iterator[Callable[[Record], None]]:
+def journal(out: Path, done: int, settings: Settings) -> Iterator[Callable[[Record], None]]:
     """Drops what was recorded after step `done`."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
     from torch.utils.tensorboard import SummaryWriter
 
     columns = "Training", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-    bar = Progress(*columns, console=Console(stderr=True, quiet=quiet, highlight=False), redirect_stdout=False)
+    bar = Progress(*columns, console=Console(stderr=True, quiet=settings.quiet, highlight=False), redirect_stdout=False)
     with (
         open(out / LOG, "a+b", buffering=0) as log,
         SummaryWriter(out / CURVES, purge_step=done + 1, flush_secs=10) as curves,
@@ -34,7 +35,7 @@ def journal(out: Path, done: int, steps: int, quiet: bool) -> Iterator[Callable[
     ):
         log.seek(0)
         log.truncate(sum(map(len, log.read().splitlines(True)[:done])))
-        task = bar.add_task("", total=steps, completed=done)
+        task = bar.add_task("", total=settings.steps, completed=done)
 
         def write(record: Record) -> None:
             values = {name: value for name, value in record._asdict().items() if value is not None}
@@ -45,6 +46,7 @@ def journal(out: Path, done: int, steps: int, quiet: bool) -> Iterator[Callable[
             bar.update(task, completed=record.step, description=shown)
             if record.held_out_loss is not None:
                 bar.console.print(f"step {record.step}: {shown}, held-out loss {record.held_out_loss:.4f}")
+            if record.step % settings.save_every == 0:
                 curves.flush()
 
         yield write

@@ -34,7 +34,7 @@ def train(model: Name, data: Name, out: Name, steps: int, **options: Any) -> lis
         stack.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
         run = Run(settings, folder_path, ranks, stack)
         with ranks.together():
-            write = stack.enter_context(journal(folder_path, run.done, steps, settings.quiet)) if ranks.leads else id
+            write = stack.enter_context(journal(folder_path, run.done, settings)) if ranks.leads else lambda _: None
         records = []
         for record, cursor in run.steps():
             write(record)
