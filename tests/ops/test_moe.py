@@ -193,3 +193,15 @@ def test_bad_arguments(place, change, cause):
     tensors[place] = change(tensors[place])
     with pytest.raises(ValueError, match=cause):
         with_lora(BOTH)(*tensors, backend="auto")
+
+
+@pytest.mark.gpu
+def test_exact_experts_have_the_same_bits_in_any_batch():
+    shapes = (3000, 2048), (32, 1536, 2048), (32, 2048, 768), (3000, 32)
+    x, gate_up, down, logits = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) / 8 for shape in shapes)
+    weights, ids = ops.moe_route(logits, 4)
+    whole = ops.moe_experts(x.detach().requires_grad_(), gate_up, down, ids, weights, backend="exact")
+    for rows in (1, 40, 300, 3000):
+        assert torch.equal(
+            ops.moe_experts(x[:rows], gate_up, down, ids[:rows], weights[:rows], backend="exact"), whole[:rows]
+        )

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from tests.support.rule import check_op, everywhere
+from tests.support.rule import check_op, everywhere, on_gpu
 from twinpass import ops
 
 
@@ -41,3 +41,14 @@ def test_twin_against_transformers_and_finite_differences():
     cos, sin = tables(3, 8)
     torch.testing.assert_close(ops.rope(x, cos, sin), apply_rotary_pos_emb(x, x, cos, sin)[0])
     assert torch.autograd.gradcheck(lambda x: ops.rope(x, cos, sin), [x])
+
+
+@on_gpu
+@pytest.mark.parametrize("dim", [32, 80, 128])
+def test_the_fused_norm_has_the_same_bits_with_and_without_the_cache(device, dtype, dim):
+    qkv, weight = torch.randn(5000, 14, dim, device=device, dtype=dtype), torch.randn(dim, device=device, dtype=dtype)
+    angles, slots = torch.randn(5000, dim, device=device), torch.arange(5000, device=device, dtype=torch.int32)
+    rope, cache = (angles.cos(), angles.sin()), qkv.new_empty(2, 100, 2, 50, dim)
+    q = ops.rope_cache(qkv, *rope, cache, slots, weight, weight, 1e-6)
+    assert torch.equal(q, ops.rope(qkv[:, :10], *rope, weight, 1e-6))
+    assert torch.equal(cache[0].transpose(1, 2).flatten(0, 1), ops.rope(qkv[:, 10:12], *rope, weight, 1e-6))
