@@ -3,6 +3,8 @@
 from numbers import Integral, Real
 from typing import Any
 
+GREEDY_BELOW = 1e-6  # a temperature
+
 
 def integer(name: str, value: Any, low: float = -float("inf"), high: float = float("inf")) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):

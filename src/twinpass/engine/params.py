@@ -2,11 +2,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..checks import integer, real
+from ..checks import GREEDY_BELOW, integer, real
 
 MAX_LOGPROBS = 1024
 MAX_SAMPLES = 16384
-GREEDY_BELOW = 1e-6
 
 
 @dataclass(kw_only=True)

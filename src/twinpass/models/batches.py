@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..checks import GREEDY_BELOW
+
 IGNORED_LABEL = -100
-GREEDY = 1e-6  # temperatures below it
 
 
 class Flat(NamedTuple):
@@ -50,7 +51,7 @@ def temperatures(given: Any, count: int) -> list[float]:
     own = given if isinstance(given, Sequence) else [given] * count
     if len(own) != count or not all(isinstance(value, Real) and 0 <= float(value) < math.inf for value in own):
         raise ValueError(f"temperature must be a finite number that is not negative, or {count} of them, not {given!r}")
-    return [1.0 if value < GREEDY else float(value) for value in own]
+    return [1.0 if value < GREEDY_BELOW else float(value) for value in own]
 
 
 def _check_range(name: str, ids: Tensor, vocabulary: int) -> None:

@@ -35,6 +35,7 @@ class Ranks:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         try:
             yield cls(device, dist.get_rank(), dist.get_world_size())
+            dist.barrier()  # or one may close its sockets while another still reads
         finally:
             if ours:
                 dist.destroy_process_group()
