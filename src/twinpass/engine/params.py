@@ -12,7 +12,8 @@ MAX_SAMPLES = 16384
 class SamplingParams:
     """How to sample and what to return. Penalties apply first, then temperature, top-k, top-p and min-p.
 
-    Logprobs are those of the raw distribution, before all of these. 0 asks for each token's own; k adds the top k.
+    Logprobs come before all of these, unless the engine's `logprobs_mode` adds the temperature. 0 asks for each
+    token's own; k adds the top k.
     `hidden_states` are layer numbers as transformers counts them: 0 is the embeddings, -1 is after the final norm.
     """
 

@@ -41,9 +41,13 @@ class CausalLM(nn.Module):
         self.config, self.backend, self.folder = config, backend, None if source is None else source.folder
         self.name_or_path = None if source is None else source.hub_id or str(source.folder)
         self.logits_scaling = setting(config, "logits_scaling", 1)
-        self.exact, self.op_backend = exact, EXACT if exact else backend
+        self.exact = exact
         self.model = Decoder(config, self.op_backend)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, backend=self.op_backend)
+
+    @property
+    def op_backend(self) -> str:
+        return EXACT if self.exact and self.backend == "triton" else self.backend
 
     @property
     def device(self) -> torch.device:
