@@ -20,6 +20,14 @@ QWEN3: dict[str, dict[str, Any]] = {
     "8B": _QWEN3 | dict(zip(_SIZES, (4096, 12_288, 36, 32, False), strict=True)),
     "30B-A3B": _QWEN3 | dict(zip(_SIZES, (2048, 6144, 48, 32, False), strict=True)) | _EXPERTS,
 }
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LLAMA3 |= {"original_max_position_embeddings": 8192, "rope_theta": 500_000.0}
+LLAMA: dict[str, dict[str, Any]] = {
+    "Llama-3.1-8B": dict(zip(_SIZES, (4096, 14_336, 32, 32, False), strict=True))
+    | {"num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 131_072, "rope_parameters": _LLAMA3},
+    "SmolLM2": dict(zip(_SIZES, (576, 1536, 30, 9, True), strict=True))
+    | {"num_key_value_heads": 3, "vocab_size": 49_152, "max_position_embeddings": 8192},
+}
 
 
 class Workload(NamedTuple):
@@ -43,7 +51,8 @@ def one_request() -> Workload:
 
 def write_config(folder: Path, size: str, **changes: Any) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    config = {"model_type": "qwen3", "dtype": "bfloat16", "transformers_version": "5.17.0", **QWEN3[size], **changes}
+    shape = {"model_type": "llama"} | LLAMA[size] if size in LLAMA else {"model_type": "qwen3"} | QWEN3[size]
+    config = {"dtype": "bfloat16", "transformers_version": "5.17.0", **shape, **changes}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

@@ -18,7 +18,14 @@ CPU = ["--device", "cpu"]
 
 @default_backends
 @pytest.mark.parametrize(
-    "options", [[], ["--prompt", "你好"], ["--needle", "300", "--dtype", "bf16"], ["--prompt", "a", "--backward"]]
+    "options",
+    [
+        [],
+        ["--prompt", "你好"],
+        ["--needle", "300", "--dtype", "bf16"],
+        ["--prompt", "a", "--backward"],
+        ["--needle", "400", "--enable-cpu-offload"],
+    ],
 )
 def test_align_passes(twinpass, tiny, device, options):
     code, out, _ = twinpass("align", tiny(), *options, "--device", device, "--all")

@@ -143,3 +143,39 @@ def test_exact_decoding_has_the_bits_of_packed_attention(device, dtype, shape):
     assert torch.equal(ops.paged_attention(q, cache, batch, backend="exact"), whole)
     with pytest.raises(ValueError, match="exact=True"):
         ops.paged_attention(q, cache, ops.PagedBatch.build(q, cache, [1] * 900, lengths, pages * 900), backend="exact")
+
+
+def in_windows(counts, lengths, pages, span, q, cache, backend):
+    """Each call brings the next `span` pages of every sequence, last ones first."""
+    so_far, block = ops.Partial.blank(q), cache.shape[3]
+    for at in reversed(range(0, max(map(len, pages)), span)):
+        windows = []
+        for row, count, length, own in zip(np.cumsum([0, *counts]).tolist(), counts, lengths, pages, strict=False):
+            early, keys = max(at * block - (length - count), 0), min(length - at * block, span * block)
+            if keys > 0:
+                position = length - count + early - at * block
+                windows.append((row + early, count - early, position, keys, own[at : at + span]))
+        ops.partial_attention(q, cache, ops.WindowBatch.build(q, cache, windows), so_far, backend=backend)
+    return so_far.out.to(q.dtype).split(counts)
+
+
+@everywhere
+@pytest.mark.parametrize(("shape", "span"), [((6, 2, 64, 64), 1), ((7, 1, 80, 5), 15), ((1, 1, 32, 16), 3)])
+def test_partial_attention(device, dtype, shape, span):
+    counts, lengths = [70, 1, 9, 1], [70, 131, 140, 1]
+    q, cache, pages, _ = paged(counts, lengths, *shape, device, dtype)
+    op = partial(in_windows, counts, lengths, pages, span)
+    whole = ops.PagedBatch.build(q.double(), cache, counts, lengths, pages)
+    truth = ops.paged_attention(q.double(), cache.double(), whole, backend="torch")
+    assert error(torch.cat(op(q.double(), cache.double(), "torch")), truth) < 1e-12
+    check_op(op, [q, cache], grad=False)
+
+
+@pytest.mark.parametrize(
+    "windows",
+    [[], [(0, 2, 0, 2, [0]), (1, 1, 0, 1, [1])], [(0, 1, 9, 9, [0])], [(0, 1, 0, 1, [2])], [(2, 2, 0, 1, [0])]],
+)
+def test_windows_that_do_not_fit_are_refused(windows):
+    q, cache = torch.zeros(3, 1, 16), torch.zeros(2, 2, 1, 8, 16)
+    with pytest.raises(ValueError, match=r"window|q must have shape"):
+        ops.partial_attention(q, cache, ops.WindowBatch.build(q, cache, windows), ops.Partial.blank(q))

@@ -49,6 +49,9 @@ def attention(q_heads, kv_heads, dim, block, dtype, counts=(1000, 1)):
     qkv, slots = new(rows, q_heads + 2 * kv_heads, dim, dtype=dtype), new(rows, dtype=torch.int32)
     q = ops.rope_cache(qkv, rope, rope, cache, slots, new(dim), new(dim), 1e-6, backend="triton")
     ops.paged_attention(q, cache, ops.PagedBatch(geometry, counts, lengths, *tables), backend="triton")
+    if counts[0] > 1:
+        windows = ops.WindowBatch.build(q, cache, [(0, rows, 5000, 4000, list(range(4000)))])
+        ops.partial_attention(q, cache, windows, ops.Partial.blank(q), backend="triton")
 
 
 def projections(hidden, qkv, attended, intermediate, rows):

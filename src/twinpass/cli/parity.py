@@ -26,6 +26,9 @@ def align(
     needle: Annotated[int | None, Option(metavar="TOKENS", help="Run a needle-in-a-haystack prompt.")] = None,
     decode_steps: Annotated[int, Option(min=0, help="Steps that follow the prompt.")] = 8,
     backward: Annotated[bool, Option("--backward", help="Also compare every gradient.")] = False,
+    offload: Annotated[
+        bool, Option("--enable-cpu-offload", help="Keep the KV cache on the host, and a quarter of it on the device.")
+    ] = False,
     dtype: Dtype = "auto", device: Device = "auto", backend: Backend = "auto", overrides: Overrides = None,
     plot: Plot = None, json: Json = None, quiet: Quiet = False, everything: Everything = False,
 ) -> int:  # fmt: skip
@@ -38,7 +41,7 @@ def align(
     finish = _finisher(plot, json, quiet, everything)
     from ..parity.checkpoints import align_checkpoint
 
-    options = dtype, device, backend, read_overrides(overrides)
+    options = dtype, device, backend, read_overrides(overrides), offload
     return finish(align_checkpoint(model, text, needle, decode_steps, backward, *options))
 
 

@@ -19,11 +19,14 @@ class KVCache:
     def __init__(self, needs: Needs, pages: int, device: torch.device) -> None:
         self.pages, (_, heads, dim, block_size, dtype) = pages, needs.geometry
         layers, means = len(needs.paged), needs.chunking.means_per_page if needs.chunking else 0
-        self.data = torch.empty(layers, 2, pages + 1, heads, block_size, dim, dtype=dtype, device=device)
-        self.means = self.data.new_empty(layers, pages + 1, means, heads, dim, dtype=_wide(dtype))
+        self.data = self._new((layers, 2, pages + 1, heads, block_size, dim), dtype, device)
+        self.means = torch.empty(layers, pages + 1, means, heads, dim, dtype=_wide(dtype), device=device)
         self.data[:, :, pages], self.means[:, pages] = 0, 0
         self.layers = {state.layer: own for state, own in zip(needs.paged, self.data, strict=True)}
         self.layer_means = {state.layer: own for state, own in zip(needs.paged, self.means, strict=True)}
+
+    def _new(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device)
 
     @property
     def page_bytes(self) -> int:

@@ -23,12 +23,14 @@ class Engine:
     """Whoever calls `step` advances every request, so calls from several threads or generators share batches."""
 
     def __init__(self, model: CausalLM, limits: Limits, enforce_eager: bool, prefix_caching: bool) -> None:
-        graphs = model.device.type == "cuda" and model.backend == "triton" and not enforce_eager
+        graphs = model.device.type == "cuda" and model.backend == "triton" and not (enforce_eager or limits.offload)
         self.model, self.device, self.asleep = model, model.device, False
         self._gpu = model.device.index if model.device.type == "cuda" else -1
         with torch.cuda.device(self._gpu):
             self.runner = start(model, limits, graphs)
-        self._restart = replace(limits, num_kv_blocks=self.runner.cache.pages), graphs
+        pages = self.runner.cache.pages
+        self.limits = replace(limits, num_host_blocks=pages) if limits.offload else replace(limits, num_kv_blocks=pages)
+        self._graphs = graphs
         recurrent = bool(self.runner.needs.recurrent)
         prefix_caching = prefix_caching and not recurrent  # no state is kept for the end of a cached page
         self.scheduler = Scheduler(
@@ -110,7 +112,7 @@ class Engine:
             if self.asleep:
                 try:
                     move(self.model, self.device)
-                    self.runner = start(self.model, *self._restart, compiled=True)
+                    self.runner = start(self.model, self.limits, self._graphs, compiled=True)
                 except BaseException:
                     self._vacate()
                     raise

@@ -16,14 +16,17 @@ class Limits:
     max_loras: int = 1
     paged: bool = True  # False for a model with no KV
     logprobs_mode: str = "raw"
+    offload: bool = False
+    num_host_blocks: int | None = None
 
     def __post_init__(self) -> None:
         integer("max_model_len", self.max_model_len, 2)
         integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
         integer("max_num_seqs", self.max_num_seqs, 1, 16384)
         integer("block_size", self.block_size, 1, 4096)
-        if self.num_kv_blocks is not None:
-            integer("num_kv_blocks", self.num_kv_blocks, 1)
+        for name in ("num_kv_blocks", "num_host_blocks"):
+            if getattr(self, name) is not None:
+                integer(name, getattr(self, name), 1)
         integer("max_loras", self.max_loras, 1, 64)
         real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.logprobs_mode not in ("raw", "tempered"):

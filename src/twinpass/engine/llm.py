@@ -22,7 +22,7 @@ from .limits import Limits
 from .outputs import RequestOutput, request_output
 from .params import SamplingParams
 from .progress import progress_bar
-from .prompts import Conversation, Intake, Params, as_batch, each_params
+from .prompts import Conversation, Intake, Params, Pool, as_batch, each_params
 from .request import Request
 from .weights import Named
 
@@ -52,6 +52,7 @@ class LLM:
         enable_prefix_caching: bool = True,
         max_loras: int = 4,
         enable_cpu_offload: bool = False,
+        num_host_blocks: int | None = None,
         tensor_parallel_size: int = 1,
         exact: bool = False,
         logprobs_mode: str = "raw",
@@ -61,8 +62,10 @@ class LLM:
         load_format: str = "auto",
         config_overrides: Mapping[str, Any] | None = None,
     ) -> None:
-        if enable_cpu_offload:
-            raise ValueError("enable_cpu_offload=True is not supported by this release")
+        if enable_cpu_offload not in (True, False) or (num_host_blocks is not None and not enable_cpu_offload):
+            raise ValueError("enable_cpu_offload must be True or False, and num_host_blocks needs it to be True")
+        if exact and (enable_cpu_offload or tensor_parallel_size != 1):
+            raise ValueError("exact=True goes with neither enable_cpu_offload nor tensor_parallel_size; leave one out")
         if tensor_parallel_size != 1:
             raise ValueError(f"tensor_parallel_size={tensor_parallel_size!r} is not supported by this release; use 1")
         seed = None if seed is None else integer("seed", seed)
@@ -75,7 +78,7 @@ class LLM:
         self.max_model_len, paged = max_model_len, not is_rwkv(config) or bool(config.moba_layers)
         limits = Limits(
             self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization,
-            max_loras, paged, logprobs_mode,
+            max_loras, paged, logprobs_mode, enable_cpu_offload and paged, num_host_blocks,
         )  # fmt: skip
         if self.max_model_len > context_length(config):
             raise ValueError(
@@ -92,9 +95,10 @@ class LLM:
             self.tokenizer = load_tokenizer(folder, config) if tokenizer is None else named_tokenizer(tokenizer, config)
         ends = end_ids(folder, config, self.tokenizer)
         self._engine: Engine | None = Engine(blueprint.build(), limits, enforce_eager, enable_prefix_caching)
-        pages = self._engine.scheduler.pool.size
-        self.num_kv_blocks = pages if paged else 0
-        self._intake = Intake(config, self.tokenizer, ends, self.max_model_len, pages * limits.page_tokens, seed)
+        cache, ring = self._engine.runner.cache, self._engine.runner.ring
+        self.num_kv_blocks, self.num_host_blocks = (ring.pages, cache.pages) if ring else (cache.pages * paged, 0)
+        pool = Pool(cache.pages * limits.page_tokens, cache.page_bytes / limits.page_tokens, limits.offload)
+        self._intake = Intake(config, self.tokenizer, ends, self.max_model_len, pool, seed)
         self._adapters = Library(2 * max_loras)
 
     @property

@@ -1,5 +1,7 @@
 """How many KV pages and state slots an engine may have."""
 
+from dataclasses import replace
+
 import psutil
 import torch
 
@@ -8,6 +10,9 @@ from .limits import Limits
 GIB = 2**30
 GPU_MARGIN = GIB  # left for CUDA graphs, kernels that load later, and fragmentation
 CPU_SHARE = 0.25
+HOST_SHARE = 0.5  # of free memory, which an offloaded cache may take unasked
+HOST_BYTES = 4 * GIB  # that it takes unless one context needs more, since pinning is slow
+RING_TOKENS = 16384
 
 
 def check_slots(limits: Limits, slot_bytes: int, device: torch.device) -> None:
@@ -22,6 +27,25 @@ def check_slots(limits: Limits, slot_bytes: int, device: torch.device) -> None:
             f"the recurrent states of max_num_seqs={limits.max_num_seqs} need {needed / GIB:.2f} GiB, and {device} has "
             f"{max(free, 0) / GIB:.2f} GiB to spare; lower max_num_seqs"
         )
+
+
+def ring_pages(limits: Limits, page_bytes: int, device: torch.device) -> int:
+    """With offload, the pages on the device."""
+    usual = min(-(-RING_TOKENS // limits.block_size), limits.max_num_seqs * limits.sample_pages)
+    return pool_pages(replace(limits, num_kv_blocks=limits.num_kv_blocks or usual), page_bytes, device, 0, 0)
+
+
+def host_pages(limits: Limits, page_bytes: int, ranks: int) -> int:
+    """With offload, the pages on the host, whose memory `ranks` processes share."""
+    free = psutil.virtual_memory().available // ranks
+    wanted = min(max(HOST_BYTES // ranks // page_bytes, limits.sample_pages), limits.max_num_seqs * limits.sample_pages)
+    pages = limits.num_host_blocks or max(min(wanted, int(free * HOST_SHARE) // page_bytes), 1)
+    if (pages + 1) * page_bytes > free:
+        raise ValueError(
+            f"num_host_blocks={pages} needs {ranks * pages * page_bytes / GIB:.2f} GiB, and the host has "
+            f"{ranks * free / GIB:.2f} GiB to spare; lower it or leave it out"
+        )
+    return pages
 
 
 def pool_pages(limits: Limits, page_bytes: int, device: torch.device, held: int, working: int) -> int:

@@ -5,10 +5,11 @@ import random
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..models.families import Config
 from ..models.token_ids import check_token_ids
+from .memory import GIB
 from .params import SamplingParams
 from .request import Adapter, Request
 
@@ -45,14 +46,20 @@ def each_params(params: Params, count: int, alias: Params = None) -> list[Sampli
     return [dataclasses.replace(own) for own in given]
 
 
+class Pool(NamedTuple):
+    tokens: int
+    token_bytes: float
+    offloaded: bool
+
+
 class Intake:
     """Every check of a request is here, so that a batch is refused whole before any of it runs."""
 
     def __init__(
-        self, config: Config, tokenizer: Any, end_ids: set[int], max_model_len: int, pool_tokens: int, seed: int | None
+        self, config: Config, tokenizer: Any, end_ids: set[int], max_model_len: int, pool: Pool, seed: int | None
     ) -> None:
         self.config, self.tokenizer, self.end_ids = config, tokenizer, end_ids
-        self.max_model_len, self.pool_tokens = max_model_len, pool_tokens
+        self.max_model_len, self.pool = max_model_len, pool
         self._seeds = random.Random(seed)
 
     def requests(
@@ -69,7 +76,7 @@ class Intake:
             Request(
                 prompt,
                 own,
-                limit=min(self.max_model_len, self.pool_tokens + 1),  # the last token needs no KV
+                limit=min(self.max_model_len, self.pool.tokens + 1),  # the last token needs no KV
                 seed=self._seeds.getrandbits(64) if own.seed is None else own.seed,
                 end_ids=self.end_ids,
                 layers=[number % (self.config.num_hidden_layers + 1) for number in own.hidden_states],
@@ -124,10 +131,13 @@ class Intake:
                 f"{name} has {about}{tokens} tokens, which leaves no room for an answer in "
                 f"max_model_len={self.max_model_len}; shorten it or raise max_model_len"
             )
-        if tokens > self.pool_tokens:
+        if tokens > self.pool.tokens:
+            held, token_bytes, offloaded = self.pool
+            remedy = "num_host_blocks" if offloaded else "num_kv_blocks or gpu_memory_utilization"
             raise ValueError(
-                f"{name} has {about}{tokens} tokens, and the KV cache holds {self.pool_tokens}; "
-                "shorten it, or raise num_kv_blocks or gpu_memory_utilization"
+                f"{name} has {about}{tokens} tokens, and the KV cache holds {held}{' in host memory' * offloaded} "
+                f"({tokens * token_bytes / GIB:.3g} GiB against {held * token_bytes / GIB:.3g}); shorten it, or raise "
+                f"{remedy}{', or pass enable_cpu_offload=True' * (not offloaded)}"
             )
 
     def _check(self, params: SamplingParams) -> None:

@@ -16,8 +16,11 @@ from .cache import KVCache, StateSlots
 from .graphs import Graphs, Outputs
 from .inputs import Inputs, decoder_inputs, sequences, staging_size
 from .limits import Limits
-from .memory import check_slots
+from .memory import check_slots, ring_pages
 from .needs import Needs
+from .offload.host import HostCache
+from .offload.ring import Ring
+from .offload.sequences import Offloaded
 from .readouts import Readouts, to_host
 from .request import Sample
 from .sampler import Sampler
@@ -56,10 +59,15 @@ class Runner:
         self.graphs: Graphs | None = None
         self.bank: Bank | None = None
         self._max_loras, self._tempered = limits.max_loras, limits.logprobs_mode == "tempered"
-        self.allocate(0)
+        self.cache, self.ring = KVCache(self.needs, 0, self.device), None
+        if limits.offload:
+            pages = ring_pages(limits, self.cache.page_bytes, self.device)
+            self.ring = Ring(self.needs.geometry, len(self.needs.paged), pages, self.device)
+            self.cache = HostCache(self.needs, 0, self.ring)
 
     def allocate(self, pages: int) -> None:
-        self.cache = KVCache(self.needs, pages, self.device)
+        needs, ring = self.needs, self.ring
+        self.cache = KVCache(needs, pages, self.device) if ring is None else HostCache(needs, pages, ring)
 
     @torch.no_grad()
     def launch(self, step: Step, use_graphs: bool = True) -> Launched:
@@ -111,6 +119,7 @@ class Runner:
         """The decoder on inputs that are already staged."""
         staged = self.staging
         seqs = sequences(inputs, staged, self.needs, self.cache, self.states, self.model.op_backend)
+        seqs = seqs if self.ring is None else Offloaded(**vars(seqs), inputs=inputs)
         tapped: dict[int, Tensor] = {}
         with self.bank.applied(staged["adapters"]) if self.bank and "adapters" in staged else nullcontext():
             return self.model.model(staged.buffer.index_select(0, staged["sources"]), seqs, layers, tapped), tapped

@@ -10,7 +10,7 @@ from ..layers.moe import Experts
 from ..models import CausalLM
 from .graphs import LARGEST, Graphs, buckets
 from .limits import Limits
-from .memory import pool_pages
+from .memory import host_pages, pool_pages
 from .params import SamplingParams
 from .request import Request
 from .runner import Runner
@@ -24,9 +24,12 @@ _EVERYTHING = SamplingParams(top_k=1, repetition_penalty=2, logprobs=0, prompt_l
 def start(model: CausalLM, limits: Limits, use_graphs: bool, compiled: bool = False) -> Runner:
     runner, device = Runner(model, limits), model.device
     held = working = 0
+    if device.type == "cuda" and model.backend == "triton" and not compiled:
+        _compile(runner, limits)
+    if limits.offload:
+        runner.allocate(host_pages(limits, runner.cache.page_bytes, 1))
+        return runner
     if device.type == "cuda":
-        if model.backend == "triton" and not compiled:
-            _compile(runner, limits)
         held = sum(p.nbytes for p in model.parameters()) + runner.sampler.seen.nbytes + runner.staging.buffer.nbytes
         held += runner.states.nbytes
         working = _working_memory(runner, limits, use_graphs)

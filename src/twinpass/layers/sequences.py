@@ -57,6 +57,11 @@ def norm_arguments(norms: Norms) -> tuple[Tensor | None, Tensor | None, float]:
     return (None, None, 0.0) if norms is None else (norms[0].weight, norms[1].weight, norms[0].eps)
 
 
+def rotated(q: Tensor, k: Tensor, norms: Norms, rope: Rope, backend: str) -> tuple[Tensor, Tensor]:
+    q_weight, k_weight, eps = norm_arguments(norms)
+    return ops.rope(q, *rope, q_weight, eps, backend=backend), ops.rope(k, *rope, k_weight, eps, backend=backend)
+
+
 class Sequences(ABC):
     """How a step's T tokens divide into sequences, and what those sequences remember."""
 
@@ -105,8 +110,7 @@ class Packed(Sequences):
     def attend(
         self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float = 0.0
     ) -> Tensor:
-        q_weight, k_weight, eps = norm_arguments(norms)
-        q, k = (ops.rope(x, *rope, own, eps, backend=self.backend) for x, own in ((q, q_weight), (k, k_weight)))
+        q, k = rotated(q, k, norms, rope, self.backend)
         if not dropout and (self.backend == EXACT or (self._ours and state.dim <= MAX_HEAD_DIM)):
             return attention_packed(q, k, v, self._counts, state.scale, self.backend)
         return reference.packed_attention(q, k, v, self._counts, state.scale, dropout)

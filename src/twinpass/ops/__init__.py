@@ -1,7 +1,7 @@
 """Fused ops. Each has Triton kernels and a plain PyTorch twin (`reference.py`), chosen by `backend=`."""
 
 from .activation import squared_relu, swiglu
-from .attention import PagedBatch, causal_attention, paged_attention
+from .attention import PagedBatch, Partial, WindowBatch, causal_attention, paged_attention, partial_attention
 from .logprobs import head_loss, logprobs
 from .matmul import linear, linear_parts, norm_linear
 from .mhc import mhc_coeffs, mhc_post_res, mhc_pre
@@ -20,7 +20,9 @@ __all__ = [
     "ExpertLora",
     "Factors",
     "PagedBatch",
+    "Partial",
     "StateBatch",
+    "WindowBatch",
     "add_layer_norm",
     "add_rms_norm",
     "causal_attention",
@@ -39,6 +41,7 @@ __all__ = [
     "norm_linear",
     "paged_attention",
     "paged_moba",
+    "partial_attention",
     "penalize",
     "rms_norm",
     "rope",

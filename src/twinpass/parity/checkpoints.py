@@ -31,9 +31,12 @@ _BLOCK = 64
 
 def align_checkpoint(
     name: str, text: str | None, needle: int | None, steps: int, backward: bool, dtype: str, device: str, backend: str,
-    overrides: dict[str, Any] | None = None,
+    overrides: dict[str, Any] | None = None, offload: bool = False,
 ) -> Report:  # fmt: skip
-    """A second, short request shares the batches, and the prompt is prefilled in chunks beside its decode steps."""
+    """A second, short request shares the batches, and the prompt is prefilled in chunks beside its decode steps.
+
+    With `offload`, the device holds a quarter of the prompt.
+    """
     blueprint = Blueprint.read(name, dtype, device, backend, False, "auto", overrides or {})
     config, rng = blueprint.config, random.Random(0)
     tokenizer, room = load_tokenizer(blueprint.source.folder, config), context_length(config) - steps - 1
@@ -56,6 +59,8 @@ def align_checkpoint(
         **{"max_model_len": length, "max_num_seqs": 2, "max_num_batched_tokens": min(max(len(ids) * 2 // 5, 8), 4096)},
         **{"block_size": _BLOCK, "num_kv_blocks": 2 * (length // _BLOCK + 1)},
     }
+    if offload:
+        limits |= {"enable_cpu_offload": True, "num_kv_blocks": max(len(ids) // 4 // _BLOCK, 1)}
     blueprint.source.fetch_weights()
     with LLM(blueprint.source.config_file, dtype, device, backend, config_overrides=overrides, **limits) as llm:
         unknown = bool(llm.model.model.streams) or is_rwkv(config)

@@ -82,6 +82,14 @@ def _attention(new: Maker) -> Iterator[Case]:
         pages = [own.tolist() for own in torch.randperm(sum(needed)).split(needed)]
         tensors = [new(sum(counts), 2 * heads, dim, std=2), new(2, sum(needed), heads, block, dim)]
         yield Case(f"paged_attention, {name}", partial(attend, counts, lengths, pages), tensors, False)
+
+    def in_parts(q: Tensor, cache: Tensor, backend: str) -> Any:
+        so_far = ops.Partial.blank(q)
+        for windows in ([(0, 17, 100, 64, [2]), (17, 1, 30, 31, [0])], [(0, 17, 36, 53, [1])]):
+            ops.partial_attention(q, cache, ops.WindowBatch.build(q, cache, windows), so_far, backend=backend)
+        return so_far.out.to(q.dtype)
+
+    yield Case("partial_attention", in_parts, [new(18, 2 * heads, dim, std=2), new(2, 3, heads, block, dim)], False)
     ends = [0, 17, new.size(900, 90)]
     qkv = [new(1, ends[-1], own, dim) for own in (2 * heads, heads, heads)]
     yield Case("causal_attention", partial(ops.causal_attention, cu_seqlens=ends), qkv)

@@ -2,13 +2,23 @@
 
 from torch import Tensor
 
-from ..backend import expect, expect_exact, needs_grad, use_triton
+from ..backend import expect_exact, use_triton
 from . import reference
-from .batch import PagedBatch
-from .checks import MAX_HEAD_DIM, check_head_dim, checked_scale
+from .batch import PagedBatch, Partial, WindowBatch
+from .checks import MAX_HEAD_DIM, check_cache, check_head_dim, checked_scale
 from .packed import attention_packed, causal_attention
+from .partial import partial_attention
 
-__all__ = ["MAX_HEAD_DIM", "PagedBatch", "attention_packed", "causal_attention", "paged_attention"]
+__all__ = [
+    "MAX_HEAD_DIM",
+    "PagedBatch",
+    "Partial",
+    "WindowBatch",
+    "attention_packed",
+    "causal_attention",
+    "paged_attention",
+    "partial_attention",
+]
 
 
 def paged_attention(
@@ -18,18 +28,12 @@ def paged_attention(
 
     The cache already holds the queries' own keys and values. The scale defaults to `D ** -0.5`.
     """
-    q_heads, kv_heads, dim, block_size, dtype = batch.geometry
-    expect("q", q, (batch.tokens, q_heads, dim), batch.pages, dtype)
-    expect("cache", cache, (2, *cache.shape[1:2], kv_heads, block_size, dim), q, dtype)
-    if q_heads % kv_heads or not cache.is_contiguous():
-        raise ValueError(f"the cache must be contiguous, and its {kv_heads} heads must divide q's {q_heads}")
-    if needs_grad(q, cache):
-        raise ValueError("paged_attention has no gradient; call it under torch.no_grad()")
-    scale = checked_scale(scale, dim)
+    check_cache(q, cache, batch.geometry, batch.pages, batch.tokens)
+    scale = checked_scale(scale, q.shape[2])
     expect_exact(backend, not len(batch.merges))
     if not use_triton(backend, q):
         return reference.paged_attention(q, cache, batch, scale)
-    check_head_dim(dim)
+    check_head_dim(q.shape[2])
     from .kernels_decode import decode
     from .kernels_prefill import prefill
 

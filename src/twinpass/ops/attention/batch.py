@@ -1,5 +1,6 @@
 """One step's sequences, and their division into equal pieces of work for the attention kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -110,7 +111,69 @@ class PackedBatch(NamedTuple):
         tables = [_plan_prefill(geometry, size, rows, counts, counts, rows) for size in pairs]
         s, rank = spread(-(-counts // keys))
         tables.append(np.stack([rows[s], counts[s], rank * keys], 1)[np.argsort(rank * keys - counts[s])])
-        return cls(geometry, *(torch.from_numpy(t.astype(np.int32)).to(device, non_blocking=True) for t in tables))
+        return cls(geometry, *(upload(table, device) for table in tables))
+
+
+class Window(NamedTuple):
+    """`count` queries from `row`, and `keys` keys in `pages`. Query i sees those up to number `position + i`."""
+
+    row: int
+    count: int  # type: ignore[assignment]
+    position: int
+    keys: int
+    pages: Ints
+
+
+class WindowBatch(NamedTuple):
+    """No two of its windows have a query in common."""
+
+    geometry: Geometry
+    windows: Sequence[Window]
+    rows_needed: int
+    tiles: Tensor  # as in `plan`, and then the number of keys
+    pages: Tensor
+
+    @classmethod
+    def build(cls, q: Tensor, cache: Tensor, windows: Sequence[tuple[int, int, int, int, list[int]]]) -> "WindowBatch":
+        """Check and plan a batch for `q[T, q_heads, D]` and a cache. Each window has the fields of a `Window`."""
+        (_, total, kv_heads, block_size, dim), checked, end = cache.shape, [], 0
+        for row, count, position, keys, pages in sorted(windows, key=lambda own: own[0]):
+            fits = len(pages) * block_size >= keys and all(0 <= page < total for page in pages)
+            if row < end or count < 1 or position < 0 or keys < 1 or not fits:
+                raise ValueError(f"the window at row {row} is empty, overlaps another, or does not fit its pages")
+            checked.append(Window(row, count, position, keys, np.array(pages)))
+            end = row + count
+        if not checked:
+            raise ValueError("give at least one window")
+        return cls.plan(Geometry(q.shape[1], kv_heads, dim, block_size, q.dtype), checked, q.device)
+
+    @classmethod
+    def plan(cls, geometry: Geometry, windows: Sequence[Window], device: torch.device) -> "WindowBatch":
+        rows, counts, positions, keys, owned = np.array([(*own[:4], len(own.pages)) for own in windows]).T
+        pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).rows
+        tiles = _plan_prefill(geometry, pairs, rows, counts, positions + counts, starts(owned), keys)
+        pages = np.concatenate([own.pages for own in windows])
+        return cls(geometry, windows, int((rows + counts).max()), upload(tiles, device), upload(pages, device))
+
+
+class Partial(NamedTuple):
+    """Attention to the keys that have been seen so far, in at least fp32."""
+
+    out: Tensor  # [T, q_heads, D]
+    sums: Tensor  # [T, q_heads], the log-sum-exp of their scores in base 2
+
+    @staticmethod
+    def dtype_for(q: Tensor) -> torch.dtype:
+        return torch.promote_types(q.dtype, torch.float32)
+
+    @classmethod
+    def blank(cls, q: Tensor) -> "Partial":
+        dtype = cls.dtype_for(q)
+        return cls(q.new_zeros(q.shape, dtype=dtype), q.new_full(q.shape[:2], -1e30, dtype=dtype))
+
+
+def upload(table: Ints, device: torch.device) -> Tensor:
+    return torch.from_numpy(table.astype(np.int32)).to(device, non_blocking=True)
 
 
 def plan(geometry: Geometry, counts: Ints, lengths: Ints, exact: bool = False) -> tuple[Ints, Ints, Ints]:
@@ -147,10 +210,12 @@ def spread(counts: Ints) -> tuple[Ints, Ints]:
     return owner, np.arange(len(owner)) - starts(counts)[owner]
 
 
-def _plan_prefill(geometry: Geometry, pairs: int, rows: Ints, counts: Ints, lengths: Ints, first_pages: Ints) -> Ints:
+def _plan_prefill(
+    geometry: Geometry, pairs: int, rows: Ints, counts: Ints, lengths: Ints, first_pages: Ints, *more: Ints
+) -> Ints:
     group = geometry.q_heads // geometry.kv_heads
     s, rank = spread(-(-counts * group // pairs))
-    tiles = np.stack([rows[s], counts[s], lengths[s], first_pages[s], rank * pairs], 1)
+    tiles = np.stack([rows[s], counts[s], lengths[s], first_pages[s], rank * pairs, *(own[s] for own in more)], 1)
     return tiles[np.argsort((counts - lengths)[s] - rank * pairs // group)]
 
 

@@ -1,4 +1,19 @@
+from torch import Tensor
+
+from ..backend import expect, needs_grad
+from .batch import Geometry
+
 MAX_HEAD_DIM = 256
+
+
+def check_cache(q: Tensor, cache: Tensor, geometry: Geometry, pages: Tensor, rows: int) -> None:
+    q_heads, kv_heads, dim, block_size, dtype = geometry
+    expect("q", q, (rows, q_heads, dim), pages, dtype)
+    expect("cache", cache, (2, *cache.shape[1:2], kv_heads, block_size, dim), q, dtype)
+    if q_heads % kv_heads or not cache.is_contiguous():
+        raise ValueError(f"the cache must be contiguous, and its {kv_heads} heads must divide q's {q_heads}")
+    if needs_grad(q, cache):
+        raise ValueError("attention over pages has no gradient; call it under torch.no_grad()")
 
 
 def check_head_dim(dim: int) -> None:

@@ -1,8 +1,13 @@
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .batch import PagedBatch
+from ..backend import wide
+from .batch import PagedBatch, Partial, WindowBatch
+
+AT_ONCE = 1 << 22  # scores
 
 
 def packed_attention(
@@ -29,3 +34,22 @@ def paged_attention(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float) -
         y = F.scaled_dot_product_attention(q[rows].transpose(1, 2), k, v, visible, scale=scale, enable_gqa=True)
         out[rows] = y.transpose(1, 2)
     return out
+
+
+def partial_attention(q: Tensor, cache: Tensor, batch: WindowBatch, so_far: Partial, scale: float) -> None:
+    for row, count, position, keys, pages in batch.windows:
+        k, v = wide(cache[:, torch.from_numpy(pages).long()]).transpose(1, 2).flatten(2, 3)[:, :, :keys]
+        step = max(AT_ONCE // (q.shape[1] * keys), 1)
+        for first in range(0, count, step):
+            rows = slice(row + first, row + min(first + step, count))
+            own = wide(q[rows]).unflatten(1, (len(k), -1)) * (scale * math.log2(math.e))
+            seen = min(keys, position + first + len(own))
+            score = torch.einsum("thgd,hkd->htgk", own, k[:, :seen])
+            late = torch.ones(len(own), seen, dtype=torch.bool, device=q.device).triu(position + first + 1)
+            top = score.masked_fill_(late[:, None], -torch.inf).amax(3, keepdim=True)
+            p = score.sub_(top).exp2_()
+            y = torch.einsum("htgk,hkd->thgd", p, v[:, :seen]).flatten(1, 2)
+            top, total = (x.transpose(0, 1).flatten(1, 2) for x in (top, p.sum(3, keepdim=True)))
+            sums = torch.logaddexp2(before := so_far.sums[rows, :, None], top + total.log2())
+            so_far.out[rows] = so_far.out[rows] * (before - sums).exp2() + y * (top - sums).exp2()
+            so_far.sums[rows] = sums[:, :, 0]

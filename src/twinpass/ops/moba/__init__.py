@@ -14,7 +14,7 @@ from . import reference
 from .batch import ChunkBatch, Chunking
 from .sizes import MAX_HEAD_DIM, MAX_PAST_CHUNKS
 
-__all__ = ["ChunkBatch", "moba", "moba_packed", "paged_moba"]
+__all__ = ["ChunkBatch", "choose_chunks", "moba", "moba_packed", "paged_moba"]
 
 plan_chunks = lru_cache(16, typed=True)(ChunkBatch.whole)
 
@@ -76,6 +76,11 @@ def paged_moba(
     return out
 
 
+def choose_chunks(q: Tensor, means: Tensor, batch: ChunkBatch, backend: str) -> Tensor:
+    """The picks `[T, H, past]`, for a caller that keeps the keys elsewhere and has brought `means` up to date."""
+    return _route(q, None, means, batch, _on_kernels(backend, q, batch.chunking))
+
+
 def check_kernel_limits(dim: int, chunking: Chunking) -> None:
     if dim > MAX_HEAD_DIM or chunking.past > MAX_PAST_CHUNKS:
         raise ValueError(
@@ -98,17 +103,19 @@ def _on_kernels(backend: str, q: Tensor, chunking: Chunking) -> bool:
 
 
 @torch.no_grad()
-def _route(q: Tensor, keys: Tensor, means: Tensor, batch: ChunkBatch, triton: bool) -> Tensor:
+def _route(q: Tensor, keys: Tensor | None, means: Tensor, batch: ChunkBatch, triton: bool) -> Tensor:
     if not batch.chunking.past:
         return q.new_empty(*q.shape[:2], 0, dtype=torch.int32)
     if triton:
         from . import kernels_route
 
-        kernels_route.close(keys, means, q, batch)
+        if keys is not None:
+            kernels_route.close(keys, means, q, batch)
         picks = kernels_route.route(q, means, batch)
     else:
         with torch._C.DisableTorchFunction(), torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-            reference.close(keys.view(-1, q.shape[2]), means, batch)
+            if keys is not None:
+                reference.close(keys.view(-1, q.shape[2]), means, batch)
             picks = reference.route(q, means, batch)
     return announced(lambda: torch.cat(list(reference.scores(q, means, batch))), picks)
 
