@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import edit_json, in_layout
 from tests.support.oracle import assert_matches, everything, greedy, ids, random_prompts, reference_model, run
 from tests.support.rule import default_backends, each_device, error
 from twinpass import LLM, load_model, parity
@@ -41,22 +41,6 @@ def test_the_load_balancing_loss_leaves_out_padding(tiny):
     assert load_model(tiny("granitemoe"), device="cpu")(IDS).aux_loss is None
     with pytest.raises(ValueError, match="needs a model with experts"):
         load_model(tiny(), device="cpu")(IDS, output_router_logits=True)
-
-
-def in_layout(state, layout):
-    weights = {}
-    for name, value in state.items():
-        block, _, part = name.partition(".experts.")
-        if not part or layout == "stacked":
-            weights[name] = value
-            continue
-        parts = {"down": value} if part == "down_proj" else dict(zip(("gate", "up"), value.chunk(2, 1), strict=True))
-        for part, stack in parts.items():
-            if layout == "fused":
-                weights[f"{block}.{part}_proj.weight"] = stack
-            else:
-                weights |= {f"{block}.experts.{e}.{part}_proj.weight": own for e, own in enumerate(stack)}
-    return {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
 
 
 @pytest.mark.parametrize("layout", ["per expert", "stacked", "fused"])

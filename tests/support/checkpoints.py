@@ -68,3 +68,19 @@ def save_tiny(folder, family, shard=None, tokenizer=True, **config):
 def edit_json(file, *drop, **changes):
     content = {key: value for key, value in json.loads(file.read_text()).items() if key not in drop}
     file.write_text(json.dumps(content | changes))
+
+
+def in_layout(state, layout):
+    weights = {}
+    for name, value in state.items():
+        block, _, part = name.partition(".experts.")
+        if not part or layout == "stacked":
+            weights[name] = value
+            continue
+        parts = {"down": value} if part == "down_proj" else dict(zip(("gate", "up"), value.chunk(2, 1), strict=True))
+        for part, stack in parts.items():
+            if layout == "fused":
+                weights[f"{block}.{part}_proj.weight"] = stack
+            else:
+                weights |= {f"{block}.experts.{e}.{part}_proj.weight": own for e, own in enumerate(stack)}
+    return {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}

@@ -30,6 +30,8 @@ class Bank:
         self._scales: dict[_Columns, Tensor] = {}
         for name, site in find_sites(model).items():
             found = [adapter.factors.get(name) for adapter in adapters]
+            if cut := model.cuts.get(name if site.part else f"{name}.weight"):
+                found = [own and cut.of_adapter(own) for own in found]
             found = [own and _padded(own) for own in found] if model.exact else found
             if parts := [own for own in found if own is not None]:
                 a = torch.cat([own.a.to(model.device) for own in parts], -2)

@@ -1,6 +1,5 @@
 """The loop that joins scheduler and runner."""
 
-import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -8,15 +7,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ..models import CausalLM
 from .changes import Snapshot
 from .limits import Limits
 from .request import Request
-from .runner import Launched
+from .runner import Launched, Runner
 from .scheduler import Scheduler, Step
 from .startup import start
-from .weights import Named, matched, move
+from .weights import Named, matched, move, vacate
 
 
 class Engine:
@@ -24,13 +24,12 @@ class Engine:
 
     def __init__(self, model: CausalLM, limits: Limits, enforce_eager: bool, prefix_caching: bool) -> None:
         graphs = model.device.type == "cuda" and model.backend == "triton" and not (enforce_eager or limits.offload)
-        self.model, self.device, self.asleep = model, model.device, False
+        self.model, self.device, self.asleep, self._graphs = model, model.device, False, graphs
         self._gpu = model.device.index if model.device.type == "cuda" else -1
         with torch.cuda.device(self._gpu):
-            self.runner = start(model, limits, graphs)
+            self.runner = self._start(limits, False)
         pages = self.runner.cache.pages
         self.limits = replace(limits, num_host_blocks=pages) if limits.offload else replace(limits, num_kv_blocks=pages)
-        self._graphs = graphs
         recurrent = bool(self.runner.needs.recurrent)
         prefix_caching = prefix_caching and not recurrent  # no state is kept for the end of a cached page
         self.scheduler = Scheduler(
@@ -46,6 +45,11 @@ class Engine:
         self._in_flight: Launched | None = None
         self._live: set[Request] = set()
         self._lock = threading.RLock()
+
+    @property
+    def whole(self) -> CausalLM:
+        """A model with the names and shapes that users' weights and adapters have."""
+        return self.model
 
     def add(self, requests: Iterable[Request]) -> None:
         with self._guard():
@@ -89,12 +93,11 @@ class Engine:
 
     def update_weights(self, named: Named) -> None:
         with self._lock:
-            pairs = matched(self.model, named)
+            values = matched(self.whole, named)
             with self._guard(), torch.no_grad():
                 self._land()
                 self.scheduler.restart()
-                for weight, value in pairs:
-                    weight.copy_(value)
+                self._write(values)
 
     def sleep(self) -> None:
         with self._lock:
@@ -112,7 +115,7 @@ class Engine:
             if self.asleep:
                 try:
                     move(self.model, self.device)
-                    self.runner = start(self.model, self.limits, self._graphs, compiled=True)
+                    self.runner = self._start(self.limits, True)
                 except BaseException:
                     self._vacate()
                     raise
@@ -126,11 +129,15 @@ class Engine:
             vars(self).pop("runner", None)
             del self.model
 
-    @torch.inference_mode(False)
+    def _start(self, limits: Limits, compiled: bool) -> Runner:
+        return start(self.model, limits, self._graphs, compiled)
+
+    def _write(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.model.get_parameter(name).copy_(value)
+
     def _vacate(self) -> None:
-        move(self.model, torch.device("cpu"))
-        gc.collect()
-        torch.cuda.empty_cache()
+        vacate(self.model)
 
     def _land(self) -> None:
         launched, self._in_flight = self._in_flight, None

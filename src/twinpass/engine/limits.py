@@ -18,6 +18,7 @@ class Limits:
     logprobs_mode: str = "raw"
     offload: bool = False
     num_host_blocks: int | None = None
+    ranks: int = 1
 
     def __post_init__(self) -> None:
         integer("max_model_len", self.max_model_len, 2)
@@ -27,6 +28,7 @@ class Limits:
         for name in ("num_kv_blocks", "num_host_blocks"):
             if getattr(self, name) is not None:
                 integer(name, getattr(self, name), 1)
+        integer("tensor_parallel_size", self.ranks, 1, 64)
         integer("max_loras", self.max_loras, 1, 64)
         real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.logprobs_mode not in ("raw", "tempered"):

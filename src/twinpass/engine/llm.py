@@ -20,6 +20,7 @@ from .core import Engine
 from .graphs import collector_paused
 from .limits import Limits
 from .outputs import RequestOutput, request_output
+from .parallel.leader import ParallelEngine
 from .params import SamplingParams
 from .progress import progress_bar
 from .prompts import Conversation, Intake, Params, Pool, as_batch, each_params
@@ -66,8 +67,6 @@ class LLM:
             raise ValueError("enable_cpu_offload must be True or False, and num_host_blocks needs it to be True")
         if exact and (enable_cpu_offload or tensor_parallel_size != 1):
             raise ValueError("exact=True goes with neither enable_cpu_offload nor tensor_parallel_size; leave one out")
-        if tensor_parallel_size != 1:
-            raise ValueError(f"tensor_parallel_size={tensor_parallel_size!r} is not supported by this release; use 1")
         seed = None if seed is None else integer("seed", seed)
         blueprint = Blueprint.read(model, dtype, device, backend, exact, load_format, dict(config_overrides or {}))
         config, folder = blueprint.config, blueprint.source.folder
@@ -78,7 +77,7 @@ class LLM:
         self.max_model_len, paged = max_model_len, not is_rwkv(config) or bool(config.moba_layers)
         limits = Limits(
             self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization,
-            max_loras, paged, logprobs_mode, enable_cpu_offload and paged, num_host_blocks,
+            max_loras, paged, logprobs_mode, enable_cpu_offload and paged, num_host_blocks, tensor_parallel_size,
         )  # fmt: skip
         if self.max_model_len > context_length(config):
             raise ValueError(
@@ -94,10 +93,16 @@ class LLM:
         if not skip_tokenizer_init:
             self.tokenizer = load_tokenizer(folder, config) if tokenizer is None else named_tokenizer(tokenizer, config)
         ends = end_ids(folder, config, self.tokenizer)
-        self._engine: Engine | None = Engine(blueprint.build(), limits, enforce_eager, enable_prefix_caching)
+        self._engine: Engine | None
+        if limits.ranks == 1:
+            self._engine = Engine(blueprint.build(), limits, enforce_eager, enable_prefix_caching)
+        else:
+            self._engine = ParallelEngine(blueprint, limits, enable_prefix_caching)
         cache, ring = self._engine.runner.cache, self._engine.runner.ring
         self.num_kv_blocks, self.num_host_blocks = (ring.pages, cache.pages) if ring else (cache.pages * paged, 0)
-        pool = Pool(cache.pages * limits.page_tokens, cache.page_bytes / limits.page_tokens, limits.offload)
+        pool = Pool(
+            cache.pages * limits.page_tokens, limits.ranks * cache.page_bytes / limits.page_tokens, limits.offload
+        )
         self._intake = Intake(config, self.tokenizer, ends, self.max_model_len, pool, seed)
         self._adapters = Library(2 * max_loras)
 
@@ -110,6 +115,8 @@ class LLM:
     @property
     def model(self) -> CausalLM:
         """The model that the engine runs, of the same class as `load_model` returns."""
+        if self.engine.limits.ranks > 1:
+            raise ValueError("with tensor_parallel_size above 1 no process holds the whole model; use load_model")
         return self.engine.model
 
     def generate(
@@ -186,10 +193,13 @@ class LLM:
     def _requests(
         self, prompts: list[Any], params: list[SamplingParams], lora: Names, special: bool = True
     ) -> list[Request]:
-        return self._intake.requests(prompts, params, self._adapters.each(lora, len(prompts), self.model), special)
+        return self._intake.requests(
+            prompts, params, self._adapters.each(lora, len(prompts), self.engine.whole), special
+        )
 
     def _run(self, prompts: list[Any], requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
-        engine, layers, dtype = self.engine, self.model.config.num_hidden_layers, self.model.dtype
+        engine = self.engine
+        layers, dtype = engine.model.config.num_hidden_layers, engine.model.dtype
         try:
             # Requests are admitted in order, so where not all adapters fit a step, those of one go together.
             turns = {lora: turn for turn, lora in enumerate(dict.fromkeys(request.lora for request in requests))}

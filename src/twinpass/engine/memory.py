@@ -35,8 +35,9 @@ def ring_pages(limits: Limits, page_bytes: int, device: torch.device) -> int:
     return pool_pages(replace(limits, num_kv_blocks=limits.num_kv_blocks or usual), page_bytes, device, 0, 0)
 
 
-def host_pages(limits: Limits, page_bytes: int, ranks: int) -> int:
-    """With offload, the pages on the host, whose memory `ranks` processes share."""
+def host_pages(limits: Limits, page_bytes: int) -> int:
+    """With offload, the pages on the host, whose memory all ranks share."""
+    ranks = limits.ranks
     free = psutil.virtual_memory().available // ranks
     wanted = min(max(HOST_BYTES // ranks // page_bytes, limits.sample_pages), limits.max_num_seqs * limits.sample_pages)
     pages = limits.num_host_blocks or max(min(wanted, int(free * HOST_SHARE) // page_bytes), 1)
@@ -58,7 +59,7 @@ def pool_pages(limits: Limits, page_bytes: int, device: torch.device, held: int,
         most = free - working
         budget = min(int(limits.gpu_memory_utilization * total) - held, free - GPU_MARGIN) - working
     else:
-        most = psutil.virtual_memory().available
+        most = psutil.virtual_memory().available // limits.ranks
         budget = int(most * CPU_SHARE)
     if limits.num_kv_blocks is not None:
         if (limits.num_kv_blocks + 1) * page_bytes > most:

@@ -21,22 +21,27 @@ _PENALIZED = SamplingParams(repetition_penalty=2)
 _EVERYTHING = SamplingParams(top_k=1, repetition_penalty=2, logprobs=0, prompt_logprobs=0)
 
 
-def start(model: CausalLM, limits: Limits, use_graphs: bool, compiled: bool = False) -> Runner:
-    runner, device = Runner(model, limits), model.device
-    held = working = 0
+def start(model: CausalLM, limits: Limits, use_graphs: bool, compiled: bool) -> Runner:
+    runner = Runner(model, limits)
+    runner.allocate(measure(runner, limits, use_graphs, compiled))
+    if use_graphs:
+        runner.graphs = _capture(runner, limits)
+    return runner
+
+
+def measure(runner: Runner, limits: Limits, use_graphs: bool, compiled: bool) -> int:
+    """Compile the kernels, and find how many pages the cache may have."""
+    model, device = runner.model, runner.device
     if device.type == "cuda" and model.backend == "triton" and not compiled:
         _compile(runner, limits)
     if limits.offload:
-        runner.allocate(host_pages(limits, runner.cache.page_bytes, 1))
-        return runner
+        return host_pages(limits, runner.cache.page_bytes)
+    held = working = 0
     if device.type == "cuda":
         held = sum(p.nbytes for p in model.parameters()) + runner.sampler.seen.nbytes + runner.staging.buffer.nbytes
         held += runner.states.nbytes
         working = _working_memory(runner, limits, use_graphs)
-    runner.allocate(pool_pages(limits, runner.cache.page_bytes, device, held, working))
-    if use_graphs:
-        runner.graphs = _capture(runner, limits)
-    return runner
+    return pool_pages(limits, runner.cache.page_bytes, device, held, working)
 
 
 def _compile(runner: Runner, limits: Limits) -> None:

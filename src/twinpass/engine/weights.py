@@ -1,5 +1,6 @@
 """Writing new values into a model's weights, and moving them off the GPU."""
 
+import gc
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -12,8 +13,8 @@ from ..models.checkpoints import list_faults
 Named = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
-def matched(model: CausalLM, named: Named) -> list[tuple[Tensor, Tensor]]:
-    """Each of the model's weights that is named, with its new value."""
+def matched(model: CausalLM, named: Named) -> dict[str, Tensor]:
+    """The checked values, under one name for each weight."""
     pairs = list(named.items() if isinstance(named, Mapping) else named) if isinstance(named, Iterable) else [named]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs):
         raise ValueError(
@@ -28,12 +29,12 @@ def matched(model: CausalLM, named: Named) -> list[tuple[Tensor, Tensor]]:
     shapes = {name: tuple(own[name].shape) for name, _ in pairs if name in own}
     if faults := list_faults({name: tuple(value.shape) for name, value in pairs}, shapes):
         raise ValueError(f"the new weights do not fit the model; {faults}")
-    found: dict[int, tuple[Tensor, Tensor]] = {}
+    found: dict[int, tuple[str, Tensor]] = {}
     for name, value in pairs:
-        earlier = found.setdefault(id(own[name]), (own[name], value))[1]
+        earlier = found.setdefault(id(own[name]), (name, value))[1]
         if earlier is not value and not torch.equal(earlier, value.to(earlier.device)):
             raise ValueError(f"{name} is given twice, or is tied to another name, with different values")
-    return list(found.values())
+    return dict(found.values())
 
 
 def move(model: CausalLM, device: torch.device) -> None:
@@ -41,3 +42,10 @@ def move(model: CausalLM, device: torch.device) -> None:
         if isinstance(module, Sublayer):
             module.stacked = None
     model.to(device)
+
+
+@torch.inference_mode(False)
+def vacate(model: CausalLM) -> None:
+    move(model, torch.device("cpu"))
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -19,6 +19,7 @@ from ..ops.backend import EXACT
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from . import checkpoints
 from .batches import Flat, flatten, temperatures
+from .cuts import Cut
 from .decoder import Decoder
 from .families import Config, is_rwkv, setting
 from .rwkv_files import write_pth
@@ -42,6 +43,7 @@ class CausalLM(nn.Module):
         self.name_or_path = None if source is None else source.hub_id or str(source.folder)
         self.logits_scaling = setting(config, "logits_scaling", 1)
         self.exact = exact
+        self.cuts: dict[str, Cut] = {}  # of the weights, in one rank's part of a model
         self.model = Decoder(config, self.op_backend)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, backend=self.op_backend)
 

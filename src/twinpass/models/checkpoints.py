@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .config import MHC_SUFFIX
+from .cuts import Cut
 from .expert_layouts import Piece
 from .families import Config
 from .source import TOKENIZER_FILES, copy_for_transformers, read_json
@@ -67,13 +68,23 @@ def list_faults(stored: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tupl
     return "; ".join(f"{kind}: {_some(names)}" for kind, names in faults.items() if names)
 
 
-def read_tensors(stored: Mapping[str, Stored], places: Mapping[str, Piece], tensors: Mapping[str, Tensor]) -> None:
-    """Fill `tensors` one stored tensor at a time, so that the host never holds the model on its way to a GPU."""
+def read_tensors(
+    stored: Mapping[str, Stored], places: Mapping[str, Piece], tensors: Mapping[str, Tensor],
+    cuts: Mapping[str, tuple[Cut, Sequence[int]]],
+) -> None:  # fmt: skip
+    """Fill `tensors` one stored tensor at a time, so that the host never holds the model on its way to a GPU.
+
+    Of a weight in `cuts`, which has its whole shape, only the slice is read.
+    """
     for file in dict.fromkeys(entry.file for entry in stored.values()):
         with safe_open(file, "pt") as shard:
             for key, entry in stored.items():
-                if entry.file == file:
-                    tensors[places[key].name][places[key].part].copy_(shard.get_tensor(entry.key))
+                name, part = places[key]
+                if entry.file == file and name in cuts:
+                    for source, target in cuts[name][0].routes(cuts[name][1], part):
+                        tensors[name][target].copy_(shard.get_slice(entry.key)[source])
+                elif entry.file == file:
+                    tensors[name][part].copy_(shard.get_tensor(entry.key))
 
 
 def save(

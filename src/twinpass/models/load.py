@@ -1,7 +1,7 @@
 """`load_model`: from a name to a model on its device."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from . import checkpoints
 from .causal_lm import CausalLM
 from .checkpoints import EMBEDDING, HEAD
 from .config import MHC_SUFFIX, read_config
+from .cuts import Cut
 from .expert_layouts import pieces
 from .families import Config, is_rwkv
 from .rwkv_files import read_weights
@@ -74,15 +75,20 @@ class Blueprint:
             raise ValueError(f"exact=True needs the Triton back end, which needs a GPU; here it is torch on {place}")
         return cls(source, config, config.dtype, place, backend, load_format == "dummy", exact)
 
-    def build(self) -> CausalLM:
+    def skeleton(self) -> CausalLM:
         with torch.device("meta"):
-            model = CausalLM(self.config, self.backend, self.source, self.exact)
+            return CausalLM(self.config, self.backend, self.source, self.exact)
+
+    def build(self, divide: Callable[[CausalLM], None] = lambda _: None) -> CausalLM:
+        """`divide` may make the skeleton into a part of the model, and set its `cuts`."""
+        model = self.skeleton()
         wanted: dict[str, Tensor] = dict(model.named_parameters())
+        divide(model)
         if self.dummy and self.config.tie_word_embeddings:
             del wanted[HEAD]
         if not is_rwkv(self.config):
             fresh = _fresh_connections(model)
-            tensors = dict(self._random(wanted, fresh) if self.dummy else self._stored(wanted, fresh))
+            tensors = dict((self._random if self.dummy else self._stored)(wanted, fresh, model.cuts))
         elif self.dummy:
             tensors = dict(initial(self.config, wanted, self.device, self.dtype, self.seed))
         else:
@@ -95,7 +101,9 @@ class Blueprint:
         model.load_state_dict({HEAD: parameters[EMBEDDING]} | parameters, assign=True)
         return model.to(self.device).eval()
 
-    def _stored(self, wanted: dict[str, Tensor], fresh: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _stored(
+        self, wanted: dict[str, Tensor], fresh: dict[str, Tensor], cuts: dict[str, Cut]
+    ) -> Iterator[tuple[str, Tensor]]:
         folder = self.source.fetch_weights()
         stored = checkpoints.read_headers(folder)
         if self.config.tie_word_embeddings:
@@ -112,8 +120,10 @@ class Blueprint:
             wanted = {name: tensor for name, tensor in wanted.items() if name not in fresh}
         places = pieces(wanted, stored)
         checkpoints.check(stored, places, wanted, folder)
-        tensors = {name: torch.empty(t.shape, dtype=dtypes[name], device=self.device) for name, t in wanted.items()}
-        checkpoints.read_tensors(stored, places, tensors)
+        shapes = {name: cuts[name].shape(t.shape) if name in cuts else t.shape for name, t in wanted.items()}
+        tensors = {name: torch.empty(own, dtype=dtypes[name], device=self.device) for name, own in shapes.items()}
+        sliced = {name: (cuts[name], t.shape) for name, t in wanted.items() if name in cuts}
+        checkpoints.read_tensors(stored, places, tensors, sliced)
         yield from tensors.items()
 
     def _dtype(self, name: str, fresh: dict[str, Tensor]) -> torch.dtype:
@@ -121,16 +131,19 @@ class Blueprint:
         wide = name in fresh and fresh[name].ndim == 1
         return torch.promote_types(self.dtype, torch.float32) if wide else self.dtype
 
-    def _random(self, wanted: dict[str, Tensor], fresh: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _random(
+        self, wanted: dict[str, Tensor], fresh: dict[str, Tensor], cuts: dict[str, Cut]
+    ) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(self.device).manual_seed(self.seed)
         for name, like in wanted.items():
             tensor = torch.empty(like.shape, dtype=self._dtype(name, fresh), device=self.device)
             if like.ndim > 1:
-                yield name, tensor.normal_(0, self.config.initializer_range, generator=generator)
+                tensor.normal_(0, self.config.initializer_range, generator=generator)
             elif name in fresh:
-                yield name, tensor.copy_(fresh[name])
+                tensor.copy_(fresh[name])
             else:
-                yield name, tensor.fill_(0 if name.endswith("bias") else 1)
+                tensor.fill_(0 if name.endswith("bias") else 1)
+            yield name, cuts[name].of(tensor) if name in cuts else tensor
 
 
 def _fresh_connections(model: CausalLM) -> dict[str, Tensor]:

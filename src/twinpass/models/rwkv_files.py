@@ -45,7 +45,7 @@ def read_weights(
     places = views(tensors)
     for key, tensor in mapped.items():
         places[key].copy_(tensor)
-    checkpoints.read_tensors(stored, {key: Piece(key) for key in stored}, places)
+    checkpoints.read_tensors(stored, {key: Piece(key) for key in stored}, places, {})
     filled = {view.data_ptr() for view in places.values()}
     added = {name: tensor for name, tensor in tensors.items() if tensor.data_ptr() not in filled}
     recipe = SimpleNamespace(**config.to_dict() | {"rwkv_init": "authors"})

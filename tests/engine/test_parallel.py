@@ -1,0 +1,156 @@
+"""Several processes against one. Each engine takes seconds to start, so a test does much with it."""
+
+import gc
+import os
+import signal
+import threading
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support.adapters import loaded_by_peft, save_adapter
+from tests.support.checkpoints import in_layout
+from tests.support.oracle import (
+    assert_idle,
+    assert_matches,
+    everything,
+    greedy,
+    ids,
+    random_prompts,
+    reference_model,
+    run,
+)
+from tests.support.rule import default_backends, error
+from tests.support.rwkv_models import write_config
+from twinpass import LLM, SamplingParams, load_model
+from twinpass.engine.parallel import leader
+from twinpass.engine.parallel.division import divide
+from twinpass.engine.parallel.group import Group
+from twinpass.engine.parallel.team import RankError
+from twinpass.models import checkpoints
+from twinpass.models.load import Blueprint
+
+SMALL = {"block_size": 8, "num_kv_blocks": 14, "max_num_seqs": 4, "max_num_batched_tokens": 32}
+PROMPTS = random_prompts(50, 1, 17, 24, vocab=260)
+
+
+def parallel(folder, size=2, device="cpu", **options):
+    return LLM(folder, "float32", device, tensor_parallel_size=size, **SMALL | options)
+
+
+@default_backends
+def test_experts_adapters_new_weights_and_sleep(tiny, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(leader, "places", lambda first, size: [first] * size)  # so that one GPU will do
+    folder = tiny("qwen3_moe", mlp_only_layers=[1], attention_bias=True, moe_intermediate_size=21)
+    reference, adapter = reference_model(folder), save_adapter(folder, tmp_path, 0)
+    sampled = SamplingParams(n=3, seed=1, top_k=20, repetition_penalty=1.2, max_tokens=20)
+    with parallel(folder, device=device) as llm, parallel(folder, 1, device) as alone:
+        assert_matches(run(llm, PROMPTS, everything()), reference)
+        assert ids(run(llm, PROMPTS, sampled)) == ids(run(alone, PROMPTS, sampled))
+        assert llm.engine.scheduler.preemptions
+        adapted, plain = llm.generate(PROMPTS[2:], everything(), False, [adapter, None])
+        assert_matches([adapted], loaded_by_peft(folder, adapter))
+        assert_matches([plain], reference)
+        llm.sleep()
+        for weight in reference.parameters():
+            weight.data *= 1 + 0.1 * torch.randn_like(weight)
+        llm.update_weights(reference.named_parameters())
+        llm.wake_up()
+        assert_matches(run(llm, PROMPTS, everything()), reference)
+        with pytest.raises(ValueError, match="no process holds the whole model"):
+            _ = llm.model
+        with pytest.raises(ValueError, match="only inside generate"):
+            llm.engine.model(torch.tensor([[1]]))
+        assert_idle(llm)
+        process = llm.engine.team.children[0].process
+    assert process.poll() is not None
+
+
+def test_uneven_heads_offload_an_interrupt_and_a_dead_rank(tiny):
+    folder = tiny("llama", num_key_value_heads=3, mlp_bias=True, vocab_size=261, tie_word_embeddings=True)
+    llm = parallel(folder, enable_cpu_offload=True, num_kv_blocks=2)
+    victim, attention = llm.engine.team.children[0].process, llm.engine.model.model.layers[1].self_attn
+    interrupt = threading.main_thread().ident, signal.SIGINT
+    with (
+        attention.register_forward_pre_hook(lambda *_: signal.pthread_kill(*interrupt)),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run(llm, PROMPTS, greedy())
+    assert_matches(run(llm, PROMPTS, everything()), reference_model(folder))
+    attention.register_forward_pre_hook(lambda *_: os.kill(victim.pid, signal.SIGKILL))
+    for _ in range(2):
+        with pytest.raises(RankError, match="rank 1 died with exit code -9"):
+            run(llm, PROMPTS, greedy())
+    llm.close()
+
+
+def test_one_kv_head_random_weights_and_streams(tiny):
+    folder, options = tiny("qwen2", num_key_value_heads=1), {"load_format": "dummy"}
+    options["config_overrides"] = {"hc_streams": 2, "initializer_range": 0.2}
+    llm = parallel(folder, **options)
+    for two, one in zip(
+        *(run(own, PROMPTS, everything()) for own in (llm, parallel(folder, 1, **options))), strict=True
+    ):
+        assert two.outputs[0].token_ids == one.outputs[0].token_ids
+        assert error(two.outputs[0].hidden_states[-1], one.outputs[0].hidden_states[-1]) < 1e-5
+    process = llm.engine.team.children[0].process
+    del llm
+    gc.collect()
+    assert process.wait(30) == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("layout", ["per expert", "stacked", "fused"])
+def test_a_rank_reads_its_slice_alone(copy, layout, monkeypatch):
+    folder, read = copy("qwen3_moe"), []
+    whole = load_model(folder, device="cpu").state_dict()
+    save_file(in_layout(whole, layout), folder / "model.safetensors")
+
+    class Counted:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            method = getattr(self.inner, name)
+            return lambda *args: self.count(method(*args)) if name in ("get_tensor", "get_slice") else method(*args)
+
+        def __getitem__(self, index):
+            return self.count(self.inner[index])
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            pass
+
+        def count(self, result):
+            return read.append(result.numel()) or result if isinstance(result, torch.Tensor) else Counted(result)
+
+    opened = checkpoints.safe_open
+    monkeypatch.setattr(checkpoints, "safe_open", lambda *args: Counted(opened(*args)))
+    blueprint = Blueprint.read(folder, "float32", "cpu", "auto", False, "auto", {})
+    part = blueprint.build(lambda model: divide(model, Group(1, [blueprint.device] * 2)))
+    assert sum(read) == sum(own.numel() for own in part.parameters()) < 0.52 * sum(map(torch.numel, whole.values()))
+    name = "model.layers.1.mlp.experts.gate_up_proj"
+    assert torch.equal(part.get_parameter(name), torch.cat([whole[name][:, 10:20], whole[name][:, 30:]], 1))
+
+
+def test_what_cannot_be_divided_is_refused(tiny, copy, tmp_path):
+    with pytest.raises(ValueError, match="tensor_parallel_size=4 must be at most the model's 2 KV heads"):
+        parallel(tiny(), 4)
+    with pytest.raises(ValueError, match="not RWKV"):
+        parallel(write_config(tmp_path / "rwkv"), load_format="dummy")
+    save_file({"model.norm.weight": torch.ones(48)}, (folder := copy()) / "model.safetensors")
+    with pytest.raises(ValueError, match=r"missing: model\.embed_tokens"):
+        parallel(folder)
+
+
+@pytest.mark.gpu
+def test_nccl_with_one_rank_and_too_few_gpus(tiny, tmp_path):
+    with pytest.raises(ValueError, match="needs that many GPUs"):
+        parallel(tiny(), 64, "cuda")
+    group, x = Group(0, [torch.device("cuda", 0)]), torch.randn(3, 5, device="cuda")
+    group.join(str(tmp_path / "ranks"))
+    with group.mode(together=True):
+        assert torch.equal(group.gather(group.sum(group.spread(x.clone())))[0], x)
+    group.leave()
