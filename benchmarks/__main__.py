@@ -5,11 +5,13 @@ from .engine import engine
 from .exact import exact
 from .mhc import mhc
 from .moe import moe
+from .offload import offload
 from .profile import profile
 from .rwkv import rwkv
+from .serve import serve
 from .sweep import sweep
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (engine, mhc, moe, rwkv, exact, curves, profile, sweep):
+for command in (engine, offload, serve, mhc, moe, rwkv, exact, curves, profile, sweep):
     app.command()(command)
 app(prog_name="python -m benchmarks")

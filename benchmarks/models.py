@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from twinpass import SamplingParams
+from twinpass.models.world_tokenizer import CHAT_TEMPLATE
 
 _QWEN3 = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
@@ -66,4 +67,5 @@ def write_tokenizer(folder: Path) -> None:
     words = ("".join(word) for length in (2, 3) for word in product(letters, repeat=length))
     merged = list(islice(words, _QWEN3["vocab_size"] - 300))
     vocab = {token: i for i, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), *merged])}
-    Qwen2Tokenizer(vocab=vocab, merges=[(word[:-1], word[-1]) for word in merged]).save_pretrained(folder)
+    merges = [(word[:-1], word[-1]) for word in merged]
+    Qwen2Tokenizer(vocab=vocab, merges=merges, chat_template=CHAT_TEMPLATE).save_pretrained(folder)

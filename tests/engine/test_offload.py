@@ -15,7 +15,7 @@ from tests.support.oracle import (
 )
 from tests.support.rule import default_backends, error
 from tests.support.rwkv_models import SPARSE, save_random
-from twinpass import LLM, SamplingParams
+from twinpass import LLM, SamplingParams, ops
 from twinpass.compat import nanovllm
 from twinpass.engine.offload import loads
 from twinpass.parity.needle import needle_prompt
@@ -63,6 +63,16 @@ def test_shared_prefixes_forks_and_preemption(tiny, device):
         assert outputs[1].num_cached_tokens == 40
     assert llm.engine.scheduler.preemptions
     assert_idle(llm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slow", ["copies", "kernels"])
+def test_either_stream_may_lag(tiny, slow, monkeypatch):
+    llm = offloaded(tiny(), "cuda", max_num_batched_tokens=37)
+    owner, name = (llm.engine.runner.ring, "_fill") if slow == "copies" else (ops, "partial_attention")
+    usual = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **more: torch.cuda._sleep(2_000_000) or usual(*args, **more))
+    assert_matches(run(llm, random_prompts(100, 21), everything(6, n=2)), reference_model(tiny()))
 
 
 def test_a_lone_layer_has_two_buffers_or_one_page(tiny):

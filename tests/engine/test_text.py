@@ -4,9 +4,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
 
-from tests.support.checkpoints import EOS, VOCAB, byte_tokenizer, edit_json
+from tests.support.checkpoints import EOS, VOCAB, byte_tokenizer, edit_json, sentencepiece
 from tests.support.oracle import assert_idle, greedy, ids
 from twinpass import LLM, SamplingParams
 from twinpass.engine.text import Text
@@ -119,15 +118,6 @@ def test_the_progress_bar_goes_to_standard_error(tiny, capsys):
     llm.generate(["a", "b"], greedy())
     out, err = capsys.readouterr()
     assert (out, "2/2" in err) == ("", True)
-
-
-def sentencepiece():
-    """Llama 2's kind: a mark for spaces, which the start of a text drops, and bytes for what has no token."""
-    vocab = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁Hello", "▁world", "!"]
-    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(vocab)}, [], byte_fallback=True))
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
-    tokenizer.decoder = decoders.Sequence(list(steps))
-    return tokenizer
 
 
 def decoded(tokenizer, prompt, tokens):

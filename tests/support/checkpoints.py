@@ -84,3 +84,12 @@ def in_layout(state, layout):
             else:
                 weights |= {f"{block}.experts.{e}.{part}_proj.weight": own for e, own in enumerate(stack)}
     return {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
+
+
+def sentencepiece():
+    """Llama 2's kind: a mark for spaces, which the start of a text drops, and bytes for what has no token."""
+    vocab = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁Hello", "▁world", "!"]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(vocab)}, [], byte_fallback=True))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    tokenizer.decoder = decoders.Sequence(list(steps))
+    return tokenizer

@@ -7,12 +7,13 @@ import typer
 
 from .generate import generate
 from .parity import align, check, gradcheck
+from .serve import serve
 from .train import train
 
 _UsageError: Any = typer.BadParameter.__base__  # typer does not export it
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (generate, train, align, gradcheck, check):
+for _command in (generate, serve, train, align, gradcheck, check):
     app.command()(_command)
 
 

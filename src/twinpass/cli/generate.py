@@ -5,7 +5,20 @@ from typing import Annotated
 from typer import Argument, Option, echo
 
 from ..engine.params import SamplingParams
-from .options import Backend, Device, Dtype, Model, Overrides, PromptFile, Tokenizer, read_overrides, read_prompt
+from .options import (
+    Backend,
+    Device,
+    Dtype,
+    MaxModelLen,
+    Model,
+    Offload,
+    Overrides,
+    PromptFile,
+    Ranks,
+    Tokenizer,
+    read_overrides,
+    read_prompt,
+)
 
 
 def generate(
@@ -27,7 +40,9 @@ def generate(
     dtype: Dtype = "auto",
     device: Device = "auto",
     backend: Backend = "auto",
-    max_model_len: Annotated[int | None, Option(help="The most tokens of prompt and answer together.")] = None,
+    max_model_len: MaxModelLen = None,
+    enable_cpu_offload: Offload = False,
+    tensor_parallel_size: Ranks = 1,
     tokenizer: Tokenizer = None,
     overrides: Overrides = None,
 ) -> None:
@@ -48,6 +63,7 @@ def generate(
 
     with LLM(
         model, dtype, device, backend, max_model_len=max_model_len, max_num_seqs=1, tokenizer=tokenizer,
+        enable_cpu_offload=enable_cpu_offload, tensor_parallel_size=tensor_parallel_size,
         config_overrides=read_overrides(overrides),
     ) as llm:  # fmt: skip
         for piece in llm.stream(messages if chat or system is not None else text, params, lora=lora):

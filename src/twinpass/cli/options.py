@@ -15,6 +15,9 @@ PromptFile = Annotated[Path | None, Option(help="A UTF-8 file with the prompt. I
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16, float32 or float64.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Backend = Annotated[str, Option(help="auto, triton or torch.")]
+MaxModelLen = Annotated[int | None, Option(help="The most tokens of prompt and answer together.")]
+Offload = Annotated[bool, Option("--enable-cpu-offload", help="Keep the KV cache in host memory.")]
+Ranks = Annotated[int, Option(help="Divide the model over this many GPUs or processes.")]
 
 
 def read_overrides(entries: list[str] | None) -> dict[str, Any]:

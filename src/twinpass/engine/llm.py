@@ -103,8 +103,8 @@ class LLM:
         pool = Pool(
             cache.pages * limits.page_tokens, limits.ranks * cache.page_bytes / limits.page_tokens, limits.offload
         )
-        self._intake = Intake(config, self.tokenizer, ends, self.max_model_len, pool, seed)
-        self._adapters = Library(2 * max_loras)
+        self.intake = Intake(config, self.tokenizer, ends, self.max_model_len, pool, seed)
+        self.adapters = Library(2 * max_loras)
 
     @property
     def engine(self) -> Engine:
@@ -135,7 +135,7 @@ class LLM:
         *, lora: Names = None, chat_template_kwargs: Mapping[str, Any] | None = None, sampling_params: Params = None,
     ) -> list[RequestOutput]:  # fmt: skip
         """Answer one conversation or many, through the model's chat template."""
-        texts = [self._intake.render(own, chat_template_kwargs) for own in as_batch(messages) or [[]]]
+        texts = [self.intake.render(own, chat_template_kwargs) for own in as_batch(messages) or [[]]]
         own = each_params(params, len(texts), sampling_params)
         return self._run(texts, self._requests(texts, own, lora, False), use_tqdm)
 
@@ -154,7 +154,7 @@ class LLM:
         if self.tokenizer is None:
             raise ValueError("stream yields text, so it needs a tokenizer; use generate for token ids")
         chat = isinstance(batch[0], list) and any(isinstance(message, Mapping) for message in batch[0][:1])
-        texts = [self._intake.render(batch[0], chat_template_kwargs)] if chat else batch
+        texts = [self.intake.render(batch[0], chat_template_kwargs)] if chat else batch
         return _pieces(engine, self._requests(texts, own, lora, not chat)[0])
 
     def reset_prefix_cache(self) -> None:
@@ -180,7 +180,7 @@ class LLM:
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.close()
-            self._adapters = Library(0)
+            self.adapters = Library(0)
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -193,9 +193,7 @@ class LLM:
     def _requests(
         self, prompts: list[Any], params: list[SamplingParams], lora: Names, special: bool = True
     ) -> list[Request]:
-        return self._intake.requests(
-            prompts, params, self._adapters.each(lora, len(prompts), self.engine.whole), special
-        )
+        return self.intake.requests(prompts, params, self.adapters.each(lora, len(prompts), self.engine.whole), special)
 
     def _run(self, prompts: list[Any], requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         engine = self.engine

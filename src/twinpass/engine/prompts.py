@@ -46,6 +46,10 @@ def each_params(params: Params, count: int, alias: Params = None) -> list[Sampli
     return [dataclasses.replace(own) for own in given]
 
 
+class PromptTooLong(ValueError):
+    pass
+
+
 class Pool(NamedTuple):
     tokens: int
     token_bytes: float
@@ -127,14 +131,14 @@ class Intake:
 
     def _check_length(self, tokens: int, name: str, about: str = "") -> None:
         if tokens >= self.max_model_len:
-            raise ValueError(
+            raise PromptTooLong(
                 f"{name} has {about}{tokens} tokens, which leaves no room for an answer in "
                 f"max_model_len={self.max_model_len}; shorten it or raise max_model_len"
             )
         if tokens > self.pool.tokens:
             held, token_bytes, offloaded = self.pool
             remedy = "num_host_blocks" if offloaded else "num_kv_blocks or gpu_memory_utilization"
-            raise ValueError(
+            raise PromptTooLong(
                 f"{name} has {about}{tokens} tokens, and the KV cache holds {held}{' in host memory' * offloaded} "
                 f"({tokens * token_bytes / GIB:.3g} GiB against {held * token_bytes / GIB:.3g}); shorten it, or raise "
                 f"{remedy}{', or pass enable_cpu_offload=True' * (not offloaded)}"

@@ -15,14 +15,14 @@ CHAT_TEMPLATE = (
 _LINE = re.compile(r"(\d{1,9}) (b?['\"].*['\"]) (\d{1,9})\s*")
 # The characters by which `tokenizers` spells bytes: printable ones stand for themselves, and the rest follow U+00FF.
 _HIDDEN = [*range(33), *range(127, 161), 173]
-_SPELLING = {byte: 256 + number for number, byte in enumerate(_HIDDEN)}
+SPELLING = {byte: 256 + number for number, byte in enumerate(_HIDDEN)}
 
 
 def world_tokenizer(file: Path, chat_template: str | None = None) -> Any:
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    ids = {token.decode("latin-1").translate(_SPELLING): number for token, number in _read(file).items()}
+    ids = {token.decode("latin-1").translate(SPELLING): number for token, number in _read(file).items()}
     trie: dict[str, Any] = {}
     for token in ids:
         node = trie

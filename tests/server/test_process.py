@@ -1,0 +1,102 @@
+"""Keys, limits, signals and failures."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support.server import serving, until
+
+CPU, LONG = ("--device", "cpu"), {"max_tokens": 500, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
+
+
+def refused(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+def test_the_key_the_limits_and_a_request_that_breaks_the_model(copy):
+    folder = copy(max_position_embeddings=400_000)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][259] = float("nan")
+    weights["lm_head.weight"][259] = 0
+    save_file(weights, folder / "model.safetensors")
+    limits = "--max-body-bytes", 500, "--max-queue", 3, "--max-num-seqs", 2, "--num-kv-blocks", 6000
+    with serving(folder, *CPU, *limits, "--api-key", "sesame", "--drain-seconds", 0.2, key="sesame") as server:
+        with pytest.raises(openai.AuthenticationError, match="Bearer KEY"):
+            server.openai.with_options(api_key="sesam").models.list()
+        for route, body, status in [("/v1/completions", {"prompt": "a"}, 401), ("/health", None, 200)]:
+            with server.send(route, body) as connection:
+                assert connection.getresponse().status == status
+        with pytest.raises(openai.APIStatusError, match=r"413.*limit of 500 bytes"):
+            server.complete("a" * 5_000_000)
+        with server.send("/health") as connection:
+            connection.getresponse().read()
+            connection.request("POST", "/v1/completions", iter([b" " * 400] * 2), {"Authorization": "Bearer sesame"})
+            assert json.load(connection.getresponse())["error"]["code"] == "request_too_large"
+        endless = LONG | {"max_tokens": 300_000, "stream": True, "temperature": 0}
+        with server.complete([1], **endless) as stream:
+            with pytest.raises(openai.InternalServerError, match="not finite"):
+                server.complete([259])
+            with pytest.raises(openai.APIError, match="not finite"):
+                list(server.complete([259], stream=True))
+            with pytest.raises(openai.BadRequestError, match="queue's length of 3"):
+                server.complete("a", n=4)
+            with server.complete([2], n=2, **endless):
+                assert until(lambda: (server.gauge("choices_running"), server.gauge("choices_waiting")) == (2, 1))
+                with pytest.raises(openai.RateLimitError, match="holds 3 choices"):
+                    server.complete("a")
+            until(lambda: server.gauge("choices_running") == 1)
+            assert server.complete("a", max_tokens=2, temperature=0).usage.prompt_tokens == 1
+            assert next(stream).choices[0].finish_reason is None
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(60) == 0  # the stream is cut after the drain's time
+
+
+def test_sigterm_drains(tiny):
+    with serving(tiny(), *CPU) as server, ThreadPoolExecutor(1) as pool:
+        front = psutil.Process(server.process.pid).children()[0]
+        whole, stream = pool.submit(server.complete, "a", n=2, **LONG), server.complete("b", stream=True, **LONG)
+        until(lambda: server.gauge("choices_running") == 3)
+        server.process.terminate()
+        until(lambda: refused(server.port))
+        assert sum(len(chunk.choices[0].token_ids) for chunk in stream) == 500
+        assert whole.result().usage.completion_tokens == 1000
+        assert server.process.wait(60) == 0
+        assert not front.is_running()
+        assert server.log.read_text().count("\n") == 1
+
+
+def test_a_dead_rank_fails_the_requests_and_ends_the_server(tiny):
+    with serving(
+        tiny(max_position_embeddings=400_000), *CPU, "--tensor-parallel-size", 2, "--enable-cpu-offload"
+    ) as server:
+        children = psutil.Process(server.process.pid).children()
+        stream = server.complete("a", stream=True, **LONG | {"max_tokens": 300_000})
+        next(stream)
+        next(own for own in children if "twinpass.engine.parallel.follower" in own.cmdline()).kill()
+        with pytest.raises(openai.APIError, match="the server failed"):
+            list(stream)
+        assert server.process.wait(60) == 1
+        assert "rank 1 died" in server.log.read_text()
+        assert not any(own.is_running() for own in children)
+
+
+def test_mistakes_end_in_one_line(tiny, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for options, cause in [
+            (["--port", taken.getsockname()[1]], "cannot listen on 127.0.0.1"),
+            (["--lora", "a"], "NAME=FOLDER"),
+            (["--api-key", ""], "API key"),
+            (["--port", 0, "--lora", f"a={tmp_path}"], "has no adapter_config.json"),
+        ]:
+            command = [sys.executable, "-m", "twinpass", "serve", tiny(), *CPU, *options]
+            done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
+            assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (2, 1, True), done.stderr
