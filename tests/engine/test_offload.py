@@ -1,8 +1,9 @@
 import pytest
 import torch
+from transformers import PreTrainedTokenizerFast
 
 from benchmarks.models import write_config
-from tests.support.checkpoints import SMOLLM
+from tests.support.checkpoints import SMOLLM, byte_tokenizer
 from tests.support.oracle import (
     assert_idle,
     assert_matches,
@@ -15,9 +16,10 @@ from tests.support.oracle import (
 )
 from tests.support.rule import default_backends, error
 from tests.support.rwkv_models import SPARSE, save_random
-from twinpass import LLM, SamplingParams, ops
+from twinpass import LLM, SamplingParams, load_model, ops
 from twinpass.compat import nanovllm
 from twinpass.engine.offload import loads
+from twinpass.parity.checkpoints import align_checkpoint
 from twinpass.parity.needle import needle_prompt
 
 SMALL = {"block_size": 8, "max_num_seqs": 8, "max_model_len": 256}
@@ -73,6 +75,19 @@ def test_either_stream_may_lag(tiny, slow, monkeypatch):
     usual = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **more: torch.cuda._sleep(2_000_000) or usual(*args, **more))
     assert_matches(run(llm, random_prompts(100, 21), everything(6, n=2)), reference_model(tiny()))
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_kernels_in_the_interpreter(tiny, tmp_path, sparse):
+    folder = save_random(tmp_path, **SPARSE) if sparse else tiny()
+    outputs = [
+        run(offloaded(folder, backend=backend, num_kv_blocks=1), random_prompts(13), greedy(2, logprobs=0))[0].outputs[
+            0
+        ]
+        for backend in ("triton", "torch")
+    ]
+    assert error(*(own.token_logprobs for own in outputs)) < 1e-5
 
 
 def test_a_lone_layer_has_two_buffers_or_one_page(tiny):
@@ -171,6 +186,13 @@ def same_with_a_quarter(model, prompt, **options):
 @pytest.mark.slow
 def test_smollm2_on_a_needle_with_a_quarter_of_the_context():
     same_with_a_quarter(SMOLLM, lambda llm: needle_prompt(llm.tokenizer, 4096))
+
+
+@pytest.mark.gpu
+def test_align_at_smollm2s_shape(tmp_path):
+    load_model(write_config(tmp_path, "SmolLM2"), load_format="dummy").save_pretrained(tmp_path)
+    PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer()).save_pretrained(tmp_path)
+    align_checkpoint(str(tmp_path), None, 4096, 8, False, "float32", "cuda", "auto", offload=True).raise_if_failed()
 
 
 @pytest.mark.gpu
