@@ -6,13 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import edit_json, in_layout
+from tests.support.checkpoints import GRANITE, edit_json, in_layout
 from tests.support.oracle import assert_matches, everything, greedy, ids, random_prompts, reference_model, run
 from tests.support.rule import default_backends, each_device, error
 from twinpass import LLM, load_model, parity
 from twinpass.parity.checkpoints import align_checkpoint
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 IDS = torch.tensor(random_prompts(9, 9))
 MIXED = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False}
 models = pytest.mark.parametrize(("family", "config"), [("qwen3_moe", {}), ("qwen3_moe", MIXED), ("granitemoe", {})])

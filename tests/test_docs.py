@@ -1,0 +1,70 @@
+"""Each page's samples run from top to bottom in an empty folder that has the README."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import GRANITE, SMOLLM
+from tests.support.server import serving
+from twinpass.models.families import FAMILIES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ELSEWHERE = ("make ", "python -m benchmarks")  # these are the tests themselves, or need an H100
+
+
+def samples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [pytest.param(False, id="tiny"), pytest.param(True, marks=[pytest.mark.slow, pytest.mark.hub], id="written")],
+)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(own, marks=[pytest.mark.gpu] * (own.stem == "rl"), id=own.stem)
+        for own in PAGES
+        if samples(own, "python")
+    ],
+)
+def test_the_samples_run(page, written, tiny, tmp_path, monkeypatch):
+    """With tiny models in place of the named ones, only the server's command and the Python run."""
+    monkeypatch.chdir(shutil.copy(ROOT / "README.md", tmp_path).removesuffix("README.md"))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), os.pathsep)
+    monkeypatch.setitem(FAMILIES, "mistral", None)  # so that the entry of a sample goes afterwards
+    swaps = {} if written else {SMOLLM: str(tiny("llama")), GRANITE: str(tiny("granitemoe"))}
+
+    def swapped(text):
+        for old, new in swaps.items():
+            text = text.replace(old, new)
+        return text
+
+    with ExitStack() as servers:
+        for command in "".join(samples(page, "sh")).replace("\\\n", "").splitlines():
+            if command.startswith("twinpass serve") and (written or page.stem == "server"):
+                server = servers.enter_context(serving(*shlex.split(swapped(command), comments=True)[2:]))
+                swaps[":8000"] = f":{server.port}"
+            elif written and not command.startswith(ELSEWHERE):
+                subprocess.run(swapped(command), shell=True, check=True)
+        (tmp_path / "sample.py").write_text(swapped("\n".join(samples(page, "python"))), "utf-8")
+        runpy.run_path(str(tmp_path / "sample.py"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda own: own.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings], target
