@@ -80,11 +80,13 @@ def test_either_stream_may_lag(tiny, slow, monkeypatch):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("sparse", [False, True])
 def test_the_kernels_in_the_interpreter(tiny, tmp_path, sparse):
-    folder = save_random(tmp_path, **SPARSE) if sparse else tiny()
+    folder = save_random(tmp_path, **SPARSE | {"moba_chunk_size": 6}) if sparse else tiny()
     outputs = [
-        run(offloaded(folder, backend=backend, num_kv_blocks=1), random_prompts(13), greedy(2, logprobs=0))[0].outputs[
-            0
-        ]
+        run(
+            offloaded(folder, backend=backend, num_kv_blocks=1),
+            random_prompts(19 if sparse else 13),
+            greedy(2, logprobs=0),
+        )[0].outputs[0]
         for backend in ("triton", "torch")
     ]
     assert error(*(own.token_logprobs for own in outputs)) < 1e-5

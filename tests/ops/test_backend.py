@@ -1,12 +1,15 @@
 import os
 import subprocess
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.support.rule import assert_rule
 from twinpass import ops
+from twinpass.ops import kernels_launch
 
 X, W = torch.ones(2, 4), torch.ones(4)
 CACHE = torch.zeros(2, 3, 1, 4, 8)
@@ -69,3 +72,18 @@ def test_the_rule_itself_fails_wrong_results(wrong):
     truth = torch.randn(1000, dtype=torch.float64)
     with pytest.raises(AssertionError):
         assert_rule(wrong(truth), truth.half(), truth, torch.float16)
+
+
+def test_launchers_are_built_in_parallel_and_loaded_in_turn(monkeypatch):
+    """Triton 3.6 may give a kernel another's launcher if two are loaded at once."""
+    built, loaded = [], []
+
+    class Kernel:
+        src = metadata = None
+        run = property(lambda _: loaded.append((threading.current_thread(), len(built))))
+
+    driver = SimpleNamespace(launcher_cls=lambda *_: built.append(threading.current_thread()))
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
+    kernels_launch.load([Kernel()] * 3)
+    assert threading.current_thread() not in built
+    assert loaded == [(threading.current_thread(), 3)] * 3

@@ -74,6 +74,21 @@ def test_sigterm_drains(tiny):
         assert server.log.read_text().count("\n") == 1
 
 
+@pytest.mark.parametrize("end", ["two interrupts", "the engine dies", "HTTP dies"])
+def test_neither_process_outlives_the_other(tiny, end):
+    with serving(tiny(max_position_embeddings=400_000), *CPU, "--max-num-seqs", 1) as server:
+        front = psutil.Process(server.process.pid).children()[0]
+        with server.complete("a", stream=True, **LONG | {"max_tokens": 300_000}):
+            if end == "two interrupts":
+                server.process.send_signal(signal.SIGINT)
+                until(lambda: refused(server.port))
+                server.process.send_signal(signal.SIGINT)
+            else:
+                (front if end == "HTTP dies" else server.process).kill()
+            assert server.process.wait(30) == {"two interrupts": 0, "the engine dies": -9, "HTTP dies": 1}[end]
+            assert until(lambda: refused(server.port))
+
+
 def test_a_dead_rank_fails_the_requests_and_ends_the_server(tiny):
     with serving(
         tiny(max_position_embeddings=400_000), *CPU, "--tensor-parallel-size", 2, "--enable-cpu-offload"

@@ -67,7 +67,7 @@ def _compile(runner: Runner, limits: Limits) -> None:
                 runner.launch(step).wait()
     finally:
         decoder.layers = layers
-    load(kernels, runner.device)
+    load(kernels)
 
 
 def _working_memory(runner: Runner, limits: Limits, use_graphs: bool) -> int:

@@ -42,10 +42,17 @@ def compile_only() -> Iterator[list[Any]]:
     kernels[:] = {id(k): k for k in (k.result() if hasattr(k, "result") else k for k in kernels)}.values()
 
 
-def load(kernels: list[Any], device: torch.device) -> None:
-    """Load compiled kernels in parallel. With an empty cache, each new signature costs a run of the C compiler."""
-    with ThreadPoolExecutor(_THREADS, initializer=torch.cuda.set_device, initargs=(device,)) as pool:
-        list(pool.map(lambda kernel: kernel.run, kernels))
+def load(kernels: list[Any]) -> None:
+    """Load compiled kernels on the current GPU.
+
+    In Triton 3.6 each new signature costs a run of the C compiler, so threads fill that cache first. Their launchers are
+    dropped: all are imported under one module name, and a thread may get another's.
+    """
+    build = triton.runtime.driver.active.launcher_cls
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), kernels))
+    for kernel in kernels:
+        _ = kernel.run
 
 
 @cache
