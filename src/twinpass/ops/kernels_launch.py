@@ -45,8 +45,8 @@ def compile_only() -> Iterator[list[Any]]:
 def load(kernels: list[Any]) -> None:
     """Load compiled kernels on the current GPU.
 
-    In Triton 3.6 each new signature costs a run of the C compiler, so threads fill that cache first. Their launchers are
-    dropped: all are imported under one module name, and a thread may get another's.
+    In Triton 3.6 each new signature costs a run of the C compiler, so threads fill that cache first. Their launchers
+    are dropped: all are imported under one module name, and a thread may get another's.
     """
     build = triton.runtime.driver.active.launcher_cls
     with ThreadPoolExecutor(_THREADS) as pool:
