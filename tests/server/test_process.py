@@ -60,6 +60,11 @@ def test_the_key_the_limits_and_a_request_that_breaks_the_model(copy):
             assert server.process.wait(60) == 0  # the stream is cut after the drain's time
 
 
+def test_the_pool_is_reported_before_any_request(tiny):
+    with serving(tiny(), *CPU, "--num-kv-blocks", 7) as server:
+        assert (server.gauge("kv_pages"), server.gauge("kv_pages_held")) == (7, 0)
+
+
 def test_sigterm_drains(tiny):
     with serving(tiny(), *CPU) as server, ThreadPoolExecutor(1) as pool:
         front = psutil.Process(server.process.pid).children()[0]

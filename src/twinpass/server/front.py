@@ -13,8 +13,8 @@ from .link import Link
 
 def main() -> None:
     engine = parent()
-    descriptor, settings, max_model_len = engine.receive()
-    listener, app = socket.socket(fileno=descriptor), make_app(Link(engine), settings, max_model_len)
+    descriptor, settings, max_model_len, pages = engine.receive()
+    listener, app = socket.socket(fileno=descriptor), make_app(Link(engine, pages), settings, max_model_len)
     options = {"log_level": "warning", "access_log": False, "server_header": False, "ws": "none"}
     server = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=settings.drain_seconds, **options))  # type: ignore[arg-type]
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again as it ends

@@ -25,7 +25,8 @@ def serve(llm: LLM, listener: socket.socket, settings: Settings) -> None:
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         front = Child(f"{__package__}.front", listener.fileno())
-        front.send((listener.fileno(), replace(settings, adapters=dict.fromkeys(adapters, "")), llm.max_model_len))
+        public = replace(settings, adapters=dict.fromkeys(adapters, ""))
+        front.send((listener.fileno(), public, llm.max_model_len, llm.engine.scheduler.pool.size))
     signals = []
 
     def drain(number: int, _: Any) -> None:

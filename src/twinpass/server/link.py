@@ -66,8 +66,8 @@ def _joined(pieces: list[Piece]) -> Piece:
 class Link:
     """Two threads do all the waiting for the engine."""
 
-    def __init__(self, engine: Channel) -> None:
-        self.metrics, self.choices = Metrics(), 0  # of the open requests
+    def __init__(self, engine: Channel, pages: int) -> None:
+        self.metrics, self.choices = Metrics(pages), 0  # of the open requests
         self._engine, self._numbers = engine, count()
         self._tickets: dict[int, Ticket] = {}
         self._orders: SimpleQueue[Order] = SimpleQueue()

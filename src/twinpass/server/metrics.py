@@ -17,8 +17,11 @@ _GAUGES = {
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self.registry, self.load = CollectorRegistry(), Load(0, 0, 0, 0, 0)
+    def __init__(self, pages: int) -> None:
+        self.registry, self.load = (
+            CollectorRegistry(),
+            Load(running=0, waiting=0, pages_held=0, pages=pages, preemptions=0),
+        )
         counter = partial(Counter, namespace="twinpass", registry=self.registry)
         histogram = partial(Histogram, namespace="twinpass", registry=self.registry, buckets=_SECONDS)
         self.requests = counter("requests", "Completions by their end. 499 is a client that left.", ["status"])
