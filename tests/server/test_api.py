@@ -113,7 +113,7 @@ def test_chat(server, llm):
         "tools": [],
         "seed": None,
     }
-    reply = server.chat(None, **options)
+    reply = server.chat(**options)
     type(reply).model_validate(reply.to_dict(), strict=True)
     message, scores = reply.choices[0].message, reply.choices[0].logprobs.content
     assert (message.role, message.content) == ("assistant", expected.text)
@@ -124,7 +124,7 @@ def test_chat(server, llm):
         stream.until_done()
         joined = stream.current_completion_snapshot.choices[0]
     assert (joined.message.role, joined.message.content, joined.finish_reason) == ("assistant", expected.text, "length")
-    assert server.chat(None, messages=[*said, message.model_dump(), said[1]], max_tokens=1).usage.completion_tokens == 1
+    assert server.chat(messages=[*said, message.model_dump(), said[1]], max_tokens=1).usage.completion_tokens == 1
 
 
 def test_adapters_by_name_share_batches(server, folder, adapters):

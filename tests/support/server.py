@@ -35,9 +35,8 @@ class Server(Clients):
     def complete(self, prompt, **options):
         return self.openai.completions.create(**{"model": self.model, "prompt": prompt, **options})
 
-    def chat(self, content, **options):
-        messages = [{"role": "user", "content": content}]
-        return self.openai.chat.completions.create(**{"model": self.model, "messages": messages, **options})
+    def chat(self, **options):
+        return self.openai.chat.completions.create(model=self.model, **options)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from .options import (
     Ranks,
     Tokenizer,
     read_overrides,
-)  # fmt: skip
+)
 
 
 def serve(

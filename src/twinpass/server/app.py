@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from .bodies import Body, Chat, Completion
 from .link import GONE, Link, Refusal, Ticket
-from .messages import Failure, Job, Settings
+from .messages import INTERNAL, Failure, Job, Settings
 from .replies import Reply, error
 
 _JSON = "application/json"
@@ -44,7 +44,7 @@ def make_app(link: Link, settings: Settings, max_model_len: int) -> FastAPI:
 
 
 async def _refuse(request: Request, cause: Exception) -> Response:
-    failure = cause.failure if isinstance(cause, Refusal) else Failure(500, "the server failed; its log has the cause")
+    failure = cause.failure if isinstance(cause, Refusal) else INTERNAL
     if isinstance(cause, HTTPException):
         failure = Failure(cause.status_code, f"{cause.detail}: {request.method} {request.scope['path']}")
     headers = cause.headers if isinstance(cause, HTTPException) else _HEADERS.get(failure.status)

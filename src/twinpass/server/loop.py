@@ -13,11 +13,10 @@ from ..children import Channel
 from ..engine.llm import LLM
 from ..engine.prompts import PromptTooLong
 from .answers import Answer
-from .messages import Accepted, Event, Failure, Job, Load
+from .messages import INTERNAL, Accepted, Event, Failure, Job, Load
 from .tokens import Spelling
 
 _log = logging.getLogger("twinpass.server")
-_INTERNAL = Failure(500, "the server failed; its log has the cause")
 
 
 class Loop:
@@ -65,7 +64,7 @@ class Loop:
                 result = Failure(400, str(error), first if first in names else None)
         except Exception:
             _log.exception("A request could not be prepared")
-            result = _INTERNAL
+            result = INTERNAL
         self._inbox.put((number, result))
 
     def _admit(self) -> bool:
@@ -98,9 +97,7 @@ class Loop:
         events, self._events, choices = self._events, [], 0
         for number, answer in list(self._open.items()):
             if (error := answer.error) is not None:
-                events.append(
-                    (number, Failure(500, str(error)) if isinstance(error, FloatingPointError) else _INTERNAL)
-                )
+                events.append((number, Failure(500, str(error)) if isinstance(error, FloatingPointError) else INTERNAL))
                 self._drop(number)
                 continue
             events += [(number, piece) for piece in answer.pieces()]
@@ -110,5 +107,5 @@ class Loop:
         scheduler = self._llm.engine.scheduler
         running, pool = len(scheduler.running), scheduler.pool
         with suppress(OSError):  # `_listen` reports the end
-            load = Load(running, choices - running, pool.size - pool.free, pool.size, scheduler.preemptions)
+            load = Load(running, choices - running, pool.size - pool.free, scheduler.preemptions)
             self._front.send((events, load))

@@ -78,9 +78,10 @@ class Load(NamedTuple):
     running: int
     waiting: int
     pages_held: int
-    pages: int
     preemptions: int
 
+
+INTERNAL = Failure(500, "the server failed; its log has the cause")
 
 Event = Accepted | Piece | Failure
 Order = tuple[int, Job | None]  # a request's number, and the request or its cancellation
