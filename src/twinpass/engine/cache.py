@@ -10,6 +10,7 @@ from .. import ops
 from ..layers import Sequences
 from ..layers.rotary import Rope
 from ..layers.sequences import ChunkState, KVState, Norms, ShiftState, WkvState, norm_arguments
+from ..ops.backend import wide_dtype
 from .needs import Needs
 
 
@@ -20,7 +21,7 @@ class KVCache:
         self.pages, (_, heads, dim, block_size, dtype) = pages, needs.geometry
         layers, means = len(needs.paged), needs.chunking.means_per_page if needs.chunking else 0
         self.data = self._new((layers, 2, pages + 1, heads, block_size, dim), dtype, device)
-        self.means = torch.empty(layers, pages + 1, means, heads, dim, dtype=_wide(dtype), device=device)
+        self.means = torch.empty(layers, pages + 1, means, heads, dim, dtype=wide_dtype(dtype), device=device)
         self.data[:, :, pages], self.means[:, pages] = 0, 0
         self.layers = {state.layer: own for state, own in zip(needs.paged, self.data, strict=True)}
         self.layer_means = {state.layer: own for state, own in zip(needs.paged, self.means, strict=True)}
@@ -45,7 +46,9 @@ class StateSlots:
     def __init__(self, needs: Needs, seats: int, device: torch.device) -> None:
         self.seats, dtype = seats, needs.geometry.dtype
         heads, dim = needs.recurrent[0][1:] if needs.recurrent else (0, 0)
-        self._wkv = torch.empty(len(needs.recurrent), seats + 1, heads, dim, dim, dtype=_wide(dtype), device=device)
+        self._wkv = torch.empty(
+            len(needs.recurrent), seats + 1, heads, dim, dim, dtype=wide_dtype(dtype), device=device
+        )
         self._shifts = torch.empty(len(needs.shifts), seats + 1, heads * dim, dtype=dtype, device=device)
         self.recurrent = dict(zip(needs.recurrent, self._wkv, strict=True))
         self.shifts = dict(zip(needs.shifts, self._shifts, strict=True))
@@ -57,10 +60,6 @@ class StateSlots:
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         for source, target in pairs:
             self._wkv[:, target], self._shifts[:, target] = self._wkv[:, source], self._shifts[:, source]
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 @dataclass

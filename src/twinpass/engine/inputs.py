@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from .. import ops
 from ..ops.attention import batch as dense
-from ..ops.attention.batch import Ints, spread, starts
+from ..ops.attention.batch import Ints, spread, starts, upload
 from ..ops.moba import batch as sparse
 from ..ops.wkv7 import batch as recurrent
 from .cache import Cached, KVCache, StateSlots
@@ -73,7 +72,7 @@ def sequences(
         tables = [staged[name] for name in ("tiles", "parts", "merges", "pages")]
         seqs.slots, seqs.dense = staged["slots"], ops.PagedBatch(needs.geometry, *sizes, *tables)
     if needs.chunking is not None and inputs.chunks is not None:
-        chunks = torch.from_numpy(inputs.chunks.astype(np.int32)).to(staged.buffer.device, non_blocking=True)
+        chunks = upload(inputs.chunks, staged.buffer.device)
         fields: list[Any] = [*(chunks if name == "chunks" else staged[name] for name in sparse.TABLES), needs.exact]
         seqs.sparse = ops.ChunkBatch(needs.chunking, *sizes, staged["pages"], *fields)
     if needs.recurrent:

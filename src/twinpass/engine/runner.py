@@ -63,7 +63,7 @@ class Runner:
         if limits.offload:
             pages = ring_pages(limits, self.cache.page_bytes, self.device)
             self.ring = Ring(self.needs.geometry, len(self.needs.paged), pages, self.device)
-            self.cache = HostCache(self.needs, 0, self.ring)
+            self.allocate(0)
 
     def allocate(self, pages: int) -> None:
         needs, ring = self.needs, self.ring

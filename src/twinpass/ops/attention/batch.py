@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backend import ceil_div
+from ..backend import ceil_div, wide_dtype
 from . import sizes
 
 Ints = NDArray[np.integer]
@@ -162,13 +162,9 @@ class Partial(NamedTuple):
     out: Tensor  # [T, q_heads, D]
     sums: Tensor  # [T, q_heads], the log-sum-exp of their scores in base 2
 
-    @staticmethod
-    def dtype_for(q: Tensor) -> torch.dtype:
-        return torch.promote_types(q.dtype, torch.float32)
-
     @classmethod
     def blank(cls, q: Tensor) -> "Partial":
-        dtype = cls.dtype_for(q)
+        dtype = wide_dtype(q.dtype)
         return cls(q.new_zeros(q.shape, dtype=dtype), q.new_full(q.shape[:2], -1e30, dtype=dtype))
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..backend import expect, expect_exact, use_triton
+from ..backend import expect, expect_exact, use_triton, wide_dtype
 from . import reference
 from .batch import Partial, WindowBatch
 from .checks import check_cache, check_head_dim, checked_scale
@@ -13,7 +13,7 @@ def partial_attention(
 ) -> Partial:
     """Merge the batch's windows into `so_far`, in place. q, the cache and the scale are as for `paged_attention`."""
     check_cache(q, cache, batch.geometry, batch.pages, max(len(q), batch.rows_needed))
-    expect("so_far.out", so_far.out, q.shape, q, Partial.dtype_for(q))
+    expect("so_far.out", so_far.out, q.shape, q, wide_dtype(q.dtype))
     expect("so_far.sums", so_far.sums, q.shape[:2], q, so_far.out.dtype)
     if not all(own.is_contiguous() for own in so_far):
         raise ValueError("so_far must be contiguous; start from Partial.blank(q)")
