@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -151,7 +150,7 @@ torch.distributed.destroy_process_group()
 def torchrun(*arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "src"), "GLOO_SOCKET_IFNAME": "lo"}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*launcher, *arguments], env=env, check=True, timeout=300)
 
 
