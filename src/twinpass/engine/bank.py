@@ -13,6 +13,7 @@ from ..lora.sites import Site, find_sites
 from ..models import CausalLM
 from ..ops import ExpertLora, Factors
 from ..ops.attention.batch import Ints
+from ..ops.backend import wide_dtype
 from .graphs import Graphs
 from .request import Adapter
 from .scheduler import Chunk
@@ -39,9 +40,7 @@ class Bank:
                 columns = tuple((0, 0.0) if own is None else (own.a.shape[-2], own.scale) for own in found)
                 self._sites.append((site, a.contiguous(), b.contiguous(), columns))
                 if columns not in self._scales:
-                    self._scales[columns] = _table(columns).to(
-                        model.device, torch.promote_types(a.dtype, torch.float32)
-                    )
+                    self._scales[columns] = _table(columns).to(model.device, wide_dtype(a.dtype))
 
     def rows(self, chunks: Sequence[Chunk], padding: int) -> Ints:
         """The slot of each of a step's rows."""

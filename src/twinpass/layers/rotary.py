@@ -3,6 +3,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..ops.backend import wide_dtype
+
 
 class Rope(NamedTuple):
     """Both are `[T, head_dim]`, in at least fp32."""
@@ -21,7 +23,7 @@ class RotaryEmbedding(nn.Module):
         self.gain = gain
 
     def forward(self, x: Tensor, positions: Tensor) -> Rope:
-        inv_freq = self.frequency_bits.view(torch.float32).to(torch.promote_types(x.dtype, torch.float32))
+        inv_freq = self.frequency_bits.view(torch.float32).to(wide_dtype(x.dtype))
         angles = positions[:, None] * inv_freq
         cos, sin = angles.cos(), angles.sin()
         return Rope(cos, sin) if self.gain == 1 else Rope(cos * self.gain, sin * self.gain)

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..layers.lora import LowRank
 from ..ops import Factors
+from ..ops.backend import wide_dtype
 from .config import Config, matches
 from .reader import find_folder, read
 from .sites import Site, find_sites
@@ -102,7 +103,7 @@ def _new(site: Site, rank: int, scale: float) -> Factors:
 
 def _trained_dtype(site: Site) -> torch.dtype:
     """In 16 bits, small updates would be lost."""
-    return torch.promote_types(site.weight.dtype, torch.float32)
+    return wide_dtype(site.weight.dtype)
 
 
 def _attach(model: Model, sites: Mapping[str, Site], factors: Mapping[str, Factors], config: Config) -> Model:

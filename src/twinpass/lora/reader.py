@@ -13,7 +13,7 @@ from torch import Tensor
 from ..models.checkpoints import list_faults
 from ..models.source import download
 from ..ops import Factors
-from ..ops.backend import wide
+from ..ops.backend import wide, wide_dtype
 from .config import CONFIG, Config
 from .layouts import ENDINGS, PREFIX, Entry, expected, from_stacked
 from .sites import Site
@@ -74,10 +74,7 @@ def _joined(parts: list[tuple[Entry, Factors]], folder: Path) -> Factors:
     if entry.layout != "per expert":
         return first
     (experts, outputs, inputs), rank = entry.site.weight.shape, max(len(own.a) for _, own in parts)
-    scale, dtype = (
-        max((float(own.scale) for _, own in parts), key=abs),
-        torch.promote_types(first.a.dtype, torch.float32),
-    )
+    scale, dtype = max((float(own.scale) for _, own in parts), key=abs), wide_dtype(first.a.dtype)
     a: Tensor = torch.zeros(experts, rank, inputs, dtype=dtype, device="cpu")
     b = a.new_zeros(experts, outputs, rank)
     for entry, own in parts:

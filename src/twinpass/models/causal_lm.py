@@ -15,7 +15,7 @@ from ..layers import Linear, Packed
 from ..layers.linear import is_its_weight
 from ..layers.lora import LowRank
 from ..layers.moe import Router, Routing, load_balancing_loss
-from ..ops.backend import EXACT
+from ..ops.backend import EXACT, wide_dtype
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from . import checkpoints
 from .batches import Flat, flatten, temperatures
@@ -123,7 +123,7 @@ class CausalLM(nn.Module):
         tokens = torch.from_numpy(np.concatenate(lists))
         rows = torch.from_numpy(np.delete(np.arange(len(tokens)), np.cumsum(counts) + np.arange(len(lists))))
         hidden = self.model(self._moved(tokens), Packed([len(ids) for ids in lists], self.device, self.op_backend))
-        heat = torch.from_numpy(np.repeat(heats, counts)).to(torch.promote_types(self.dtype, torch.float32))
+        heat = torch.from_numpy(np.repeat(heats, counts)).to(wide_dtype(self.dtype))
         scored = hidden.index_select(0, self._moved(rows)), self._moved(tokens[rows + 1]), self._moved(heat)
         return list(self._logprobs(*scored).split(counts))
 

@@ -15,6 +15,7 @@ from ..layers.hooks import skippable
 from ..layers.hyper_residual import HyperConnection
 from ..layers.residual import Stream, normalise
 from ..layers.rwkv import FirstValues
+from ..ops.backend import wide_dtype
 from .config import rope_frequencies
 from .families import FAMILIES, Config, is_rwkv, setting
 
@@ -64,7 +65,7 @@ class Decoder(nn.Module):
                 tapped[number] = entered
         if self.streams or not isinstance(stream, Stream):
             x = stream.total()
-            shares = x.new_full(x.shape[:2], 1 / x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+            shares = x.new_full(x.shape[:2], 1 / x.shape[1], dtype=wide_dtype(x.dtype))
             stream = Stream(ops.mhc_pre(x, shares, backend=self.backend))
         hidden = normalise(stream, self.norm)[0]
         if tapped is not None and len(self.layers) in taps:

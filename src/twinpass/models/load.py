@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.hyper_residual import HyperConnection
-from ..ops.backend import EXACT, resolve_backend
+from ..ops.backend import EXACT, resolve_backend, wide_dtype
 from . import checkpoints
 from .causal_lm import CausalLM
 from .checkpoints import EMBEDDING, HEAD
@@ -129,7 +129,7 @@ class Blueprint:
     def _dtype(self, name: str, fresh: dict[str, Tensor]) -> torch.dtype:
         """A connection's bias and alphas stay wide: in 16 bits, small updates to them would be lost."""
         wide = name in fresh and fresh[name].ndim == 1
-        return torch.promote_types(self.dtype, torch.float32) if wide else self.dtype
+        return wide_dtype(self.dtype) if wide else self.dtype
 
     def _random(
         self, wanted: dict[str, Tensor], fresh: dict[str, Tensor], cuts: dict[str, Cut]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hf import is_experts, unfuse
+from ..ops.backend import wide_dtype
 
 DtypeRule = Callable[[nn.Module, str, Tensor], torch.dtype]  # for a floating tensor, by its owner and its name there
 
@@ -101,7 +102,7 @@ def like_candidate(dtype: torch.dtype, reference: nn.Module, partners: dict[nn.M
         kept_wide = usual is not None and tensor.itemsize > usual.itemsize
         # `from_pretrained` does not round RoPE's frequencies, and a budget that did would excuse anything.
         computed = name in owner._non_persistent_buffers_set and _comes_from(owner, "transformers")
-        return torch.promote_types(dtype, torch.float32) if kept_wide or computed else dtype
+        return wide_dtype(dtype) if kept_wide or computed else dtype
 
     return rule
 

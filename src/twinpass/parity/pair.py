@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from ..ops.backend import wide_dtype
 from .borrow import borrowed, device_of, free_bytes, like_candidate, recast, seeded
 from .choices import Choosing, Decide
 from .metrics import FLOOR
@@ -103,7 +104,7 @@ class Pair(ABC):
 
     @property
     def kept_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
+        return wide_dtype(self.dtype)
 
     def _cast(self, role: Role) -> AbstractContextManager[None]:
         if role == "candidate":

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..models import CausalLM
 from ..models.checkpoints import EMBEDDING
 from ..models.families import is_rwkv
+from ..ops.backend import wide_dtype
 from .ranks import Ranks, is_sharded, local
 
 _LOW_RANK = re.compile(r"att\.([wavg][12]\.weight|r_k)$")
@@ -23,7 +24,7 @@ class Optimiser:
     ) -> None:
         self.clip, self.ranks, rwkv = clip, ranks or Ranks(model.device), is_rwkv(model.config)
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        wide = torch.promote_types(model.dtype, torch.float32)
+        wide = wide_dtype(model.dtype)
         self.masters = {name: local(weight).to(wide) for name, weight in self.weights.items()}
         self._narrow = [name for name, weight in self.weights.items() if weight.dtype != wide]
         groups: dict[tuple[float, float], list[Tensor]] = {}

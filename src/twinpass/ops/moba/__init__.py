@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..backend import expect, expect_exact, needs_grad, use_triton, wide
+from ..backend import expect, expect_exact, needs_grad, use_triton, wide, wide_dtype
 from ..choice import announced
 from ..packing import Boundaries, sequence_lengths
 from . import reference
@@ -55,9 +55,7 @@ def paged_moba(
     (_, heads, dim), chunking, pages = q.shape, batch.chunking, cache.shape[1:2]
     expect("q", q, (batch.tokens, heads, dim), batch.rows, None)
     expect("cache", cache, (2, *pages, heads, chunking.page, dim), q, q.dtype)
-    expect(
-        "means", means, (*pages, chunking.means_per_page, heads, dim), q, torch.promote_types(q.dtype, torch.float32)
-    )
+    expect("means", means, (*pages, chunking.means_per_page, heads, dim), q, wide_dtype(q.dtype))
     if not (cache.is_contiguous() and means.is_contiguous()) or needs_grad(q, k, v, cache):
         raise ValueError("paged_moba needs a contiguous cache and means, and has no gradient; use torch.no_grad()")
     expect_exact(backend, batch.exact)

@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..backend import EXACT, dense, expect, expect_floats, needs_grad, use_triton
+from ..backend import EXACT, dense, expect, expect_floats, needs_grad, use_triton, wide_dtype
 from ..packing import Boundaries, sequence_lengths
 from . import reference
 from .batch import StateBatch
@@ -33,7 +33,7 @@ def wkv7(
 def wkv7_packed(inputs: list[Tensor], initial: Tensor | None, batch: StateBatch, backend: str) -> tuple[Tensor, Tensor]:
     """`wkv7` on checked inputs `[T, H, N]`, for a caller that keeps the result of `plan_states`."""
     r = inputs[0]
-    shape, dtype = (batch.slots, *r.shape[1:], r.shape[2]), torch.promote_types(r.dtype, torch.float32)
+    shape, dtype = (batch.slots, *r.shape[1:], r.shape[2]), wide_dtype(r.dtype)
     if initial is not None:
         expect_floats("initial_state", initial, shape, r)
         initial = initial.to(dtype)
@@ -55,7 +55,7 @@ def wkv7_slots(
     inputs = _checked([r, log_w, k, v, a, b], "[tokens, heads, head size]")
     expect("r", r, (batch.tokens, *r.shape[1:]), batch.sequences, None)
     shape = (max(len(states), batch.slots), *r.shape[1:], r.shape[2])
-    expect("states", states, shape, r, torch.promote_types(r.dtype, torch.float32))
+    expect("states", states, shape, r, wide_dtype(r.dtype))
     if not states.is_contiguous() or needs_grad(*inputs, states):
         raise ValueError("wkv7_slots needs contiguous states, and has no gradient; call it under torch.no_grad()")
     if not use_triton(backend, r):
