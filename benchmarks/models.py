@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from twinpass import SamplingParams
-from twinpass.models.world_tokenizer import CHAT_TEMPLATE
+from twinpass.models.tokenizer.world import CHAT_TEMPLATE
 
 _QWEN3 = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")

@@ -11,7 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 from tests.support import checkpoints, interpreter  # noqa: E402
-from twinpass.ops import replay  # noqa: E402
+from twinpass.ops.runtime import replay  # noqa: E402
 
 if not GPU:
     interpreter.hurry()

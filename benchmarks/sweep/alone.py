@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 from triton.runtime.errors import OutOfResources
 
-from twinpass.ops import replay
-from twinpass.ops.kernels_launch import compile_only
+from twinpass.ops.runtime import replay
+from twinpass.ops.runtime.launch import compile_only
 
 from . import attention, exact, mhc, moba, moe, wkv7
 from .trial import replayed

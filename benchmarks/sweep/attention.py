@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from twinpass.ops.attention import sizes
-from twinpass.ops.attention.batch import Geometry, PackedBatch
+from twinpass.ops.attention.batch import AttentionShape, PackedBatch
 from twinpass.ops.attention.kernels_backward import backward
 from twinpass.ops.attention.sizes import Backward
 
@@ -23,6 +23,6 @@ SEARCH = {
 def calls(shape: tuple[int, int, int], device: str) -> dict[str, Callable[[], Any]]:
     """Both time the whole pass, on 4 x 2,048 tokens."""
     q, k = (torch.randn(8192, heads, shape[2], device=device, dtype=torch.bfloat16) for heads in shape[:2])
-    batch = PackedBatch.build(Geometry(*shape, 0, q.dtype), (2048,) * 4, q.device)
+    batch = PackedBatch.build(AttentionShape(*shape, 0, q.dtype), (2048,) * 4, q.device)
     sums = torch.full(q.shape[:2], 10.0, device=device)
     return dict.fromkeys(SEARCH, lambda: backward(q, k, k, q, sums, q, batch, shape[2] ** -0.5))

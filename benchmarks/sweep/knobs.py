@@ -6,8 +6,8 @@ from itertools import product
 from typing import NamedTuple
 
 from twinpass.ops.attention import sizes as attention
-from twinpass.ops.backend import ceil_div, next_pow2
 from twinpass.ops.matmul import sizes as matmul
+from twinpass.ops.runtime.backend import ceil_div, next_pow2
 
 from ..models import QWEN3, many_requests
 from .trial import LAYERS, Case, Rules, key

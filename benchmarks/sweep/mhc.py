@@ -9,7 +9,7 @@ import torch
 
 from twinpass.ops.mhc import kernels, kernels_backward, sizes
 from twinpass.ops.mhc.sizes import Tile
-from twinpass.ops.mhc.types import Settings
+from twinpass.ops.mhc.types import MHCSettings
 
 __all__ = ["SEARCH", "calls", "sizes"]
 
@@ -51,7 +51,7 @@ def calls(shape: Shape, device: str) -> dict[str, Callable[[], Any]]:
         new(*shape, dtype=torch.bfloat16)
         for shape in ((tokens, 4, width), (tokens, 4, width), (tokens, width), (4 * width, 24), (tokens, 24))
     )
-    h, res, vectors, settings = new(tokens, 4), new(tokens, 4, 4), (new(24), new(), new(), new()), Settings()
+    h, res, vectors, settings = new(tokens, 4), new(tokens, 4, 4), (new(24), new(), new(), new()), MHCSettings()
     backward = partial(kernels_backward.mhc_streams_backward, x, f, h, dout, res, phi, draw, new(tokens))
     return {
         "project": partial(kernels.mhc_project, x, phi, False),

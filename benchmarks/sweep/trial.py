@@ -16,21 +16,21 @@ import triton
 
 from tests.support.compile_sm90 import Hopper
 from twinpass import SamplingParams, load_model
-from twinpass.engine.graphs import Graphs
-from twinpass.engine.limits import Limits
-from twinpass.engine.request import Request
-from twinpass.engine.runner import Runner
-from twinpass.engine.scheduler import Chunk, Step
+from twinpass.engine.config import EngineConfig
+from twinpass.engine.execution.graphs import Graphs
+from twinpass.engine.execution.runner import ModelRunner
+from twinpass.engine.scheduling.request import Request
+from twinpass.engine.scheduling.scheduler import Chunk, Step
 from twinpass.models import CausalLM
 from twinpass.models.config import read_config
 from twinpass.ops.attention import sizes as attention
-from twinpass.ops.kernels_launch import compile_only
 from twinpass.ops.matmul import sizes as matmul
+from twinpass.ops.runtime.launch import compile_only
 
 from ..models import write_config
 
 LAYERS = {"0.6B": 6, "8B": 3}  # enough that no weight stays in L2
-LIMITS = Limits(4096, 8192, 256, 64, None, 0.9)
+LIMITS = EngineConfig(4096, 8192, 256, 64, None, 0.9)
 
 Rules = dict[str, Any]  # by a rule's name, and for a projection its weight's shape: "tiles 4096 1024"
 # Each rule's module, and the arguments that are part of its key.
@@ -102,7 +102,7 @@ def _prepared(case: Case, rules: Rules, device: str) -> Iterator[Callable[[], An
 
 
 @cache
-def _runner(size: str, device: str) -> Runner:
+def _runner(size: str, device: str) -> ModelRunner:
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_config(Path(scratch), size, num_hidden_layers=1 if device == "meta" else LAYERS[size])
         if device == "meta":
@@ -111,7 +111,7 @@ def _runner(size: str, device: str) -> Runner:
             model = model.to("meta", torch.bfloat16).eval()
         else:
             model = load_model(folder, device=device, load_format="dummy")
-    runner = Runner(model, LIMITS)
+    runner = ModelRunner(model, LIMITS)
     runner.allocate(6000)
     if device != "meta":
         runner.cache.data.normal_()

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from . import hf, layers, lora, ops, parity, train
     from .engine.llm import LLM
     from .engine.outputs import CompletionOutput, RequestOutput
-    from .engine.params import SamplingParams
+    from .engine.sampling.params import SamplingParams
     from .models import load_model
 
 __version__ = "0.1.0"
@@ -29,7 +29,7 @@ _HOMES = {
     "LLM": ".engine.llm",
     "CompletionOutput": ".engine.outputs",
     "RequestOutput": ".engine.outputs",
-    "SamplingParams": ".engine.params",
+    "SamplingParams": ".engine.sampling.params",
     "load_model": ".models",
 }
 

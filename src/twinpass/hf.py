@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from . import ops
 from .lora.layouts import from_stacked
-from .ops.backend import autocast_dtype, resolve_backend
 from .ops.moe.types import side_by_side
+from .ops.runtime.backend import autocast_dtype, resolve_backend
 
 __all__ = ["fuse", "unfuse"]
 

@@ -28,8 +28,8 @@ from twinpass.engine.parallel import leader
 from twinpass.engine.parallel.division import divide
 from twinpass.engine.parallel.group import Group
 from twinpass.engine.parallel.team import RankError
-from twinpass.models import checkpoints
-from twinpass.models.load import Blueprint
+from twinpass.models.checkpoint import files as checkpoints
+from twinpass.models.load import ModelLoader
 
 SMALL = {"block_size": 8, "num_kv_blocks": 14, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 PROMPTS = random_prompts(50, 1, 17, 24, vocab=260)
@@ -128,8 +128,8 @@ def test_a_rank_reads_its_slice_alone(copy, layout, monkeypatch):
 
     opened = checkpoints.safe_open
     monkeypatch.setattr(checkpoints, "safe_open", lambda *args: Counted(opened(*args)))
-    blueprint = Blueprint.read(folder, "float32", "cpu", "auto", False, "auto", {})
-    part = blueprint.build(lambda model: divide(model, Group(1, [blueprint.device] * 2)))
+    loader = ModelLoader.read(folder, "float32", "cpu", "auto", False, "auto", {})
+    part = loader.build(lambda model: divide(model, Group(1, [loader.device] * 2)))
     assert sum(read) == sum(own.numel() for own in part.parameters()) < 0.52 * sum(map(torch.numel, whole.values()))
     name = "model.layers.1.mlp.experts.gate_up_proj"
     assert torch.equal(part.get_parameter(name), torch.cat([whole[name][:, 10:20], whole[name][:, 30:]], 1))

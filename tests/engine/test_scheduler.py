@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from twinpass import SamplingParams
-from twinpass.engine.request import Request
-from twinpass.engine.scheduler import Scheduler
+from twinpass.engine.scheduling.request import Request
+from twinpass.engine.scheduling.scheduler import Scheduler
 
 STOP = 0
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support.checkpoints import EOS, VOCAB, byte_tokenizer, edit_json, sentencepiece
 from tests.support.oracle import assert_idle, greedy, ids
 from twinpass import LLM, SamplingParams
-from twinpass.engine.text import Text
+from twinpass.engine.scheduling.detokenizer import Text
 
 GREEDY = {"temperature": 0, "max_tokens": 100}
 

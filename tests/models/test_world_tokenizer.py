@@ -6,8 +6,8 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from tests.support.rwkv_models import save_random, world_vocabulary
 from twinpass import LLM, SamplingParams
-from twinpass.engine.text import Text
-from twinpass.models.world_tokenizer import world_tokenizer
+from twinpass.engine.scheduling.detokenizer import Text
+from twinpass.models.tokenizer.world import world_tokenizer
 
 
 @pytest.fixture(scope="module")

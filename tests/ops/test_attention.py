@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support.rule import check_op, error, everywhere, on_gpu
 from twinpass import ops
 from twinpass.ops.attention import sizes
-from twinpass.ops.attention.batch import Geometry, plan, plan_size
+from twinpass.ops.attention.batch import AttentionShape, plan, plan_size
 
 
 def paged(counts, lengths, q_heads, kv_heads, dim, block, device, dtype):
@@ -99,7 +99,7 @@ def test_twin_against_the_formula():
 )
 def test_a_plan_covers_every_key_once_and_fits_its_bound(sequences, kv_heads):
     counts, past = np.array(sequences).T
-    geometry, lengths = Geometry(3 * kv_heads, kv_heads, 128, 16, torch.bfloat16), counts + past
+    geometry, lengths = AttentionShape(3 * kv_heads, kv_heads, 128, 16, torch.bfloat16), counts + past
     tiles, parts, merges = plan(geometry, counts, lengths)
     assert tiles.size + parts.size + merges.size <= plan_size(geometry, counts.sum(), len(counts))
     for row, count, length in zip(counts.cumsum() - counts, counts, lengths, strict=True):

@@ -9,7 +9,7 @@ import torch
 
 from tests.support.rule import assert_rule
 from twinpass import ops
-from twinpass.ops import kernels_launch
+from twinpass.ops.runtime import launch as kernels_launch
 
 X, W = torch.ones(2, 4), torch.ones(4)
 CACHE = torch.zeros(2, 3, 1, 4, 8)
@@ -84,6 +84,6 @@ def test_launchers_are_built_in_parallel_and_loaded_in_turn(monkeypatch):
 
     driver = SimpleNamespace(launcher_cls=lambda *_: built.append(threading.current_thread()))
     monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
-    kernels_launch.load([Kernel()] * 3)
+    kernels_launch.load_kernels([Kernel()] * 3)
     assert threading.current_thread() not in built
     assert loaded == [(threading.current_thread(), 3)] * 3

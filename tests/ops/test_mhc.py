@@ -7,7 +7,7 @@ from tests.support.mhc import apart, coeffs, gates, streams, two_sublayers
 from tests.support.rule import check_op, each_device, error, everywhere, on_gpu
 from twinpass import ops
 from twinpass.ops.mhc import fused, sizes
-from twinpass.ops.mhc.types import Settings
+from twinpass.ops.mhc.types import MHCSettings
 
 SHAPES = [(37, 4, 64), (3, 3, 50), (127, 1, 24), (5, 8, 33), (3, 16, 8)]  # tokens, n, C
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
@@ -184,7 +184,7 @@ def test_a_token_alone_gives_the_same_bits(device, dtype):
 @pytest.mark.parametrize("project", [False, True])
 def test_an_update_in_parts(device, dtype, project):
     own, parts = apart(*gates(4, 64, device, dtype)), torch.randn(2, 5, 64, device=device)
-    waiting = fused.enter(streams(5, 4, 64, device, dtype), own, Settings(), "triton")[1]
+    waiting = fused.enter(streams(5, 4, 64, device, dtype), own, MHCSettings(), "triton")[1]
     outs = [fused.leave(waiting, update, own if project else None)[0] for update in (parts, parts.sum(0).to(dtype))]
     assert torch.equal(*outs)
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from twinpass.ops import replay
+from twinpass.ops.runtime import replay
 
 
 @pytest.fixture

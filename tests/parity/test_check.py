@@ -10,7 +10,7 @@ from twinpass.parity import op_cases, op_check
 
 @each_device
 def test_check_passes_and_runs_every_kernel(device, monkeypatch):
-    from twinpass.ops import kernels_launch
+    from twinpass.ops.runtime import launch as kernels_launch
 
     ran, kind = set(), type(kernels_launch.join)
     run = kind.run

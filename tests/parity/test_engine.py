@@ -6,7 +6,7 @@ import torch
 from tests.support.oracle import assert_idle, greedy, ids, random_prompts, reference_model, run
 from tests.support.rule import default_backends
 from twinpass import LLM, ops, parity
-from twinpass.engine import cache
+from twinpass.engine.cache import groups as cache
 
 PROMPTS = random_prompts(37, 1, 20)
 

@@ -3,7 +3,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support.checkpoints import SMOLLM, sentencepiece
 from tests.support.rwkv_models import world_vocabulary
-from twinpass.models.world_tokenizer import world_tokenizer
+from twinpass.models.tokenizer.world import world_tokenizer
 from twinpass.server.tokens import Scorer, Spelling
 
 

@@ -17,10 +17,10 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support import mhc, moe
 from twinpass import ops
-from twinpass.ops.attention.batch import Geometry, plan
-from twinpass.ops.kernels_launch import compile_only
+from twinpass.ops.attention.batch import AttentionShape, plan
 from twinpass.ops.moba.batch import Chunking
 from twinpass.ops.moba.batch import plan as chunk_plan
+from twinpass.ops.runtime.launch import compile_only
 
 
 class Hopper:
@@ -42,7 +42,7 @@ def new(*shape, dtype=torch.bfloat16):
 
 
 def attention(q_heads, kv_heads, dim, block, dtype, counts=(1000, 1)):
-    geometry, rows = Geometry(q_heads, kv_heads, dim, block, dtype), sum(counts)
+    geometry, rows = AttentionShape(q_heads, kv_heads, dim, block, dtype), sum(counts)
     counts, lengths = np.array(counts), np.array(counts) + 2000
     tables = [new(*array.shape, dtype=torch.int32) for array in (*plan(geometry, counts, lengths), np.zeros(5000))]
     cache, rope = new(2, 20_000, kv_heads, block, dim, dtype=dtype), new(rows, dim, dtype=torch.float32)

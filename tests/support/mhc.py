@@ -4,7 +4,7 @@ import torch
 
 from twinpass import ops
 from twinpass.ops.mhc import fused
-from twinpass.ops.mhc.types import Gates, Settings
+from twinpass.ops.mhc.types import MHCSettings, MHCWeights
 
 
 def gates(n, c, device="cpu", dtype=torch.float32):
@@ -14,7 +14,7 @@ def gates(n, c, device="cpu", dtype=torch.float32):
 
 
 def apart(phi, vector):
-    return Gates(phi, vector[:-3], *vector[-3:])
+    return MHCWeights(phi, vector[:-3], *vector[-3:])
 
 
 def streams(tokens, n, c, device="cpu", dtype=torch.float32):
@@ -27,7 +27,7 @@ def coeffs(x, phi, vector, backend="auto", **settings):
 
 def two_sublayers(x, phi, vector, backend, **settings):
     """The fused halves, with the second connection's projection made as the first one is left."""
-    own, options = apart(phi, vector), Settings(**settings)
+    own, options = apart(phi, vector), MHCSettings(**settings)
     x_in, waiting = fused.enter(x, own, options, backend)
     x, sums = fused.leave(waiting, x_in.sin(), own)
     x_in, waiting = fused.enter(x, own, options, backend, sums)

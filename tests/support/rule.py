@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from twinpass import parity
-from twinpass.ops.backend import KERNEL_DTYPES
+from twinpass.ops.runtime.backend import KERNEL_DTYPES
 from twinpass.parity.op_rule import hold_to_rule
 
 CPU = [pytest.param("cpu", d, marks=pytest.mark.interpreter, id=f"interpreter-{d}") for d in KERNEL_DTYPES[:2]]

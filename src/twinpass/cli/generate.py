@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from ..engine.params import SamplingParams
+from ..engine.sampling.params import SamplingParams
 from .options import (
     Backend,
     Device,

@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ..engine import llm, params
-from ..engine.runner import Runner
+from ..engine import llm
+from ..engine.execution.runner import ModelRunner
+from ..engine.sampling import params
+from ..models.checkpoint.source import Source
 from ..models.config import context_length, read_config
-from ..models.source import Source
 
 __all__ = ["LLM", "SamplingParams"]
 
@@ -36,7 +37,7 @@ class LLM:
         self.tokenizer = self._llm.tokenizer
 
     @property
-    def model_runner(self) -> Runner:
+    def model_runner(self) -> ModelRunner:
         """`model_runner.model.model.layers[i]` takes hooks."""
         return self._llm.engine.runner
 

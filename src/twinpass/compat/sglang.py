@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from ..engine.input_processor import as_batch
 from ..engine.llm import LLM
 from ..engine.outputs import CompletionOutput, RequestOutput
-from ..engine.params import SamplingParams
-from ..engine.prompts import as_batch
+from ..engine.sampling.params import SamplingParams
 
 __all__ = ["Engine"]
 

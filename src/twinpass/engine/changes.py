@@ -3,7 +3,7 @@
 import weakref
 from typing import NamedTuple
 
-from ..layers.hooks import hooked
+from ..layers.hooks import has_hooks
 from ..models import CausalLM
 
 
@@ -18,4 +18,4 @@ class Snapshot(NamedTuple):
         weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
         layout = [*map(weakref.ref, modules), *(weight.data_ptr() for weight in weights)]
         versions = [weight._version for weight in weights if not weight.is_inference()]
-        return cls(any(map(hooked, modules)), layout, versions)
+        return cls(any(map(has_hooks, modules)), layout, versions)

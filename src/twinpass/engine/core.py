@@ -11,18 +11,18 @@ from torch import Tensor
 
 from ..models import CausalLM
 from .changes import Snapshot
-from .limits import Limits
-from .request import Request
-from .runner import Launched, Runner
-from .scheduler import Scheduler, Step
-from .startup import start
+from .config import EngineConfig
+from .execution.runner import Launched, ModelRunner
+from .execution.warm_up import start
+from .scheduling.request import Request
+from .scheduling.scheduler import Scheduler, Step
 from .weights import Named, matched, move, vacate
 
 
 class Engine:
     """Whoever calls `step` advances every request, so calls from several threads or generators share batches."""
 
-    def __init__(self, model: CausalLM, limits: Limits, enforce_eager: bool, prefix_caching: bool) -> None:
+    def __init__(self, model: CausalLM, limits: EngineConfig, enforce_eager: bool, prefix_caching: bool) -> None:
         graphs = model.device.type == "cuda" and model.backend == "triton" and not (enforce_eager or limits.offload)
         self.model, self.device, self.asleep, self._graphs = model, model.device, False, graphs
         self._gpu = model.device.index if model.device.type == "cuda" else -1
@@ -129,7 +129,7 @@ class Engine:
             vars(self).pop("runner", None)
             del self.model
 
-    def _start(self, limits: Limits, compiled: bool) -> Runner:
+    def _start(self, limits: EngineConfig, compiled: bool) -> ModelRunner:
         return start(self.model, limits, self._graphs, compiled)
 
     def _write(self, values: dict[str, Tensor]) -> None:

@@ -11,20 +11,20 @@ from ..checks import integer
 from ..models import CausalLM
 from ..models.config import context_length
 from ..models.families import is_rwkv
-from ..models.load import Blueprint
-from ..models.tokenizer import end_ids, load_tokenizer, named_tokenizer
+from ..models.load import ModelLoader
+from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from ..ops.attention import MAX_HEAD_DIM
 from ..ops.moba import Chunking, check_kernel_limits
-from .adapters import Library, Name, Names
+from .config import EngineConfig
 from .core import Engine
-from .graphs import collector_paused
-from .limits import Limits
+from .execution.graphs import collector_paused
+from .input_processor import Conversation, Intake, Params, Pool, as_batch, each_params
+from .lora.adapters import Library, Name, Names
 from .outputs import RequestOutput, request_output
 from .parallel.leader import ParallelEngine
-from .params import SamplingParams
 from .progress import progress_bar
-from .prompts import Conversation, Intake, Params, Pool, as_batch, each_params
-from .request import Request
+from .sampling.params import SamplingParams
+from .scheduling.request import Request
 from .weights import Named
 
 Prompt = str | Sequence[int]
@@ -68,14 +68,14 @@ class LLM:
         if exact and (enable_cpu_offload or tensor_parallel_size != 1):
             raise ValueError("exact=True goes with neither enable_cpu_offload nor tensor_parallel_size; leave one out")
         seed = None if seed is None else integer("seed", seed)
-        blueprint = Blueprint.read(model, dtype, device, backend, exact, load_format, dict(config_overrides or {}))
-        config, folder = blueprint.config, blueprint.source.folder
+        loader = ModelLoader.read(model, dtype, device, backend, exact, load_format, dict(config_overrides or {}))
+        config, folder = loader.config, loader.source.folder
         if max_num_batched_tokens is None:
-            max_num_batched_tokens = 16384 if blueprint.device.type == "cuda" else 1024
+            max_num_batched_tokens = 16384 if loader.device.type == "cuda" else 1024
         if max_model_len is None:
             max_model_len = RWKV_LENGTH if is_rwkv(config) else context_length(config)
         self.max_model_len, paged = max_model_len, not is_rwkv(config) or bool(config.moba_layers)
-        limits = Limits(
+        limits = EngineConfig(
             self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization,
             max_loras, paged, logprobs_mode, enable_cpu_offload and paged, num_host_blocks, tensor_parallel_size,
         )  # fmt: skip
@@ -84,20 +84,20 @@ class LLM:
                 f"max_model_len={max_model_len} exceeds the model's context of {context_length(config)}; lower it, or "
                 "extend the context with config_overrides={'max_position_embeddings': ...}"
             )
-        if blueprint.backend == "triton" and config.head_dim > MAX_HEAD_DIM:
+        if loader.backend == "triton" and config.head_dim > MAX_HEAD_DIM:
             raise ValueError(f"head_dim {config.head_dim} exceeds the kernels' {MAX_HEAD_DIM}; use backend='torch'")
-        if blueprint.backend == "triton" and is_rwkv(config) and paged:
+        if loader.backend == "triton" and is_rwkv(config) and paged:
             chunking = Chunking.of(config.moba_chunk_size, config.moba_past_chunks, self.max_model_len)
             check_kernel_limits(config.head_dim, chunking)
         self.tokenizer = None
         if not skip_tokenizer_init:
             self.tokenizer = load_tokenizer(folder, config) if tokenizer is None else named_tokenizer(tokenizer, config)
-        ends = end_ids(folder, config, self.tokenizer)
+        ends = eos_token_ids(folder, config, self.tokenizer)
         self._engine: Engine | None
         if limits.ranks == 1:
-            self._engine = Engine(blueprint.build(), limits, enforce_eager, enable_prefix_caching)
+            self._engine = Engine(loader.build(), limits, enforce_eager, enable_prefix_caching)
         else:
-            self._engine = ParallelEngine(blueprint, limits, enable_prefix_caching)
+            self._engine = ParallelEngine(loader, limits, enable_prefix_caching)
         cache, ring = self._engine.runner.cache, self._engine.runner.ring
         self.num_kv_blocks, self.num_host_blocks = (ring.pages, cache.pages) if ring else (cache.pages * paged, 0)
         pool = Pool(

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from ..layers.sequences import ChunkState, KVState, ShiftState, WkvState
 from ..models import CausalLM
-from ..ops.attention.batch import Geometry
+from ..ops.attention.batch import AttentionShape
 from ..ops.moba.batch import Chunking
-from .limits import Limits
+from .config import EngineConfig
 
 _State = TypeVar("_State")
 
@@ -19,12 +19,12 @@ class Needs:
     paged: list[KVState | ChunkState]
     recurrent: list[WkvState]
     shifts: list[ShiftState]
-    geometry: Geometry  # of a page, which is empty if nothing is paged
+    geometry: AttentionShape  # of a page, which is empty if nothing is paged
     chunking: Chunking | None
     exact: bool
 
     @classmethod
-    def of(cls, model: CausalLM, limits: Limits) -> "Needs":
+    def of(cls, model: CausalLM, limits: EngineConfig) -> "Needs":
         def declared(kind: type[_State]) -> list[_State]:
             return [value for module in model.modules() for value in vars(module).values() if isinstance(value, kind)]
 
@@ -34,7 +34,7 @@ class Needs:
         elif sparse:
             heads = sparse[0].heads, sparse[0].heads, sparse[0].dim
             chunking = Chunking.of(sparse[0].chunk_size, sparse[0].past_chunks, limits.max_model_len, limits.block_size)
-        geometry = Geometry(*heads, limits.page_tokens, model.dtype)
+        geometry = AttentionShape(*heads, limits.page_tokens, model.dtype)
         return cls([*dense, *sparse], declared(WkvState), declared(ShiftState), geometry, chunking, model.exact)
 
     @property

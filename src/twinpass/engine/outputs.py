@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .request import Request, Sample
+from .scheduling.request import Request, TokenSequence
 
 
 @dataclass
@@ -44,7 +44,7 @@ def request_output(request: Request, prompt: str | None, layers: int, dtype: tor
     )
 
 
-def _completion(sample: Sample, layers: int, dtype: torch.dtype) -> CompletionOutput:
+def _completion(sample: TokenSequence, layers: int, dtype: torch.dtype) -> CompletionOutput:
     assert sample.finish_reason is not None
     return CompletionOutput(
         index=sample.index,

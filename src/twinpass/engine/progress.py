@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .request import Request
+from .scheduling.request import Request
 
 INTERVAL = 0.2  # seconds
 

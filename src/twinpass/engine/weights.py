@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..layers.residual import Sublayer
 from ..models import CausalLM
-from ..models.checkpoints import list_faults
+from ..models.checkpoint.files import describe_mismatches
 
 Named = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -27,7 +27,7 @@ def matched(model: CausalLM, named: Named) -> dict[str, Tensor]:
         if value.layout != torch.strided:
             raise ValueError(f"{name} must be a dense tensor")
     shapes = {name: tuple(own[name].shape) for name, _ in pairs if name in own}
-    if faults := list_faults({name: tuple(value.shape) for name, value in pairs}, shapes):
+    if faults := describe_mismatches({name: tuple(value.shape) for name, value in pairs}, shapes):
         raise ValueError(f"the new weights do not fit the model; {faults}")
     found: dict[int, tuple[str, Tensor]] = {}
     for name, value in pairs:

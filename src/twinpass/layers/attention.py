@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .hooks import skippable
+from .hooks import is_unmodified
 from .linear import Linear, in_parts
 from .norm import RMSNorm
 from .residual import Sublayer
@@ -39,7 +39,7 @@ class Attention(Sublayer):
         return self.o_proj(seqs.attend(self.state, q, k, v, norms, rope, dropout).flatten(1))
 
     def _fused_norms(self) -> Norms:
-        plain = self.qk_norm and skippable(self.q_norm, RMSNorm) and skippable(self.k_norm, RMSNorm)
+        plain = self.qk_norm and is_unmodified(self.q_norm, RMSNorm) and is_unmodified(self.k_norm, RMSNorm)
         return (self.q_norm, self.k_norm) if plain and self.q_norm.eps == self.k_norm.eps else None
 
     def fusable(self) -> bool:

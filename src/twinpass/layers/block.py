@@ -2,13 +2,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .hyper_residual import HyperConnection, Streams
+from .hyper_residual import HyperConnection, HyperStreams
 from .norm import RMSNorm
-from .residual import Stream, add_branch
+from .residual import ResidualStream, add_branch
 from .rotary import Rope
 from .sequences import Sequences
 
-Residual = Stream | Streams
+Residual = ResidualStream | HyperStreams
 
 
 class Block(nn.Module):
@@ -30,7 +30,7 @@ class Block(nn.Module):
         self.mlp_hc: HyperConnection | None = None
 
     def forward(self, x: Tensor, seqs: Sequences, rope: Rope) -> Tensor:
-        return self.advance(Stream(x), seqs, rope)[1].total()
+        return self.advance(ResidualStream(x), seqs, rope)[1].total()
 
     def advance(self, stream: Residual, seqs: Sequences, rope: Rope) -> tuple[Tensor, Residual]:
         """The value that entered the block, and the stream that leaves it with its last addition still open."""

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.modules import module as registry
 
 
-def hooked(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than its class's `forward`."""
     return bool(
         module._forward_hooks
@@ -19,6 +19,6 @@ def hooked(module: nn.Module) -> bool:
     )
 
 
-def skippable(module: nn.Module, kind: type[nn.Module]) -> bool:
+def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether the module is exactly a `kind`, neither replaced nor hooked."""
-    return type(module) is kind and not hooked(module)
+    return type(module) is kind and not has_hooks(module)

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops import Factors, linear
-from ..ops.backend import EXACT
+from ..ops.runtime.backend import EXACT
 
 
-class LowRank(nn.Module):
+class LoRAWeights(nn.Module):
     """Adds `scale * B @ A` to a weight: `A[r, in]` and `B[out, r]`, with the experts first if there are any."""
 
     def __init__(self, a: Tensor, b: Tensor, scale: float, dropout: float = 0.0, rslora: bool = False) -> None:
@@ -29,7 +29,7 @@ class LowRank(nn.Module):
         return f"rank={self.A.shape[-2]}, scale={self.scale:g}, dropout={self.dropout}"
 
 
-def add_low_rank(y: Tensor, x: Tensor, lora: Factors, backend: str) -> Tensor:
+def add_lora(y: Tensor, x: Tensor, lora: Factors, backend: str) -> Tensor:
     """Adapt `y`, a dense projection of `x[T, in]`, which it may overwrite."""
     a, b, scale, keep = lora
     x, a, b = (own.to(y.dtype) for own in (x if keep is None else x * keep, a, b))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.backend import expect_floats
 from ..ops.mhc import fused
 from ..ops.mhc.checks import MAX_STREAMS, check_settings
-from ..ops.mhc.layout import flat
-from ..ops.mhc.types import Gates, Settings
+from ..ops.mhc.layout import flatten_tokens
+from ..ops.mhc.types import MHCSettings, MHCWeights
+from ..ops.runtime.backend import expect_floats
 
 _ALPHA = 0.01
 _OFF_DIAGONAL = -6.0  # each stream starts by giving each other one a quarter of a percent
@@ -30,7 +30,7 @@ class Gated(nn.Module):
     """The parameters of one hyper-connection. All but phi are fp32."""
 
     def __init__(
-        self, hc: int, c: int, settings: Settings, index: int, backend: str, scalar: tuple[int, ...] = (),
+        self, hc: int, c: int, settings: MHCSettings, index: int, backend: str, scalar: tuple[int, ...] = (),
         dtype: torch.dtype | None = None, device: torch.device | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
@@ -54,18 +54,18 @@ class Gated(nn.Module):
             parameter.copy_(value)
         self.phi.normal_(0, 0.02)
 
-    def initial(self) -> Gates:
+    def initial(self) -> MHCWeights:
         """Values on the CPU that make this a plain residual connection."""
         alphas = (torch.full(self.alpha_pre.shape, _ALPHA, device="cpu") for _ in range(3))
-        return Gates(torch.zeros(self.phi.shape, device="cpu"), residual_bias(self.hc, self.index), *alphas)
+        return MHCWeights(torch.zeros(self.phi.shape, device="cpu"), residual_bias(self.hc, self.index), *alphas)
 
     @property
-    def gates(self) -> Gates:
-        return Gates(self.phi, self.b, self.alpha_pre, self.alpha_post, self.alpha_res)
+    def gates(self) -> MHCWeights:
+        return MHCWeights(self.phi, self.b, self.alpha_pre, self.alpha_post, self.alpha_res)
 
     @property
-    def settings(self) -> Settings:
-        return Settings(self.tmax, self.rms_eps, self.pre_eps, self.sinkhorn_eps, self.post_mult, self.transpose)
+    def settings(self) -> MHCSettings:
+        return MHCSettings(self.tmax, self.rms_eps, self.pre_eps, self.sinkhorn_eps, self.post_mult, self.transpose)
 
     def coefficients(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`h_pre`, `h_post`, and `h_res` as it is applied: `[..., to, from]`."""
@@ -90,7 +90,7 @@ class MHC(Gated):
         sinkhorn_eps: float = 1e-6, post_mult: float = 2.0, transpose: bool = False, index: int = 0,
         phi_dtype: torch.dtype | None = None, backend: str = "auto",
     ) -> None:  # fmt: skip
-        settings = Settings(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult, transpose)
+        settings = MHCSettings(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult, transpose)
         weights = layer.parameters() if isinstance(layer, nn.Module) else ()
         like = next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
         super().__init__(hc, c, settings, index, backend, (), phi_dtype or like.dtype, like.device)
@@ -100,11 +100,11 @@ class MHC(Gated):
         if x.shape[-2:] != (self.hc, self.c):
             raise ValueError(f"x must have shape [..., {self.hc}, {self.c}], not {list(x.shape)}")
         shape = (*x.shape[:-2], self.c)
-        x_in, waiting = fused.enter(flat(x, 2), self.gates, self.settings, self.backend)
+        x_in, waiting = fused.enter(flatten_tokens(x, 2), self.gates, self.settings, self.backend)
         result = self._sublayer(x_in if x.ndim == 3 else x_in.view(shape), *args, **kwargs)
         update = result[0] if isinstance(result, tuple) else result
         expect_floats("the layer's output", update, shape, x)
-        out = fused.leave(waiting, flat(update, 1))[0]
+        out = fused.leave(waiting, flatten_tokens(update, 1))[0]
         out = out if x.ndim == 3 else out.view(x.shape)
         return (out, *result[1:]) if isinstance(result, tuple) else out
 

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import ops
-from .hooks import skippable
+from .hooks import is_unmodified
 from .linear import Linear, in_parts
 from .residual import Sublayer
 
@@ -22,12 +22,12 @@ class MLP(Sublayer):
         self.act_fn = nn.SiLU()
 
     def forward(self, h: Tensor) -> Tensor:
-        if skippable(self.act_fn, nn.SiLU):
+        if is_unmodified(self.act_fn, nn.SiLU):
             return self.down_proj(ops.swiglu(self.gate_proj(h), self.up_proj(h), backend=self.backend))
         return self.down_proj(self.act_fn(self.gate_proj(h)) * self.up_proj(h))
 
     def fusable(self) -> bool:
-        return type(self).forward is MLP.forward and skippable(self.act_fn, nn.SiLU) and super().fusable()
+        return type(self).forward is MLP.forward and is_unmodified(self.act_fn, nn.SiLU) and super().fusable()
 
     def finish(self, projected: Tensor, *args: Any) -> Tensor:
         return in_parts(self.down_proj, projected)

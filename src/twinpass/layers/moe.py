@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.backend import wide
+from ..ops.runtime.backend import wide
 from .linear import Linear
-from .lora import LowRank
+from .lora import LoRAWeights
 
 
 class Routing(NamedTuple):
@@ -29,7 +29,7 @@ class Router(Linear):
 
 
 class Experts(nn.Module):
-    """`lora` has the adapters that train, under the names of `ADAPTABLE`. An engine sets `served` for one step."""
+    """`lora` has the adapters that train, under the names of `ADAPTABLE`. An engine sets `served_lora` for one step."""
 
     ADAPTABLE = ("gate_proj", "up_proj", "down_proj", "gate_up_proj")  # in the order of `ops.ExpertLora`
 
@@ -39,7 +39,7 @@ class Experts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(experts, hidden, intermediate))
         self.backend = backend
         self.lora: nn.ModuleDict | None = None
-        self.served: ops.ExpertLora | None = None
+        self.served_lora: ops.ExpertLora | None = None
         if not self.down_proj.is_meta:
             for weight in (self.gate_up_proj, self.down_proj):
                 nn.init.uniform_(weight, -(weight.shape[2] ** -0.5), weight.shape[2] ** -0.5)
@@ -47,14 +47,15 @@ class Experts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return ops.moe_experts(
             hidden_states, self.gate_up_proj, self.down_proj, top_k_index, top_k_weights,
-            lora=self._factors(self.lora, hidden_states.shape[0]) if self.lora else self.served, backend=self.backend,
+            lora=self._factors(self.lora, hidden_states.shape[0]) if self.lora else self.served_lora,
+            backend=self.backend,
         )  # fmt: skip
 
     def _factors(self, adapters: nn.ModuleDict, tokens: int) -> ops.ExpertLora:
         """Those that read the same input drop the same channels of it."""
         found, keeps = {}, dict[bool, Tensor | None]()
         for name, adapter in adapters.items():
-            assert isinstance(adapter, LowRank)
+            assert isinstance(adapter, LoRAWeights)
             if (down := name == "down_proj") not in keeps:
                 keeps[down] = adapter.draw_keep(tokens)
             found[name] = adapter.factors(keeps[down])

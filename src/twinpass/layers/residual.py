@@ -6,12 +6,12 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops.norm.reference import add_residual
-from .hooks import hooked, skippable
+from .hooks import has_hooks, is_unmodified
 from .linear import Stacked
 from .norm import LayerNorm, RMSNorm
 
 
-class Stream(NamedTuple):
+class ResidualStream(NamedTuple):
     """The value `base + update`. After a sublayer, `base` is the stream that entered it.
 
     The update may be in parts, as `ops.linear_parts` gives it.
@@ -48,24 +48,29 @@ class Sublayer(nn.Module):
         raise NotImplementedError
 
 
-def normalise(stream: Stream, norm: nn.Module) -> tuple[Tensor, Tensor]:
+def add_and_normalise(stream: ResidualStream, norm: nn.Module) -> tuple[Tensor, Tensor]:
     """The norm of the stream's value, and that value."""
-    if stream.update is not None and isinstance(norm, RMSNorm) and skippable(norm, RMSNorm):
+    if stream.update is not None and isinstance(norm, RMSNorm) and is_unmodified(norm, RMSNorm):
         return ops.add_rms_norm(stream.base, stream.update, norm.weight, norm.eps, backend=norm.backend)
-    if stream.update is not None and isinstance(norm, LayerNorm) and skippable(norm, LayerNorm):
+    if stream.update is not None and isinstance(norm, LayerNorm) and is_unmodified(norm, LayerNorm):
         return ops.add_layer_norm(stream.base, stream.update, norm.weight, norm.bias, norm.eps, backend=norm.backend)
     total = stream.total()
     return norm(total), total
 
 
-def add_branch(stream: Stream, norm: RMSNorm | LayerNorm, sublayer: nn.Module, *args: Any) -> Stream:
+def add_branch(stream: ResidualStream, norm: RMSNorm | LayerNorm, sublayer: nn.Module, *args: Any) -> ResidualStream:
     """`x + sublayer(norm(x), *args)`, fused as far as hooks allow."""
-    if isinstance(sublayer, Sublayer) and skippable(norm, RMSNorm) and not hooked(sublayer) and sublayer.fusable():
+    if (
+        isinstance(sublayer, Sublayer)
+        and is_unmodified(norm, RMSNorm)
+        and not has_hooks(sublayer)
+        and sublayer.fusable()
+    ):
         assert sublayer.stacked is not None
         projected, total = ops.norm_linear(
             stream.base, stream.update, norm.weight, norm.eps, sublayer.stacked.weight, sublayer.stacked.bias,
             gated=sublayer.GATED, backend=sublayer.backend,
         )  # fmt: skip
-        return Stream(total, sublayer.finish(projected, *args))
-    h, total = normalise(stream, norm)
-    return Stream(total, sublayer(h, *args))
+        return ResidualStream(total, sublayer.finish(projected, *args))
+    h, total = add_and_normalise(stream, norm)
+    return ResidualStream(total, sublayer(h, *args))

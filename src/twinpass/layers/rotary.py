@@ -3,7 +3,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.backend import wide_dtype
+from ..ops.runtime.backend import wide_dtype
 
 
 class Rope(NamedTuple):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .hooks import skippable
+from .hooks import is_unmodified
 from .linear import Linear
 from .norm import LayerNorm
-from .residual import Stream, add_branch
+from .residual import ResidualStream, add_branch
 from .sequences import ChunkState, Sequences, ShiftState, WkvState
 
 
@@ -48,6 +48,10 @@ class TimeMix(nn.Module):
         self.ln_x = nn.GroupNorm(state.heads, hidden, eps)
         self.output = Linear(hidden, hidden, backend=backend)
 
+    def state_specs(self) -> tuple[WkvState, ShiftState]:
+        """Declare the two states that this layer keeps between tokens."""
+        return self.state, self.shift
+
     def forward(self, h: Tensor, seqs: Sequences, first: FirstValues) -> Tensor:
         mixes = self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g
         m_r, m_w, m_k, m_v, m_a, m_g = seqs.shift(self.shift, h, mixes)
@@ -62,7 +66,7 @@ class TimeMix(nn.Module):
             v = ops.value_residual(v, first.value, self.v2(self.v1(m_v)).view(v.shape), self.v0, backend=self.backend)
         log_w, k, a, b = ops.wkv7_inputs(k, w, a, self.w0, self.a0, self.k_k, self.k_a, backend=self.backend)
         y, norm = seqs.recur(self.state, [r, log_w, k, v, a, b]), self.ln_x
-        if skippable(norm, nn.GroupNorm):
+        if is_unmodified(norm, nn.GroupNorm):
             y = ops.wkv7_output(
                 y, r, k, v, g, norm.weight, norm.bias, self.r_k.flatten(), norm.eps, backend=self.backend
             )
@@ -74,13 +78,13 @@ class TimeMix(nn.Module):
 class ChannelMix(nn.Module):
     def __init__(self, layer: int, hidden: int, intermediate: int, *, backend: str = "auto") -> None:
         super().__init__()
-        self.shift, self.backend = ShiftState(2 * layer + 1, hidden), backend
+        self.state, self.backend = ShiftState(2 * layer + 1, hidden), backend
         self.x_k = _vector(hidden)
         self.key = Linear(hidden, intermediate, backend=backend)
         self.value = Linear(intermediate, hidden, backend=backend)
 
     def forward(self, h: Tensor, seqs: Sequences) -> Tensor:
-        mixed = seqs.shift(self.shift, h, (self.x_k,))[0]
+        mixed = seqs.shift(self.state, h, (self.x_k,))[0]
         return self.value(ops.squared_relu(self.key(mixed), backend=self.backend))
 
 
@@ -110,13 +114,13 @@ class RwkvBlock(nn.Module):
         self.ln2, self.ffn = LayerNorm(hidden, eps, bias=bias, backend=backend), ffn
 
     def forward(self, x: Tensor, seqs: Sequences, first: FirstValues) -> Tensor:
-        return self.advance(Stream(x), seqs, first)[1].total()
+        return self.advance(ResidualStream(x), seqs, first)[1].total()
 
-    def advance(self, stream: Stream, seqs: Sequences, first: FirstValues) -> tuple[Tensor, Stream]:
+    def advance(self, stream: ResidualStream, seqs: Sequences, first: FirstValues) -> tuple[Tensor, ResidualStream]:
         """As `Block.advance`."""
         entered = None
         if self.ln0 is not None:
             entered = stream.total()
-            stream = Stream(self.ln0(entered))
+            stream = ResidualStream(self.ln0(entered))
         mixed = add_branch(stream, self.ln1, self.att, seqs, first)
         return mixed.base if entered is None else entered, add_branch(mixed, self.ln2, self.ffn, seqs)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import ops
 from ..ops.attention import MAX_HEAD_DIM, attention_packed, reference
-from ..ops.backend import EXACT
 from ..ops.moba import moba_packed, plan_chunks
+from ..ops.runtime.backend import EXACT
 from ..ops.wkv7 import plan_states, wkv7_packed
 from .norm import RMSNorm
 from .rotary import Rope

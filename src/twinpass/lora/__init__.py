@@ -8,12 +8,12 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from ..layers.lora import LowRank
+from ..layers.lora import LoRAWeights
 from ..ops import Factors
-from ..ops.backend import wide_dtype
+from ..ops.runtime.backend import wide_dtype
 from .config import Config, matches
 from .reader import find_folder, read
-from .sites import Site, find_sites
+from .targets import LoRATarget, find_targets
 from .writer import write
 
 __all__ = ["add", "load", "merge", "save"]
@@ -60,14 +60,14 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Write the model's adapter as PEFT does."""
-    sites = find_sites(model)
+    sites = find_targets(model)
     write(sites, _adapters(sites), getattr(model, "name_or_path", None), Path(folder).expanduser())
 
 
 @torch.no_grad()
 def merge(model: Model) -> Model:
     """Add the adapter to the weights and remove it. The weights stay frozen."""
-    sites = find_sites(model)
+    sites = find_targets(model)
     adapters = _adapters(sites)
     for name, adapter in adapters.items():
         if not (adapter.A.isfinite().all() and adapter.B.isfinite().all()):
@@ -81,36 +81,36 @@ def merge(model: Model) -> Model:
     return model
 
 
-def _adapters(sites: Mapping[str, Site]) -> dict[str, LowRank]:
+def _adapters(sites: Mapping[str, LoRATarget]) -> dict[str, LoRAWeights]:
     if not (adapters := {name: adapter for name, site in sites.items() if (adapter := site.adapter) is not None}):
         raise ValueError("the model has no adapter; call lora.add or lora.load first")
     return adapters
 
 
-def _without_adapters(model: nn.Module) -> dict[str, Site]:
-    sites = find_sites(model)
+def _without_adapters(model: nn.Module) -> dict[str, LoRATarget]:
+    sites = find_targets(model)
     if any(site.adapter is not None for site in sites.values()):
         raise ValueError("the model already has an adapter; call lora.merge first, or load the model again")
     return sites
 
 
-def _new(site: Site, rank: int, scale: float) -> Factors:
+def _new(site: LoRATarget, rank: int, scale: float) -> Factors:
     """As in PEFT: A as a new `nn.Linear`, and B zero."""
     *experts, outputs, inputs = site.weight.shape
     a = site.weight.new_empty(*experts, rank, inputs, dtype=_trained_dtype(site))
     return Factors(a.uniform_(-(inputs**-0.5), inputs**-0.5), a.new_zeros(*experts, outputs, rank), scale)
 
 
-def _trained_dtype(site: Site) -> torch.dtype:
+def _trained_dtype(site: LoRATarget) -> torch.dtype:
     """In 16 bits, small updates would be lost."""
     return wide_dtype(site.weight.dtype)
 
 
-def _attach(model: Model, sites: Mapping[str, Site], factors: Mapping[str, Factors], config: Config) -> Model:
+def _attach(model: Model, sites: Mapping[str, LoRATarget], factors: Mapping[str, Factors], config: Config) -> Model:
     adapters = {}
     for name, (a, b, scale, _) in factors.items():
         a, b = (own.to(sites[name].weight.device, _trained_dtype(sites[name])).contiguous() for own in (a, b))
-        adapters[name] = LowRank(a, b, float(scale), config.lora_dropout, config.use_rslora)
+        adapters[name] = LoRAWeights(a, b, float(scale), config.lora_dropout, config.use_rslora)
     model.requires_grad_(False)
     for name, adapter in adapters.items():
         sites[name].attach(adapter)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..models.source import read_json
+from ..models.checkpoint.source import read_json
 
 CONFIG = "adapter_config.json"
 _WITHOUT_EFFECT = {

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from .config import Config, matches
-from .sites import Site
+from .targets import LoRATarget
 
 PREFIX = "base_model.model."
 ENDINGS = (".lora_A.weight", ".lora_B.weight")
@@ -17,7 +17,7 @@ class Entry(NamedTuple):
     """A pair of tensors in a file. Stacked ones are PEFT's, and fused ones those of qwen3_moe_fused."""
 
     stem: str  # of their keys
-    site: Site
+    site: LoRATarget
     layout: Literal["dense", "stacked", "per expert", "fused"]
     name: str  # which the config's patterns see
     expert: int = 0
@@ -39,13 +39,13 @@ def to_stacked(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
 
 
-def stacked_stem(site: Site, both: bool) -> str:
+def stacked_stem(site: LoRATarget, both: bool) -> str:
     """PEFT wraps the experts once for each adapted weight, first for gate_up."""
     experts = site.name.rpartition(".")[0]
     return f"{experts}.base_layer" if both and site.part == "gate_up_proj" else experts
 
 
-def expected(sites: Mapping[str, Site], config: Config, stems: Collection[str]) -> Iterator[Entry]:
+def expected(sites: Mapping[str, LoRATarget], config: Config, stems: Collection[str]) -> Iterator[Entry]:
     """What a file with this config must hold, given the stems that it has.
 
     Whether `target_modules` reached routers and experts depends on the library that trained them, so those count

@@ -10,13 +10,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from ..models.checkpoints import list_faults
-from ..models.source import download
+from ..models.checkpoint.files import describe_mismatches
+from ..models.checkpoint.source import download
 from ..ops import Factors
-from ..ops.backend import wide, wide_dtype
+from ..ops.runtime.backend import wide, wide_dtype
 from .config import CONFIG, Config
 from .layouts import ENDINGS, PREFIX, Entry, expected, from_stacked
-from .sites import Site
+from .targets import LoRATarget
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -36,7 +36,7 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
     return folder.resolve()
 
 
-def read(folder: Path, sites: Mapping[str, Site]) -> tuple[Config, dict[str, Factors]]:
+def read(folder: Path, sites: Mapping[str, LoRATarget]) -> tuple[Config, dict[str, Factors]]:
     """The factors by site, on the CPU."""
     config = Config.read(folder)
     try:
@@ -50,7 +50,7 @@ def read(folder: Path, sites: Mapping[str, Site]) -> tuple[Config, dict[str, Fac
         for entry, rank, _ in entries
         for ending, shape in zip(ENDINGS, entry.shapes(rank), strict=True)
     }
-    if faults := list_faults({key: tuple(tensor.shape) for key, tensor in tensors.items()}, shapes):
+    if faults := describe_mismatches({key: tuple(tensor.shape) for key, tensor in tensors.items()}, shapes):
         base = f", and was made for {config.base_model_name_or_path}" if config.base_model_name_or_path else ""
         raise ValueError(f"the adapter in {folder} does not fit this model{base}; {faults}")
     if not tensors:

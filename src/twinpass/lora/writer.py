@@ -10,15 +10,15 @@ from statistics import mode
 
 from safetensors.torch import save_file
 
-from ..layers.lora import LowRank
+from ..layers.lora import LoRAWeights
 from ..ops import Factors
 from .config import CONFIG, Config
 from .layouts import ENDINGS, PREFIX, stacked_stem, to_stacked
 from .reader import WEIGHTS
-from .sites import Site, whole_weights
+from .targets import LoRATarget, whole_weights
 
 
-def write(sites: Mapping[str, Site], adapters: Mapping[str, LowRank], base: str | None, folder: Path) -> None:
+def write(sites: Mapping[str, LoRATarget], adapters: Mapping[str, LoRAWeights], base: str | None, folder: Path) -> None:
     """Files are written beside their places and then moved, so a failed write spoils no earlier adapter."""
     if folder.is_file():
         raise ValueError(f"{folder} is a file; give a folder")
@@ -37,7 +37,7 @@ def write(sites: Mapping[str, Site], adapters: Mapping[str, LowRank], base: str 
             Path(scratch, name).replace(folder / name)
 
 
-def _stored(sites: Mapping[str, Site], factors: Mapping[str, Factors]) -> Iterator[tuple]:
+def _stored(sites: Mapping[str, LoRATarget], factors: Mapping[str, Factors]) -> Iterator[tuple]:
     for name, (a, b, *_) in factors.items():
         if sites[name].part:
             both = f"{name.rpartition('.')[0]}.down_proj" in factors
@@ -46,7 +46,9 @@ def _stored(sites: Mapping[str, Site], factors: Mapping[str, Factors]) -> Iterat
             yield name, a, b
 
 
-def _config(sites: Mapping[str, Site], factors: Mapping[str, Factors], like: LowRank, base: str | None) -> Config:
+def _config(
+    sites: Mapping[str, LoRATarget], factors: Mapping[str, Factors], like: LoRAWeights, base: str | None
+) -> Config:
     """Every weight is named in full, and as a parameter where PEFT would take its module's name for the experts'."""
     taken = tuple(f".{site.part}" for site in sites.values() if site.part)
     modules = [name for name in factors if not sites[name].is_router and not name.endswith(taken)]

@@ -12,20 +12,20 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..layers import Linear, Packed
-from ..layers.linear import is_its_weight
-from ..layers.lora import LowRank
+from ..layers.linear import is_plain_linear
+from ..layers.lora import LoRAWeights
 from ..layers.moe import Router, Routing, load_balancing_loss
-from ..ops.backend import EXACT, wide_dtype
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
-from . import checkpoints
+from ..ops.runtime.backend import EXACT, wide_dtype
 from .batches import Flat, flatten, temperatures
-from .cuts import Cut
+from .checkpoint import files as checkpoints
+from .checkpoint.slices import WeightSlice
+from .checkpoint.source import Source
 from .decoder import Decoder
 from .families import Config, is_rwkv, setting
 from .rwkv_files import write_pth
 from .rwkv_layouts import as_fla
-from .source import Source
-from .token_ids import check_token_ids
+from .tokenizer.token_ids import check_token_ids
 
 
 @dataclass
@@ -43,7 +43,7 @@ class CausalLM(nn.Module):
         self.name_or_path = None if source is None else source.hub_id or str(source.folder)
         self.logits_scaling = setting(config, "logits_scaling", 1)
         self.exact = exact
-        self.cuts: dict[str, Cut] = {}  # of the weights, in one rank's part of a model
+        self.weight_slices: dict[str, WeightSlice] = {}  # of the weights, in one rank's part of a model
         self.model = Decoder(config, self.op_backend)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, backend=self.op_backend)
 
@@ -104,7 +104,7 @@ class CausalLM(nn.Module):
                 logits = logits.new_zeros(*real.shape, logits.shape[1]).index_put((self._moved(real),), logits)
             return CausalLMOutput(logits=logits.view(*real.shape, -1))
         hidden, targets = hidden.index_select(0, self._moved(batch.rows)), self._moved(batch.targets)
-        if not is_its_weight(self.lm_head):
+        if not is_plain_linear(self.lm_head):
             return CausalLMOutput(loss=-self._logprobs(hidden, targets).mean())
         weight = self.lm_head.weight
         return CausalLMOutput(loss=ops.head_loss(hidden, weight, targets, self.logits_scaling, backend=self.backend))
@@ -152,7 +152,7 @@ class CausalLM(nn.Module):
         write_pth(self._own_weights(), self.config, Path(file).expanduser())
 
     def _own_weights(self) -> dict[str, Tensor]:
-        if any(isinstance(module, LowRank) for module in self.modules()):
+        if any(isinstance(module, LoRAWeights) for module in self.modules()):
             raise ValueError("the model has an adapter; save that with lora.save, or call lora.merge first")
         return self.state_dict(keep_vars=True)
 

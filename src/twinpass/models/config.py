@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ..ops.mhc.checks import MAX_STREAMS
-from ..ops.mhc.types import Settings
+from ..ops.mhc.types import MHCSettings
 from ..ops.moe.checks import MAX_EXPERTS
-from . import pth, rwkv_config
+from . import rwkv_config
+from .checkpoint import pth
+from .checkpoint.source import read_json
 from .families import FAMILIES, MULTIPLIERS, RWKV, Config, is_rwkv
-from .source import read_json
 
+UNLIMITED_CONTEXT = 2**30  # the context length of a model that has no positions
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # the same table; transformers prefers the first
 # A saved model with hyper-connections has a type of its own, or transformers would load it without them.
@@ -73,7 +75,7 @@ def rope_frequencies(config: Config) -> tuple[Tensor, float]:
 def context_length(config: Config) -> int:
     """Linear and YaRN configs often keep the length from before their scaling. RWKV has no positions."""
     if is_rwkv(config):
-        return 2**30
+        return UNLIMITED_CONTEXT
     rope, stated = config.rope_parameters, config.max_position_embeddings
     if rope["rope_type"] not in ("linear", "yarn"):
         return stated
@@ -176,7 +178,7 @@ def _hyper_connections(streams: Any, iterations: Any) -> dict[str, int]:
         return {}
     if type(streams) is not int or not 1 <= streams <= MAX_STREAMS:
         raise ValueError(f"hc_streams must be an integer from 1 to {MAX_STREAMS}, not {streams!r}")
-    iterations = Settings().tmax if iterations is None else iterations
+    iterations = MHCSettings().tmax if iterations is None else iterations
     if type(iterations) is not int or iterations < 1:
         raise ValueError(f"hc_sinkhorn_iters must be an integer of at least 1, not {iterations!r}")
     return {"hc_streams": streams, "hc_sinkhorn_iters": iterations}

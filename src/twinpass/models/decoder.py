@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from .. import ops
 from ..layers import Block, LayerNorm, RMSNorm, RotaryEmbedding, RwkvBlock, Sequences
 from ..layers.block import Residual
-from ..layers.hooks import skippable
+from ..layers.hooks import is_unmodified
 from ..layers.hyper_residual import HyperConnection
-from ..layers.residual import Stream, normalise
+from ..layers.residual import ResidualStream, add_and_normalise
 from ..layers.rwkv import FirstValues
-from ..ops.backend import wide_dtype
+from ..ops.runtime.backend import wide_dtype
 from .config import rope_frequencies
 from .families import FAMILIES, Config, is_rwkv, setting
 
@@ -55,7 +55,7 @@ class Decoder(nn.Module):
         x = self.embed_tokens(tokens)
         x = x if self.embedding_multiplier == 1 else x * self.embedding_multiplier
         shared = FirstValues() if self.rotary_emb is None else self.rotary_emb(x, seqs.positions)
-        stream: Residual = Stream(x[:, None].expand(-1, self.streams, -1).contiguous() if self.streams else x)
+        stream: Residual = ResidualStream(x[:, None].expand(-1, self.streams, -1).contiguous() if self.streams else x)
         for number, layer in enumerate(self.layers):
             if self.recompute and torch.is_grad_enabled():
                 entered, stream = checkpoint(_advance, layer, stream, seqs, shared, use_reentrant=False)
@@ -63,21 +63,21 @@ class Decoder(nn.Module):
                 entered, stream = _advance(layer, stream, seqs, shared)
             if tapped is not None and number in taps:
                 tapped[number] = entered
-        if self.streams or not isinstance(stream, Stream):
+        if self.streams or not isinstance(stream, ResidualStream):
             x = stream.total()
             shares = x.new_full(x.shape[:2], 1 / x.shape[1], dtype=wide_dtype(x.dtype))
-            stream = Stream(ops.mhc_pre(x, shares, backend=self.backend))
-        hidden = normalise(stream, self.norm)[0]
+            stream = ResidualStream(ops.mhc_pre(x, shares, backend=self.backend))
+        hidden = add_and_normalise(stream, self.norm)[0]
         if tapped is not None and len(self.layers) in taps:
             tapped[len(self.layers)] = hidden
         return hidden
 
 
 def _advance(layer: nn.Module, stream: Residual, *args: Any) -> tuple[Tensor, Residual]:
-    if skippable(layer, Block) or skippable(layer, RwkvBlock):
+    if is_unmodified(layer, Block) or is_unmodified(layer, RwkvBlock):
         return cast(Any, layer).advance(stream, *args)
     entered = stream.total()
-    return entered, Stream(layer(entered, *args))
+    return entered, ResidualStream(layer(entered, *args))
 
 
 def _padding_id(config: Config) -> int | None:

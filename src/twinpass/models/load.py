@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.hyper_residual import HyperConnection
-from ..ops.backend import EXACT, resolve_backend, wide_dtype
-from . import checkpoints
+from ..ops.runtime.backend import EXACT, resolve_backend, wide_dtype
 from .causal_lm import CausalLM
-from .checkpoints import EMBEDDING, HEAD
+from .checkpoint import files as checkpoints
+from .checkpoint.expert_layouts import pieces
+from .checkpoint.files import EMBEDDING, HEAD
+from .checkpoint.slices import WeightSlice
+from .checkpoint.source import Source, read_json
 from .config import MHC_SUFFIX, read_config
-from .cuts import Cut
-from .expert_layouts import pieces
 from .families import Config, is_rwkv
 from .rwkv_files import read_weights
 from .rwkv_init import initial
-from .source import Source, read_json
 
 DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -38,11 +38,11 @@ def load_model(
     `dtype="auto"` is the checkpoint's on a GPU and float32 elsewhere. `load_format="dummy"` draws seeded random
     weights from the config alone.
     """
-    return Blueprint.read(path_or_hub_id, dtype, device, backend, exact, load_format, config_overrides).build()
+    return ModelLoader.read(path_or_hub_id, dtype, device, backend, exact, load_format, config_overrides).build()
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelLoader:
     """All that is settled, and checked, before any weight is read."""
 
     source: Source
@@ -56,9 +56,9 @@ class Blueprint:
 
     @classmethod
     def read(
-        cls, name: str | os.PathLike[str], dtype: str | torch.dtype, device: str | torch.device, backend: str,
-        exact: bool, load_format: str, overrides: dict[str, Any],
-    ) -> "Blueprint":  # fmt: skip
+        cls, name: str | os.PathLike[str], dtype: str | torch.dtype = "auto", device: str | torch.device = "auto",
+        backend: str = "auto", exact: bool = False, load_format: str = "auto", overrides: dict[str, Any] | None = None,
+    ) -> "ModelLoader":  # fmt: skip
         if exact not in (True, False) or backend == EXACT:
             raise ValueError("exact must be True or False, and backend 'auto', 'triton' or 'torch'")
         if load_format not in ("auto", "dummy"):
@@ -66,7 +66,7 @@ class Blueprint:
         if dtype not in ("auto", *DTYPES, *DTYPES.values()):
             raise ValueError(f"dtype must be auto, bfloat16, float16, float32 or float64, not {dtype!r}")
         place, source = find_device(device), Source.find(name)
-        config = read_config(source.config_file, overrides)
+        config = read_config(source.config_file, overrides or {})
         if dtype == "auto":
             dtype = config.dtype if place.type == "cuda" and config.dtype in DTYPES.values() else torch.float32
         config.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype
@@ -88,7 +88,7 @@ class Blueprint:
             del wanted[HEAD]
         if not is_rwkv(self.config):
             fresh = _fresh_connections(model)
-            tensors = dict((self._random if self.dummy else self._stored)(wanted, fresh, model.cuts))
+            tensors = dict((self._random if self.dummy else self._stored)(wanted, fresh, model.weight_slices))
         elif self.dummy:
             tensors = dict(initial(self.config, wanted, self.device, self.dtype, self.seed))
         else:
@@ -102,7 +102,7 @@ class Blueprint:
         return model.to(self.device).eval()
 
     def _stored(
-        self, wanted: dict[str, Tensor], fresh: dict[str, Tensor], cuts: dict[str, Cut]
+        self, wanted: dict[str, Tensor], fresh: dict[str, Tensor], cuts: dict[str, WeightSlice]
     ) -> Iterator[tuple[str, Tensor]]:
         folder = self.source.fetch_weights()
         stored = checkpoints.read_headers(folder)
@@ -132,7 +132,7 @@ class Blueprint:
         return wide_dtype(self.dtype) if wide else self.dtype
 
     def _random(
-        self, wanted: dict[str, Tensor], fresh: dict[str, Tensor], cuts: dict[str, Cut]
+        self, wanted: dict[str, Tensor], fresh: dict[str, Tensor], cuts: dict[str, WeightSlice]
     ) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(self.device).manual_seed(self.seed)
         for name, like in wanted.items():

@@ -7,14 +7,15 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from . import checkpoints, pth
-from .checkpoints import HEAD
-from .expert_layouts import Piece
+from .checkpoint import files as checkpoints
+from .checkpoint import pth
+from .checkpoint.expert_layouts import Piece
+from .checkpoint.files import HEAD
+from .checkpoint.source import Source, read_json
 from .families import Config
 from .rwkv_config import interleave
 from .rwkv_init import initial
 from .rwkv_layouts import as_fla, as_pth, without_attention
-from .source import Source, read_json
 
 
 def read_weights(
@@ -39,7 +40,9 @@ def read_weights(
     if source.is_pth and has_attention:
         _expect_interleave(config, "a .pth file has")
     shapes = {key: tuple(entry.shape) for key, entry in (mapped or stored).items()}
-    if faults := checkpoints.list_faults(shapes, {key: tuple(view.shape) for key, view in views(wanted).items()}):
+    if faults := checkpoints.describe_mismatches(
+        shapes, {key: tuple(view.shape) for key, view in views(wanted).items()}
+    ):
         raise ValueError(f"the weights in {source.config_file if mapped else folder} do not fit the model; {faults}")
     tensors = {name: torch.empty(like.shape, dtype=dtype, device=device) for name, like in wanted.items()}
     places = views(tensors)

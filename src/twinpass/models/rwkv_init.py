@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from .checkpoints import EMBEDDING, HEAD
+from .checkpoint.files import EMBEDDING, HEAD
 from .families import Config
 
 _SHIFT_POWERS = {"x_r": 0.2, "x_g": 0.2, "x_w": 0.9, "x_a": 0.9, "x_k": 0.7, "x_v": 0.7}

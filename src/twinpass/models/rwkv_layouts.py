@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from .checkpoints import EMBEDDING, HEAD
+from .checkpoint.files import EMBEDDING, HEAD
 from .families import Config
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from ..checks import integer
+from ..engine.input_processor import as_batch
 from ..engine.llm import LLM
-from ..engine.prompts import as_batch
 from .engine_pair import EnginePair
 from .evidence import Evidence
 from .metrics import FLOOR

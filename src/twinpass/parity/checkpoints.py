@@ -11,11 +11,11 @@ from torch import nn
 
 from ..checks import integer
 from ..engine.llm import LLM
-from ..models.checkpoints import INDEX
+from ..models.checkpoint.files import INDEX
+from ..models.checkpoint.source import copy_for_transformers
 from ..models.config import context_length, read_config
 from ..models.families import is_rwkv
-from ..models.load import Blueprint
-from ..models.source import copy_for_transformers
+from ..models.load import ModelLoader
 from ..models.tokenizer import load_tokenizer
 from .alignment import align
 from .differences import gradcheck
@@ -37,9 +37,9 @@ def align_checkpoint(
 
     With `offload`, the device holds a quarter of the prompt.
     """
-    blueprint = Blueprint.read(name, dtype, device, backend, False, "auto", overrides or {})
-    config, rng = blueprint.config, random.Random(0)
-    tokenizer, room = load_tokenizer(blueprint.source.folder, config), context_length(config) - steps - 1
+    loader = ModelLoader.read(name, dtype, device, backend, False, "auto", overrides or {})
+    config, rng = loader.config, random.Random(0)
+    tokenizer, room = load_tokenizer(loader.source.folder, config), context_length(config) - steps - 1
     if tokenizer is None and (text, needle) != (None, None):
         raise ValueError(f"{name} has no tokenizer; leave out the prompt, and random token ids are used")
     if needle is not None:
@@ -61,15 +61,13 @@ def align_checkpoint(
     }
     if offload:
         limits |= {"enable_cpu_offload": True, "num_kv_blocks": max(len(ids) // 4 // _BLOCK, 1)}
-    blueprint.source.fetch_weights()
-    with LLM(blueprint.source.config_file, dtype, device, backend, config_overrides=overrides, **limits) as llm:
+    loader.source.fetch_weights()
+    with LLM(loader.source.config_file, dtype, device, backend, config_overrides=overrides, **limits) as llm:
         unknown = bool(llm.model.model.streams) or is_rwkv(config)
         if unknown:
-            reference: nn.Module = dataclasses.replace(blueprint, backend="torch").build()
+            reference: nn.Module = dataclasses.replace(loader, backend="torch").build()
         else:
-            reference = transformers_model(blueprint.source.config_file, blueprint.dtype, overrides).to(
-                blueprint.device
-            )
+            reference = transformers_model(loader.source.config_file, loader.dtype, overrides).to(loader.device)
         report = align(llm, reference, prompts, decode_steps=steps, backward=backward)
     report.notes += ["transformers lacks this model, so the reference is twinpass's torch back end."] * unknown
     return report
@@ -109,17 +107,17 @@ def gradcheck_checkpoint(
     bare = (path.is_file() and path.suffix != ".pth") or (
         path.is_dir() and {file.suffix for file in path.iterdir()} <= {".json"} and not (path / INDEX).exists()
     )
-    blueprint = Blueprint.read(name, dtype, device, backend, False, "dummy" if bare else "auto", overrides or {})
-    if is_rwkv(blueprint.config):
-        blueprint.config.rwkv_init = "random"  # the authors' zeros would leave most gradients zero
-    integer("tokens", tokens, 2, context_length(blueprint.config))
-    model, generator = blueprint.build(), torch.Generator().manual_seed(0)
+    loader = ModelLoader.read(name, dtype, device, backend, False, "dummy" if bare else "auto", overrides or {})
+    if is_rwkv(loader.config):
+        loader.config.rwkv_init = "random"  # the authors' zeros would leave most gradients zero
+    integer("tokens", tokens, 2, context_length(loader.config))
+    model, generator = loader.build(), torch.Generator().manual_seed(0)
     if bare:  # norm weights of one and biases of zero would hide a dropped term
         for vector in (parameter.data for parameter in model.parameters() if parameter.ndim < 2):
             vector += 0.1 * torch.randn(vector.shape, generator=generator).to(vector)
-    ids = torch.randint(blueprint.config.vocab_size, (1, tokens), generator=generator)
+    ids = torch.randint(loader.config.vocab_size, (1, tokens), generator=generator)
     if (pad := model.model.embed_tokens.padding_idx) is not None:  # its embedding is kept from training on purpose
-        ids[ids == pad] = (pad + 1) % blueprint.config.vocab_size
+        ids[ids == pad] = (pad + 1) % loader.config.vocab_size
     report = gradcheck(model, lambda m: m(ids, labels=ids).loss, samples=samples, only=only, use_tqdm=True)
     report.notes += ["The weights are random, since only a config was given."] * bare
     return report

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..ops.choice import announced
+from ..ops.runtime.choice import announce_choice
 from .metrics import FLOOR, MULTIPLE
 
 _PICKS = {"topk", "max", "min", "argmax", "argmin", "sort", "argsort"}
@@ -35,7 +35,7 @@ class Choosing(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, name = func(*args, **kwargs), getattr(func, "__name__", "")
-        if func is announced:
+        if func is announce_choice:
             with torch._C.DisableTorchFunction():
                 scores = args[0]() if callable(args[0]) else args[0]
             other = self._shown(scores, result, True) if result.numel() else None

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ..engine.llm import LLM
 from ..engine.outputs import RequestOutput
-from ..engine.params import SamplingParams
-from ..engine.scheduler import Step
-from ..ops.backend import wide
+from ..engine.sampling.params import SamplingParams
+from ..engine.scheduling.scheduler import Step
+from ..ops.runtime.backend import wide
 from .borrow import device_of
 from .choices import Choice, Key, Ties
 from .evidence import ACCUMULATED_SLACK, Bout

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..layers import MLP
-from ..layers.hooks import skippable
+from ..layers.hooks import is_unmodified
 
 NameMap = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -68,7 +68,7 @@ def _hookable(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Modul
     for key, child in module._modules.items():
         if child is None:
             continue
-        in_kernel = isinstance(module, MLP) and key == "act_fn" and skippable(child, nn.SiLU)  # a hook turns it off
+        in_kernel = isinstance(module, MLP) and key == "act_fn" and is_unmodified(child, nn.SiLU)  # a hook turns it off
         if key != "_orig_mod" and not in_kernel:
             yield from _hookable(child, f"{name}.{key}".lstrip("."))
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.backend import EXACT, wide
 from ..ops.mhc import fused
-from ..ops.mhc.types import Gates, Settings
+from ..ops.mhc.types import MHCSettings, MHCWeights
+from ..ops.runtime.backend import EXACT, wide
 
 
 class Case(NamedTuple):
@@ -140,9 +140,9 @@ def _hyper_connections(new: Maker) -> Iterator[Case]:
         return ops.mhc_coeffs(x, phi, vector[3:], *vector[:3], backend=backend)
 
     def two_sublayers(x: Tensor, phi: Tensor, vector: Tensor, backend: str) -> Tensor:
-        gates, sums = Gates(phi, vector[3:], *vector[:3]), None
+        gates, sums = MHCWeights(phi, vector[3:], *vector[:3]), None
         for following in (gates, None):
-            x_in, waiting = fused.enter(x, gates, Settings(), backend, sums)
+            x_in, waiting = fused.enter(x, gates, MHCSettings(), backend, sums)
             x, sums = fused.leave(waiting, x_in, following)
         return x
 

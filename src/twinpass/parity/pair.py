@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from ..ops.backend import wide_dtype
+from ..ops.runtime.backend import wide_dtype
 from .borrow import borrowed, device_of, free_bytes, like_candidate, recast, seeded
 from .choices import Choosing, Decide
 from .metrics import FLOOR

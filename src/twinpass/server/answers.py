@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..engine.llm import LLM
-from ..engine.params import SamplingParams
-from ..engine.request import Adapter, Request, Sample
+from ..engine.sampling.params import SamplingParams
+from ..engine.scheduling.request import Adapter, Request, TokenSequence
 from .messages import MAX_ECHOED_LOGPROBS, MAX_HIDDEN_VALUES, Job, Piece, Score
 from .tokens import Scorer, Spelling
 
@@ -17,7 +17,7 @@ from .tokens import Scorer, Spelling
 @dataclass
 class _Choice:
     number: int
-    sample: Sample
+    sample: TokenSequence
     echo: str | None  # until it is sent
     scorer: Scorer
     tokens: int  # of the sample that have been sent, or are the prompt
@@ -79,7 +79,7 @@ class Answer:
         assert kept is not None
         return list(Scorer(self._spelling).scores(request.prompt, [None, *kept.own], [None, *kept.top], text))
 
-    def _hidden(self, sample: Sample) -> dict[int, tuple[list[int], bytes]]:
+    def _hidden(self, sample: TokenSequence) -> dict[int, tuple[list[int], bytes]]:
         found, layers = {}, self._model.config.num_hidden_layers + 1
         for number in sample.request.params.hidden_states:
             rows = torch.frombuffer(sample.hidden[number % layers], dtype=self._model.dtype).view(

@@ -10,8 +10,8 @@ from queue import SimpleQueue
 import torch
 
 from ..children import Channel
+from ..engine.input_processor import PromptTooLong
 from ..engine.llm import LLM
-from ..engine.prompts import PromptTooLong
 from .answers import Answer
 from .messages import INTERNAL, Accepted, Event, Failure, Job, Load
 from .tokens import Spelling

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from ..models.world_tokenizer import SPELLING
+from ..models.tokenizer.world import BYTE_TO_CHARACTER
 from .messages import Score
 
-_BYTES = {character: byte for byte, character in SPELLING.items()}
+_BYTES = {character: byte for byte, character in BYTE_TO_CHARACTER.items()}
 _LOWEST = -9999.0  # JSON has no infinity
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ..models.checkpoints import list_faults
-from ..models.source import read_json
+from ..models.checkpoint.files import describe_mismatches
+from ..models.checkpoint.source import read_json
 from .optimiser import Optimiser
 from .packing import Cursor
 from .ranks import Ranks
@@ -83,7 +83,7 @@ def load(checkpoint: Path, optimiser: Optimiser, ranks: Ranks) -> tuple[int, Cur
             raise ValueError(f"{checkpoint / name} is missing or cut short; {remedy}")
     reader: Any = HuggingFaceStorageReader(str(checkpoint))
     stored = {name: tuple(own.size) for name, own in reader.read_metadata().state_dict_metadata.items()}
-    if faults := list_faults(stored, {name: tuple(own.shape) for name, own in optimiser.tensors().items()}):
+    if faults := describe_mismatches(stored, {name: tuple(own.shape) for name, own in optimiser.tensors().items()}):
         raise ValueError(f"{checkpoint} does not fit the model; {faults}")
     _transfer("load", optimiser, ranks, storage_reader=reader)
     optimiser.restored(step)

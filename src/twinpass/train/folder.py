@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import lora
 from ..models import CausalLM
-from ..models.source import TOKENIZER_FILES
+from ..models.checkpoint.source import TOKENIZER_FILES
 from .checkpoint import UNFINISHED, read_versioned, write_versioned
 from .ranks import is_sharded
 from .settings import FIXED, Settings

@@ -77,7 +77,7 @@ class Run:
             self.batch = self.rows.take(settings.batch_size)
         if ranks.leads and not settings.quiet:
             trained = sum(weight.numel() for weight in self.stepper.optimiser.weights.values())
-            what = "new weights" if subject.blueprint.dummy else "adapter weights" if settings.adapts else "weights"
+            what = "new weights" if subject.loader.dummy else "adapter weights" if settings.adapts else "weights"
             held = f"{len(self.rows.held_out)} records are held out"
             print(f"Training {trained:,} {what} on {ranks.device} from step {self.done}; {held}.", file=sys.stderr)
 
@@ -85,7 +85,7 @@ class Run:
         """Each with the place in the data where the next begins."""
         settings = self.settings
         for step in range(self.done + 1, settings.steps + 1):
-            began, lr = time.perf_counter(), settings.rate(step, self.subject.blueprint.dummy)
+            began, lr = time.perf_counter(), settings.rate(step, self.subject.loader.dummy)
             batch, cursor = self.batch, self.rows.cursor
             self._reseed(step, self.ranks.rank)
             results = self.stepper.launch(batch, lr)

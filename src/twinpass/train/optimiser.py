@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..models import CausalLM
-from ..models.checkpoints import EMBEDDING
+from ..models.checkpoint.files import EMBEDDING
 from ..models.families import is_rwkv
-from ..ops.backend import wide_dtype
+from ..ops.runtime.backend import wide_dtype
 from .ranks import Ranks, is_sharded, local
 
 _LOW_RANK = re.compile(r"att\.([wavg][12]\.weight|r_k)$")

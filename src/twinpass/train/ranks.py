@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..layers.lora import LowRank
+from ..layers.lora import LoRAWeights
 from ..models import CausalLM
 from ..models.load import find_device
 
@@ -74,7 +74,7 @@ class Ranks:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        whole = {weight for own in model.modules() if isinstance(own, LowRank) for weight in own.parameters()}
+        whole = {weight for own in model.modules() if isinstance(own, LoRAWeights) for weight in own.parameters()}
         whole |= {own for own in model.parameters() if own.ndim < 2 or len(own.chunk(self.size)) < self.size}
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
         mesh = init_device_mesh(self.device.type, (self.size,))

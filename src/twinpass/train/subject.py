@@ -9,7 +9,7 @@ import torch
 from .. import lora
 from ..models import CausalLM
 from ..models.config import context_length
-from ..models.load import Blueprint
+from ..models.load import ModelLoader
 from ..models.tokenizer import load_tokenizer, named_tokenizer
 from .encoding import byte_tokenizer
 from .settings import Settings
@@ -19,7 +19,7 @@ SEQ_LEN = 512
 
 
 class Subject(NamedTuple):
-    blueprint: Blueprint
+    loader: ModelLoader
     tokenizer: Any
     owns_tokenizer: bool  # its files came with the model
     seq_len: int
@@ -36,11 +36,11 @@ class Subject(NamedTuple):
             )
         dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if device.type == "cuda" else "float32"
         given = shipped or settings.model, dtype, device, settings.backend, False, "dummy" if is_new else "auto"
-        blueprint = replace(Blueprint.read(*given, dict(settings.config_overrides)), seed=settings.seed)
-        if blueprint.dtype == torch.float16:
+        loader = replace(ModelLoader.read(*given, dict(settings.config_overrides)), seed=settings.seed)
+        if loader.dtype == torch.float16:
             raise ValueError("training takes bfloat16 or float32; in float16 small gradients would vanish")
-        config, named = blueprint.config, settings.tokenizer
-        own = load_tokenizer(blueprint.source.folder, config) if named is None else None
+        config, named = loader.config, settings.tokenizer
+        own = load_tokenizer(loader.source.folder, config) if named is None else None
         if own is None and named is None and not is_new:
             raise FileNotFoundError(f"{settings.model} has no tokenizer; name one with --tokenizer")
         tokenizer = own if own is not None else byte_tokenizer() if named is None else named_tokenizer(named, config)
@@ -53,10 +53,10 @@ class Subject(NamedTuple):
             config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
         if (seq_len := settings.seq_len or min(SEQ_LEN, context_length(config))) > context_length(config):
             raise ValueError(f"seq_len={seq_len} exceeds the model's context of {context_length(config)}; lower it")
-        return cls(blueprint, tokenizer, own is not None, seq_len)
+        return cls(loader, tokenizer, own is not None, seq_len)
 
     def build(self, settings: Settings) -> CausalLM:
-        model = self.blueprint.build()
+        model = self.loader.build()
         model.folder = model.folder if self.owns_tokenizer else None
         if settings.adapter is not None:
             lora.load(model, settings.adapter)

@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ..cache import KVCache
+from ..cache.groups import KVCache
 from ..needs import Needs
 from .ring import Ring
 

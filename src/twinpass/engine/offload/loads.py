@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...ops.attention.batch import Geometry, Ints, Window, WindowBatch, upload
+from ...ops.attention.batch import AttentionShape, Window, WindowBatch
+from ...ops.runtime.packing import Ints, upload
 
 
 class Run(NamedTuple):
@@ -34,7 +35,9 @@ class Load:
     store: list[Run]
 
 
-def plan(geometry: Geometry, windows: Iterable[Window], room: int, written: Ints, device: torch.device) -> list[Load]:
+def plan(
+    geometry: AttentionShape, windows: Iterable[Window], room: int, written: Ints, device: torch.device
+) -> list[Load]:
     """The windows name host pages, and `written` has the host slot of each row whose keys are not there yet.
 
     Every load that holds such a slot gets it from the device, so no fetch has to wait for this step's own results.

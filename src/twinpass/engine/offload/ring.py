@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.attention.batch import Geometry
+from ...ops.attention.batch import AttentionShape
 from .loads import Load
 
 
@@ -26,7 +26,7 @@ class Ring:
     the same order.
     """
 
-    def __init__(self, geometry: Geometry, layers: int, pages: int, device: torch.device) -> None:
+    def __init__(self, geometry: AttentionShape, layers: int, pages: int, device: torch.device) -> None:
         count = min(max(layers, 2), layers * pages)
         shape = count, 2, layers * pages // count, geometry.kv_heads, geometry.block_size, geometry.dim
         self.pages, self.data = pages, torch.empty(shape, dtype=geometry.dtype, device=device)
@@ -36,7 +36,7 @@ class Ring:
         self._fills: deque[_Fill] = deque()
         self._upcoming: Iterator[tuple[Tensor, Load]] = iter(())
 
-    def room(self, geometry: Geometry) -> int:
+    def room(self, geometry: AttentionShape) -> int:
         """How many such pages a buffer holds."""
         return self.data[0, 0].numel() // (geometry.kv_heads * geometry.block_size * geometry.dim)
 

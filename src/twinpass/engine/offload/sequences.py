@@ -12,11 +12,12 @@ from torch import Tensor
 from ... import ops
 from ...layers.rotary import Rope
 from ...layers.sequences import ChunkState, KVState, Norms, rotated
-from ...ops.attention.batch import Geometry, Ints, Partial, Window, starts, upload
+from ...ops.attention.batch import AttentionShape, Partial, Window
 from ...ops.moba import choose_chunks
 from ...ops.moba.reference import mean_places
-from ..cache import Cached
-from ..inputs import Inputs
+from ...ops.runtime.packing import Ints, starts, upload
+from ..cache.groups import Cached
+from ..execution.inputs import Inputs
 from .host import HostCache
 from .loads import Load, plan
 
@@ -40,7 +41,7 @@ class Offloaded(Cached):
         means = self.cache.layer_means[state.layer].flatten(0, 1)
         self._store(host, means, torch.stack([k, v]).transpose(1, 2).cpu())
         picks = choose_chunks(q.contiguous(), means, self.sparse, self.backend)
-        geometry = Geometry(1, 1, dim, math.gcd(size, page), q.dtype)
+        geometry = AttentionShape(1, 1, dim, math.gcd(size, page), q.dtype)
         pairs, windows = self._chosen(picks, geometry.block_size, host.shape[2])
         loads = plan(geometry, windows, self.cache.ring.room(geometry), np.zeros(0, np.int64), q.device)
         slots, pages = picks.shape[2] + 1, host.view(2, -1, 1, geometry.block_size, dim)

@@ -8,42 +8,44 @@ from torch import nn
 from ...layers import MLP, Attention
 from ...layers.moe import Experts
 from ...models import CausalLM
-from ...models.checkpoints import EMBEDDING, HEAD
-from ...models.cuts import Cut
+from ...models.checkpoint.files import EMBEDDING, HEAD
+from ...models.checkpoint.slices import WeightSlice
 from ...models.families import is_rwkv
 from .group import Group
 from .layers import GatheredHead, SummedEmbedding, SummedExperts, SummedLinear
 
 
-def cuts(whole: CausalLM, rank: int, size: int) -> dict[str, Cut]:
+def cuts(whole: CausalLM, rank: int, size: int) -> dict[str, WeightSlice]:
     """By the name of each weight that is divided. Every rank keeps all of the others."""
     if is_rwkv(whole.config):
         raise ValueError("tensor_parallel_size is for the Llama, Qwen and MoE families, not RWKV; use 1")
-    found = dict.fromkeys((EMBEDDING, HEAD), Cut(-2, (_share(whole.config.vocab_size, rank, size, "token ids"),)))
+    found = dict.fromkeys(
+        (EMBEDDING, HEAD), WeightSlice(-2, (_share(whole.config.vocab_size, rank, size, "token ids"),))
+    )
     for name, module in whole.named_modules():
         outputs: dict[str, range] = {}
         if isinstance(module, Attention):
             heads = _heads(module.state.q_heads, module.state.kv_heads, rank, size)
             q, kv = (range(own.start * module.state.dim, own.stop * module.state.dim) for own in heads)
-            outputs, found[f"{name}.o_proj.weight"] = {"q_proj": q, "k_proj": kv, "v_proj": kv}, Cut(-1, (q,))
+            outputs, found[f"{name}.o_proj.weight"] = {"q_proj": q, "k_proj": kv, "v_proj": kv}, WeightSlice(-1, (q,))
         elif isinstance(module, MLP):
             own = _share(module.down_proj.in_features, rank, size, "inner channels")
-            outputs, found[f"{name}.down_proj.weight"] = {"gate_proj": own, "up_proj": own}, Cut(-1, (own,))
+            outputs, found[f"{name}.down_proj.weight"] = {"gate_proj": own, "up_proj": own}, WeightSlice(-1, (own,))
         elif isinstance(module, Experts):
             own = _share(inner := module.down_proj.shape[2], rank, size, "inner channels")
-            found[f"{name}.gate_up_proj"] = Cut(-2, (own, range(inner + own.start, inner + own.stop)))
-            found[f"{name}.down_proj"] = Cut(-1, (own,))
+            found[f"{name}.gate_up_proj"] = WeightSlice(-2, (own, range(inner + own.start, inner + own.stop)))
+            found[f"{name}.down_proj"] = WeightSlice(-1, (own,))
         for part, span in outputs.items():
-            found[f"{name}.{part}.weight"] = Cut(-2, (span,))
+            found[f"{name}.{part}.weight"] = WeightSlice(-2, (span,))
             if getattr(module, part).bias is not None:
-                found[f"{name}.{part}.bias"] = Cut(-1, (span,))
+                found[f"{name}.{part}.bias"] = WeightSlice(-1, (span,))
     return found
 
 
 def divide(model: CausalLM, group: Group) -> None:
     """Make a model that has no data yet into this rank's part."""
-    model.cuts = cuts(model, group.rank, group.size)
-    for name, cut in model.cuts.items():
+    model.weight_slices = cuts(model, group.rank, group.size)
+    for name, cut in model.weight_slices.items():
         owner, _, part = name.rpartition(".")
         shape = cut.shape(model.get_parameter(name).shape)
         setattr(module := model.get_submodule(owner), part, nn.Parameter(torch.empty(shape, device="meta")))

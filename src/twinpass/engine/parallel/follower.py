@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ...children import parent
-from ...models.load import Blueprint
-from ...ops.attention.batch import Ints
-from ..bank import Bank
-from ..inputs import Inputs
-from ..limits import Limits
-from ..request import Adapter
-from ..runner import Runner
-from ..startup import measure
+from ...models.load import ModelLoader
+from ...ops.runtime.packing import Ints
+from ..config import EngineConfig
+from ..execution.inputs import Inputs
+from ..execution.runner import ModelRunner
+from ..execution.warm_up import measure
+from ..lora.pool import Bank
+from ..scheduling.request import Adapter
 from ..weights import move, vacate
 from .division import divide
 from .group import Group
@@ -26,19 +26,19 @@ from .group import Group
 class Follower:
     """Rank 0 calls these by name."""
 
-    def load(self, blueprint: Blueprint, group: tuple[int, list[torch.device]], threads: int) -> None:
-        self.group, self.device = Group(*group), blueprint.device
+    def load(self, loader: ModelLoader, group: tuple[int, list[torch.device]], threads: int) -> None:
+        self.group, self.device = Group(*group), loader.device
         torch.set_num_threads(threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self.model = blueprint.build(partial(divide, group=self.group))
+        self.model = loader.build(partial(divide, group=self.group))
 
     def join(self, file: str) -> None:
         self.group.join(file)
 
-    def measure(self, limits: Limits, compiled: bool) -> int:
+    def measure(self, limits: EngineConfig, compiled: bool) -> int:
         move(self.model, self.device)
-        self.runner = Runner(self.model, limits)
+        self.runner = ModelRunner(self.model, limits)
         with self.group.mode(together=False):
             return measure(self.runner, limits, False, compiled)
 

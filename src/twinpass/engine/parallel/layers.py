@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...layers import Linear
-from ...layers.lora import add_low_rank
+from ...layers.lora import add_lora
 from ...layers.moe import Experts
 from .group import Group
 
@@ -18,7 +18,7 @@ class SummedLinear(Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         y = ops.linear(input, self.weight, None if self.group.rank else self.bias, backend=self.backend)
-        return self.group.sum(y if self.served is None else add_low_rank(y, input, self.served, self.backend))
+        return self.group.sum(y if self.served_lora is None else add_lora(y, input, self.served_lora, self.backend))
 
 
 class SummedExperts(Experts):

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from ...models import CausalLM
-from ...models.load import Blueprint
-from ..bank import Bank
+from ...models.load import ModelLoader
+from ..config import EngineConfig
 from ..core import Engine
-from ..inputs import Inputs
-from ..limits import Limits
-from ..runner import Launched, Runner
-from ..scheduler import Step
-from ..staging import Arrays
-from ..startup import measure
+from ..execution.inputs import Inputs
+from ..execution.runner import Launched, ModelRunner
+from ..execution.staging import Arrays
+from ..execution.warm_up import measure
+from ..lora.pool import Bank
+from ..scheduling.scheduler import Step
 from .division import cuts, divide
 from .group import Group
 from .team import Team
@@ -38,17 +38,17 @@ def places(first: torch.device, size: int) -> list[torch.device]:
 class ParallelEngine(Engine):
     """Runs without CUDA graphs, so each step's tokens are on the host before the next is planned."""
 
-    def __init__(self, blueprint: Blueprint, limits: Limits, prefix_caching: bool) -> None:
-        devices, whole = places(blueprint.device, limits.ranks), blueprint.skeleton().to(blueprint.dtype)
+    def __init__(self, loader: ModelLoader, limits: EngineConfig, prefix_caching: bool) -> None:
+        devices, whole = places(loader.device, limits.ranks), loader.skeleton().to(loader.dtype)
         self._cuts = [cuts(whole, rank, limits.ranks) for rank in range(limits.ranks)]
-        if not blueprint.dummy:
-            blueprint.source.fetch_weights()
+        if not loader.dummy:
+            loader.source.fetch_weights()
         self.team = team = Team(group := Group(0, devices))
         try:
             threads = max(torch.get_num_threads() // limits.ranks, 1)
-            loads = [(replace(blueprint, device=own), (rank, devices), threads) for rank, own in enumerate(devices)]
+            loads = [(replace(loader, device=own), (rank, devices), threads) for rank, own in enumerate(devices)]
             team.run(partial(team.ask, "load", loads.__getitem__))
-            model = blueprint.build(partial(divide, group=group))
+            model = loader.build(partial(divide, group=group))
             team.run(partial(team.answers, None))
             with tempfile.TemporaryDirectory() as scratch:
                 team.run(partial(self._join, os.path.join(scratch, "ranks")))
@@ -75,7 +75,7 @@ class ParallelEngine(Engine):
         self.team.group.join(file)
         self.team.answers()
 
-    def _start(self, limits: Limits, compiled: bool) -> Runner:
+    def _start(self, limits: EngineConfig, compiled: bool) -> ModelRunner:
         team, runner = self.team, Leader(self.model, limits, self.team)
 
         def agree() -> None:
@@ -110,8 +110,8 @@ class ParallelEngine(Engine):
         super()._vacate()
 
 
-class Leader(Runner):
-    def __init__(self, model: CausalLM, limits: Limits, team: Team) -> None:
+class Leader(ModelRunner):
+    def __init__(self, model: CausalLM, limits: EngineConfig, team: Team) -> None:
         super().__init__(model, limits)
         self.team, self.leads = team, False  # not while it rehearses
         self._sent: Bank | None = None

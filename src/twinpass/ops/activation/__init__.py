@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import expect, needs_grad, use_triton
+from ..runtime.backend import expect, needs_grad, use_triton
 from . import reference
 
 

@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backend import wide
+from ..runtime.backend import wide
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

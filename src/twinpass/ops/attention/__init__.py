@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..backend import expect_exact, use_triton
+from ..runtime.backend import expect_exact, use_triton
 from . import reference
 from .batch import PagedBatch, Partial, WindowBatch
 from .checks import MAX_HEAD_DIM, check_cache, check_head_dim, checked_scale

@@ -7,16 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backend import ceil_div, wide_dtype
+from ..runtime.backend import ceil_div, wide_dtype
+from ..runtime.packing import Ints, spread, starts, upload
 from . import sizes
 
-Ints = NDArray[np.integer]
 
-
-class Geometry(NamedTuple):
+class AttentionShape(NamedTuple):
     q_heads: int
     kv_heads: int
     dim: int
@@ -39,7 +37,7 @@ class PagedBatch:
     `pages` lists the `ceil(length / block_size)` pages of every sequence in turn. The other tensors come from `plan`.
     """
 
-    geometry: Geometry
+    geometry: AttentionShape
     counts: Ints
     lengths: Ints
     tiles: Tensor
@@ -65,7 +63,7 @@ class PagedBatch:
             if not 1 <= count <= length or len(own) < needed or not all(0 <= page < total for page in own):
                 raise ValueError(f"{count} queries on {length} tokens do not fit pages {own} of a cache of {total}")
             used += own[:needed]
-        geometry = Geometry(q.shape[1], kv_heads, dim, block_size, q.dtype)
+        geometry = AttentionShape(q.shape[1], kv_heads, dim, block_size, q.dtype)
         host = np.array(counts, dtype=np.int64), np.array(lengths, dtype=np.int64)
         tables = (torch.tensor(a, dtype=torch.int32, device=q.device) for a in (*plan(geometry, *host, exact), used))
         return cls(geometry, *host, *tables)
@@ -97,14 +95,14 @@ class PagedBatch:
 class PackedBatch(NamedTuple):
     """Whole sequences whose keys are packed as the queries are."""
 
-    geometry: Geometry
+    geometry: AttentionShape
     tiles: Tensor  # as in `plan`
     queries: Tensor  # the same for the backward pass
     keys: Tensor  # (first row, length, first key)
 
     @classmethod
     @torch.inference_mode(False)
-    def build(cls, geometry: Geometry, lengths: tuple[int, ...], device: torch.device) -> "PackedBatch":
+    def build(cls, geometry: AttentionShape, lengths: tuple[int, ...], device: torch.device) -> "PackedBatch":
         counts, shape = np.array(lengths), (geometry.dim, geometry.dtype.itemsize)
         rows, keys = starts(counts), sizes.keys_backward(*shape).own
         pairs = sizes.prefill(*shape).rows, sizes.queries_backward(*shape).own
@@ -127,7 +125,7 @@ class Window(NamedTuple):
 class WindowBatch(NamedTuple):
     """No two of its windows have a query in common."""
 
-    geometry: Geometry
+    geometry: AttentionShape
     windows: Sequence[Window]
     rows_needed: int
     tiles: Tensor  # as in `plan`, and then the number of keys
@@ -145,10 +143,10 @@ class WindowBatch(NamedTuple):
             end = row + count
         if not checked:
             raise ValueError("give at least one window")
-        return cls.plan(Geometry(q.shape[1], kv_heads, dim, block_size, q.dtype), checked, q.device)
+        return cls.plan(AttentionShape(q.shape[1], kv_heads, dim, block_size, q.dtype), checked, q.device)
 
     @classmethod
-    def plan(cls, geometry: Geometry, windows: Sequence[Window], device: torch.device) -> "WindowBatch":
+    def plan(cls, geometry: AttentionShape, windows: Sequence[Window], device: torch.device) -> "WindowBatch":
         rows, counts, positions, keys, owned = np.array([(*own[:4], len(own.pages)) for own in windows]).T
         pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).rows
         tiles = _plan_prefill(geometry, pairs, rows, counts, positions + counts, starts(owned), keys)
@@ -168,11 +166,7 @@ class Partial(NamedTuple):
         return cls(q.new_zeros(q.shape, dtype=dtype), q.new_full(q.shape[:2], -1e30, dtype=dtype))
 
 
-def upload(table: Ints, device: torch.device) -> Tensor:
-    return torch.from_numpy(table.astype(np.int32)).to(device, non_blocking=True)
-
-
-def plan(geometry: Geometry, counts: Ints, lengths: Ints, exact: bool = False) -> tuple[Ints, Ints, Ints]:
+def plan(geometry: AttentionShape, counts: Ints, lengths: Ints, exact: bool = False) -> tuple[Ints, Ints, Ints]:
     """The kernels' work lists, costliest first so that no long program starts last.
 
     tiles: (first row, queries, length, first page, first (token, head) pair), for sequences with several queries.
@@ -189,25 +183,15 @@ def plan(geometry: Geometry, counts: Ints, lengths: Ints, exact: bool = False) -
     return tiles, *_plan_decode(geometry, rows[single], lengths[single], first_pages[single], exact)
 
 
-def plan_size(geometry: Geometry, tokens: int, sequences: int) -> int:
+def plan_size(geometry: AttentionShape, tokens: int, sequences: int) -> int:
     """An upper bound on the integers in a plan."""
     pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).rows
     tiles = tokens * (geometry.q_heads // geometry.kv_heads) // pairs + sequences
     return 5 * tiles + 8 * max(n + _splits(geometry, n) for n in range(1, sequences + 1))
 
 
-def starts(counts: Ints) -> Ints:
-    return counts.cumsum() - counts
-
-
-def spread(counts: Ints) -> tuple[Ints, Ints]:
-    """Owner and rank within the owner of `counts.sum()` pieces."""
-    owner = np.arange(len(counts)).repeat(counts)
-    return owner, np.arange(len(owner)) - starts(counts)[owner]
-
-
 def _plan_prefill(
-    geometry: Geometry, pairs: int, rows: Ints, counts: Ints, lengths: Ints, first_pages: Ints, *more: Ints
+    geometry: AttentionShape, pairs: int, rows: Ints, counts: Ints, lengths: Ints, first_pages: Ints, *more: Ints
 ) -> Ints:
     group = geometry.q_heads // geometry.kv_heads
     s, rank = spread(-(-counts * group // pairs))
@@ -215,11 +199,13 @@ def _plan_prefill(
     return tiles[np.argsort((counts - lengths)[s] - rank * pairs // group)]
 
 
-def _splits(geometry: Geometry, sequences: int) -> int:
+def _splits(geometry: AttentionShape, sequences: int) -> int:
     return min(ceil_div(sizes.decode_programs(), geometry.kv_heads), sequences * sizes.MAX_PARTS)
 
 
-def _plan_decode(geometry: Geometry, rows: Ints, lengths: Ints, first_pages: Ints, exact: bool) -> tuple[Ints, Ints]:
+def _plan_decode(
+    geometry: AttentionShape, rows: Ints, lengths: Ints, first_pages: Ints, exact: bool
+) -> tuple[Ints, Ints]:
     n = len(rows)
     if exact or n == 0:
         whole = np.stack([rows, first_pages, 0 * rows, lengths, 0 * rows - 1], 1)

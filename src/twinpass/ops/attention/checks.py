@@ -1,12 +1,12 @@
 from torch import Tensor
 
-from ..backend import expect, needs_grad
-from .batch import Geometry
+from ..runtime.backend import expect, needs_grad
+from .batch import AttentionShape
 
 MAX_HEAD_DIM = 256
 
 
-def check_cache(q: Tensor, cache: Tensor, geometry: Geometry, pages: Tensor, rows: int) -> None:
+def check_cache(q: Tensor, cache: Tensor, geometry: AttentionShape, pages: Tensor, rows: int) -> None:
     q_heads, kv_heads, dim, block_size, dtype = geometry
     expect("q", q, (rows, q_heads, dim), pages, dtype)
     expect("cache", cache, (2, *cache.shape[1:2], kv_heads, block_size, dim), q, dtype)

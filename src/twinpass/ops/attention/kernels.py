@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ..backend import next_pow2
+from ..runtime.backend import next_pow2
 from . import sizes
-from .batch import Geometry
+from .batch import AttentionShape
 
 LOG2_E = 1.4426950408889634
 
@@ -59,7 +59,7 @@ def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor, shrink: tl.tensor) 
         return tl.dot(a, b, total * shrink)
 
 
-def shape_constants(geometry: Geometry) -> dict[str, int]:
+def shape_constants(geometry: AttentionShape) -> dict[str, int]:
     q_heads, kv_heads, dim, block_size, dtype = geometry
     constants = {"KV_HEADS": kv_heads, "GROUP": q_heads // kv_heads, "D": dim, "PAGE": block_size}
     return constants | {"BN": sizes.key_tile(dtype.itemsize), "BD": max(16, next_pow2(dim))}

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..kernels_launch import join, launch
+from ..runtime.launch import join, launch
 from . import sizes
 from .batch import PackedBatch
 from .kernels import LOG2_E, accumulate, load_tile, scores, shape_constants

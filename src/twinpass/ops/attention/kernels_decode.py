@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import next_pow2
-from ..kernels_launch import join, launch, prefetch
+from ..runtime.backend import next_pow2
+from ..runtime.launch import join, launch, prefetch
 from . import sizes
 from .batch import PagedBatch
 from .kernels import LOG2_E, accumulate, load_tile, scores, shape_constants

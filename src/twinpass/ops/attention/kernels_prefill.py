@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..kernels_launch import join, launch
+from ..runtime.launch import join, launch
 from . import sizes
-from .batch import Geometry
+from .batch import AttentionShape
 from .kernels import LOG2_E, accumulate, load_tile, scores, shape_constants
 
 
@@ -82,7 +82,8 @@ def _prefill(
 
 
 def prefill(
-    q: Tensor, keys: Tensor, values: Tensor, pages: Tensor | None, table: Tensor, geometry: Geometry, scale: float,
+    q: Tensor, keys: Tensor, values: Tensor, pages: Tensor | None, table: Tensor, geometry: AttentionShape,
+    scale: float,
     out: Tensor, sums: Tensor | None = None, resumes: bool = False,
 ) -> None:  # fmt: skip
     grid, tiles = (len(table) * geometry.kv_heads,), sizes.prefill(geometry.dim, q.element_size())

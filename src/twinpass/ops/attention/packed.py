@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..backend import autocast_dtype, expect, use_triton
-from ..packing import Boundaries, sequence_lengths
+from ..runtime.backend import autocast_dtype, expect, use_triton
+from ..runtime.packing import Boundaries, sequence_lengths
 from . import reference
-from .batch import Geometry, PackedBatch
+from .batch import AttentionShape, PackedBatch
 from .checks import check_head_dim, checked_scale
 
 _plan = lru_cache(16)(PackedBatch.build)
@@ -43,7 +43,7 @@ def attention_packed(
         return reference.packed_attention(q, k, v, lengths, scale)
     check_head_dim(q.shape[2])
     q, k, v = (x.to(autocast_dtype(q) or q.dtype).contiguous() for x in (q, k, v))
-    batch = _plan(Geometry(q.shape[1], k.shape[1], q.shape[2], 0, q.dtype), lengths, q.device)
+    batch = _plan(AttentionShape(q.shape[1], k.shape[1], q.shape[2], 0, q.dtype), lengths, q.device)
     return _Attention.apply(q, k, v, batch, scale)
 
 

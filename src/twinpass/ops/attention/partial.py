@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..backend import expect, expect_exact, use_triton, wide_dtype
+from ..runtime.backend import expect, expect_exact, use_triton, wide_dtype
 from . import reference
 from .batch import Partial, WindowBatch
 from .checks import check_cache, check_head_dim, checked_scale

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backend import wide
+from ..runtime.backend import wide
 from .batch import PagedBatch, Partial, WindowBatch
 
 AT_ONCE = 1 << 22  # scores

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..backend import next_pow2
+from ..runtime.backend import next_pow2
 
 MAX_PARTS = 32  # of one sequence's keys in a decode step
 HOLD_ABOVE = 2048  # query channels. A wider output projection, fetched early, starves a lone token's attention.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backend import autocast_dtype, dense, expect, needs_grad, use_triton
+from ..runtime.backend import autocast_dtype, contiguous_or_none, expect, needs_grad, use_triton
 from . import reference
 
 
@@ -22,7 +22,7 @@ def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None, *, 
         return reference.logprobs(logits, ids, temperature)
     from .functions import Logprobs
 
-    return Logprobs.apply(logits.contiguous(), ids.contiguous(), dense(temperature))
+    return Logprobs.apply(logits.contiguous(), ids.contiguous(), contiguous_or_none(temperature))
 
 
 def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float = 1.0, *, backend: str = "auto") -> Tensor:

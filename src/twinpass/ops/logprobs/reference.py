@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from ..backend import wide
+from ..runtime.backend import wide
 from .pieces import in_pieces, rows_at_once
 
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation import swiglu
-from ..backend import EXACT, autocast_dtype, dense, expect, needs_grad, use_triton
 from ..norm import add_rms_norm, expect_residual, rms_norm
+from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, expect, needs_grad, use_triton
 from . import reference, sizes
 
 
@@ -47,7 +47,9 @@ def norm_linear(
         from . import kernels
 
         scale = norm_weight.contiguous()
-        return kernels.one_row(x.contiguous(), dense(residual), scale, eps, weight, dense(bias), gated)
+        return kernels.one_row(
+            x.contiguous(), contiguous_or_none(residual), scale, eps, weight, contiguous_or_none(bias), gated
+        )
     if residual is None:
         h, total = rms_norm(x, norm_weight, eps, backend=backend), x
     else:
@@ -68,10 +70,10 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, divisi
 
         x = x.contiguous()
         if _one_row(x):
-            return kernels.one_row(x, None, None, 0.0, weight, dense(bias), gated)[0]
+            return kernels.one_row(x, None, None, 0.0, weight, contiguous_or_none(bias), gated)[0]
         tiles = sizes.tiles(len(x), len(weight), x.shape[1], gated, divisible)
         if tiles is not None and x.element_size() == 2:
-            return kernels.few_rows(x, weight, dense(bias), gated, tiles)
+            return kernels.few_rows(x, weight, contiguous_or_none(bias), gated, tiles)
     y = F.linear(x, weight, bias)
     return swiglu(*y.chunk(2, -1), backend=backend) if gated else y
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..activation import swiglu
-from ..backend import autocast_dtype, dense, needs_grad
+from ..runtime.backend import autocast_dtype, contiguous_or_none, needs_grad
 from . import sizes
 from .kernels import few_rows
 from .kernels_prefill import many_rows
@@ -26,7 +26,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tenso
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    given = x.contiguous(), weight.contiguous(), dense(bias), gated
+    given = x.contiguous(), weight.contiguous(), contiguous_or_none(bias), gated
     size = sizes.exact(len(x), len(weight), x.shape[1], gated, x.itemsize)
     return few_rows(*given, size) if isinstance(size, sizes.Tiles) else many_rows(*given, size)
 

@@ -4,9 +4,9 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ..activation.kernels import gated as swiglu
-from ..backend import ceil_div, next_pow2
-from ..kernels_launch import join, launch, prefetch, release
 from ..norm.kernels import inverse_rms, touch_weight
+from ..runtime.backend import ceil_div, next_pow2
+from ..runtime.launch import join, launch, prefetch, release
 from . import sizes
 
 

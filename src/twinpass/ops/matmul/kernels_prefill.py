@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation.kernels import gated as swiglu
-from ..backend import ceil_div
-from ..kernels_launch import join, launch
 from ..moe.kernels_tiles import accumulate
+from ..runtime.backend import ceil_div
+from ..runtime.launch import join, launch
 from . import sizes
 
 BAND = tl.constexpr(8)  # tiles of rows that go through the weight together, so that both operands stay in L2

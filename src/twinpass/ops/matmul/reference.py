@@ -3,8 +3,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.reference import swiglu
-from ..backend import dense
 from ..norm.reference import add_rms_norm, rms_norm
+from ..runtime.backend import contiguous_or_none
 
 # Torch gives fp32 products to MKL. On AMD cores oneDNN is twice as fast; on Intel's it wins only for a few rows.
 ONEDNN_ROWS = range(8, 64) if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else range(1, 1 << 62)
@@ -12,7 +12,7 @@ ONEDNN_ROWS = range(8, 64) if "Intel" in torch.cpu.get_capabilities().get("cpu_n
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
     if _suits_onednn(x, weight):
-        y = F.linear(x.contiguous().to_mkldnn(), weight, dense(bias)).to_dense()
+        y = F.linear(x.contiguous().to_mkldnn(), weight, contiguous_or_none(bias)).to_dense()
     else:
         y = F.linear(x, weight, bias)
     return swiglu(*y.chunk(2, -1)) if gated else y

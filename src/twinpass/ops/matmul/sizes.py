@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..backend import ceil_div, next_pow2
+from ..runtime.backend import ceil_div, next_pow2
 
 PROCESSORS = 132
 MAX_ROW_WIDTH = 32768  # the one-row kernel holds whole rows of the weight in registers

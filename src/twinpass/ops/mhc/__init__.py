@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from ..backend import EXACT, expect_floats, use_triton
+from ..runtime.backend import EXACT, expect_floats, use_triton
 from . import reference
 from .checks import check_gates, check_settings, check_streams
-from .layout import flat, for_kernels
-from .types import Gates, Settings
+from .layout import flatten_tokens, for_kernels
+from .types import MHCSettings, MHCWeights
 
 
 def mhc_coeffs(
@@ -18,14 +18,16 @@ def mhc_coeffs(
 
     With `M = n * n + 2 * n`, phi is `[n * C, M]` and b is `[M]`, in any floating dtypes. Differentiable.
     """
-    gates = Gates(phi, b, alpha_pre, alpha_post, alpha_res)
-    settings = check_settings(Settings(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult))
+    gates = MHCWeights(phi, b, alpha_pre, alpha_post, alpha_res)
+    settings = check_settings(MHCSettings(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult))
     check_gates(x, gates)
     if not use_triton(backend, x):
         return reference.coeffs(x, gates, settings)
     from .functions import Coefficients
 
-    h_pre, h_post, h_res = Coefficients.apply(flat(x, 2), *for_kernels(gates), None, settings, False, backend == EXACT)
+    h_pre, h_post, h_res = Coefficients.apply(
+        flatten_tokens(x, 2), *for_kernels(gates), None, settings, False, backend == EXACT
+    )
     return h_pre.view(x.shape[:-1]), h_post.view(x.shape[:-1]), h_res.view(*x.shape[:-1], x.shape[-2])
 
 
@@ -37,7 +39,7 @@ def mhc_pre(x: Tensor, h_pre: Tensor, *, backend: str = "auto") -> Tensor:
         return reference.pre(x, h_pre)
     from .functions import Pre
 
-    return Pre.apply(flat(x, 2), flat(h_pre, 1)).view(*x.shape[:-2], x.shape[-1])
+    return Pre.apply(flatten_tokens(x, 2), flatten_tokens(h_pre, 1)).view(*x.shape[:-2], x.shape[-1])
 
 
 def mhc_post_res(
@@ -56,4 +58,12 @@ def mhc_post_res(
         return reference.post_res(x, f_out, h_post, h_res)
     from .functions import Post
 
-    return Post.apply(flat(x, 2), flat(f_out, 1), flat(h_post, 1), flat(h_res, 2), None, False, False)[0].view(x.shape)
+    return Post.apply(
+        flatten_tokens(x, 2),
+        flatten_tokens(f_out, 1),
+        flatten_tokens(h_post, 1),
+        flatten_tokens(h_res, 2),
+        None,
+        False,
+        False,
+    )[0].view(x.shape)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import kernels, kernels_backward
-from .types import Settings
+from .types import MHCSettings
 
 
 class Coefficients(torch.autograd.Function):
@@ -20,7 +20,7 @@ class Coefficients(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, phi: Tensor, b: Tensor, alpha_pre: Tensor, alpha_post: Tensor, alpha_res: Tensor,
-        sums: Tensor | None, settings: Settings, collapse: bool, exact: bool,
+        sums: Tensor | None, settings: MHCSettings, collapse: bool, exact: bool,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         vectors = b, alpha_pre, alpha_post, alpha_res
         sums = kernels.mhc_project(x, phi, exact) if sums is None else sums

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..backend import EXACT, expect_floats, use_triton, wide
+from ..runtime.backend import EXACT, expect_floats, use_triton, wide
 from . import reference
 from .checks import check_gates
-from .layout import flat, for_kernels
-from .types import Gates, Settings
+from .layout import flatten_tokens, for_kernels
+from .types import MHCSettings, MHCWeights
 
 
-class Open(NamedTuple):
+class PendingMix(NamedTuple):
     """What waits for the sublayer's output. Use it for one `leave` and nothing else."""
 
     x: Tensor  # [T, n, C]
@@ -22,20 +22,24 @@ class Open(NamedTuple):
     exact: bool = False
 
 
-def enter(x: Tensor, gates: Gates, settings: Settings, backend: str, sums: Tensor | None = None) -> tuple[Tensor, Open]:
+def enter(
+    x: Tensor, gates: MHCWeights, settings: MHCSettings, backend: str, sums: Tensor | None = None
+) -> tuple[Tensor, PendingMix]:
     """The sublayer's input `[T, C]`. `sums` are those of the `leave` that made x."""
     check_gates(x, gates)
     if not use_triton(backend, x):
         h_pre, h_post, h_res = reference.coeffs(x, gates, settings)
-        return reference.pre(x, h_pre), Open(x, h_post, h_res, False)
+        return reference.pre(x, h_pre), PendingMix(x, h_post, h_res, False)
     from .functions import Coefficients
 
     exact = backend == EXACT
-    x_in, h_post, h_res, carried = Coefficients.apply(flat(x, 2), *for_kernels(gates), sums, settings, True, exact)
-    return x_in, Open(carried, h_post, h_res, True, True, exact)
+    x_in, h_post, h_res, carried = Coefficients.apply(
+        flatten_tokens(x, 2), *for_kernels(gates), sums, settings, True, exact
+    )
+    return x_in, PendingMix(carried, h_post, h_res, True, True, exact)
 
 
-def leave(waiting: Open, update: Tensor, following: Gates | None = None) -> tuple[Tensor, Tensor | None]:
+def leave(waiting: PendingMix, update: Tensor, following: MHCWeights | None = None) -> tuple[Tensor, Tensor | None]:
     """The new streams, and given the gates that follow, sums that spare their `enter` a pass over them.
 
     The update is `[T, C]`, or without gradients the parts that `ops.linear_parts` gives.

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import ceil_div, next_pow2
-from ..kernels_launch import compilable, join, launch
+from ..runtime.backend import ceil_div, next_pow2
+from ..runtime.launch import compilable, join, launch
 from . import sizes
 from .kernels import dimensions, dot, load_each, load_weights, logit, weighted_sum
 from .kernels_sinkhorn import cells, sinkhorn_backward

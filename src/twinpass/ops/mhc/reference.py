@@ -3,11 +3,11 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from ..backend import wide
-from .types import Gates, Settings
+from ..runtime.backend import wide
+from .types import MHCSettings, MHCWeights
 
 
-def coeffs(x: Tensor, gates: Gates, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
+def coeffs(x: Tensor, gates: MHCWeights, settings: MHCSettings) -> tuple[Tensor, Tensor, Tensor]:
     n, flat, e = x.shape[-2], wide(x).flatten(-2), settings.sinkhorn_eps
     phi, b, *alphas = (tensor.to(flat.dtype) for tensor in gates)
     with _no_autocast(x):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..backend import next_pow2
+from ..runtime.backend import next_pow2
 
 FEW_TOKENS = 512
 NARROW = 4  # streams, up to which all columns of phi fit one tile of 32

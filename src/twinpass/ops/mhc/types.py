@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Gates(NamedTuple):
+class MHCWeights(NamedTuple):
     """What a hyper-connection learns."""
 
     phi: Tensor
@@ -15,7 +15,7 @@ class Gates(NamedTuple):
     alpha_res: Tensor
 
 
-class Settings(NamedTuple):
+class MHCSettings(NamedTuple):
     tmax: int = 20
     rms_eps: float = 1e-6
     pre_eps: float = 0.0

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..backend import expect, expect_exact, needs_grad, use_triton, wide, wide_dtype
-from ..choice import announced
-from ..packing import Boundaries, sequence_lengths
+from ..runtime.backend import expect, expect_exact, needs_grad, use_triton, wide, wide_dtype
+from ..runtime.choice import announce_choice
+from ..runtime.packing import Boundaries, sequence_lengths
 from . import reference
 from .batch import ChunkBatch, Chunking
 from .sizes import MAX_HEAD_DIM, MAX_PAST_CHUNKS
@@ -115,7 +115,7 @@ def _route(q: Tensor, keys: Tensor | None, means: Tensor, batch: ChunkBatch, tri
             if keys is not None:
                 reference.close(keys.view(-1, q.shape[2]), means, batch)
             picks = reference.route(q, means, batch)
-    return announced(lambda: torch.cat(list(reference.scores(q, means, batch))), picks)
+    return announce_choice(lambda: torch.cat(list(reference.scores(q, means, batch))), picks)
 
 
 def _attend(q: Tensor, keys: Tensor, values: Tensor, picks: Tensor, batch: ChunkBatch) -> Tensor:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention.batch import Ints, PagedBatch, spread, starts
-from ..backend import ceil_div
+from ..attention.batch import PagedBatch
+from ..runtime.backend import ceil_div
+from ..runtime.packing import Ints, spread, starts
 from . import sizes
 
 TABLES = ("rows", "tiles", "singles", "merges", "chunks", "closing")

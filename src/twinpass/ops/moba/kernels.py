@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..attention.kernels import LOG2_E, accumulate, scores
-from ..kernels_launch import join, launch
+from ..runtime.launch import join, launch
 from . import sizes
 from .batch import ChunkBatch
 from .kernels_route import Gathered

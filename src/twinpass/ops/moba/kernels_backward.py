@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..attention.kernels import scores
 from ..attention.kernels_backward import LN_2, add_product
-from ..backend import ceil_div
-from ..kernels_launch import join, launch
+from ..runtime.backend import ceil_div
+from ..runtime.launch import join, launch
 from . import sizes
 from .batch import ChunkBatch
 from .kernels import passes

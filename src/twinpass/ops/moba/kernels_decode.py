@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..attention.kernels import LOG2_E
 from ..attention.kernels_decode import merge
-from ..backend import ceil_div
-from ..kernels_launch import join, launch
+from ..runtime.backend import ceil_div
+from ..runtime.launch import join, launch
 from . import sizes
 from .batch import ChunkBatch
 from .kernels_tiles import key_places, load_rows, shape_constants, store_rows

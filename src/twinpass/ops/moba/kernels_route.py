@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import next_pow2
-from ..kernels_launch import join, launch
+from ..runtime.backend import next_pow2
+from ..runtime.launch import join, launch
 from . import sizes
 from .batch import ChunkBatch
 from .kernels_tiles import key_places, load_rows, mean_places, own_tile, shape_constants

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import next_pow2
+from ..runtime.backend import next_pow2
 from .batch import ChunkBatch
 
 

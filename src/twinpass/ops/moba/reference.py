@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attention.batch import starts
-from ..backend import wide
+from ..runtime.backend import wide
+from ..runtime.packing import starts
 from .batch import ChunkBatch
 
 AT_ONCE = 1 << 24  # elements of gathered keys or of scores

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..backend import EXACT, autocast_dtype, dense, needs_grad, use_triton
-from ..choice import announced
+from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, needs_grad, use_triton
+from ..runtime.choice import announce_choice
 from . import reference, sizes
 from .checks import check_experts, check_lora, check_route
 from .types import ExpertLora, Factors
@@ -22,7 +22,7 @@ def moe_route(logits: Tensor, k: int, *, normalize: bool = True, backend: str = 
 
     logits = logits.contiguous()
     weights, ids = Route.apply(logits, None, k, normalize)
-    imposed = announced(logits, ids)
+    imposed = announce_choice(logits, ids)
     return (weights, ids) if imposed is ids else Route.apply(logits, imposed.contiguous(), k, normalize)
 
 
@@ -63,4 +63,4 @@ def _unpacked(lora: Factors | None) -> tuple[Tensor | None, Tensor | None, Tenso
         return None, None, None, None, 1.0
     a, b, scale, keep = lora
     scales, scale = (scale.contiguous(), 1.0) if isinstance(scale, Tensor) else (None, float(scale))
-    return a.contiguous(), b.contiguous(), dense(keep), scales, scale
+    return a.contiguous(), b.contiguous(), contiguous_or_none(keep), scales, scale

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..backend import expect, expect_floats
+from ..runtime.backend import expect, expect_floats
 from .types import ExpertLora, Factors
 
 MAX_EXPERTS = 4096  # a kernel holds one number for each in registers

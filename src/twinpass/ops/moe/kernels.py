@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation.kernels import gated
-from ..backend import ceil_div, next_pow2
-from ..kernels_launch import compilable, join, launch
+from ..runtime.backend import ceil_div, next_pow2
+from ..runtime.launch import compilable, join, launch
 from . import sizes
 from .kernels_tiles import adapted, below, crowd, find_rows, grouped, load_shares, product, rank, tile_rows
 

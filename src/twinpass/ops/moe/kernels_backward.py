@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation.kernels import gated, gated_backward
-from ..backend import ceil_div
-from ..kernels_launch import compilable, join, launch, touch
+from ..runtime.backend import ceil_div
+from ..runtime.launch import compilable, join, launch, touch
 from . import sizes
 from .kernels_tiles import accumulate, adapted, below, crowd, find_rows, grouped, load_shares, product, rank, tile_rows
 

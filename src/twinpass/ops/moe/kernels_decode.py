@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation.kernels import gated
-from ..backend import ceil_div, next_pow2
-from ..kernels_launch import compilable, join, launch
+from ..runtime.backend import ceil_div, next_pow2
+from ..runtime.launch import compilable, join, launch
 from . import sizes
 
 

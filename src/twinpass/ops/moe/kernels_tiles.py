@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import ceil_div
+from ..runtime.backend import ceil_div
 from . import sizes
 
 

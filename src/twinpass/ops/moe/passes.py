@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kernels_launch import compilable
+from ..runtime.launch import compilable
 from .kernels import moe_combine, moe_gate_up, moe_scatter, moe_shrink
 from .kernels_backward import moe_gate_up_backward, moe_weight_backward
 from .kernels_route import moe_sort

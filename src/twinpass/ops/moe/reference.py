@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.reference import swiglu
-from ..backend import wide
+from ..runtime.backend import wide
 from .types import Factors
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..backend import next_pow2
+from ..runtime.backend import next_pow2
 
 
 class Tile(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backend import wide
+from ..runtime.backend import wide
 
 
 class Factors(NamedTuple):

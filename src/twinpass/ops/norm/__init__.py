@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import dense, expect, needs_grad, use_triton
+from ..runtime.backend import contiguous_or_none, expect, needs_grad, use_triton
 from . import reference
 
 
@@ -44,7 +44,7 @@ def add_layer_norm(
     expect("bias", bias, x.shape[-1:], x, None)
     expect_residual(residual, x)
     if use_triton(backend, x):
-        y, total = _run(x, residual, weight, dense(bias), eps, True)
+        y, total = _run(x, residual, weight, contiguous_or_none(bias), eps, True)
         return y, x if residual is None else total
     return reference.add_layer_norm(x, residual, weight, bias, eps)
 
@@ -61,7 +61,7 @@ def _run(
     from . import kernels
 
     run = _Norm.apply if needs_grad(x, residual, weight, bias) else kernels.forward
-    return run(x.contiguous(), dense(residual), weight.contiguous(), bias, eps, centred)
+    return run(x.contiguous(), contiguous_or_none(residual), weight.contiguous(), bias, eps, centred)
 
 
 class _Norm(torch.autograd.Function):
@@ -83,7 +83,7 @@ class _Norm(torch.autograd.Function):
 
         total, weight = ctx.saved_tensors
         (dx, dvectors), needs = (
-            kernels.backward(dy.contiguous(), dense(dtotal), total, weight, *ctx.settings),
+            kernels.backward(dy.contiguous(), contiguous_or_none(dtotal), total, weight, *ctx.settings),
             ctx.needs_input_grad,
         )
         dresidual = dx.expand(ctx.residual_shape) if needs[1] else None

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import dense, expect, needs_grad, use_triton
 from ..norm.reference import rms_norm
+from ..runtime.backend import contiguous_or_none, expect, needs_grad, use_triton
 from . import reference
 
 
@@ -20,7 +20,7 @@ def rope(
     _check(x, cos, sin)
     expect("weight", weight, x.shape[2:], x, None)
     if use_triton(backend, x):
-        return _Rope.apply(x.contiguous(), cos.contiguous(), sin.contiguous(), dense(weight), eps)
+        return _Rope.apply(x.contiguous(), cos.contiguous(), sin.contiguous(), contiguous_or_none(weight), eps)
     return reference.rope(x if weight is None else rms_norm(x, weight, eps), cos, sin)
 
 
@@ -50,7 +50,7 @@ def rope_cache(
     from . import kernels
 
     inputs = (qkv.contiguous(), cos.contiguous(), sin.contiguous(), cache, slots.contiguous())
-    return kernels.rope_cache(*inputs, dense(q_weight), dense(k_weight), eps)
+    return kernels.rope_cache(*inputs, contiguous_or_none(q_weight), contiguous_or_none(k_weight), eps)
 
 
 def _check(x: Tensor, cos: Tensor, sin: Tensor) -> None:

@@ -3,8 +3,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import ceil_div, next_pow2
-from ..kernels_launch import join, launch, touch
+from ..runtime.backend import ceil_div, next_pow2
+from ..runtime.launch import join, launch, touch
 
 
 @triton.jit

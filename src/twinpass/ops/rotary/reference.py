@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from ..backend import wide
 from ..norm.reference import rms_norm
+from ..runtime.backend import wide
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backend import dense, expect, use_triton
+from ..runtime.backend import contiguous_or_none, expect, use_triton
 from . import reference
 
 
@@ -58,7 +58,7 @@ def sample(
         return reference.sample(logits, temperature, keys, lowest)
     from . import kernels
 
-    return kernels.sample(logits.contiguous(), temperature.contiguous(), keys.contiguous(), dense(lowest))
+    return kernels.sample(logits.contiguous(), temperature.contiguous(), keys.contiguous(), contiguous_or_none(lowest))
 
 
 def _rows(logits: Tensor) -> int:

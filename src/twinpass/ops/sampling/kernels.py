@@ -3,8 +3,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import ceil_div, next_pow2
-from ..kernels_launch import INTERPRETED, join, launch
+from ..runtime.backend import ceil_div, next_pow2
+from ..runtime.launch import INTERPRETED, join, launch
 from .reference import MIX
 
 CHUNK = 2048

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from ..backend import wide
+from ..runtime.backend import wide
 
 MIX = (0x7FEB352D, 0x846CA68B)  # the multipliers of the lowbias32 integer hash
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import expect, expect_floats, needs_grad, use_triton
+from ..runtime.backend import expect, expect_floats, needs_grad, use_triton
 from ..wkv7.batch import StateBatch
 from . import reference
 

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import ceil_div
-from ..kernels_launch import join, launch
+from ..runtime.backend import ceil_div
+from ..runtime.launch import join, launch
 
 FORWARD, BACKWARD = (4, 256), (32, 64)  # rows and channels of a program
 

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backend import wide
+from ..runtime.backend import wide
 from ..wkv7.batch import StateBatch
 
 

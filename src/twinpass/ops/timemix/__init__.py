@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..backend import dense, expect_floats, needs_grad, use_triton
+from ..runtime.backend import contiguous_or_none, expect_floats, needs_grad, use_triton
 from ..wkv7 import check_head_size
 from . import reference
 
@@ -52,7 +52,7 @@ def _checked(tensors: Mapping[str, Tensor], vectors: Mapping[str, Tensor]) -> li
 def _run(name: str, given: list[Any], *numbers: float) -> Sequence[Tensor]:
     from . import kernels
 
-    given = [dense(own) for own in given]
+    given = [contiguous_or_none(own) for own in given]
     return _Elementwise.apply(name, numbers, *given) if needs_grad(*given) else kernels.forward(name, given, numbers)
 
 

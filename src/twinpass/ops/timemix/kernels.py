@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import ceil_div
-from ..kernels_launch import join, launch
+from ..runtime.backend import ceil_div
+from ..runtime.launch import join, launch
 from . import reference
 
 STRONGEST, KEY_EPS = tl.constexpr(reference.STRONGEST), tl.constexpr(reference.KEY_EPS)

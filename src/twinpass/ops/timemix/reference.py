@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backend import wide
+from ..runtime.backend import wide
 
 STRONGEST = math.exp(-0.5)  # of the log decay
 KEY_EPS = 1e-12

@@ -5,8 +5,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..backend import EXACT, dense, expect, expect_floats, needs_grad, use_triton, wide_dtype
-from ..packing import Boundaries, sequence_lengths
+from ..runtime.backend import EXACT, contiguous_or_none, expect, expect_floats, needs_grad, use_triton, wide_dtype
+from ..runtime.packing import Boundaries, sequence_lengths
 from . import reference
 from .batch import StateBatch
 from .sizes import HEAD_SIZES
@@ -42,7 +42,14 @@ def wkv7_packed(inputs: list[Tensor], initial: Tensor | None, batch: StateBatch,
         return y, torch.cat(finals)[torch.cat([group.slots for group in batch.groups]).argsort()]
     from .functions import Wkv7, wkv7_forward
 
-    args = (*(x.contiguous() for x in inputs), dense(initial), batch.blocks, batch.pieces, batch.split, batch.slots)
+    args = (
+        *(x.contiguous() for x in inputs),
+        contiguous_or_none(initial),
+        batch.blocks,
+        batch.pieces,
+        batch.split,
+        batch.slots,
+    )
     y, final = Wkv7.apply(*args) if needs_grad(*inputs, initial) else wkv7_forward(*args, False)
     return y, final
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention.batch import Ints, spread, starts
+from ..runtime.packing import Ints, spread, starts
 from . import sizes
 
 

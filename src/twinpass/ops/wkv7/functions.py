@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..backend import dense
-from ..kernels_launch import compilable
+from ..runtime.backend import contiguous_or_none
+from ..runtime.launch import compilable
 from .kernels import find_pairs, scan
 from .kernels_backward import gradients
 
@@ -58,5 +58,5 @@ class Wkv7(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, states = ctx.saved_tensors, ctx.sequences if ctx.needs_input_grad[6] else 0
         dy = torch.zeros_like(saved[0]) if dy is None else dy.contiguous()
-        grads = wkv7_backward(*saved, dy, dense(dfinal), ctx.split, states)
+        grads = wkv7_backward(*saved, dy, contiguous_or_none(dfinal), ctx.split, states)
         return *grads, *(None,) * (11 - len(grads))

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..kernels_launch import join, launch
+from ..runtime.launch import join, launch
 from . import sizes
 from .kernels_tiles import CHUNK, PRECISIONS, RANGE, exp, ones_where, operand, sums
 

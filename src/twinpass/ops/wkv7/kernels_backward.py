@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..kernels_launch import join, launch, touch
+from ..runtime.launch import join, launch, touch
 from . import sizes
 from .kernels_tiles import PRECISIONS, RANGE, exp, ones_where, operand, sums
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..kernels_launch import join, launch
+from ..runtime.launch import join, launch
 from . import sizes
 
 

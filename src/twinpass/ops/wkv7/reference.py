@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backend import wide
+from ..runtime.backend import wide
 from .batch import StateBatch
 
 CHUNK = 32

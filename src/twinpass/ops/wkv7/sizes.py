@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..backend import ceil_div
+from ..runtime.backend import ceil_div
 
 HEAD_SIZES = (16, 32, 64, 128)
 CHUNK = 16  # tokens in a step of the scan. Where a key repeats, rounding errors grow with its square root.

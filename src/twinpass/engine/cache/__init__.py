@@ -1,0 +1,1 @@
+"""The memory in which layers keep their state between steps."""

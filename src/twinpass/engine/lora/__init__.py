@@ -1,0 +1,1 @@
+"""Serving LoRA adapters, several in one batch."""

@@ -1,0 +1,1 @@
+"""Choosing tokens from logits, and reading logprobs and hidden states back."""
