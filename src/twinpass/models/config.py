@@ -1,5 +1,6 @@
 """Reading a transformers config, and refusing what we do not implement."""
 
+import json
 import math
 import warnings
 from pathlib import Path
@@ -80,6 +81,16 @@ def context_length(config: Config) -> int:
     if rope["rope_type"] not in ("linear", "yarn"):
         return stated
     return max(stated, int(rope.get("original_max_position_embeddings", stated) * (rope["factor"] or 1)))
+
+
+def config_differences(stored: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """Return the old and the new value of each entry in which `config` differs from an earlier one.
+
+    `stored` is the earlier config's `to_dict()` after a round trip through JSON.
+    """
+    current = json.loads(json.dumps(config.to_dict()))
+    shared = [key for key in current if key in stored and key != "transformers_version"]
+    return {key: (stored[key], current[key]) for key in shared if stored[key] != current[key]}
 
 
 def _rope_table(raw: dict[str, Any]) -> dict[str, Any]:
