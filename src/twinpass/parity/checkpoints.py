@@ -17,8 +17,8 @@ from ..models.config import context_length, read_config
 from ..models.families import is_rwkv
 from ..models.load import ModelLoader
 from ..models.tokenizer import load_tokenizer
-from .alignment import align
-from .differences import gradcheck
+from .alignment.align import align
+from .gradients.gradcheck import gradcheck
 from .needle import needle_prompt
 from .report import Report
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import nn
 
-from ..layers import MLP
-from ..layers.hooks import is_unmodified
+from ...layers import MLP
+from ...layers.hooks import is_unmodified
 
 NameMap = Mapping[str, str | None] | Callable[[str], str | None] | None
 

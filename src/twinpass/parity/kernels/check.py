@@ -9,13 +9,13 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from .. import __version__
-from ..models.load import find_device
-from ..ops.runtime.backend import KERNEL_DTYPES, resolve_backend
-from .borrow import seeded
-from .op_cases import FAMILIES, Case, Maker
-from .op_rule import check_op
-from .report import Report, Row, dtype_name
+from ... import __version__
+from ...models.load import find_device
+from ...ops.runtime.backend import KERNEL_DTYPES, resolve_backend
+from ..common.model_state import seeded
+from ..op_cases import FAMILIES, Case, Maker
+from ..report.report import Report, Row, dtype_name
+from .error_rule import check_op
 
 
 def check(device: str | torch.device = "auto", *, use_tqdm: bool = False) -> Report:
@@ -23,7 +23,7 @@ def check(device: str | torch.device = "auto", *, use_tqdm: bool = False) -> Rep
 
     place = find_device(device)
     resolve_backend("triton", place, torch.float32)
-    from ..ops.runtime.launch import INTERPRETED
+    from ...ops.runtime.launch import INTERPRETED
 
     dtypes = [dtype for dtype in KERNEL_DTYPES if not (INTERPRETED and dtype == torch.bfloat16)]
     work = [(family, dtype) for family in FAMILIES for dtype in dtypes]

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..engine.llm import LLM
-from ..engine.outputs import RequestOutput
-from ..engine.sampling.params import SamplingParams
-from ..engine.scheduling.scheduler import Step
-from ..ops.runtime.backend import wide
-from .borrow import device_of
-from .choices import Choice, Key, Ties
-from .evidence import ACCUMULATED_SLACK, Bout
-from .leaves import Form, find_tensors
-from .metrics import Target
+from ...engine.llm import LLM
+from ...engine.outputs import RequestOutput
+from ...engine.sampling.params import SamplingParams
+from ...engine.scheduling.scheduler import Step
+from ...ops.runtime.backend import wide
+from ..common.choices import Choice, Key, Ties
+from ..common.model_state import device_of
+from ..common.nested import Form, find_tensors
+from ..report.report import Row
+from .comparison import ACCUMULATED_SLACK, Bout
+from .errors import Target
+from .hooks import Call, Site, Tracer
 from .pair import Gradients, Pair, Role, Settings
-from .passes import Point, Record, Trial
-from .report import Row
-from .trace import Call, Site, Tracer
+from .tracers import Point, Record, Trial
 
 HEAD = "lm_head"
 _TOP = 8  # logprobs compared at each position, beside the token's own

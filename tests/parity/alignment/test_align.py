@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from tests.support.bugs import with_gradient_of
 from twinpass import parity
-from twinpass.parity import pair
+from twinpass.parity.alignment import pair
 
 
 class Apply(nn.Module):

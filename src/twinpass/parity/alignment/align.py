@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checks import integer
-from ..engine.input_processor import as_batch
-from ..engine.llm import LLM
+from ...checks import integer
+from ...engine.input_processor import as_batch
+from ...engine.llm import LLM
+from ..common.names import NameMap
+from ..report.report import Report, Row, dtype_name
+from .blame import Verdicts
+from .comparison import Evidence
 from .engine_pair import EnginePair
-from .evidence import Evidence
-from .metrics import FLOOR
+from .errors import FLOOR
+from .hooks import ROOT
 from .module_pair import ModulePair
-from .names import NameMap
 from .pair import Pair, Settings
-from .report import Report, Row, dtype_name
-from .trace import ROOT
-from .verdicts import Verdicts
 
 
 def align(

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .borrow import device_of, main_dtype
-from .leaves import Form, Forms, find_tensors, map_tensors, pair_outputs
-from .metrics import FLOOR
-from .names import parameters
+from ..common.model_state import device_of, main_dtype
+from ..common.names import parameters
+from ..common.nested import Form, Forms, find_tensors, map_tensors, pair_outputs
+from .errors import FLOOR
+from .hooks import RESULT, Tracer
 from .pair import Gradients, Pair, Role, Settings
-from .trace import RESULT, Tracer
 
 
 class ModulePair(Pair):

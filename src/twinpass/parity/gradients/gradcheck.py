@@ -9,15 +9,15 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from ..checks import integer
-from .borrow import borrowed, main_dtype, recast, seeded
+from ...checks import integer
+from ..alignment.errors import Measure
+from ..alignment.hooks import ROOT
+from ..common.model_state import borrowed, main_dtype, recast, seeded
+from ..common.names import NameMap, Names, parameters
+from ..report.report import Report, Row, dtype_name
 from .decisions import Decisions
-from .metrics import Measure
-from .names import NameMap, Names, parameters
-from .report import Report, Row, dtype_name
-from .slope_check import Checker
-from .slopes import FrozenLoss, LossFunction, scalar
-from .trace import ROOT
+from .finite_differences import Checker
+from .frozen_loss import FrozenLoss, LossFunction, scalar
 
 TOLERANCE = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 2**-6, torch.bfloat16: 2**-3}
 _LARGE_MODEL = 10_000_000  # parameters, from which there are fewer samples by default

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .leaves import Form, Forms, broadcast, pair_inputs, pair_outputs
-from .metrics import UNSEEN, Rows, Target
-from .trace import RESULT, Call, Leaves, Site, Tracer, relay
+from ..common.nested import Form, Forms, broadcast, pair_inputs, pair_outputs
+from .errors import UNSEEN, Rows, Target
+from .hooks import RESULT, Call, Leaves, Site, Tracer, relay
 
 
 @dataclass(eq=False)

@@ -10,12 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .choices import Choice, Key, Ties, alike
-from .leaves import Form
-from .metrics import Measure, Target, judge
+from ..common.choices import Choice, Key, Ties, alike
+from ..common.nested import Form
+from .errors import Measure, Target, judge
+from .hooks import RESULT, ROOT
 from .pair import Pair, Role
-from .passes import Point, Record, Survey, Trial
-from .trace import RESULT, ROOT
+from .tracers import Point, Record, Survey, Trial
 
 ACCUMULATED_SLACK = 2  # errors that have passed many layers scatter more
 _OTHER_QUANTITY = 0.1  # an error from which a tensor may be another quantity altogether

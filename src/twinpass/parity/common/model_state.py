@@ -10,8 +10,8 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from ..hf import is_experts, unfuse
-from ..ops.runtime.backend import wide_dtype
+from ...hf import is_experts, unfuse
+from ...ops.runtime.backend import wide_dtype
 
 DtypeRule = Callable[[nn.Module, str, Tensor], torch.dtype]  # for a floating tensor, by its owner and its name there
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .leaves import Form, find_tensors, map_tensors
-from .metrics import Rows
+from ..common.nested import Form, find_tensors, map_tensors
+from .errors import Rows
 
 ROOT = "(root)"
 

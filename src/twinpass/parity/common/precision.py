@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 _CASTS = {Tensor.float: torch.float32, Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
 _DRAWS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like}
+_PARITY_PACKAGE = __name__.rsplit(".", 2)[0]
 
 
 class Widened(TorchFunctionMode):
@@ -51,6 +52,6 @@ class Widened(TorchFunctionMode):
 
 def _caller() -> str:
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __package__)):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", _PARITY_PACKAGE)):
         frame = frame.f_back
     return frame.f_code.co_qualname

@@ -13,7 +13,7 @@ from typing import Literal
 
 import torch
 
-from .metrics import Measure
+from ..alignment.errors import Measure
 
 FORMAT_VERSION = 1
 PLOTS = (".png", ".svg")

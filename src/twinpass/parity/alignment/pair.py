@@ -10,15 +10,15 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from ..ops.runtime.backend import wide_dtype
-from .borrow import borrowed, device_of, free_bytes, like_candidate, recast, seeded
-from .choices import Choosing, Decide
-from .metrics import FLOOR
-from .names import NameMap, Names
-from .passes import Point
-from .report import dtype_name
-from .trace import Tracer
-from .widen import Widened
+from ...ops.runtime.backend import wide_dtype
+from ..common.choices import Choosing, Decide
+from ..common.model_state import borrowed, device_of, free_bytes, like_candidate, recast, seeded
+from ..common.names import NameMap, Names
+from ..common.precision import Widened
+from ..report.report import dtype_name
+from .errors import FLOOR
+from .hooks import Tracer
+from .tracers import Point
 
 Role = Literal["candidate", "truth", "plain"]
 Gradients = dict[str, Tensor | None]  # of inputs and parameters, by the candidate's names

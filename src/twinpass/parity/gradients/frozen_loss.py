@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .borrow import seeded
+from ..common.model_state import seeded
+from ..common.precision import Widened
 from .decisions import Decisions
-from .widen import Widened
 
 LossFunction = Callable[[Any], Tensor]
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..ops.runtime.choice import announce_choice
-from .metrics import FLOOR, MULTIPLE
+from ...ops.runtime.choice import announce_choice
+from ..alignment.errors import FLOOR, MULTIPLE
 
 _PICKS = {"topk", "max", "min", "argmax", "argmin", "sort", "argsort"}
 

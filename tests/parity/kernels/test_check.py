@@ -5,7 +5,8 @@ from tests.support.bugs import with_gradient_of
 from tests.support.kernels import launched_kernels
 from tests.support.rule import each_device
 from twinpass import ops, parity
-from twinpass.parity import op_cases, op_check
+from twinpass.parity import op_cases
+from twinpass.parity.kernels import check as check_module
 
 
 @each_device
@@ -28,7 +29,7 @@ def test_a_wrong_kernel_and_one_that_does_not_compile_are_rows(device, monkeypat
         raise RuntimeError("out of shared memory")
 
     swiglu = ops.swiglu
-    monkeypatch.setattr(op_check, "FAMILIES", op_cases.FAMILIES[:2])
+    monkeypatch.setattr(check_module, "FAMILIES", op_cases.FAMILIES[:2])
     monkeypatch.setattr(ops, "rms_norm", broken)
     monkeypatch.setattr(
         ops, "swiglu", lambda *t, backend: swiglu(*t, backend=backend) * (1 + (backend == "triton") / 50)

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .evidence import Bout, Evidence
-from .metrics import UNSEEN, Measure
-from .names import parameters
-from .passes import Point
-from .report import Row
-from .trace import RESULT, ROOT, Call, Site
+from ..common.names import parameters
+from ..report.report import Row
+from .comparison import Bout, Evidence
+from .errors import UNSEEN, Measure
+from .hooks import RESULT, ROOT, Call, Site
+from .tracers import Point
 
 _NO_RESOLUTION = 0.25  # the plain reference's median error, from which its budget would excuse anything
 

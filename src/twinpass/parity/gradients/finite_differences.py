@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .metrics import Measure
-from .report import dtype_name
-from .slopes import FrozenLoss, Slopes
+from ..alignment.errors import Measure
+from ..report.report import dtype_name
+from .frozen_loss import FrozenLoss, Slopes
 
 WHOLE = 256  # elements, up to which a tensor is not sampled
 _STEPS = (1e-4, 1e-6, 1e-2)  # the usual one, one that avoids a kink nearby, and one that rises above rounding
