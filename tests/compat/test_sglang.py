@@ -1,3 +1,5 @@
+"""Programs written for SGLang's offline engine."""
+
 import pytest
 import torch
 
@@ -13,15 +15,16 @@ def test_hidden_states(tiny, device):
     engine = sgl.Engine(
         model_path=tiny(), random_seed=42, return_hidden_states=True, skip_tokenizer_init=True, device=device
     )
-    prompts, reference = [[1, 2, 3], [9], list(range(70))], reference_model(tiny())
+    prompts = [[1, 2, 3], [9], list(range(70))]
+    reference = reference_model(tiny())
     results = [result for _ in range(2) for result in engine.generate(input_ids=prompts, sampling_params=PARAMS)]
     for prompt, result in zip(prompts * 2, results, strict=True):
-        first, *rest = result["meta_info"]["hidden_states"]
+        prefill, *decode_steps = result["meta_info"]["hidden_states"]
         assert "text" not in result
-        assert [first.shape, *(row.shape for row in rest)] == [(len(prompt), 48)] + [(48,)] * 7
-        full = reference(torch.tensor([prompt + result["token_ids"][:-1]]), output_hidden_states=True)
-        assert result["token_ids"] == full.logits[0, -8:].argmax(1).tolist()
-        assert error(torch.cat([first, torch.stack(rest)]), full.hidden_states[-1][0]) < 1e-4
+        assert [prefill.shape, *(row.shape for row in decode_steps)] == [(len(prompt), 48)] + [(48,)] * 7
+        expected = reference(torch.tensor([prompt + result["token_ids"][:-1]]), output_hidden_states=True)
+        assert result["token_ids"] == expected.logits[0, -8:].argmax(1).tolist()
+        assert error(torch.cat([prefill, torch.stack(decode_steps)]), expected.hidden_states[-1][0]) < 1e-4
     engine.shutdown()
 
 

@@ -17,7 +17,7 @@ from tests.support.rule import error
 from tests.support.server import serving, until
 from twinpass import LLM, SamplingParams
 
-IDS = {"return_token_ids": True, "ignore_eos": True}
+WITH_IDS = {"return_token_ids": True, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +33,12 @@ def adapters(folder, tmp_path_factory):
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def server(folder, adapters, request, tmp_path_factory):
     doomed = shutil.copytree(adapters[1], tmp_path_factory.mktemp("secret") / "doomed")
-    names = [f"--lora=team/a={adapters[0]}", f"--lora=b={adapters[1]}", f"--lora=doomed={doomed}"]
+    lora_options = [f"--lora=team/a={adapters[0]}", f"--lora=b={adapters[1]}", f"--lora=doomed={doomed}"]
     options = ["--device", request.param, "--dtype", "float32", "--num-kv-blocks", 6000, "--max-num-seqs", 32]
-    with serving(folder, *options, *names) as own:
-        own.doomed = doomed
-        yield own
-        assert own.pages_held() == 0
+    with serving(folder, *options, *lora_options) as server:
+        server.doomed = doomed  # an adapter's folder that a test deletes
+        yield server
+        assert server.pages_held() == 0
 
 
 @pytest.fixture(scope="module")
@@ -48,93 +48,108 @@ def llm(folder):
 
 def test_completions_of_several_prompts_are_the_offline_ones(server, llm):
     options = {"n": 2, "seed": 5, "max_tokens": 12, "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5}
-    prompts, more = ["雪 falls", [1, 2, 3]], {"top_k": 30, "min_p": 0.01, "repetition_penalty": 1.1}
-    reply = server.complete(prompts, **options, extra_body=more | {"return_token_ids": True})
-    expected = [own for output in run(llm, prompts, SamplingParams(**options, **more)) for own in output.outputs]
-    assert [(own.index, own.text, own.token_ids, own.finish_reason) for own in reply.choices] == [
-        (index, own.text, own.token_ids, own.finish_reason) for index, own in enumerate(expected)
+    prompts = ["雪 falls", [1, 2, 3]]
+    extensions = {"top_k": 30, "min_p": 0.01, "repetition_penalty": 1.1}
+    reply = server.complete(prompts, **options, extra_body=extensions | {"return_token_ids": True})
+    outputs = run(llm, prompts, SamplingParams(**options, **extensions))
+    expected = [sample for output in outputs for sample in output.outputs]
+    assert [(choice.index, choice.text, choice.token_ids, choice.finish_reason) for choice in reply.choices] == [
+        (index, sample.text, sample.token_ids, sample.finish_reason) for index, sample in enumerate(expected)
     ]
-    tokens = sum(len(own.token_ids) for own in expected)
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (
-        12,
-        tokens,
-        12 + tokens,
-    )
+    generated = sum(len(sample.token_ids) for sample in expected)
+    usage = reply.usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (12, generated, 12 + generated)
     type(reply).model_validate(reply.to_dict(), strict=True)
 
 
 def test_streams_join_to_the_whole_and_stop_across_tokens(server, llm):
-    options = {"n": 3, "seed": 1, "max_tokens": 60, "logprobs": 1, "echo": True, "extra_body": IDS}
+    options = {"n": 3, "seed": 1, "max_tokens": 60, "logprobs": 1, "echo": True, "extra_body": WITH_IDS}
     text = server.complete("Hi", **options).choices[0].text
-    options["stop"] = stop = next(text[at : at + 2] for at in range(9, 60) if "\ufffd" not in text[at : at + 2])
+    character_pairs = (text[start : start + 2] for start in range(9, 60))
+    stop = next(pair for pair in character_pairs if "\ufffd" not in pair)
+    options["stop"] = stop
     whole = server.complete("Hi", **options)
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == (text[: text.index(stop, 2)], "stop")
     *chunks, last = server.complete("Hi", **options, stream=True, stream_options={"include_usage": True})
     assert (last.choices, last.usage) == ([], whole.usage)
     assert len({chunk.id for chunk in chunks}) == 1
     for choice in whole.choices:
-        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert "".join(piece.text for piece in own) == choice.text
-        assert [piece.finish_reason for piece in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        deltas = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(delta.text for delta in deltas) == choice.text
+        assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + [choice.finish_reason]
         for name in ("tokens", "text_offset"):
-            assert [x for piece in own for x in getattr(piece.logprobs, name)] == getattr(choice.logprobs, name)
+            streamed = [item for delta in deltas for item in getattr(delta.logprobs, name)]
+            assert streamed == getattr(choice.logprobs, name)
 
 
 def test_echo_logprobs_and_hidden_states_against_transformers(server, folder, llm):
     prompt = "a雪<|turn|>b"
     choice = server.complete(
-        prompt, max_tokens=4, temperature=0, echo=True, logprobs=3, extra_body=IDS | {"hidden_states": [1, -1]}
+        prompt, max_tokens=4, temperature=0, echo=True, logprobs=3, extra_body=WITH_IDS | {"hidden_states": [1, -1]}
     ).choices[0]
     ids = torch.tensor([llm.tokenizer.encode(prompt) + choice.token_ids])
     truth = reference_model(folder)(ids[:, :-1], output_hidden_states=True)
-    logprobs, scores = truth.logits[0].log_softmax(1), choice.logprobs
+    logprobs = truth.logits[0].log_softmax(1)
+    served = choice.logprobs
     assert choice.text.startswith(prompt)
-    assert scores.tokens[:6] == ["a", "bytes:\\xe9", "bytes:\\x9b", "bytes:\\xaa", "<|turn|>", "b"]
-    assert scores.text_offset[:7] == [0, 1, 1, 1, 2, 10, 11]
-    assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
-    assert error(scores.token_logprobs[1:], logprobs.gather(1, ids[0, 1:, None])[:, 0]) < 1e-4
-    assert error([list(top.values())[:3] for top in scores.top_logprobs[1:]], logprobs.topk(3).values) < 1e-4
+    assert served.tokens[:6] == ["a", "bytes:\\xe9", "bytes:\\x9b", "bytes:\\xaa", "<|turn|>", "b"]
+    assert served.text_offset[:7] == [0, 1, 1, 1, 2, 10, 11]
+    assert (served.token_logprobs[0], served.top_logprobs[0]) == (None, None)
+    assert error(served.token_logprobs[1:], logprobs.gather(1, ids[0, 1:, None])[:, 0]) < 1e-4
+    assert error([list(top.values())[:3] for top in served.top_logprobs[1:]], logprobs.topk(3).values) < 1e-4
     for layer, states in choice.hidden_states.items():
         rows = np.frombuffer(base64.b64decode(states["data"]), "<f4").reshape(states["shape"])
         assert error(rows.copy(), truth.hidden_states[int(layer)][0]) < 1e-4
     scored = server.complete(ids[0, :6].tolist(), max_tokens=0, echo=True, logprobs=0)
     assert (scored.choices[0].text, scored.usage.completion_tokens) == (prompt, 0)
-    assert error(scored.choices[0].logprobs.token_logprobs[1:], scores.token_logprobs[1:6]) < 1e-4
+    assert error(scored.choices[0].logprobs.token_logprobs[1:], served.token_logprobs[1:6]) < 1e-4
 
 
 def test_chat(server, llm):
-    said = [{"role": "system", "content": "Be\nbrief"}, {"role": "user", "content": "你好"}]
-    parts = [{"role": "developer", "content": [{"type": "text", "text": word} for word in ("Be", "brief")]}, said[1]]
-    expected = llm.chat(said, greedy(9, logprobs=2), False, chat_template_kwargs={"speaker": "bot"})[0].outputs[0]
-    options = {"messages": parts, "temperature": 0, "max_completion_tokens": 9, "logprobs": True, "top_logprobs": 2}
-    options |= {
-        "extra_body": IDS | {"chat_template_kwargs": {"speaker": "bot"}},
+    conversation = [{"role": "system", "content": "Be\nbrief"}, {"role": "user", "content": "你好"}]
+    parts = [{"type": "text", "text": word} for word in ("Be", "brief")]
+    (output,) = llm.chat(conversation, greedy(9, logprobs=2), use_tqdm=False, chat_template_kwargs={"speaker": "bot"})
+    expected = output.outputs[0]
+    options = {
+        "messages": [{"role": "developer", "content": parts}, conversation[1]],
+        "temperature": 0,
+        "max_completion_tokens": 9,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "extra_body": WITH_IDS | {"chat_template_kwargs": {"speaker": "bot"}},
         "user": "x",
         "tools": [],
         "seed": None,
     }
     reply = server.chat(**options)
     type(reply).model_validate(reply.to_dict(), strict=True)
-    message, scores = reply.choices[0].message, reply.choices[0].logprobs.content
+    message = reply.choices[0].message
+    entries = reply.choices[0].logprobs.content
     assert (message.role, message.content) == ("assistant", expected.text)
-    assert error([own.logprob for own in scores], expected.token_logprobs) < 1e-4
-    assert [len(own.top_logprobs) for own in scores] == [2] * 9
-    assert bytes(own.bytes[0] for own in scores if len(own.bytes) == 1).decode(errors="replace") == expected.text
-    with server.openai.chat.completions.stream(model="tiny", **options | {"tools": openai.omit}) as stream:
+    assert error([entry.logprob for entry in entries], expected.token_logprobs) < 1e-4
+    assert [len(entry.top_logprobs) for entry in entries] == [2] * 9
+    text_bytes = bytes(entry.bytes[0] for entry in entries if len(entry.bytes) == 1)
+    assert text_bytes.decode(errors="replace") == expected.text
+    options["tools"] = openai.omit
+    with server.openai.chat.completions.stream(model="tiny", **options) as stream:
         stream.until_done()
         joined = stream.current_completion_snapshot.choices[0]
     assert (joined.message.role, joined.message.content, joined.finish_reason) == ("assistant", expected.text, "length")
-    assert server.chat(messages=[*said, message.model_dump(), said[1]], max_tokens=1).usage.completion_tokens == 1
+    continued = [*conversation, message.model_dump(), conversation[1]]
+    assert server.chat(messages=continued, max_tokens=1).usage.completion_tokens == 1
 
 
 def test_adapters_by_name_share_batches(server, folder, adapters):
-    assert [own.id for own in server.openai.models.list()] == ["tiny", "team/a", "b", "doomed"]
+    assert [card.id for card in server.openai.models.list()] == ["tiny", "team/a", "b", "doomed"]
     assert server.openai.models.retrieve("team/a").parent == "tiny"
-    oracles = {"tiny": reference_model(folder), "team/a": loaded_by_peft(folder, adapters[0])}
-    oracles["b"] = loaded_by_peft(folder, adapters[1])
-    with server.complete([1], max_tokens=300_000, stream=True, extra_body=IDS), ThreadPoolExecutor(3) as pool:
+    oracles = {
+        "tiny": reference_model(folder),
+        "team/a": loaded_by_peft(folder, adapters[0]),
+        "b": loaded_by_peft(folder, adapters[1]),
+    }
+    with server.complete([1], max_tokens=300_000, stream=True, extra_body=WITH_IDS), ThreadPoolExecutor(3) as pool:
         replies = pool.map(
-            lambda name: server.complete([5, 6], model=name, max_tokens=6, logprobs=0, extra_body=IDS), oracles
+            lambda name: server.complete([5, 6], model=name, max_tokens=6, logprobs=0, extra_body=WITH_IDS), oracles
         )
         for reply, oracle in zip(replies, oracles.values(), strict=True):
             ids = torch.tensor([[5, 6, *reply.choices[0].token_ids]])
@@ -156,14 +171,15 @@ def test_clients_name_no_paths_and_see_none(server, folder, adapters):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_pages(server, stream):
-    with server.send("/v1/completions", {"prompt": "a", "n": 2, "max_tokens": 300_000, "stream": stream, **IDS}):
+    with server.send("/v1/completions", {"prompt": "a", "n": 2, "max_tokens": 300_000, "stream": stream, **WITH_IDS}):
         until(lambda: server.gauge("choices_running") == 2)
         assert server.gauge("kv_pages_held") >= 2
     assert server.pages_held() == server.gauge("choices_running") == 0
 
 
 USER = {"role": "user", "content": "a"}
-BAD = [
+# Each faulty body, with the parameter that the error must name.
+BAD_BODIES = [
     ({"logit_bias": {"1": 2}}, "logit_bias"),
     ({"suffix": "x"}, "suffix"),
     ({"best_of": 3}, "best_of"),
@@ -199,10 +215,14 @@ BAD = [
 
 
 def test_bad_requests_are_named_and_harm_no_other(server):
-    with server.complete([1], max_tokens=300_000, stream=True, extra_body=IDS) as stream:
-        for body, param in BAD:
-            route, body = ("chat/completions", body) if "messages" in body else ("completions", {"prompt": "a"} | body)
-            with server.send(f"/v1/{route}", body | {"stream": True}) as connection:
+    with server.complete([1], max_tokens=300_000, stream=True, extra_body=WITH_IDS) as stream:
+        for body, param in BAD_BODIES:
+            if "messages" in body:
+                route = "/v1/chat/completions"
+            else:
+                route = "/v1/completions"
+                body = {"prompt": "a"} | body
+            with server.send(route, body | {"stream": True}) as connection:
                 response = connection.getresponse()
                 fault = json.load(response)["error"]
             assert (response.status, fault["type"], fault["param"]) == (400, "invalid_request_error", param), fault
@@ -223,7 +243,7 @@ def test_bad_requests_are_named_and_harm_no_other(server):
         ("/v1/embeddings", b"{}", 404),
         ("/health", None, 200),
     ],
-    ids=lambda own: repr(own)[:20],
+    ids=lambda value: repr(value)[:20],
 )
 def test_raw_requests(server, route, body, status):
     with server.send(route, body) as connection:
@@ -232,17 +252,25 @@ def test_raw_requests(server, route, body, status):
 
 
 def test_metrics_and_cached_tokens(server):
-    def read():
+    def read_metrics():
         with server.send("/metrics") as connection:
             families = text_string_to_metric_families(connection.getresponse().read().decode())
-        return {(own.name, *own.labels.values()): own.value for family in families for own in family.samples}
+        return {
+            (sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples
+        }
 
     server.complete([7] * 130, max_tokens=1)
-    before, reply, after = read(), server.complete([7] * 130, max_tokens=5, extra_body=IDS), read()
+    before = read_metrics()
+    reply = server.complete([7] * 130, max_tokens=5, extra_body=WITH_IDS)
+    after = read_metrics()
     assert reply.usage.prompt_tokens_details.cached_tokens == 128
-    names = [("prompt_tokens_total",), ("generated_tokens_total",), ("requests_total", "200")]
-    names = [(f"twinpass_{name}", *labels) for name, *labels in [*names, ("time_to_first_token_seconds_count",)]]
-    assert [after[name] - before[name] for name in names] == [130, 5, 1, 1]
+    increases = {
+        ("twinpass_prompt_tokens_total",): 130,
+        ("twinpass_generated_tokens_total",): 5,
+        ("twinpass_requests_total", "200"): 1,
+        ("twinpass_time_to_first_token_seconds_count",): 1,
+    }
+    assert {series: after[series] - before[series] for series in increases} == increases
 
 
 @pytest.mark.parametrize("count", [200, pytest.param(2000, marks=pytest.mark.slow)])

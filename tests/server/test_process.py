@@ -14,10 +14,13 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.server import serving, until
 
-CPU, LONG = ("--device", "cpu"), {"max_tokens": 500, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
+CPU = ("--device", "cpu")
+LONG = {"max_tokens": 500, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
+ENDLESS_STREAM = LONG | {"max_tokens": 300_000, "stream": True}
 
 
 def refused(port):
+    """Return whether the server has stopped listening on its port."""
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) != 0
 
@@ -41,7 +44,7 @@ def test_the_key_the_limits_and_a_request_that_breaks_the_model(copy):
             connection.getresponse().read()
             connection.request("POST", "/v1/completions", iter([b" " * 400] * 2), {"Authorization": "Bearer sesame"})
             assert json.load(connection.getresponse())["error"]["code"] == "request_too_large"
-        endless = LONG | {"max_tokens": 300_000, "stream": True, "temperature": 0}
+        endless = ENDLESS_STREAM | {"temperature": 0}
         with server.complete([1], **endless) as stream:
             with pytest.raises(openai.InternalServerError, match="not finite"):
                 server.complete([259])
@@ -67,46 +70,48 @@ def test_the_pool_is_reported_before_any_request(tiny):
 
 def test_sigterm_drains(tiny):
     with serving(tiny(), *CPU) as server, ThreadPoolExecutor(1) as pool:
-        front = psutil.Process(server.process.pid).children()[0]
-        whole, stream = pool.submit(server.complete, "a", n=2, **LONG), server.complete("b", stream=True, **LONG)
+        http_process = psutil.Process(server.process.pid).children()[0]
+        whole = pool.submit(server.complete, "a", n=2, **LONG)
+        stream = server.complete("b", stream=True, **LONG)
         until(lambda: server.gauge("choices_running") == 3)
         server.process.terminate()
         until(lambda: refused(server.port))
         assert sum(len(chunk.choices[0].token_ids) for chunk in stream) == 500
         assert whole.result().usage.completion_tokens == 1000
         assert server.process.wait(60) == 0
-        assert not front.is_running()
+        assert not http_process.is_running()
         assert server.log.read_text().count("\n") == 1
 
 
 @pytest.mark.parametrize("end", ["two interrupts", "the engine dies", "HTTP dies"])
 def test_neither_process_outlives_the_other(tiny, end):
     with serving(tiny(max_position_embeddings=400_000), *CPU, "--max-num-seqs", 1) as server:
-        front = psutil.Process(server.process.pid).children()[0]
-        with server.complete("a", stream=True, **LONG | {"max_tokens": 300_000}):
+        http_process = psutil.Process(server.process.pid).children()[0]
+        with server.complete("a", **ENDLESS_STREAM):
             if end == "two interrupts":
                 server.process.send_signal(signal.SIGINT)
                 until(lambda: refused(server.port))
                 server.process.send_signal(signal.SIGINT)
+            elif end == "HTTP dies":
+                http_process.kill()
             else:
-                (front if end == "HTTP dies" else server.process).kill()
+                server.process.kill()
             assert server.process.wait(30) == {"two interrupts": 0, "the engine dies": -9, "HTTP dies": 1}[end]
             assert until(lambda: refused(server.port))
 
 
 def test_a_dead_rank_fails_the_requests_and_ends_the_server(tiny):
-    with serving(
-        tiny(max_position_embeddings=400_000), *CPU, "--tensor-parallel-size", 2, "--enable-cpu-offload"
-    ) as server:
+    folder = tiny(max_position_embeddings=400_000)
+    with serving(folder, *CPU, "--tensor-parallel-size", 2, "--enable-cpu-offload") as server:
         children = psutil.Process(server.process.pid).children()
-        stream = server.complete("a", stream=True, **LONG | {"max_tokens": 300_000})
+        stream = server.complete("a", **ENDLESS_STREAM)
         next(stream)
-        next(own for own in children if "twinpass.engine.parallel.follower" in own.cmdline()).kill()
+        next(child for child in children if "twinpass.engine.parallel.follower" in child.cmdline()).kill()
         with pytest.raises(openai.APIError, match="the server failed"):
             list(stream)
         assert server.process.wait(60) == 1
         assert "rank 1 died" in server.log.read_text()
-        assert not any(own.is_running() for own in children)
+        assert not any(child.is_running() for child in children)
 
 
 def test_mistakes_end_in_one_line(tiny, tmp_path):
@@ -118,5 +123,5 @@ def test_mistakes_end_in_one_line(tiny, tmp_path):
             (["--port", 0, "--lora", f"a={tmp_path}"], "has no adapter_config.json"),
         ]:
             command = [sys.executable, "-m", "twinpass", "serve", tiny(), *CPU, *options]
-            done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
-            assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (2, 1, True), done.stderr
+            result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
+            assert (result.returncode, result.stderr.count("\n"), cause in result.stderr) == (2, 1, True), result.stderr

@@ -1,4 +1,7 @@
-"""An OpenAI-compatible server. HTTP has a process of its own, so it never waits for the engine or for its GIL.
+"""An OpenAI-compatible server in two processes, so that HTTP never waits for the engine or for its GIL.
 
-`host`, `loop`, `answers` and `tokens` run beside the engine. `front` and all that it imports need no torch.
+- `host` starts both processes and ends them.
+- `http_process/` checks each HTTP request, sends it on as a `Job`, and writes the response. It imports no torch.
+- `engine_process/` turns jobs into the engine's requests, runs the steps, and reports what each step has added.
+- `messages` defines all that passes between the two.
 """

@@ -1,4 +1,4 @@
-"""Starting the server around an engine, and ending it."""
+"""Starting the server's two processes around an engine, and ending them."""
 
 import gc
 import signal
@@ -11,39 +11,51 @@ from typing import Any
 from ..children import Child
 from ..engine.llm import LLM
 from ..lora.reader import find_folder
-from .loop import Loop
+from .engine_process.loop import EngineLoop
 from .messages import Settings
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def serve(llm: LLM, listener: socket.socket, settings: Settings) -> None:
-    """Call it on the main thread. It takes the socket over, and returns when SIGTERM or Ctrl-C has drained it."""
-    adapters = {name: str(find_folder(folder)) for name, folder in settings.adapters.items()}
-    for folder in adapters.values():
+    """Serve `llm` on a listening socket until SIGTERM or Ctrl-C has drained the open requests.
+
+    The calling process becomes the engine process, and a child takes the socket over. Call this on the main thread,
+    since it handles signals.
+    """
+    adapter_folders = {name: str(find_folder(folder)) for name, folder in settings.adapters.items()}
+    for folder in adapter_folders.values():  # a bad adapter fails now, and not at its first request
         llm.adapters.each(folder, 1, llm.engine.whole)
-    with listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        front = Child(f"{__package__}.front", listener.fileno())
-        public = replace(settings, adapters=dict.fromkeys(adapters, ""))
-        front.send((listener.fileno(), public, llm.max_model_len, llm.engine.scheduler.pool.size))
-    signals = []
+    http = _start_http_process(llm, listener, settings)
+    received_signals = []
 
-    def drain(number: int, _: Any) -> None:
-        signals.append(number)
-        front.process.send_signal(number)
+    def forward_signal(signal_number: int, _frame: Any) -> None:
+        """The HTTP process drains its requests and exits, which ends the engine's loop."""
+        received_signals.append(signal_number)
+        http.process.send_signal(signal_number)
 
-    earlier = [signal.signal(number, drain) for number in _SIGNALS]
+    previous_handlers = {number: signal.signal(number, forward_signal) for number in _STOP_SIGNALS}
     gc.freeze()  # or the collector would stall steps to scan the model and the vocabulary
     try:
-        Loop(llm, front, adapters).run()
-        if not signals:
-            raise RuntimeError(f"the HTTP process ended with exit code {front.process.wait()}")
+        EngineLoop(llm, http, adapter_folders).run()
+        if not received_signals:
+            raise RuntimeError(f"the HTTP process ended with exit code {http.process.wait()}")
     finally:
-        front.process.terminate()
+        http.process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            front.process.wait(2)  # for it to send the engine's last errors
-        front.kill()
+            http.process.wait(2)  # for it to send the engine's last errors
+        http.kill()
         gc.unfreeze()
-        for number, handler in zip(_SIGNALS, earlier, strict=True):
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
+
+
+def _start_http_process(llm: LLM, listener: socket.socket, settings: Settings) -> Child:
+    """Start the HTTP process, hand it the socket, and close this process's copy of the socket."""
+    with listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        http = Child(f"{__package__}.http_process.main", listener.fileno())
+        settings_without_folders = replace(settings, adapters=dict.fromkeys(settings.adapters, ""))
+        num_pages = llm.engine.scheduler.pool.size
+        http.send((listener.fileno(), settings_without_folders, llm.max_model_len, num_pages))
+    return http

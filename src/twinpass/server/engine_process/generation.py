@@ -1,0 +1,176 @@
+"""From a job to the engine's requests, and from their samples to the deltas of the response."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...engine.llm import LLM
+from ...engine.sampling.params import SamplingParams
+from ...engine.scheduling.request import Adapter, Request, TokenSequence
+from ..messages import MAX_ECHOED_LOGPROBS, MAX_HIDDEN_VALUES, ChoiceDelta, HiddenStates, Job, TokenLogprob
+from .logprobs import LogprobFormatter, TokenBytes
+
+
+@dataclass
+class _ChoiceProgress:
+    """How much of one sample has been sent to the HTTP process."""
+
+    index: int  # among the job's choices
+    sample: TokenSequence
+    unsent_echo: str | None  # the prompt's text, until the first delta has carried it
+    formatter: LogprobFormatter
+    sent_tokens: int  # of `sample.tokens`, where the prompt counts as sent
+    sent_characters: int = 0  # of the generated text
+
+
+class Generation:
+    """One job in the engine: a request for each prompt, and the progress of each choice.
+
+    The constructor checks the job, and raises `ValueError` for what is the client's mistake.
+    """
+
+    def __init__(self, job: Job, llm: LLM, adapter: Adapter | None, token_bytes: TokenBytes) -> None:
+        self._model = llm.engine.model
+        self._token_bytes = token_bytes
+        # The engine always samples a token. With `max_tokens=0`, which only scores the prompt, it is thrown away.
+        self._prompt_only = job.params["max_tokens"] == 0
+        arguments: dict[str, Any] = job.params | {"max_tokens": 1} if self._prompt_only else job.params
+        params = SamplingParams(**arguments)
+
+        prompts = job.prompts
+        if job.chat:
+            _check_template_kwargs(job, llm)
+            prompts = [llm.intake.render(prompts[0], job.template_kwargs)]
+        add_special_tokens = not job.chat  # a chat template writes them itself
+        num_prompts = len(prompts)
+        self.requests = llm.intake.requests(
+            prompts, [params] * num_prompts, [adapter] * num_prompts, add_special_tokens
+        )
+        self.prompt_tokens = sum(len(request.prompt) for request in self.requests)
+        self._check_response_size(params)
+
+        self.unfinished: list[_ChoiceProgress] = []
+        for request, prompt in zip(self.requests, prompts, strict=True):
+            echo = _prompt_text(prompt, request, llm) if job.echo else None
+            for sample in request.samples:
+                choice = _ChoiceProgress(
+                    index=len(self.unfinished),
+                    sample=sample,
+                    unsent_echo=echo,
+                    formatter=LogprobFormatter(token_bytes, offset=len(echo or "")),
+                    sent_tokens=len(request.prompt),
+                )
+                self.unfinished.append(choice)
+
+    @property
+    def error(self) -> BaseException | None:
+        """The error of the first request that has failed, if any has."""
+        return next((request.error for request in self.requests if request.error is not None), None)
+
+    def take_deltas(self) -> Iterator[ChoiceDelta]:
+        """Yield a delta for each choice that has new tokens, and then drop the finished choices from `unfinished`."""
+        any_finished = False
+        for choice in self.unfinished:
+            if len(choice.sample.tokens) > choice.sent_tokens:
+                yield self._take_delta(choice)
+                if choice.sample.finish_reason is not None:
+                    any_finished = True
+        if any_finished:
+            self.unfinished = [choice for choice in self.unfinished if choice.sample.finish_reason is None]
+
+    def _take_delta(self, choice: _ChoiceProgress) -> ChoiceDelta:
+        """Return what the choice has gained since its last delta, and count that as sent."""
+        sample = choice.sample
+        request = sample.request
+        finish_reason = sample.finish_reason
+        generated_before = choice.sent_tokens - len(request.prompt)
+
+        token_ids = sample.tokens[choice.sent_tokens :]
+        choice.sent_tokens = len(sample.tokens)
+
+        text = ""
+        if sample.text is not None:
+            # Until the end, text that could still become a stop string is held back.
+            sendable_text = sample.text.value if finish_reason else sample.text.settled()
+            text = sendable_text[choice.sent_characters :]
+            choice.sent_characters += len(text)
+
+        logprobs = None
+        if sample.logprobs is not None:
+            logprobs = choice.formatter.format(
+                token_ids, sample.logprobs.own[generated_before:], sample.logprobs.top[generated_before:]
+            )
+
+        if self._prompt_only:
+            token_ids = []
+            text = ""
+            logprobs = None if logprobs is None else []
+            finish_reason = "length"
+
+        if choice.unsent_echo is not None:
+            text = choice.unsent_echo + text
+            if logprobs is not None:
+                logprobs = self._prompt_logprobs(request, choice.unsent_echo) + logprobs
+            choice.unsent_echo = None
+
+        hidden_states = self._hidden_states(sample) if finish_reason and request.layers else None
+        cached_tokens = 0
+        if generated_before == 0 and sample.index == 0:  # so that usage counts each prompt once
+            cached_tokens = request.cached_tokens or 0
+        return ChoiceDelta(choice.index, text, token_ids, logprobs, finish_reason, hidden_states, cached_tokens)
+
+    def _prompt_logprobs(self, request: Request, prompt_text: str) -> list[TokenLogprob]:
+        """Return an entry for each token of an echoed prompt. Nothing predicts the first, so it has no logprob."""
+        logprobs = request.prompt_logprobs
+        assert logprobs is not None
+        formatter = LogprobFormatter(self._token_bytes)
+        return formatter.format(request.prompt, [None, *logprobs.own], [None, *logprobs.top], prompt_text)
+
+    def _hidden_states(self, sample: TokenSequence) -> dict[int, HiddenStates]:
+        """Return a finished sample's hidden states by the client's layer numbers, which may be negative."""
+        num_states = self._model.config.num_hidden_layers + 1  # the embeddings, and the output of each layer
+        by_layer = {}
+        for layer in sample.request.params.hidden_states:
+            values = torch.frombuffer(sample.hidden[layer % num_states], dtype=self._model.dtype)
+            states = values.view(sample.hidden_rows, -1)
+            by_layer[layer] = HiddenStates(list(states.shape), states.to(torch.float32).numpy().tobytes())
+        return by_layer
+
+    def _check_response_size(self, params: SamplingParams) -> None:
+        """Raise `ValueError` if the prompts' logprobs or the hidden states could make the response too large."""
+        if params.prompt_logprobs is not None:
+            num_logprobs = self.prompt_tokens * params.n * (params.prompt_logprobs + 1)
+            if num_logprobs > MAX_ECHOED_LOGPROBS:
+                raise ValueError(
+                    f"echo would return {num_logprobs:,} logprobs, and the limit is {MAX_ECHOED_LOGPROBS:,}"
+                )
+        # A sample's last token never goes through the model, so it has no hidden state.
+        num_positions = sum(request.limit - 1 for request in self.requests) * params.n
+        num_values = num_positions * len(params.hidden_states) * self._model.config.hidden_size
+        if num_values > MAX_HIDDEN_VALUES:
+            raise ValueError(
+                f"hidden_states could return {num_values:,} values, and the limit is {MAX_HIDDEN_VALUES:,}; "
+                "lower max_tokens or ask for fewer layers"
+            )
+
+
+def _prompt_text(prompt: str | list[int], request: Request, llm: LLM) -> str:
+    """Return the text that `echo` puts before a choice: the prompt as it was sent, or else its tokens decoded."""
+    if isinstance(prompt, str):
+        return prompt
+    if llm.tokenizer is None:
+        return ""
+    return llm.tokenizer.backend_tokenizer.decode(request.prompt, skip_special_tokens=False)
+
+
+def _check_template_kwargs(job: Job, llm: LLM) -> None:
+    """Let clients set a template's variables, but not the template itself or how it is applied."""
+    if not job.template_kwargs or llm.tokenizer is None:
+        return
+    reserved = {"self", "messages", "conversations", *inspect.signature(llm.tokenizer.apply_chat_template).parameters}
+    for name in job.template_kwargs:
+        if name in reserved:
+            raise ValueError(f"chat_template_kwargs may not set {name}")
