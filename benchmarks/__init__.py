@@ -1,1 +1,1 @@
-"""Speed measurements. docs/benchmarks.md has the method and the figures."""
+"""Speed and memory measurements of twinpass and its peers. docs/benchmarks.md has the methods and the figures."""

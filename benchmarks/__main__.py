@@ -1,8 +1,13 @@
+"""The command line, `python -m benchmarks`. Each command prints a Markdown table."""
+
 import typer
 
+from .attention import attention
 from .curves import curves
+from .dense import dense
 from .engine import engine
 from .exact import exact
+from .generate import generate
 from .mhc import mhc
 from .moe import moe
 from .offload import offload
@@ -12,6 +17,6 @@ from .serve import serve
 from .sweep import sweep
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (engine, offload, serve, mhc, moe, rwkv, exact, curves, profile, sweep):
+for command in (generate, engine, serve, offload, attention, dense, moe, mhc, rwkv, exact, curves, profile, sweep):
     app.command()(command)
 app(prog_name="python -m benchmarks")

@@ -1,4 +1,4 @@
-"""What `exact=True` costs."""
+"""What `exact=True` costs, in the engine and in a training step."""
 
 import tempfile
 from functools import partial
@@ -7,70 +7,72 @@ from statistics import median
 from typing import Annotated
 
 import torch
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 from twinpass import SamplingParams, load_model
 from twinpass.train import Optimiser
 
-from .engine import THROUGHPUT, tokens_per_second, warm_engine
+from .engine import THROUGHPUT, group_by_size, tokens_per_second, warm_engine
 from .models import write_config
-from .report import print_cells, print_machine, verdict
+from .report import MarkdownTable, choose_workloads, print_machine, require_gpu
 from .timing import milliseconds, print_profiles
 
-JUDGED, BAR = ("E1", "E2", "step"), 0.2
+WORKLOADS = (*THROUGHPUT, "training")
+DEFAULTS = ("0.6B-many", "8B-many", "training")
 
 
 def exact(
-    names: Annotated[list[str] | None, Argument(help="Any of E1 to E4, and step. Default: E1, E2 and step.")] = None,
-    repeats: Annotated[int, Option(min=1, help="Runs behind each median of E1 to E4.")] = 3,
+    names: Annotated[
+        list[str] | None, Argument(help=f"Any of {', '.join(WORKLOADS)}. Default: {', '.join(DEFAULTS)}.")
+    ] = None,
+    repeats: Annotated[int, Option(min=1, help="Runs behind each median of the engine's workloads.")] = 3,
     profile: Annotated[bool, Option(help="Also print the exact mode's time by kernel.")] = False,
 ) -> None:
     """Measure the exact mode against the default."""
-    if not set(names or ()) <= {*THROUGHPUT, "step"} or not torch.cuda.is_available():
-        raise BadParameter("needs a GPU, and names among E1 to E4 and step")
+    names = choose_workloads(names or DEFAULTS, WORKLOADS)
+    require_gpu()
     print_machine()
-    print_cells(["X1", "Default", "Exact", "Time", "Bar"])
-    print_cells(["---"] * 5)
-    chosen = names or JUDGED
+    table = MarkdownTable("Workload", "Default", "Exact", "Extra time")
     with tempfile.TemporaryDirectory() as scratch:
-        if "step" in chosen:
-            _training(Path(scratch), profile)
-        for size in ("0.6B", "8B"):
-            if own := [name for name in chosen if name != "step" and THROUGHPUT[name][0] == size]:
-                rates = [_rates(Path(scratch), size, own, repeats, mode, mode and profile) for mode in (False, True)]
-                for name, default, exactly in zip(own, *rates, strict=True):
-                    _row(name, f"{default:,.0f} tok/s", f"{exactly:,.0f} tok/s", default / exactly - 1)
+        folder = Path(scratch)
+        if "training" in names:
+            sequences = torch.randint(150_000, (4, 2048)).tolist()
+            default_ms = _training_milliseconds(folder, sequences, exact=False, profile=False)
+            exact_ms = _training_milliseconds(folder, sequences, exact=True, profile=profile)
+            table.add_row("training", f"{default_ms:.1f} ms", f"{exact_ms:.1f} ms", f"{exact_ms / default_ms - 1:+.1%}")
+        for size, names_of_size in group_by_size(names).items():
+            default_rates = _engine_rates(folder, size, names_of_size, repeats, exact=False, profile=False)
+            exact_rates = _engine_rates(folder, size, names_of_size, repeats, exact=True, profile=profile)
+            for name, default_rate, exact_rate in zip(names_of_size, default_rates, exact_rates, strict=True):
+                extra_time = default_rate / exact_rate - 1
+                table.add_row(name, f"{default_rate:,.0f} tok/s", f"{exact_rate:,.0f} tok/s", f"{extra_time:+.1%}")
 
 
-def _row(name: str, default: str, exactly: str, more: float) -> None:
-    print_cells([name, default, exactly, f"{more:+.1%}", verdict(f"{BAR:+.0%}", more <= BAR) * (name in JUDGED)])
-
-
-def _rates(scratch: Path, size: str, names: list[str], repeats: int, exact: bool, profile: bool) -> list[float]:
-    with warm_engine(scratch, size, exact=exact) as llm:
-        llm.generate([[1] * 2048] * 8, SamplingParams(max_tokens=1), use_tqdm=False)
-        runs = {name: partial(tokens_per_second, llm, THROUGHPUT[name][1]()) for name in names}
+def _engine_rates(
+    folder: Path, size: str, names: list[str], repeats: int, *, exact: bool, profile: bool
+) -> list[float]:
+    """Return the median tokens a second of each named workload, all on one engine."""
+    with warm_engine(folder, size, exact=exact) as llm:
+        llm.generate([[1] * 2048] * 8, SamplingParams(max_tokens=1), use_tqdm=False)  # warms up a full prefill step
+        runs = {name: partial(tokens_per_second, llm, THROUGHPUT[name].requests()) for name in names}
         rates = [median(run() for _ in range(repeats)) for run in runs.values()]
-        print_profiles(runs if profile else {}, 1)
+        if profile:
+            print_profiles(runs, runs=1)
     return rates
 
 
-def _training(scratch: Path, profile: bool) -> None:
-    """A policy gradient's step on 4 x 2,048 tokens of Qwen3-0.6B: `token_logprobs`, its gradients and AdamW."""
-    sequences = torch.randint(150_000, (4, 2048)).tolist()
+def _training_milliseconds(folder: Path, sequences: list[list[int]], *, exact: bool, profile: bool) -> float:
+    """Time a policy-gradient step of Qwen3-0.6B: `token_logprobs` of the sequences, its gradients and AdamW."""
+    model = load_model(write_config(folder, "0.6B"), load_format="dummy", exact=exact)
+    optimiser = Optimiser(model)
 
-    def time(exact: bool) -> float:
-        model = load_model(write_config(scratch, "0.6B"), load_format="dummy", exact=exact)
-        optimiser = Optimiser(model)
+    def step() -> None:
+        loss = -torch.cat(model.token_logprobs(sequences)).mean()
+        loss.backward()
+        optimiser.step(1e-6)
+        optimiser.zero_grad()
 
-        def step() -> None:
-            torch.cat(model.token_logprobs(sequences)).mean().neg().backward()
-            optimiser.step(1e-6)
-            optimiser.zero_grad()
-
-        median_time = milliseconds(step)
-        print_profiles({"step": step} if profile and exact else {}, 2)
-        return median_time
-
-    default, exactly = time(False), time(True)
-    _row("step", f"{default:.1f} ms", f"{exactly:.1f} ms", exactly / default - 1)
+    step_ms = milliseconds(step)
+    if profile:
+        print_profiles({"training": step}, runs=2)
+    return step_ms

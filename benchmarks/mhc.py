@@ -1,121 +1,161 @@
-"""mHC: one sublayer beside Liger and torch.compile, and its cost in a decoder."""
+"""mHC: one sublayer against torch.compile and Liger, and what mHC costs in a whole decoder."""
 
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 from twinpass import LLM, layers, load_model
 
 from .engine import tokens_per_second
 from .models import one_request, write_config
-from .report import print_cells, print_machine, verdict
-from .timing import Step, milliseconds, peak_mib, print_on_one_thread, print_profiles
+from .report import MarkdownTable, choose_workloads, print_machine, require_gpu
+from .timing import TimedStep, assert_agrees, milliseconds, print_profiles, time_and_memory, times_on_calling_thread
 
-# Tokens, width, whether there is a backward pass, then milliseconds: the floor on an H100 80GB HBM3, and our bar.
+
+class SublayerCase(NamedTuple):
+    """One mHC connection around an identity, on streams of shape `[tokens, STREAMS, width]`."""
+
+    tokens: int
+    width: int
+    backward: bool
+    floor_ms: float  # the time that the bandwidth of an H100 80GB HBM3 allows
+
+
 SUBLAYERS = {
-    "H1": (8192, 4096, True, 0.82, 1.6),
-    "H2": (8192, 4096, False, 0.31, 0.5),
-    "H3": (16_384, 1024, True, 0.41, 0.9),
+    "wide": SublayerCase(tokens=8192, width=4096, backward=True, floor_ms=0.82),
+    "wide-forward": SublayerCase(tokens=8192, width=4096, backward=False, floor_ms=0.31),
+    "narrow": SublayerCase(tokens=16_384, width=1024, backward=True, floor_ms=0.41),
 }
-H1_MEMORY, H4_BAR = 720, 0.15
-NAMES = (*SUBLAYERS, "H4", "H5")
+WORKLOADS = (*SUBLAYERS, "training", "decoding")
+STREAMS = 4
+SINKHORN_ITERATIONS = 20
+EPS = 1e-6
 
 
 def mhc(
-    names: Annotated[list[str] | None, Argument(help="Any of H1 to H5. Default: all.")] = None,
-    peers: Annotated[bool, Option(help="Also time Liger and torch.compile.")] = True,
-    profile: Annotated[bool, Option(help="Print each kernel's share of H1 to H4.")] = False,
+    names: Annotated[list[str] | None, Argument(help=f"Any of {', '.join(WORKLOADS)}. Default: all.")] = None,
+    peers: Annotated[bool, Option(help="Also time torch.compile and Liger.")] = True,
+    profile: Annotated[bool, Option(help="Also print the time by kernel of all but decoding.")] = False,
 ) -> None:
-    """Measure mHC against its peers, floors and bars."""
-    names = names or list(NAMES)
-    if not set(names) <= set(NAMES) or not torch.cuda.is_available():
-        raise BadParameter(f"needs a GPU, and names among {', '.join(NAMES)}")
-    print_machine(*[f"Liger-Kernel {version('liger-kernel')}"] if peers else [])
-    print_cells(["#", "Workload", "Ours", "Liger", "torch.compile", "Floor", "Bar"])
-    print_cells(["---"] * 7)
+    """Measure mHC against torch.compile, Liger and plain residuals."""
+    names = choose_workloads(names, WORKLOADS)
+    require_gpu()
+    print_machine(["liger-kernel"] if peers else [])
+    table = MarkdownTable("Workload", "Floor", "twinpass", "torch.compile", "Liger")
+    our_steps = {name: _measure_sublayer(table, name, peers) for name in names if name in SUBLAYERS}
     with tempfile.TemporaryDirectory() as scratch:
-        steps = {name: _sublayer(name, peers) for name in SUBLAYERS if name in names}
-        steps |= {"H4": _training(Path(scratch))} if "H4" in names else {}
-        if "H5" in names:
-            _decoding(Path(scratch))
-    print_profiles(steps if profile else {})
+        if "training" in names:
+            our_steps["training"] = _measure_training(table, Path(scratch))
+        if "decoding" in names:
+            _measure_decoding(table, Path(scratch))
+    if profile:
+        print_profiles(our_steps)
 
 
-def _for_the_compiler(module: Any, x: Tensor) -> Tensor:
-    """The sublayer as torch.compile runs it fastest: a bf16 projection, and element-wise mixes that it can fuse."""
-    n, wide = x.shape[1], x.float()
-    mix = (x.flatten(1) @ module.phi).float() * (wide.square().mean((1, 2))[:, None] + 1e-6).rsqrt()
-    parts = zip(mix.split([n, n, n * n], 1), module.gates[2:], module.b.split([n, n, n * n]), strict=True)
-    pre, post, res = (own * alpha + bias for own, alpha, bias in parts)
-    res = res.view(-1, n, n).softmax(2) + 1e-6
-    for dim in [1, *[2, 1] * 19]:
-        res = res / (res.sum(dim, keepdim=True) + 1e-6)
-    update = (pre.sigmoid()[:, :, None] * wide).sum(1).to(x.dtype).float()
-    return ((res[..., None] * wide[:, None]).sum(2) + 2 * post.sigmoid()[:, :, None] * update[:, None]).to(x.dtype)
+def _sublayer_for_compiler(module: Any, x: Tensor) -> Tensor:
+    """Compute `module(x)` for `x[T, n, C]` in the form that torch.compile runs fastest.
+
+    That form has a bf16 projection, and writes the mixes element-wise so that they can be fused.
+    """
+    n = x.shape[1]
+    x_fp32 = x.float()
+    mix = (x.flatten(1) @ module.phi).float() * (x_fp32.square().mean((1, 2))[:, None] + EPS).rsqrt()
+    mix_pre, mix_post, mix_res = mix.split([n, n, n * n], 1)
+    b_pre, b_post, b_res = module.b.split([n, n, n * n])
+    pre_logits = mix_pre * module.alpha_pre + b_pre
+    post_logits = mix_post * module.alpha_post + b_post
+    res_logits = mix_res * module.alpha_res + b_res
+
+    h_res = res_logits.view(-1, n, n).softmax(2) + EPS
+    h_res = h_res / (h_res.sum(1, keepdim=True) + EPS)
+    for _ in range(SINKHORN_ITERATIONS - 1):
+        h_res = h_res / (h_res.sum(2, keepdim=True) + EPS)
+        h_res = h_res / (h_res.sum(1, keepdim=True) + EPS)
+
+    update = (pre_logits.sigmoid()[:, :, None] * x_fp32).sum(1).to(x.dtype).float()
+    mixed = (h_res[..., None] * x_fp32[:, None]).sum(2)
+    return (mixed + 2 * post_logits.sigmoid()[:, :, None] * update[:, None]).to(x.dtype)
 
 
-def _sublayer(name: str, peers: bool) -> Step:
-    tokens, width, backward, floor, bar = SUBLAYERS[name]
-    x, cotangent = (torch.randn(tokens, 4, width, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    ours = layers.MHC(nn.Identity(), hc=4, c=width, phi_dtype=x.dtype).cuda()
-    for alpha in ours.gates[2:]:
+def _measure_sublayer(table: MarkdownTable, name: str, peers: bool) -> TimedStep:
+    """Add a sublayer's rows, after checking that the peers compute our result. Return our step."""
+    case = SUBLAYERS[name]
+    x = torch.randn(case.tokens, STREAMS, case.width, device="cuda", dtype=torch.bfloat16)
+    grad_output = torch.randn_like(x)
+    ours = layers.MHC(nn.Identity(), hc=STREAMS, c=case.width, phi_dtype=x.dtype).cuda()
+    for alpha in (ours.alpha_pre, ours.alpha_post, ours.alpha_res):
         alpha.data.fill_(1)
-    contenders: list[tuple[Callable[[Tensor], Tensor], nn.Module]] = [(ours, ours)]
+
+    def step(forward: Callable[[Tensor], Tensor], module: nn.Module) -> tuple[Tensor, ...]:
+        with torch.set_grad_enabled(case.backward):
+            output = forward(x.requires_grad_())
+        if not case.backward:
+            return (output,)
+        return output, *torch.autograd.grad(output, [x, *module.parameters()], grad_output)
+
+    our_step = partial(step, ours, ours)
+    peer_steps = []
     if peers:
         from liger_kernel.transformers.mhc import LigerMHC
 
-        liger = LigerMHC(nn.Identity(), hc=4, c=width, phi_dtype=x.dtype).cuda()
+        compiled = partial(torch.compile(_sublayer_for_compiler, dynamic=False), ours)
+        liger = LigerMHC(nn.Identity(), hc=STREAMS, c=case.width, phi_dtype=x.dtype).cuda()
         liger.load_state_dict(ours.state_dict())
-        contenders += [(liger, liger), (partial(torch.compile(_for_the_compiler, dynamic=False), ours), ours)]
+        peer_steps = [partial(step, compiled, ours), partial(step, liger, liger)]
+    for peer_step in peer_steps:
+        # The first three results are the output and the gradients of x and phi.
+        for our_result, peer_result in zip(our_step()[:3], peer_step(), strict=False):
+            assert_agrees(our_result, peer_result, tolerance=0.03)
 
-    def step(forward: Callable[[Tensor], Tensor], module: nn.Module) -> tuple[Tensor, ...]:
-        with torch.set_grad_enabled(backward):
-            out = forward(x.requires_grad_())
-        return (out, *torch.autograd.grad(out, [x, *module.parameters()], cotangent)) if backward else (out,)
-
-    steps = [partial(step, *contender) for contender in contenders]
-    for peer in steps[1:]:
-        for own, theirs in zip(steps[0]()[:3], peer(), strict=False):
-            assert (own.float() - theirs).norm() < 0.03 * theirs.float().norm(), "a peer computes something else"
-    figures = [(milliseconds(own), peak_mib(own)) for own in steps]
-    cells = [f"{time:.2f} ms, {memory:,.0f} MiB" for time, memory in figures] + [""] * (3 - len(figures))
-    met = figures[0][0] <= bar and (name != "H1" or figures[0][1] <= H1_MEMORY)
-    what = f"{tokens:,} x 4 x {width:,}, forward" + " and backward" * backward
-    print_cells([name, what, *cells, f"{floor} ms", verdict(f"{bar} ms" + f", {H1_MEMORY} MiB" * (name == "H1"), met)])
-    if backward:
-        print_on_one_thread(steps, 7)
-    return steps[0]
+    steps = [our_step, *peer_steps]
+    table.add_row(name, f"{case.floor_ms} ms", *map(time_and_memory, steps))
+    if case.backward:
+        table.add_row(f"{name}, on the calling thread", "", *times_on_calling_thread(steps))
+    return our_step
 
 
-def _training(scratch: Path) -> Step:
-    """The decoder's forward and backward pass. A head, a large vocabulary or an optimiser would dilute the cost."""
-    folder = write_config(scratch, "8B", num_hidden_layers=4, vocab_size=256)
-    tokens, seqs = torch.randint(256, (4 * 2048,), device="cuda"), layers.Packed([2048] * 4, "cuda")
-    cotangent = torch.randn(len(tokens), 4096, device="cuda", dtype=torch.bfloat16)
+def _measure_training(table: MarkdownTable, folder: Path) -> TimedStep:
+    """Time both passes of four Qwen3-8B layers with and without mHC, and return the step with it.
+
+    There is no head, large vocabulary or optimiser, which would dilute the cost.
+    """
+    write_config(folder, "8B", num_hidden_layers=4, vocab_size=256)
+    tokens = torch.randint(256, (4 * 2048,), device="cuda")
+    sequences = layers.Packed([2048] * 4, "cuda")
+    grad_output = torch.randn(len(tokens), 4096, device="cuda", dtype=torch.bfloat16)
 
     def step(decoder: nn.Module) -> Any:
-        return torch.autograd.grad(decoder(tokens, seqs), list(decoder.parameters()), cotangent)
+        return torch.autograd.grad(decoder(tokens, sequences), list(decoder.parameters()), grad_output)
 
-    steps = [partial(step, load_model(folder, load_format="dummy", hc_streams=n).model) for n in (None, 4)]
-    plain, ours = map(median, zip(*([milliseconds(own) for own in steps] for _ in range(3)), strict=True))
-    cost = f"{ours / plain - 1:+.1%}: {ours:.1f} ms against {plain:.1f}"
-    what = "4 Qwen3-8B layers, 4 x 2,048 tokens, over plain residuals"
-    print_cells(["H4", what, cost, "", "", "", verdict(f"{H4_BAR:+.0%}", ours / plain - 1 <= H4_BAR)])
-    return steps[1]
+    plain_step = partial(step, load_model(folder, load_format="dummy", hc_streams=None).model)
+    mhc_step = partial(step, load_model(folder, load_format="dummy", hc_streams=STREAMS).model)
+    plain_times = []
+    mhc_times = []
+    for _ in range(3):  # in turns, so that a drift in the GPU's clock affects both
+        plain_times.append(milliseconds(plain_step))
+        mhc_times.append(milliseconds(mhc_step))
+    plain_ms = median(plain_times)
+    mhc_ms = median(mhc_times)
+    table.add_row("training", "", f"{mhc_ms:.1f} ms against {plain_ms:.1f} without mHC: {mhc_ms / plain_ms - 1:+.1%}")
+    return mhc_step
 
 
-def _decoding(scratch: Path) -> None:
+def _measure_decoding(table: MarkdownTable, folder: Path) -> None:
+    """Decode one request with and without mHC. The better of two runs counts."""
+
+    def best_rate(size: str, streams: int | None) -> float:
+        write_config(folder, size, hc_streams=streams)
+        with LLM(folder, load_format="dummy", max_model_len=1024, max_num_seqs=1, num_kv_blocks=16) as llm:
+            return max(tokens_per_second(llm, one_request()) for _ in range(2))
+
     for size in ("0.6B", "8B"):
-        rates, options = [], {"max_model_len": 1024, "max_num_seqs": 1, "num_kv_blocks": 16}
-        for streams in (None, 4):
-            with LLM(write_config(scratch, size, hc_streams=streams), load_format="dummy", **options) as llm:
-                rates.append(max(tokens_per_second(llm, one_request()) for _ in range(2)))
-        print_cells(["H5", f"Qwen3-{size}, one request", f"{rates[1]:,.0f} tok/s against {rates[0]:,.0f}", *[""] * 4])
+        plain_rate = best_rate(size, None)
+        mhc_rate = best_rate(size, STREAMS)
+        table.add_row(f"decoding, Qwen3-{size}", "", f"{mhc_rate:,.0f} tok/s against {plain_rate:,.0f} without mHC")

@@ -1,4 +1,4 @@
-"""Models of real shapes with random weights, and the requests that they serve."""
+"""The configs of real models, which the benchmarks fill with random weights, and the requests that they serve."""
 
 import json
 import random
@@ -7,65 +7,139 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from twinpass import SamplingParams
 from twinpass.models.tokenizer.world import CHAT_TEMPLATE
 
-_QWEN3 = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960}
-_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
-_EXPERTS = {
-    **{"model_type": "qwen3_moe", "num_key_value_heads": 4, "moe_intermediate_size": 768},
-    **{"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
-}
+_QWEN3_COMMON = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960}
 QWEN3: dict[str, dict[str, Any]] = {
-    "0.6B": _QWEN3 | dict(zip(_SIZES, (1024, 3072, 28, 16, True), strict=True)),
-    "8B": _QWEN3 | dict(zip(_SIZES, (4096, 12_288, 36, 32, False), strict=True)),
-    "30B-A3B": _QWEN3 | dict(zip(_SIZES, (2048, 6144, 48, 32, False), strict=True)) | _EXPERTS,
+    "0.6B": {
+        **_QWEN3_COMMON,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "4B": {
+        **_QWEN3_COMMON,
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "tie_word_embeddings": True,
+    },
+    "8B": {
+        **_QWEN3_COMMON,
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "tie_word_embeddings": False,
+    },
+    "30B-A3B": {
+        **_QWEN3_COMMON,
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": False,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+    },
 }
-_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-_LLAMA3 |= {"original_max_position_embeddings": 8192, "rope_theta": 500_000.0}
 LLAMA: dict[str, dict[str, Any]] = {
-    "Llama-3.1-8B": dict(zip(_SIZES, (4096, 14_336, 32, 32, False), strict=True))
-    | {"num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 131_072, "rope_parameters": _LLAMA3},
-    "SmolLM2": dict(zip(_SIZES, (576, 1536, 30, 9, True), strict=True))
-    | {"num_key_value_heads": 3, "vocab_size": 49_152, "max_position_embeddings": 8192},
+    "Llama-3.1-8B": {
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": False,
+        "vocab_size": 128_256,
+        "max_position_embeddings": 131_072,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+            "rope_theta": 500_000.0,
+        },
+    },
+    "SmolLM2": {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+        "vocab_size": 49_152,
+        "max_position_embeddings": 8192,
+    },
 }
+
+TEMPERATURE = 0.6
+TokenCount = int | tuple[int, int]  # a fixed count, or the inclusive bounds of a uniform draw
 
 
 class Workload(NamedTuple):
-    prompts: list[list[int]]
-    lengths: list[int]
+    """A batch of requests: the token ids of each prompt, and how many tokens each must generate."""
 
-    def params(self, **more: Any) -> list[SamplingParams]:
-        return [SamplingParams(temperature=0.6, max_tokens=n, ignore_eos=True, **more) for n in self.lengths]
+    prompts: list[list[int]]
+    output_lengths: list[int]
+
+    def sampling_options(self, **extra: Any) -> list[dict[str, Any]]:
+        """Return the keywords of each request's `SamplingParams`, which twinpass and vLLM spell alike."""
+        return [
+            dict(temperature=TEMPERATURE, max_tokens=length, ignore_eos=True, **extra) for length in self.output_lengths
+        ]
+
+
+def draw_requests(count: int, tokens_in: TokenCount, tokens_out: TokenCount) -> Workload:
+    """Draw `count` requests of random token ids. The seed is fixed, so equal arguments give equal requests."""
+    rng = random.Random(0)
+
+    def draw_length(tokens: TokenCount) -> int:
+        return tokens if isinstance(tokens, int) else rng.randint(*tokens)
+
+    prompts = [[rng.randint(0, 10_000) for _ in range(draw_length(tokens_in))] for _ in range(count)]
+    return Workload(prompts, [draw_length(tokens_out) for _ in prompts])
 
 
 def many_requests() -> Workload:
-    """The draws of nano-vllm's benchmark: 142,827 tokens in and 133,966 out."""
-    draw = random.Random(0).randint
-    prompts = [[draw(0, 10_000) for _ in range(draw(100, 1024))] for _ in range(256)]
-    return Workload(prompts, [draw(100, 1024) for _ in prompts])
+    """Return the 256 requests of nano-vllm's benchmark, which have 142,827 tokens in and 133,966 out."""
+    return draw_requests(256, tokens_in=(100, 1024), tokens_out=(100, 1024))
 
 
 def one_request() -> Workload:
+    """Return a single request with 128 tokens in and 512 out."""
     return Workload([random.Random(0).choices(range(10_000), k=128)], [512])
 
 
 def write_config(folder: Path, size: str, **changes: Any) -> Path:
+    """Write the bf16 `config.json` of a key of `QWEN3` or `LLAMA`, with `changes` applied, and return the folder."""
+    config = {"dtype": "bfloat16", "transformers_version": "5.17.0"}
+    if size in LLAMA:
+        config |= {"model_type": "llama"} | LLAMA[size]
+    else:
+        config |= {"model_type": "qwen3"} | QWEN3[size]
     folder.mkdir(parents=True, exist_ok=True)
-    shape = {"model_type": "llama"} | LLAMA[size] if size in LLAMA else {"model_type": "qwen3"} | QWEN3[size]
-    config = {"dtype": "bfloat16", "transformers_version": "5.17.0", **shape, **changes}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | changes))
     return folder
 
 
 def write_tokenizer(folder: Path) -> None:
-    """A made-up byte-level BPE of Qwen's size, so that loading it and decoding text are part of what is timed."""
+    """Write a made-up byte-level BPE of Qwen's size, so that loading it and decoding text are part of what is timed."""
     from tokenizers import pre_tokenizers
     from transformers import Qwen2Tokenizer
 
     letters = string.ascii_letters + string.digits
-    words = ("".join(word) for length in (2, 3) for word in product(letters, repeat=length))
-    merged = list(islice(words, _QWEN3["vocab_size"] - 300))
-    vocab = {token: i for i, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), *merged])}
-    merges = [(word[:-1], word[-1]) for word in merged]
+    all_words = ("".join(word) for length in (2, 3) for word in product(letters, repeat=length))
+    words = list(islice(all_words, _QWEN3_COMMON["vocab_size"] - 300))  # The rest is for bytes and special tokens.
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
+    vocab = {token: token_id for token_id, token in enumerate(tokens)}
+    merges = [(word[:-1], word[-1]) for word in words]
     Qwen2Tokenizer(vocab=vocab, merges=merges, chat_template=CHAT_TEMPLATE).save_pretrained(folder)

@@ -1,98 +1,109 @@
-"""RWKV-7 and RWKV-X: the ops, a training step and decoding."""
+"""RWKV-7 and RWKV-X: their ops, a training step against flash-linear-attention (fla), and decoding."""
 
 import json
 import random
 import tempfile
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 
 import torch
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 from twinpass import LLM, load_model
-from twinpass.models.rwkv_config import RANKS
 
 from . import rwkv_ops
 from .engine import tokens_per_second
 from .models import Workload, one_request
-from .report import print_cells, print_machine, verdict
-from .timing import Step, milliseconds, peak_mib, print_profiles
-from .training import peers_step, trainers_step
+from .report import MarkdownTable, choose_workloads, print_machine, require_gpu
+from .timing import TimedStep, assert_agrees, milliseconds, peak_mib, print_profiles
+from .training import make_peer_step, make_trainer_step
 
-NAMES = ("R1", "R2", "R3", "T1", "R4", "growth")
-SMALL = {"hidden_size": 768, "num_hidden_layers": 12, "vocab_size": 65_536}
-LARGE = {"hidden_size": 4096, "num_hidden_layers": 32, "vocab_size": 65_536}
-LARGE |= dict(zip(RANKS, (128, 128, 96, 480), strict=True))
-T1_BAR = 250_000
-DECODING = {1: (218, 130), 256: (24_000, 13_000)}  # by batch: the floor on an H100 80GB HBM3 and our bar, in tok/s
+WORKLOADS = (*rwkv_ops.WKV7_CASES, "moba", "training", "decoding", "scaling")
+TRAINING_MODEL = {"hidden_size": 768, "num_hidden_layers": 12, "vocab_size": 65_536}
+DECODING_MODEL = {  # RWKV-7 7.2B
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "vocab_size": 65_536,
+    "decay_low_rank_dim": 128,
+    "a_low_rank_dim": 128,
+    "v_low_rank_dim": 96,
+    "gate_low_rank_dim": 480,
+}
+# The tokens a second that the bandwidth and arithmetic of an H100 80GB HBM3 allow.
+TRAINING_FLOOR = 870_000
+DECODING_FLOORS = {1: 218, 256: 24_000}  # by batch size
 
 
 def rwkv(
-    names: Annotated[list[str] | None, Argument(help="R1 to R4, T1 and growth. Default: all.")] = None,
-    fla: Annotated[bool, Option(help="Also run flash-linear-attention, which first autotunes for minutes.")] = False,
+    names: Annotated[list[str] | None, Argument(help=f"Any of {', '.join(WORKLOADS)}. Default: all.")] = None,
+    fla: Annotated[
+        bool, Option(help="Also time flash-linear-attention. Except for moba, it first autotunes for minutes.")
+    ] = False,
     profile: Annotated[bool, Option(help="Also print each workload's time by kernel.")] = False,
 ) -> None:
-    """Measure RWKV-7 and RWKV-X against their peers, floors and bars."""
-    chosen = set(names or NAMES)
-    if unknown := chosen - set(NAMES):
-        raise BadParameter(f"there is no workload {', '.join(sorted(unknown))}")
-    if not torch.cuda.is_available():
-        raise BadParameter("these workloads need a GPU")
-    print_machine(*[f"fla {version('fla-core')}"] if fla else [])
-    print_cells(["#", "Workload", "Ours", "Peer", "Floor", "Bar"])
-    print_cells(["---"] * 6)
+    """Measure RWKV-7 and RWKV-X against flash-linear-attention and dense attention."""
+    names = choose_workloads(names, WORKLOADS)
+    require_gpu()
+    print_machine(["fla-core"] if fla else [])
+    table = MarkdownTable("Workload", "Floor", "twinpass", "fla", "Dense cuDNN attention")
     torch.manual_seed(0)
-    steps = {name: rwkv_ops.wkv(name, fla) for name in rwkv_ops.WKV if name in chosen}
-    if "R3" in chosen:
-        steps["R3"] = rwkv_ops.moba()
+    our_steps = {name: rwkv_ops.measure_wkv7(table, name, fla) for name in names if name in rwkv_ops.WKV7_CASES}
+    if "moba" in names:
+        our_steps["moba"] = rwkv_ops.measure_moba(table, fla)
     with tempfile.TemporaryDirectory() as scratch:
-        if "T1" in chosen:
-            steps["T1"] = _training(Path(scratch), fla)
-        if "R4" in chosen:
-            steps |= _decoding(Path(scratch))
-    if "growth" in chosen:
-        rwkv_ops.print_growth()
-    print_profiles(steps if profile else {}, 2)
+        if "training" in names:
+            our_steps["training"] = _measure_training(table, Path(scratch), fla)
+        if "decoding" in names:
+            our_steps |= _measure_decoding(table, Path(scratch))
+    if "scaling" in names:
+        rwkv_ops.measure_scaling()
+    if profile:
+        print_profiles(our_steps, runs=2)
 
 
-def write_rwkv(folder: Path, sizes: dict[str, Any]) -> Path:
-    config = {"model_type": "rwkv7", "dtype": "bfloat16", "rwkv_init": "random", **sizes}
+def _write_config(folder: Path, sizes: dict[str, Any]) -> Path:
+    """Write the config of an RWKV-7 whose dummy weights are all random, and return the folder."""
+    config = {"model_type": "rwkv7", "dtype": "bfloat16", "rwkv_init": "random"} | sizes
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
-def _training(scratch: Path, fla: bool) -> Step:
-    ids = torch.randint(SMALL["vocab_size"], (16, 2048), device="cuda")
-    ours = load_model(write_rwkv(scratch, SMALL), load_format="dummy")
-    steps = [trainers_step(ours, ids, 1e-4)]
+def _measure_training(table: MarkdownTable, folder: Path, fla: bool) -> TimedStep:
+    """Time a step on 16 x 2,048 tokens, and return our step."""
+    ids = torch.randint(TRAINING_MODEL["vocab_size"], (16, 2048), device="cuda")
+    ours = load_model(_write_config(folder, TRAINING_MODEL), load_format="dummy")
+    our_step = make_trainer_step(ours, ids, lr=1e-4)
+    steps = [our_step]
     if fla:
         from fla.models.rwkv7 import RWKV7ForCausalLM
 
-        ours.save_pretrained(scratch / "stored")
-        theirs = RWKV7ForCausalLM.from_pretrained(scratch / "stored", dtype=torch.bfloat16).cuda().train()
-        mine, peers = (model(ids).logits[0].detach().float() for model in (ours, partial(theirs, use_cache=False)))
-        assert (mine - peers).norm() < 0.05 * peers.norm(), "the peer computes something else"
-        steps.append(peers_step(theirs, ids, 1e-4, use_cache=False))
-    figures = [(ids.numel() / milliseconds(own) * 1e3, peak_mib(own) / 1024) for own in steps]
-    cells = [*(f"{rate:,.0f} tok/s, {memory:.1f} GiB" for rate, memory in figures), ""][:2]
-    judged = verdict(f"{T1_BAR:,} tok/s", figures[0][0] >= T1_BAR)
-    print_cells(["T1", "a training step, 12 blocks, 16 x 2,048 tokens", *cells, "870,000 tok/s", judged])
-    return steps[0]
+        ours.save_pretrained(folder / "stored")
+        peer = RWKV7ForCausalLM.from_pretrained(folder / "stored", dtype=torch.bfloat16).cuda().train()
+        our_logits = ours(ids).logits[0].detach().float()
+        peer_logits = peer(ids, use_cache=False).logits[0].detach().float()
+        assert_agrees(our_logits, peer_logits, tolerance=0.05)
+        steps.append(make_peer_step(peer, ids, lr=1e-4, use_cache=False))
+
+    def measure(step: TimedStep) -> str:
+        rate = ids.numel() / milliseconds(step) * 1e3
+        return f"{rate:,.0f} tok/s, {peak_mib(step) / 1024:.1f} GiB"
+
+    table.add_row("training", f"{TRAINING_FLOOR:,} tok/s", *map(measure, steps))
+    return our_step
 
 
-def _decoding(scratch: Path) -> dict[str, Step]:
-    """The prompts are part of the time."""
-    llm, steps = LLM(write_rwkv(scratch, LARGE), load_format="dummy"), {}
+def _measure_decoding(table: MarkdownTable, folder: Path) -> dict[str, TimedStep]:
+    """Decode one request and then 256, with the prompts in the time. Return a short run of each, to be profiled."""
+    llm = LLM(_write_config(folder, DECODING_MODEL), load_format="dummy")
     prompts = [random.Random(seed).choices(range(10_000), k=4) for seed in range(256)]
-    for workload in (one_request(), Workload(prompts, [256] * 256)):
-        batch = len(workload.prompts)
-        floor, bar = DECODING[batch]
-        short = steps[f"R4, batch {batch}"] = partial(tokens_per_second, llm, workload._replace(lengths=[32] * batch))
-        short()
+    short_runs: dict[str, TimedStep] = {}
+    for workload in (one_request(), Workload(prompts, output_lengths=[256] * len(prompts))):
+        batch_size = len(workload.prompts)
+        label = f"decoding, batch {batch_size}"
+        short_runs[label] = partial(tokens_per_second, llm, workload._replace(output_lengths=[32] * batch_size))
+        short_runs[label]()  # warm-up
         rate = median(tokens_per_second(llm, workload) for _ in range(3))
-        judged = verdict(f"{bar:,} tok/s", rate >= bar)
-        print_cells(["R4", f"RWKV-7 7.2B, batch {batch}", f"{rate:,.0f} tok/s", "", f"{floor:,} tok/s", judged])
-    return dict(steps)
+        table.add_row(label, f"{DECODING_FLOORS[batch_size]:,} tok/s", f"{rate:,.0f} tok/s")
+    return short_runs

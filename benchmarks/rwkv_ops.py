@@ -1,94 +1,121 @@
-"""WKV-7 beside flash-linear-attention, and MoBA beside dense attention."""
+"""The forward and backward pass of WKV-7 and of MoBA, against flash-linear-attention (fla) and dense attention."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from twinpass import ops
 
-from .report import print_cells, verdict
-from .timing import Step, milliseconds, peak_mib
+from .attention import cudnn_attention
+from .fla_moba import fla_moba
+from .report import MarkdownTable
+from .timing import (
+    TimedStep,
+    assert_agrees,
+    assert_most_rows_agree,
+    forward_and_backward_steps,
+    milliseconds,
+    time_and_memory,
+)
 
-# Sequences, tokens and heads, then the floor on an H100 80GB HBM3 in ms, and our bars in ms and MiB.
-WKV = {"R1": ((8, 4096, 64), 1.8, 12, 5000), "R2": ((1, 32_768, 12), 0.33, 7.5, None)}
-CHUNKING = {"chunk_size": 512, "past_chunks": 3}
-LENGTHS = [4096 << power for power in range(7)]
+
+class Wkv7Case(NamedTuple):
+    """The shape of the recurrence's inputs, which is `[batch, tokens, heads, HEAD_DIM]`."""
+
+    batch: int
+    tokens: int
+    heads: int
+    floor_ms: float  # the time that the bandwidth and arithmetic of an H100 80GB HBM3 allow
+
+
+WKV7_CASES = {
+    "wkv7-batch": Wkv7Case(batch=8, tokens=4096, heads=64, floor_ms=1.8),
+    "wkv7-long": Wkv7Case(batch=1, tokens=32_768, heads=12, floor_ms=0.33),
+}
+HEAD_DIM = 64
+MAX_DECAY = 0.606531  # RWKV-7 keeps the logarithm of its decay between -exp(-0.5) and 0.
+MOBA_TOKENS = 65_536
+MOBA_HEADS = 16
+MOBA_FLOOR_MS = 3.8
+CHUNK_SIZE = 512
+PAST_CHUNKS = 3
+SCALING_LENGTHS = [4096 * 2**power for power in range(7)]
 
 
 def wkv_inputs(batch: int, tokens: int, heads: int, device: str = "cuda") -> list[Tensor]:
-    r, w, k, v, key, rate = (
-        torch.randn(batch, tokens, heads, 64, device=device, dtype=torch.bfloat16) for _ in range(6)
+    """Draw r, log_w, k, v, a and b, each `[batch, tokens, heads, HEAD_DIM]`, in the ranges that RWKV-7 gives them."""
+    r, w, k, v, removal_key, removal_rate = (
+        torch.randn(batch, tokens, heads, HEAD_DIM, device=device, dtype=torch.bfloat16) for _ in range(6)
     )
-    key = F.normalize(key, dim=-1)
-    return [r, -0.606531 * w.sigmoid(), k, v, -key, key * rate.sigmoid()]
+    removal_key = F.normalize(removal_key, dim=-1)
+    return [r, -MAX_DECAY * w.sigmoid(), k, v, -removal_key, removal_key * removal_rate.sigmoid()]
 
 
-def _steps(inputs: list[Tensor], *forwards: Callable[..., Tensor]) -> list[Step]:
-    leaves, cotangent = [x.requires_grad_() for x in inputs], torch.randn_like(inputs[0])
+def measure_wkv7(table: MarkdownTable, name: str, fla: bool) -> TimedStep:
+    """Add a row for WKV-7, after checking that fla computes our output and gradients. Return our step."""
+    case = WKV7_CASES[name]
+    inputs = wkv_inputs(case.batch, case.tokens, case.heads)
+    our_step, fla_step = forward_and_backward_steps(inputs, [_our_wkv7, _fla_wkv7])
+    steps = [our_step]
+    if fla:
+        for ours, peers in zip(our_step(), fla_step(), strict=True):
+            assert_agrees(ours, peers, tolerance=0.03)
+        steps.append(fla_step)
+    table.add_row(name, f"{case.floor_ms} ms", *map(time_and_memory, steps))
+    return our_step
 
-    def step(forward: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        y = forward(*leaves)
-        return y, *torch.autograd.grad(y, leaves, cotangent)
 
-    return [partial(step, forward) for forward in forwards]
+def measure_moba(table: MarkdownTable, fla: bool) -> TimedStep:
+    """Add a row for MoBA, check it against dense attention and fla's MoBA, and return our step."""
+    forwards = [_our_moba, cudnn_attention, partial(fla_moba, chunk_size=CHUNK_SIZE, past_chunks=PAST_CHUNKS)]
+    our_step, dense_step, fla_step = forward_and_backward_steps(_attention_inputs(MOBA_TOKENS), forwards)
+    our_cell = time_and_memory(our_step)
+    dense_cell = time_and_memory(dense_step)
+    fla_cell = time_and_memory(fla_step) if fla else ""
+    table.add_row("moba", f"{MOBA_FLOOR_MS} ms", our_cell, fla_cell, dense_cell)
+
+    output, grad_q, _, _ = our_step()
+    dense_prefix = (PAST_CHUNKS + 1) * CHUNK_SIZE  # Up to here a query sees every earlier chunk.
+    assert_agrees(output[:, :dense_prefix], dense_step()[0][:, :dense_prefix], tolerance=0.01)
+    if fla:
+        # fla rounds the mean keys to bf16, so a few queries choose other chunks. That changes those queries' rows of
+        # the output and of grad_q, but it reaches every row of grad_k and grad_v, which are therefore left out.
+        fla_output, fla_grad_q, _, _ = fla_step()
+        assert_most_rows_agree(output, fla_output, tolerance=0.03)
+        assert_most_rows_agree(grad_q, fla_grad_q, tolerance=0.03)
+    return our_step
 
 
-def _wkv(*inputs: Tensor) -> Tensor:
-    return ops.wkv7(*inputs)[0]
+def measure_scaling() -> None:
+    """Print how the time of WKV-7, MoBA and dense attention grows with the length of one sequence."""
+    print(f"\nOne sequence, {MOBA_HEADS} heads of {HEAD_DIM}, forward and backward\n")
+    table = MarkdownTable("Tokens", "WKV-7", "MoBA", "Dense cuDNN attention")
+    for tokens in SCALING_LENGTHS:
+        steps = forward_and_backward_steps(wkv_inputs(1, tokens, MOBA_HEADS), [_our_wkv7])
+        steps += forward_and_backward_steps(_attention_inputs(tokens), [_our_moba, cudnn_attention])
+        table.add_row(f"{tokens:,}", *(f"{milliseconds(step):,.2f} ms" for step in steps))
 
 
-def _fla(*inputs: Tensor) -> Any:
+def _attention_inputs(tokens: int) -> list[Tensor]:
+    """Draw q, k and v, each `[1, tokens, MOBA_HEADS, HEAD_DIM]`."""
+    return [torch.randn(1, tokens, MOBA_HEADS, HEAD_DIM, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
+
+
+def _our_moba(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return ops.moba(q, k, v, chunk_size=CHUNK_SIZE, past_chunks=PAST_CHUNKS)
+
+
+def _our_wkv7(*inputs: Tensor) -> Tensor:
+    output, _ = ops.wkv7(*inputs)
+    return output
+
+
+def _fla_wkv7(*inputs: Tensor) -> Tensor:
+    """Run fla's fastest path, which relies on the decay's lower bound."""
     from fla.ops.rwkv7 import chunk_rwkv7
 
-    return chunk_rwkv7(*inputs, safe_gate=True, lower_bound=-0.61, chunk_size=64)[0]
-
-
-def _dense(*qkv: Tensor) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), is_causal=True).transpose(1, 2)
-
-
-def _attention_steps(tokens: int) -> list[Step]:
-    qkv = [torch.randn(1, tokens, 16, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
-    return _steps(qkv, partial(ops.moba, **CHUNKING), _dense)
-
-
-def _row(name: str, what: str, steps: list[Step], floor: float, bar: float, memory: int | None) -> None:
-    figures = [(milliseconds(step), peak_mib(step)) for step in steps]
-    met = figures[0][0] <= bar and figures[0][1] <= (memory or torch.inf)
-    cells = [*(f"{time:.2f} ms, {peak:,.0f} MiB" for time, peak in figures), ""][:2]
-    print_cells(
-        [name, what, *cells, f"{floor} ms", verdict(f"{bar} ms" + (f", {memory:,} MiB" if memory else ""), met)]
-    )
-
-
-def wkv(name: str, fla: bool) -> Step:
-    shape, *limits = WKV[name]
-    steps = _steps(wkv_inputs(*shape), *[_wkv, _fla][: 1 + fla])
-    for peer in steps[1:]:
-        for ours, theirs in zip(steps[0](), peer(), strict=True):
-            assert (ours - theirs).norm() < 0.03 * theirs.norm(), "the peer computes something else"
-    _row(name, "WKV-7, {} x {:,} tokens, {} heads".format(*shape), steps, *limits)  # type: ignore[arg-type]
-    return steps[0]
-
-
-def moba() -> Step:
-    steps = _attention_steps(65_536)
-    ours, dense = (step()[0][:, :2048] for step in steps)  # so far, MoBA drops nothing
-    assert (ours - dense).norm() < 0.01 * dense.norm(), "the peer computes something else"
-    _row("R3", "MoBA, 65,536 tokens, 16 heads", steps, 3.8, 14, 1600)
-    return steps[0]
-
-
-def print_growth() -> None:
-    print("\nOne sequence, 16 heads of 64, forward and backward\n")
-    print_cells(["Tokens", "WKV-7", "MoBA", "Dense attention"])
-    print_cells(["---"] * 4)
-    for tokens in LENGTHS:
-        steps = [*_steps(wkv_inputs(1, tokens, 16), _wkv), *_attention_steps(tokens)]
-        print_cells([f"{tokens:,}", *(f"{milliseconds(step):,.2f} ms" for step in steps)])
+    output, _ = chunk_rwkv7(*inputs, safe_gate=True, lower_bound=-0.61, chunk_size=64)
+    return output

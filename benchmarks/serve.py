@@ -1,4 +1,4 @@
-"""E1 over HTTP beside E1 offline, on one engine, and then a soak."""
+"""The HTTP server against the same engine offline, and then a soak test of mixed, malformed and cancelled requests."""
 
 import os
 import signal
@@ -10,60 +10,73 @@ from statistics import median
 from typing import Annotated, Any
 
 import numpy as np
-import torch
-from typer import BadParameter, Option
+from typer import Option
 
 from twinpass import LLM
 from twinpass.children import Child
 from twinpass.server import host
 from twinpass.server.messages import Settings
 
-from .engine import tokens_per_second, warm_engine
+from .engine import add_rate_row, tokens_per_second, warm_engine
 from .models import Workload, many_requests
-from .report import Row, print_cells, print_header, verdict
+from .report import MarkdownTable, print_machine, require_gpu
 
-BAR, SOAK = 0.8, 2000
+SOAK_REQUESTS = 2000
 
 
 def serve(repeats: Annotated[int, Option(min=1, help="Runs behind each median.")] = 3) -> None:
-    """Measure the server against the offline engine."""
-    if not torch.cuda.is_available():
-        raise BadParameter("this needs a GPU")
+    """Measure the HTTP server against the offline engine."""
+    require_gpu()
     with tempfile.TemporaryDirectory() as scratch, warm_engine(Path(scratch), "0.6B") as llm:
-        measure(llm, many_requests(), repeats, SOAK)
+        measure(llm, many_requests(), repeats, SOAK_REQUESTS)
 
 
-def measure(llm: LLM, workload: Workload, repeats: int, soak: int) -> None:
-    listener, clients = socket.create_server(("127.0.0.1", 0), backlog=2048), Child("benchmarks.clients")
-    clients.send((listener.getsockname()[1], "model"))
-    offline = median(tokens_per_second(llm, workload) for _ in range(repeats))
+def measure(llm: LLM, workload: Workload, repeats: int, soak_requests: int) -> None:
+    """Run the workload offline, then with a streaming client for each request, and then run the soak test.
 
-    def ask(*call: Any) -> Any:
-        clients.send(call)
+    The server takes the main thread, as in `twinpass serve`. A second thread directs the clients' process, and stops
+    the server with SIGTERM when it is done.
+    """
+    listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
+    port = listener.getsockname()[1]
+    clients = Child("benchmarks.clients")
+    clients.send((port, "model"))
+    offline_rate = median(tokens_per_second(llm, workload) for _ in range(repeats))
+
+    def call_clients(method: str, *args: Any) -> Any:
+        clients.send((method, *args))
         return clients.receive()
 
-    def drive() -> None:
+    def measure_streaming() -> None:
+        call_clients("stream_all", [[1, 2, 3]] * 4, [4] * 4)  # warm-up
+        rates = []
+        first_token_seconds = []
+        for _ in range(repeats):
+            llm.reset_prefix_cache()
+            seconds, waits = call_clients("stream_all", workload.prompts, workload.output_lengths)
+            rates.append(sum(workload.output_lengths) / seconds)
+            first_token_seconds += waits
+        print_machine()
+        table = MarkdownTable("Workload", "Over HTTP", "Range", "Against", "Ratio")
+        add_rate_row(table, f"{len(workload.prompts)} streaming clients", rates, "offline", offline_rate)
+        median_ms, p99_ms = np.percentile(first_token_seconds, [50, 99]) * 1e3
+        print(f"\nTime to first token: median {median_ms:,.0f} ms, 99th percentile {p99_ms:,.0f} ms.")
+
+    def soak() -> None:
+        outcomes = call_clients("soak", soak_requests)
+        summary = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items())
+        pages_held = call_clients("pages_held")
+        print(f"Of {soak_requests:,} mixed requests: {summary}. KV pages held afterwards: {pages_held:g}.")
+
+    def direct_clients() -> None:
         try:
-            ask("stream_all", [[1, 2, 3]] * 4, [4] * 4)
-            rates, waits = [], []
-            for _ in range(repeats):
-                llm.reset_prefix_cache()
-                seconds, firsts = ask("stream_all", *workload)
-                rates.append(sum(workload.lengths) / seconds)
-                waits += firsts
-            print_header()
-            what = f"E1 from {len(workload.prompts)} streaming clients, against offline"
-            print_cells(Row("S1", what, "tok/s", rates, offline, None, BAR * offline).cells())
-            middle, slow = np.percentile(waits, [50, 99]) * 1e3
-            print(f"\nTime to first token: median {middle:,.0f} ms, 99th percentile {slow:,.0f} ms.")
-            ends = ", ".join(f"{count:,} {end}" for end, count in ask("soak", soak).items())
-            held = ask("pages_held")
-            print(f"Of {soak:,} mixed requests: {ends}. Pages held afterwards: {held:g}; {verdict('bar 0', not held)}.")
+            measure_streaming()
+            soak()
         finally:
             clients.kill()
             os.kill(os.getpid(), signal.SIGTERM)
 
     with ThreadPoolExecutor(1) as pool:
-        driven = pool.submit(drive)
+        directing = pool.submit(direct_clients)
         host.serve(llm, listener, Settings("model"))
-        driven.result()
+        directing.result()

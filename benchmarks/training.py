@@ -1,4 +1,4 @@
-"""A step of our trainer, and a peer's, on the same ids."""
+"""A step of our trainer and a step of a transformers model, on the same token ids. Each step returns its loss."""
 
 from typing import Any
 
@@ -10,12 +10,16 @@ from twinpass.models import CausalLM
 from twinpass.train.packing import Row
 from twinpass.train.stepper import Stepper
 
-from .timing import Step
+from .timing import TimedStep
 
 
-def trainers_step(model: CausalLM, ids: Tensor, lr: float) -> Step:
-    """As `twinpass train` makes it: from the host's rows to the loss on the host, with fp32 state and clipping."""
-    stepper, rows = Stepper(model), [Row(own, own, np.arange(len(own))) for own in ids.cpu().numpy()]
+def make_trainer_step(model: CausalLM, ids: Tensor, lr: float) -> TimedStep:
+    """Make a step of `twinpass train` on `ids[B, T]`, with its fp32 optimiser state and gradient clipping.
+
+    The step runs from packed rows on the host to the loss on the host.
+    """
+    stepper = Stepper(model)
+    rows = [Row(row_ids, row_ids, np.arange(len(row_ids))) for row_ids in ids.cpu().numpy()]
 
     def step() -> float:
         loss = stepper.launch(rows, lr).tolist()[0]
@@ -25,11 +29,14 @@ def trainers_step(model: CausalLM, ids: Tensor, lr: float) -> Step:
     return step
 
 
-def peers_step(model: nn.Module, ids: Tensor, lr: float, **options: Any) -> Step:
-    optimiser = torch.optim.AdamW([own for own in model.train().parameters() if own.requires_grad], lr, fused=True)
+def make_peer_step(model: nn.Module, ids: Tensor, lr: float, **forward_options: Any) -> TimedStep:
+    """Make a step of a transformers model on `ids[B, T]`, with torch's fused AdamW and no gradient clipping."""
+    model.train()
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimiser = torch.optim.AdamW(trainable, lr, fused=True)
 
     def step() -> Tensor:
-        loss = model(input_ids=ids, labels=ids, **options).loss
+        loss = model(input_ids=ids, labels=ids, **forward_options).loss
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
