@@ -1,3 +1,5 @@
+"""The commands `twinpass align`, `gradcheck` and `check`."""
+
 import codecs
 import json
 import os
@@ -68,7 +70,8 @@ def test_real_weights(twinpass):
 
 
 def test_gradcheck_on_a_checkpoint_and_on_a_config(twinpass, tiny, monkeypatch):
-    folder, options = tiny(num_hidden_layers=1), ["--samples", 3, "--tokens", 6, *CPU]
+    folder = tiny(num_hidden_layers=1)
+    options = ["--samples", 3, "--tokens", 6, *CPU]
     code, out, _ = twinpass("gradcheck", folder, *options)
     assert (code, "14 checks" in out, "random" in out) == (0, True, False), out
     code, out, _ = twinpass("gradcheck", folder / "config.json", *options)
@@ -88,8 +91,8 @@ def test_check_prints_every_row(twinpass, device, monkeypatch):
 
 def test_check_without_a_gpu_says_so():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, "-m", "twinpass", "check", *CPU], env=env, capture_output=True, text=True)
-    assert (done.returncode, done.stdout, "TRITON_INTERPRET=1" in done.stderr) == (2, "", True)
+    process = subprocess.run([sys.executable, "-m", "twinpass", "check", *CPU], env=env, capture_output=True, text=True)
+    assert (process.returncode, process.stdout, "TRITON_INTERPRET=1" in process.stderr) == (2, "", True)
 
 
 def test_a_mistake_ends_in_one_line_and_exit_code_2(twinpass, tiny, tmp_path):

@@ -1,6 +1,8 @@
-"""`twinpass align`, `gradcheck` and `check`. Each exits with 1 on a failure."""
+"""`twinpass align`, `gradcheck` and `check`. Each prints a report, and exits with 1 if it has a failure.
 
-from collections.abc import Callable
+The commands import `twinpass.parity` only when they run, so that `--help` does not wait for torch.
+"""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,12 +13,12 @@ from .options import Backend, Device, Dtype, Model, Overrides, PromptFile, read_
 if TYPE_CHECKING:
     from ..parity import Report
 
-Plot = Annotated[Path | None, Option(help="Save a plot of error against budget, as .png or .svg.")]
-Json = Annotated[Path | None, Option("--json", help="Save the whole report as .json.")]
+PlotFile = Annotated[Path | None, Option(help="Save a plot of error against budget, as .png or .svg.")]
+JsonFile = Annotated[Path | None, Option("--json", help="Save the whole report as .json.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print the verdict only.")]
-Everything = Annotated[bool, Option("--all", help="Print every row, not only failures and the closest rows.")]
+AllRows = Annotated[bool, Option("--all", help="Print every row, not only failures and the closest rows.")]
 
-_ROWS = 20
+_DEFAULT_ROWS = 20  # printed without --all
 
 
 def align(
@@ -29,20 +31,37 @@ def align(
     offload: Annotated[
         bool, Option("--enable-cpu-offload", help="Keep the KV cache on the host, and a quarter of it on the device.")
     ] = False,
-    dtype: Dtype = "auto", device: Device = "auto", backend: Backend = "auto", overrides: Overrides = None,
-    plot: Plot = None, json: Json = None, quiet: Quiet = False, everything: Everything = False,
-) -> int:  # fmt: skip
+    dtype: Dtype = "auto",
+    device: Device = "auto",
+    backend: Backend = "auto",
+    overrides: Overrides = None,
+    plot: PlotFile = None,
+    json: JsonFile = None,
+    quiet: Quiet = False,
+    all_rows: AllRows = False,
+) -> int:
     """Compare the engine with transformers, layer by layer, through prefill and decode."""
     if sum(source is not None for source in (prompt, prompt_file, needle)) > 1:
         raise ValueError("give only one of --prompt, --prompt-file and --needle")
     text = prompt if prompt_file is None else read_prompt(prompt_file)
     if text == "":
         raise ValueError("the prompt is empty; give some text")
-    finish = _finisher(plot, json, quiet, everything)
+    files = _checked_files(json=json, plot=plot)
     from ..parity.checkpoints import align_checkpoint
 
-    options = dtype, device, backend, read_overrides(overrides), offload
-    return finish(align_checkpoint(model, text, needle, decode_steps, backward, *options))
+    report = align_checkpoint(
+        model,
+        text,
+        needle,
+        decode_steps,
+        backward=backward,
+        dtype=dtype,
+        device=device,
+        backend=backend,
+        overrides=read_overrides(overrides),
+        offload=offload,
+    )
+    return _print_and_save(report, files, quiet=quiet, all_rows=all_rows)
 
 
 def gradcheck(
@@ -51,34 +70,58 @@ def gradcheck(
     samples: Annotated[int | None, Option(min=1, help="Of each large tensor: 24, or 4 in a large model.")] = None,
     only: Annotated[str | None, Option(help="A regular expression for the parameters to check.")] = None,
     dtype: Annotated[str, Option(help="float32, bfloat16, float16 or float64.")] = "float32",
-    device: Device = "auto", backend: Backend = "auto", overrides: Overrides = None,
-    plot: Plot = None, json: Json = None, quiet: Quiet = False, everything: Everything = False,
-) -> int:  # fmt: skip
+    device: Device = "auto",
+    backend: Backend = "auto",
+    overrides: Overrides = None,
+    plot: PlotFile = None,
+    json: JsonFile = None,
+    quiet: Quiet = False,
+    all_rows: AllRows = False,
+) -> int:
     """Compare a model's gradients with finite differences in fp64."""
-    finish = _finisher(plot, json, quiet, everything)
+    files = _checked_files(json=json, plot=plot)
     from ..parity.checkpoints import gradcheck_checkpoint
 
-    return finish(gradcheck_checkpoint(model, tokens, samples, only, dtype, device, backend, read_overrides(overrides)))
+    report = gradcheck_checkpoint(
+        model,
+        tokens,
+        samples=samples,
+        only=only,
+        dtype=dtype,
+        device=device,
+        backend=backend,
+        overrides=read_overrides(overrides),
+    )
+    return _print_and_save(report, files, quiet=quiet, all_rows=all_rows)
 
 
-def check(device: Device = "auto", plot: Plot = None, json: Json = None, quiet: Quiet = False) -> int:
+def check(device: Device = "auto", plot: PlotFile = None, json: JsonFile = None, quiet: Quiet = False) -> int:
     """Compare every kernel with its twin on this GPU, and print a table for a bug report."""
-    finish = _finisher(plot, json, quiet, True)
+    files = _checked_files(json=json, plot=plot)
     from .. import parity
 
-    return finish(parity.check(device, use_tqdm=True))
+    report = parity.check(device, use_tqdm=True)
+    return _print_and_save(report, files, quiet=quiet, all_rows=True)
 
 
-def _finisher(plot: Path | None, json: Path | None, quiet: bool, everything: bool) -> Callable[["Report"], int]:
-    """Checks the files now, and returns what prints and saves the report."""
-    from ..parity.report import PLOTS, check_destination
+def _checked_files(*, json: Path | None, plot: Path | None) -> list[Path]:
+    """Return the files to save the report to. Raise now, before the long work, if one cannot be written."""
+    from ..parity.report import PLOT_SUFFIXES, check_destination
 
-    files = [check_destination(file, kinds) for file, kinds in ((json, (".json",)), (plot, PLOTS)) if file is not None]
+    files = []
+    if json is not None:
+        files.append(check_destination(json, (".json",)))
+    if plot is not None:
+        files.append(check_destination(plot, PLOT_SUFFIXES))
+    return files
 
-    def finish(report: "Report") -> int:
-        echo(report.verdict if quiet else report.table(None if everything else _ROWS))
-        for file in files:
-            report.save(file)
-        return int(not report.passed)
 
-    return finish
+def _print_and_save(report: "Report", files: list[Path], *, quiet: bool, all_rows: bool) -> int:
+    """Print the report, save it to the files, and return the exit code."""
+    if quiet:
+        echo(report.verdict)
+    else:
+        echo(report.table(most=None if all_rows else _DEFAULT_ROWS))
+    for file in files:
+        report.save(file)
+    return 0 if report.passed else 1

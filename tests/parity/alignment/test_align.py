@@ -16,6 +16,8 @@ from twinpass.parity.alignment import pair
 
 
 class Apply(nn.Module):
+    """A module with these children, whose forward is `function(self, ...)`."""
+
     def __init__(self, function, **children):
         super().__init__()
         self.function = function
@@ -31,15 +33,18 @@ def mlp():
 
 
 def twins(make=mlp):
+    """Return a candidate and a reference that are equal."""
     reference = make()
     return copy.deepcopy(reference), reference
 
 
-def spoil(module, change=lambda y: 1.01 * y):
+def change_output(module, change=lambda y: 1.01 * y):
+    """Plant a bug in the module's output."""
     module.register_forward_hook(lambda _, __, y: change(y))
 
 
 def failing(*args, **kwargs):
+    """Return the labels of the rows that fail when `align` gets these arguments."""
     return [row.label for row in parity.align(*args, **kwargs).failures]
 
 
@@ -51,7 +56,7 @@ def test_in_place_writes_reach_neither_the_record_nor_the_callers_input():
     x = X.clone()
     assert failing(candidate, reference, x, backward=True) == []
     assert torch.equal(x, X)
-    spoil(candidate[1][0], lambda y: torch.where(y < 0, 2 * y, y))  # the ReLU after it erases the evidence
+    change_output(candidate[1][0], lambda y: torch.where(y < 0, 2 * y, y))  # the ReLU after it erases the error
     assert failing(candidate, reference, x) == ["1.0"]
 
 
@@ -61,8 +66,8 @@ def test_a_caller_that_counts_on_a_write_to_its_tensor():
         self.act(x)
         return self.last(x)
 
-    pair = twins(lambda: Apply(outer, first=nn.Linear(16, 16), act=nn.ReLU(inplace=True), last=nn.Linear(16, 4)))
-    assert failing(*pair, X, backward=True) == []
+    models = twins(lambda: Apply(outer, first=nn.Linear(16, 16), act=nn.ReLU(inplace=True), last=nn.Linear(16, 4)))
+    assert failing(*models, X, backward=True) == []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,37 +95,43 @@ def test_every_tensor_of_a_container_counts(pack, unpack):
 
 
 def test_flat_tokens_against_a_batch():
-    inner, same = twins()
+    inner, reference_inner = twins()
     candidate = Apply(lambda self, x: self.net(x.flatten(0, 1)), net=inner)
-    reference = Apply(lambda self, x: (self.net(x),), net=same)
+    reference = Apply(lambda self, x: (self.net(x),), net=reference_inner)
     assert failing(candidate, reference, X, backward=True) == []
-    spoil(inner[2])
+    change_output(inner[2])
     assert failing(candidate, reference, X) == ["net.2"]
 
 
 def test_a_module_that_is_called_three_times():
     candidate, reference = twins(lambda: Apply(lambda self, x: self.f(self.f(self.f(x))), f=nn.Linear(16, 16)))
     assert failing(candidate, reference, X, backward=True) == []
-    calls = []
-    candidate.register_forward_pre_hook(lambda *_: calls.clear())
-    spoil(candidate.f, lambda y: calls.append(1) or (1.01 * y if len(calls) == 2 else y))
+    outputs = []
+
+    def change_the_second_output(y):
+        outputs.append(y)
+        return 1.01 * y if len(outputs) == 2 else y
+
+    candidate.register_forward_pre_hook(lambda *_: outputs.clear())
+    change_output(candidate.f, change_the_second_output)
     assert failing(candidate, reference, X) == ["f (call 2)"]
 
 
 def test_the_order_is_that_of_execution():
-    pair = twins(lambda: Apply(lambda self, x: self.a(self.b(x)), a=nn.Linear(16, 16), b=nn.Linear(16, 16)))
-    spoil(pair[0].a)
-    spoil(pair[0].b)
-    assert failing(*pair, X) == ["b", "a"]
+    models = twins(lambda: Apply(lambda self, x: self.a(self.b(x)), a=nn.Linear(16, 16), b=nn.Linear(16, 16)))
+    change_output(models[0].a)
+    change_output(models[0].b)
+    assert failing(*models, X) == ["b", "a"]
 
 
 @pytest.mark.parametrize("name_map", [{"ours": "theirs"}, lambda name: name.replace("ours", "theirs")])
 def test_a_name_map(name_map):
-    inner, same = twins()
-    candidate, reference = Apply(lambda m, x: m.ours(x), ours=inner), Apply(lambda m, x: m.theirs(x), theirs=same)
+    inner, reference_inner = twins()
+    candidate = Apply(lambda self, x: self.ours(x), ours=inner)
+    reference = Apply(lambda self, x: self.theirs(x), theirs=reference_inner)
     assert failing(candidate, reference, X, backward=True, name_map=name_map) == []
     assert "name_map" in parity.align(candidate, reference, X, backward=True).failures[0].reason
-    spoil(inner[0])
+    change_output(inner[0])
     assert failing(candidate, reference, X, name_map=name_map) == ["ours.0"]
     unmapped = parity.align(candidate, reference, X)
     assert (unmapped.first_failure, "name_map" in unmapped.notes[0]) == ("(root)", True)
@@ -128,26 +139,29 @@ def test_a_name_map(name_map):
 
 @pytest.mark.parametrize("raises", [False, True])
 def test_both_models_are_left_as_they_were(raises):
+    def saved_values(model):
+        return pickle.dumps([tensor.tolist() for tensor in model.state_dict().values()])
+
     models = twins(lambda: nn.Sequential(nn.Linear(16, 9), nn.BatchNorm1d(9), nn.Dropout(0.3), nn.Linear(9, 4)))
     for model in models:
         model(X).sum().backward()
         model[0].bias.requires_grad_(False)
-    before = [(pickle.dumps([p.tolist() for p in m.state_dict().values()]), list(m.parameters())) for m in models]
-    gradients = [(p, p.grad, p.grad.clone()) for m in models for p in m.parameters()]
-    state = torch.get_rng_state()
+    before = [(saved_values(model), list(model.parameters())) for model in models]
+    gradients = [(param, param.grad, param.grad.clone()) for model in models for param in model.parameters()]
+    rng_state = torch.get_rng_state()
     if raises:
         with models[1][3].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
             parity.align(*models, X, backward=True)
     else:
         parity.align(*models, X, backward=True).raise_if_failed()
-    assert torch.equal(state, torch.get_rng_state())
-    assert all(p.grad is grad and torch.equal(grad, value) for p, grad, value in gradients)
+    assert torch.equal(rng_state, torch.get_rng_state())
+    assert all(param.grad is grad and torch.equal(grad, value) for param, grad, value in gradients)
     for model, (values, parameters) in zip(models, before, strict=True):
-        assert values == pickle.dumps([p.tolist() for p in model.state_dict().values()])
+        assert values == saved_values(model)
         assert list(map(id, parameters)) == list(map(id, model.parameters()))
         assert model.training
         assert not model[0].bias.requires_grad
-        assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+        assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -164,7 +178,8 @@ def test_huge_channels_and_a_huge_row_hide_nothing(dtype):
 def test_the_budget_follows_the_dtype_and_not_the_reference_s_own():
     candidate, reference = twins()
     budgets = [
-        parity.align(candidate.to(d), reference, X.to(d)).rows[0].budget for d in (torch.float32, torch.bfloat16)
+        parity.align(candidate.to(dtype), reference, X.to(dtype)).rows[0].budget
+        for dtype in (torch.float32, torch.bfloat16)
     ]
     assert budgets[0] < 1e-5 < 1e-3 < budgets[1] < 0.03
 
@@ -198,7 +213,7 @@ def test_a_truth_that_does_not_fit(monkeypatch):
 )
 def test_nan_and_wrong_shapes_fail_with_their_reason(change, reason):
     candidate, reference = twins()
-    spoil(candidate[3], change)
+    change_output(candidate[3], change)
     row = parity.align(candidate, reference, X).failures[0]
     assert (row.name, reason in row.reason) == ("3", True), row
 
@@ -229,8 +244,12 @@ def test_a_gradient_of_one_number_that_nearly_cancels(slope, expected):
         module.gain = nn.Parameter(torch.tensor(0.5))
         return module
 
+    def scale_by_a_difference(gain, x):
+        gain = with_gradient_of(gain, slope * gain)
+        return gain * 1.001 * x - gain * x
+
     reference = gated(lambda gain, x: gain * 1e-3 * x)
-    candidate = gated(lambda gain, x: (own := with_gradient_of(gain, slope * gain)) * 1.001 * x - own * x)
+    candidate = gated(scale_by_a_difference)
     candidate.load_state_dict(reference.state_dict())
     assert failing(candidate, reference, X, backward=True) == expected
 
@@ -244,16 +263,18 @@ def test_a_fast_path_that_hooks_turn_off_is_still_checked():
     def run(self, x):
         return self.f(x) if self.f._forward_hooks else 1.01 * F.linear(x, self.f.weight, self.f.bias)
 
-    candidate, reference = twins(lambda: nn.Sequential(mlp(), Apply(lambda m, x: m.f(x), f=nn.Linear(16, 16)), mlp()))
+    candidate, reference = twins(
+        lambda: nn.Sequential(mlp(), Apply(lambda self, x: self.f(x), f=nn.Linear(16, 16)), mlp())
+    )
     candidate[1].function = run
     assert "only without hooks" in parity.align(candidate[1], reference[1], X).verdict
     assert failing(candidate, reference, X) == ["1"]
 
 
 def test_checkpointed_layers():
-    inner, same = twins()
-    candidate = Apply(lambda m, x: torch.utils.checkpoint.checkpoint(m.net, x, use_reentrant=False), net=inner)
-    assert failing(candidate, Apply(lambda m, x: m.net(x), net=same), X, backward=True) == []
+    inner, reference_inner = twins()
+    candidate = Apply(lambda self, x: torch.utils.checkpoint.checkpoint(self.net, x, use_reentrant=False), net=inner)
+    assert failing(candidate, Apply(lambda self, x: self.net(x), net=reference_inner), X, backward=True) == []
 
 
 def test_a_compiled_model():
@@ -276,12 +297,15 @@ def test_two_attention_implementations_of_transformers(family, dtype):
     sizes = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
     sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 1}
     sizes |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    kind, models = AutoModel if family == "bert" else AutoModelForCausalLM, []
-    for name in ("sdpa", "eager"):
+    auto_class = AutoModel if family == "bert" else AutoModelForCausalLM
+    models = []
+    for attention in ("sdpa", "eager"):
         torch.manual_seed(0)
         config = AutoConfig.for_model(family, **sizes)
-        options = {"attn_implementation": name, "experts_implementation": "eager", "dtype": dtype}
-        models.append(kind.from_config(config, **options).eval())
+        model = auto_class.from_config(
+            config, attn_implementation=attention, experts_implementation="eager", dtype=dtype
+        )
+        models.append(model.eval())
     ids = torch.randint(1, 99, (2, 11))
     mask = torch.arange(11) < torch.tensor([[11], [7]])
     parity.align(*models, ids, kwargs={"attention_mask": mask.long()}, backward=True).raise_if_failed()

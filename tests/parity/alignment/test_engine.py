@@ -6,19 +6,20 @@ import torch
 from tests.support.oracle import assert_idle, greedy, ids, random_prompts, reference_model, run
 from tests.support.rule import default_backends
 from twinpass import LLM, ops, parity
-from twinpass.engine.cache import groups as cache
 
 PROMPTS = random_prompts(37, 1, 20)
 
 
-def engine(folder, dtype="float32", device="cpu", **options):
-    return LLM(folder, dtype, device, **{"max_num_batched_tokens": 16, "block_size": 8, "num_kv_blocks": 32} | options)
+def engine(folder, dtype="float32", device="cpu", num_kv_blocks=32):
+    """Return an engine so small that it prefills `PROMPTS` in chunks, over several pages."""
+    return LLM(folder, dtype, device, max_num_batched_tokens=16, block_size=8, num_kv_blocks=num_kv_blocks)
 
 
 @default_backends
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_batched_chunked_prefill_and_decode(tiny, device, dtype):
-    llm, reference = engine(tiny(), dtype, device), reference_model(tiny(), dtype)
+    llm = engine(tiny(), dtype, device)
+    reference = reference_model(tiny(), dtype)
     before = ids(run(llm, PROMPTS, greedy()))
     for seed in range(3):
         report = parity.align(llm, reference, random_prompts(37, 1, 20, seed=seed), backward=seed == 0)
@@ -57,14 +58,23 @@ def test_a_bug_in_decode_alone_is_named_by_request_and_position(tiny):
 
 
 def test_a_bug_in_the_paged_cache(tiny, monkeypatch):
-    right = ops.paged_attention
-    monkeypatch.setattr(cache.ops, "paged_attention", lambda q, kv, *a, **k: right(q, kv.bfloat16().float(), *a, **k))
+    paged_attention = ops.paged_attention
+
+    def with_a_bf16_cache(q, kv_cache, *args, **kwargs):
+        return paged_attention(q, kv_cache.bfloat16().float(), *args, **kwargs)
+
+    monkeypatch.setattr(ops, "paged_attention", with_a_bf16_cache)
     assert parity.align(engine(tiny()), reference_model(tiny()), PROMPTS).first_failure == "model.layers.0.self_attn"
 
 
 def test_a_bug_in_a_fused_kernel_that_hooks_turn_off(tiny, monkeypatch):
-    llm, right = engine(tiny()), ops.norm_linear
-    monkeypatch.setattr(ops, "norm_linear", lambda x, r, w, eps, *a, **k: right(x, r, w, 100 * eps, *a, **k))
+    llm = engine(tiny())
+    norm_linear = ops.norm_linear
+
+    def with_a_wrong_eps(x, residual, norm_weight, eps, *args, **kwargs):
+        return norm_linear(x, residual, norm_weight, 100 * eps, *args, **kwargs)
+
+    monkeypatch.setattr(ops, "norm_linear", with_a_wrong_eps)
     row = parity.align(llm, reference_model(tiny()), PROMPTS).failures[0]
     assert (row.name, row.phase) == ("model.layers.0", "fused")
 
@@ -84,7 +94,8 @@ def test_nan_is_traced_to_its_layer(tiny):
 
 
 def test_bad_arguments(tiny):
-    llm, reference = engine(tiny()), reference_model(tiny())
+    llm = engine(tiny())
+    reference = reference_model(tiny())
     with pytest.raises(ValueError, match="aligned on prompts"):
         parity.align(llm, reference)
     with pytest.raises(ValueError, match="decode_steps"):

@@ -9,10 +9,13 @@ from torch import nn
 from twinpass import parity
 
 
-class Router(nn.Module):
+class ToyRouter(nn.Module):
+    """Routes each token to the two experts that `pick(scores[T, 8])` returns."""
+
     def __init__(self, pick):
         super().__init__()
-        self.gate, self.pick = nn.Linear(16, 8, bias=False), pick
+        self.gate = nn.Linear(16, 8, bias=False)
+        self.pick = pick
 
     def forward(self, x):
         scores = self.gate(x)
@@ -20,10 +23,13 @@ class Router(nn.Module):
         return scores.softmax(1).gather(1, chosen), chosen
 
 
-class Experts(nn.Module):
+class ToyMoE(nn.Module):
+    """A mixture of eight linear experts, with a residual."""
+
     def __init__(self, pick):
         super().__init__()
-        self.router, self.weight = Router(pick), nn.Parameter(torch.randn(8, 16, 16) / 4)
+        self.router = ToyRouter(pick)
+        self.weight = nn.Parameter(torch.randn(8, 16, 16) / 4)
 
     def forward(self, x):
         weights, chosen = self.router(x)
@@ -35,20 +41,22 @@ def top_two(scores):
 
 
 def in_a_kernel(scores):
-    """A choice that torch does not see."""
+    """Pick the top two where torch does not see it, as a kernel would."""
     return torch.from_numpy((-scores.detach().double().numpy()).argsort(1)[:, :2].copy())
 
 
-def pair(pick, dtype=torch.float32):
-    reference = nn.Sequential(Experts(top_two), Experts(top_two), nn.Linear(16, 4)).to(dtype)
+def make_models(pick, dtype=torch.float32):
+    """Return a candidate whose first router uses `pick`, and its reference."""
+    reference = nn.Sequential(ToyMoE(top_two), ToyMoE(top_two), nn.Linear(16, 4)).to(dtype)
     candidate = copy.deepcopy(reference)
     candidate[0].router.pick = pick
     return candidate, reference
 
 
 def with_a_tie(reference):
-    """Inputs whose fourth row has equal second and third scores, but for rounding."""
-    x, weight = torch.randn(12, 16).double(), reference[0].router.gate.weight.detach().double()
+    """Return inputs whose fourth row ties for second place but for rounding, and the expert that loses the tie."""
+    x = torch.randn(12, 16).double()
+    weight = reference[0].router.gate.weight.detach().double()
     second, third = (x[3] @ weight.T).topk(3).indices[1:]
     gap = weight[second] - weight[third]
     x[3] -= (x[3] @ gap) / (gap @ gap) * gap
@@ -59,7 +67,7 @@ def with_a_tie(reference):
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("pick", [top_two, in_a_kernel])
 def test_a_near_tie_is_a_flip(pick, backward):
-    candidate, reference = pair(pick)
+    candidate, reference = make_models(pick)
     x, loser = with_a_tie(reference)
     candidate[0].router.pick = lambda scores: pick(scores + 3e-7 * (torch.arange(8) == loser))
     assert (candidate(x) - copy.deepcopy(reference).double()(x.double())).abs().max() > 1e-3
@@ -71,12 +79,12 @@ def test_a_near_tie_is_a_flip(pick, backward):
 
 @pytest.mark.parametrize("pick", [top_two, in_a_kernel])
 def test_a_wrong_choice_is_a_bug_even_beside_a_tie(pick):
-    candidate, reference = pair(lambda scores: pick(scores + 0.3 * (torch.arange(8) == 5)))
+    candidate, reference = make_models(lambda scores: pick(scores + 0.3 * (torch.arange(8) == 5)))
     assert parity.align(candidate, reference, with_a_tie(reference)[0]).first_failure == "0.router"
 
 
 def test_a_bug_after_a_flip_is_found():
-    candidate, reference = pair(top_two)
+    candidate, reference = make_models(top_two)
     x, loser = with_a_tie(reference)
     candidate[0].router.pick = lambda scores: top_two(scores + 3e-7 * (torch.arange(8) == loser))
     candidate[0].weight.data *= 1.01
@@ -85,10 +93,11 @@ def test_a_bug_after_a_flip_is_found():
 
 @pytest.mark.parametrize("pick", [top_two, in_a_kernel])
 def test_bf16_flips_many_rows_and_raises_no_alarm(pick):
-    flips = 0
+    runs_with_flips = 0
     for seed in range(5):
         torch.manual_seed(seed)
-        report = parity.align(*pair(pick, torch.bfloat16), torch.randn(400, 16).bfloat16(), backward=True)
+        report = parity.align(*make_models(pick, torch.bfloat16), torch.randn(400, 16).bfloat16(), backward=True)
         report.raise_if_failed()
-        flips += any(row.status == "flip" for row in report.rows)
-    assert flips >= 3
+        if any(row.status == "flip" for row in report.rows):
+            runs_with_flips += 1
+    assert runs_with_flips >= 3

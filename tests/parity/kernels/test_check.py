@@ -1,3 +1,5 @@
+"""`check` runs every kernel, and the error rule of `check_op` fails each kind of wrong one."""
+
 import pytest
 import torch
 
@@ -13,12 +15,19 @@ from twinpass.parity.kernels import check as check_module
 def test_check_passes_and_runs_every_kernel(device, monkeypatch):
     from twinpass.ops.runtime import launch as kernels_launch
 
-    ran, kind = set(), type(kernels_launch.join)
-    run = kind.run
-    monkeypatch.setattr(kind, "run", lambda self, *a, **k: ran.add(self.fn.__name__) or run(self, *a, **k))
+    kernel_class = type(kernels_launch.join)
+    run_kernel = kernel_class.run
+    kernels_run = set()
+
+    def run_and_note(kernel, *args, **kwargs):
+        kernels_run.add(kernel.fn.__name__)
+        return run_kernel(kernel, *args, **kwargs)
+
+    monkeypatch.setattr(kernel_class, "run", run_and_note)
     report = parity.check(device)
     report.raise_if_failed()
-    assert launched_kernels() - ran == ({"_link"} if device == "cpu" else set())  # that one needs 1,025 tokens
+    too_large_to_interpret = {"_link"} if device == "cpu" else set()  # it needs 1,025 tokens
+    assert launched_kernels() - kernels_run == too_large_to_interpret
     assert any("bfloat16" in row.name for row in report.rows) == (device == "cuda")
     assert torch.__version__ in report.notes[0]
 
@@ -29,11 +38,13 @@ def test_a_wrong_kernel_and_one_that_does_not_compile_are_rows(device, monkeypat
         raise RuntimeError("out of shared memory")
 
     swiglu = ops.swiglu
+
+    def wrong_swiglu(*tensors, backend):
+        return swiglu(*tensors, backend=backend) * (1.02 if backend == "triton" else 1)
+
     monkeypatch.setattr(check_module, "FAMILIES", op_cases.FAMILIES[:2])
     monkeypatch.setattr(ops, "rms_norm", broken)
-    monkeypatch.setattr(
-        ops, "swiglu", lambda *t, backend: swiglu(*t, backend=backend) * (1 + (backend == "triton") / 50)
-    )
+    monkeypatch.setattr(ops, "swiglu", wrong_swiglu)
     failures = parity.check(device).failures
     assert {row.name.partition(",")[0] for row in failures} == {"rms_norm", "swiglu"}
     assert failures[0].reason == "RuntimeError: out of shared memory"
@@ -51,9 +62,10 @@ def test_a_wrong_kernel_and_one_that_does_not_compile_are_rows(device, monkeypat
     ],
 )
 def test_the_rule_fails(kernel, name, reason):
-    row = parity.check_op(lambda x, backend: kernel(x) if backend == "triton" else x.sin(), [torch.randn(50)]).failures[
-        0
-    ]
+    def sine(x, backend):
+        return kernel(x) if backend == "triton" else x.sin()
+
+    row = parity.check_op(sine, [torch.randn(50)]).failures[0]
     assert (row.name, reason in row.reason) == (name, True), row
 
 

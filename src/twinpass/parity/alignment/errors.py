@@ -1,4 +1,8 @@
-"""How far a tensor is from the truth, and how far it may be."""
+"""How far a tensor is from the truth, and how far it may be.
+
+A tensor is viewed as `[rows, channels]`, where a row is usually a token, and each row gets its own relative error. So
+one bad token is not diluted by many good ones, and a few huge tokens hide nothing.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,136 +10,178 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-FLOOR = {torch.float64: 1e-13, torch.float32: 1e-6, torch.float16: 2**-12, torch.bfloat16: 2**-9}
-MULTIPLE = 4  # of the plain reference's error
-UNSEEN = -1.0  # the error of a row that a run has not produced
-_HUGE_CHANNEL = 4  # times the median channel
-_CANCELLED = 1e-5  # of the largest row or channel of a gradient; smaller ones set no scale
-_VANISHED = 1e-12  # of the usual size
-_MASK = 1e30  # a truth beyond this is a mask's "minus infinity", which each dtype spells in its own way
+from ..report import Measurement
 
-Rows = Tensor | slice
+BUDGET_MULTIPLE = 4  # a budget is this many times the plain reference's error
+NOT_MEASURED = -1.0  # stands for the error of a row that a run has not produced
+
+_OUTLIER_CHANNEL = 4  # times the median channel's norm; larger channels are scaled down to that
+_CANCELLED_SHARE = 1e-5  # of a gradient's largest row or channel; smaller ones count as zero
+_VANISHED_SHARE = 1e-12  # of the typical gradient; a gradient below it is zero but for rounding
+_MASK_MAGNITUDE = 1e30  # a value beyond this is a mask's "minus infinity", which each dtype spells in its own way
+
+RowSelection = Tensor | slice  # the indices of some rows, or all rows
+ALL_ROWS = slice(None)
 
 
-class Target:
-    """A true tensor as `[rows, channels]`, with the scales that errors are relative to.
+class GroundTruth:
+    """One tensor of the truth, as `values[rows, channels]`, with the scales that errors against it are relative to.
 
-    Huge channels are scaled down to the size of the others, and each row is measured by itself. So neither a few huge
-    channels nor a few huge rows hide an error in the rest, and one bad row is not diluted by many good ones.
+    Language models have a few channels that are thousands of times larger than the rest. Those are scaled down to the
+    size of the others, so that they do not hide an error there.
 
-    Given `usual`, the size of the other gradients, a truth that is zero but for rounding is measured by that.
+    For a gradient, `typical_gradient` is the size of the model's other gradients. A gradient that is zero but for
+    rounding has no scale of its own, and is measured by that.
     """
 
-    def __init__(self, truth: Tensor, usual: float = 0) -> None:
-        self.shape = truth.shape
-        self.truth = truth.reshape(-1, truth.shape[-1] if truth.ndim else 1)
-        self.masked: Tensor | None = None
-        self.live = torch.ones(len(self.truth), dtype=torch.bool)  # the rows that are not zero
+    def __init__(self, tensor: Tensor, typical_gradient: float = 0) -> None:
+        num_channels = tensor.shape[-1] if tensor.ndim else 1
+        self.values = tensor.reshape(-1, num_channels)
+        self.nonzero_rows = torch.ones(len(self.values), dtype=torch.bool)  # [rows]
         self.has_nan = False
-        self.cancellation = 1.0  # how many times smaller than usual a gradient of one number is
-        if not truth.is_floating_point():
-            return
-        values, peak = self.truth, self.truth.abs().amax()
-        if peak < _VANISHED * usual:
-            self.weights = values.new_full((1,), 1 / (usual * values.shape[1] ** 0.5))
-            self.live, self.norms = ~self.live, self.live.float()
-            return
-        if values.numel() == 1 and 0 < peak < usual:
-            self.cancellation = usual / float(peak)
-        if not peak < _MASK:
-            self.masked, self.has_nan = values.abs() >= _MASK, bool(values.isnan().any())
-            values = values.masked_fill(self.masked, 0).nan_to_num()
-        channels = torch.linalg.vector_norm(values, dim=0, dtype=torch.float64)
-        least = _CANCELLED if usual else 0
-        self.weights = (
-            channels.clamp(min=max(_HUGE_CHANNEL * _typical(channels, least), 1e-30)).reciprocal().to(truth.dtype)
-        )
-        norms = (values * self.weights).norm(dim=1).cpu()
-        self.live, self.norms = norms > least * norms.max(), norms.clamp(min=_typical(norms, least))
-
-    def errors(self, value: Tensor, rows: Rows = slice(None)) -> Tensor:
-        """The relative error of each row, on the CPU. For integers it is 1 where a row differs."""
-        truth = self.truth[rows]
-        own = value.detach().to(truth.device).reshape(truth.shape)
-        if not truth.is_floating_point():
-            return (own != truth).any(1).float().cpu()
-        difference = own.to(truth.dtype) - truth
-        if self.masked is not None and own.is_floating_point():
-            agrees = self.masked[rows] & (own * truth.sign() >= min(torch.finfo(own.dtype).max / 2, _MASK))
-            difference.masked_fill_(agrees, 0)
-        return (difference.mul_(self.weights).norm(dim=1).cpu() / self.norms[rows]).float()
-
-    def shaped_as(self, value: Tensor, rows: Rows = slice(None)) -> Tensor:
-        """The truth in the shape, dtype and device of `value`."""
-        truth = self.truth[rows].to(value).reshape(value.shape)
-        if self.masked is None:
-            return truth
-        return torch.where(self.masked[rows].to(value.device).reshape(value.shape), value.detach(), truth)
-
-
-def _typical(sizes: Tensor, least: float) -> float:
-    """The median of those above a share of the largest. An error against a truth of all zeros is absolute."""
-    sizes = sizes[sizes > least * sizes.max()]
-    return float(sizes.median()) if len(sizes) else 1.0
-
-
-class Measure(NamedTuple):
-    error: float
-    budget: float
-    reason: str = ""  # why it fails
-    flips: int = 0
+        self.cancellation = 1.0  # for a gradient of one number, how many times smaller than the typical one it is
+        self._is_mask: Tensor | None = None  # [rows, channels], if any value is a mask's
+        if tensor.is_floating_point():
+            self._channel_weights, self._row_norms = self._find_scales(typical_gradient)
 
     @property
-    def ratio(self) -> float:
-        if self.error == 0:
-            return 0
-        return self.error / self.budget if self.error < torch.inf and self.budget > 0 else torch.inf
+    def num_rows(self) -> int:
+        """How many rows the tensor has."""
+        return len(self.values)
 
-    @classmethod
-    def failure(cls, reason: str) -> "Measure":
-        return cls(torch.nan, torch.nan, reason)
+    def row_errors(self, tensor: Tensor, rows: RowSelection = ALL_ROWS) -> Tensor:
+        """Return the relative errors `[rows]`, on the CPU, of a tensor that holds these rows.
+
+        For integers the error is 1 where a row differs, and 0 elsewhere.
+        """
+        truth = self.values[rows]
+        tensor = tensor.detach().to(truth.device).reshape(truth.shape)
+        if not truth.is_floating_point():
+            return (tensor != truth).any(1).float().cpu()
+        difference = tensor.to(truth.dtype) - truth
+        if self._is_mask is not None and tensor.is_floating_point():
+            mask_magnitude = min(torch.finfo(tensor.dtype).max / 2, _MASK_MAGNITUDE)
+            both_masked = self._is_mask[rows] & (tensor * truth.sign() >= mask_magnitude)
+            difference.masked_fill_(both_masked, 0)
+        return (difference.mul_(self._channel_weights).norm(dim=1).cpu() / self._row_norms[rows]).float()
+
+    def in_place_of(self, tensor: Tensor, rows: RowSelection = ALL_ROWS) -> Tensor:
+        """Return these rows of the truth in the shape, dtype and device of `tensor`, which keeps its mask values."""
+        truth = self.values[rows].to(tensor).reshape(tensor.shape)
+        if self._is_mask is None:
+            return truth
+        is_mask = self._is_mask[rows].to(tensor.device).reshape(tensor.shape)
+        return torch.where(is_mask, tensor.detach(), truth)
+
+    def _find_scales(self, typical_gradient: float) -> tuple[Tensor, Tensor]:
+        """Return the weights `[channels]` of a difference, and the norms `[rows]` that it is then divided by.
+
+        On the way this notes the truth's masks, NaNs and rows of zeros.
+        """
+        values = self.values
+        largest = values.abs().amax()
+        if largest < _VANISHED_SHARE * typical_gradient:
+            self.nonzero_rows = torch.zeros_like(self.nonzero_rows)
+            weight = 1 / (typical_gradient * values.shape[1] ** 0.5)
+            return values.new_full((1,), weight), torch.ones(len(values), dtype=torch.float32)
+        if values.numel() == 1 and 0 < largest < typical_gradient:
+            self.cancellation = typical_gradient / float(largest)
+        if not largest < _MASK_MAGNITUDE:  # also true of NaN
+            self._is_mask = values.abs() >= _MASK_MAGNITUDE
+            self.has_nan = bool(values.isnan().any())
+            values = values.masked_fill(self._is_mask, 0).nan_to_num()
+
+        zero_share = _CANCELLED_SHARE if typical_gradient else 0
+        channel_norms = torch.linalg.vector_norm(values, dim=0, dtype=torch.float64)
+        outlier_norm = max(_OUTLIER_CHANNEL * _nonzero_median(channel_norms, zero_share), 1e-30)
+        channel_weights = channel_norms.clamp(min=outlier_norm).reciprocal().to(values.dtype)
+        row_norms = (values * channel_weights).norm(dim=1).cpu()
+        self.nonzero_rows = row_norms > zero_share * row_norms.max()
+        return channel_weights, row_norms.clamp(min=_nonzero_median(row_norms, zero_share))
 
 
-def judge(
-    errors: Tensor, plain: Tensor, target: Target, floors: tuple[float, float], describe: Callable[[int], str],
-    slack: float = 1, flipped: Tensor | None = None,
-) -> Measure:  # fmt: skip
-    """Hold the worst row and the median row to those of the plain reference, and return the one that fares worse.
+class BudgetFloors(NamedTuple):
+    """The smallest budgets of a tensor, however exact the plain reference happens to be."""
 
-    `floors` are their least budgets, the median's first. `flipped` has the errors of the truth itself when it decides
-    every near-tie the other way.
+    median_row: float
+    worst_row: float
+
+
+def measure_against_budget(
+    errors: Tensor,
+    plain_errors: Tensor,
+    truth: GroundTruth,
+    *,
+    floors: BudgetFloors,
+    slack: float,
+    describe_row: Callable[[int], str],
+    flipped_errors: Tensor | None,
+) -> Measurement:
+    """Compare the candidate's worst row and its median row with the plain reference's, and return the worse result.
+
+    Args:
+        errors: The candidate's errors `[rows]`.
+        plain_errors: The plain reference's errors `[rows]`, which set the budgets.
+        truth: What those errors were taken against.
+        floors: The smallest budgets.
+        slack: A factor on all budgets.
+        describe_row: Names a row in the reason for a failure.
+        flipped_errors: The errors `[rows]` of the truth itself when it decides every near-tie the other way. Rows that
+            they explain are counted as flips and left out.
     """
-    if target.has_nan:
-        return Measure.failure("the reference gives NaN")
-    seen = errors != UNSEEN
-    if broken := (~errors.isfinite()).nonzero()[:1].flatten().tolist():
-        return Measure.failure(f"NaN or infinity in {describe(broken[0])}")
-    usable = seen & plain.isfinite() & (plain != UNSEEN)
-    if not usable.any():
-        return Measure.failure("the plain reference is not finite in this dtype, so there is no budget")
+    if truth.has_nan:
+        return Measurement.failure("the reference gives NaN")
+    nonfinite_rows = (~errors.isfinite()).nonzero()
+    if len(nonfinite_rows):
+        return Measurement.failure(f"NaN or infinity in {describe_row(int(nonfinite_rows[0]))}")
+    is_measured = errors != NOT_MEASURED
+    has_budget = is_measured & plain_errors.isfinite() & (plain_errors != NOT_MEASURED)
+    if not has_budget.any():
+        return Measurement.failure("the plain reference is not finite in this dtype, so there is no budget")
+
     # The ratio of two errors scatters widely when each comes from a few numbers.
-    multiple = slack * MULTIPLE * (1 + 8 / (int(seen.sum()) * target.truth.shape[1]))
-    floor, row_floor = (slack * own for own in floors)
-    worst_budget = max(multiple * float(plain[usable].max()), row_floor)
-    flips = torch.zeros_like(seen) if flipped is None else _flips(errors, flipped, worst_budget)
-    errors = errors.masked_fill(flips, 0)
-    row = int(errors.argmax())
-    measures = {describe(row): Measure(float(errors[row]), worst_budget)}
-    if (typical := usable & target.live & ~flips).any():
-        median_budget = max(multiple * float(plain[typical].median()), floor)
-        measures["most rows"] = Measure(float(errors[typical].median()), median_budget)
-    where, worse = max(measures.items(), key=lambda item: item[1].ratio)
-    where = "most rows" if len(measures) > 1 and measures["most rows"].ratio > 1 else where
-    return worse._replace(reason=f"off in {where}" if worse.ratio > 1 else "", flips=int(flips.sum()))
+    num_values = int(is_measured.sum()) * truth.values.shape[1]
+    multiple = slack * BUDGET_MULTIPLE * (1 + 8 / num_values)
+    worst_budget = max(multiple * float(plain_errors[has_budget].max()), slack * floors.worst_row)
+    if flipped_errors is None:
+        is_flip = torch.zeros_like(is_measured)
+    else:
+        is_flip = _explained_by_flips(errors, flipped_errors, worst_budget)
+    errors = errors.masked_fill(is_flip, 0)
+
+    worst_row = int(errors.argmax())
+    result = Measurement(float(errors[worst_row]), worst_budget)
+    where = describe_row(worst_row)
+    in_median = has_budget & truth.nonzero_rows & ~is_flip
+    if in_median.any():
+        median_budget = max(multiple * float(plain_errors[in_median].median()), slack * floors.median_row)
+        median = Measurement(float(errors[in_median].median()), median_budget)
+        if median.ratio > 1:
+            where = "most rows"
+        if median.ratio > result.ratio:
+            result = median
+    reason = f"off in {where}" if result.ratio > 1 else ""
+    return result._replace(reason=reason, flips=int(is_flip.sum()))
 
 
-def _flips(errors: Tensor, flipped: Tensor, budget: float) -> Tensor:
-    """Rows over budget that a near-tie explains: they are as far off as the flipped truth.
+def _explained_by_flips(errors: Tensor, flipped_errors: Tensor, budget: float) -> Tensor:
+    """Return which rows `[rows]` are off because of a near-tie: they are as far off as the flipped truth is.
 
-    A row with several near-ties may have taken only some of them. That excuse needs rows without ties as witnesses.
+    A row with several near-ties may have flipped only some, so any error of that order counts too. But that holds only
+    if some rows have no near-tie, since a real bug would then still show in those.
     """
-    tied = flipped > budget / 2
-    explained = (errors - flipped).abs() <= budget
-    if (~tied & (errors != UNSEEN)).any():
-        explained |= errors <= MULTIPLE * flipped
-    return (errors > budget / MULTIPLE) & (errors > flipped / MULTIPLE**2) & tied & explained
+    has_near_tie = flipped_errors > budget / 2
+    is_explained = (errors - flipped_errors).abs() <= budget
+    if (~has_near_tie & (errors != NOT_MEASURED)).any():
+        is_explained |= errors <= BUDGET_MULTIPLE * flipped_errors
+    is_off = (errors > budget / BUDGET_MULTIPLE) & (errors > flipped_errors / BUDGET_MULTIPLE**2)
+    return is_off & has_near_tie & is_explained
+
+
+def _nonzero_median(norms: Tensor, zero_share: float) -> float:
+    """Return the median of the norms above `zero_share` of the largest.
+
+    If all are zero it is 1, so that an error against a truth of zeros is absolute.
+    """
+    norms = norms[norms > zero_share * norms.max()]
+    return float(norms.median()) if len(norms) else 1.0

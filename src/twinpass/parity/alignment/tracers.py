@@ -1,167 +1,231 @@
-"""The three kinds of traced run: a survey of the candidate, a record of the truth, and a trial against that record."""
+"""What the hooks do in each kind of run: list the candidate's tensors, record the truth, or measure errors."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..common.nested import Form, Forms, broadcast, pair_inputs, pair_outputs
-from .errors import UNSEEN, Rows, Target
-from .hooks import RESULT, Call, Leaves, Site, Tracer, relay
+from .errors import ALL_ROWS, NOT_MEASURED, GroundTruth, RowSelection
+from .hooks import MODEL_OUTPUT, HookPoint, ModuleCall, TensorsByPath, Tracer, straight_through
+from .matching import Signatures, TensorSignature, expand_over_batch, pair_inputs, pair_outputs
 
 
 @dataclass(eq=False)
-class Point:
-    """One tensor that both models have."""
+class Probe:
+    """A tensor, or the gradient of one, that both models have, and at which their errors are measured."""
 
-    site: Site
-    paths: tuple[str, str]  # where the candidate has it, and where the reference does
-    form: Form
-    target: Target
-    feed: Target  # what the next layer gets in isolation
-    gradient: "Point | None" = None
+    point: HookPoint
+    signature: TensorSignature  # of the reference's tensor
+    truth: GroundTruth
+    candidate_path: str = ""  # among the arguments or outputs at the hook point
+    reference_path: str = ""
+    override: GroundTruth | None = None  # what an isolated run goes on from, if that is not the truth
+    gradient: "Probe | None" = None  # the probe of this tensor's gradient
     is_gradient: bool = False
 
 
-class Survey(Tracer):
+class SignatureTracer(Tracer):
+    """Lists the candidate's hook points and the tensors at each, so that the truth records only what can be paired."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.forms: dict[Site, Forms] = {}  # in the order of execution
-        self.callers: dict[Call, list[Call]] = {}
-        self.values = 0  # in all outputs
+        self.signatures: dict[HookPoint, Signatures] = {}  # in the order of execution
+        self.callers: dict[ModuleCall, list[ModuleCall]] = {}  # from the outermost in
+        self.num_output_elements = 0
 
-    def visit(self, site: Site, leaves: Leaves) -> Leaves:
-        self.forms[site] = {path: self.form(tensor) for path, tensor in leaves.items()}
-        self.callers[site.call] = list(self.stack)
-        self.values += 0 if site.entering else sum(tensor.numel() for tensor in leaves.values())
+    def visit(self, point: HookPoint, tensors: TensorsByPath) -> TensorsByPath:
+        """Note the tensors' signatures, and replace nothing."""
+        self.signatures[point] = {path: self.signature(tensor) for path, tensor in tensors.items()}
+        self.callers[point.call] = list(self.call_stack)
+        if not point.is_input:
+            self.num_output_elements += sum(tensor.numel() for tensor in tensors.values())
         return {}
 
 
-class Record(Tracer):
-    """Keeps the tensors for which the candidate has a partner, in `dtype`. At a site in `feeds` the run goes on from
-    the value given there."""
+class _RecordingKey(NamedTuple):
+    """Identifies a recorded tensor across the passes of a run."""
+
+    point: HookPoint
+    candidate_path: str
+    reference_path: str
+    signature: TensorSignature
+
+
+class TruthRecorder(Tracer):
+    """Keeps a copy, in `dtype`, of each tensor and gradient of the truth that has a counterpart in the candidate.
+
+    At a hook point in `overrides` the truth's tensor is recorded, but the run goes on from the values given there.
+    """
 
     def __init__(
-        self, forms: Mapping[Site, Forms], dtype: torch.dtype, feeds: Mapping[Site, Target] | None = None
+        self,
+        candidate_signatures: Mapping[HookPoint, Signatures],
+        dtype: torch.dtype,
+        overrides: Mapping[HookPoint, GroundTruth] | None = None,
     ) -> None:
         super().__init__()
-        self.forms, self.dtype, self.feeds = forms, dtype, feeds or {}
-        self.passes = 0
-        self.unpaired: list[str] = []  # of the reference's outputs
-        self.gradients: dict[tuple[Site, str], Tensor] = {}
-        self._pieces: defaultdict[tuple[Site, str, str, Form], list[Tensor]] = defaultdict(list)
-        self._kept: dict[tuple[torch.Size, float], Tensor] = {}
+        self._candidate_signatures = candidate_signatures
+        self._dtype = dtype
+        self._overrides = overrides or {}
+        self._num_passes = 0
+        self._recordings: defaultdict[_RecordingKey, list[Tensor]] = defaultdict(list)  # a tensor from each pass
+        self._copies: dict[tuple[torch.Size, float], Tensor] = {}  # by shape and sum, to find duplicates
+        self.gradients: dict[tuple[HookPoint, str], Tensor] = {}  # by hook point and the candidate's path
+        self.unpaired_outputs: list[str] = []  # the paths of the reference's results that the candidate lacks
 
-    def begin(self, rows: Tensor) -> None:
-        super().begin(rows)
-        self.passes += 1
+    def begin_pass(self, rows: Tensor) -> None:
+        """Start a forward pass. The passes must come in the order of their rows, since their tensors are joined."""
+        super().begin_pass(rows)
+        self._num_passes += 1
 
-    def visit(self, site: Site, leaves: Leaves) -> Leaves:
-        forms = {path: self.form(tensor) for path, tensor in leaves.items()}
-        pairs = (pair_inputs if site.entering else pair_outputs)(self.forms.get(site, {}), forms)
-        if site == RESULT:
-            self.unpaired = [path for path in leaves if path not in pairs.values()]
-        replaced = {}
-        for path, own in pairs.items():
-            tensor = leaves[own]
-            if site != RESULT and self.tokens is None:
-                tensor = broadcast(tensor, self.forms[site][path])
-                forms[own] = self.form(tensor)
-            flat = tensor if self.tokens is None else tensor.reshape(self.tokens, -1)
-            self._pieces[site, path, own, forms[own]].append(self.keep(flat))
-            if site in self.feeds and forms[own].matches(self.forms[site][path]):
-                replaced[own] = relay(tensor, self.feeds[site].shaped_as(tensor, self.rows))
+    def visit(self, point: HookPoint, tensors: TensorsByPath) -> TensorsByPath:
+        """Record the tensors that pair with the candidate's, and arrange for their gradients to be recorded."""
+        candidate_signatures = self._candidate_signatures.get(point, {})
+        signatures = {path: self.signature(tensor) for path, tensor in tensors.items()}
+        pair_tensors = pair_inputs if point.is_input else pair_outputs
+        pairs = pair_tensors(candidate_signatures, signatures)
+        if point == MODEL_OUTPUT:
+            self.unpaired_outputs = [path for path in tensors if path not in pairs.values()]
+
+        replacements = {}
+        for candidate_path, reference_path in pairs.items():
+            tensor = tensors[reference_path]
+            if point != MODEL_OUTPUT and self.num_tokens is None:
+                tensor = expand_over_batch(tensor, candidate_signatures[candidate_path])
+            signature = self.signature(tensor)
+            recorded = tensor if self.num_tokens is None else tensor.reshape(self.num_tokens, -1)
+            key = _RecordingKey(point, candidate_path, reference_path, signature)
+            self._recordings[key].append(self._copy(recorded))
+
+            if point in self._overrides and signature.matches(candidate_signatures[candidate_path]):
+                override = self._overrides[point].in_place_of(tensor, self.rows)
+                replacements[reference_path] = straight_through(tensor, override)
             elif tensor.requires_grad and torch.is_grad_enabled():
-                replaced[own] = relay(tensor, tensor, partial(self._keep_gradient, site, path))
-        return replaced
+                record_gradient = partial(self._record_gradient, point, candidate_path)
+                replacements[reference_path] = straight_through(tensor, tensor, record_gradient)
+        return replacements
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """A copy that later writes cannot reach. One tensor passes several sites, and is kept once."""
-        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+    def take_probes(self, gradient_scale: float = 1, typical_gradient: float = 0) -> list[Probe]:
+        """Return a probe for each tensor that every pass recorded, in the candidate's order of execution.
+
+        The recorded gradients are multiplied by `gradient_scale`, and `typical_gradient` is their size after that.
+        Call this once, since it frees the tensors of the passes as it joins them.
+        """
+        self._copies.clear()
+        truths: dict[tuple[int, ...], GroundTruth] = {}  # by the ids of the copies, so that duplicates share one
+
+        def ground_truth(parts: list[Tensor], scale: float = 1, typical_gradient: float = 0) -> GroundTruth:
+            ids = tuple(map(id, parts))
+            if ids not in truths:
+                joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+                truths[ids] = GroundTruth(joined if scale == 1 else joined * scale, typical_gradient)
+            return truths[ids]
+
+        complete_keys = [key for key, parts in self._recordings.items() if len(parts) == max(self._num_passes, 1)]
+        probes = []
+        for key in complete_keys:
+            make_probe = partial(
+                Probe, key.point, key.signature, candidate_path=key.candidate_path, reference_path=key.reference_path
+            )
+            probe = make_probe(truth=ground_truth(self._recordings.pop(key)), override=self._overrides.get(key.point))
+            gradient = self.gradients.get((key.point, key.candidate_path))
+            if gradient is not None:
+                true_gradient = ground_truth([gradient], gradient_scale, typical_gradient)
+                probe.gradient = make_probe(truth=true_gradient, is_gradient=True)
+            probes.append(probe)
+        execution_order = {point: index for index, point in enumerate(self._candidate_signatures)}
+        return sorted(probes, key=lambda probe: execution_order[probe.point])
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """Return a copy that later in-place writes cannot reach.
+
+        One layer's output is usually the next one's input, so equal tensors share one copy.
+        """
+        dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
         copy = tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-        earlier = self._kept.setdefault((copy.shape, float(copy.sum())), copy)
-        alike = (earlier.dtype, earlier.device) == (copy.dtype, copy.device)
-        return earlier if earlier is copy or (alike and torch.equal(earlier, copy)) else copy
+        earlier = self._copies.setdefault((copy.shape, float(copy.sum())), copy)
+        if earlier is copy:
+            return copy
+        is_duplicate = earlier.dtype == copy.dtype and earlier.device == copy.device and torch.equal(earlier, copy)
+        return earlier if is_duplicate else copy
 
-    def points(self, gradient_scale: float = 1, usual_gradient: float = 0) -> list[Point]:
-        """In the candidate's order of execution. Call once: it frees the pieces as it joins them."""
-        targets: dict[tuple[int, ...], Target] = {}
-        self._kept.clear()
-
-        def target(pieces: list[Tensor], scale: float = 1, usual: float = 0) -> Target:
-            key = tuple(map(id, pieces))
-            if key not in targets:
-                whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-                targets[key] = Target(whole if scale == 1 else whole * scale, usual)
-            return targets[key]
-
-        points = []
-        for key in [key for key, pieces in self._pieces.items() if len(pieces) == max(self.passes, 1)]:
-            site, path, own, form = key
-            value = target(self._pieces.pop(key))
-            point = Point(site, (path, own), form, value, self.feeds.get(site, value))
-            if (site, path) in self.gradients:
-                gradient = target([self.gradients[site, path]], gradient_scale, usual_gradient)
-                point.gradient = Point(site, point.paths, form, gradient, gradient, is_gradient=True)
-            points.append(point)
-        order = {site: index for index, site in enumerate(self.forms)}
-        return sorted(points, key=lambda point: order[point.site])
-
-    def _keep_gradient(self, site: Site, path: str, gradient: Tensor) -> Tensor:
-        self.gradients[site, path] = self.keep(gradient)
+    def _record_gradient(self, point: HookPoint, candidate_path: str, gradient: Tensor) -> Tensor:
+        self.gradients[point, candidate_path] = self._copy(gradient)
         return gradient
 
 
-class Trial(Tracer):
-    """Measures a model at each point. In isolation it goes on from the truth there, forward and backward."""
+class ErrorTracer(Tracer):
+    """Measures the errors of one run at the probes.
 
-    def __init__(self, points: Iterable[Point], is_reference: bool, isolated: bool) -> None:
+    If `isolated`, the run goes on from the truth after each probe, forward and backward, so no error is passed on.
+    `is_reference` tells which model runs, since the two may have a tensor under different paths.
+    """
+
+    def __init__(self, probes: Iterable[Probe], *, is_reference: bool, isolated: bool) -> None:
         super().__init__()
-        self.side, self.isolated = int(is_reference), isolated
-        self.points: defaultdict[Site, list[Point]] = defaultdict(list)
-        for point in points:
-            self.points[point.site].append(point)
-        self.errors: dict[Point, Tensor] = {}
-        self.problems: dict[Point, str] = {}
-        self.flips: Counter[Call] = Counter()
+        self._is_reference = is_reference
+        self._isolated = isolated
+        self._probes_at: defaultdict[HookPoint, list[Probe]] = defaultdict(list)
+        for probe in probes:
+            self._probes_at[probe.point].append(probe)
+        self.errors: dict[Probe, Tensor] = {}  # [rows] each
+        self.shape_mismatches: dict[Probe, str] = {}  # each as the reason of a failure
+        self.flips: Counter[ModuleCall] = Counter()  # the rows in which a near-tie was set to the truth's choice
 
-    def visit(self, site: Site, leaves: Leaves) -> Leaves:
-        replaced = {}
-        for point in self.points.get(site, ()):
-            path = point.paths[self.side]
-            if path not in leaves:
-                continue
-            tensor, on_gradient = leaves[path], None
-            whole = tensor if site == RESULT or self.tokens else broadcast(tensor, point.form)
-            if whole is not tensor and point.target.truth.view(len(whole), -1).diff(dim=0).any():
-                whole = tensor  # the truth is not one table for the whole batch
-            if not self.measure(point, whole, self.rows):
-                continue
-            if point.gradient is not None:
-                on_gradient = partial(self._gradient, point.gradient)
-                if self.isolated and not site.entering and not tensor.requires_grad:
-                    tensor = tensor.detach().requires_grad_()  # so that only this module misses its gradient
-            if self.isolated:
-                truth = point.feed.shaped_as(whole, self.rows)
-                replaced[path] = relay(tensor, truth if whole is tensor else truth[:1], on_gradient)
-            elif on_gradient is not None:
-                replaced[path] = relay(tensor, tensor, on_gradient)
-        return replaced
+    def visit(self, point: HookPoint, tensors: TensorsByPath) -> TensorsByPath:
+        """Measure the tensors that are probes, and return the replacements that isolate them or see their gradients."""
+        replacements = {}
+        for probe in self._probes_at.get(point, ()):
+            path = probe.reference_path if self._is_reference else probe.candidate_path
+            if path in tensors:
+                replacement = self._visit_probe(probe, tensors[path])
+                if replacement is not None:
+                    replacements[path] = replacement
+        return replacements
 
-    def measure(self, point: Point, tensor: Tensor, rows: Rows = slice(None)) -> bool:
-        """False if the shapes cannot be matched."""
-        if not (form := self.form(tensor)).matches(point.form):
-            self.problems[point] = f"shapes cannot be matched: {form} against the reference's {point.form}"
+    def measure(self, probe: Probe, tensor: Tensor, rows: RowSelection = ALL_ROWS) -> bool:
+        """Note the errors of a tensor that holds these rows of a probe. Return False if its shape does not match."""
+        signature = self.signature(tensor)
+        if not signature.matches(probe.signature):
+            reason = f"shapes cannot be matched: {signature} against the reference's {probe.signature}"
+            self.shape_mismatches[probe] = reason
             return False
-        if point not in self.errors:
-            self.errors[point] = torch.full((len(point.target.truth),), UNSEEN, dtype=torch.float32)
-        # A preempted request computes a row twice.
-        self.errors[point][rows] = torch.maximum(self.errors[point][rows], point.target.errors(tensor, rows))
+        if probe not in self.errors:
+            self.errors[probe] = torch.full((probe.truth.num_rows,), NOT_MEASURED, dtype=torch.float32)
+        # A preempted request computes a row twice, and the larger error counts.
+        errors = self.errors[probe]
+        errors[rows] = torch.maximum(errors[rows], probe.truth.row_errors(tensor, rows))
         return True
 
-    def _gradient(self, point: Point, gradient: Tensor) -> Tensor:
-        self.measure(point, gradient)
-        return point.feed.shaped_as(gradient).clone() if self.isolated else gradient
+    def _visit_probe(self, probe: Probe, tensor: Tensor) -> Tensor | None:
+        """Measure one tensor, and return its replacement, or None to leave it."""
+        expanded = self._expand_to_truth(probe, tensor)
+        if not self.measure(probe, expanded, self.rows):
+            return None
+        gradient_hook = None if probe.gradient is None else partial(self._visit_gradient, probe.gradient)
+        if not self._isolated:
+            return None if gradient_hook is None else straight_through(tensor, tensor, gradient_hook)
+
+        if gradient_hook is not None and not probe.point.is_input and not tensor.requires_grad:
+            # The module has detached its output. Rejoin the graph, so that only this module misses its gradient.
+            tensor = tensor.detach().requires_grad_()
+        truth = (probe.override or probe.truth).in_place_of(expanded, self.rows)
+        return straight_through(tensor, truth if expanded is tensor else truth[:1], gradient_hook)
+
+    def _expand_to_truth(self, probe: Probe, tensor: Tensor) -> Tensor:
+        """Repeat a table `[1, T, D]` over the batch, if the truth holds the same table for every sequence."""
+        if probe.point == MODEL_OUTPUT or self.num_tokens:
+            return tensor
+        expanded = expand_over_batch(tensor, probe.signature)
+        if expanded is not tensor and probe.truth.values.view(len(expanded), -1).diff(dim=0).any():
+            return tensor
+        return expanded
+
+    def _visit_gradient(self, probe: Probe, gradient: Tensor) -> Tensor:
+        """Measure a gradient, and return the one that the backward pass goes on with."""
+        self.measure(probe, gradient)
+        return probe.truth.in_place_of(gradient).clone() if self._isolated else gradient

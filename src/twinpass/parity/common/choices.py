@@ -1,139 +1,113 @@
-"""Discrete choices, such as the top k experts: seeing them, and making another run repeat them."""
+"""Seeing a run's discrete choices, such as a router's top k experts, and making another run repeat them.
+
+Where two scores nearly tie, rounding decides which wins, and all that follows differs by far more than rounding. Two
+runs can be compared only if they choose alike. Sorts, argmax and argmin count as top-k choices here.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...ops.runtime.choice import announce_choice
-from ..alignment.errors import FLOOR, MULTIPLE
+from ...ops.runtime.private import torch_function_disabled
 
-_PICKS = {"topk", "max", "min", "argmax", "argmin", "sort", "argsort"}
+# The functions of torch that choose among scores, with the names of their leading positional arguments.
+_ARGUMENT_NAMES = {
+    "topk": ("input", "k", "dim", "largest"),
+    "sort": ("input", "dim", "descending"),
+    "argsort": ("input", "dim", "descending"),
+    "max": ("input", "dim"),
+    "min": ("input", "dim"),
+    "argmax": ("input", "dim"),
+    "argmin": ("input", "dim"),
+}
 
-Key = tuple[int, ...]  # rows, options, k, and how many such choices came before
+
+class ChoiceKey(NamedTuple):
+    """Identifies a choice across runs of different code: by its shape, and its place among those of that shape."""
+
+    shape: tuple[int, ...]  # (rows, options, k)
+    occurrence: int
 
 
-class Choice(NamedTuple):
+class TopKChoice(NamedTuple):
+    """One choice of k options in each row."""
+
     scores: Tensor  # [rows, options], negated where the smallest win
     indices: Tensor  # [rows, k]
 
 
-Decide = Callable[[Key, Choice], Tensor | None]
+# Sees a choice, and returns the indices [rows, k] that the run should go on with, or None to leave them.
+ChoiceHook = Callable[[ChoiceKey, TopKChoice], Tensor | None]
 
 
-class Choosing(TorchFunctionMode):
-    """Shows each choice among floating scores to `decide`, which may return other indices."""
+class TopKMode(TorchFunctionMode):
+    """While active, passes every choice among floating scores to a hook, which may impose other indices.
 
-    def __init__(self, decide: Decide) -> None:
+    It sees torch's own functions, and the kernels that report their choice through `announce_choice`.
+    """
+
+    def __init__(self, hook: ChoiceHook) -> None:
         super().__init__()
-        self._decide = decide
-        self._made: Counter[Key] = Counter()
+        self._hook = hook
+        self._occurrences: Counter[tuple[int, ...]] = Counter()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        result = func(*args, **kwargs)
         if func is announce_choice:
-            with torch._C.DisableTorchFunction():
-                scores = args[0]() if callable(args[0]) else args[0]
-            other = self._shown(scores, result, True) if result.numel() else None
-            return result if other is None else other
-        if name not in _PICKS or not (isinstance(result, tuple) or name.startswith("arg")):
-            return result
-        given = dict(zip(_signature(name), args, strict=False)) | kwargs
-        scores, indices = given["input"], result[1] if isinstance(result, tuple) else result
-        dim = given.get("dim", given.get("axis", None if name in ("argmax", "argmin") else -1))
+            return self._on_kernel_choice(scores=args[0], indices=result)
+        name = getattr(func, "__name__", "")
+        # `max` and `min` return indices only when they are given a dimension.
+        if name in _ARGUMENT_NAMES and (isinstance(result, tuple) or name.startswith("arg")):
+            arguments = dict(zip(_ARGUMENT_NAMES[name], args, strict=False)) | kwargs
+            return self._on_torch_choice(name, arguments, result)
+        return result
+
+    def _on_kernel_choice(self, scores: Tensor | Callable[[], Tensor], indices: Tensor) -> Tensor:
+        """Return the indices to go on with. A kernel that never stores its scores gives a function that makes them."""
+        with torch_function_disabled():
+            scores = scores() if callable(scores) else scores
+        if indices.numel() == 0:
+            return indices
+        imposed = self._call_hook(scores, indices, largest=True)
+        return indices if imposed is None else imposed
+
+    def _on_torch_choice(self, name: str, arguments: dict[str, Any], result: Any) -> Any:
+        """Return what torch's function `name` should return: `result`, or its like with the hook's indices.
+
+        `result` is either the indices or a tuple of values and indices.
+        """
+        scores = arguments["input"]
+        indices = result[1] if isinstance(result, tuple) else result
+        default_dim = None if name in ("argmax", "argmin") else -1
+        dim = arguments.get("dim", arguments.get("axis", default_dim))
         if dim is None or not scores.is_floating_point() or scores.ndim == 0 or indices.numel() == 0:
             return result
-        largest = given.get("largest", given.get("descending", name in ("topk", "max", "argmax")))
-        moved = (indices if indices.ndim == scores.ndim else indices.unsqueeze(dim)).movedim(dim, -1)
-        if (other := self._shown(scores.movedim(dim, -1), moved, largest)) is None:
+        default_largest = name in ("topk", "max", "argmax")
+        largest = arguments.get("largest", arguments.get("descending", default_largest))
+
+        indices_with_dim = indices if indices.ndim == scores.ndim else indices.unsqueeze(dim)
+        imposed = self._call_hook(scores.movedim(dim, -1), indices_with_dim.movedim(dim, -1), largest=largest)
+        if imposed is None:
             return result
-        other = other.movedim(-1, dim)
-        new = other.reshape(indices.shape).clone()
-        return type(result)((scores.gather(dim, other).reshape(new.shape), new)) if isinstance(result, tuple) else new
+        imposed = imposed.movedim(-1, dim)
+        new_indices = imposed.reshape(indices.shape).clone()
+        if not isinstance(result, tuple):
+            return new_indices
+        new_values = scores.gather(dim, imposed).reshape(indices.shape)
+        return type(result)((new_values, new_indices))
 
-    def _shown(self, scores: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
-        """The choice is along the last dimension."""
-        with torch._C.DisableTorchFunction():
-            flat = scores.detach().reshape(-1, scores.shape[-1]) * (1 if largest else -1)
-            kind = (*flat.shape, indices.shape[-1])
-            self._made[kind] += 1
-            other = self._decide((*kind, self._made[kind]), Choice(flat, indices.reshape(len(flat), -1).clone()))
-            return None if other is None else other.to(indices.device).reshape(indices.shape)
-
-
-def _signature(name: str) -> tuple[str, ...]:
-    if name == "topk":
-        return "input", "k", "dim", "largest"
-    return ("input", "dim", "descending") if name.endswith("sort") else ("input", "dim")
-
-
-def alike(keys: Collection[Key], others: Collection[Key]) -> set[Key]:
-    """The choices that two runs share. If one made more of a kind, there is no telling which is which."""
-    uneven = {key[:-1] for key in set(keys) ^ set(others)}
-    return {key for key in keys if key[:-1] not in uneven}
-
-
-class Ties:
-    """The truth's choices, and for each of their rows the gap in score that rounding can bridge."""
-
-    def __init__(self, truth: dict[Key, Choice], dtype: torch.dtype) -> None:
-        self.truth, self.dtype = truth, dtype
-        self.gaps: dict[Key, Tensor] = {}
-        self.followed: set[Key] = set()  # those in which the candidate now chooses as the truth does
-
-    def calibrate(self, key: Key, choice: Choice) -> Tensor | None:
-        """For the plain reference, whose errors set the gaps. It takes the truth's choice."""
-        if key not in self.truth:
-            return None
-        scores, indices = self.truth[key]
-        errors = _finite(choice.scores.to(scores) - scores).abs().amax(1)
-        floor = FLOOR[self.dtype] * _finite(scores).abs().amax(1)
-        self.gaps[key] = torch.maximum(MULTIPLE * errors.clamp(min=errors.median()), floor)
-        return indices
-
-    def follow(self, key: Key, choice: Choice) -> tuple[Tensor | None, int]:
-        """For the candidate: the truth's choice in rows that differ by a near-tie, and how many those are."""
-        if key not in self.gaps:
-            return None, 0
-        scores, indices = self.truth[key]
-        own = choice.indices.to(indices.device)
-        chosen = [scores.gather(1, picks) for picks in (indices, own)]
-        if indices.shape[1] < scores.shape[1]:  # of a top k, only the set counts
-            chosen = [values.sort(1).values for values in chosen]
-            differs = (indices.sort(1).values != own.sort(1).values).any(1)
-        else:
-            differs = (indices != own).any(1)
-        near = (chosen[0] - chosen[1]).nan_to_num(0).abs().amax(1) <= self.gaps[key]
-        if near.all():
-            self.followed.add(key)
-        flips = near & differs & chosen[0].isfinite().all(1)
-        return torch.where(near[:, None], indices, own), int(flips.sum())
-
-    def flip(self, key: Key, choice: Choice) -> Tensor | None:
-        """For the truth itself: the runner-up wins each near-tie that the candidate was not seen to decide."""
-        if key not in self.gaps:
-            return None
-        scores, indices = self.truth[key]
-        if key in self.followed or indices.shape[1] == scores.shape[1]:
-            return indices
-        last, place = scores.gather(1, indices).min(1, keepdim=True)
-        following, runner_up = scores.scatter(1, indices, -torch.inf).max(1, keepdim=True)
-        gaps, reordered = self.gaps[key][:, None], indices
-        if indices.shape[1] > 1:  # failing that, two winners that nearly tie trade places
-            gap, first = scores.gather(1, indices).diff().abs().min(1, keepdim=True)
-            places = torch.cat([first, first + 1], 1)
-            reordered = torch.where(gap <= gaps, indices.scatter(1, places, indices.gather(1, places.flip(1))), indices)
-        return torch.where(last - following <= gaps, indices.scatter(1, place, runner_up), reordered)
-
-    @property
-    def open(self) -> bool:
-        """Whether the candidate may have chosen otherwise than the truth."""
-        return len(self.followed) < len(self.truth)
-
-
-def _finite(x: Tensor) -> Tensor:
-    return x.masked_fill(~(x.abs() < 1e30), 0)
+    def _call_hook(self, scores: Tensor, indices: Tensor, *, largest: bool) -> Tensor | None:
+        """Show the hook `scores[..., options]` and `indices[..., k]`, and return its indices `[..., k]`, if any."""
+        with torch_function_disabled():
+            sign = 1 if largest else -1
+            score_rows = scores.detach().reshape(-1, scores.shape[-1]) * sign
+            index_rows = indices.reshape(len(score_rows), -1).clone()
+            shape = (*score_rows.shape, indices.shape[-1])
+            self._occurrences[shape] += 1
+            imposed = self._hook(ChoiceKey(shape, self._occurrences[shape]), TopKChoice(score_rows, index_rows))
+            return None if imposed is None else imposed.to(indices.device).reshape(indices.shape)

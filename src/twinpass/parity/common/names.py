@@ -1,4 +1,4 @@
-"""Which module and parameter of the reference belongs to which of the candidate."""
+"""Which module and parameter of the reference corresponds to which of the candidate."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -7,75 +7,103 @@ from torch import nn
 
 from ...layers import MLP
 from ...layers.hooks import is_unmodified
+from ...ops.runtime.private import child_modules, is_compiled_in_place
 
+# The user's map from the candidate's names to the reference's. A name that maps to None is left out.
 NameMap = Mapping[str, str | None] | Callable[[str], str | None] | None
 
+_COMPILED_CHILD = "_orig_mod"  # the attribute under which torch.compile's wrapper holds the module
 
-class Names:
-    """All dicts are keyed by the candidate's names."""
+
+class NamePairing:
+    """Pairs the submodules of two models by name, after the user's `name_map`.
+
+    `candidate_modules` and `reference_modules` have the same keys, which are the candidate's names. They leave out the
+    two models themselves, and a module with several names is paired under the first only.
+    """
 
     def __init__(self, candidate: nn.Module, reference: nn.Module, name_map: NameMap) -> None:
-        self._map = name_map or {}
-        theirs = dict(_hookable(reference))
-        self.candidate: dict[str, nn.Module] = {}
-        self.reference: dict[str, nn.Module] = {}
-        taken = {id(candidate)}, {id(reference)}
-        for name, module in _hookable(candidate):
-            partner = theirs.get(self.translate(name) or "")
-            if partner is not None and id(module) not in taken[0] and id(partner) not in taken[1]:
-                self.candidate[name], self.reference[name] = module, partner
-                taken[0].add(id(module))
-                taken[1].add(id(partner))
-        if isinstance(self._map, Mapping):
-            _check_map(self._map, _all_names(candidate), _all_names(reference))
+        self._name_map = name_map or {}
+        self.candidate_modules: dict[str, nn.Module] = {}
+        self.reference_modules: dict[str, nn.Module] = {}
 
-    def translate(self, name: str) -> str | None:
-        """The reference's name for a module or parameter, or None if it is left out."""
-        if not isinstance(self._map, Mapping):
-            return self._map(name)
-        if name in self._map:
-            return self._map[name]
+        reference_by_name = dict(_hookable_modules(reference))
+        paired_candidate_ids = {id(candidate)}
+        paired_reference_ids = {id(reference)}
+        for name, module in _hookable_modules(candidate):
+            counterpart = reference_by_name.get(self.reference_name(name) or "")
+            if counterpart is None or id(module) in paired_candidate_ids or id(counterpart) in paired_reference_ids:
+                continue
+            self.candidate_modules[name] = module
+            self.reference_modules[name] = counterpart
+            paired_candidate_ids.add(id(module))
+            paired_reference_ids.add(id(counterpart))
+        if isinstance(self._name_map, Mapping):
+            _check_name_map(self._name_map, _all_names(candidate), _all_names(reference))
+
+    def reference_name(self, name: str) -> str | None:
+        """Return the reference's name for a module or parameter of the candidate, or None if it is left out.
+
+        An entry of a dict renames everything below it too, and the longest matching prefix wins.
+        """
+        if not isinstance(self._name_map, Mapping):
+            return self._name_map(name)
+        if name in self._name_map:
+            return self._name_map[name]
         prefix = name
         while prefix:
             prefix = prefix.rpartition(".")[0]
-            if (partner := self._map.get(prefix)) is not None:
-                return f"{partner}.{name.removeprefix(prefix).lstrip('.')}".lstrip(".")
+            new_prefix = self._name_map.get(prefix)
+            if new_prefix is not None:
+                suffix = name.removeprefix(prefix).lstrip(".")
+                return f"{new_prefix}.{suffix}".lstrip(".")
         return name
 
-    def translate_parameter(self, name: str) -> str | None:
-        """A module that is left out takes its own parameters with it."""
-        owner = name.rpartition(".")[0]
-        return None if owner and self.translate(owner) is None else self.translate(name)
+    def reference_parameter_name(self, name: str) -> str | None:
+        """Return the reference's name for a parameter, or None if it or the module that holds it is left out."""
+        module_name = name.rpartition(".")[0]
+        if module_name and self.reference_name(module_name) is None:
+            return None
+        return self.reference_name(name)
 
 
-def parameters(module: nn.Module, duplicates: bool = False) -> dict[str, nn.Parameter]:
-    return {_plain(name): value for name, value in module.named_parameters(remove_duplicate=not duplicates)}
+def named_parameters(model: nn.Module, *, duplicates: bool = False) -> dict[str, nn.Parameter]:
+    """Return a model's parameters by their names before torch.compile. `duplicates` lists tied ones under each name."""
+    parameters = model.named_parameters(remove_duplicate=not duplicates)
+    return {_uncompiled_name(name): parameter for name, parameter in parameters}
 
 
-def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # torch.compile's wrapper
+def _uncompiled_name(name: str) -> str:
+    return name.replace(f"{_COMPILED_CHILD}.", "")
 
 
-def _all_names(module: nn.Module) -> set[str]:
-    return {*parameters(module, True), *(_plain(name) for name, _ in module.named_modules(remove_duplicate=False))}
+def _all_names(model: nn.Module) -> set[str]:
+    """Return every name of the model's modules and parameters."""
+    module_names = {_uncompiled_name(name) for name, _ in model.named_modules(remove_duplicate=False)}
+    return module_names | set(named_parameters(model, duplicates=True))
 
 
-def _hookable(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Compiled code is checked whole: hooks inside it would not fire, or would change what is compiled."""
-    if isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
+def _hookable_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield the module and its descendants by name, except those that should get no hooks.
+
+    Compiled code is checked whole: hooks inside it would not fire, or would change what is compiled.
+    """
+    if isinstance(module, torch.jit.ScriptModule) or is_compiled_in_place(module):
         return
     yield name, module
-    for key, child in module._modules.items():
-        if child is None:
+    for child_name, child in child_modules(module):
+        if child is None or child_name == _COMPILED_CHILD:
             continue
-        in_kernel = isinstance(module, MLP) and key == "act_fn" and is_unmodified(child, nn.SiLU)  # a hook turns it off
-        if key != "_orig_mod" and not in_kernel:
-            yield from _hookable(child, f"{name}.{key}".lstrip("."))
+        # A hook on an MLP's activation would turn off the fused SwiGLU kernel, which is what should be checked.
+        is_fused_activation = isinstance(module, MLP) and child_name == "act_fn" and is_unmodified(child, nn.SiLU)
+        if not is_fused_activation:
+            yield from _hookable_modules(child, f"{name}.{child_name}".lstrip("."))
 
 
-def _check_map(name_map: Mapping[str, str | None], candidate: set[str], reference: set[str]) -> None:
-    for name, partner in name_map.items():
-        if name not in candidate:
-            raise ValueError(f"name_map has the key {name!r}, which is no module or parameter of the candidate")
-        if partner is not None and partner not in reference:
-            raise ValueError(f"name_map has the value {partner!r}, which is no module or parameter of the reference")
+def _check_name_map(name_map: Mapping[str, str | None], candidate_names: set[str], reference_names: set[str]) -> None:
+    """Raise if the map names something that its model lacks, since a mistyped entry would silently do nothing."""
+    for key, value in name_map.items():
+        if key not in candidate_names:
+            raise ValueError(f"name_map has the key {key!r}, which is no module or parameter of the candidate")
+        if value is not None and value not in reference_names:
+            raise ValueError(f"name_map has the value {value!r}, which is no module or parameter of the reference")

@@ -1,85 +1,140 @@
-"""Central differences of a loss, with everything that is not smooth held still."""
+"""A loss that is a smooth function of the parameters, as finite differences need.
 
+A step of 1e-4 that changes a router's choice, or the outcome of `x > 0`, makes the loss jump. Autograd treats such
+branches as constants, so every run of the loss here repeats the branches and the random numbers of the first.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from ...ops.runtime.private import torch_function_disabled
+from ..common.choices import ChoiceKey, TopKChoice, TopKMode
 from ..common.model_state import seeded
-from ..common.precision import Widened
-from .decisions import Decisions
+from ..common.precision import UpcastMode
 
-LossFunction = Callable[[Any], Tensor]
+LossFunction = Callable[[Any], Tensor]  # takes the model
 
-_PROBES, _PROBE_STEP = 9, 1e-6
+# Sees a comparison's key, its boolean outcome, and its left and right sides. Returns the outcome to go on with.
+_ComparisonHook = Callable[[ChoiceKey, Tensor, Tensor, Any], Tensor]
+_COMPARISONS = {"gt", "ge", "lt", "le", "__gt__", "__ge__", "__lt__", "__le__"}
 
 
-def scalar(loss: Any) -> Tensor:
+def checked_loss(loss: Any) -> Tensor:
+    """Return what the user's `loss_fn` returned, or raise if that is not one floating number in a tensor."""
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-        found = f"{loss.dtype} {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise ValueError(f"loss_fn must return a floating tensor with one element, not {found}")
+        description = f"{loss.dtype} {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(f"loss_fn must return a floating tensor with one element, not {description}")
     return loss
 
 
-class FrozenLoss:
-    """The loss of a module that holds fp64 tensors. Every run repeats the choices and random numbers of the first."""
+class _ComparisonMode(TorchFunctionMode):
+    """While active, passes every `<`, `<=`, `>` and `>=` of a floating tensor to a hook, which gives the outcome."""
 
-    def __init__(self, twin: nn.Module, loss_fn: LossFunction, seed: int, decisions: Decisions) -> None:
-        self._twin, self._loss_fn, self._seed, self._decisions = twin, loss_fn, seed, decisions
-        self._first = True
-        self.widened = Widened(torch.float64)
-        self.first = self.tensor()
-        self._first = False
+    def __init__(self, hook: _ComparisonHook) -> None:
+        super().__init__()
+        self._hook = hook
+        self._occurrences: Counter[tuple[int, ...]] = Counter()
 
-    def tensor(self) -> Tensor:
-        with ExitStack() as stack:  # a mode slows every operation, so later runs enter only those that had work
-            drew = stack.enter_context(seeded(self._seed))
-            if self._first or self.widened.used:
-                stack.enter_context(self.widened)
-            if self._first or self._decisions.any:
-                stack.enter_context(self._decisions.frozen())
-            loss = scalar(self._loss_fn(self._twin))
-            self.is_random = drew()
-        return loss
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if getattr(func, "__name__", "") not in _COMPARISONS or len(args) != 2 or not args[0].is_floating_point():
+            return result
+        left, right = args
+        shape = tuple(result.shape)
+        self._occurrences[shape] += 1
+        with torch_function_disabled():
+            return self._hook(ChoiceKey(shape, self._occurrences[shape]), result, left, right).clone()
 
 
-class Slopes:
-    """Derivatives of the loss by one parameter of the twin: by an element's number, or along a direction."""
+class FrozenBranches:
+    """The top-k choices and the outcomes of comparisons that every run of the twin repeats.
 
-    def __init__(self, loss: FrozenLoss, values: Tensor) -> None:
-        self._loss, self._values = loss, values
-        self.scale = max(float(values.square().mean().sqrt()), 0.01)  # steps are relative to it
+    The twin's first run decides them. Where two values are within `tie_tolerance` of each other, relatively, it takes
+    the branch that the model under test took, since that model's gradients belong to that branch.
+    """
 
-    @classmethod
+    def __init__(self, tie_tolerance: float) -> None:
+        self._tie_tolerance = tie_tolerance
+        self._model_choices: dict[ChoiceKey, TopKChoice] = {}
+        self._model_outcomes: dict[ChoiceKey, Tensor] = {}
+        self._frozen_indices: dict[ChoiceKey, Tensor] = {}
+        self._frozen_outcomes: dict[ChoiceKey, Tensor] = {}
+
+    @property
+    def any_frozen(self) -> bool:
+        """Whether the twin has made any choice or comparison."""
+        return bool(self._frozen_indices or self._frozen_outcomes)
+
     @contextmanager
-    def by(cls, loss: FrozenLoss, parameter: Tensor) -> Iterator["Slopes"]:
-        """Works on a copy, since the twin of an fp64 module shares its memory."""
-        original = parameter.data
-        parameter.data = original.clone(memory_format=torch.contiguous_format)
-        try:
-            yield cls(loss, parameter.detach().view(-1))
-        finally:
-            parameter.data = original
+    def record_model(self) -> Iterator[None]:
+        """Note the branches that the model under test takes inside this context."""
+        with TopKMode(self._model_choices.__setitem__), _ComparisonMode(self._record_outcome):
+            yield
 
-    def central(self, along: int | Tensor, step: float) -> float:
-        step *= self.scale
-        return (self._moved(along, step) - self._moved(along, -step)) / (2 * step)
+    @contextmanager
+    def freeze_twin(self) -> Iterator[None]:
+        """Make the twin take, inside this context, the branches that it took the first time."""
+        with TopKMode(self._repeat_choice), _ComparisonMode(self._repeat_outcome):
+            yield
 
-    def noise(self, direction: Tensor) -> float:
-        """The rounding error of the loss. At such small steps the third differences of a smooth function vanish."""
-        size = _PROBE_STEP * self.scale * len(direction) ** 0.5
-        losses = torch.tensor([self._moved(direction, k * size) for k in range(_PROBES)], dtype=torch.float64)
-        rounded = torch.equal(losses.float().double(), losses) and len(losses.unique()) > 1
-        last_bit = torch.finfo(torch.float32 if rounded else torch.float64).eps * float(losses.abs().max())
-        return max(float(losses.diff(n=3).abs().median()), last_bit)
+    def _record_outcome(self, key: ChoiceKey, outcome: Tensor, left: Tensor, right: Any) -> Tensor:
+        return self._model_outcomes.setdefault(key, outcome)
 
-    def _moved(self, along: int | Tensor, step: float) -> float:
-        place = self._values[along] if isinstance(along, int) else self._values
-        before = place.clone()
-        place.add_(1 if isinstance(along, int) else along, alpha=step)
-        try:
-            return float(self._loss.tensor().detach())
-        finally:
-            place.copy_(before)
+    def _repeat_choice(self, key: ChoiceKey, choice: TopKChoice) -> Tensor:
+        """Return the frozen indices `[rows, k]` of a choice, and settle them if it is made for the first time."""
+        if key not in self._frozen_indices:
+            scores, twin_indices = choice
+            model_indices = self._model_choices.get(key, choice).indices.to(twin_indices.device)
+            gaps = (scores.gather(1, twin_indices) - scores.gather(1, model_indices)).nan_to_num(0)
+            largest_scores = scores.nan_to_num(0, 0, 0).abs().amax(1)
+            is_near_tie = gaps.abs().amax(1) <= self._tie_tolerance * largest_scores
+            self._frozen_indices[key] = torch.where(is_near_tie[:, None], model_indices, twin_indices)
+        return self._frozen_indices[key]
+
+    def _repeat_outcome(self, key: ChoiceKey, outcome: Tensor, left: Tensor, right: Any) -> Tensor:
+        """Return the frozen outcome of a comparison, and settle it if it is made for the first time."""
+        if key not in self._frozen_outcomes:
+            typical_size = left.nan_to_num(0, 0, 0).abs().mean()
+            is_near_tie = (left - right).abs() <= self._tie_tolerance * typical_size
+            model_outcome = self._model_outcomes.get(key, outcome).to(is_near_tie.device)
+            self._frozen_outcomes[key] = torch.where(is_near_tie, model_outcome, outcome)
+        return self._frozen_outcomes[key]
+
+
+class FrozenLoss:
+    """The loss of a twin that holds float64 tensors. Calling it runs the twin at its parameters' present values.
+
+    The constructor makes the first run, whose branches and random numbers all later runs repeat. `base_value` is that
+    run's loss, with its autograd graph.
+    """
+
+    def __init__(self, twin: nn.Module, loss_fn: LossFunction, branches: FrozenBranches, seed: int) -> None:
+        self._twin = twin
+        self._loss_fn = loss_fn
+        self._branches = branches
+        self._seed = seed
+        self.upcast_mode = UpcastMode(torch.float64)
+        self.is_random = False
+        self.base_value = self._run(upcast=True, freeze=True)
+
+    def __call__(self) -> float:
+        # A function mode slows every operation, so later runs enter only the modes that had work to do.
+        loss = self._run(upcast=self.upcast_mode.changed_anything, freeze=self._branches.any_frozen)
+        return float(loss.detach())
+
+    def _run(self, *, upcast: bool, freeze: bool) -> Tensor:
+        with ExitStack() as contexts:
+            drew_random_numbers = contexts.enter_context(seeded(self._seed))
+            if upcast:
+                contexts.enter_context(self.upcast_mode)
+            if freeze:
+                contexts.enter_context(self._branches.freeze_twin())
+            loss = checked_loss(self._loss_fn(self._twin))
+            self.is_random = drew_random_numbers()
+        return loss

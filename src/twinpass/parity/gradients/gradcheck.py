@@ -1,8 +1,9 @@
-"""`gradcheck`."""
+"""`gradcheck`: runs the model and its float64 twin, and reports a row for each parameter."""
 
 import re
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -10,28 +11,54 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from ...checks import integer
-from ..alignment.errors import Measure
-from ..alignment.hooks import ROOT
-from ..common.model_state import borrowed, main_dtype, recast, seeded
-from ..common.names import NameMap, Names, parameters
-from ..report.report import Report, Row, dtype_name
-from .decisions import Decisions
-from .finite_differences import Checker
-from .frozen_loss import FrozenLoss, LossFunction, scalar
+from ..common.model_state import restoring_state, seeded
+from ..common.names import NameMap, NamePairing, named_parameters
+from ..common.precision import dtype_name, main_dtype, temporarily_cast
+from ..report import ROOT, Measurement, Report, Row
+from .finite_differences import GradientChecker
+from .frozen_loss import FrozenBranches, FrozenLoss, LossFunction, checked_loss
 
+# The bound on `max|analytic - numerical| / max|numerical|` of a parameter, by the dtype that the model computes in.
 TOLERANCE = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 2**-6, torch.bfloat16: 2**-3}
-_LARGE_MODEL = 10_000_000  # parameters, from which there are fewer samples by default
+
+_LARGE_MODEL_SIZE = 10_000_000  # parameters, from which there are fewer samples by default
+_LOSS_SCALES = (1, 0.71, 1.13, 1.37)  # no two differ by a power of two, so each rounds in another way
+
+
+class _BackwardResult(NamedTuple):
+    """What one forward and backward pass of the model under test gave."""
+
+    loss: float
+    # Missing gradients come first. The rest are in the order of the backward pass, so that the first wrong one lies
+    # next to the cause.
+    gradients: dict[str, Tensor | None]
+    largest_gradient: float  # the largest absolute element of any parameter's gradient, checked or not
 
 
 def gradcheck(
-    module: nn.Module, loss_fn: LossFunction, reference: nn.Module | None = None, *, name_map: NameMap = None,
-    samples: int | None = None, only: str | None = None, dtype: torch.dtype | None = None, seed: int = 0,
+    module: nn.Module,
+    loss_fn: LossFunction,
+    reference: nn.Module | None = None,
+    *,
+    name_map: NameMap = None,
+    samples: int | None = None,
+    only: str | None = None,
+    dtype: torch.dtype | None = None,
+    seed: int = 0,
     use_tqdm: bool = False,
-) -> Report:  # fmt: skip
-    """Hold the gradients of `loss_fn(module)` to central differences of `reference`, or of the module, in fp64.
+) -> Report:
+    """Compare the gradients of `loss_fn(module)` with central differences in float64.
 
-    Of a large tensor, `samples` elements are checked. `only` is a regular expression for the parameters to check.
-    `dtype` is the precision that the module computes in, if its weights do not show it.
+    Args:
+        module: The model under test. It is left as it was.
+        loss_fn: Takes a model and returns its loss, a tensor of one element.
+        reference: The model whose loss is differenced. By default that is `module` on its torch back end.
+        name_map: A dict or function from the module's names to the reference's. None leaves a name out.
+        samples: How many elements of each large parameter to check: by default 24, or 4 in a large model.
+        only: A regular expression for the names of the parameters to check.
+        dtype: The precision that the module computes in, if its weights do not show it.
+        seed: Seeds the sampling, and any random numbers that the loss draws.
+        use_tqdm: Whether to show a progress bar.
     """
     twin = module if reference is None else reference
     if not isinstance(module, nn.Module) or not isinstance(twin, nn.Module) or not callable(loss_fn):
@@ -40,82 +67,125 @@ def gradcheck(
     if dtype not in TOLERANCE:
         raise ValueError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}")
     if samples is None:
-        samples = 24 if sum(own.numel() for own in twin.parameters()) < _LARGE_MODEL else 4
-    samples, seed = integer("samples", samples, 1), integer("seed", seed)
-    names, wanted, tolerance = Names(module, twin, name_map), _wanted(module, only), TOLERANCE[dtype]
-    wanted = {name: value for name, value in wanted.items() if names.translate_parameter(name) is not None}
-    decisions = Decisions(tolerance)
+        model_size = sum(parameter.numel() for parameter in twin.parameters())
+        samples = 24 if model_size < _LARGE_MODEL_SIZE else 4
+    samples = integer("samples", samples, 1)
+    seed = integer("seed", seed)
+
+    names = NamePairing(module, twin, name_map)
+    parameters = {}
+    twin_names = {}
+    for name, parameter in _select_parameters(module, only).items():
+        twin_name = names.reference_parameter_name(name)
+        if twin_name is not None:
+            parameters[name] = parameter
+            twin_names[name] = twin_name
+
+    tolerance = TOLERANCE[dtype]
+    branches = FrozenBranches(tie_tolerance=tolerance)
     with torch.inference_mode(False), torch.enable_grad():
-        own_loss, gradients, largest = _gradients(module, loss_fn, wanted, seed, decisions)
-        with recast(twin, lambda *_: torch.float64):
-            theirs = parameters(twin, duplicates=True)
-            partners = {name: theirs[own] for name in wanted if (own := names.translate_parameter(name)) in theirs}
-            loss = FrozenLoss(twin, loss_fn, seed, decisions)
-            if reference is not None and loss.first.requires_grad:
-                loss.first.backward()  # where it disagrees is where to sample
-            loss.first = loss.first.detach()
+        analytic = _run_backward(module, loss_fn, parameters, branches, seed)
+        with temporarily_cast(twin, lambda *_: torch.float64):
+            twin_parameters = named_parameters(twin, duplicates=True)
+            loss = FrozenLoss(twin, loss_fn, branches, seed)
+            if reference is not None and loss.base_value.requires_grad:
+                loss.base_value.backward()  # the elements at which the two backward passes disagree are sampled
+            loss.base_value = loss.base_value.detach()
             twin.requires_grad_(False)
-            checker = Checker(loss, largest, tolerance, samples, seed)
-            each = track(gradients, "gradcheck", console=Console(stderr=True), transient=True, disable=not use_tqdm)
-            measures = {name: checker.measure(name, gradients[name], partners.get(name)) for name in each}
-        rounding = _rounding(module, loss_fn, {name: wanted[name] for name in checker.slight}, seed)
-    notes = checker.notes(own_loss)
-    if unresolved := [name for name, miss in checker.slight.items() if miss <= rounding[name]]:
+
+            checker = GradientChecker(
+                loss, largest_gradient=analytic.largest_gradient, tolerance=tolerance, samples=samples, seed=seed
+            )
+            progress = track(
+                analytic.gradients, "gradcheck", console=Console(stderr=True), transient=True, disable=not use_tqdm
+            )
+            measurements = {
+                name: checker.check(name, analytic.gradients[name], twin_parameters.get(twin_names[name]))
+                for name in progress
+            }
+        nearly_passing = {name: parameters[name] for name in checker.negligible_errors}
+        rounding_bounds = _rounding_bounds(module, loss_fn, nearly_passing, seed)
+
+    # A gradient whose terms cancel to nearly nothing has a large relative error even when it is right.
+    cancelling = [name for name, error in checker.negligible_errors.items() if error <= rounding_bounds[name]]
+    for name in cancelling:
+        relative_error = measurements[name].error
+        relative_bound = relative_error * rounding_bounds[name] / checker.negligible_errors[name]
+        measurements[name] = Measurement(relative_error, relative_bound)
+    notes = checker.notes(analytic.loss)
+    if cancelling:
         notes.append(
-            f"These gradients cancel to nearly nothing, and are held to their rounding: {', '.join(unresolved)}."
+            f"These gradients cancel to nearly nothing, and are held to their rounding: {', '.join(cancelling)}."
         )
-    for name in unresolved:
-        measures[name] = Measure(measures[name].error, measures[name].error * rounding[name] / checker.slight[name])
-    rows = [Row.of(name, "backward", measure) for name, measure in measures.items()]
-    if len(checker.flat) == len(rows):
+
+    rows = [Row.of(name, "backward", measurement) for name, measurement in measurements.items()]
+    if len(checker.unused_parameters) == len(rows):
         rows.append(Row.failure(ROOT, "backward", "nothing was compared: the loss depends on no parameter that trains"))
     return Report(f"gradcheck, {dtype_name(dtype)} against float64", rows, notes)
 
 
-def _wanted(module: nn.Module, only: str | None) -> dict[str, nn.Parameter]:
+def _select_parameters(module: nn.Module, only: str | None) -> dict[str, nn.Parameter]:
+    """Return the trainable parameters whose names match the regular expression `only`."""
     try:
         pattern = re.compile(only or "")
     except re.error as error:
         raise ValueError(f"only={only!r} is not a regular expression: {error}") from None
-    trained = {name: value for name, value in parameters(module).items() if value.requires_grad and value.numel()}
-    wanted = {name: value for name, value in trained.items() if pattern.search(name)}
-    if only and not wanted:
-        raise ValueError(f"only={only!r} matches no parameter that trains; their names are like {list(trained)[:3]}")
-    return wanted
+    trainable = {
+        name: parameter
+        for name, parameter in named_parameters(module).items()
+        if parameter.requires_grad and parameter.numel()
+    }
+    selected = {name: parameter for name, parameter in trainable.items() if pattern.search(name)}
+    if only and not selected:
+        raise ValueError(f"only={only!r} matches no parameter that trains; their names are like {list(trainable)[:3]}")
+    return selected
 
 
-def _gradients(
-    module: nn.Module, loss_fn: LossFunction, wanted: dict[str, nn.Parameter], seed: int, decisions: Decisions
-) -> tuple[float, dict[str, Tensor | None], float]:
-    """The loss, the wanted gradients, and the largest element of any.
-
-    They are in the order of the backward pass, so that the first wrong one lies next to the cause. Missing ones lead.
-    """
-    arrived: dict[str, Tensor] = {}
-    with borrowed(module), seeded(seed), ExitStack() as hooks:
-        for name, parameter in wanted.items():
-            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(arrived.__setitem__, name)))
-        with decisions.watched():
-            loss = scalar(loss_fn(module))
+def _run_backward(
+    module: nn.Module, loss_fn: LossFunction, parameters: dict[str, nn.Parameter], branches: FrozenBranches, seed: int
+) -> _BackwardResult:
+    """Run the model under test forward and backward for the gradients of `parameters`, and record its branches."""
+    in_backward_order: dict[str, Tensor] = {}  # a parameter enters when its gradient is complete
+    with restoring_state(module), seeded(seed), ExitStack() as hooks:
+        for name, parameter in parameters.items():
+            on_complete = partial(in_backward_order.__setitem__, name)
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(on_complete))
+        with branches.record_model():
+            loss = checked_loss(loss_fn(module))
         if loss.requires_grad:
             loss.backward()
-        found = {name: own.grad.to_dense() for name, own in arrived.items() if own.grad is not None}
-        peaks = [
-            own.grad.to_dense().nan_to_num(0, 0, 0).norm(torch.inf)
-            for own in module.parameters()
-            if own.grad is not None and own.numel()
+        gradients = {name: param.grad.to_dense() for name, param in in_backward_order.items() if param.grad is not None}
+        largest_elements = [
+            parameter.grad.to_dense().nan_to_num(0, 0, 0).norm(torch.inf)
+            for parameter in module.parameters()
+            if parameter.grad is not None and parameter.numel()
         ]
-    missing = dict.fromkeys(name for name in reversed(wanted) if name not in found)
-    return float(loss.detach()), {**missing, **found}, float(max(peaks, default=0))
+    missing = dict.fromkeys(name for name in reversed(parameters) if name not in gradients)
+    return _BackwardResult(
+        loss=float(loss.detach()),
+        gradients=missing | gradients,
+        largest_gradient=float(max(largest_elements, default=0)),
+    )
 
 
-def _rounding(module: nn.Module, loss_fn: LossFunction, wanted: dict[str, nn.Parameter], seed: int) -> dict[str, float]:
-    """A bound on the rounding error of each gradient, from how far it moves when the loss is scaled."""
-    runs: dict[str, list[Tensor]] = {name: [] for name in wanted}
-    for scale in (1, 0.71, 1.13, 1.37) if wanted else ():
-        with borrowed(module), seeded(seed):
+def _rounding_bounds(
+    module: nn.Module, loss_fn: LossFunction, parameters: dict[str, nn.Parameter], seed: int
+) -> dict[str, float]:
+    """Return a bound on the absolute rounding error of each parameter's gradient.
+
+    Scaling the loss and unscaling the gradient changes nothing but the rounding, so the spread of such runs shows it.
+    """
+    if not parameters:
+        return {}
+    unscaled_gradients: dict[str, list[Tensor]] = {name: [] for name in parameters}
+    for scale in _LOSS_SCALES:
+        with restoring_state(module), seeded(seed):
             (scale * loss_fn(module)).backward()
-            for name, parameter in wanted.items():
+            for name, parameter in parameters.items():
                 assert parameter.grad is not None
-                runs[name].append(parameter.grad.to_dense().double() / scale)
-    return {name: 16 * max(float((run - own[0]).abs().max()) for run in own) for name, own in runs.items()}
+                unscaled_gradients[name].append(parameter.grad.to_dense().double() / scale)
+    bounds = {}
+    for name, gradients in unscaled_gradients.items():
+        spread = max(float((gradient - gradients[0]).abs().max()) for gradient in gradients)
+        bounds[name] = 16 * spread
+    return bounds

@@ -1,9 +1,10 @@
-"""`check`."""
+"""`check`: every kernel against its twin, in every dtype, on this machine's GPU."""
 
 import dataclasses
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import version
+from typing import cast
 
 import torch
 from rich.console import Console
@@ -12,46 +13,65 @@ from rich.progress import track
 from ... import __version__
 from ...models.load import find_device
 from ...ops.runtime.backend import KERNEL_DTYPES, resolve_backend
+from ...ops.runtime.cases import Case, TensorMaker
 from ..common.model_state import seeded
-from ..op_cases import FAMILIES, Case, Maker
-from ..report.report import Report, Row, dtype_name
+from ..common.precision import dtype_name
+from ..op_cases import FAMILIES
+from ..report import Report, Row
 from .error_rule import check_op
+
+CaseGenerator = Callable[[TensorMaker], Iterable[Case]]
+
+_MAX_MESSAGE_LENGTH = 300  # of an exception in a row; a compiler's message has its cause at the end
 
 
 def check(device: str | torch.device = "auto", *, use_tqdm: bool = False) -> Report:
-    """Hold every kernel to its twin, in each dtype. Without a GPU this needs TRITON_INTERPRET=1."""
+    """Compare every kernel with its twin, in each dtype. Without a GPU this needs TRITON_INTERPRET=1."""
+    device = find_device(device)
+    resolve_backend("triton", device, torch.float32)  # raises with the reason if kernels cannot run here
+    from ...ops.runtime.launch import INTERPRETED  # imports Triton, which is now known to be installed
 
-    place = find_device(device)
-    resolve_backend("triton", place, torch.float32)
-    from ...ops.runtime.launch import INTERPRETED
-
+    # Triton's interpreter computes bfloat16 wrongly.
     dtypes = [dtype for dtype in KERNEL_DTYPES if not (INTERPRETED and dtype == torch.bfloat16)]
-    work = [(family, dtype) for family in FAMILIES for dtype in dtypes]
-    if place.type == "cuda":
+    jobs = [(generate_cases, dtype) for generate_cases in _case_generators() for dtype in dtypes]
+    if device.type == "cuda":
         torch.cuda.init()  # or its generators would not be seeded
-    rows = []
+    rows: list[Row] = []
     with seeded(0):
-        for family, dtype in track(work, "check", console=Console(stderr=True), transient=True, disable=not use_tqdm):
-            rows += [row for case in family(Maker(place, dtype)) for row in _rows(case, dtype)]
-    chip = "Triton's interpreter"
-    if not INTERPRETED:
-        chip = "{}, compute capability {}.{}".format(
-            torch.cuda.get_device_name(place), *torch.cuda.get_device_capability(place)
-        )
-    software = f"twinpass {__version__}, torch {torch.__version__}, Triton {version('triton')}"
-    return Report(
-        "check, kernels against their twins", rows, [f"{chip}; {software}, Python {platform.python_version()}."]
-    )
+        progress = track(jobs, "check", console=Console(stderr=True), transient=True, disable=not use_tqdm)
+        for generate_cases, dtype in progress:
+            for case in generate_cases(TensorMaker(device, dtype)):
+                rows.extend(_check_case(case, dtype))
+    hardware = "Triton's interpreter" if INTERPRETED else _describe_gpu(device)
+    return Report("check, kernels against their twins", rows, notes=[f"{hardware}; {_describe_software()}."])
 
 
-def _rows(case: Case, dtype: torch.dtype) -> Iterator[Row]:
-    """The worst tensor of each direction."""
+def _case_generators() -> Sequence[CaseGenerator]:
+    """Return the functions that give the ops' cases."""
+    return cast(Sequence[CaseGenerator], FAMILIES)
+
+
+def _check_case(case: Case, dtype: torch.dtype) -> Iterator[Row]:
+    """Yield a row for the case's worst output, and one for its worst gradient if it has any."""
     name = f"{case.name}, {dtype_name(dtype)}"
     try:
         rows = check_op(case.op, case.tensors, case.grad).rows
     except Exception as error:  # a kernel that does not compile on this card belongs in the table
-        yield Row.failure(name, "forward", f"{type(error).__name__}: {str(error).strip()[-300:]}")
+        message = str(error).strip()[-_MAX_MESSAGE_LENGTH:]
+        yield Row.failure(name, "forward", f"{type(error).__name__}: {message}")
         return
     for phase in dict.fromkeys(row.phase for row in rows):
-        worst = max((row for row in rows if row.phase == phase), key=lambda row: (row.status == "fail", row.ratio))
-        yield dataclasses.replace(worst, name=name, reason=worst.reason and f"{worst.name}: {worst.reason}")
+        phase_rows = [row for row in rows if row.phase == phase]
+        worst = max(phase_rows, key=lambda row: (row.status == "fail", row.ratio))
+        reason = f"{worst.name}: {worst.reason}" if worst.reason else ""
+        yield dataclasses.replace(worst, name=name, reason=reason)
+
+
+def _describe_gpu(device: torch.device) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{torch.cuda.get_device_name(device)}, compute capability {major}.{minor}"
+
+
+def _describe_software() -> str:
+    libraries = f"twinpass {__version__}, torch {torch.__version__}, Triton {version('triton')}"
+    return f"{libraries}, Python {platform.python_version()}"

@@ -1,76 +1,109 @@
-"""When a kernel passes: its relative error against fp64 is within twice that of its twin at the same dtype."""
+"""When a kernel passes: its relative error against float64 is at most twice that of its twin in the same dtype."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..alignment.errors import FLOOR, Measure
 from ..common.nested import find_tensors
-from ..report.report import Report, Row, dtype_name
-
-
-def hold_to_rule(fast: Tensor, plain: Tensor, truth: Tensor, dtype: torch.dtype) -> Measure:
-    """Integers and booleans must equal the truth."""
-    if fast.shape != truth.shape:
-        return Measure.failure(f"the shape {list(fast.shape)} is not the twin's {list(truth.shape)}")
-    if not truth.is_floating_point():
-        differing = int((fast != truth).sum())
-        return Measure(differing / truth.numel(), 0, f"{differing} values differ" if differing else "")
-    if not 0 < (size := float(truth.detach().norm())) < torch.inf:
-        return Measure.failure("the truth is zero or not finite, which checks nothing")
-    error, usual = (float((value.to(truth) - truth).detach().norm()) / size for value in (fast, plain))
-    if not usual < torch.inf:
-        return Measure.failure("the twin is not finite in this dtype, so there is no budget")
-    budget = max(2 * usual, FLOOR[dtype])
-    return Measure(error, budget, "" if error <= budget else "over budget" if error < torch.inf else "NaN or infinity")
+from ..common.precision import ERROR_FLOOR, dtype_name
+from ..report import Measurement, Report, Row
 
 
 def check_op(op: Callable[..., Any], tensors: Sequence[Tensor | None], grad: bool = True, *, seed: int = 0) -> Report:
-    """Hold `op(*tensors, backend="triton")` to `backend="torch"`, with its gradients under random cotangents.
+    """Compare `op(*tensors, backend="triton")` with `backend="torch"`, and report a row for each output.
 
-    The first tensor's dtype sets the floor of the budget.
+    With `grad`, each floating input gets a row too, for its gradient under a random grad_output that follows from
+    `seed`. The first tensor's dtype sets the floor of the budget.
     """
-    if not tensors or tensors[0] is None or tensors[0].dtype not in FLOOR:
+    if not tensors or tensors[0] is None or tensors[0].dtype not in ERROR_FLOOR:
         raise ValueError("the first of the tensors must be floating")
-    dtype, cotangents = tensors[0].dtype, dict[tuple[str, torch.Size], Tensor]()
+    dtype = tensors[0].dtype
     generator = torch.Generator(tensors[0].device).manual_seed(seed)
+    grad_outputs: dict[tuple[str, torch.Size], Tensor] = {}
 
-    def prepare(tensor: Tensor | None, wide: bool) -> Tensor | None:
+    def prepare_input(tensor: Tensor | None, in_float64: bool) -> Tensor | None:
         if tensor is None or not tensor.is_floating_point():
             return tensor
-        return (tensor.double() if wide else tensor).detach().requires_grad_(grad)
+        if in_float64:
+            tensor = tensor.double()
+        return tensor.detach().requires_grad_(grad)
 
-    def cotangent(path: str, y: Tensor) -> Tensor:
-        if (path, y.shape) not in cotangents:
-            cotangents[path, y.shape] = torch.randn(y.shape, generator=generator, dtype=y.dtype, device=y.device)
-        return cotangents[path, y.shape].to(y.dtype)
+    def grad_output_for(path: str, output: Tensor) -> Tensor:
+        """Return random values that the first run draws, in its dtype, and the later runs use again."""
+        key = (path, output.shape)
+        if key not in grad_outputs:
+            grad_outputs[key] = torch.randn(output.shape, generator=generator, dtype=output.dtype, device=output.device)
+        return grad_outputs[key].to(output.dtype)
 
     @torch.enable_grad()
-    def run(backend: str, wide: bool) -> dict[tuple[str, str], Tensor | None]:
-        inputs = [prepare(tensor, wide) for tensor in tensors]
+    def run(backend: str, in_float64: bool = False) -> dict[tuple[str, str], Tensor | None]:
+        """Return the op's outputs and its inputs' gradients, by the name and phase of their rows."""
+        inputs = [prepare_input(tensor, in_float64) for tensor in tensors]
         outputs = find_tensors(op(*inputs, backend=backend))
-        results: dict[tuple[str, str], Tensor | None] = {
-            (f"output {p}".strip(), "forward"): y for p, y in outputs.items()
-        }
-        driven = {path: y for path, y in outputs.items() if y.requires_grad}
-        torch.autograd.backward(list(driven.values()), [cotangent(*item) for item in driven.items()])
-        leaves = {f"input {i}": x for i, x in enumerate(inputs) if x is not None and x.requires_grad}
-        return results | {(name, "backward"): x.grad for name, x in leaves.items()}
+        differentiable = {path: output for path, output in outputs.items() if output.requires_grad}
+        torch.autograd.backward(
+            list(differentiable.values()), [grad_output_for(path, output) for path, output in differentiable.items()]
+        )
+        results: dict[tuple[str, str], Tensor | None] = {}
+        for path, output in outputs.items():
+            results[f"output {path}".strip(), "forward"] = output
+        for index, tensor in enumerate(inputs):
+            if tensor is not None and tensor.requires_grad:
+                results[f"input {index}", "backward"] = tensor.grad
+        return results
 
-    fast, plain, truth = run("triton", False), run("torch", False), run("torch", True)
-    rows = [Row.of(*key, _measure(fast.get(key), plain[key], truth[key], dtype)) for key in truth]
+    kernel_results = run("triton")
+    twin_results = run("torch")
+    true_results = run("torch", in_float64=True)
+    rows = []
+    for key, truth in true_results.items():
+        name, phase = key
+        rows.append(Row.of(name, phase, _measure_result(kernel_results.get(key), twin_results[key], truth, dtype)))
     return Report(f"check_op, {dtype_name(dtype)} against float64", rows)
 
 
-def _measure(fast: Tensor | None, plain: Tensor | None, truth: Tensor | None, dtype: torch.dtype) -> Measure:
-    if plain is None or truth is None:
-        return Measure.failure("the twin gives this input no gradient, which checks nothing")
-    if fast is None:
-        return Measure.failure("the kernel does not give it")
-    if fast.dtype != plain.dtype:
-        return Measure.failure(f"{fast.dtype} is not the twin's {plain.dtype}")
+def apply_error_rule(kernel: Tensor, twin: Tensor, truth: Tensor, dtype: torch.dtype) -> Measurement:
+    """Measure a kernel's result against `truth`, with a budget from the twin's result in the same `dtype`.
+
+    Integers and booleans must equal the truth.
+    """
+    if kernel.shape != truth.shape:
+        return Measurement.failure(f"the shape {list(kernel.shape)} is not the twin's {list(truth.shape)}")
+    if not truth.is_floating_point():
+        num_differing = int((kernel != truth).sum())
+        reason = f"{num_differing} values differ" if num_differing else ""
+        return Measurement(error=num_differing / truth.numel(), budget=0, reason=reason)
+
+    truth_norm = float(truth.detach().norm())
+    if not 0 < truth_norm < math.inf:
+        return Measurement.failure("the truth is zero or not finite, which checks nothing")
+
+    def relative_error(result: Tensor) -> float:
+        return float((result.to(truth) - truth).detach().norm()) / truth_norm
+
+    error = relative_error(kernel)
+    twin_error = relative_error(twin)
+    if not math.isfinite(twin_error):
+        return Measurement.failure("the twin is not finite in this dtype, so there is no budget")
+    budget = max(2 * twin_error, ERROR_FLOOR[dtype])
+    if error <= budget:
+        return Measurement(error, budget)
+    return Measurement(error, budget, "over budget" if math.isfinite(error) else "NaN or infinity")
+
+
+def _measure_result(
+    kernel: Tensor | None, twin: Tensor | None, truth: Tensor | None, dtype: torch.dtype
+) -> Measurement:
+    """Apply the error rule to one output or gradient, unless a run lacks it or has it in the wrong dtype."""
+    if twin is None or truth is None:
+        return Measurement.failure("the twin gives this input no gradient, which checks nothing")
+    if kernel is None:
+        return Measurement.failure("the kernel does not give it")
+    if kernel.dtype != twin.dtype:
+        return Measurement.failure(f"{kernel.dtype} is not the twin's {twin.dtype}")
     if truth.is_floating_point() and truth.dtype != torch.float64:
-        return Measure.failure(f"the twin turns float64 into {truth.dtype}")
-    return hold_to_rule(fast, plain, truth, dtype)
+        return Measurement.failure(f"the twin turns float64 into {truth.dtype}")
+    return apply_error_rule(kernel, twin, truth, dtype)
