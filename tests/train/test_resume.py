@@ -1,3 +1,6 @@
+"""Resuming after a kill, protecting a run's folder, and training on two processes."""
+
+import itertools
 import json
 import os
 import shutil
@@ -6,6 +9,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
@@ -21,32 +25,34 @@ SMALL = {"batch_size": 4, "seq_len": 24, "lr": 3e-3, "save_every": 2, "eval_ever
 
 
 def logged(out, key="loss"):
+    """Return one metric of each step in a run's log, with 0 for a step that lacks it."""
     return [json.loads(line).get(key, 0) for line in (out / "log.jsonl").read_text().splitlines()]
 
 
 def weights(out):
+    """Return all the weights that a run has left in its folder, as one vector."""
     (file,) = out.glob("*.safetensors")
     return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(file).items())])
 
 
 def command(model, data, out, steps, **options):
-    named = {"model": model, "data": data, "out": out, "steps": steps} | SMALL | options
-    return ["-m", "twinpass", "train", *(f"--{key.replace('_', '-')}={value}" for key, value in named.items())]
+    """Return the arguments with which Python or torchrun starts a small run."""
+    flags = {"model": model, "data": data, "out": out, "steps": steps} | SMALL | options
+    return ["-m", "twinpass", "train", *(f"--{key.replace('_', '-')}={value}" for key, value in flags.items())]
 
 
 class Killed(BaseException):
-    pass
+    """Stands for a kill, so no `except Exception` may catch it."""
 
 
 def kill_at(monkeypatch, moment):
-    """At that one of the operations by which files change their names or reach the disk."""
-    left = [moment]
+    """Allow `moment` operations that rename, remove or flush a file, and raise `Killed` at each one after them."""
+    calls = itertools.count()
 
-    def counted(real, *args, **kwargs):
-        left[0] -= 1
-        if left[0] < 0:
+    def counted(operation, *args, **kwargs):
+        if next(calls) >= moment:
             raise Killed
-        return real(*args, **kwargs)
+        return operation(*args, **kwargs)
 
     for name in ("rename", "replace", "fsync", "unlink", "rmdir"):
         monkeypatch.setattr(os, name, partial(counted, getattr(os, name)))
@@ -73,10 +79,8 @@ def test_a_kill_at_any_operation_on_files(tiny, tmp_path, prose, monkeypatch):
 
 def test_a_real_kill_of_the_command(tmp_path, prose):
     config = write_config(tmp_path / "config", **SPARSE) / "config.json"
-    arguments, env = (
-        [sys.executable, *command(config, prose, tmp_path / "run", 30)],
-        os.environ | {"OMP_NUM_THREADS": "1"},
-    )
+    arguments = [sys.executable, *command(config, prose, tmp_path / "run", 30)]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
     with subprocess.Popen(arguments, env=env, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not list((tmp_path / "run/checkpoints").glob("step-*")):
             time.sleep(0.01)
@@ -85,7 +89,7 @@ def test_a_real_kill_of_the_command(tmp_path, prose):
     resumed = train(config, prose, tmp_path / "run", 30, resume=True, **SMALL)
     assert 0 < len(resumed) < 30
     whole = train(config, prose, tmp_path / "whole", 30, **SMALL)
-    assert logged(tmp_path / "run") == pytest.approx([own.loss for own in whole], abs=1e-4)
+    assert logged(tmp_path / "run") == pytest.approx([record.loss for record in whole], abs=1e-4)
 
 
 @default_backends
@@ -94,19 +98,22 @@ def test_a_run_in_bf16_resumes_to_the_bit(tmp_path, prose, name, device):
     sizes = {"hidden_size": 64, "intermediate_size": 64} if device == "cpu" else {}
     options = SMALL | {"dtype": "bfloat16", "device": device, "config_overrides": sizes}
     options |= {"seq_len": 24 if device == "cpu" else 512}
-    whole, before = train(name, prose, tmp_path, 4, **options), weights(tmp_path)
+    whole = train(name, prose, tmp_path, 4, **options)
+    before = weights(tmp_path)
     shutil.rmtree(tmp_path / "checkpoints/step-4")
-    again = train(name, prose, tmp_path, 4, resume=True, **options)
-    assert [own[:3] for own in again] == [own[:3] for own in whole[2:]]
+    resumed = train(name, prose, tmp_path, 4, resume=True, **options)
+    repeatable = attrgetter("step", "loss", "grad_norm")
+    assert list(map(repeatable, resumed)) == list(map(repeatable, whole[2:]))
     assert torch.equal(weights(tmp_path), before)
 
 
 def test_a_run_is_never_overwritten_unasked(tiny, copy, tmp_path, prose):
-    out, model = tmp_path / "run", copy()
+    out = tmp_path / "run"
+    model = copy()
     train(model, prose, out, 2, **SMALL)
     (out / "notes.txt").write_text("mine")
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file() and file.name != ".lock"}
-    for given, options, message in [
+    for arguments, options, message in [
         ((model, prose, out, 2), {}, "--resume"),
         ((model, prose, model, 2), {"overwrite": True}, "not a run's folder"),
         ((out, prose, out, 2), {"overwrite": True}, "the model is in"),
@@ -117,13 +124,15 @@ def test_a_run_is_never_overwritten_unasked(tiny, copy, tmp_path, prose):
         ((model, "absent.txt", out, 2), {"overwrite": True}, "does not exist"),
     ]:
         with pytest.raises((ValueError, FileNotFoundError), match=message):
-            train(*given, **SMALL | options)
+            train(*arguments, **SMALL | options)
     with FileLock(out / ".lock"), pytest.raises(ValueError, match="another process"):
         train(model, prose, out, 2, overwrite=True, **SMALL)
     assert all(file.read_bytes() == content for file, content in before.items())
     train(model, prose, out, 1, overwrite=True, lora_rank=2, **SMALL)
-    assert [own.name for own in (out / "checkpoints").iterdir()] == ["step-1"]
-    assert ((out / "notes.txt").exists(), (out / "config.json").exists(), len(logged(out))) == (True, False, 1)
+    assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-1"]
+    assert (out / "notes.txt").exists()
+    assert not (out / "config.json").exists()
+    assert len(logged(out)) == 1
 
 
 def test_a_damaged_or_newer_checkpoint_is_named(tiny, tmp_path, prose):
@@ -141,8 +150,8 @@ TWO_PROCESSES = """
 import json, sys, torch.distributed
 from twinpass.train import train
 torch.distributed.init_process_group("gloo")
-for given in json.loads(sys.argv[1]):
-    train(**given)
+for options in json.loads(sys.argv[1]):
+    train(**options)
 torch.distributed.destroy_process_group()
 """
 
@@ -155,6 +164,7 @@ def torchrun(*arguments):
 
 
 def assert_same(two, one):
+    """Compare the folder of a run on two processes with that of a run on one."""
     for key in ("loss", "grad_norm", "held_out_loss"):
         assert logged(two, key) == pytest.approx(logged(one, key), rel=2e-4), (two.name, key)
     assert error(weights(two), weights(one)) < 1e-3
@@ -178,12 +188,13 @@ def test_two_processes_continue_every_architecture(tiny, tmp_path, prose):
         "mhc": {"model": tiny(), "config_overrides": {"hc_streams": 2}, "checkpoint_activations": True},
         "rwkv": {"model": write_config(tmp_path / "config", **SPARSE, rwkv_init="random") / "config.json"},
     }
-    runs = {name: own | SMALL | {"data": prose, "steps": 4} for name, own in runs.items()}
-    for name, given in runs.items():
-        train(out=tmp_path / name, **given)
+    runs = {name: options | SMALL | {"data": prose, "steps": 4} for name, options in runs.items()}
+    for name, options in runs.items():
+        train(out=tmp_path / name, **options)
         shutil.copytree(tmp_path / name, tmp_path / f"{name}-two", ignore=shutil.ignore_patterns("step-4"))
-    (script := tmp_path / "script.py").write_text(TWO_PROCESSES)
-    jobs = [given | {"out": tmp_path / f"{name}-two", "resume": True} for name, given in runs.items()]
+    script = tmp_path / "script.py"
+    script.write_text(TWO_PROCESSES)
+    jobs = [options | {"out": tmp_path / f"{name}-two", "resume": True} for name, options in runs.items()]
     torchrun(script, json.dumps(jobs, default=str))
     for name in runs:
         assert_same(tmp_path / f"{name}-two", tmp_path / name)

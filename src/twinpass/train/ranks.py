@@ -1,4 +1,4 @@
-"""The processes of a run under torchrun, or the one process without it."""
+"""The processes of a run under torchrun, or the one process without it, and how FSDP shards a model over them."""
 
 import os
 from collections.abc import Iterator
@@ -17,74 +17,100 @@ from ..models.load import find_device
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among those of a run. With one process, the collectives need no process group."""
+
     device: torch.device
     rank: int = 0
-    size: int = 1
+    size: int = 1  # the number of processes
 
     @classmethod
     @contextmanager
-    def joined(cls, name: str) -> Iterator["Ranks"]:
-        device, ours = find_device(name), not dist.is_initialized()
-        if ours and int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            with torch.cuda.device(device.index if device.type == "cuda" else -1):
+    def join(cls, device_name: str) -> Iterator["Ranks"]:
+        """Select this process's device, and join the other processes if there are any.
+
+        A process group that the caller has initialised is used, and is left as it is.
+        """
+        device = find_device(device_name)
+        has_callers_group = dist.is_initialized()
+        if not has_callers_group and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            with torch.cuda.device(device.index if device.type == "cuda" else -1):  # -1 selects nothing
                 yield cls(device)
             return
+
         if device.type == "cuda":
-            torch.cuda.set_device(device := find_device(f"cuda:{os.environ.get('LOCAL_RANK', device.index)}"))
-        if ours:
+            local_rank = os.environ.get("LOCAL_RANK", device.index)
+            device = find_device(f"cuda:{local_rank}")
+            torch.cuda.set_device(device)
+        if not has_callers_group:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         try:
             yield cls(device, dist.get_rank(), dist.get_world_size())
             dist.barrier()  # or one may close its sockets while another still reads
         finally:
-            if ours:
+            if not has_callers_group:
                 dist.destroy_process_group()
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
+        """Whether this is the one process that shows progress and manages the run's folder."""
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum a tensor over all processes, in place, and return it."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
+        """Return every process's picklable `value`, in the order of their ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """All wait at the end, and a mistake that one meets inside is raised by all."""
-        mistake: Exception | None = None
+    def failing_together(self) -> Iterator[None]:
+        """End the block with a barrier. If any process met a user's mistake in the block, every process raises it.
+
+        Without this, the others would hang in their next collective.
+        """
+        local_error: Exception | None = None
         try:
             yield
         except (ValueError, OSError) as error:
-            mistake = error
-        if first := next(filter(None, self.gather(mistake)), None):
-            raise mistake or first
+            local_error = error
+        errors = [error for error in self.all_gather(local_error) if error is not None]
+        if errors:
+            raise local_error or errors[0]  # a gathered error has lost its traceback
 
     def shard(self, root: nn.Module, model: CausalLM) -> None:
-        """Matrices are sharded layer by layer. Vectors and adapters are small, and may be wider, so all keep them."""
+        """Shard the model's matrices with FSDP, layer by layer. `root` is the module that holds it and gets called.
+
+        Vectors and adapters are small, and may have a wider dtype than the matrices, so every process keeps them whole.
+        So it does with a matrix that has too few rows to give each process a shard.
+        """
         if self.size == 1:
             return
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        whole = {weight for own in model.modules() if isinstance(own, LoRAWeights) for weight in own.parameters()}
-        whole |= {own for own in model.parameters() if own.ndim < 2 or len(own.chunk(self.size)) < self.size}
+        replicated = {
+            weight for weight in model.parameters() if weight.ndim < 2 or len(weight.chunk(self.size)) < self.size
+        }
+        for module in model.modules():
+            if isinstance(module, LoRAWeights):
+                replicated.update(module.parameters())
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
         mesh = init_device_mesh(self.device.type, (self.size,))
         for module in (*model.model.layers, root):
-            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=whole)
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=replicated)
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Return whether this is one of FSDP's DTensors, without importing their package."""
     return hasattr(tensor, "to_local")
 
 
 def local(tensor: Any) -> Tensor:
+    """Return this process's shard of a tensor, or all of an unsharded one. It is detached and shares the memory."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()

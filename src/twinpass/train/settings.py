@@ -1,4 +1,4 @@
-"""What a run is told. docs/training.md describes each setting."""
+"""The settings of a run, their checks, and the learning-rate schedule. docs/training.md describes each setting."""
 
 import math
 import os
@@ -8,40 +8,54 @@ from typing import Any
 
 from ..checks import integer, real
 
-Name = str | os.PathLike[str]
-# A resumed run must repeat these.
-FIXED = (
-    *("batch_size", "seq_len", "lr", "warmup", "decay_to", "weight_decay", "clip", "held_out", "seed"),
-    *("lora_rank", "lora_alpha", "lora_targets", "lora_dropout"),
+PathOrName = str | os.PathLike[str]  # a path, a hub id or the name of a shipped config
+
+# run.json stores these settings, and a resumed run must repeat them.
+FIXED_ON_RESUME = (
+    "batch_size",
+    "seq_len",
+    "lr",
+    "warmup",
+    "decay_to",
+    "weight_decay",
+    "clip",
+    "held_out",
+    "seed",
+    "lora_rank",
+    "lora_alpha",
+    "lora_targets",
+    "lora_dropout",
 )
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: Name
-    data: Name
-    out: Name
+    """The arguments of `train`. Where one is None, its default depends on the model or on the kind of run."""
+
+    model: PathOrName
+    data: PathOrName
+    out: PathOrName
     steps: int
-    batch_size: int = 8
-    seq_len: int | None = None
-    accumulate: int = 1
-    lr: float | None = None
-    warmup: int | None = None
-    decay_to: float = 0.1
+    batch_size: int = 8  # rows in a step, over all micro-batches and processes
+    seq_len: int | None = None  # tokens in a row
+    accumulate: int = 1  # micro-batches in a step, on each process
+    lr: float | None = None  # the peak of the schedule
+    warmup: int | None = None  # steps
+    decay_to: float = 0.1  # the share of `lr` at which the cosine ends
     weight_decay: float | None = None
-    clip: float = 1.0
+    clip: float = 1.0  # the largest gradient norm, or 0 for no clipping
     lora_rank: int = 0
     lora_alpha: float | None = None
     lora_targets: Sequence[str] | None = None
     lora_dropout: float = 0.0
-    adapter: Name | None = None
+    adapter: PathOrName | None = None  # a saved adapter to train further
     checkpoint_activations: bool = False
-    held_out: float = 0.02
+    held_out: float = 0.02  # the share of the records that is kept for evaluation
     eval_every: int = 100
     save_every: int = 500
     subset: str | None = None
     split: str = "train"
-    tokenizer: Name | None = None
+    tokenizer: PathOrName | None = None
     config_overrides: Mapping[str, Any] = field(default_factory=dict)
     dtype: str = "auto"
     device: str = "auto"
@@ -53,15 +67,18 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size", "accumulate", "eval_every", "save_every"):
-            integer(name, getattr(self, name), 1)
-        for name, least in (("seq_len", 2), ("warmup", 0)):
+            integer(name, getattr(self, name), low=1)
+        if self.seq_len is not None:
+            integer("seq_len", self.seq_len, low=2)
+        if self.warmup is not None:
+            integer("warmup", self.warmup, low=0)
+        integer("lora_rank", self.lora_rank, low=0)
+        integer("seed", self.seed, low=0, high=2**32 - 1)
+        upper_bounds = {"lr": 1e30, "weight_decay": 1e6, "decay_to": 1, "clip": 1e30, "held_out": 0.5}
+        for name, high in upper_bounds.items():
             if getattr(self, name) is not None:
-                integer(name, getattr(self, name), least)
-        integer("lora_rank", self.lora_rank, 0)
-        integer("seed", self.seed, 0, 2**32 - 1)
-        for name, most in (("lr", 1e30), ("weight_decay", 1e6), ("decay_to", 1), ("clip", 1e30), ("held_out", 0.5)):
-            if getattr(self, name) is not None:
-                real(name, getattr(self, name), 0, most)
+                real(name, getattr(self, name), low=0, high=high)
+
         if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets or self.lora_dropout):
             raise ValueError("lora_alpha, lora_targets and lora_dropout need a lora_rank")
         if self.lora_rank and self.adapter is not None:
@@ -71,13 +88,22 @@ class Settings:
 
     @property
     def adapts(self) -> bool:
+        """Whether the run trains a LoRA adapter, new or saved, in place of the model's weights."""
         return bool(self.lora_rank) or self.adapter is not None
 
     def rate(self, step: int, pretraining: bool) -> float:
-        """Of a step counted from 1: a linear warm-up, then a cosine."""
-        peak = self.lr if self.lr is not None else 1e-3 if pretraining else 2e-4 if self.adapts else 2e-5
+        """Return the learning rate of a step, counted from 1: a linear warm-up, then a cosine decay."""
+        peak = self._peak_lr(pretraining)
         warmup = self.steps // 20 if self.warmup is None else self.warmup
         if step <= warmup:
             return peak * step / warmup
-        cosine = math.cos(math.pi * (step - warmup - 1) / max(self.steps - warmup - 1, 1))
+        decay_steps = max(self.steps - warmup - 1, 1)
+        cosine = math.cos(math.pi * (step - warmup - 1) / decay_steps)
         return peak * (self.decay_to + (1 - self.decay_to) * (1 + cosine) / 2)
+
+    def _peak_lr(self, pretraining: bool) -> float:
+        if self.lr is not None:
+            return self.lr
+        if pretraining:
+            return 1e-3
+        return 2e-4 if self.adapts else 2e-5

@@ -1,0 +1,5 @@
+"""From a dataset to batches of packed tokens.
+
+`documents` reads and checks the records, `encoding` gives them token ids and labels, and `packing` lays them end to end
+in rows. `loader` drives the three: it holds records out, shuffles the rest, and can resume from any point.
+"""

@@ -1,0 +1,112 @@
+"""Choosing, checking and building the model that a run trains, and its tokenizer."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import lora
+from ..models import CausalLM
+from ..models.config import context_length
+from ..models.load import ModelLoader
+from ..models.tokenizer import load_tokenizer, named_tokenizer
+from .data.encoding import byte_tokenizer
+from .settings import Settings
+
+# The configs that come with twinpass, by the names that `model` takes.
+CONFIGS = {file.stem: file for file in sorted(Path(__file__).with_name("configs").glob("*.json"))}
+_DEFAULT_SEQ_LEN = 512
+_VOCAB_MULTIPLE = 64  # to which a shipped config's vocabulary is padded
+
+
+class ModelSetup(NamedTuple):
+    """All that is settled about a run's model before any weight is read."""
+
+    loader: ModelLoader
+    tokenizer: Any
+    tokenizer_is_bundled: bool  # its files came with the model
+    seq_len: int
+
+    @classmethod
+    def from_settings(cls, settings: Settings, device: torch.device) -> "ModelSetup":
+        """Read the config and the tokenizer, and check that they suit each other and the settings.
+
+        A config file, or the name of a shipped config, stands for a new model with random weights.
+        """
+        path = Path(settings.model).expanduser()
+        shipped_config = None if path.exists() else CONFIGS.get(str(settings.model))
+        is_new = shipped_config is not None or (path.is_file() and path.suffix == ".json")
+        if is_new and settings.adapts:
+            raise ValueError(
+                f"{settings.model} is a config, whose weights would be random; LoRA needs a model's folder"
+            )
+
+        dtype = settings.dtype
+        if dtype == "auto":
+            dtype = "bfloat16" if device.type == "cuda" else "float32"
+        loader = ModelLoader.read(
+            shipped_config or settings.model,
+            dtype=dtype,
+            device=device,
+            backend=settings.backend,
+            load_format="dummy" if is_new else "auto",
+            overrides=dict(settings.config_overrides),
+        )
+        loader = replace(loader, seed=settings.seed)
+        if loader.dtype == torch.float16:
+            raise ValueError("training takes bfloat16 or float32; in float16 small gradients would vanish")
+
+        config = loader.config
+        tokenizer, tokenizer_is_bundled = _choose_tokenizer(settings, loader, is_new)
+        num_token_ids = max(tokenizer.get_vocab().values()) + 1
+        if shipped_config is not None and "vocab_size" not in settings.config_overrides:
+            config.vocab_size = math.ceil(num_token_ids / _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
+        if num_token_ids > config.vocab_size:
+            raise ValueError(
+                f"the tokenizer has {num_token_ids} ids and the model {config.vocab_size}; name one that fits"
+            )
+        if is_new and not tokenizer_is_bundled:
+            config.bos_token_id = tokenizer.bos_token_id
+            config.eos_token_id = tokenizer.eos_token_id
+
+        max_seq_len = context_length(config)
+        seq_len = settings.seq_len or min(_DEFAULT_SEQ_LEN, max_seq_len)
+        if seq_len > max_seq_len:
+            raise ValueError(f"seq_len={seq_len} exceeds the model's context of {max_seq_len}; lower it")
+        return cls(loader, tokenizer, tokenizer_is_bundled, seq_len)
+
+    @property
+    def is_pretraining(self) -> bool:
+        """Whether the model starts from random weights."""
+        return self.loader.dummy
+
+    def build_model(self, settings: Settings) -> CausalLM:
+        """Read or draw the weights, and add the adapter and the activation checkpointing that the settings ask for."""
+        model = self.loader.build()
+        if not self.tokenizer_is_bundled:
+            model.folder = None  # or saving would copy the files of another tokenizer from there
+        if settings.adapter is not None:
+            lora.load(model, settings.adapter)
+        elif settings.lora_rank:
+            alpha = 2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha
+            lora.add(model, settings.lora_rank, alpha, settings.lora_targets or None, dropout=settings.lora_dropout)
+        if settings.checkpoint_activations:
+            model.gradient_checkpointing_enable()
+        return model
+
+
+def _choose_tokenizer(settings: Settings, loader: ModelLoader, is_new: bool) -> tuple[Any, bool]:
+    """Return the tokenizer, and whether it came with the model.
+
+    The one that the settings name comes first, and then the model's. A new model with neither gets the byte tokenizer.
+    """
+    if settings.tokenizer is not None:
+        return named_tokenizer(settings.tokenizer, loader.config), False
+    bundled = load_tokenizer(loader.source.folder, loader.config)
+    if bundled is not None:
+        return bundled, True
+    if not is_new:
+        raise FileNotFoundError(f"{settings.model} has no tokenizer; name one with --tokenizer")
+    return byte_tokenizer(), False

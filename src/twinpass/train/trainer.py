@@ -1,0 +1,143 @@
+"""Training steps and evaluation on batches of packed rows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models import CausalLM
+from .data.packing import PackedRow
+from .optimiser import Optimiser
+from .ranks import Ranks
+
+
+class _ModelWithLoss(nn.Module):
+    """The model as FSDP's root module.
+
+    FSDP needs its root to return plain tensors. It would also move tensor arguments to the GPU, while the model reads
+    the positions on the host, so the argument is a row of NumPy arrays.
+    """
+
+    def __init__(self, model: CausalLM) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, row: PackedRow) -> tuple[Tensor, Tensor]:
+        """Return the loss to minimise, and the detached cross-entropy in it, without an MoE's load-balancing loss."""
+        output = self.model(
+            torch.from_numpy(row.token_ids)[None],
+            labels=torch.from_numpy(row.labels)[None],
+            position_ids=torch.from_numpy(row.positions)[None],
+        )
+        cross_entropy = output.loss
+        if output.aux_loss is not None:
+            cross_entropy = cross_entropy - self.model.config.router_aux_loss_coef * output.aux_loss
+        return output.loss, cross_entropy.detach()
+
+
+class Trainer:
+    """A model, sharded over the ranks, with its optimiser.
+
+    Every process is given all the rows of a batch, and runs its share of them as `accumulate` micro-batches. The rows
+    of a micro-batch are concatenated into one.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        weight_decay: float = 0.0,
+        clip: float = 1.0,
+        accumulate: int = 1,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self.model = model
+        self.ranks = ranks or Ranks(model.device)
+        self._micro_batches_per_rank = accumulate
+        self._model_with_loss = _ModelWithLoss(model)
+        self.ranks.shard(self._model_with_loss, model)
+        # These are the sharded weights. During a pass FSDP swaps the model's for whole ones.
+        self.weights = dict(model.named_parameters(remove_duplicate=False))
+        self.optimiser = Optimiser(model.train(), weight_decay=weight_decay, clip=clip, ranks=self.ranks)
+
+    def train_step(self, batch: Sequence[PackedRow], lr: float) -> Tensor:
+        """Make one step, and return a tensor `[2]` of the mean loss over the batch's targets and the gradient norm.
+
+        This does not wait for the device, so the caller can prepare the next batch before reading the result.
+        """
+        self.optimiser.zero_grad()
+        num_targets = sum(row.num_targets for row in batch)
+        weighted_losses = []
+        for micro_batch in self._micro_batches(batch):
+            objective, cross_entropy = self._model_with_loss(micro_batch)
+            share = micro_batch.num_targets / num_targets
+            # The ranks' gradients are averaged, and the factor `size` makes that a sum.
+            (objective * (share * self.ranks.size)).backward()
+            self.optimiser.accumulate()
+            weighted_losses.append(cross_entropy * share)
+        loss = self.ranks.sum(torch.stack(weighted_losses).sum())
+        grad_norm = self.optimiser.step(lr, loss)
+        return torch.stack([loss, grad_norm])
+
+    @torch.no_grad()
+    def evaluate(self, rows: Sequence[PackedRow], batch_size: int) -> float:
+        """Return the mean loss over the rows' targets, in micro-batches as large as a step of `batch_size` has."""
+        num_ranks = self.ranks.size
+        rows_per_micro_batch = max(batch_size // self._micro_batches_per_rank // num_ranks, 1)
+        micro_batches = [
+            PackedRow.concatenate(rows[start : start + rows_per_micro_batch])
+            for start in range(0, len(rows), rows_per_micro_batch)
+        ]
+        # FSDP needs every rank to make as many passes. A rank that has run out repeats a micro-batch with no weight.
+        num_passes = math.ceil(len(micro_batches) / num_ranks) * num_ranks
+        summed_losses = []
+        self.model.eval()
+        for index in range(self.ranks.rank, num_passes, num_ranks):
+            micro_batch = micro_batches[index % len(micro_batches)]
+            _, cross_entropy = self._model_with_loss(micro_batch)
+            weight = micro_batch.num_targets if index < len(micro_batches) else 0
+            summed_losses.append(cross_entropy * weight)
+        self.model.train()
+        total_loss = float(self.ranks.sum(torch.stack(summed_losses).sum()))
+        return total_loss / sum(row.num_targets for row in rows)
+
+    @torch.no_grad()
+    def locate_non_finite(self, batch: Sequence[PackedRow]) -> str:
+        """Describe the first value that was not finite in the last step, which ran on `batch`.
+
+        Such a step changes no weight, so its forward pass can be repeated. If every output is finite, the fault lies in
+        the gradients, which the optimiser still holds.
+        """
+        bad_outputs: list[str] = []
+
+        def check_output(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+            tensor = output[0] if isinstance(output, tuple) else output
+            if not bad_outputs and not tensor.isfinite().all():
+                bad_outputs.append(name)
+
+        with ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                if module is not self.model:
+                    hooks.enter_context(module.register_forward_hook(partial(check_output, name)))
+            for micro_batch in self._micro_batches(batch):
+                self._model_with_loss(micro_batch)
+        bad_gradients = [
+            name
+            for name, master in reversed(self.optimiser.masters.items())  # the order of the backward pass
+            if master.grad is not None and not master.grad.isfinite().all()
+        ]
+
+        for kind, local_names in (("output", bad_outputs), ("gradient", bad_gradients)):
+            for names in self.ranks.all_gather(local_names):
+                if names:
+                    return f"the {kind} of {names[0]}"
+        return "the norm of the gradients"
+
+    def _micro_batches(self, batch: Sequence[PackedRow]) -> Iterator[PackedRow]:
+        """Yield this rank's micro-batches. The rows are dealt out in turn among the micro-batches of all ranks."""
+        num_micro_batches = self._micro_batches_per_rank * self.ranks.size
+        for index in range(self.ranks.rank, num_micro_batches, self.ranks.size):
+            yield PackedRow.concatenate(batch[index::num_micro_batches])
