@@ -25,7 +25,8 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
+# The module that defines each public name. The other names in `__all__` are subpackages.
+_DEFINING_MODULES = {
     "LLM": ".engine.llm",
     "CompletionOutput": ".engine.outputs",
     "RequestOutput": ".engine.outputs",
@@ -35,9 +36,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Names load on first use, so that `twinpass --help` does not wait for torch.
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name], __name__), name)
+    """Import a public name at its first use, so that `twinpass --help` does not wait for torch."""
+    if name in _DEFINING_MODULES:
+        return getattr(import_module(_DEFINING_MODULES[name], __name__), name)
     if name in __all__:
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

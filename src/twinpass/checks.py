@@ -1,12 +1,14 @@
-"""Checks of users' numbers. NaN passes none."""
+"""Checks of the numbers that users give. NaN, True and False pass none of them."""
 
+import math
 from numbers import Integral, Real
 from typing import Any
 
-GREEDY_BELOW = 1e-6  # a temperature
+GREEDY_BELOW = 1e-6  # a temperature below this counts as 0
 
 
-def integer(name: str, value: Any, low: float = -float("inf"), high: float = float("inf")) -> int:
+def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    """Return `value` as an int, or raise `ValueError` with its name unless it is an integer from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise ValueError(f"{name} must be an integer, not {value!r}")
     if int(value) < low:
@@ -17,12 +19,13 @@ def integer(name: str, value: Any, low: float = -float("inf"), high: float = flo
 
 
 def real(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not low <= float(value) <= high
-        or (above and value == low)
-    ):
-        span = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
-        raise ValueError(f"{name} must be a number {span}, not {value!r}")
+    """Return `value` as a float, or raise `ValueError` with its name unless it is a number from `low` to `high`.
+
+    With `above`, `low` itself is refused too.
+    """
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    is_in_range = is_number and low <= float(value) <= high
+    if not is_in_range or (above and value == low):
+        allowed = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be a number {allowed}, not {value!r}")
     return float(value)

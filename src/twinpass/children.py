@@ -1,4 +1,4 @@
-"""Helper processes that end with their parent. Unlike multiprocessing's, they do not import the user's script again."""
+"""Child processes that end with their parent. Unlike multiprocessing's, they do not import the user's script again."""
 
 import os
 import pickle
@@ -10,17 +10,20 @@ from typing import Any
 
 
 class Channel:
-    """Messages between two of our own processes. `receive` raises `EOFError` once the other has ended."""
+    """One end of a pipe between two of our processes. Messages are pickled, so the other end must be trusted."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._sending = connection, threading.Lock()
+        self._connection = connection
+        self._send_lock = threading.Lock()
 
     def send(self, message: Any) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # `Connection.send` would share tensors' memory
-        with self._sending:
-            self._connection.send_bytes(data)
+        """Send a copy of the message. Several threads may send at once."""
+        pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # `Connection.send` would share tensors' memory
+        with self._send_lock:
+            self._connection.send_bytes(pickled)
 
     def receive(self) -> Any:
+        """Wait for the next message. Raise `EOFError` once the other process has ended."""
         try:
             return pickle.loads(self._connection.recv_bytes())
         except OSError as error:
@@ -28,27 +31,37 @@ class Channel:
 
 
 class Child(Channel):
-    """Runs a module, which calls `parent`. The terminal's Ctrl-C does not reach it."""
+    """A process that runs `python -m module`, and the channel to it. The module must call `parent`.
+
+    The child inherits the given file descriptors. It has a session of its own, so the terminal's Ctrl-C misses it.
+    """
 
     def __init__(self, module: str, *descriptors: int) -> None:
-        ours, theirs = Pipe()
-        super().__init__(ours)
-        with theirs:
+        parent_end, child_end = Pipe()
+        super().__init__(parent_end)
+        # The child imports from exactly where this process does: -P keeps its working directory off the path.
+        python_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        with child_end:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-                stdin=subprocess.PIPE, pass_fds=(theirs.fileno(), *descriptors), start_new_session=True,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            )  # fmt: skip
+                [sys.executable, "-P", "-m", module, str(child_end.fileno())],
+                stdin=subprocess.PIPE,  # closes when this process ends, however it ends
+                pass_fds=(child_end.fileno(), *descriptors),
+                start_new_session=True,
+                env=os.environ | {"PYTHONPATH": python_path},
+            )
 
     def kill(self) -> None:
+        """Kill the process, and wait until it has ended."""
         with self.process:
             self.process.kill()
 
 
 def parent() -> Channel:
-    def follow() -> None:
-        os.read(0, 1)  # nothing is ever written
+    """In a `Child`'s process, return the channel to the parent, and arrange to exit when the parent does."""
+
+    def exit_with_parent() -> None:
+        os.read(0, 1)  # the parent never writes to standard input, so this returns only when the pipe closes
         os._exit(1)
 
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     return Channel(Connection(int(sys.argv[1])))

@@ -1,3 +1,5 @@
+"""`twinpass generate` against `LLM.stream`, and the command's handling of mistakes."""
+
 import os
 import subprocess
 import sys
@@ -25,18 +27,20 @@ def test_a_prompt_and_a_chat(twinpass, tiny):
 def test_a_named_tokenizer_and_config_overrides(twinpass, tiny, tmp_path):
     folder = save_random(tmp_path, **SPARSE, vocab_size=1000)
     answers = []
-    for past in (0, 9):
-        llm = LLM(folder, device="cpu", tokenizer=tiny(), config_overrides={"moba_past_chunks": past})
+    for past_chunks in (0, 9):
+        llm = LLM(folder, device="cpu", tokenizer=tiny(), config_overrides={"moba_past_chunks": past_chunks})
         answers.append("".join(llm.stream("Hello there", PARAMS)) + "\n")
-        options = ["--tokenizer", tiny(), "--set", f"moba_past_chunks={past}", *GREEDY]
+        options = ["--tokenizer", tiny(), "--set", f"moba_past_chunks={past_chunks}", *GREEDY]
         assert twinpass("generate", folder, "Hello there", *options) == (0, answers[-1], "")
     assert answers[0] != answers[1]
     assert "KEY=JSON" in twinpass("generate", folder, "Hi", "--set", "moba_past_chunks")[2]
 
 
 def test_an_adapter(twinpass, tiny, tmp_path):
-    llm, adapter = LLM(tiny(), device="cpu"), save_adapter(tiny(), tmp_path, alpha=50)
-    adapted, plain = ("".join(llm.stream("Hi", PARAMS, lora=own)) + "\n" for own in (adapter, None))
+    llm = LLM(tiny(), device="cpu")
+    adapter = save_adapter(tiny(), tmp_path, alpha=50)
+    adapted = "".join(llm.stream("Hi", PARAMS, lora=adapter)) + "\n"
+    plain = "".join(llm.stream("Hi", PARAMS, lora=None)) + "\n"
     assert twinpass("generate", tiny(), "Hi", "--lora", adapter, *GREEDY) == (0, adapted, "") != (0, plain, "")
 
 
@@ -71,7 +75,8 @@ def test_a_mistake_ends_in_one_line_and_exit_code_2(twinpass, tiny, tmp_path):
     ]
     for arguments, cause in mistakes:
         code, out, err = twinpass("generate", *arguments)
-        assert (code, out, err.count("\n"), cause in err.lower() or cause in err) == (2, "", 1, True), err
+        assert (code, out, err.count("\n")) == (2, "", 1), err
+        assert cause in err.lower() or cause in err
 
 
 def test_help_does_not_wait_for_torch():
@@ -81,7 +86,8 @@ def test_help_does_not_wait_for_torch():
 
 @pytest.mark.hub
 def test_an_installed_wheel_outside_the_checkout(tmp_path):
-    root, site = Path(__file__).parents[2], tmp_path / "site"
+    root = Path(__file__).parents[2]
+    site = tmp_path / "site"
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, root], check=True)
     install = ["install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl")]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)

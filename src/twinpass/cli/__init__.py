@@ -1,4 +1,8 @@
-"""The `twinpass` command."""
+"""The `twinpass` command.
+
+Each subcommand is a function whose signature typer turns into flags. It imports torch only once its arguments have
+been checked, so that `--help` and a mistyped flag answer at once.
+"""
 
 import sys
 from typing import Any
@@ -18,14 +22,14 @@ for _command in (generate, serve, train, align, gradcheck, check):
 
 
 @app.callback(invoke_without_command=True)
-def _commands(context: typer.Context) -> None:
+def _show_help_without_command(context: typer.Context) -> None:
     """LLM training and inference on fused Triton kernels, and the checks that they are right."""
     if context.invoked_subcommand is None:
         print(context.get_help())
 
 
 def main() -> None:
-    """A user's mistake ends in one line and exit code 2."""
+    """Run the command. A user's mistake ends in one line on standard error and exit code 2, with no traceback."""
     try:
         sys.exit(app(standalone_mode=False) or 0)
     except _UsageError as error:

@@ -1,4 +1,4 @@
-"""`twinpass generate`."""
+"""`twinpass generate`, which answers one prompt."""
 
 from typing import Annotated
 
@@ -7,14 +7,14 @@ from typer import Argument, Option, echo
 from ..engine.sampling.params import SamplingParams
 from .options import (
     Backend,
+    CpuOffload,
     Device,
     Dtype,
     MaxModelLen,
     Model,
-    Offload,
     Overrides,
     PromptFile,
-    Ranks,
+    TensorParallelSize,
     Tokenizer,
     read_overrides,
     read_prompt,
@@ -24,7 +24,7 @@ from .options import (
 def generate(
     model: Model,
     prompt: Annotated[str | None, Argument(help="The text to continue, or with --chat the user's message.")] = None,
-    prompt_option: Annotated[str | None, Option("--prompt", help="The same, as an option.")] = None,
+    prompt_option: Annotated[str | None, Option("--prompt", help="The prompt, as an option.")] = None,
     prompt_file: PromptFile = None,
     chat: Annotated[bool, Option("--chat", help="Go through the model's chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message. Implies --chat.")] = None,
@@ -41,31 +41,46 @@ def generate(
     device: Device = "auto",
     backend: Backend = "auto",
     max_model_len: MaxModelLen = None,
-    enable_cpu_offload: Offload = False,
-    tensor_parallel_size: Ranks = 1,
+    enable_cpu_offload: CpuOffload = False,
+    tensor_parallel_size: TensorParallelSize = 1,
     tokenizer: Tokenizer = None,
     overrides: Overrides = None,
 ) -> None:
     """Stream a model's answer to standard output."""
-    if sum(source is not None for source in (prompt, prompt_option, prompt_file)) != 1:
+    prompt_sources = [source for source in (prompt, prompt_option, prompt_file) if source is not None]
+    if len(prompt_sources) != 1:
         raise ValueError("give one prompt: as an argument, with --prompt or with --prompt-file")
     text = read_prompt(prompt_file) if prompt_file is not None else prompt or prompt_option
     if not text:
         raise ValueError("the prompt is empty; give some text")
     params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
-        repetition_penalty=repetition_penalty, seed=seed, stop=stop or (),
-    )  # fmt: skip
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop or (),
+    )
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": text})
+    is_chat = chat or system is not None
 
     from ..engine.llm import LLM
 
     with LLM(
-        model, dtype, device, backend, max_model_len=max_model_len, max_num_seqs=1, tokenizer=tokenizer,
-        enable_cpu_offload=enable_cpu_offload, tensor_parallel_size=tensor_parallel_size,
+        model,
+        dtype=dtype,
+        device=device,
+        backend=backend,
+        max_model_len=max_model_len,
+        max_num_seqs=1,
+        tokenizer=tokenizer,
+        enable_cpu_offload=enable_cpu_offload,
+        tensor_parallel_size=tensor_parallel_size,
         config_overrides=read_overrides(overrides),
-    ) as llm:  # fmt: skip
-        for piece in llm.stream(messages if chat or system is not None else text, params, lora=lora):
-            echo(piece.encode(), nl=False)
+    ) as llm:
+        for new_text in llm.stream(messages if is_chat else text, params, lora=lora):
+            echo(new_text.encode(), nl=False)  # as bytes, so that the output is UTF-8 in any locale
     echo()

@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""The arguments and options that several commands share, as annotations for typer, and how they are read."""
 
 import json
 from pathlib import Path
@@ -16,11 +16,12 @@ Dtype = Annotated[str, Option(help="auto, bfloat16, float16, float32 or float64.
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Backend = Annotated[str, Option(help="auto, triton or torch.")]
 MaxModelLen = Annotated[int | None, Option(help="The most tokens of prompt and answer together.")]
-Offload = Annotated[bool, Option("--enable-cpu-offload", help="Keep the KV cache in host memory.")]
-Ranks = Annotated[int, Option(help="Divide the model over this many GPUs or processes.")]
+CpuOffload = Annotated[bool, Option("--enable-cpu-offload", help="Keep the KV cache in host memory.")]
+TensorParallelSize = Annotated[int, Option(help="Divide the model over this many GPUs or processes.")]
 
 
 def read_overrides(entries: list[str] | None) -> dict[str, Any]:
+    """Return the KEY=JSON entries of `--set` as overrides of the model's config."""
     overrides = {}
     for entry in entries or ():
         key, _, value = entry.partition("=")
@@ -32,6 +33,7 @@ def read_overrides(entries: list[str] | None) -> dict[str, Any]:
 
 
 def read_prompt(file: Path) -> str:
+    """Return the text of a UTF-8 file, without a byte order mark and without blanks at its end."""
     try:
         return file.read_text("utf-8-sig").rstrip()
     except UnicodeDecodeError as error:

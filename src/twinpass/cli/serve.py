@@ -1,4 +1,4 @@
-"""`twinpass serve`."""
+"""`twinpass serve`, which starts the OpenAI-compatible server."""
 
 import socket
 from importlib.util import find_spec
@@ -9,13 +9,13 @@ from typer import Option
 from ..server.messages import Settings
 from .options import (
     Backend,
+    CpuOffload,
     Device,
     Dtype,
     MaxModelLen,
     Model,
-    Offload,
     Overrides,
-    Ranks,
+    TensorParallelSize,
     Tokenizer,
     read_overrides,
 )
@@ -45,9 +45,9 @@ def serve(
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="No CUDA graphs.")] = False,
     enable_prefix_caching: Annotated[bool, Option(help="Reuse the pages of earlier prompts.")] = True,
     max_loras: Annotated[int, Option(help="Adapters in one step.")] = 4,
-    enable_cpu_offload: Offload = False,
+    enable_cpu_offload: CpuOffload = False,
     num_host_blocks: Annotated[int | None, Option(help="KV pages on the host, with offload.")] = None,
-    tensor_parallel_size: Ranks = 1,
+    tensor_parallel_size: TensorParallelSize = 1,
     exact: Annotated[bool, Option("--exact", help="Results that do not depend on the batch.")] = False,
     logprobs_mode: Annotated[str, Option(help="raw, or tempered for logprobs after the temperature.")] = "raw",
     seed: Annotated[int | None, Option(help="Seeds the requests that have no seed.")] = None,
@@ -56,31 +56,67 @@ def serve(
     overrides: Overrides = None,
 ) -> None:
     """Serve a model through OpenAI's HTTP API."""
-    given = dict(locals())
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
         raise ValueError(f"serving needs {' and '.join(missing)}; run pip install 'twinpass[serve]'")
-    adapters = {name: folder for name, _, folder in (entry.partition("=") for entry in lora or ()) if name and folder}
-    if len(adapters) != len(lora or ()):
-        raise ValueError("--lora takes NAME=FOLDER, with another name each time")
-    name = model if served_model_name is None else served_model_name
-    settings = Settings(name, adapters, api_key, max_body_bytes, max_queue, drain_seconds)
-    options = {key: given[key] for key in given.keys() - {*vars(settings), "host", "port", "served_model_name", "lora"}}
-    options["config_overrides"] = read_overrides(options.pop("overrides"))
+    settings = Settings(
+        name=model if served_model_name is None else served_model_name,
+        adapters=_read_adapters(lora or []),
+        api_key=api_key,
+        max_body_bytes=max_body_bytes,
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+    )
+    config_overrides = read_overrides(overrides)
 
+    # The socket comes first, so that a port that is taken fails before the model has loaded.
     with _listen(host, port) as listener:
         from ..engine.llm import LLM
-        from ..server.host import serve as run
+        from ..server.host import serve as run_server
 
-        with LLM(**options) as llm:
-            run(llm, listener, settings)
+        with LLM(
+            model,
+            dtype=dtype,
+            device=device,
+            backend=backend,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            block_size=block_size,
+            num_kv_blocks=num_kv_blocks,
+            gpu_memory_utilization=gpu_memory_utilization,
+            enforce_eager=enforce_eager,
+            enable_prefix_caching=enable_prefix_caching,
+            max_loras=max_loras,
+            enable_cpu_offload=enable_cpu_offload,
+            num_host_blocks=num_host_blocks,
+            tensor_parallel_size=tensor_parallel_size,
+            exact=exact,
+            logprobs_mode=logprobs_mode,
+            seed=seed,
+            tokenizer=tokenizer,
+            load_format=load_format,
+            config_overrides=config_overrides,
+        ) as llm:
+            run_server(llm, listener, settings)
+
+
+def _read_adapters(entries: list[str]) -> dict[str, str]:
+    """Return the folder of each adapter by its name, from the NAME=FOLDER entries of `--lora`."""
+    adapters: dict[str, str] = {}
+    for entry in entries:
+        name, _, folder = entry.partition("=")
+        if not name or not folder or name in adapters:
+            raise ValueError("--lora takes NAME=FOLDER, with another name each time")
+        adapters[name] = folder
+    return adapters
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """Return a listening socket. An empty host is refused, since it would silently mean every interface."""
     if not host:
         raise ValueError("--host is empty; give an address, or 0.0.0.0 for all")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}; change --host or --port") from None
