@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from twinpass.models import CausalLM
-from twinpass.train.packing import Row
-from twinpass.train.stepper import Stepper
+from twinpass.train.data.packing import PackedRow
+from twinpass.train.trainer import Trainer
 
 from .timing import TimedStep
 
@@ -18,12 +18,12 @@ def make_trainer_step(model: CausalLM, ids: Tensor, lr: float) -> TimedStep:
 
     The step runs from packed rows on the host to the loss on the host.
     """
-    stepper = Stepper(model)
-    rows = [Row(row_ids, row_ids, np.arange(len(row_ids))) for row_ids in ids.cpu().numpy()]
+    trainer = Trainer(model)
+    rows = [PackedRow(row_ids, row_ids, np.arange(len(row_ids))) for row_ids in ids.cpu().numpy()]
 
     def step() -> float:
-        loss = stepper.launch(rows, lr).tolist()[0]
-        stepper.optimiser.zero_grad()
+        loss = trainer.train_step(rows, lr).tolist()[0]
+        trainer.optimiser.zero_grad()
         return loss
 
     return step
