@@ -1,23 +1,33 @@
-"""What every op shares: the choice between kernel and twin, argument checks and the precision of twins."""
+"""What every op shares: the choice between its kernel and its twin, argument checks and the precision of twins.
+
+An op's twin is its plain PyTorch version, in `reference.py`.
+"""
 
 from functools import cache
 from importlib.util import find_spec
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-EXACT = "exact"  # a back end: the Triton kernels, without the forms whose bits depend on the batch
+EXACT = "exact"  # This back end is the Triton kernels without the forms whose bits depend on the batch.
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+_IntOrArray = TypeVar("_IntOrArray", int, np.ndarray)
 
-def _settle_mkl() -> None:
-    """If two threads share MKL's first call of a function, one can get errors of 1e-4 (PyTorch issue 188792)."""
+
+def _warm_up_mkl() -> None:
+    """Make MKL's first call of each function on one thread.
+
+    If two threads share that call, one of them can get errors of 1e-4 (PyTorch issue 188792).
+    """
     for dtype in (torch.float32, torch.float64):
         for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt):
             function(torch.ones(1, dtype=dtype, device="cpu"))
 
 
-_settle_mkl()
+_warm_up_mkl()
 
 
 def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -35,6 +45,7 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
 
 @cache
 def _check_triton(device: torch.device, dtype: torch.dtype) -> None:
+    """Raise unless Triton is installed and can run kernels on this device in this dtype."""
     if find_spec("triton") is None:
         raise ValueError("Triton is not installed; install it or use backend='torch'")
     from .launch import INTERPRETED
@@ -46,20 +57,27 @@ def _check_triton(device: torch.device, dtype: torch.dtype) -> None:
 
 
 def use_triton(backend: str, x: Tensor) -> bool:
+    """Return whether an op on `x` runs its kernel and not its twin. A back end that cannot serve `x` raises."""
     return resolve_backend(backend, x.device, x.dtype) == "triton"
 
 
 def expect_exact(backend: str, planned: bool) -> None:
+    """Raise if the back end is the exact one and the batch was not `planned` for it."""
     if backend == EXACT and not planned:
         raise ValueError("backend='exact' needs a batch that was built with exact=True")
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    """Return whether autograd would record an op on these tensors."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], beside: Tensor, dtype: torch.dtype | None) -> None:
-    """Kernels trust their pointers, so every op checks its tensors first. None passes; so does any dtype for None."""
+    """Raise unless the argument `name` has this shape and dtype, and is on the device of `beside`.
+
+    Kernels trust their pointers, so every op checks its tensors first. A tensor of None passes, and a `dtype` of None
+    allows any.
+    """
     if tensor is None:
         return
     if tensor.shape != shape:
@@ -71,35 +89,40 @@ def expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], beside: Ten
 
 
 def expect_floats(name: str, tensor: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:
+    """Raise unless the argument `name` is a tensor of this shape in any floating dtype, on the device of `beside`."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise ValueError(f"{name} must be a floating tensor of shape {list(shape)}, not {found}")
+        actual_type = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise ValueError(f"{name} must be a floating tensor of shape {list(shape)}, not {actual_type}")
     expect(name, tensor, shape, beside, None)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The dtype to which autocast would round x before a matmul."""
+    """Return the dtype to which autocast would round `x` before a matmul, or None if it would leave `x` alone."""
     if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
         return None
     return torch.get_autocast_dtype(x.device.type)
 
 
 def contiguous_or_none(tensor: Tensor | None) -> Tensor | None:
+    """Return an optional tensor in the contiguous layout that kernels assume."""
     return None if tensor is None else tensor.contiguous()
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which sums over `dtype` are taken: float32, or float64 for float64."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def wide(x: Tensor) -> Tensor:
-    """Promote to at least fp32, keeping fp64."""
+    """Return `x` in at least float32. Float64 stays, so that a twin run in it can serve as the truth."""
     return x.to(wide_dtype(x.dtype))
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: _IntOrArray, b: int) -> _IntOrArray:
+    """Return `a / b` rounded up, for an integer or an array of them."""
     return -(-a // b)
 
 
 def next_pow2(n: int) -> int:
+    """Return the smallest power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()

@@ -1,4 +1,7 @@
-"""How kernels are launched: overlapped with their predecessor on Hopper, or only compiled.
+"""How kernels are launched: directly where that is safe, overlapped with their predecessor on Hopper, or only compiled.
+
+Triton's dispatch takes the host longer than a small kernel takes the GPU, so `launch` remembers what it chose and calls
+the compiled kernel directly the next time. That needs private calls, which `private.py` makes and checks.
 
 With programmatic dependent launch (PDL) a kernel starts while the one before it still runs, and fetches its weights
 meanwhile. Every kernel calls `join` before it reads an activation or writes anything.
@@ -9,121 +12,138 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import triton
 import triton.language as tl
-from torch._subclasses import FakeTensor
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from . import replay
+from . import private, replay
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 _Result = TypeVar("_Result")
-_THREADS = min(os.cpu_count() or 1, 16)
-_REMEMBERED = 4096
-_launches: dict[tuple[Any, ...], tuple[replay.Runner, Any, list[Any]]] = {}  # runner, handles and last arguments
-_compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
+_COMPILE_THREADS = min(os.cpu_count() or 1, 16)
+_MAX_CACHED_LAUNCHES = 4096
+_direct_launches: dict[tuple[Any, ...], private.DirectLaunch] = {}
+# Inside `compile_only`, this is the list that collects the compiled kernels.
+_collected_kernels: ContextVar[list[Any] | None] = ContextVar("collected_kernels", default=None)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+    """Run `kernel` on the device of its first argument. An empty grid does nothing, nor do fake tensors.
+
+    Give tensors and run-time numbers by position, and constants and Triton's options by keyword. The constant `PDL`,
+    which every kernel takes, is added here.
+    """
+    if isinstance(first, private.FakeTensor) or 0 in grid:
+        return
+    args = (first, *args)
+    gpu = first.get_device()
+    if gpu not in private.trusted_gpus or gpu != private.current_gpu() or _collected_kernels.get() is not None:
+        _launch_indirectly(kernel, grid, args, options)
+        return
+    specialization, raw_args = _specialize(args)
+    key = (id(kernel), gpu, grid, *options, *options.values(), *specialization)
+    direct = _direct_launches.get(key)
+    if direct is None:
+        options |= _chip_options(first.device)
+        compiled = kernel[grid](*args, **options)
+        direct = private.bind_direct_launch(kernel, compiled, grid, len(args), options)
+        if len(_direct_launches) >= _MAX_CACHED_LAUNCHES:
+            _direct_launches.clear()
+        _direct_launches[key] = direct
+    else:
+        direct.run(private.current_raw_stream(gpu), *direct.handles, *raw_args, *direct.constants)
+    replay.record(direct, args)
+
+
+def _specialize(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """Return all that a compiled kernel can depend on, and the arguments with addresses in place of tensors."""
+    specialization: list[Any] = []
+    raw_args = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            address = arg.data_ptr()
+            specialization += arg.dtype, arg.is_cuda, address % 16 == 0
+            raw_args.append(address)
+        else:
+            specialization += type(arg), arg
+            raw_args.append(arg)
+    return specialization, raw_args
+
+
+def _launch_indirectly(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """Handle every launch that cannot be direct, with public calls alone.
+
+    Those are the launches on a GPU that is not the current one or is not trusted, in the interpreter, and inside
+    `compile_only`.
+    """
+    device = args[0].device
+    gpu = args[0].get_device()
+    if gpu >= 0 and gpu != torch.cuda.current_device():
+        with torch.cuda.device(gpu):
+            launch(kernel, grid, *args, **options)
+        return
+    needs_check = gpu >= 0 and not INTERPRETED and private.needs_check(gpu)
+    options |= _chip_options(device)
+    collected = _collected_kernels.get()
+    if collected is None:
+        if needs_check:
+            private.check_gpu(device, _probe)
+        kernel[grid](*args, **options)
+    else:
+        if needs_check and not collected:  # The probe compiles and loads with the rest, so the check need not wait.
+            collected.append(private.compile_probe(_probe))
+        collected.append(kernel.warmup(*args, grid=grid, **options))
+
+
+@cache
+def _chip_options(device: torch.device) -> dict[str, Any]:
+    """Return the options of a launch that depend on the chip. `device` is the current one, and keys the cache."""
+    capability = 0  # It is 90 for Hopper, and stays 0 for anything but an NVIDIA GPU.
+    if not INTERPRETED:
+        target = triton.runtime.driver.active.get_current_target()
+        if target.backend == "cuda":
+            capability = int(target.arch)
+    has_pdl = capability >= 90
+    options: dict[str, Any] = {"PDL": has_pdl, "launch_pdl": has_pdl}
+    if capability not in (90, 100):  # Launch sizes count on the 227 KB of shared memory that only these have.
+        options["num_stages"] = 2
+    return options
 
 
 @contextmanager
 def compile_only() -> Iterator[list[Any]]:
-    """Inside, kernels compile in parallel and do not run, so their outputs are garbage. Yields the compiled kernels."""
+    """Inside this context, kernels compile in parallel and do not run, so their outputs are garbage.
+
+    It yields a list that holds each compiled kernel once by the time the context ends.
+    """
     kernels: list[Any] = []
-    token = _compiled.set(kernels)
+    token = _collected_kernels.set(kernels)
     try:
-        with ThreadPoolExecutor(_THREADS) as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor(_COMPILE_THREADS) as pool, private.compiling_on(pool):
             yield kernels
     finally:
-        _compiled.reset(token)
-    kernels[:] = {id(k): k for k in (k.result() if hasattr(k, "result") else k for k in kernels)}.values()
+        _collected_kernels.reset(token)
+    distinct = {id(kernel): kernel for kernel in map(private.wait_for_kernel, kernels)}
+    kernels[:] = distinct.values()
 
 
 def load_kernels(kernels: list[Any]) -> None:
-    """Load compiled kernels on the current GPU.
-
-    In Triton 3.6 each new signature costs a run of the C compiler, so threads fill that cache first. Their launchers
-    are dropped: all are imported under one module name, and a thread may get another's.
-    """
-    build = triton.runtime.driver.active.launcher_cls
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), kernels))
-    for kernel in kernels:
-        _ = kernel.run
-
-
-@cache
-def _arch(device: torch.device) -> int:
-    """The compute capability, as 90 for Hopper, or 0 where there is none."""
-    if INTERPRETED:
-        return 0
-    target = triton.runtime.driver.active.get_current_target()
-    return int(target.arch) if target.backend == "cuda" else 0
-
-
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any) -> None:
-    """Run `kernel` on the device of its first argument. An empty grid does nothing, nor do fake tensors.
-
-    A launch like an earlier one skips Triton's dispatch, which takes the host longer than a small kernel takes the GPU.
-    """
-    if isinstance(first, FakeTensor) or 0 in grid:
-        return
-    index = first.get_device()
-    if index >= 0 and index != torch._C._cuda_getDevice():
-        with torch.cuda.device(index):
-            return launch(kernel, grid, first, *args, **options)
-    if index < 0 or INTERPRETED or _compiled.get() is not None:
-        _dispatch(kernel, grid, (first, *args), options)
-        return
-    traits, values = _traits((first, *args))
-    key = (kernel.fn, index, grid, *options, *options.values(), *traits)
-    if known := _launches.get(key):
-        known[0](torch._C._cuda_getCurrentRawStream(index), *known[1], *values, *known[2])
-    else:
-        compiled = _dispatch(kernel, grid, (first, *args), options)
-        runner = partial(compiled.run, *(*grid, 1, 1)[:3])
-        handles = compiled.function, compiled.packed_metadata, None, None, None  # the last are for Triton's hooks
-        known = runner, handles, [options[name] for name in kernel.arg_names[len(values) :]]
-        if len(_launches) >= _REMEMBERED:
-            _launches.clear()
-        _launches[key] = known
-    replay.record(known[0], known[1], (first, *args), known[2])
-
-
-def _traits(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
-    """All that a compiled kernel can depend on, and the arguments with addresses in place of tensors."""
-    traits: list[Any] = []
-    values = []
-    for arg in args:
-        if isinstance(arg, torch.Tensor):
-            value = arg.data_ptr()
-            traits += arg.dtype, arg.is_cuda, value % 16 == 0
-        else:
-            value = arg
-            traits += type(arg), arg
-        values.append(value)
-    return traits, values
-
-
-def _dispatch(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Adds to `options` those that depend on the chip."""
-    arch, collected = _arch(args[0].device), _compiled.get()
-    options["PDL"] = options["launch_pdl"] = arch >= 90
-    if arch not in (90, 100):  # launch sizes count on the 227 KB of shared memory that only these have
-        options["num_stages"] = 2
-    compiled = kernel.run(*args, grid=grid, warmup=collected is not None, **options)
-    if collected is not None:
-        collected.append(compiled)
-    return compiled.result() if collected is None and hasattr(compiled, "result") else compiled
+    """Load the kernels from `compile_only` on the current GPU, so that their first launches do not wait for that."""
+    with ThreadPoolExecutor(_COMPILE_THREADS) as pool:
+        private.load_compiled_kernels(kernels, pool)
 
 
 def compilable(launcher: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Make a launcher one opaque step to torch.compile. Eager calls skip the dispatcher, and are replayed.
+    """Make a launcher one opaque step to torch.compile. Eager calls skip torch's dispatcher, and are replayed.
 
-    It may only allocate with `new_empty` and launch. On fake tensors it is therefore its own shape function.
+    A launcher is a function that allocates results and launches kernels on them. This one takes its arguments by
+    position, and may call nothing but `new_empty` and `launch`. On fake tensors it is therefore its own shape function.
     """
     op = torch.library.custom_op(f"twinpass::{launcher.__name__}", launcher, mutates_args=())
     op.register_fake(launcher)
@@ -131,9 +151,28 @@ def compilable(launcher: Callable[..., _Result]) -> Callable[..., _Result]:
     def call(*args: Any) -> _Result:
         if torch.compiler.is_compiling():
             return op(*args)
-        return launcher(*args) if INTERPRETED or _compiled.get() is not None else replay.run(launcher, args)
+        if INTERPRETED or _collected_kernels.get() is not None:
+            return launcher(*args)
+        return replay.run(launcher, args)
 
     return call
+
+
+@triton.jit
+def _probe(
+    Out: tl.tensor, Absent: tl.tensor, one: tl.tensor, integer: tl.tensor, real: tl.tensor, CONSTANT: tl.constexpr
+) -> None:
+    """Write to `Out[2, 3, 4, 7]` each program's place in the grid and the numbers that it got, for `check_gpu`."""
+    program = (tl.program_id(0) * 3 + tl.program_id(1)) * 4 + tl.program_id(2)
+    if Absent is None:  # noqa: SIM102 (this test is made at compile time)
+        if program < 2 * 3 * 4:  # A grid that arrives scrambled must not write past the end.
+            row = Out + program * 7
+            for axis in tl.static_range(3):
+                tl.store(row + axis, tl.program_id(axis))
+            tl.store(row + 3, one)
+            tl.store(row + 4, integer)
+            tl.store(row + 5, real)
+            tl.store(row + 6, CONSTANT)
 
 
 @triton.jit
@@ -157,14 +196,26 @@ def touch(pointers: tl.tensor, PDL: tl.constexpr) -> None:
     """Bring the lines at `pointers` into L2, so that a load after `join` does not queue behind the weights' traffic."""
     if PDL:
         tl.inline_asm_elementwise(
-            "{ prefetch.global.L2 [$1]; mov.u32 $0, 0; }", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1
+            asm="{ prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
+            constraints="=r,l",
+            args=[pointers.to(tl.int64)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
         )
 
 
 @triton.jit
 def prefetch(starts: tl.tensor, sizes: tl.tensor) -> None:
-    """Bring spans of bytes into L2. Both are multiples of 16, and `[threads]`, so that each span is asked for once."""
+    """Bring spans of bytes into L2, given their addresses and their sizes, which are all multiples of 16.
+
+    Both have one element for each thread of the program, so that each span is asked for once. A size of 0 skips a span.
+    """
     tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-        "=r,l,r", [starts.to(tl.int64), sizes.to(tl.int32)], tl.int32, False, 1,
-    )  # fmt: skip
+        asm="{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        constraints="=r,l,r",
+        args=[starts.to(tl.int64), sizes.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

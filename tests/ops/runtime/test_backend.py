@@ -1,3 +1,5 @@
+"""The choice of back end, the checks of arguments, the error rule and the loading of kernels."""
+
 import os
 import subprocess
 import sys
@@ -9,9 +11,10 @@ import torch
 
 from tests.support.rule import assert_rule
 from twinpass import ops
-from twinpass.ops.runtime import launch as kernels_launch
+from twinpass.ops.runtime import launch
 
-X, W = torch.ones(2, 4), torch.ones(4)
+X = torch.ones(2, 4)
+WEIGHT = torch.ones(4)
 CACHE = torch.zeros(2, 3, 1, 4, 8)
 Q = torch.zeros(1, 2, 8)
 
@@ -19,10 +22,10 @@ Q = torch.zeros(1, 2, 8)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: ops.rms_norm(X, W, 0.1, backend="cuda"), "backend must be"),
-        (lambda: ops.rms_norm(X.double(), W, 0.1, backend="triton"), "not torch.float64"),
-        (lambda: ops.rms_norm(X, W[:3], 0.1), r"weight must have shape \[4\]"),
-        (lambda: ops.rms_norm(X, W.to("meta"), 0.1), "weight must be on cpu"),
+        (lambda: ops.rms_norm(X, WEIGHT, 0.1, backend="cuda"), "backend must be"),
+        (lambda: ops.rms_norm(X.double(), WEIGHT, 0.1, backend="triton"), "not torch.float64"),
+        (lambda: ops.rms_norm(X, WEIGHT[:3], 0.1), r"weight must have shape \[4\]"),
+        (lambda: ops.rms_norm(X, WEIGHT.to("meta"), 0.1), "weight must be on cpu"),
         (lambda: ops.swiglu(X, X.half()), "up must be torch.float32"),
         (lambda: ops.linear(X, torch.ones(3, 4), gated=True), "even number of rows"),
         (lambda: ops.linear(X, torch.ones(3, 5)), r"weight must have shape \[3, 4\]"),
@@ -46,7 +49,7 @@ def test_bad_arguments(call, message):
 @pytest.mark.interpreter
 def test_the_interpreter_refuses_bfloat16():
     with pytest.raises(ValueError, match="bfloat16 wrongly"):
-        ops.rms_norm(X.bfloat16(), W, 0.1, backend="triton")
+        ops.rms_norm(X.bfloat16(), WEIGHT, 0.1, backend="triton")
 
 
 @pytest.mark.parametrize(
@@ -66,24 +69,25 @@ ops.swiglu(x, x, backend="triton")"""
 
 
 @pytest.mark.parametrize(
-    "wrong", [lambda x: x * 1.002, lambda x: x * torch.nan, torch.zeros_like, lambda x: x.bfloat16()]
+    "spoil", [lambda x: x * 1.002, lambda x: x * torch.nan, torch.zeros_like, lambda x: x.bfloat16()]
 )
-def test_the_rule_itself_fails_wrong_results(wrong):
+def test_the_rule_itself_fails_wrong_results(spoil):
     truth = torch.randn(1000, dtype=torch.float64)
     with pytest.raises(AssertionError):
-        assert_rule(wrong(truth), truth.half(), truth, torch.float16)
+        assert_rule(spoil(truth), truth.half(), truth, torch.float16)
 
 
 def test_launchers_are_built_in_parallel_and_loaded_in_turn(monkeypatch):
     """Triton 3.6 may give a kernel another's launcher if two are loaded at once."""
-    built, loaded = [], []
+    building_threads = []
+    loads = []  # Each is the thread that loaded a kernel, and how many launchers had been built by then.
 
     class Kernel:
         src = metadata = None
-        run = property(lambda _: loaded.append((threading.current_thread(), len(built))))
+        run = property(lambda _: loads.append((threading.current_thread(), len(building_threads))))
 
-    driver = SimpleNamespace(launcher_cls=lambda *_: built.append(threading.current_thread()))
+    driver = SimpleNamespace(launcher_cls=lambda *_: building_threads.append(threading.current_thread()))
     monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
-    kernels_launch.load_kernels([Kernel()] * 3)
-    assert threading.current_thread() not in built
-    assert loaded == [(threading.current_thread(), 3)] * 3
+    launch.load_kernels([Kernel()] * 3)
+    assert threading.current_thread() not in building_threads
+    assert loads == [(threading.current_thread(), 3)] * 3
