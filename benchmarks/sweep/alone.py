@@ -1,14 +1,17 @@
 """Sweeping kernels that are long enough to be timed by themselves.
 
-A subject is a module with `sizes`, `calls(shape, device)`, and `SEARCH`: for each call, its rule in `sizes` and that
-rule's candidates by shape.
+Each op that is swept in this way has a module here with three names:
+
+- `sizes` is the op's `sizes.py`.
+- `calls(shape, device)` returns the calls to time, by name, as functions without arguments.
+- `SEARCH` gives, for each call's name, the name of its rule in `sizes` and that rule's candidates by shape.
 """
 
 import json
 import multiprocessing.pool
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TextIO
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple, TextIO
 from unittest.mock import patch
 
 from triton.runtime.errors import OutOfResources
@@ -17,54 +20,69 @@ from twinpass.ops.runtime import replay
 from twinpass.ops.runtime.launch import compile_only
 
 from . import attention, exact, mhc, moba, moe, wkv7
-from .trial import replayed
+from .trial import time_as_graph
 
-SUBJECTS: dict[str, Any] = {"mhc": mhc, "moe": moe, "wkv7": wkv7, "moba": moba, "exact": exact, "attention": attention}
-CALLS = 4
+OP_SWEEPS: dict[str, Any] = {"mhc": mhc, "moe": moe, "wkv7": wkv7, "moba": moba, "exact": exact, "attention": attention}
+CALLS_PER_GRAPH = 4
+CANDIDATES_SHOWN = 4
 
 
-def trials(subject: str) -> list[list[tuple[str, str, Any, Any]]]:
-    """For each call and shape: the current rule, then the candidates."""
+class KernelTrial(NamedTuple):
+    """One call of an op at one shape, with one choice of launch sizes."""
+
+    op: str
+    call: str
+    shape: Any
+    tiles: Any  # None stands for what the current rule gives
+
+
+def comparisons(op: str) -> list[list[KernelTrial]]:
+    """Return the trials of each of an op's calls and shapes: first the current rule, and then the candidates."""
     return [
-        [(subject, name, shape, tile) for tile in (None, *tiles)]
-        for name, (_, shapes) in SUBJECTS[subject].SEARCH.items()
-        for shape, tiles in shapes.items()
+        [KernelTrial(op, call, shape, tiles) for tiles in (None, *candidates)]
+        for call, (_, candidates_by_shape) in OP_SWEEPS[op].SEARCH.items()
+        for shape, candidates in candidates_by_shape.items()
     ]
 
 
-def sweep(subject: str, pool: multiprocessing.pool.Pool, log: TextIO) -> None:
-    """Prints microseconds for the current rule and the fastest candidates."""
-    pool.starmap(precompile, [trial for case in trials(subject) for trial in case], 1)
-    for case in trials(subject):
-        name, times = f"{case[0][1]} {case[0][2]}", [(_time(*trial), trial[3]) for trial in case]
-        print(json.dumps({"case": name, "times": times}), file=log, flush=True)
-        best = sorted(times[1:], key=lambda pair: pair[0])[:4]
-        print(
-            f"{name}: {times[0][0]:.1f} ->", ", ".join(f"{time:.1f} {tuple(tile)}" for time, tile in best), flush=True
-        )
+def sweep(op: str, pool: multiprocessing.pool.Pool, log: TextIO) -> None:
+    """Print the microseconds of the current rule and of the fastest candidates, and log those of all."""
+    pool.map(precompile, [trial for trials in comparisons(op) for trial in trials], chunksize=1)
+    for trials in comparisons(op):
+        name = f"{trials[0].call} {trials[0].shape}"
+        timings = [(_time(trial), trial.tiles) for trial in trials]
+        print(json.dumps({"case": name, "times": timings}), file=log, flush=True)
+        (current_time, _), *candidate_timings = timings
+        fastest = sorted(candidate_timings, key=lambda timing: timing[0])[:CANDIDATES_SHOWN]
+        summary = ", ".join(f"{time:.1f} {tuple(tiles)}" for time, tiles in fastest)
+        print(f"{name}: {current_time:.1f} -> {summary}", flush=True)
 
 
-def precompile(subject: str, name: str, shape: Any, tile: Any) -> None:
-    with _prepared(subject, name, shape, tile, "meta") as work, compile_only():
-        work()
+def precompile(trial: KernelTrial) -> None:
+    """Put a trial's kernels into Triton's cache on disk, without a GPU."""
+    with _prepared(trial, "meta") as call, compile_only():
+        call()
 
 
-def _time(subject: str, name: str, shape: Any, tile: Any) -> float:
-    def repeated() -> None:
-        for _ in range(CALLS):
-            work()
+def _time(trial: KernelTrial) -> float:
+    """Return the microseconds of one call, or infinity if its kernel does not fit the chip."""
+    with _prepared(trial, "cuda") as call:
 
-    with _prepared(subject, name, shape, tile, "cuda") as work:
+        def call_repeatedly() -> None:
+            for _ in range(CALLS_PER_GRAPH):
+                call()
+
         try:
-            return replayed(repeated) / CALLS
+            return time_as_graph(call_repeatedly) / CALLS_PER_GRAPH
         except OutOfResources:
             return float("inf")
 
 
 @contextmanager
-def _prepared(subject: str, name: str, shape: Any, tile: Any, device: str) -> Iterator[Callable[[], Any]]:
-    home = SUBJECTS[subject]
-    rule = home.SEARCH[name][0]
+def _prepared(trial: KernelTrial, device: str) -> Iterator[Callable[[], Any]]:
+    """Yield the trial's call, while its rule gives the trial's launch sizes."""
+    op_sweep = OP_SWEEPS[trial.op]
+    rule, _ = op_sweep.SEARCH[trial.call]
     replay.forget()
-    with patch.object(home.sizes, rule, (lambda *_: tile) if tile else getattr(home.sizes, rule)):
-        yield home.calls(shape, device)[name]
+    with patch.object(op_sweep.sizes, rule, lambda *args, **kwargs: trial.tiles) if trial.tiles else nullcontext():
+        yield op_sweep.calls(trial.shape, device)[trial.call]

@@ -1,4 +1,4 @@
-"""The launch sizes of packed attention's backward pass. A shape is query heads, KV heads and head size."""
+"""The search for the launch sizes of packed attention's backward pass. A shape is (q_heads, kv_heads, head size)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,21 +8,40 @@ import torch
 from twinpass.ops.attention import sizes
 from twinpass.ops.attention.batch import AttentionShape, PackedBatch
 from twinpass.ops.attention.kernels_backward import backward
-from twinpass.ops.attention.sizes import Backward
+from twinpass.ops.attention.sizes import AttentionBackwardTiles
 
 __all__ = ["SEARCH", "calls", "sizes"]
 
-_QUERIES = [Backward(64, 64, 4, 2), Backward(128, 128, 8, 2), Backward(64, 32, 4, 4), Backward(128, 64, 8, 4)]
-_KEYS = [Backward(128, 64, 8, 3), Backward(128, 64, 8, 2), Backward(64, 64, 4, 2), Backward(128, 32, 8, 4)]
+_LENGTHS = (2048,) * 4
+_QWEN3_0_6B = (16, 8, 128)
+_QUERY_CANDIDATES = [
+    AttentionBackwardTiles(held_rows=64, loop_rows=64, warps=4, stages=2),
+    AttentionBackwardTiles(held_rows=128, loop_rows=128, warps=8, stages=2),
+    AttentionBackwardTiles(held_rows=64, loop_rows=32, warps=4, stages=4),
+    AttentionBackwardTiles(held_rows=128, loop_rows=64, warps=8, stages=4),
+]
+_KEY_CANDIDATES = [
+    AttentionBackwardTiles(held_rows=128, loop_rows=64, warps=8, stages=3),
+    AttentionBackwardTiles(held_rows=128, loop_rows=64, warps=8, stages=2),
+    AttentionBackwardTiles(held_rows=64, loop_rows=64, warps=4, stages=2),
+    AttentionBackwardTiles(held_rows=128, loop_rows=32, warps=8, stages=4),
+]
 SEARCH = {
-    "queries": ("queries_backward", {(16, 8, 128): _QUERIES}),
-    "keys": ("keys_backward", {(16, 8, 128): _KEYS}),
+    "queries": ("queries_backward", {_QWEN3_0_6B: _QUERY_CANDIDATES}),
+    "keys": ("keys_backward", {_QWEN3_0_6B: _KEY_CANDIDATES}),
 }
 
 
 def calls(shape: tuple[int, int, int], device: str) -> dict[str, Callable[[], Any]]:
-    """Both time the whole pass, on 4 x 2,048 tokens."""
-    q, k = (torch.randn(8192, heads, shape[2], device=device, dtype=torch.bfloat16) for heads in shape[:2])
-    batch = PackedBatch.build(AttentionShape(*shape, 0, q.dtype), (2048,) * 4, q.device)
-    sums = torch.full(q.shape[:2], 10.0, device=device)
-    return dict.fromkeys(SEARCH, lambda: backward(q, k, k, q, sums, q, batch, shape[2] ** -0.5))
+    """Return the calls to time. For either rule it is the whole backward pass, on four sequences of 2,048 tokens."""
+    q_heads, kv_heads, head_dim = shape
+    q = torch.randn(sum(_LENGTHS), q_heads, head_dim, device=device, dtype=torch.bfloat16)
+    kv = torch.randn(sum(_LENGTHS), kv_heads, head_dim, device=device, dtype=torch.bfloat16)
+    lse = torch.full(q.shape[:2], 10.0, device=device)
+    geometry = AttentionShape(q_heads, kv_heads, head_dim, block_size=0, dtype=q.dtype)
+    batch = PackedBatch.build(geometry, _LENGTHS, q.device)
+
+    def backward_pass() -> Any:
+        return backward(q, kv, kv, out=q, lse=lse, grad_output=q, batch=batch, scale=head_dim**-0.5)
+
+    return dict.fromkeys(SEARCH, backward_pass)

@@ -1,4 +1,4 @@
-"""The launch sizes of the exact projections. A shape is rows, outputs, width and whether it is gated."""
+"""The search for the exact projection's launch sizes. A shape is (rows, weight rows, input features, gated)."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -8,28 +8,67 @@ from typing import Any
 import torch
 
 from twinpass.ops.matmul import exact, sizes
-from twinpass.ops.matmul.sizes import Block, Tiles
+from twinpass.ops.matmul.sizes import FewRowsTiles, ManyRowsTiles
 
 __all__ = ["SEARCH", "calls", "sizes"]
 
 Shape = tuple[int, int, int, bool]
-_LARGE = [(6144, 4096, False), (4096, 4096, False), (24576, 4096, True), (4096, 12288, False)]
-_SMALL = [(4096, 1024, False), (1024, 3072, False), (6144, 1024, True)]
-_MANY = [Block(128, 256, 64, 8, 4), Block(256, 128, 64, 8, 4), Block(128, 128, 64, 4, 3), Block(128, 128, 64, 8, 3)]
-_SOME = [Block(128, 128, 64, 8, 6), Block(128, 128, 128, 8, 3), Block(128, 64, 128, 8, 4), Block(64, 128, 128, 4, 4)]
-_SOME += [Block(128, 256, 64, 8, 4), Block(128, 128, 64, 4, 3), Block(64, 64, 256, 4, 3)]
-_SOME += [Tiles(128, 64, 128, 4, 4, 0, 1), Tiles(64, 128, 128, 8, 4, 0, 1), Tiles(256, 128, 64, 8, 4, 0, 1)]  # type: ignore[list-item]
-_FEW = [Tiles(32, 64, 256, 4, 4, 512, 1), Tiles(64, 64, 256, 4, 3, 256, 1), Tiles(16, 64, 256, 4, 5, 512, 1)]
-_FEW += [Tiles(32, 32, 256, 4, 6, 512, 1), Tiles(16, 32, 512, 2, 4, 512, 1)]
-_SHAPES: dict[Shape, list[Any]] = {(8192, *own): _MANY for own in (*_LARGE[1:], *_SMALL)}
-_SHAPES |= {(rows, *own): _SOME for rows in (128, 256) for own in _LARGE}
-_SHAPES |= {(rows, *own): _FEW for rows in (16, 64) for own in _LARGE[1::2]}
-SEARCH = {"linear": ("exact", _SHAPES), "cublas": ("exact", {shape: [] for shape in _SHAPES})}
+
+# Each weight is a shape without its rows.
+_QKV_8B = (6144, 4096, False)
+_OUTPUT_8B = (4096, 4096, False)
+_GATE_UP_8B = (24576, 4096, True)
+_DOWN_8B = (4096, 12288, False)
+_WEIGHTS_0_6B = [(4096, 1024, False), (1024, 3072, False), (6144, 1024, True)]
+
+_PREFILL_CANDIDATES = [
+    ManyRowsTiles(block_m=128, block_n=256, block_k=64, warps=8, stages=4),
+    ManyRowsTiles(block_m=256, block_n=128, block_k=64, warps=8, stages=4),
+    ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=4, stages=3),
+    ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=8, stages=3),
+]
+_LARGE_BATCH_CANDIDATES = [
+    ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=8, stages=6),
+    ManyRowsTiles(block_m=128, block_n=128, block_k=128, warps=8, stages=3),
+    ManyRowsTiles(block_m=128, block_n=64, block_k=128, warps=8, stages=4),
+    ManyRowsTiles(block_m=64, block_n=128, block_k=128, warps=4, stages=4),
+    ManyRowsTiles(block_m=128, block_n=256, block_k=64, warps=8, stages=4),
+    ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=4, stages=3),
+    ManyRowsTiles(block_m=64, block_n=64, block_k=256, warps=4, stages=3),
+    FewRowsTiles(block_m=128, block_n=64, block_k=128, warps=4, stages=4, prefetch_k=0, split_k=1),
+    FewRowsTiles(block_m=64, block_n=128, block_k=128, warps=8, stages=4, prefetch_k=0, split_k=1),
+    FewRowsTiles(block_m=256, block_n=128, block_k=64, warps=8, stages=4, prefetch_k=0, split_k=1),
+]
+_SMALL_BATCH_CANDIDATES = [
+    FewRowsTiles(block_m=32, block_n=64, block_k=256, warps=4, stages=4, prefetch_k=512, split_k=1),
+    FewRowsTiles(block_m=64, block_n=64, block_k=256, warps=4, stages=3, prefetch_k=256, split_k=1),
+    FewRowsTiles(block_m=16, block_n=64, block_k=256, warps=4, stages=5, prefetch_k=512, split_k=1),
+    FewRowsTiles(block_m=32, block_n=32, block_k=256, warps=4, stages=6, prefetch_k=512, split_k=1),
+    FewRowsTiles(block_m=16, block_n=32, block_k=512, warps=2, stages=4, prefetch_k=512, split_k=1),
+]
+_CANDIDATES: dict[Shape, list[Any]] = {
+    (rows, *weight): candidates
+    for row_counts, weights, candidates in (
+        ([8192], [_OUTPUT_8B, _GATE_UP_8B, _DOWN_8B, *_WEIGHTS_0_6B], _PREFILL_CANDIDATES),
+        ([128, 256], [_QKV_8B, _OUTPUT_8B, _GATE_UP_8B, _DOWN_8B], _LARGE_BATCH_CANDIDATES),
+        ([16, 64], [_OUTPUT_8B, _DOWN_8B], _SMALL_BATCH_CANDIDATES),
+    )
+    for rows in row_counts
+    for weight in weights
+}
+SEARCH = {
+    "linear": ("exact", _CANDIDATES),
+    "cublas": ("exact", {shape: [] for shape in _CANDIDATES}),  # It has no candidates, and is timed for comparison.
+}
 
 
 @lru_cache(1)
 def calls(shape: Shape, device: str) -> dict[str, Callable[[], Any]]:
-    rows, outputs, width, gated = shape
-    x = torch.randn(rows, width, device=device, dtype=torch.bfloat16)
-    weights = cycle(torch.randn(4, outputs, width, device=device, dtype=torch.bfloat16) / 50)  # more than L2 holds
-    return {"linear": lambda: exact.linear(x, next(weights), None, gated), "cublas": lambda: x @ next(weights).T}
+    """Return the calls to time. They take turns with four weights, so that none stays in L2."""
+    rows, weight_rows, in_features, gated = shape
+    x = torch.randn(rows, in_features, device=device, dtype=torch.bfloat16)
+    weights = cycle(torch.randn(4, weight_rows, in_features, device=device, dtype=torch.bfloat16) / 50)
+    return {
+        "linear": lambda: exact.linear(x, next(weights), bias=None, gated=gated),
+        "cublas": lambda: x @ next(weights).T,
+    }

@@ -1,4 +1,4 @@
-"""Compiling and timing one step of a model, with some rules of `sizes` replaced by constants."""
+"""Compiling and timing one step of a model, with some rules of launch sizes replaced by constants."""
 
 import multiprocessing.pool
 import tempfile
@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -23,107 +24,145 @@ from twinpass.engine.scheduling.request import Request
 from twinpass.engine.scheduling.scheduler import Chunk, Step
 from twinpass.models import CausalLM
 from twinpass.models.config import read_config
-from twinpass.ops.attention import sizes as attention
-from twinpass.ops.matmul import sizes as matmul
+from twinpass.ops.attention import sizes as attention_sizes
+from twinpass.ops.matmul import sizes as matmul_sizes
 from twinpass.ops.runtime.launch import compile_only
 
 from ..models import write_config
 
-LAYERS = {"0.6B": 6, "8B": 3}  # enough that no weight stays in L2
-LIMITS = EngineConfig(4096, 8192, 256, 64, None, 0.9)
+LAYERS = {"0.6B": 6, "8B": 3}  # Each model has enough layers that no weight stays in L2.
+ENGINE_CONFIG = EngineConfig(
+    max_model_len=4096,
+    max_num_batched_tokens=8192,
+    max_num_seqs=256,
+    block_size=64,
+    num_kv_blocks=None,
+    gpu_memory_utilization=0.9,
+)
+CACHE_PAGES = 6000
+GRAPH_REPLAYS = 8
+WARM_UP_REPLAYS = 2
 
-Rules = dict[str, Any]  # by a rule's name, and for a projection its weight's shape: "tiles 4096 1024"
-# Each rule's module, and the arguments that are part of its key.
-HOMES = {
-    "one_row": (matmul, slice(0, 2)),
-    "tiles": (matmul, slice(1, 3)),
-    **dict.fromkeys(("prefill", "decode", "decode_programs"), (attention, slice(0))),
+RuleOverrides = dict[str, Any]  # what rules return in place of their usual results, by `rule_key`
+
+
+class SweptRule(NamedTuple):
+    """A rule that can be overridden: its `sizes` module, and a function of its arguments that completes its key."""
+
+    module: Any
+    key_arguments: Callable[..., tuple[int, ...]] = lambda *args: ()
+
+
+RULES = {
+    "one_row": SweptRule(matmul_sizes, lambda weight_rows, in_features, _: (weight_rows, in_features)),
+    "few_rows": SweptRule(matmul_sizes, lambda rows, weight_rows, in_features, _: (weight_rows, in_features)),
+    "prefill": SweptRule(attention_sizes),
+    "decode": SweptRule(attention_sizes),
+    "decode_programs": SweptRule(attention_sizes),
 }
 
 
-class Case(NamedTuple):
-    size: str
+class TimedStep(NamedTuple):
+    """A step of a Qwen3 model, in which sequence i brings the last `counts[i]` of its `lengths[i]` tokens."""
+
+    model_size: str
     counts: tuple[int, ...]
     lengths: tuple[int, ...]
-    head: bool = False  # the head alone, in place of the layers
+    head_only: bool = False  # whether the head runs, once for each layer, in place of the layers
 
     @property
     def name(self) -> str:
-        return f"{self.size}, {sum(self.counts)} tokens, " + ("head" if self.head else f"{sum(self.lengths)} keys")
+        """The step's label in the sweep's output."""
+        work = "head" if self.head_only else f"{sum(self.lengths)} keys"
+        return f"{self.model_size}, {sum(self.counts)} tokens, {work}"
 
 
-def key(*parts: Any) -> str:
-    return " ".join(map(str, parts))
+def rule_key(rule: str, *weight_shape: int) -> str:
+    """Return the key of an override: the rule's name, and for a projection its weight's shape, as "one_row 64 32"."""
+    return " ".join([rule, *map(str, weight_shape)])
 
 
-def time_trial(case: Case, rules: Rules) -> float:
-    with _prepared(case, rules, "cuda") as work:
-        return replayed(work) / LAYERS[case.size]
+def time_step(step: TimedStep, overrides: RuleOverrides) -> float:
+    """Return the microseconds that one layer takes in this step."""
+    with _prepared(step, overrides, "cuda") as work:
+        return time_as_graph(work) / LAYERS[step.model_size]
 
 
-def replayed(work: Callable[[], Any]) -> float:
-    """Microseconds as a CUDA graph."""
-    graphs, events = Graphs(), []
-    work()
+def time_as_graph(work: Callable[[], Any]) -> float:
+    """Return the median microseconds that `work` takes when it is replayed as a CUDA graph."""
+    graphs = Graphs()
+    work()  # This loads the kernels.
     graphs.capture(0, work)
-    for _ in range(8):
+    events = []
+    for _ in range(GRAPH_REPLAYS):
         graphs.replay(0)
         events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
     torch.cuda.synchronize()
-    return median(events[i].elapsed_time(events[i + 1]) for i in range(2, 7)) * 1e3
+    return median(start.elapsed_time(end) for start, end in pairwise(events[WARM_UP_REPLAYS:])) * 1e3
 
 
-def compilers() -> multiprocessing.pool.Pool:
-    """Processes that fill Triton's cache without a GPU. Threads would wait on each other's Python."""
-    for size in LAYERS:
-        _runner(size, "meta")
-    return multiprocessing.get_context("fork").Pool(None, triton.runtime.driver.set_active, (Hopper(),))
+def compiler_pool() -> multiprocessing.pool.Pool:
+    """Return processes that fill Triton's cache without a GPU. Threads would wait on each other's Python."""
+    for model_size in LAYERS:
+        _runner(model_size, "meta")  # The forked processes inherit these.
+    context = multiprocessing.get_context("fork")
+    return context.Pool(initializer=triton.runtime.driver.set_active, initargs=(Hopper(),))
 
 
-def precompile(case: Case, rules: Rules) -> None:
-    with _prepared(case, rules, "meta") as work, compile_only():
+def precompile(step: TimedStep, overrides: RuleOverrides) -> None:
+    """Put the step's kernels into Triton's cache on disk, without a GPU."""
+    with _prepared(step, overrides, "meta") as work, compile_only():
         work()
 
 
 @contextmanager
-def _prepared(case: Case, rules: Rules, device: str) -> Iterator[Callable[[], Any]]:
-    def rule(name: str, current: Callable[..., Any], *args: Any) -> Any:
-        return rules.get(key(name, *args[HOMES[name][1]]), current(*args))
+def _prepared(step: TimedStep, overrides: RuleOverrides, device: str) -> Iterator[Callable[[], Any]]:
+    """Yield a function that runs the step, while the overrides are in force."""
 
-    runner = _runner(case.size, device)
+    def overridden(name: str, usual_rule: Callable[..., Any], *args: Any) -> Any:
+        key = rule_key(name, *RULES[name].key_arguments(*args))
+        return overrides.get(key, usual_rule(*args))
+
+    runner = _runner(step.model_size, device)
     with ExitStack() as stack, torch.no_grad():
-        for name, (module, _) in HOMES.items():
-            stack.enter_context(patch.object(module, name, partial(rule, name, getattr(module, name))))
-        if case.head:
-            hidden = runner.model.model.embed_tokens.weight[: len(case.counts)]
-            yield lambda: [runner.model.lm_head(hidden) for _ in range(LAYERS[case.size])]
+        for name, rule in RULES.items():
+            stack.enter_context(patch.object(rule.module, name, partial(overridden, name, getattr(rule.module, name))))
+        if step.head_only:
+            hidden = runner.model.model.embed_tokens.weight[: len(step.counts)]
+            yield lambda: [runner.model.lm_head(hidden) for _ in range(LAYERS[step.model_size])]
         else:
-            yield partial(runner.decode, runner.stage(_step(case.counts, case.lengths), None, {}), ())
+            staged = runner.stage(_engine_step(step.counts, step.lengths), None, {})
+            yield partial(runner.decode, staged, ())
 
 
 @cache
-def _runner(size: str, device: str) -> ModelRunner:
+def _runner(model_size: str, device: str) -> ModelRunner:
+    """Return a runner of a model with random weights. On "meta", which only compiles, one layer is enough."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_config(Path(scratch), size, num_hidden_layers=1 if device == "meta" else LAYERS[size])
+        layers = 1 if device == "meta" else LAYERS[model_size]
+        folder = write_config(Path(scratch), model_size, num_hidden_layers=layers)
         if device == "meta":
             with torch.device("meta"):
                 model = CausalLM(read_config(folder / "config.json", {}), "triton")
             model = model.to("meta", torch.bfloat16).eval()
         else:
             model = load_model(folder, device=device, load_format="dummy")
-    runner = ModelRunner(model, LIMITS)
-    runner.allocate(6000)
+    runner = ModelRunner(model, ENGINE_CONFIG)
+    runner.allocate(CACHE_PAGES)
     if device != "meta":
         runner.cache.data.normal_()
     return runner
 
 
 @cache
-def _step(counts: tuple[int, ...], lengths: tuple[int, ...]) -> Step:
-    step, page = Step(tokens=sum(counts)), 0
+def _engine_step(counts: tuple[int, ...], lengths: tuple[int, ...]) -> Step:
+    """Return the step that the scheduler would make for these sequences, each in pages that no other has."""
+    step = Step(tokens=sum(counts))
+    next_page = 0
     for count, length in zip(counts, lengths, strict=True):
-        sample = Request(list(range(page, page + length)), SamplingParams(), limit=length + 1, seed=0).samples[0]
-        sample.pages = array("i", range(page, page + triton.cdiv(length, LIMITS.block_size)))
-        step.chunks.append(Chunk(sample, length - count, count, False, -1))
-        page += len(sample.pages)
+        prompt = list(range(next_page, next_page + length))
+        sample = Request(prompt, SamplingParams(), limit=length + 1, seed=0).samples[0]
+        sample.pages = array("i", range(next_page, next_page + triton.cdiv(length, ENGINE_CONFIG.block_size)))
+        step.chunks.append(Chunk(sample, start=length - count, size=count, draws=False, source=-1))
+        next_page += len(sample.pages)
     return step

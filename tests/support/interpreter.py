@@ -1,4 +1,4 @@
-"""Triton's interpreter without the work that changes no result and takes most of its time."""
+"""Changes to Triton's interpreter, for tests that run kernels on the CPU."""
 
 from dataclasses import replace
 from functools import cache
@@ -9,31 +9,55 @@ from triton.runtime import interpreter
 
 
 def hurry():
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+    """Take out of the interpreter the work that changes no result and takes most of its time."""
+    _patch_language_once_a_launch()
+    _cache_numpy_dtypes()
+    _skip_overflow_checks()
+
+
+def _patch_language_once_a_launch():
+    """Triton patches its language anew at every call of a helper function. Once for each launch is enough."""
+    patch_language = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    already_patched = set()
 
     def patch_once(function):
-        """Triton patches its language anew at every call of a helper. Once for each launch is enough."""
-        languages = tuple(any(value is module for value in function.__globals__.values()) for module in (tl, tl.core))
-        if languages not in patched:
-            patched.add(languages)
-            return patch(function)
+        # Triton patches those of the two modules that the function's file has imported.
+        imported = tuple(any(value is module for value in function.__globals__.values()) for module in (tl, tl.core))
+        if imported not in already_patched:
+            already_patched.add(imported)
+            return patch_language(function)
 
     def launch_afresh(*args, **kwargs):
-        patched.clear()
+        already_patched.clear()
         return launch(*args, **kwargs)
 
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-    numpy_dtype = cache(interpreter._get_np_dtype)
-    interpreter._get_np_dtype = lambda own: np.dtype(np.uint64) if own.scalar.is_ptr() else numpy_dtype(own.scalar)
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_afresh
+
+
+def _cache_numpy_dtypes():
+    """Triton builds its whole table of dtypes anew for every look-up."""
+    cached_lookup = cache(interpreter._get_np_dtype)
+
+    def numpy_dtype(triton_type):
+        return np.dtype(np.uint64) if triton_type.scalar.is_ptr() else cached_lookup(triton_type.scalar)
+
+    interpreter._get_np_dtype = numpy_dtype
+
+
+def _skip_overflow_checks():
+    """Outside debug mode, Triton tests every integer operation for overflow and then discards the answer."""
     builder = interpreter.interpreter_builder
-    assert not builder.options.debug  # so it tests every integer operation for overflow, and discards the answer
+    assert not builder.options.debug
     builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def dot_in_order(builder, a, b, total, *_):
-    """Like a tensor core, and unlike numpy, it adds 16 terms at a time whatever the shapes."""
+    """Stand in for the interpreter's dot. Like a tensor core, and unlike numpy, add 16 terms at a time at any shape."""
     result = total.data
-    for at in range(0, a.data.shape[-1], 16):
-        left, right = a.data[..., at : at + 16], b.data[..., at : at + 16, :]
-        result = (result + left.astype(np.float64) @ right.astype(np.float64)).astype(total.data.dtype)
+    for first in range(0, a.data.shape[-1], 16):
+        a_terms = a.data[..., first : first + 16].astype(np.float64)
+        b_terms = b.data[..., first : first + 16, :].astype(np.float64)
+        result = (result + a_terms @ b_terms).astype(total.data.dtype)
     return interpreter.TensorHandle(result, total.dtype.scalar)

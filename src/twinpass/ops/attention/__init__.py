@@ -1,13 +1,23 @@
-"""Causal grouped-query attention: packed, or over a paged KV cache for prefill and decode in one batch."""
+"""Causal grouped-query attention, in three forms that share their kernels.
 
+- `causal_attention` takes whole sequences, and is differentiable. Training uses it.
+- `paged_attention` reads a paged KV cache, for prefill and decode in one batch. The engine uses it.
+- `partial_attention` takes the keys in parts, for a cache that does not fit the GPU.
+
+T is the number of query tokens and D the head size.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from ..runtime.backend import expect_exact, use_triton
+from ..runtime.backend import autocast_dtype, expect, expect_exact, needs_grad, use_triton, wide_dtype
+from ..runtime.packing import Boundaries, sequence_lengths
 from . import reference
-from .batch import PagedBatch, Partial, WindowBatch
-from .checks import MAX_HEAD_DIM, check_cache, check_head_dim, checked_scale
-from .packed import attention_packed, causal_attention
-from .partial import partial_attention
+from .batch import AttentionShape, PackedBatch, PagedBatch, Partial, WindowBatch
 
 __all__ = [
     "MAX_HEAD_DIM",
@@ -20,24 +30,160 @@ __all__ = [
     "partial_attention",
 ]
 
+MAX_HEAD_DIM = 256
+
+_cached_packed_batch = lru_cache(16)(PackedBatch.build)  # Every layer of a step asks for the same one.
+
+
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, cu_seqlens: Boundaries = None, backend: str = "auto"
+) -> Tensor:
+    """Attend `q[B, T, q_heads, D]` to `k` and `v` `[B, T, kv_heads, D]`, and return a tensor shaped like `q`.
+
+    `kv_heads` must divide `q_heads`. With `cu_seqlens`, B is 1 and sequence i is the tokens from `cu_seqlens[i]` to
+    `cu_seqlens[i + 1]`. The scale defaults to `D ** -0.5`. It is differentiable, and its gradients are deterministic.
+    """
+    if q.ndim != 4 or k.ndim != 4 or not q.is_floating_point() or not k.shape[2] or q.shape[2] % k.shape[2]:
+        raise ValueError(
+            f"q and k must be floats [batch, tokens, heads, D], and k's heads divide q's, not {list(q.shape)} and "
+            f"{list(k.shape)}"
+        )
+    batch_size, tokens, _, head_dim = q.shape
+    expect("k", k, (batch_size, tokens, k.shape[2], head_dim), q, q.dtype)
+    expect("v", v, k.shape, q, q.dtype)
+    lengths = sequence_lengths(batch_size, tokens, cu_seqlens)
+    out = attention_packed(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), lengths, scale, backend)
+    return out.view(q.shape)
+
+
+def attention_packed(
+    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], scale: float | None, backend: str
+) -> Tensor:
+    """Attend within sequences of these `lengths`, packed in `q[T, q_heads, D]` and `k` and `v` `[T, kv_heads, D]`.
+
+    This is `causal_attention` without its checks, for callers whose shapes are known to fit.
+    """
+    _, q_heads, head_dim = q.shape
+    scale = _resolve_scale(scale, head_dim)
+    if not use_triton(backend, q):
+        return reference.packed_attention(q, k, v, lengths, scale)
+    _check_head_dim(head_dim)
+    dtype = autocast_dtype(q) or q.dtype
+    q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
+    geometry = AttentionShape(q_heads, kv_heads=k.shape[1], dim=head_dim, block_size=0, dtype=dtype)
+    return PackedAttentionFunction.apply(q, k, v, _cached_packed_batch(geometry, lengths, q.device), scale)
+
+
+class PackedAttentionFunction(torch.autograd.Function):
+    """Attention within packed sequences. Its forward kernel is the engine's prefill kernel, so their bits agree."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, scale: float) -> Tensor:
+        from .kernels_prefill import prefill
+
+        out = torch.empty_like(q)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        prefill(q, k, v, out, page_table=None, tiles=batch.tiles, geometry=batch.geometry, scale=scale, lse=lse)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.batch = batch
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        from .kernels_backward import backward
+
+        q, k, v, out, lse = ctx.saved_tensors
+        grad_q, grad_k, grad_v = backward(
+            q, k, v, out=out, lse=lse, grad_output=grad_output.contiguous(), batch=ctx.batch, scale=ctx.scale
+        )
+        return grad_q, grad_k, grad_v, None, None
+
 
 def paged_attention(
     q: Tensor, cache: Tensor, batch: PagedBatch, scale: float | None = None, *, backend: str = "auto"
 ) -> Tensor:
-    """Attend `q[T, q_heads, D]` to a contiguous `cache[2, pages, kv_heads, block_size, D]`. Not differentiable.
+    """Attend `q[T, q_heads, D]` to a contiguous `cache[2, pages, kv_heads, block_size, D]` of keys and values.
 
-    The cache already holds the queries' own keys and values. The scale defaults to `D ** -0.5`.
+    The cache must already hold the keys and values of the queries' tokens. The scale defaults to `D ** -0.5`. The
+    result is shaped like `q`, and has no gradient.
     """
-    check_cache(q, cache, batch.geometry, batch.pages, batch.tokens)
-    scale = checked_scale(scale, q.shape[2])
-    expect_exact(backend, not len(batch.merges))
+    _check_cache(q, cache, batch.geometry, batch.pages, batch.tokens)
+    scale = _resolve_scale(scale, q.shape[2])
+    expect_exact(backend, planned=len(batch.merges) == 0)
     if not use_triton(backend, q):
         return reference.paged_attention(q, cache, batch, scale)
-    check_head_dim(q.shape[2])
+    _check_head_dim(q.shape[2])
     from .kernels_decode import decode
     from .kernels_prefill import prefill
 
-    q, out = q.contiguous(), q.new_empty(q.shape)
-    prefill(q, cache[0], cache[1], batch.pages, batch.tiles, batch.geometry, scale, out)
+    q = q.contiguous()
+    out = q.new_empty(q.shape)
+    prefill(q, cache[0], cache[1], out, page_table=batch.pages, tiles=batch.tiles, geometry=batch.geometry, scale=scale)
     decode(q, cache, batch, scale, out)
     return out
+
+
+def partial_attention(
+    q: Tensor, cache: Tensor, batch: WindowBatch, so_far: Partial, scale: float | None = None, *, backend: str = "auto"
+) -> Partial:
+    """Attend to the keys in the batch's windows, merge that into `so_far` in place by log-sum-exp, and return it.
+
+    It takes `q[T, q_heads, D]` and a contiguous `cache[2, pages, kv_heads, block_size, D]`. The scale defaults to
+    `D ** -0.5`. The result has no gradient.
+    """
+    _check_cache(q, cache, batch.geometry, batch.pages, max(len(q), batch.rows_needed))
+    expect("so_far.out", so_far.out, q.shape, q, wide_dtype(q.dtype))
+    expect("so_far.sums", so_far.sums, q.shape[:2], q, so_far.out.dtype)
+    if not (so_far.out.is_contiguous() and so_far.sums.is_contiguous()):
+        raise ValueError("so_far must be contiguous; start from Partial.blank(q)")
+    scale = _resolve_scale(scale, q.shape[2])
+    expect_exact(backend, planned=False)
+    if not use_triton(backend, q):
+        reference.partial_attention(q, cache, batch, so_far, scale)
+        return so_far
+    _check_head_dim(q.shape[2])
+    from .kernels_prefill import prefill
+
+    prefill(
+        q.contiguous(),
+        keys=cache[0],
+        values=cache[1],
+        out=so_far.out,
+        page_table=batch.pages,
+        tiles=batch.tiles,
+        geometry=batch.geometry,
+        scale=scale,
+        lse=so_far.sums,
+        resumes=True,
+    )
+    return so_far
+
+
+def _check_cache(q: Tensor, cache: Tensor, geometry: AttentionShape, page_table: Tensor, tokens: int) -> None:
+    """Raise unless `q` has this many tokens, and it and the cache are those that a batch was planned for."""
+    q_heads, kv_heads, head_dim, block_size, dtype = geometry
+    expect("q", q, (tokens, q_heads, head_dim), page_table, dtype)
+    any_page_count = cache.shape[1:2]  # A slice, so that a cache with too few dimensions gets the error below.
+    expect("cache", cache, (2, *any_page_count, kv_heads, block_size, head_dim), q, dtype)
+    if q_heads % kv_heads or not cache.is_contiguous():
+        raise ValueError(f"the cache must be contiguous, and its {kv_heads} heads must divide q's {q_heads}")
+    if needs_grad(q, cache):
+        raise ValueError("attention over pages has no gradient; call it under torch.no_grad()")
+
+
+def _check_head_dim(head_dim: int) -> None:
+    if head_dim > MAX_HEAD_DIM:
+        raise ValueError(
+            f"the attention kernels take head sizes up to {MAX_HEAD_DIM}, not {head_dim}; use backend='torch'"
+        )
+
+
+def _resolve_scale(scale: float | None, head_dim: int) -> float:
+    """Return the scale of the scores. It must be positive, because the kernels take a row's maximum before scaling."""
+    if scale is None:
+        return head_dim**-0.5
+    if not scale > 0:
+        raise ValueError(f"scale must be positive, not {scale}")
+    return scale

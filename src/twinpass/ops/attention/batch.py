@@ -1,4 +1,9 @@
-"""One step's sequences, and their division into equal pieces of work for the attention kernels."""
+"""One step's sequences, and their division into equal pieces of work for the attention kernels.
+
+The host plans the work as tables of int32, and each program of a kernel reads one row. Throughout, a sequence's `row`
+is the index in `q` of its first query, its `count` is how many queries it has, and its `length` how many keys. A pair
+is one query head of one token. A sequence's pairs for a KV head are numbered token by token.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,28 +18,36 @@ from ..runtime.backend import ceil_div, wide_dtype
 from ..runtime.packing import Ints, spread, starts, upload
 from . import sizes
 
+# The columns of the tables that `plan` describes. The kernels step through the tables by these numbers.
+_TILE_COLUMNS = 5
+_PART_COLUMNS = 5
+_MERGE_COLUMNS = 3
+
 
 class AttentionShape(NamedTuple):
+    """The sizes of a layer's attention that do not change from step to step."""
+
     q_heads: int
     kv_heads: int
-    dim: int
-    block_size: int
+    dim: int  # the head size, D
+    block_size: int  # tokens in a page, or 0 where the keys are not paged
     dtype: torch.dtype
 
 
-class Group(NamedTuple):
-    """Sequences that the twin attends to in one padded call."""
+class PaddedQueryGroup(NamedTuple):
+    """Sequences with one count of queries, which the twin attends to in one call by padding their keys."""
 
-    rows: Tensor  # [sequences, queries] into q
-    keys: Tensor  # [sequences, kv_heads, length] into the cache seen as [-1, D]
-    visible: Tensor  # [sequences, 1, queries, length]
+    query_rows: Tensor  # [sequences, count], indices into q
+    key_rows: Tensor  # [sequences, kv_heads, longest length], indices into the cache's keys seen as [-1, D]
+    visible: Tensor  # [sequences, 1, count, longest length], the causal mask
 
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """Sequence s brings the last `counts[s]` of its `lengths[s]` tokens as queries, packed in order.
+    """A batch for `paged_attention`, in which sequence i brings the last `counts[i]` of its `lengths[i]` tokens.
 
-    `pages` lists the `ceil(length / block_size)` pages of every sequence in turn. The other tensors come from `plan`.
+    The sequences' queries are packed in order. `pages` is the page table: the `ceil(length / block_size)` pages of
+    every sequence in turn. `tiles`, `parts` and `merges` come from `plan`.
     """
 
     geometry: AttentionShape
@@ -55,171 +68,267 @@ class PagedBatch:
         pages: list[list[int]],
         exact: bool = False,
     ) -> "PagedBatch":
-        """Check and plan a batch for `q[T, q_heads, D]` and a cache. `pages[s]` are the pages of sequence s."""
-        _, total, kv_heads, block_size, dim = cache.shape
-        used: list[int] = []
-        for count, length, own in zip(counts, lengths, pages, strict=True):
-            needed = ceil_div(length, block_size)
-            if not 1 <= count <= length or len(own) < needed or not all(0 <= page < total for page in own):
-                raise ValueError(f"{count} queries on {length} tokens do not fit pages {own} of a cache of {total}")
-            used += own[:needed]
-        geometry = AttentionShape(q.shape[1], kv_heads, dim, block_size, q.dtype)
-        host = np.array(counts, dtype=np.int64), np.array(lengths, dtype=np.int64)
-        tables = (torch.tensor(a, dtype=torch.int32, device=q.device) for a in (*plan(geometry, *host, exact), used))
-        return cls(geometry, *host, *tables)
+        """Check and plan a batch for `q[T, q_heads, D]` and `cache[2, pages, kv_heads, block_size, D]`.
+
+        `pages[i]` are the pages of sequence i. With `exact`, the batch suits the exact back end.
+        """
+        geometry = _geometry_of(q, cache)
+        cache_pages = cache.shape[1]
+        page_table: list[int] = []
+        for count, length, sequence_pages in zip(counts, lengths, pages, strict=True):
+            needed = ceil_div(length, geometry.block_size)
+            if not 1 <= count <= length or len(sequence_pages) < needed or not _are_in(sequence_pages, cache_pages):
+                raise ValueError(
+                    f"{count} queries on {length} tokens do not fit pages {sequence_pages} of a cache of {cache_pages}"
+                )
+            page_table += sequence_pages[:needed]
+        count_array = np.array(counts, dtype=np.int64)
+        length_array = np.array(lengths, dtype=np.int64)
+        tables = (*plan(geometry, count_array, length_array, exact), page_table)
+        on_device = (torch.tensor(table, dtype=torch.int32, device=q.device) for table in tables)
+        return cls(geometry, count_array, length_array, *on_device)
 
     @cached_property
     def tokens(self) -> int:
+        """The number of queries in the batch, T."""
         return int(self.counts.sum())
 
     @cached_property
-    def groups(self) -> list[Group]:
-        """Sequences with one query count and lengths within a factor of two. Every layer of a step reuses them."""
-        kv_heads, page, device = self.geometry.kv_heads, self.geometry.block_size, self.pages.device
-        columns = np.stack([starts(self.counts), starts(-(-self.lengths // page)), self.lengths], 1)
+    def groups(self) -> list[PaddedQueryGroup]:
+        """The twin's groups of sequences, which every layer of a step reuses.
+
+        A group's lengths are within a factor of two, so that little of its work is padding.
+        """
+        first_pages = starts(ceil_div(self.lengths, self.geometry.block_size))
+        sequence_table = np.stack([starts(self.counts), first_pages, self.lengths], 1)
         members: dict[tuple[int, int], list[int]] = {}
-        for s, (count, length) in enumerate(zip(self.counts.tolist(), self.lengths.tolist(), strict=True)):
-            members.setdefault((count, length.bit_length()), []).append(s)
-        groups = []
-        for (count, _), chosen in members.items():
-            row, first_page, length = torch.tensor(columns[chosen], device=device).T[:, :, None]
-            query, key = torch.arange(count, device=device), torch.arange(self.lengths[chosen].max(), device=device)
-            held = key.minimum(length - 1)  # padding repeats the last key, because unwritten slots may hold NaN
-            pages = self.pages[first_page + held // page].long()
-            head = torch.arange(kv_heads, device=device)[:, None]
-            keys = (pages[:, None] * kv_heads + head) * page + held[:, None] % page
-            groups.append(Group(row + query, keys, key <= (length - count + query)[:, None, :, None]))
-        return groups
+        for sequence, (count, length) in enumerate(zip(self.counts.tolist(), self.lengths.tolist(), strict=True)):
+            members.setdefault((count, length.bit_length()), []).append(sequence)
+        return [self._pad(sequence_table[sequences], count) for (count, _), sequences in members.items()]
+
+    def _pad(self, sequence_table: Ints, count: int) -> PaddedQueryGroup:
+        """Return the group of sequences with `count` queries, given the (row, first page, length) of each."""
+        kv_heads = self.geometry.kv_heads
+        block_size = self.geometry.block_size
+        device = self.pages.device
+        row, first_page, length = torch.tensor(sequence_table, device=device).T[:, :, None]  # each [sequences, 1]
+        query = torch.arange(count, device=device)
+        key = torch.arange(sequence_table[:, 2].max(), device=device)
+        head = torch.arange(kv_heads, device=device)[:, None]
+        stored_key = key.minimum(length - 1)  # Padding repeats the last key, because unwritten slots may hold NaN.
+        page = self.pages[first_page + stored_key // block_size].long()
+        query_position = length - count + query
+        return PaddedQueryGroup(
+            query_rows=row + query,
+            key_rows=(page[:, None] * kv_heads + head) * block_size + stored_key[:, None] % block_size,
+            visible=key <= query_position[:, None, :, None],
+        )
 
 
 class PackedBatch(NamedTuple):
-    """Whole sequences whose keys are packed as the queries are."""
+    """A batch of whole sequences whose keys are packed as the queries are, with the tiles of both passes."""
 
     geometry: AttentionShape
-    tiles: Tensor  # as in `plan`
-    queries: Tensor  # the same for the backward pass
-    keys: Tensor  # (first row, length, first key)
+    tiles: Tensor  # for the forward pass, with the columns that `plan` describes
+    query_tiles: Tensor  # for the gradient of q, with those columns too
+    key_tiles: Tensor  # for the gradients of k and v: (row, length, first key)
 
     @classmethod
-    @torch.inference_mode(False)
+    @torch.inference_mode(False)  # A batch is cached, so one built during inference may later serve training.
     def build(cls, geometry: AttentionShape, lengths: tuple[int, ...], device: torch.device) -> "PackedBatch":
-        counts, shape = np.array(lengths), (geometry.dim, geometry.dtype.itemsize)
-        rows, keys = starts(counts), sizes.keys_backward(*shape).own
-        pairs = sizes.prefill(*shape).rows, sizes.queries_backward(*shape).own
-        tables = [_plan_prefill(geometry, size, rows, counts, counts, rows) for size in pairs]
-        s, rank = spread(-(-counts // keys))
-        tables.append(np.stack([rows[s], counts[s], rank * keys], 1)[np.argsort(rank * keys - counts[s])])
-        return cls(geometry, *(upload(table, device) for table in tables))
+        """Plan a batch of sequences of these lengths."""
+        counts = np.array(lengths)
+        rows = starts(counts)
+        itemsize = geometry.dtype.itemsize
+
+        def plan_pairs(tile_pairs: int) -> Ints:
+            # There are no pages, and the kernels do not read that column.
+            return _plan_prefill(geometry, tile_pairs, rows=rows, counts=counts, lengths=counts, first_pages=rows)
+
+        tiles = plan_pairs(sizes.prefill(geometry.dim, itemsize).pairs)
+        query_tiles = plan_pairs(sizes.queries_backward(geometry.dim, itemsize).held_rows)
+        tile_keys = sizes.keys_backward(geometry.dim, itemsize).held_rows
+        sequence, tile_index = spread(ceil_div(counts, tile_keys))
+        first_key = tile_index * tile_keys
+        costliest_first = np.argsort(first_key - counts[sequence])
+        key_tiles = np.stack([rows[sequence], counts[sequence], first_key], 1)[costliest_first]
+        return cls(geometry, upload(tiles, device), upload(query_tiles, device), upload(key_tiles, device))
 
 
 class Window(NamedTuple):
-    """`count` queries from `row`, and `keys` keys in `pages`. Query i sees those up to number `position + i`."""
+    """Some queries and one part of their keys. Query i sees the keys of that part up to number `position + i`."""
 
-    row: int
-    count: int  # type: ignore[assignment]
+    row: int  # the index in q of the first query
+    count: int  # type: ignore[assignment]  # how many queries there are
     position: int
-    keys: int
-    pages: Ints
+    keys: int  # how many keys there are
+    pages: Ints  # the pages that hold them
 
 
 class WindowBatch(NamedTuple):
-    """No two of its windows have a query in common."""
+    """A batch for `partial_attention`. No two of its windows have a query in common."""
 
     geometry: AttentionShape
     windows: Sequence[Window]
-    rows_needed: int
-    tiles: Tensor  # as in `plan`, and then the number of keys
-    pages: Tensor
+    rows_needed: int  # q must have at least this many tokens
+    tiles: Tensor  # the columns that `plan` describes, and then the window's number of keys
+    pages: Tensor  # the pages of every window in turn
 
     @classmethod
     def build(cls, q: Tensor, cache: Tensor, windows: Sequence[tuple[int, int, int, int, list[int]]]) -> "WindowBatch":
-        """Check and plan a batch for `q[T, q_heads, D]` and a cache. Each window has the fields of a `Window`."""
-        (_, total, kv_heads, block_size, dim), checked, end = cache.shape, [], 0
-        for row, count, position, keys, pages in sorted(windows, key=lambda own: own[0]):
-            fits = len(pages) * block_size >= keys and all(0 <= page < total for page in pages)
-            if row < end or count < 1 or position < 0 or keys < 1 or not fits:
+        """Check and plan a batch for `q[T, q_heads, D]` and `cache[2, pages, kv_heads, block_size, D]`.
+
+        Each window is a tuple with the fields of a `Window`.
+        """
+        _, cache_pages, _, block_size, _ = cache.shape
+        checked = []
+        previous_end = 0
+        for row, count, position, keys, pages in sorted(windows, key=lambda window: window[0]):
+            fits = len(pages) * block_size >= keys and _are_in(pages, cache_pages)
+            if row < previous_end or count < 1 or position < 0 or keys < 1 or not fits:
                 raise ValueError(f"the window at row {row} is empty, overlaps another, or does not fit its pages")
             checked.append(Window(row, count, position, keys, np.array(pages)))
-            end = row + count
+            previous_end = row + count
         if not checked:
             raise ValueError("give at least one window")
-        return cls.plan(AttentionShape(q.shape[1], kv_heads, dim, block_size, q.dtype), checked, q.device)
+        return cls.plan(_geometry_of(q, cache), checked, q.device)
 
     @classmethod
     def plan(cls, geometry: AttentionShape, windows: Sequence[Window], device: torch.device) -> "WindowBatch":
-        rows, counts, positions, keys, owned = np.array([(*own[:4], len(own.pages)) for own in windows]).T
-        pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).rows
-        tiles = _plan_prefill(geometry, pairs, rows, counts, positions + counts, starts(owned), keys)
-        pages = np.concatenate([own.pages for own in windows])
-        return cls(geometry, windows, int((rows + counts).max()), upload(tiles, device), upload(pages, device))
+        """Plan a batch of windows that are known to fit."""
+        table = np.array([(row, count, position, keys, len(pages)) for row, count, position, keys, pages in windows])
+        rows, counts, positions, key_counts, page_counts = table.T
+        tiles = _plan_prefill(
+            geometry,
+            tile_pairs=sizes.prefill(geometry.dim, geometry.dtype.itemsize).pairs,
+            rows=rows,
+            counts=counts,
+            lengths=positions + counts,
+            first_pages=starts(page_counts),
+            key_counts=key_counts,
+        )
+        page_table = np.concatenate([window.pages for window in windows])
+        rows_needed = int((rows + counts).max())
+        return cls(geometry, windows, rows_needed, upload(tiles, device), upload(page_table, device))
 
 
 class Partial(NamedTuple):
-    """Attention to the keys that have been seen so far, in at least fp32."""
+    """Attention to the keys that have been seen so far, in at least float32."""
 
     out: Tensor  # [T, q_heads, D]
-    sums: Tensor  # [T, q_heads], the log-sum-exp of their scores in base 2
+    sums: Tensor  # [T, q_heads], the log-sum-exp of those keys' scores, in base 2
 
     @classmethod
     def blank(cls, q: Tensor) -> "Partial":
+        """Return the result for `q[T, q_heads, D]` before any key has been seen."""
         dtype = wide_dtype(q.dtype)
         return cls(q.new_zeros(q.shape, dtype=dtype), q.new_full(q.shape[:2], -1e30, dtype=dtype))
 
 
-def plan(geometry: AttentionShape, counts: Ints, lengths: Ints, exact: bool = False) -> tuple[Ints, Ints, Ints]:
-    """The kernels' work lists, costliest first so that no long program starts last.
+def _geometry_of(q: Tensor, cache: Tensor) -> AttentionShape:
+    _, _, kv_heads, block_size, head_dim = cache.shape
+    return AttentionShape(q.shape[1], kv_heads, head_dim, block_size, q.dtype)
 
-    tiles: (first row, queries, length, first page, first (token, head) pair), for sequences with several queries.
-    parts: (row, first page, first key, end key, slot of the partial result or -1), for those with one.
-    merges: (row, first slot, parts), for sequences split into several parts. With `exact` none is.
-    The last two are padded with zeros to a size set by the number of sequences, as CUDA graphs need.
+
+def _are_in(pages: Sequence[int], cache_pages: int) -> bool:
+    """Return whether a cache of `cache_pages` pages has all of these."""
+    return all(0 <= page < cache_pages for page in pages)
+
+
+def plan(geometry: AttentionShape, counts: Ints, lengths: Ints, exact: bool = False) -> tuple[Ints, Ints, Ints]:
+    """Return the kernels' three work tables, each with its costliest rows first so that no long program starts last.
+
+    - `tiles` is for sequences with several queries: (row, count, length, first page, first pair).
+    - `parts` is for sequences with one query: (row, first page, first key, end key, slot). The slot is where the
+      part's result waits to be merged, or -1 if the part is its whole sequence.
+    - `merges` is for sequences that were split into several parts: (row, first slot, number of parts).
+
+    A first page is an index into the page table. `parts` and `merges` are padded with zeros to sizes that the number
+    of sequences alone sets, as CUDA graphs need. With `exact` no sequence is split, since the split depends on the
+    batch and changes bits.
     """
-    rows, first_pages = starts(counts), starts(-(-lengths // geometry.block_size))
-    single = counts == 1
-    if single.all():
-        return np.zeros((0, 5), np.int32), *_plan_decode(geometry, rows, lengths, first_pages, exact)
-    pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).rows
-    tiles = _plan_prefill(geometry, pairs, rows[~single], counts[~single], lengths[~single], first_pages[~single])
-    return tiles, *_plan_decode(geometry, rows[single], lengths[single], first_pages[single], exact)
+    rows = starts(counts)
+    first_pages = starts(ceil_div(lengths, geometry.block_size))
+    decoding = counts == 1
+    if decoding.all():
+        parts, merges = _plan_decode(geometry, rows, lengths, first_pages, exact)
+        return np.zeros((0, _TILE_COLUMNS), np.int32), parts, merges
+    prefilling = ~decoding
+    tiles = _plan_prefill(
+        geometry,
+        tile_pairs=sizes.prefill(geometry.dim, geometry.dtype.itemsize).pairs,
+        rows=rows[prefilling],
+        counts=counts[prefilling],
+        lengths=lengths[prefilling],
+        first_pages=first_pages[prefilling],
+    )
+    parts, merges = _plan_decode(geometry, rows[decoding], lengths[decoding], first_pages[decoding], exact)
+    return tiles, parts, merges
 
 
 def plan_size(geometry: AttentionShape, tokens: int, sequences: int) -> int:
-    """An upper bound on the integers in a plan."""
-    pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).rows
-    tiles = tokens * (geometry.q_heads // geometry.kv_heads) // pairs + sequences
-    return 5 * tiles + 8 * max(n + _splits(geometry, n) for n in range(1, sequences + 1))
+    """Return an upper bound on the integers in a `plan` of up to this many query tokens and sequences."""
+    tile_pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).pairs
+    group_size = geometry.q_heads // geometry.kv_heads
+    max_tiles = tokens * group_size // tile_pairs + sequences
+    max_parts = max(decoding + _target_parts(geometry, decoding) for decoding in range(1, sequences + 1))
+    return _TILE_COLUMNS * max_tiles + (_PART_COLUMNS + _MERGE_COLUMNS) * max_parts
 
 
 def _plan_prefill(
-    geometry: AttentionShape, pairs: int, rows: Ints, counts: Ints, lengths: Ints, first_pages: Ints, *more: Ints
+    geometry: AttentionShape,
+    tile_pairs: int,
+    *,
+    rows: Ints,
+    counts: Ints,
+    lengths: Ints,
+    first_pages: Ints,
+    key_counts: Ints | None = None,
 ) -> Ints:
-    group = geometry.q_heads // geometry.kv_heads
-    s, rank = spread(-(-counts * group // pairs))
-    tiles = np.stack([rows[s], counts[s], lengths[s], first_pages[s], rank * pairs, *(own[s] for own in more)], 1)
-    return tiles[np.argsort((counts - lengths)[s] - rank * pairs // group)]
+    """Return the `tiles` of `plan`, with `tile_pairs` pairs in each. Any `key_counts` become a sixth column."""
+    group_size = geometry.q_heads // geometry.kv_heads
+    sequence, tile_index = spread(ceil_div(counts * group_size, tile_pairs))
+    first_pair = tile_index * tile_pairs
+    columns = [rows[sequence], counts[sequence], lengths[sequence], first_pages[sequence], first_pair]
+    if key_counts is not None:
+        columns.append(key_counts[sequence])
+    earlier_keys = (lengths - counts)[sequence] + first_pair // group_size
+    return np.stack(columns, 1)[np.argsort(-earlier_keys)]
 
 
-def _splits(geometry: AttentionShape, sequences: int) -> int:
+def _target_parts(geometry: AttentionShape, sequences: int) -> int:
+    """Return into how many equal parts the keys of this many decoding sequences should go, to fill the GPU."""
     return min(ceil_div(sizes.decode_programs(), geometry.kv_heads), sequences * sizes.MAX_PARTS)
 
 
 def _plan_decode(
     geometry: AttentionShape, rows: Ints, lengths: Ints, first_pages: Ints, exact: bool
 ) -> tuple[Ints, Ints]:
-    n = len(rows)
-    if exact or n == 0:
-        whole = np.stack([rows, first_pages, 0 * rows, lengths, 0 * rows - 1], 1)
-        return whole[np.argsort(-lengths)], np.zeros((0, 3), np.int32)
-    splits, tile = _splits(geometry, n), sizes.key_tile(geometry.dtype.itemsize)
-    span = max(ceil_div(int(lengths.sum()), splits), ceil_div(int(lengths.max()), sizes.MAX_PARTS))
-    span = ceil_div(span, tile) * tile
-    pieces = (lengths + (span - 1)) // span
-    s, rank = spread(pieces)
-    split, start = pieces > 1, rank * span
-    end = np.minimum(start + span, lengths[s])
-    work = np.array([rows[s], first_pages[s], start, end, np.where(split[s], np.arange(len(s)), -1)]).T
-    parts, merges = np.zeros((n + splits, 5), np.int32), np.zeros((min(n, splits), 3), np.int32)
-    parts[: len(s)] = work[(start - end).argsort()]
-    merged = np.array([rows, starts(pieces), pieces]).T[split]
-    merges[: len(merged)] = merged
+    """Return the `parts` and `merges` of `plan`, for sequences that each have one query."""
+    sequences = len(rows)
+    if exact or sequences == 0:
+        first_keys = np.zeros_like(rows)
+        no_slots = np.full_like(rows, -1)
+        whole_sequences = np.stack([rows, first_pages, first_keys, lengths, no_slots], 1)
+        return whole_sequences[np.argsort(-lengths)], np.zeros((0, _MERGE_COLUMNS), np.int32)
+
+    # Every part but a sequence's last has the same whole number of key tiles.
+    target_parts = _target_parts(geometry, sequences)
+    key_tile = sizes.key_tile(geometry.dtype.itemsize)
+    part_keys = max(ceil_div(int(lengths.sum()), target_parts), ceil_div(int(lengths.max()), sizes.MAX_PARTS))
+    part_keys = ceil_div(part_keys, key_tile) * key_tile
+    part_counts = (lengths + (part_keys - 1)) // part_keys
+    is_split = part_counts > 1
+
+    sequence, part_index = spread(part_counts)
+    first_key = part_index * part_keys
+    end_key = np.minimum(first_key + part_keys, lengths[sequence])
+    slot = np.where(is_split[sequence], np.arange(len(sequence)), -1)
+    live_parts = np.array([rows[sequence], first_pages[sequence], first_key, end_key, slot]).T
+    parts = np.zeros((sequences + target_parts, _PART_COLUMNS), np.int32)
+    parts[: len(live_parts)] = live_parts[(first_key - end_key).argsort()]
+
+    live_merges = np.array([rows, starts(part_counts), part_counts]).T[is_split]
+    merges = np.zeros((min(sequences, target_parts), _MERGE_COLUMNS), np.int32)
+    merges[: len(live_merges)] = live_merges
     return parts, merges

@@ -1,6 +1,9 @@
-"""The gradients of packed attention. Each sum has a fixed order, and none uses atomics."""
+"""The gradients of packed attention. Each sum has a fixed order, and none uses atomics.
 
-from typing import Any
+As in FlashAttention, the probabilities are recomputed from each query's log-sum-exp, and a query's `delta` is the dot
+of its output and that output's gradient. The gradient of a score is `probability * (grad_probability - delta)`.
+`kernels.py` explains the constants.
+"""
 
 import torch
 import triton
@@ -10,90 +13,143 @@ from torch import Tensor
 from ..runtime.launch import join, launch
 from . import sizes
 from .batch import PackedBatch
-from .kernels import LOG2_E, accumulate, load_tile, scores, shape_constants
+from .kernels import LOG2_E, accumulate, load_kv_tile, scores, shape_constants
 
-LN_2 = tl.constexpr(0.6931471805599453)
+LN_2 = tl.constexpr(0.6931471805599453)  # It takes LOG2_E out of the kernels' scale again.
 
 
 @triton.jit
 def add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Return `total[M, N] + a[M, K] @ b[K, N]`, with `a` first rounded to the dtype of `b`."""
     return accumulate(a.to(b.dtype), b, total, tl.full([1, 1], 1.0, tl.float32))
 
 
 @triton.jit
 def _queries_backward(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, Sums: tl.tensor, Expected: tl.tensor, Out: tl.tensor,
-    DQ: tl.tensor, Tiles: tl.tensor, scale: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, GradOut: tl.tensor, Lse: tl.tensor, Delta: tl.tensor, Out: tl.tensor,
+    GradQ: tl.tensor, Tiles: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """On tiles like `_prefill`'s. Also leaves the mean, under each query's probabilities, of their gradients."""
-    head, tile = tl.program_id(0) % KV_HEADS, Tiles + tl.program_id(0) // KV_HEADS * 5
-    row, length, first_pair = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 4)
-    pair, d = first_pair + tl.arange(0, BM), tl.arange(0, BD)[None, :]
+    """Write `GradQ[T, q_heads, D]`, and `Delta[T, q_heads]` for `_keys_backward`. The grid is `tiles * KV_HEADS`.
+
+    A program takes BLOCK_M pairs that share a KV head, and goes through their keys BLOCK_N at a time.
+    """
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = Tiles + tl.program_id(0) // KV_HEADS * 5
+    row = tl.load(tile).to(tl.int64)
+    length = tl.load(tile + 1)
+    first_pair = tl.load(tile + 4)
+
+    pair = first_pair + tl.arange(0, BLOCK_M)
+    channel = tl.arange(0, BLOCK_D)[None, :]
     token = pair // GROUP
-    own = ((row + token) * KV_HEADS + head) * GROUP + pair % GROUP
-    at, inside = own[:, None] * D + d, (token[:, None] < length) & (d < D)
-    bounds = 0, first_pair // GROUP // BN * BN, tl.minimum(length, (first_pair + BM - 1) // GROUP + 1)
-    start = (row * KV_HEADS + head) * D
+    head_row = ((row + token) * KV_HEADS + kv_head) * GROUP + pair % GROUP  # into Q seen as [T * q_heads, D]
+    q_offsets = head_row[:, None] * D + channel
+    q_mask = (token[:, None] < length) & (channel < D)
+
+    # Every pair of the tile sees the keys before `diagonal`, so only the later ones need the causal mask.
+    diagonal = first_pair // GROUP // BLOCK_N * BLOCK_N
+    end_key = tl.minimum(length, (first_pair + BLOCK_M - 1) // GROUP + 1)
+    key_bounds = 0, diagonal, end_key
+    head_start = (row * KV_HEADS + kv_head) * D
+
     join(PDL)
-    q, dout, dq = tl.load(Q + at, inside, 0.0), tl.load(DOut + at, inside, 0.0), tl.zeros([BM, BD], tl.float32)
-    sums = tl.load(Sums + own, token < length, 0.0)
-    expected = tl.sum(tl.load(Out + at, inside, 0.0).to(tl.float32) * dout.to(tl.float32), 1)
-    tl.store(Expected + own, expected, token < length)
+    q = tl.load(Q + q_offsets, q_mask, 0.0)
+    grad_out = tl.load(GradOut + q_offsets, q_mask, 0.0)
+    grad_q = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    lse = tl.load(Lse + head_row, token < length, 0.0)
+    delta = tl.sum(tl.load(Out + q_offsets, q_mask, 0.0).to(tl.float32) * grad_out.to(tl.float32), 1)
+    tl.store(Delta + head_row, delta, token < length)
     for masked in tl.static_range(2):
-        for first in range(bounds[masked], bounds[masked + 1], BN):
-            k, v = load_tile(K + start, V + start, None, first, bounds[2], KV_HEADS, D, PAGE, BN, BD, masked)
-            p = tl.exp2(tl.fma(scores(q, tl.trans(k)), scale, -sums[:, None]))
+        for first_key in range(key_bounds[masked], key_bounds[masked + 1], BLOCK_N):
+            k, v = load_kv_tile(
+                K + head_start, V + head_start, None, first_key, end_key, KV_HEADS, D, PAGE, BLOCK_N, BLOCK_D, masked
+            )
+            probabilities = tl.exp2(tl.fma(scores(q, tl.trans(k)), scale, -lse[:, None]))
             if masked:
-                p = tl.where(first + tl.arange(0, BN)[None, :] <= token[:, None], p, 0.0)
-            dq = add_product(p * (scores(dout, tl.trans(v)) - expected[:, None]), k, dq)
-    tl.store(DQ + at, dq * (scale * LN_2), inside)
+                visible = first_key + tl.arange(0, BLOCK_N)[None, :] <= token[:, None]
+                probabilities = tl.where(visible, probabilities, 0.0)
+            grad_scores = probabilities * (scores(grad_out, tl.trans(v)) - delta[:, None])
+            grad_q = add_product(grad_scores, k, grad_q)
+    tl.store(GradQ + q_offsets, grad_q * (scale * LN_2), q_mask)
 
 
 @triton.jit
 def _keys_backward(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, Sums: tl.tensor, Expected: tl.tensor,
-    DK: tl.tensor, DV: tl.tensor, Tiles: tl.tensor, scale: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, GradOut: tl.tensor, Lse: tl.tensor, Delta: tl.tensor,
+    GradK: tl.tensor, GradV: tl.tensor, Tiles: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """BM keys of one head meet the (token, query head) pairs from their own position on."""
-    head, tile = tl.program_id(0) % KV_HEADS, Tiles + tl.program_id(0) // KV_HEADS * 3
-    row, length, first_key = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
-    key, d, end = first_key + tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :], length * GROUP
-    at, inside = ((row + key) * KV_HEADS + head) * D + d, (key < length) & (d < D)
-    bounds = first_key * GROUP, tl.minimum(first_key * GROUP + (BM * GROUP + BN - 1) // BN * BN, end), end
+    """Write `GradK` and `GradV` `[T, KV_HEADS, D]`. The grid is `tiles * KV_HEADS`.
+
+    A program takes BLOCK_M keys of one head, and goes through the pairs from their position on, BLOCK_N at a time.
+    """
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = Tiles + tl.program_id(0) // KV_HEADS * 3
+    row = tl.load(tile).to(tl.int64)
+    length = tl.load(tile + 1)
+    first_key = tl.load(tile + 2)
+
+    key = first_key + tl.arange(0, BLOCK_M)[:, None]
+    channel = tl.arange(0, BLOCK_D)[None, :]
+    end_pair = length * GROUP
+    kv_offsets = ((row + key) * KV_HEADS + kv_head) * D + channel
+    kv_mask = (key < length) & (channel < D)
+
+    # The pairs from `diagonal_end` on see every key of the tile, so only the earlier ones need the causal mask.
+    start_pair = first_key * GROUP
+    diagonal_end = tl.minimum(start_pair + (BLOCK_M * GROUP + BLOCK_N - 1) // BLOCK_N * BLOCK_N, end_pair)
+    pair_bounds = start_pair, diagonal_end, end_pair
+
     join(PDL)
-    k, v = tl.load(K + at, inside, 0.0), tl.load(V + at, inside, 0.0)
-    dk, dv = tl.zeros([BM, BD], tl.float32), tl.zeros([BM, BD], tl.float32)
-    for far in tl.static_range(2):
-        for first in range(bounds[far], bounds[far + 1], BN):
-            pair = first + tl.arange(0, BN)
-            own = ((row + pair // GROUP) * KV_HEADS + head) * GROUP + pair % GROUP
-            places, live = own[:, None] * D + d, (pair[:, None] < end) & (d < D)
-            q, dout = tl.load(Q + places, live, 0.0), tl.load(DOut + places, live, 0.0)
-            sums, expected = tl.load(Sums + own, pair < end, 0.0), tl.load(Expected + own, pair < end, 0.0)
-            p = tl.exp2(tl.fma(scores(k, tl.trans(q)), scale, -sums[None, :]))
-            if not far:
-                p = tl.where(key <= pair[None, :] // GROUP, p, 0.0)
-            dv = add_product(p, dout, dv)
-            dk = add_product(p * (scores(v, tl.trans(dout)) - expected[None, :]), q, dk)
-    tl.store(DK + at, dk * (scale * LN_2), inside)
-    tl.store(DV + at, dv, inside)
+    k = tl.load(K + kv_offsets, kv_mask, 0.0)
+    v = tl.load(V + kv_offsets, kv_mask, 0.0)
+    grad_k = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    grad_v = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    for unmasked in tl.static_range(2):
+        for first_pair in range(pair_bounds[unmasked], pair_bounds[unmasked + 1], BLOCK_N):
+            pair = first_pair + tl.arange(0, BLOCK_N)
+            head_row = ((row + pair // GROUP) * KV_HEADS + kv_head) * GROUP + pair % GROUP
+            q_offsets = head_row[:, None] * D + channel
+            q_mask = (pair[:, None] < end_pair) & (channel < D)
+            q = tl.load(Q + q_offsets, q_mask, 0.0)
+            grad_out = tl.load(GradOut + q_offsets, q_mask, 0.0)
+            lse = tl.load(Lse + head_row, pair < end_pair, 0.0)
+            delta = tl.load(Delta + head_row, pair < end_pair, 0.0)
+            probabilities = tl.exp2(tl.fma(scores(k, tl.trans(q)), scale, -lse[None, :]))
+            if not unmasked:
+                probabilities = tl.where(key <= pair[None, :] // GROUP, probabilities, 0.0)
+            grad_v = add_product(probabilities, grad_out, grad_v)
+            grad_scores = probabilities * (scores(v, tl.trans(grad_out)) - delta[None, :])
+            grad_k = add_product(grad_scores, q, grad_k)
+    tl.store(GradK + kv_offsets, grad_k * (scale * LN_2), kv_mask)
+    tl.store(GradV + kv_offsets, grad_v, kv_mask)
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, dout: Tensor, batch: PackedBatch, scale: float
+    q: Tensor, k: Tensor, v: Tensor, *, out: Tensor, lse: Tensor, grad_output: Tensor, batch: PackedBatch, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (dq, dk, dv), given = map(torch.empty_like, (q, k, v)), (q, k, v, dout, sums, torch.empty_like(sums))
+    """Return the gradients of `q[T, q_heads, D]` and of `k` and `v` `[T, kv_heads, D]`, which are all contiguous.
 
-    def constants(tiles: sizes.Backward) -> dict[str, Any]:
-        own = {"BM": tiles.own, "BN": tiles.others, "num_warps": tiles.warps, "num_stages": tiles.stages}
-        return shape_constants(batch.geometry) | own
+    `out` and `lse[T, q_heads]` are what the forward pass wrote, and `grad_output` is shaped like `out`.
+    """
+    grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
+    delta = torch.empty_like(lse)
+    _, kv_heads, head_dim = k.shape
+    constants = shape_constants(batch.geometry)
 
-    shape, heads, scale = (q.shape[2], q.itemsize), k.shape[1], scale * LOG2_E
-    queries, keys = constants(sizes.queries_backward(*shape)), constants(sizes.keys_backward(*shape))
-    launch(_queries_backward, (len(batch.queries) * heads,), *given, out, dq, batch.queries, scale, **queries)
-    launch(_keys_backward, (len(batch.keys) * heads,), *given, dk, dv, batch.keys, scale, **keys)
-    return dq, dk, dv
+    size = sizes.queries_backward(head_dim, q.itemsize)
+    launch(
+        _queries_backward, (len(batch.query_tiles) * kv_heads,),
+        q, k, v, grad_output, lse, delta, out, grad_q, batch.query_tiles, scale * LOG2_E,
+        BLOCK_M=size.held_rows, BLOCK_N=size.loop_rows, **constants, num_warps=size.warps, num_stages=size.stages,
+    )  # fmt: skip
+    size = sizes.keys_backward(head_dim, q.itemsize)
+    launch(
+        _keys_backward, (len(batch.key_tiles) * kv_heads,),
+        q, k, v, grad_output, lse, delta, grad_k, grad_v, batch.key_tiles, scale * LOG2_E,
+        BLOCK_M=size.held_rows, BLOCK_N=size.loop_rows, **constants, num_warps=size.warps, num_stages=size.stages,
+    )  # fmt: skip
+    return grad_q, grad_k, grad_v

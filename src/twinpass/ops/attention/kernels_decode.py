@@ -1,103 +1,140 @@
-"""Attention for sequences with one query."""
+"""Attention for sequences with one query. `kernels.py` explains the constants.
+
+A few sequences would not fill the GPU, so long ones are split along their keys (split-K, as in Flash-Decoding), and a
+second kernel merges the parts.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.backend import next_pow2
 from ..runtime.launch import join, launch, prefetch
 from . import sizes
 from .batch import PagedBatch
-from .kernels import LOG2_E, accumulate, load_tile, scores, shape_constants
+from .kernels import LOG2_E, accumulate, load_kv_tile, padded_head_dim, scores, shape_constants
 
 
 @triton.jit
 def _decode(
-    Q: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Out: tl.tensor, Partial: tl.tensor, Weight: tl.tensor,
+    Q: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Out: tl.tensor, PartOut: tl.tensor, PartLse: tl.tensor,
     Pages: tl.tensor, Parts: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one token's query heads that share a KV head, over one part of the keys.
+    """Attend one token's query heads that share a KV head to one part of its keys. The grid is `parts * KV_HEADS`.
+
+    A whole sequence's result goes to `Out[T, q_heads, D]`. A part's result goes to its slot in
+    `PartOut[slots, q_heads, D]` and `PartLse[slots, q_heads]`.
 
     This is prefill's loop transposed, with the keys along the rows: a few queries would leave all warps but one idle.
     """
-    head, part = tl.program_id(0) % KV_HEADS, Parts + tl.program_id(0) // KV_HEADS * 5
-    row, pages = tl.load(part).to(tl.int64), Pages + tl.load(part + 1)
-    start, end, slot = tl.load(part + 2), tl.load(part + 3), tl.load(part + 4).to(tl.int64)
-    if end > 0:  # the first part is never padding, so some program always joins
-        start = tl.multiple_of(start, BN)
-        keys, values = Keys + head * (PAGE * D), Values + head * (PAGE * D)
-        if PDL and PAGE % BN == 0 and D % 8 == 0:
-            ahead = tl.load(pages + start // PAGE).to(tl.int64) * (KV_HEADS * PAGE * D) + start % PAGE * D
-            size = tl.minimum(end - start, BN) * D * (Q.dtype.element_ty.primitive_bitwidth // 8)
+    kv_head = tl.program_id(0) % KV_HEADS
+    part = Parts + tl.program_id(0) // KV_HEADS * 5
+    row = tl.load(part).to(tl.int64)
+    pages = Pages + tl.load(part + 1)
+    start_key = tl.load(part + 2)
+    end_key = tl.load(part + 3)
+    slot = tl.load(part + 4).to(tl.int64)
+    if end_key > 0:  # The first part is never padding, so some program always joins.
+        start_key = tl.multiple_of(start_key, BLOCK_N)
+        keys = Keys + kv_head * (PAGE * D)
+        values = Values + kv_head * (PAGE * D)
+        if PDL and PAGE % BLOCK_N == 0 and D % 8 == 0:
+            # While the previous kernel runs, threads 0 and 1 ask for the first tile of keys and of values.
+            first_page = tl.load(pages + start_key // PAGE).to(tl.int64)
+            tile_start = first_page * (KV_HEADS * PAGE * D) + start_key % PAGE * D
+            tile_bytes = tl.minimum(end_key - start_key, BLOCK_N) * D * (Q.dtype.element_ty.primitive_bitwidth // 8)
             thread = tl.arange(0, 128)
-            prefetch(tl.where(thread == 0, keys, values) + ahead, tl.where(thread < 2, size, 0))
-        g, d = tl.arange(0, BM)[None, :], tl.arange(0, BD)[:, None]
-        at, inside = ((row * KV_HEADS + head) * GROUP + g) * D + d, (g < GROUP) & (d < D)
+            prefetch(tl.where(thread == 0, keys, values) + tile_start, tl.where(thread < 2, tile_bytes, 0))
+        head_in_group = tl.arange(0, BLOCK_M)[None, :]
+        channel = tl.arange(0, BLOCK_D)[:, None]
+        q_offsets = ((row * KV_HEADS + kv_head) * GROUP + head_in_group) * D + channel
+        q_mask = (head_in_group < GROUP) & (channel < D)
+
         join(PDL)
-        q = tl.load(Q + at, inside, 0.0)
-        acc, den, top = tl.zeros([BD, BM], tl.float32), tl.zeros([BN, BM], tl.float32), tl.full([BM], -1e30, tl.float32)
-        ones = tl.full([BN, BN], 1.0, q.dtype)
-        for first in range(start, end, BN):
-            k, v = load_tile(keys, values, pages, first, end, KV_HEADS, D, PAGE, BN, BD, True)
+        q = tl.load(Q + q_offsets, q_mask, 0.0)
+        numerator = tl.zeros([BLOCK_D, BLOCK_M], tl.float32)
+        denominator = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)  # Its rows are all equal.
+        head_max = tl.full([BLOCK_M], -1e30, tl.float32)
+        ones = tl.full([BLOCK_N, BLOCK_N], 1.0, q.dtype)
+        for first_key in range(start_key, end_key, BLOCK_N):
+            k, v = load_kv_tile(keys, values, pages, first_key, end_key, KV_HEADS, D, PAGE, BLOCK_N, BLOCK_D, True)
             score = scores(k, q)
-            score = tl.where(first + tl.arange(0, BN)[:, None] < end, score, float("-inf"))
-            new_top = tl.maximum(top, tl.max(score, 0) * scale)
-            p = tl.exp2(tl.fma(score, scale, -new_top[None, :])).to(q.dtype)
-            shrink = tl.exp2(top - new_top)[None, :]
-            acc = accumulate(tl.trans(v), p, acc, shrink)
-            den = accumulate(ones, p, den, shrink)
-            top = new_top
-        total = tl.max(den, 0)[None, :]
+            score = tl.where(first_key + tl.arange(0, BLOCK_N)[:, None] < end_key, score, float("-inf"))
+            new_max = tl.maximum(head_max, tl.max(score, 0) * scale)
+            weights = tl.exp2(tl.fma(score, scale, -new_max[None, :])).to(q.dtype)
+            rescale = tl.exp2(head_max - new_max)[None, :]
+            numerator = accumulate(tl.trans(v), weights, numerator, rescale)
+            denominator = accumulate(ones, weights, denominator, rescale)
+            head_max = new_max
+        weight_sum = tl.max(denominator, 0)[None, :]
         if slot < 0:
-            tl.store(Out + at, acc / total, inside)
+            tl.store(Out + q_offsets, numerator / weight_sum, q_mask)
         else:
-            own = (slot * KV_HEADS + head) * GROUP + g
-            tl.store(Partial + own * D + d, acc / total, inside)
-            tl.store(Weight + own, top[None, :] + tl.log2(total), g < GROUP)
+            slot_row = (slot * KV_HEADS + kv_head) * GROUP + head_in_group
+            tl.store(PartOut + slot_row * D + channel, numerator / weight_sum, q_mask)
+            tl.store(PartLse + slot_row, head_max[None, :] + tl.log2(weight_sum), head_in_group < GROUP)
 
 
 @triton.jit
 def _merge(
-    Partial: tl.tensor, Weight: tl.tensor, Out: tl.tensor, Merges: tl.tensor,
-    HEADS: tl.constexpr, D: tl.constexpr, BP: tl.constexpr, BD: tl.constexpr, HOLD: tl.constexpr, PDL: tl.constexpr,
+    PartOut: tl.tensor, PartLse: tl.tensor, Out: tl.tensor, Merges: tl.tensor,
+    HEADS: tl.constexpr, D: tl.constexpr, MAX_PARTS: tl.constexpr, BLOCK_D: tl.constexpr,
+    HOLD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Combine one head's partial results by their log-sum-exp."""
-    merge, head = Merges + tl.program_id(0) * 3, tl.program_id(1)
-    row, first, parts = tl.load(merge).to(tl.int64), tl.load(merge + 1).to(tl.int64), tl.load(merge + 2)
-    if parts > 0:
-        p, d = tl.arange(0, BP)[:, None], tl.arange(0, BD)[None, :]
-        own = (first + p) * HEADS + head
+    """Average a sequence's `PartOut[slots, HEADS, D]` by their `PartLse[slots, HEADS]`, into `Out[T, HEADS, D]`.
+
+    The grid is `(merges, HEADS)`.
+    """
+    merge_row = Merges + tl.program_id(0) * 3
+    head = tl.program_id(1)
+    row = tl.load(merge_row).to(tl.int64)
+    first_slot = tl.load(merge_row + 1).to(tl.int64)
+    part_count = tl.load(merge_row + 2)
+    if part_count > 0:
+        part = tl.arange(0, MAX_PARTS)[:, None]
+        channel = tl.arange(0, BLOCK_D)[None, :]
+        slot_row = (first_slot + part) * HEADS + head
         join(PDL, HOLD)
-        weight = tl.load(Weight + own, p < parts, float("-inf"))
-        partial = tl.load(Partial + own * D + d, (p < parts) & (d < D), 0.0)
-        weight = tl.exp2(weight - tl.max(weight, 0, keep_dims=True))
-        out = tl.sum(partial * weight, 0, keep_dims=True) / tl.sum(weight, 0, keep_dims=True)
-        tl.store(Out + (row * HEADS + head) * D + d, out, d < D)
+        part_lse = tl.load(PartLse + slot_row, part < part_count, float("-inf"))
+        part_out = tl.load(PartOut + slot_row * D + channel, (part < part_count) & (channel < D), 0.0)
+        weights = tl.exp2(part_lse - tl.max(part_lse, 0, keep_dims=True))
+        out = tl.sum(part_out * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
+        tl.store(Out + (row * HEADS + head) * D + channel, out, channel < D)
     elif tl.program_id(0) == 0:
-        join(PDL)  # the next kernel waits for this one alone, so this one must outlast its predecessor
+        join(PDL)  # The next kernel waits for this one alone, so this one must outlast its predecessor.
 
 
 def decode(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, out: Tensor) -> None:
-    (q_heads, kv_heads, dim, _, dtype), slots = batch.geometry, len(batch.parts)
+    """Write to `out[T, q_heads, D]` the attention of those of the batch's sequences that have one query."""
+    slots = len(batch.parts)
     if not slots:
         return
-    shape, alone = shape_constants(batch.geometry), len(q) == 1
-    tiles = sizes.decode(q_heads // kv_heads, dim, dtype.itemsize, alone)
-    partial = q.new_empty(slots, q_heads, dim, dtype=torch.float32)
-    weight = q.new_empty(slots, q_heads, dtype=torch.float32)
+    q_heads, kv_heads, head_dim, _, dtype = batch.geometry
+    lone_token = len(q) == 1
+    size = sizes.decode(q_heads // kv_heads, head_dim, dtype.itemsize, lone_token)
+    part_out = q.new_empty(slots, q_heads, head_dim, dtype=torch.float32)
+    part_lse = q.new_empty(slots, q_heads, dtype=torch.float32)
     launch(
-        _decode, (slots * kv_heads,), q, cache[0], cache[1], out, partial, weight, batch.pages, batch.parts,
-        scale * LOG2_E, BM=tiles.rows, num_warps=tiles.warps, num_stages=tiles.stages, **shape,
+        _decode, (slots * kv_heads,),
+        q, cache[0], cache[1], out, part_out, part_lse, batch.pages, batch.parts, scale * LOG2_E,
+        BLOCK_M=size.pairs, BLOCK_N=sizes.key_tile(dtype.itemsize), **shape_constants(batch.geometry),
+        num_warps=size.warps, num_stages=size.stages,
     )  # fmt: skip
-    merge(partial, weight, batch.merges, out)
+    merge(part_out, part_lse, batch.merges, out)
 
 
 def merge(partial: Tensor, weight: Tensor, merges: Tensor, out: Tensor) -> None:
-    rows, heads, dim = out.shape
+    """Merge the parts' results `partial[slots, heads, D]` into `out[T, heads, D]`, as the table `merges` says.
+
+    `weight[slots, heads]` is each part's log-sum-exp, in base 2.
+    """
+    tokens, heads, head_dim = out.shape
+    hold_next_kernel = tokens == 1 and heads * head_dim > sizes.HOLD_ABOVE
     launch(
-        _merge, (len(merges), heads), partial, weight, out, merges, HEADS=heads, D=dim, BP=sizes.MAX_PARTS,
-        BD=max(16, next_pow2(dim)), HOLD=rows == 1 and heads * dim > sizes.HOLD_ABOVE, num_warps=4,
+        _merge, (len(merges), heads),
+        partial, weight, out, merges,
+        HEADS=heads, D=head_dim, MAX_PARTS=sizes.MAX_PARTS, BLOCK_D=padded_head_dim(head_dim), HOLD=hold_next_kernel,
+        num_warps=4,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Attention for sequences with several queries."""
+"""Attention for sequences with several queries. `kernels.py` explains the constants."""
 
 import triton
 import triton.language as tl
@@ -7,87 +7,128 @@ from torch import Tensor
 from ..runtime.launch import join, launch
 from . import sizes
 from .batch import AttentionShape
-from .kernels import LOG2_E, accumulate, load_tile, scores, shape_constants
+from .kernels import LOG2_E, accumulate, load_kv_tile, scores, shape_constants
 
 
 @triton.jit
 def _attend(
-    acc: tl.tensor, den: tl.tensor, top: tl.tensor, q: tl.tensor, last: tl.tensor,
-    Keys: tl.tensor, Values: tl.tensor, Pages: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
-    MASKED: tl.constexpr,
+    numerator: tl.tensor, denominator: tl.tensor, row_max: tl.tensor,  # the running softmax
+    q: tl.tensor, last_visible: tl.tensor,
+    Keys: tl.tensor, Values: tl.tensor, Pages: tl.tensor, start_key: tl.tensor, end_key: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Online softmax, in base 2, over keys `start` to `end` of one head. Row r sees the keys up to `last[r]`.
+    """Carry the online softmax of `q[BLOCK_M, BLOCK_D]` over one head's keys from `start_key` to `end_key`.
 
-    A row's bits depend on BN alone: the denominator is summed by a dot with ones, whose order is fixed, and masked
+    Take and return its `numerator[BLOCK_M, BLOCK_D]`, its `denominator[BLOCK_M, 16]`, whose columns are all equal, and
+    `row_max[BLOCK_M]`. If MASKED, row i sees only the keys up to `last_visible[i]`.
+
+    A row's bits depend on BLOCK_N alone: the denominator is summed by a dot with ones, whose order is fixed, and masked
     and unmasked tiles share one formula.
     """
-    ones = tl.full([BN, 16], 1.0, q.dtype)
-    for first in range(start, end, BN):
-        k, v = load_tile(Keys, Values, Pages, first, end, KV_HEADS, D, PAGE, BN, BD, MASKED)
+    ones = tl.full([BLOCK_N, 16], 1.0, q.dtype)
+    for first_key in range(start_key, end_key, BLOCK_N):
+        k, v = load_kv_tile(Keys, Values, Pages, first_key, end_key, KV_HEADS, D, PAGE, BLOCK_N, BLOCK_D, MASKED)
         score = scores(q, tl.trans(k))
         if MASKED:
-            score = tl.where(first + tl.arange(0, BN)[None, :] <= last, score, float("-inf"))
-        new_top = tl.maximum(top, tl.max(score, 1) * scale)
-        p = tl.exp2(tl.fma(score, scale, -new_top[:, None])).to(q.dtype)
-        shrink = tl.exp2(top - new_top)[:, None]
-        acc = accumulate(p, v, acc, shrink)
-        den = accumulate(p, ones, den, shrink)
-        top = new_top
-    return acc, den, top
+            score = tl.where(first_key + tl.arange(0, BLOCK_N)[None, :] <= last_visible, score, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(score, 1) * scale)
+        weights = tl.exp2(tl.fma(score, scale, -new_max[:, None])).to(q.dtype)
+        rescale = tl.exp2(row_max - new_max)[:, None]
+        numerator = accumulate(weights, v, numerator, rescale)
+        denominator = accumulate(weights, ones, denominator, rescale)
+        row_max = new_max
+    return numerator, denominator, row_max
 
 
 @triton.jit
 def _prefill(
-    Q: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Out: tl.tensor, Pages: tl.tensor, Tiles: tl.tensor,
-    Sums: tl.tensor, scale: tl.tensor,
+    Q: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Out: tl.tensor,
+    Pages: tl.tensor, Tiles: tl.tensor, Lse: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, RESUMES: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, RESUMES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes BM (token, query head) pairs that share a KV head, so no group size wastes rows.
+    """Attend `Q[T, q_heads, D]` to its keys and values, into `Out[T, q_heads, D]` and any `Lse[T, q_heads]`.
 
-    `Sums` takes each pair's log-sum-exp, in base 2. With RESUMES the keys may end before the queries do, and the
-    softmax goes on from what `Out` and `Sums` hold.
+    The grid is `tiles * KV_HEADS`. A program takes BLOCK_M pairs that share a KV head, so no group size wastes rows,
+    and goes through their keys BLOCK_N at a time. With RESUMES a tile's keys may end before its queries do, and the
+    softmax goes on from what `Out` and `Lse` hold.
     """
-    head, tile = tl.program_id(0) % KV_HEADS, Tiles + tl.program_id(0) // KV_HEADS * (6 if RESUMES else 5)
-    row, count, length = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
-    pages, first_pair = None if Pages is None else Pages + tl.load(tile + 3), tl.load(tile + 4)
-    pair, d = first_pair + tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = Tiles + tl.program_id(0) // KV_HEADS * (6 if RESUMES else 5)
+    row = tl.load(tile).to(tl.int64)
+    count = tl.load(tile + 1)
+    length = tl.load(tile + 2)
+    pages = None if Pages is None else Pages + tl.load(tile + 3)
+    first_pair = tl.load(tile + 4)
+
+    pair = first_pair + tl.arange(0, BLOCK_M)[:, None]
+    channel = tl.arange(0, BLOCK_D)[None, :]
     token = pair // GROUP
-    at, inside = (((row + token) * KV_HEADS + head) * GROUP + pair % GROUP) * D + d, (token < count) & (d < D)
-    past = length - count
-    diagonal = (past + first_pair // GROUP) // BN * BN
-    end = tl.minimum(length, past + (first_pair + BM - 1) // GROUP + 1)
-    last, own = past + token, ((row + token) * KV_HEADS + head) * GROUP + pair % GROUP
+    head_row = ((row + token) * KV_HEADS + kv_head) * GROUP + pair % GROUP  # into Q seen as [T * q_heads, D]
+    q_offsets = head_row * D + channel
+    q_mask = (token < count) & (channel < D)
+
+    # Every pair of the tile sees the keys before `diagonal`, so only the later ones need the causal mask.
+    cached_length = length - count
+    diagonal = (cached_length + first_pair // GROUP) // BLOCK_N * BLOCK_N
+    end_key = tl.minimum(length, cached_length + (first_pair + BLOCK_M - 1) // GROUP + 1)
+    last_visible = cached_length + token
     if RESUMES:
-        held = tl.load(tile + 5)
-        diagonal, end, last = tl.minimum(diagonal, held // BN * BN), tl.minimum(end, held), tl.minimum(last, held - 1)
-    start = (row * KV_HEADS + head) * D if Pages is None else head * (PAGE * D)
-    keys, values = Keys + start, Values + start
+        key_count = tl.load(tile + 5)
+        diagonal = tl.minimum(diagonal, key_count // BLOCK_N * BLOCK_N)
+        end_key = tl.minimum(end_key, key_count)
+        last_visible = tl.minimum(last_visible, key_count - 1)
+    head_start = (row * KV_HEADS + kv_head) * D if Pages is None else kv_head * (PAGE * D)
+    keys = Keys + head_start
+    values = Values + head_start
+
     join(PDL)
-    q = tl.load(Q + at, inside, 0.0)
-    acc, den, top = tl.zeros([BM, BD], tl.float32), tl.zeros([BM, 16], tl.float32), tl.full([BM], -1e30, tl.float32)
-    if RESUMES:
-        acc, den = tl.load(Out + at, inside, 0.0), den + 1.0
-        top = tl.max(tl.load(Sums + own, token < count, -1e30), 1)
-    acc, den, top = _attend(
-        acc, den, top, q, last, keys, values, pages, 0, diagonal, scale, KV_HEADS, D, PAGE, BN, BD, False
-    )
-    acc, den, top = _attend(
-        acc, den, top, q, last, keys, values, pages, diagonal, end, scale, KV_HEADS, D, PAGE, BN, BD, True
-    )
-    tl.store(Out + at, acc / tl.max(den, 1)[:, None], inside)
-    if Sums is not None:
-        tl.store(Sums + own, (top + tl.log2(tl.max(den, 1)))[:, None], token < count)
+    q = tl.load(Q + q_offsets, q_mask, 0.0)
+    numerator = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    denominator = tl.zeros([BLOCK_M, 16], tl.float32)
+    row_max = tl.full([BLOCK_M], -1e30, tl.float32)
+    if RESUMES:  # The earlier keys count as one key whose score is their log-sum-exp.
+        numerator = tl.load(Out + q_offsets, q_mask, 0.0)
+        denominator = denominator + 1.0
+        row_max = tl.max(tl.load(Lse + head_row, token < count, -1e30), 1)
+    numerator, denominator, row_max = _attend(
+        numerator, denominator, row_max, q, last_visible,
+        keys, values, pages, 0, diagonal, scale,
+        KV_HEADS, D, PAGE, BLOCK_N, BLOCK_D, MASKED=False,
+    )  # fmt: skip
+    numerator, denominator, row_max = _attend(
+        numerator, denominator, row_max, q, last_visible,
+        keys, values, pages, diagonal, end_key, scale,
+        KV_HEADS, D, PAGE, BLOCK_N, BLOCK_D, MASKED=True,
+    )  # fmt: skip
+    tl.store(Out + q_offsets, numerator / tl.max(denominator, 1)[:, None], q_mask)
+    if Lse is not None:
+        tl.store(Lse + head_row, (row_max + tl.log2(tl.max(denominator, 1)))[:, None], token < count)
 
 
 def prefill(
-    q: Tensor, keys: Tensor, values: Tensor, pages: Tensor | None, table: Tensor, geometry: AttentionShape,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    *,
+    page_table: Tensor | None,
+    tiles: Tensor,
+    geometry: AttentionShape,
     scale: float,
-    out: Tensor, sums: Tensor | None = None, resumes: bool = False,
-) -> None:  # fmt: skip
-    grid, tiles = (len(table) * geometry.kv_heads,), sizes.prefill(geometry.dim, q.element_size())
+    lse: Tensor | None = None,
+    resumes: bool = False,
+) -> None:
+    """Write to `out[T, q_heads, D]`, and to any `lse[T, q_heads]`, the attention of the queries that `tiles` covers.
+
+    The keys and values are `[pages, kv_heads, block_size, D]`, or without a page table, `[T, kv_heads, D]`. If it
+    `resumes`, the result is merged into what `out` and `lse` hold.
+    """
+    size = sizes.prefill(geometry.dim, q.itemsize)
     launch(
-        _prefill, grid, q, keys, values, out, pages, table, sums, scale * LOG2_E,
-        BM=tiles.rows, RESUMES=resumes, num_warps=tiles.warps, num_stages=tiles.stages, **shape_constants(geometry),
+        _prefill, (len(tiles) * geometry.kv_heads,),
+        q, keys, values, out, page_table, tiles, lse, scale * LOG2_E,
+        BLOCK_M=size.pairs, BLOCK_N=sizes.key_tile(q.itemsize), RESUMES=resumes, **shape_constants(geometry),
+        num_warps=size.warps, num_stages=size.stages,
     )  # fmt: skip

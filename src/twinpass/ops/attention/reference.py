@@ -1,3 +1,5 @@
+"""The plain PyTorch twins of the attention kernels."""
+
 import math
 
 import torch
@@ -7,49 +9,77 @@ from torch import Tensor
 from ..runtime.backend import wide
 from .batch import PagedBatch, Partial, WindowBatch
 
-AT_ONCE = 1 << 22  # scores
+MAX_SCORES_AT_ONCE = 1 << 22  # `partial_attention` takes its queries in slices that have about this many scores.
 
 
 def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], scale: float | None, dropout: float = 0.0
 ) -> Tensor:
-    def attend(batch: int, *qkv: Tensor) -> Tensor:
-        q, k, v = (x.unflatten(0, (batch, len(x) // batch)).transpose(1, 2) for x in qkv)
+    """Attend within sequences of these `lengths`, packed in `q[T, q_heads, D]` and `k` and `v` `[T, kv_heads, D]`."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sequences: int) -> Tensor:
+        """Attend within this many packed sequences of one length."""
+        q, k, v = (x.unflatten(0, (sequences, len(x) // sequences)).transpose(1, 2) for x in (q, k, v))
         if q.is_cuda and q.dtype.itemsize > 2:
             # Torch's only fp32 kernel that does not store the scores takes no grouped heads.
-            k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-        y = F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=q.shape != k.shape)
-        return y.transpose(1, 2).flatten(0, 1)
+            group_size = q.shape[1] // k.shape[1]
+            k = k.repeat_interleave(group_size, 1)
+            v = v.repeat_interleave(group_size, 1)
+        out = F.scaled_dot_product_attention(
+            q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=q.shape != k.shape
+        )
+        return out.transpose(1, 2).flatten(0, 1)
 
     if len(set(lengths)) == 1:
-        return attend(len(lengths), q, k, v)
-    return torch.cat([attend(1, *qkv) for qkv in zip(*(x.split(list(lengths)) for x in (q, k, v)), strict=True)])
+        return attend(q, k, v, sequences=len(lengths))
+    qkv_by_sequence = zip(*(x.split(list(lengths)) for x in (q, k, v)), strict=True)
+    return torch.cat([attend(q, k, v, sequences=1) for q, k, v in qkv_by_sequence])
 
 
 def paged_attention(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
-    dim = q.shape[2]
+    """Attend `q[T, q_heads, D]` to `cache[2, pages, kv_heads, block_size, D]`, by gathering each group's keys."""
+    head_dim = q.shape[2]
     out = torch.empty_like(q)
-    for rows, keys, visible in batch.groups:
-        k, v = (half.view(-1, dim).index_select(0, keys.flatten()).view(*keys.shape, dim) for half in cache)
-        y = F.scaled_dot_product_attention(q[rows].transpose(1, 2), k, v, visible, scale=scale, enable_gqa=True)
-        out[rows] = y.transpose(1, 2)
+    for query_rows, key_rows, visible in batch.groups:
+        k, v = (
+            half.view(-1, head_dim).index_select(0, key_rows.flatten()).view(*key_rows.shape, head_dim)
+            for half in cache
+        )
+        queries = q[query_rows].transpose(1, 2)
+        attended = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
+        out[query_rows] = attended.transpose(1, 2)
     return out
 
 
 def partial_attention(q: Tensor, cache: Tensor, batch: WindowBatch, so_far: Partial, scale: float) -> None:
-    for row, count, position, keys, pages in batch.windows:
-        k, v = wide(cache[:, torch.from_numpy(pages).long()]).transpose(1, 2).flatten(2, 3)[:, :, :keys]
-        step = max(AT_ONCE // (q.shape[1] * keys), 1)
-        for first in range(0, count, step):
-            rows = slice(row + first, row + min(first + step, count))
-            own = wide(q[rows]).unflatten(1, (len(k), -1)) * (scale * math.log2(math.e))
-            seen = min(keys, position + first + len(own))
-            score = torch.einsum("thgd,hkd->htgk", own, k[:, :seen])
-            late = torch.ones(len(own), seen, dtype=torch.bool, device=q.device).triu(position + first + 1)
-            top = score.masked_fill_(late[:, None], -torch.inf).amax(3, keepdim=True)
-            p = score.sub_(top).exp2_()
-            y = torch.einsum("htgk,hkd->thgd", p, v[:, :seen]).flatten(1, 2)
-            top, total = (x.transpose(0, 1).flatten(1, 2) for x in (top, p.sum(3, keepdim=True)))
-            sums = torch.logaddexp2(before := so_far.sums[rows, :, None], top + total.log2())
-            so_far.out[rows] = so_far.out[rows] * (before - sums).exp2() + y * (top - sums).exp2()
-            so_far.sums[rows] = sums[:, :, 0]
+    """Merge the attention of `q[T, q_heads, D]` to the batch's windows into `so_far`, in place."""
+    for row, count, position, key_count, pages in batch.windows:
+        window_cache = wide(cache[:, torch.from_numpy(pages).long()])
+        k, v = window_cache.transpose(1, 2).flatten(2, 3)[:, :, :key_count]  # each [kv_heads, keys, D]
+        slice_size = max(MAX_SCORES_AT_ONCE // (q.shape[1] * key_count), 1)
+        for first in range(0, count, slice_size):
+            rows = slice(row + first, row + min(first + slice_size, count))
+            numerator, row_max, denominator = _attend_unnormalized(wide(q[rows]), k, v, position + first, scale)
+            old_lse = so_far.sums[rows, :, None]
+            new_lse = torch.logaddexp2(old_lse, row_max + denominator.log2())
+            so_far.out[rows] = so_far.out[rows] * (old_lse - new_lse).exp2() + numerator * (row_max - new_lse).exp2()
+            so_far.sums[rows] = new_lse[:, :, 0]
+
+
+def _attend_unnormalized(q: Tensor, k: Tensor, v: Tensor, position: int, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Attend `q[T, q_heads, D]` to `k` and `v` `[kv_heads, keys, D]`, with query i seeing keys up to `position + i`.
+
+    Return the softmax's numerator `[T, q_heads, D]`, the largest score in base 2 that was subtracted `[T, q_heads, 1]`
+    and the softmax's denominator `[T, q_heads, 1]`.
+    """
+    kv_heads, key_count, _ = k.shape
+    tokens = len(q)
+    grouped_q = q.unflatten(1, (kv_heads, -1)) * (scale * math.log2(math.e))
+    visible_keys = min(key_count, position + tokens)
+    scores = torch.einsum("thgd,hkd->htgk", grouped_q, k[:, :visible_keys])
+    is_future = torch.ones(tokens, visible_keys, dtype=torch.bool, device=q.device).triu(position + 1)
+    row_max = scores.masked_fill_(is_future[:, None], -torch.inf).amax(3, keepdim=True)
+    weights = scores.sub_(row_max).exp2_()
+    numerator = torch.einsum("htgk,hkd->thgd", weights, v[:, :visible_keys]).flatten(1, 2)
+    denominator = weights.sum(3, keepdim=True)
+    return numerator, row_max.transpose(0, 1).flatten(1, 2), denominator.transpose(0, 1).flatten(1, 2)

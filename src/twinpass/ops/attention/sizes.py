@@ -1,54 +1,79 @@
-"""Launch sizes of the attention kernels, from `python -m benchmarks.sweep` on an H100."""
+"""Launch sizes of the attention kernels, from `python -m benchmarks sweep` on an H100.
+
+`head_dim` is the head size, and `itemsize` the bytes of one element. A pair is one query head of one token.
+"""
 
 from typing import NamedTuple
 
 from ..runtime.backend import next_pow2
 
-MAX_PARTS = 32  # of one sequence's keys in a decode step
-HOLD_ABOVE = 2048  # query channels. A wider output projection, fetched early, starves a lone token's attention.
+MAX_PARTS = 32  # A decode step splits one sequence's keys into at most this many parts.
+# Above this many query channels, a lone token's attention holds the next kernel back. That kernel is the output
+# projection, whose early fetch of so wide a weight would starve attention of bandwidth.
+HOLD_ABOVE = 2048
 
 
-class Tiles(NamedTuple):
-    rows: int  # (token, query head) pairs per program
+class AttentionTiles(NamedTuple):
+    """The launch sizes of the prefill or the decode kernel."""
+
+    pairs: int  # for each program
     warps: int
     stages: int
 
 
-class Backward(NamedTuple):
-    own: int  # rows that a program owns: pairs, or for the keys' gradients, keys
-    others: int  # rows in a step of its loop
+class AttentionBackwardTiles(NamedTuple):
+    """The launch sizes of a backward kernel, whose programs each hold some rows and loop over the other side's."""
+
+    held_rows: int  # pairs for the gradient of q, and keys for those of k and v
+    loop_rows: int  # in each step of the loop: keys for the gradient of q, and pairs for those of k and v
     warps: int
     stages: int
 
 
 def key_tile(itemsize: int) -> int:
-    """Keys per step of the online softmax. It changes result bits, so prefill and decode share it at every size."""
+    """Return the keys in a step of the online softmax. It changes result bits, so prefill and decode share it."""
     return 64 if itemsize <= 2 else 32
 
 
-def prefill(dim: int, itemsize: int) -> Tiles:
+def prefill(head_dim: int, itemsize: int) -> AttentionTiles:
+    """Return the launch sizes for sequences with several queries."""
     if itemsize > 2:
-        return Tiles(32 if dim <= 128 else 16, 8, 2)
-    return Tiles(64, 4, 2) if dim <= 128 else Tiles(64, 8, 2)
+        return AttentionTiles(pairs=32 if head_dim <= 128 else 16, warps=8, stages=2)
+    return AttentionTiles(pairs=64, warps=4 if head_dim <= 128 else 8, stages=2)
 
 
-def queries_backward(dim: int, itemsize: int) -> Backward:
-    return _small(dim) if itemsize > 2 or dim > 128 else Backward(128, 64, 8, 3)
+def queries_backward(head_dim: int, itemsize: int) -> AttentionBackwardTiles:
+    """Return the launch sizes for the gradient of q."""
+    if itemsize > 2 or head_dim > 128:
+        return _small_backward_tiles(head_dim)
+    return AttentionBackwardTiles(held_rows=128, loop_rows=64, warps=8, stages=3)
 
 
-def keys_backward(dim: int, itemsize: int) -> Backward:
-    return _small(dim) if itemsize > 2 or dim > 128 else Backward(64, 32, 4, 3)
+def keys_backward(head_dim: int, itemsize: int) -> AttentionBackwardTiles:
+    """Return the launch sizes for the gradients of k and v."""
+    if itemsize > 2 or head_dim > 128:
+        return _small_backward_tiles(head_dim)
+    return AttentionBackwardTiles(held_rows=64, loop_rows=32, warps=4, stages=3)
 
 
-def _small(dim: int) -> Backward:
-    return Backward(32, 32, 8, 2) if dim <= 128 else Backward(16, 16, 8, 1)
+def _small_backward_tiles(head_dim: int) -> AttentionBackwardTiles:
+    """Return launch sizes that fit the chip in float32 or with large heads."""
+    if head_dim <= 128:
+        return AttentionBackwardTiles(held_rows=32, loop_rows=32, warps=8, stages=2)
+    return AttentionBackwardTiles(held_rows=16, loop_rows=16, warps=8, stages=1)
 
 
-def decode(group: int, dim: int, itemsize: int, alone: bool) -> Tiles:
-    """Five stages leave room for two programs on a processor. A lone token is faster with a processor for each."""
-    return Tiles(max(16, next_pow2(group)), 4, 2 if itemsize > 2 or dim > 128 else 7 if alone else 5)
+def decode(group_size: int, head_dim: int, itemsize: int, lone_token: bool) -> AttentionTiles:
+    """Return the launch sizes for sequences with one query, when `group_size` query heads share a KV head."""
+    if itemsize > 2 or head_dim > 128:
+        stages = 2
+    elif lone_token:
+        stages = 7  # A lone token is faster with a whole multiprocessor for each program.
+    else:
+        stages = 5  # This leaves room for two programs on a multiprocessor.
+    return AttentionTiles(max(16, next_pow2(group_size)), 4, stages)
 
 
 def decode_programs() -> int:
-    """How many programs a decode step's keys are spread over, by splitting the longer sequences."""
+    """Return how many programs a decode step's keys are spread over, by splitting the longer sequences."""
     return 264

@@ -1,8 +1,10 @@
 """Dense projections, with the norm before them and the SwiGLU after them.
 
 A few rows are bound by reading the weight and by launches, so they run on fused kernels. Many rows, and any that need
-gradients or autocast, run on cuBLAS between the norm and SwiGLU kernels. Both routes round at the same points.
-The exact back end has a route of its own.
+gradients or autocast, run on cuBLAS between the norm and SwiGLU kernels. Both routes round at the same points. The
+exact back end has a third route, in `exact.py`.
+
+T is the number of tokens, K the input features and N the rows of the weight.
 """
 
 import torch.nn.functional as F
@@ -17,78 +19,104 @@ from . import reference, sizes
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, backend: str = "auto"
 ) -> Tensor:
-    """`x[T, K] @ weight[N, K].T + bias`. If gated, the SwiGLU of its halves, gate first: `[T, N/2]`. Differentiable.
+    """Return `x[T, K] @ weight[N, K].T + bias[N]`. It is differentiable.
 
-    A weight that is an `nn.Parameter` counts as being at rest: it is read while the previous kernel may still run.
+    If `gated`, the weight is a gate's rows and then an up projection's, and the result is their SwiGLU, `[T, N / 2]`.
+    A weight that is an `nn.Parameter` must be at rest, because it is read while the previous kernel may still run.
     """
-    return _project(x, weight, bias, gated, False, backend)
+    return _project(x, weight, bias, gated=gated, allow_split_k=False, backend=backend)
 
 
 def linear_parts(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str = "auto") -> Tensor:
-    """`linear`, or where that is faster, fp32 parts `[S, T, N]` that sum to it. Differentiable.
+    """Return `x[T, K] @ weight[N, K].T + bias[N]`, or where that is faster, fp32 parts `[S, T, N]` that sum to it.
 
-    A narrow weight fills the GPU only if its width is divided. The next `add_rms_norm` adds the parts for nothing.
+    A weight with few rows fills the GPU only with split-K, and the next `add_rms_norm` adds the parts at no cost. It is
+    differentiable.
     """
-    return _project(x, weight, bias, False, True, backend)
+    return _project(x, weight, bias, gated=False, allow_split_k=True, backend=backend)
 
 
 def norm_linear(
-    x: Tensor, residual: Tensor | None, norm_weight: Tensor, eps: float,
-    weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, backend: str = "auto",
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Return `linear(rms_norm(total))` and `total = x + residual` (x, without a residual). Differentiable."""
-    _check(x, weight, bias, gated)
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    gated: bool = False,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Return `linear(rms_norm(total))` and `total[T, K]`, which is `x + residual`, or without a residual, `x`.
+
+    The residual is `[T, K]`, or the parts `[S, T, K]` from `linear_parts`. It is differentiable.
+    """
+    _check_operands(x, weight, bias, gated)
     expect_residual(residual, x)
     expect("norm_weight", norm_weight, x.shape[1:], x, None)
     if not use_triton(backend, x):
-        return reference.norm_linear(x, residual, norm_weight, eps, weight, bias, gated)
-    whole = residual is None or residual.ndim == 2
-    if whole and backend != EXACT and _one_row(x) and _fusable(x, weight, bias, residual, norm_weight):
+        return reference.norm_linear(x, residual, norm_weight, eps, weight=weight, bias=bias, gated=gated)
+    residual_is_split = residual is not None and residual.ndim != 2
+    suits_one_row = not residual_is_split and backend != EXACT and _is_one_row(x)
+    if suits_one_row and _can_fuse(x, weight, bias, residual, norm_weight):
         from . import kernels
 
-        scale = norm_weight.contiguous()
         return kernels.one_row(
-            x.contiguous(), contiguous_or_none(residual), scale, eps, weight, contiguous_or_none(bias), gated
+            x.contiguous(),
+            weight,
+            contiguous_or_none(bias),
+            gated,
+            residual=contiguous_or_none(residual),
+            norm_weight=norm_weight.contiguous(),
+            eps=eps,
         )
     if residual is None:
-        h, total = rms_norm(x, norm_weight, eps, backend=backend), x
+        normed = rms_norm(x, norm_weight, eps, backend=backend)
+        total = x
     else:
-        h, total = add_rms_norm(x, residual, norm_weight, eps, backend=backend)
-    return linear(h, weight, bias, gated=gated, backend=backend), total
+        normed, total = add_rms_norm(x, residual, norm_weight, eps, backend=backend)
+    return linear(normed, weight, bias, gated=gated, backend=backend), total
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, divisible: bool, backend: str) -> Tensor:
-    _check(x, weight, bias, gated)
+def _project(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool, allow_split_k: bool, backend: str
+) -> Tensor:
+    """Compute `linear`, or with `allow_split_k`, `linear_parts`, by the route that suits the back end and the rows."""
+    _check_operands(x, weight, bias, gated)
     if not use_triton(backend, x):
         return reference.linear(x, weight, bias, gated)
     if backend == EXACT:
         from . import exact
 
         return exact.linear(x, weight, bias, gated)
-    if _fusable(x, weight, bias):
+    if _can_fuse(x, weight, bias):
         from . import kernels
 
         x = x.contiguous()
-        if _one_row(x):
-            return kernels.one_row(x, None, None, 0.0, weight, contiguous_or_none(bias), gated)[0]
-        tiles = sizes.tiles(len(x), len(weight), x.shape[1], gated, divisible)
-        if tiles is not None and x.element_size() == 2:
+        if _is_one_row(x):
+            y, _ = kernels.one_row(x, weight, contiguous_or_none(bias), gated)
+            return y
+        tiles = sizes.few_rows(len(x), len(weight), x.shape[1], allow_split_k)
+        if tiles is not None and x.itemsize == 2:
             return kernels.few_rows(x, weight, contiguous_or_none(bias), gated, tiles)
     y = F.linear(x, weight, bias)
     return swiglu(*y.chunk(2, -1), backend=backend) if gated else y
 
 
-def _one_row(x: Tensor) -> bool:
-    return len(x) == 1 and x.shape[1] <= sizes.MAX_ROW_WIDTH
+def _is_one_row(x: Tensor) -> bool:
+    """Return whether `x` is a single row that the one-row kernel can hold."""
+    return len(x) == 1 and x.shape[1] <= sizes.MAX_ONE_ROW_FEATURES
 
 
-def _fusable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
-    return (
-        weight.numel() > 0 and weight.is_contiguous() and not needs_grad(x, weight, *others) and not autocast_dtype(x)
-    )
+def _can_fuse(x: Tensor, weight: Tensor, *other_inputs: Tensor | None) -> bool:
+    """Return whether the fused kernels may run. They have no backward pass, and neither cast nor copy the weight."""
+    if weight.numel() == 0 or not weight.is_contiguous():
+        return False
+    return not needs_grad(x, weight, *other_inputs) and autocast_dtype(x) is None
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
+def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
+    """Raise unless the shapes, devices and dtypes fit a projection. Under autocast the dtypes may differ."""
     if x.ndim != 2:
         raise ValueError(f"x must be [tokens, features], not {list(x.shape)}")
     dtype = None if autocast_dtype(x) else x.dtype

@@ -1,6 +1,6 @@
-"""Projections whose bits depend on a row and the weight alone.
+"""The exact back end's projection, in which a row's bits depend on that row and the weight alone.
 
-Tensor cores give the same sum for every tile shape, so long as the width is taken in order and never divided.
+Tensor cores give the same sum for every tile shape, so long as K is taken in order and never split.
 """
 
 from typing import Any
@@ -17,30 +17,44 @@ from .kernels_prefill import many_rows
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    if (dtype := autocast_dtype(x)) is not None:
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    """Return `x[T, K] @ weight[N, K].T + bias[N]`, or if `gated`, the SwiGLU of its halves. It is differentiable."""
+    dtype = autocast_dtype(x)
+    if dtype is not None:
+        x = x.to(dtype)
+        weight = weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
     if not needs_grad(x, weight, bias):
         return _forward(x, weight, bias, gated)
-    y = _Linear.apply(x, weight, bias)
+    y = ExactLinearFunction.apply(x, weight, bias)
     return swiglu(*y.chunk(2, -1), backend="triton") if gated else y
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    given = x.contiguous(), weight.contiguous(), contiguous_or_none(bias), gated
-    size = sizes.exact(len(x), len(weight), x.shape[1], gated, x.itemsize)
-    return few_rows(*given, size) if isinstance(size, sizes.Tiles) else many_rows(*given, size)
+    """Run the projection on the faster of two kernels that give the same bits."""
+    x = x.contiguous()
+    weight = weight.contiguous()
+    bias = contiguous_or_none(bias)
+    tiles = sizes.exact(len(x), len(weight), x.shape[1], x.itemsize)
+    if isinstance(tiles, sizes.FewRowsTiles):
+        return few_rows(x, weight, bias, gated, tiles)
+    return many_rows(x, weight, bias, gated, tiles)
 
 
-class _Linear(torch.autograd.Function):
-    """Gradients need not be invariant, so they are cuBLAS's."""
+class ExactLinearFunction(torch.autograd.Function):
+    """A projection with a batch-invariant forward pass. Gradients need not be invariant, so they are cuBLAS's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return _forward(x, weight, bias, False)
+        _, weight_needs_grad, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if weight_needs_grad else None, weight)
+        return _forward(x, weight, bias, gated=False)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        return dy @ weight if needs[0] else None, dy.T @ x if needs[1] else None, dy.sum(0) if needs[2] else None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad
+        grad_x = grad_output @ weight if x_needs_grad else None
+        grad_weight = grad_output.T @ x if weight_needs_grad else None
+        grad_bias = grad_output.sum(0) if bias_needs_grad else None
+        return grad_x, grad_weight, grad_bias

@@ -1,3 +1,8 @@
+"""The projection of one row or a few, whose time goes into reading the weight.
+
+`out_features` is the width of the result: the weight's rows, or if GATED, half of them.
+"""
+
 import torch
 import triton
 import triton.language as tl
@@ -12,123 +17,170 @@ from . import sizes
 
 @triton.jit
 def _weight_rows(
-    block: tl.tensor, j: tl.tensor, outputs: tl.tensor, BN: tl.constexpr, GATED: tl.constexpr
+    tile_n: tl.tensor, index: tl.tensor, out_features: tl.tensor, BLOCK_N: tl.constexpr, GATED: tl.constexpr
 ) -> tl.tensor:
-    """Row j of a program's BN rows of the weight, clamped into range. Gated, its gate rows precede its up rows."""
-    span: tl.constexpr = BN // 2 if GATED else BN
-    return (tl.minimum(block * span + j % span, outputs - 1) + j // span * outputs).to(tl.int64)
+    """Return which row of the weight is at each `index` of tile `tile_n`, clamped so that loads need no mask.
+
+    If GATED, the first half of a tile's BLOCK_N rows are the gate's, and the second half the matching up rows.
+    """
+    tile_outputs: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    output = tl.minimum(tile_n * tile_outputs + index % tile_outputs, out_features - 1)
+    return (output + index // tile_outputs * out_features).to(tl.int64)
 
 
 @triton.jit
-def _finish(
-    acc: tl.tensor, Y: tl.tensor, live: tl.tensor, block: tl.tensor, outputs: tl.tensor,
-    BM: tl.constexpr, BN: tl.constexpr, GATED: tl.constexpr,
+def _store_tile(
+    product: tl.tensor, YRows: tl.tensor, row_mask: tl.tensor, tile_n: tl.tensor, out_features: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Round, apply SwiGLU and store `acc[BN, BM]` at the row pointers `Y[1, BM]`."""
-    y = acc.to(Y.dtype.element_ty)
+    """Round `product[BLOCK_N, BLOCK_M]`, apply SwiGLU if GATED, and store it in the rows at `YRows[1, BLOCK_M]`."""
+    y = product.to(YRows.dtype.element_ty)
     if GATED:
-        gate, up = tl.split(tl.permute(tl.reshape(y, [2, BN // 2, BM]), 1, 2, 0))
-        column = block * (BN // 2) + tl.arange(0, BN // 2)[:, None]
-        tl.store(Y + column, swiglu(gate, up), live & (column < outputs))
+        gate, up = tl.split(tl.permute(tl.reshape(y, [2, BLOCK_N // 2, BLOCK_M]), 1, 2, 0))
+        column = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[:, None]
+        tl.store(YRows + column, swiglu(gate, up), row_mask & (column < out_features))
     else:
-        column = block * BN + tl.arange(0, BN)[:, None]
-        tl.store(Y + column, y, live & (column < outputs))
+        column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+        tl.store(YRows + column, y, row_mask & (column < out_features))
 
 
 @triton.jit
 def _one_row(
     X: tl.tensor, Residual: tl.tensor, NormWeight: tl.tensor, Weight: tl.tensor, Bias: tl.tensor,
-    Y: tl.tensor, Total: tl.tensor, outputs: tl.tensor, eps: tl.tensor,
-    K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATED: tl.constexpr, AT_REST: tl.constexpr, PDL: tl.constexpr,
+    Y: tl.tensor, Total: tl.tensor, out_features: tl.tensor, eps: tl.tensor,
+    K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GATED: tl.constexpr, AT_REST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    block, k = tl.program_id(0), tl.arange(0, BK)[None, :]
-    n = _weight_rows(block, tl.arange(0, BN)[:, None], outputs, BN, GATED)
+    """Project `X[1, K]` by `Weight[N, K]` into `Y[1, out_features]`. Each program takes BLOCK_N whole weight rows.
+
+    With a `NormWeight[K]`, X is RMS-normalised first. Any `Residual[1, K]` is added before that, and the sum goes to
+    `Total[1, K]`. AT_REST says that no running kernel writes the weight, so it is loaded before the wait for them.
+    """
+    tile_n = tl.program_id(0)
+    feature = tl.arange(0, BLOCK_K)[None, :]
+    weight_row = _weight_rows(tile_n, tl.arange(0, BLOCK_N)[:, None], out_features, BLOCK_N, GATED)
     if NormWeight is not None:
         touch_weight(NormWeight, K, PDL)
     if AT_REST:
         release(PDL)
     else:
         join(PDL)
-    weight = tl.load(Weight + n * K + k, k < K, 0.0, eviction_policy="evict_first")
+    weight = tl.load(Weight + weight_row * K + feature, feature < K, 0.0, eviction_policy="evict_first")
     if AT_REST:
         join(PDL)
-    x = tl.load(X + k, k < K, 0.0).to(tl.float32)
+    x = tl.load(X + feature, feature < K, 0.0).to(tl.float32)
     if NormWeight is not None:
-        # Every program repeats the norm, which is cheaper than a launch.
-        scale = tl.load(NormWeight + k, k < K, 0.0).to(tl.float32)
+        # Every program repeats the norm, which is cheaper than a launch. It rounds where the norm's kernel does.
+        norm_weight = tl.load(NormWeight + feature, feature < K, 0.0).to(tl.float32)
         if Residual is not None:
-            total = (x + tl.load(Residual + k, k < K, 0.0).to(tl.float32)).to(X.dtype.element_ty)
-            tl.store(Total + k, total, (k < K) & (block == 0))
+            residual = tl.load(Residual + feature, feature < K, 0.0).to(tl.float32)
+            total = (x + residual).to(X.dtype.element_ty)
+            tl.store(Total + feature, total, (feature < K) & (tile_n == 0))
             x = total.to(tl.float32)
-        x = (x * inverse_rms(x, K, eps) * scale).to(X.dtype.element_ty).to(tl.float32)
-    acc = tl.sum(weight.to(tl.float32) * x, 1, keep_dims=True)
+        x = (x * inverse_rms(x, K, eps) * norm_weight).to(X.dtype.element_ty).to(tl.float32)
+    product = tl.sum(weight.to(tl.float32) * x, 1, keep_dims=True)
     if Bias is not None:
-        acc += tl.load(Bias + n).to(tl.float32)
+        product += tl.load(Bias + weight_row).to(tl.float32)
     row = tl.zeros([1, 1], tl.int32)
-    _finish(acc, Y + row, row == 0, block, outputs, 1, BN, GATED)
+    _store_tile(product, Y + row, row == 0, tile_n, out_features, 1, BLOCK_N, GATED)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _few_rows(
     X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
-    rows: tl.tensor, outputs: tl.tensor, width: tl.tensor, span: tl.tensor, ahead: tl.tensor,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATED: tl.constexpr, EVEN: tl.constexpr,
-    THREADS: tl.constexpr, PDL: tl.constexpr,
+    rows: tl.tensor, out_features: tl.tensor, in_features: tl.tensor, part_k: tl.tensor, prefetch_k: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GATED: tl.constexpr, EVEN_K: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program multiplies BN rows of the weight by BM of x, over one `span` of their width.
+    """Project a 16-bit `X[rows, in_features]` by `Weight[N, in_features]` into `Y[parts, rows, out_features]`.
+
+    The grid is (tiles of X's rows, tiles of the weight's rows, parts), and a part sums over `part_k` features. EVEN_K
+    says that BLOCK_K divides `in_features`.
 
     The weight is the left operand, because Hopper's matrix unit takes 64 rows there and as few as 8 on the right.
     """
-    first, block, part = tl.program_id(0) * BM, tl.program_id(1), tl.program_id(2)
-    start, m, n = part * span, first + tl.arange(0, BM), _weight_rows(block, tl.arange(0, BN), outputs, BN, GATED)
+    first_row = tl.program_id(0) * BLOCK_M
+    tile_n = tl.program_id(1)
+    part = tl.program_id(2)
+    start_k = part * part_k
+    row = first_row + tl.arange(0, BLOCK_M)
+    weight_row = _weight_rows(tile_n, tl.arange(0, BLOCK_N), out_features, BLOCK_N, GATED)
     if PDL:  # noqa: SIM102 (this test is made at compile time)
-        if (first == 0) & (ahead > 0):
+        if (first_row == 0) & (prefetch_k > 0):
+            # While the previous kernel runs, one thread for each weight row asks for that row's first features.
             thread = tl.arange(0, THREADS)
-            size = tl.where(thread < BN, tl.minimum(ahead, width - start) * 2, 0)
-            prefetch(Weight + _weight_rows(block, thread % BN, outputs, BN, GATED) * width + start, size)
+            prefetch_bytes = tl.where(thread < BLOCK_N, tl.minimum(prefetch_k, in_features - start_k) * 2, 0)
+            thread_row = _weight_rows(tile_n, thread % BLOCK_N, out_features, BLOCK_N, GATED)
+            prefetch(Weight + thread_row * in_features + start_k, prefetch_bytes)
+
     join(PDL)
-    acc = tl.zeros([BN, BM], tl.float32)
-    k = tl.arange(0, BK)[None, :]
-    xs, weights = X + m[:, None] * width + start + k, Weight + n[:, None] * width + start + k
-    for at in range(start, tl.minimum(start + span, width), BK):
-        if EVEN:
-            x, weight = tl.load(xs, m[:, None] < rows, 0.0), tl.load(weights)
+    product = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    feature = tl.arange(0, BLOCK_K)[None, :]
+    x_pointers = X + row[:, None] * in_features + start_k + feature
+    weight_pointers = Weight + weight_row[:, None] * in_features + start_k + feature
+    for first_k in range(start_k, tl.minimum(start_k + part_k, in_features), BLOCK_K):
+        if EVEN_K:
+            x = tl.load(x_pointers, row[:, None] < rows, 0.0)
+            weight = tl.load(weight_pointers)
         else:
-            x, weight = tl.load(xs, (m[:, None] < rows) & (k < width - at), 0.0), tl.load(weights, k < width - at, 0.0)
-        acc = tl.dot(weight, tl.trans(x), acc)
-        xs += BK
-        weights += BK
+            x = tl.load(x_pointers, (row[:, None] < rows) & (feature < in_features - first_k), 0.0)
+            weight = tl.load(weight_pointers, feature < in_features - first_k, 0.0)
+        product = tl.dot(weight, tl.trans(x), product)
+        x_pointers += BLOCK_K
+        weight_pointers += BLOCK_K
     if Bias is not None:
-        acc += tl.load(Bias + n, part == 0, 0.0).to(tl.float32)[:, None]
-    _finish(acc, Y + (part * rows + m[None, :]) * outputs, m[None, :] < rows, block, outputs, BM, BN, GATED)
+        product += tl.load(Bias + weight_row, part == 0, 0.0).to(tl.float32)[:, None]
+    y_rows = Y + (part * rows + row[None, :]) * out_features
+    _store_tile(product, y_rows, row[None, :] < rows, tile_n, out_features, BLOCK_M, BLOCK_N, GATED)
 
 
 def one_row(
-    x: Tensor, residual: Tensor | None, norm_weight: Tensor | None, eps: float,
-    weight: Tensor, bias: Tensor | None, gated: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    n, width = weight.shape
-    outputs, size = n // 2 if gated else n, sizes.one_row(n, width, gated)
-    y, total = x.new_empty(1, outputs), x if residual is None else torch.empty_like(x)
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+    *,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Return the projection `[1, out_features]` of `x[1, K]`, and `x + residual`, or without a residual, `x`.
+
+    With a `norm_weight`, it is the RMS norm of that second result that is projected. A residual needs a norm. All the
+    tensors are contiguous.
+    """
+    weight_rows, in_features = weight.shape
+    out_features = weight_rows // 2 if gated else weight_rows
+    tiles = sizes.one_row(weight_rows, in_features, gated)
+    y = x.new_empty(1, out_features)
+    total = x if residual is None else torch.empty_like(x)
     launch(
-        _one_row, (ceil_div(n, size.outputs),), x, residual, norm_weight, weight, bias, y, total, outputs, eps,
-        K=width, BN=size.outputs, BK=next_pow2(width), GATED=gated, AT_REST=isinstance(weight, nn.Parameter),
-        num_warps=size.warps,
+        _one_row, (ceil_div(weight_rows, tiles.block_n),),
+        x, residual, norm_weight, weight, bias, y, total, out_features, eps,
+        K=in_features, BLOCK_N=tiles.block_n, BLOCK_K=next_pow2(in_features),
+        GATED=gated, AT_REST=isinstance(weight, nn.Parameter), num_warps=tiles.warps,
     )  # fmt: skip
     return y, total
 
 
-def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.Tiles) -> Tensor:
-    """`[T, N]`, or if the tiles divide the width, fp32 parts `[S, T, N]`."""
-    rows, (n, width) = len(x), weight.shape
-    outputs, span = n // 2 if gated else n, ceil_div(width, tiles.parts * tiles.depth) * tiles.depth
-    parts = ceil_div(width, span)
-    y = x.new_empty(rows, outputs) if parts == 1 else x.new_empty(parts, rows, outputs, dtype=torch.float32)
-    ahead = min(tiles.ahead, span) if width % 8 == weight.data_ptr() % 16 == 0 else 0
+def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.FewRowsTiles) -> Tensor:
+    """Return the projection `[T, out_features]` of `x[T, K]`, or with split-K, its fp32 parts `[S, T, out_features]`.
+
+    All the tensors are contiguous and 16-bit. Split-K cannot be `gated`, since SwiGLU needs the whole sum.
+    """
+    rows = len(x)
+    weight_rows, in_features = weight.shape
+    out_features = weight_rows // 2 if gated else weight_rows
+    part_k = ceil_div(in_features, tiles.split_k * tiles.block_k) * tiles.block_k
+    parts = ceil_div(in_features, part_k)
+    y = x.new_empty(rows, out_features) if parts == 1 else x.new_empty(parts, rows, out_features, dtype=torch.float32)
+    rows_are_aligned = in_features % 8 == 0 and weight.data_ptr() % 16 == 0  # A prefetch takes multiples of 16 bytes.
+    prefetch_k = min(tiles.prefetch_k, part_k) if rows_are_aligned else 0
     launch(
-        _few_rows, (ceil_div(rows, tiles.rows), ceil_div(n, tiles.outputs), parts), x, weight, bias, y,
-        rows, outputs, width, span, ahead,
-        BM=tiles.rows, BN=tiles.outputs, BK=tiles.depth, GATED=gated, EVEN=width % tiles.depth == 0,
-        THREADS=32 * tiles.warps, num_warps=tiles.warps, num_stages=tiles.stages,
+        _few_rows, (ceil_div(rows, tiles.block_m), ceil_div(weight_rows, tiles.block_n), parts),
+        x, weight, bias, y, rows, out_features, in_features, part_k, prefetch_k,
+        BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, BLOCK_K=tiles.block_k,
+        GATED=gated, EVEN_K=in_features % tiles.block_k == 0, THREADS=32 * tiles.warps,
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return y

@@ -1,4 +1,4 @@
-"""The projection of many rows that stands in for cuBLAS where a row's bits must not depend on the batch."""
+"""The projection of many rows, which stands in for cuBLAS where a row's bits must not depend on the batch."""
 
 import triton
 import triton.language as tl
@@ -10,49 +10,71 @@ from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch
 from . import sizes
 
-BAND = tl.constexpr(8)  # tiles of rows that go through the weight together, so that both operands stay in L2
+GROUP_M = tl.constexpr(8)  # This many tiles of rows go through the weight together, so both operands stay in L2.
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _many_rows(
-    X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor, rows: tl.tensor, outputs: tl.tensor,
-    width: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATED: tl.constexpr, EVEN: tl.constexpr,
-    PDL: tl.constexpr,
+    X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
+    rows: tl.tensor, out_features: tl.tensor, in_features: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GATED: tl.constexpr, EVEN_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each sum runs along the whole width in order, as in `_few_rows`. Gate and up alternate in a tile's columns."""
-    span: tl.constexpr = BN // 2 if GATED else BN
-    across, j, k = BAND * tl.cdiv(outputs, span), tl.arange(0, BN), tl.arange(0, BK)
-    top, within = tl.program_id(0) // across * BAND, tl.program_id(0) % across
-    height = tl.minimum(tl.cdiv(rows, BM) - top, BAND)
-    m, start = (top + within % height) * BM + tl.arange(0, BM), within // height * span
-    n = tl.minimum(start + j // (BN // span), outputs - 1) + j % (BN // span) * outputs
-    xs = X + tl.minimum(m, rows - 1).to(tl.int64)[:, None] * width + k[None, :]
-    weights, acc = Weight + n.to(tl.int64)[None, :] * width + k[:, None], tl.zeros([BM, BN], tl.float32)
+    """Project `X[rows, in_features]` by `Weight[N, in_features]` into `Y[rows, out_features]`, a tile for each program.
+
+    Each sum runs through all the features in order, so its bits are those of `_few_rows` without split-K. If GATED,
+    `out_features` is N / 2, and gate and up rows alternate in a tile. EVEN_K says that BLOCK_K divides `in_features`.
+    """
+    tile_outputs: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    rows_per_output: tl.constexpr = BLOCK_N // tile_outputs
+    programs_per_group = GROUP_M * tl.cdiv(out_features, tile_outputs)
+    index_n = tl.arange(0, BLOCK_N)
+    feature = tl.arange(0, BLOCK_K)
+    first_tile_m = tl.program_id(0) // programs_per_group * GROUP_M
+    program_in_group = tl.program_id(0) % programs_per_group
+    group_size = tl.minimum(tl.cdiv(rows, BLOCK_M) - first_tile_m, GROUP_M)
+    row = (first_tile_m + program_in_group % group_size) * BLOCK_M + tl.arange(0, BLOCK_M)
+    first_output = program_in_group // group_size * tile_outputs
+
+    # Rows past the end of either operand are clamped, so that the loads need no mask for them.
+    output = tl.minimum(first_output + index_n // rows_per_output, out_features - 1)
+    weight_row = output + index_n % rows_per_output * out_features
+    x_pointers = X + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * in_features + feature[None, :]
+    weight_pointers = Weight + weight_row.to(tl.int64)[None, :] * in_features + feature[:, None]
+    product = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+
     join(PDL)
-    for at in range(0, width, BK):
-        if EVEN:
-            x, weight = tl.load(xs), tl.load(weights)
+    for first_k in range(0, in_features, BLOCK_K):
+        if EVEN_K:
+            x = tl.load(x_pointers)
+            weight = tl.load(weight_pointers)
         else:
-            x, weight = tl.load(xs, k[None, :] < width - at, 0.0), tl.load(weights, k[:, None] < width - at, 0.0)
-        acc = accumulate(acc, x, weight)
-        xs += BK
-        weights += BK
+            x = tl.load(x_pointers, feature[None, :] < in_features - first_k, 0.0)
+            weight = tl.load(weight_pointers, feature[:, None] < in_features - first_k, 0.0)
+        product = accumulate(product, x, weight)
+        x_pointers += BLOCK_K
+        weight_pointers += BLOCK_K
     if Bias is not None:
-        acc += tl.load(Bias + n).to(tl.float32)[None, :]
-    y = acc.to(Y.dtype.element_ty)
+        product += tl.load(Bias + weight_row).to(tl.float32)[None, :]
+    y = product.to(Y.dtype.element_ty)
     if GATED:
-        gate, up = tl.split(tl.reshape(y, [BM, span, 2]))
+        gate, up = tl.split(tl.reshape(y, [BLOCK_M, tile_outputs, 2]))
         y = swiglu(gate, up)
-    column = start + tl.arange(0, span)[None, :]
-    tl.store(Y + m.to(tl.int64)[:, None] * outputs + column, y, (m[:, None] < rows) & (column < outputs))
+    column = first_output + tl.arange(0, tile_outputs)[None, :]
+    y_pointers = Y + row.to(tl.int64)[:, None] * out_features + column
+    tl.store(y_pointers, y, (row[:, None] < rows) & (column < out_features))
 
 
-def many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, block: sizes.Block) -> Tensor:
-    rows, (n, width) = len(x), weight.shape
-    y = x.new_empty(rows, n // 2 if gated else n)
+def many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.ManyRowsTiles) -> Tensor:
+    """Return the projection `[T, N]` of `x[T, K]`, or if `gated`, `[T, N / 2]`. All the tensors are contiguous."""
+    rows = len(x)
+    weight_rows, in_features = weight.shape
+    out_features = weight_rows // 2 if gated else weight_rows
+    y = x.new_empty(rows, out_features)
     launch(
-        _many_rows, (ceil_div(rows, block.rows) * ceil_div(n, block.outputs),), x, weight, bias, y, *y.shape, width,
-        BM=block.rows, BN=block.outputs, BK=block.depth, GATED=gated, EVEN=width % block.depth == 0,
-        num_warps=block.warps, num_stages=block.stages,
+        _many_rows, (ceil_div(rows, tiles.block_m) * ceil_div(weight_rows, tiles.block_n),),
+        x, weight, bias, y, rows, out_features, in_features,
+        BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, BLOCK_K=tiles.block_k,
+        GATED=gated, EVEN_K=in_features % tiles.block_k == 0, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return y
