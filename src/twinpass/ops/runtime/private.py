@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial, reduce
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
@@ -320,7 +320,10 @@ def load_compiled_kernels(kernels: Sequence[Any], pool: Executor) -> None:
 
 def _torch_builtin(path: str) -> Any:
     """Return what a dotted path names in `torch._C`, or None, which fails its check, if this build lacks it."""
-    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch._C)
+    value: Any = torch._C
+    for name in path.split("."):
+        value = getattr(value, name, None)
+    return value
 
 
 # These run for every launch, so they are torch's C functions themselves, with no Python around them.
