@@ -1,6 +1,9 @@
-"""The launch sizes of the MoE kernels, for Qwen3-30B-A3B with LoRA of rank 16. A shape is a number of tokens."""
+"""Candidate launch sizes of the MoE kernels, and the calls that time them.
 
-from collections.abc import Callable
+The layer is that of Qwen3-30B-A3B, with LoRA of rank 16. A shape is a number of tokens.
+"""
+
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from itertools import cycle, product
 from typing import Any
@@ -8,43 +11,64 @@ from typing import Any
 import torch
 
 from twinpass.ops.moe import kernels, kernels_backward, kernels_decode, kernels_route, sizes
-from twinpass.ops.moe.sizes import Tile
+from twinpass.ops.moe.kernels_backward import weight_gradient
+from twinpass.ops.moe.kernels_tiles import SortedPairs
+from twinpass.ops.moe.sizes import MoETile
 
 __all__ = ["SEARCH", "calls", "sizes"]
 
-E, K, H, INNER, RANK = 128, 8, 2048, 768, 16
+EXPERTS = 128
+TOPK = 8
+HIDDEN = 2048
+INTERMEDIATE = 768
+RANK = 16
 
 
-def _tiles(*choices: Any) -> list[Tile]:
-    return [Tile(*choice) for choice in product(*choices)]
+def _tiles(**choices: Iterable[int]) -> list[MoETile]:
+    """Return a tile for each combination of the fields' choices."""
+    return [MoETile(**dict(zip(choices, values, strict=True))) for values in product(*choices.values())]
 
 
+# With these tiles, two programs fit one multiprocessor.
 _TWO_AT_ONCE = [
-    Tile(128, 128, 64, 8, 3, 128),
-    Tile(128, 128, 64, 4, 3),
-    Tile(128, 128, 32, 4, 5),
-    Tile(64, 256, 32, 4, 5),
+    MoETile(rows=128, columns=128, depth=64, warps=8, stages=3, registers=128),
+    MoETile(rows=128, columns=128, depth=64, warps=4, stages=3),
+    MoETile(rows=128, columns=128, depth=32, warps=4, stages=5),
+    MoETile(rows=64, columns=256, depth=32, warps=4, stages=5),
 ]
-_MANY = [*_TWO_AT_ONCE, *_tiles([128], [256], [64], [8], [3, 4]), Tile(128, 256, 32, 8, 6), Tile(256, 128, 64, 8, 4)]
-_SOME = [*_TWO_AT_ONCE, *_tiles([64], [64, 128], [64, 128], [4], [3, 4]), Tile(128, 64, 64, 4, 4), _MANY[5]]
-_FEW = _tiles([16], [32, 64, 128], [128, 256], [4], [3])
-_PRODUCTS = {8192: _MANY, 1024: _SOME}
-_SHRINK = [*_tiles([32, 64], [16], [128, 256], [2], [3]), *_tiles([64, 128], [16], [64, 128], [4], [3, 4])]
-_FACTOR = _tiles([64, 128, 256], [16], [32, 64], [4], [2, 3])
-# By what is timed: the rule in `sizes`, and its candidates by shape.
-SEARCH: dict[str, tuple[str, dict[int, list[Tile]]]] = {
-    "gate_up": ("product", _PRODUCTS | {32: _FEW}),
-    "down": ("product", _PRODUCTS | {32: _FEW}),
-    "gate_up_backward": ("product", _PRODUCTS),
-    "x_backward": ("product", _PRODUCTS),
-    "dgate_up": ("weight_backward", {8192: _MANY}),
-    "ddown": ("weight_backward", {8192: _MANY}),
-    "shrink_tokens": ("shrink", {8192: _SHRINK, 1024: _SHRINK}),
-    "shrink_rows": ("shrink", {8192: _SHRINK}),
-    "da": ("factor_backward", {8192: _FACTOR, 1024: _FACTOR}),
-    "db": ("factor_backward", {8192: _FACTOR}),
-    "pair_gate_up": ("pair_gate_up", {1: _tiles([1], [1, 2, 4], [2048], [2, 4, 8])}),
-    "pair_down": ("pair_down", {1: _tiles([1], [1, 2, 4], [256], [2, 4, 8])}),
+_MANY_ROWS = [
+    *_TWO_AT_ONCE,
+    *_tiles(rows=[128], columns=[256], depth=[64], warps=[8], stages=[3, 4]),
+    MoETile(rows=128, columns=256, depth=32, warps=8, stages=6),
+    MoETile(rows=256, columns=128, depth=64, warps=8, stages=4),
+]
+_SOME_ROWS = [
+    *_TWO_AT_ONCE,
+    *_tiles(rows=[64], columns=[64, 128], depth=[64, 128], warps=[4], stages=[3, 4]),
+    MoETile(rows=128, columns=64, depth=64, warps=4, stages=4),
+    MoETile(rows=128, columns=256, depth=64, warps=8, stages=4),
+]
+_FEW_ROWS = _tiles(rows=[16], columns=[32, 64, 128], depth=[128, 256], warps=[4], stages=[3])
+_SHRINK = [
+    *_tiles(rows=[32, 64], columns=[16], depth=[128, 256], warps=[2], stages=[3]),
+    *_tiles(rows=[64, 128], columns=[16], depth=[64, 128], warps=[4], stages=[3, 4]),
+]
+_FACTOR = _tiles(rows=[64, 128, 256], columns=[16], depth=[32, 64], warps=[4], stages=[2, 3])
+
+# For each call that is timed: the name of its rule in `sizes`, and that rule's candidates by shape.
+SEARCH: dict[str, tuple[str, dict[int, list[MoETile]]]] = {
+    "gate_up": ("product", {8192: _MANY_ROWS, 1024: _SOME_ROWS, 32: _FEW_ROWS}),
+    "down": ("product", {8192: _MANY_ROWS, 1024: _SOME_ROWS, 32: _FEW_ROWS}),
+    "activations_backward": ("product", {8192: _MANY_ROWS, 1024: _SOME_ROWS}),
+    "x_backward": ("product", {8192: _MANY_ROWS, 1024: _SOME_ROWS}),
+    "grad_gate_up": ("weight_backward", {8192: _MANY_ROWS}),
+    "grad_down": ("weight_backward", {8192: _MANY_ROWS}),
+    "shrink_tokens": ("lora_shrink", {8192: _SHRINK, 1024: _SHRINK}),
+    "shrink_rows": ("lora_shrink", {8192: _SHRINK}),
+    "grad_a": ("factor_backward", {8192: _FACTOR, 1024: _FACTOR}),
+    "grad_b": ("factor_backward", {8192: _FACTOR}),
+    "decode_gate_up": ("decode_gate_up", {1: _tiles(rows=[1], columns=[1, 2, 4], depth=[2048], warps=[2, 4, 8])}),
+    "decode_down": ("decode_down", {1: _tiles(rows=[1], columns=[1, 2, 4], depth=[256], warps=[2, 4, 8])}),
 }
 
 
@@ -54,39 +78,61 @@ def _new(device: str, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch
 
 @cache
 def _weights(device: str) -> tuple[torch.Tensor, ...]:
-    shapes = (RANK, H), (2 * INNER, RANK), (RANK, INNER), (H, RANK)
-    factors = (_new(device, E, *shape, dtype=torch.float32) for shape in shapes)
-    return _new(device, E, 2 * INNER, H) / 50, _new(device, E, H, INNER) / 50, *factors
+    """Return the two base weights, and then the a and b of each one's adapter. All shapes share them."""
+    gate_up = _new(device, EXPERTS, 2 * INTERMEDIATE, HIDDEN) / 50
+    down = _new(device, EXPERTS, HIDDEN, INTERMEDIATE) / 50
+    gate_up_a = _new(device, EXPERTS, RANK, HIDDEN, dtype=torch.float32)
+    gate_up_b = _new(device, EXPERTS, 2 * INTERMEDIATE, RANK, dtype=torch.float32)
+    down_a = _new(device, EXPERTS, RANK, INTERMEDIATE, dtype=torch.float32)
+    down_b = _new(device, EXPERTS, HIDDEN, RANK, dtype=torch.float32)
+    return gate_up, down, gate_up_a, gate_up_b, down_a, down_b
+
+
+def _sort(topk_ids: torch.Tensor) -> SortedPairs:
+    """Sort the pairs by expert. On the meta device, where no kernel can run, make only the shapes."""
+    if topk_ids.is_meta:
+        order = topk_ids.int().flatten()
+        return SortedPairs(order, order.new_empty(EXPERTS + 1), TOPK)
+    order, offsets = kernels_route.moe_sort(topk_ids, EXPERTS)
+    return SortedPairs(order, offsets, TOPK)
 
 
 @cache
 def calls(tokens: int, device: str) -> dict[str, Callable[[], Any]]:
-    gate_up, down, a_in, b_in, a_out, b_out = _weights(device)
-    x, hidden, both, z = _new(device, tokens, H), *(_new(device, tokens * K, n) for n in (INNER, 2 * INNER, RANK))
-    shares, ids = _new(device, tokens, E, dtype=torch.float32).topk(K)
-    groups = (
-        *(kernels_route.moe_sort(ids, E) if device != "meta" else (ids.int().flatten(), ids.int().new_empty(E + 1))),
-        K,
-    )
-    others = cycle([(ids + K * turn) % E for turn in range(4)])  # or one token's weights would stay in L2
+    """Return the call for each name in `SEARCH`. Values do not matter, so a tensor also stands for its gradient."""
+    gate_up, down, gate_up_a, gate_up_b, down_a, down_b = _weights(device)
+    rows = tokens * TOPK
+    x = _new(device, tokens, HIDDEN)  # it also stands for the output
+    activations = _new(device, rows, INTERMEDIATE)
+    projected = _new(device, rows, 2 * INTERMEDIATE)
+    shrunk = _new(device, rows, RANK)
+    topk_weights, topk_ids = _new(device, tokens, EXPERTS, dtype=torch.float32).topk(TOPK)
+    pairs = _sort(topk_ids)
+    keep = None
+    for_backward = True
+    needs_activations = True
+    # Decoding takes other experts each time, or one token's weights would stay in L2.
+    rotating_ids = cycle([(topk_ids + TOPK * turn) % EXPERTS for turn in range(4)])
 
-    def by_pairs() -> torch.Tensor:
-        return kernels_decode.moe_by_pairs(x, gate_up, down, next(others), shares)
+    def activations_backward() -> Any:
+        return kernels_backward.moe_activations_backward(
+            x, *pairs, down, shrunk, down_a, keep, projected, topk_weights, needs_activations
+        )
 
-    outer = kernels_backward.moe_weight_backward
+    def decode() -> torch.Tensor:
+        return kernels_decode.moe_decode(x, gate_up, down, next(rotating_ids), topk_weights)
+
     return {
-        "gate_up": partial(kernels.moe_gate_up, x, *groups, gate_up, z, b_in, shares, True),
-        "down": partial(kernels.moe_scatter, hidden, *groups, down, z, b_out, None, False),
-        "gate_up_backward": partial(
-            kernels_backward.moe_gate_up_backward, x, *groups, down, z, a_out, None, both, shares, True
-        ),
-        "x_backward": partial(kernels.moe_scatter, both, *groups, gate_up, z, a_in, None, True),
-        "dgate_up": partial(outer, x, both, *groups, True, None, True, x.dtype),
-        "ddown": partial(outer, x, hidden, *groups, True, None, False, x.dtype),
-        "shrink_tokens": partial(kernels.moe_shrink, x, *groups, True, a_in, False, None, None, 2.0),
-        "shrink_rows": partial(kernels.moe_shrink, both, *groups, False, b_in, True, None, None, 2.0),
-        "da": partial(outer, x, z, *groups, True, None, True, torch.float32),
-        "db": partial(outer, both, z, *groups, False, None, False, torch.float32),
-        "pair_gate_up": by_pairs,
-        "pair_down": by_pairs,
+        "gate_up": partial(kernels.moe_gate_up, x, *pairs, gate_up, shrunk, gate_up_b, topk_weights, for_backward),
+        "down": partial(kernels.moe_down, activations, *pairs, down, shrunk, down_b),
+        "activations_backward": activations_backward,
+        "x_backward": partial(kernels.moe_x_backward, projected, *pairs, gate_up, shrunk, gate_up_a, keep),
+        "grad_gate_up": partial(weight_gradient, gate_up, x, projected, pairs, gather=True, transpose=True),
+        "grad_down": partial(weight_gradient, down, x, activations, pairs, gather=True),
+        "shrink_tokens": partial(kernels.lora_shrink, x, pairs, gate_up_a, gather=True, scale=2.0),
+        "shrink_rows": partial(kernels.lora_shrink, projected, pairs, gate_up_b, transposed=True, scale=2.0),
+        "grad_a": partial(weight_gradient, gate_up_a, x, shrunk, pairs, gather=True, transpose=True),
+        "grad_b": partial(weight_gradient, gate_up_b, projected, shrunk, pairs),
+        "decode_gate_up": decode,
+        "decode_down": decode,
     }

@@ -6,31 +6,45 @@ from twinpass import ops
 
 
 def experts(tokens, hidden, inner, count, k, device="cpu", dtype=torch.float32):
-    """x, gate_up, down, the ids and their weights."""
-    weights, ids = torch.rand(tokens, count, device=device).topk(k)
-    shapes = (tokens, hidden), (count, 2 * inner, hidden), (count, hidden, inner)
-    x, gate_up, down = (torch.randn(shape, device=device, dtype=dtype) for shape in shapes)
-    return [x, gate_up.mul_(1.5 * hidden**-0.5), down.mul_(inner**-0.5), ids, weights * torch.rand_like(weights)]
+    """Return a list of x, gate_up, down, topk_ids and topk_weights. `count` is E, and `inner` is I."""
+    scores, topk_ids = torch.rand(tokens, count, device=device).topk(k)
+    x = torch.randn(tokens, hidden, device=device, dtype=dtype)
+    gate_up = torch.randn(count, 2 * inner, hidden, device=device, dtype=dtype).mul_(1.5 * hidden**-0.5)
+    down = torch.randn(count, hidden, inner, device=device, dtype=dtype).mul_(inner**-0.5)
+    topk_weights = scores * torch.rand_like(scores)
+    return [x, gate_up, down, topk_ids, topk_weights]
 
 
 def factors(down, ranks, dtype=None):
-    """a and b for each of `ranks`, a dict by the fields of `ExpertLora`, in one list."""
+    """Return one list with an a and a b for each entry of `ranks`, which maps fields of `ExpertLora` to ranks."""
     count, hidden, inner = down.shape
-    sizes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner), "gate_up": (2 * inner, hidden)}
-    shapes = [shape for name, r in ranks.items() for shape in ((r, sizes[name][1]), (sizes[name][0], r))]
-    return [
-        (torch.randn(count, *shape, device=down.device) * shape[1] ** -0.5).to(dtype or down.dtype) for shape in shapes
-    ]
+    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner), "gate_up": (2 * inner, hidden)}
+
+    def new_factor(outputs, inputs):
+        factor = torch.randn(count, outputs, inputs, device=down.device) * inputs**-0.5
+        return factor.to(dtype or down.dtype)
+
+    tensors = []
+    for name, rank in ranks.items():
+        outputs, inputs = shapes[name]
+        tensors += [new_factor(rank, inputs), new_factor(outputs, rank)]
+    return tensors
 
 
 def with_lora(names, scales=None, keeps=None):
-    """`moe_experts` with its factors as further arguments."""
+    """Return `moe_experts` as a function that takes an a and a b for each of `names` as further tensors.
 
-    def run(*tensors, backend):
+    `scales` and `keeps` map names to an adapter's scale and dropout mask.
+    """
+    scales = scales or {}
+    keeps = keeps or {}
+
+    def run(x, gate_up, down, topk_ids, topk_weights, *a_and_b, backend):
         adapters = {
-            name: ops.Factors(a, b, (scales or {}).get(name, 0.7), (keeps or {}).get(name))
-            for name, a, b in zip(names, tensors[5::2], tensors[6::2], strict=True)
+            name: ops.Factors(a, b, scale=scales.get(name, 0.7), keep=keeps.get(name))
+            for name, a, b in zip(names, a_and_b[::2], a_and_b[1::2], strict=True)
         }
-        return ops.moe_experts(*tensors[:5], lora=ops.ExpertLora(**adapters), backend=backend)
+        lora = ops.ExpertLora(**adapters)
+        return ops.moe_experts(x, gate_up, down, topk_ids, topk_weights, lora=lora, backend=backend)
 
     return run

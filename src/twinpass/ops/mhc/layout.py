@@ -1,4 +1,4 @@
-"""Tensors as the kernels take them."""
+"""Bringing the arguments of the mHC ops into the shapes, strides and dtypes that the kernels take."""
 
 import torch
 from torch import Tensor
@@ -7,13 +7,18 @@ from .types import MHCWeights
 
 
 def flatten_tokens(tensor: Tensor, kept: int) -> Tensor:
-    """Contiguous, with all but the last `kept` dimensions merged into one."""
-    return (tensor if tensor.ndim == kept + 1 else tensor.reshape(-1, *tensor.shape[-kept:])).contiguous()
+    """Return the tensor contiguous, with all but its last `kept` dimensions merged into one of tokens."""
+    if tensor.ndim != kept + 1:
+        tensor = tensor.reshape(-1, *tensor.shape[-kept:])
+    return tensor.contiguous()
 
 
-def for_kernels(gates: MHCWeights) -> MHCWeights:
+def gates_for_kernels(gates: MHCWeights) -> MHCWeights:
+    """Return the weights contiguous, and in dtypes that the kernels can read."""
     phi, b, alpha_pre, alpha_post, alpha_res = gates
-    phi = phi.to(torch.float32) if phi.dtype == torch.float64 else phi
-    if alpha_pre.dtype != alpha_post.dtype:  # a kernel chooses between their addresses
-        alpha_pre, alpha_post = alpha_pre.to(torch.float32), alpha_post.to(torch.float32)
+    if phi.dtype == torch.float64:
+        phi = phi.to(torch.float32)
+    if alpha_pre.dtype != alpha_post.dtype:  # a kernel selects between their pointers, which must be of one type
+        alpha_pre = alpha_pre.to(torch.float32)
+        alpha_post = alpha_post.to(torch.float32)
     return MHCWeights(phi.contiguous(), b.contiguous(), alpha_pre, alpha_post, alpha_res)

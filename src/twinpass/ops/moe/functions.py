@@ -1,4 +1,4 @@
-"""The kernels as autograd functions."""
+"""The MoE kernels as autograd functions. All their tensors are contiguous."""
 
 from typing import Any
 
@@ -6,43 +6,89 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .kernels_route import moe_choose, moe_choose_backward
-from .passes import A_IN, A_OUT, DIFFERENTIABLE, moe_backward, moe_forward
+from .kernels_route import moe_topk, moe_topk_backward
+from .passes import moe_backward, moe_forward
 
 
-class Route(torch.autograd.Function):
+class MoERouteFunction(torch.autograd.Function):
+    """Turns `logits[T, E]` into the weights and ids `[T, k]` of the top k experts, or of `imposed_ids` if given."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, given: Tensor | None, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        weights, ids = moe_choose(logits, given, k, normalize)
+    def forward(ctx: Any, logits: Tensor, imposed_ids: Tensor | None, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        weights, ids = moe_topk(logits, imposed_ids, k, normalize)
         ctx.save_for_backward(logits, ids)
         ctx.normalize = normalize
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(False)  # or autograd would fill a gradient for the ids with zeros
         return weights, ids
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dweights: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if dweights is None:
-            return (None,) * 4
-        return moe_choose_backward(*ctx.saved_tensors, dweights.contiguous(), ctx.normalize), None, None, None
+    def backward(ctx: Any, grad_weights: Tensor | None, grad_ids: None) -> tuple[Tensor | None, ...]:
+        if grad_weights is None:
+            return None, None, None, None
+        logits, ids = ctx.saved_tensors
+        grad_logits = moe_topk_backward(logits, ids, grad_weights.contiguous(), ctx.normalize)
+        return grad_logits, None, None, None
 
 
-class Experts(torch.autograd.Function):
-    """Takes the arguments of `moe_forward`, but for the last."""
+class MoEExpertsFunction(torch.autograd.Function):
+    """Runs the experts on `x[T, H]`. Each of the two adapters comes as the five fields of a `FlatLora`.
+
+    The inputs must stay in the order of `passes.INPUT_NAMES`, by which the backward pass reads `needs_input_grad`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        y, order, offsets, projected, *middles = moe_forward(*inputs, True)
-        z_in, z_out = None if inputs[A_IN] is None else middles[0], None if inputs[A_OUT] is None else middles[-1]
-        ctx.save_for_backward(*inputs[:9], *inputs[10:14], order, offsets, projected, z_in, z_out)
-        ctx.scales = inputs[9], inputs[14]
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up_a: Tensor | None,
+        gate_up_b: Tensor | None,
+        gate_up_keep: Tensor | None,
+        gate_up_token_scales: Tensor | None,
+        gate_up_scale: float,
+        down_a: Tensor | None,
+        down_b: Tensor | None,
+        down_keep: Tensor | None,
+        down_token_scales: Tensor | None,
+        down_scale: float,
+    ) -> Tensor:
+        base_tensors = (x, gate_up, down, topk_ids, topk_weights)
+        gate_up_lora_tensors = (gate_up_a, gate_up_b, gate_up_keep, gate_up_token_scales)
+        down_lora_tensors = (down_a, down_b, down_keep, down_token_scales)
+        for_backward = True
+        y, order, offsets, projected, *shrunk = moe_forward(
+            *base_tensors, *gate_up_lora_tensors, gate_up_scale, *down_lora_tensors, down_scale, for_backward
+        )
+        # `shrunk` has a tensor for each adapter that is present.
+        gate_up_shrunk = None if gate_up_a is None else shrunk[0]
+        down_shrunk = None if down_a is None else shrunk[-1]
+
+        # These are the first arguments of `moe_backward`, in its order.
+        ctx.save_for_backward(
+            *base_tensors,
+            *gate_up_lora_tensors,
+            *down_lora_tensors,
+            order,
+            offsets,
+            projected,
+            gate_up_shrunk,
+            down_shrunk,
+        )
+        ctx.gate_up_scale = gate_up_scale
+        ctx.down_scale = down_scale
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        saved, (scale_in, scale_out), needs = ctx.saved_tensors, ctx.scales, ctx.needs_input_grad
-        wanted = sum([needs[place] << place for place in DIFFERENTIABLE])
-        grads = moe_backward(*saved[:9], scale_in, *saved[9:13], scale_out, *saved[13:], dy.contiguous(), wanted)
-        remaining = iter(grads)
-        return tuple([next(remaining) if need else None for need in needs])
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        needs_input_grad = ctx.needs_input_grad
+        grads = moe_backward(
+            *ctx.saved_tensors, ctx.gate_up_scale, ctx.down_scale, grad_output.contiguous(), needs_input_grad
+        )
+        # A launcher cannot return None, so it leaves out the gradients that are not needed.
+        remaining_grads = iter(grads)
+        return tuple([next(remaining_grads) if needed else None for needed in needs_input_grad])

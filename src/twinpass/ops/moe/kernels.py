@@ -1,4 +1,8 @@
-"""The grouped products whose results are rows. Each gathers its input while loading it, and starts from its adapter."""
+"""The grouped products of rows with their experts' weights, and the sum over each token's pairs.
+
+`passes.py` describes the pairs, the rows and the tensors, and `kernels_tiles.py` the grid. INNER is the intermediate
+size I, and R is an adapter's rank. A product gathers its input while it loads it, so no sorted copy of x is made.
+"""
 
 import torch
 import triton
@@ -9,161 +13,305 @@ from ..activation.kernels import gated
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
 from . import sizes
-from .kernels_tiles import adapted, below, crowd, find_rows, grouped, load_shares, product, rank, tile_rows
+from .kernels_tiles import (
+    SortedPairs,
+    add_product,
+    expert_load,
+    find_tile,
+    grouped_grid,
+    grouped_options,
+    in_bounds,
+    load_routing_weights,
+    lora_expand,
+    lora_rank,
+    tile_rows,
+)
 
 
 @triton.jit
-def _shrink(
-    X: tl.tensor, Order: tl.tensor, Offsets: tl.tensor, Factor: tl.tensor, Keep: tl.tensor, Scales: tl.tensor,
-    Z: tl.tensor, scale: tl.tensor, R: tl.constexpr, K: tl.constexpr, GATHER: tl.constexpr, TRANSPOSED: tl.constexpr,
-    E: tl.constexpr, TOPK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+def _moe_lora_shrink(
+    X: tl.tensor,  # input: [rows, K], or if GATHER, [T, K]
+    Order: tl.tensor, Offsets: tl.tensor,
+    Factor: tl.tensor,  # input: [E, R, K], or if TRANSPOSED, [E, K, R]
+    Keep: tl.tensor, TokenScales: tl.tensor,  # inputs: [T, K] or None, and [T, R] or None
+    Shrunk: tl.tensor,  # output: [rows, R]
+    scale: tl.tensor,
+    R: tl.constexpr, K: tl.constexpr, GATHER: tl.constexpr, TRANSPOSED: tl.constexpr,
+    E: tl.constexpr, TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks: tl.constexpr = (R + BN - 1) // BN
+    """Multiply each row, after dropout, by its expert's factor, and scale the result."""
+    column_blocks: tl.constexpr = (R + BLOCK_N - 1) // BLOCK_N
     join(PDL)
-    expert, first, end = find_rows(Offsets, tl.program_id(0) // blocks, E, BM)
-    if first == end:
+    expert, first_row, end_row = find_tile(Offsets, tl.program_id(0) // column_blocks, E, BLOCK_M)
+    if first_row == end_row:
         return
-    row, pair, live = tile_rows(Order, first, end, BM)
-    token, n = pair // TOPK, tl.program_id(0) % blocks * BN + tl.arange(0, BN)[None, :]
-    wanted, rows, acc = below(n, R, BN), X + (token if GATHER else row) * K, tl.zeros([BM, BN], tl.float32)
+    row, pair, row_mask = tile_rows(Order, first_row, end_row, BLOCK_M)
+    token = pair // TOPK
+    column = tl.program_id(0) % column_blocks * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    column_mask = in_bounds(column, R, BLOCK_N)
+    Rows = X + (token if GATHER else row) * K
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     if Keep is None:
-        acc = product(acc, rows, Factor, expert, n, wanted, R, K, BK, TRANSPOSED)
+        acc = add_product(acc, Rows, Factor, expert, column, column_mask, R, K, BLOCK_K, TRANSPOSED)
     else:
-        acc = product(acc, rows, Factor, expert, n, wanted, R, K, BK, TRANSPOSED, Keep + token * K)
-    if Scales is not None:
-        acc *= tl.load(Scales + token * R + n, wanted, 0.0).to(tl.float32)
-    tl.store(Z + row * R + n, acc * scale, live & wanted)
+        acc = add_product(acc, Rows, Factor, expert, column, column_mask, R, K, BLOCK_K, TRANSPOSED, Keep + token * K)
+    if TokenScales is not None:
+        acc *= tl.load(TokenScales + token * R + column, column_mask, other=0.0).to(tl.float32)
+    tl.store(Shrunk + row * R + column, acc * scale, row_mask & column_mask)
 
 
 @triton.jit
-def _gate_up(
-    X: tl.tensor, Order: tl.tensor, Offsets: tl.tensor, Weight: tl.tensor, Z: tl.tensor, B: tl.tensor,
-    Shares: tl.tensor, Hidden: tl.tensor, Projected: tl.tensor, H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr,
-    E: tl.constexpr, TOPK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+def _moe_gate_up(
+    X: tl.tensor,  # input: [T, H]
+    Order: tl.tensor, Offsets: tl.tensor,
+    Weight: tl.tensor,  # input: [E, 2 * INNER, H]
+    Shrunk: tl.tensor, LoraB: tl.tensor,  # inputs: [rows, R] and [E, 2 * INNER, R], or None
+    TopkWeights: tl.tensor,  # input: [T, TOPK]
+    Activations: tl.tensor, Projected: tl.tensor,  # outputs: [rows, INNER], and [rows, 2 * INNER] or None
+    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr,
+    E: tl.constexpr, TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Gate and up alternate in a tile's columns, so one thread holds both of a channel."""
-    blocks: tl.constexpr = (2 * INNER + BN - 1) // BN
+    """Project each row's token to gate and up, and store their SwiGLU times the routing weight.
+
+    Gate and up alternate in a tile's columns, so that one thread holds both of a channel.
+    """
+    column_blocks: tl.constexpr = (2 * INNER + BLOCK_N - 1) // BLOCK_N
+    CHANNELS: tl.constexpr = BLOCK_N // 2
     join(PDL)
-    expert, first, end = find_rows(Offsets, tl.program_id(0) // blocks, E, BM)
-    if first == end:
+    expert, first_row, end_row = find_tile(Offsets, tl.program_id(0) // column_blocks, E, BLOCK_M)
+    if first_row == end_row:
         return
-    row, pair, live = tile_rows(Order, first, end, BM)
-    start, j = tl.program_id(0) % blocks * (BN // 2), tl.arange(0, BN)[None, :]
-    n, wanted = start + j // 2 + j % 2 * INNER, below(start + j // 2, INNER, BN // 2)
-    shares = load_shares(Shares, Order, first, end, BM)
-    acc = adapted(Z, B, None, row, None, expert, n, wanted, 2 * INNER, R, False)
-    acc = product(acc, X + pair // TOPK * H, Weight, expert, n, wanted, 2 * INNER, H, BK, False)
-    gate, up = tl.split(tl.reshape(acc.to(X.dtype.element_ty), [BM, BN // 2, 2]))
-    c = start + tl.arange(0, BN // 2)[None, :]
-    inside = live & below(c, INNER, BN // 2)
+    row, pair, row_mask = tile_rows(Order, first_row, end_row, BLOCK_M)
+    first_channel = tl.program_id(0) % column_blocks * CHANNELS
+    tile_column = tl.arange(0, BLOCK_N)[None, :]
+    column_channel = first_channel + tile_column // 2
+    column = column_channel + tile_column % 2 * INNER
+    column_mask = in_bounds(column_channel, INNER, CHANNELS)
+    routing_weights = load_routing_weights(TopkWeights, Order, first_row, end_row, BLOCK_M)
+    acc = lora_expand(Shrunk, LoraB, None, row, None, expert, column, column_mask, 2 * INNER, R, TRANSPOSED=False)
+    Rows = X + pair // TOPK * H
+    acc = add_product(acc, Rows, Weight, expert, column, column_mask, 2 * INNER, H, BLOCK_K, TRANSPOSED=False)
+
+    gate, up = tl.split(tl.reshape(acc.to(X.dtype.element_ty), [BLOCK_M, CHANNELS, 2]))
+    channel = first_channel + tl.arange(0, CHANNELS)[None, :]
+    mask = row_mask & in_bounds(channel, INNER, CHANNELS)
     if Projected is not None:
-        tl.store(Projected + row * (2 * INNER) + c, gate, inside)
-        tl.store(Projected + row * (2 * INNER) + INNER + c, up, inside)
-    tl.store(Hidden + row * INNER + c, gated(gate, up) * shares, inside)
+        tl.store(Projected + row * (2 * INNER) + channel, gate, mask)
+        tl.store(Projected + row * (2 * INNER) + INNER + channel, up, mask)
+    tl.store(Activations + row * INNER + channel, gated(gate, up) * routing_weights, mask)
 
 
 @triton.jit
-def _scatter(
-    X: tl.tensor, Order: tl.tensor, Offsets: tl.tensor, Weight: tl.tensor, Z: tl.tensor, Factor: tl.tensor,
-    Keep: tl.tensor, Pairs: tl.tensor, N: tl.constexpr, K: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr,
-    E: tl.constexpr, TOPK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+def _moe_scatter(
+    X: tl.tensor,  # input: [rows, K]
+    Order: tl.tensor, Offsets: tl.tensor,
+    Weight: tl.tensor,  # input: [E, N, K], or if TRANSPOSED, [E, K, N]
+    Shrunk: tl.tensor, Factor: tl.tensor, Keep: tl.tensor,  # the adapter, as `lora_expand` takes it
+    Out: tl.tensor,  # output: [pairs, N]
+    N: tl.constexpr, K: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr,
+    E: tl.constexpr, TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks: tl.constexpr = (N + BN - 1) // BN
+    """Multiply each row by its expert's weight, add the adapter's term, and store the result at the row's pair."""
+    column_blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     join(PDL)
-    expert, first, end = find_rows(Offsets, tl.program_id(0) // blocks, E, BM)
-    if first == end:
+    expert, first_row, end_row = find_tile(Offsets, tl.program_id(0) // column_blocks, E, BLOCK_M)
+    if first_row == end_row:
         return
-    row, pair, live = tile_rows(Order, first, end, BM)
-    n = tl.program_id(0) % blocks * BN + tl.arange(0, BN)[None, :]
-    wanted = below(n, N, BN)
-    acc = adapted(Z, Factor, Keep, row, pair // TOPK, expert, n, wanted, N, R, TRANSPOSED)
-    acc = product(acc, X + row * K, Weight, expert, n, wanted, N, K, BK, TRANSPOSED)
-    tl.store(Pairs + pair * N + n, acc, live & wanted)
+    row, pair, row_mask = tile_rows(Order, first_row, end_row, BLOCK_M)
+    column = tl.program_id(0) % column_blocks * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    column_mask = in_bounds(column, N, BLOCK_N)
+    acc = lora_expand(Shrunk, Factor, Keep, row, pair // TOPK, expert, column, column_mask, N, R, TRANSPOSED)
+    acc = add_product(acc, X + row * K, Weight, expert, column, column_mask, N, K, BLOCK_K, TRANSPOSED)
+    tl.store(Out + pair * N + column, acc, row_mask & column_mask)
 
 
 @triton.jit
-def _combine(
-    Ids: tl.tensor, Pairs: tl.tensor, Y: tl.tensor, Parts: tl.tensor, Totals: tl.tensor,
+def _moe_combine(
+    TopkIds: tl.tensor,  # input: [T, TOPK]
+    PairValues: tl.tensor, TokenSums: tl.tensor,  # the input [pairs, H] and the output [T, H], or None
+    Partials: tl.tensor, PairSums: tl.tensor,  # the input [pairs, PARTS] and the output [T, TOPK], or None
     E: tl.constexpr, TOPK: tl.constexpr, H: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Nothing was written for a pair that has no expert."""
-    token, c = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    """Sum `PairValues` over each token's pairs, and `Partials` over each pair's parts.
+
+    The grid is (T, blocks of H). Nothing was written for a pair without an expert, so its loads are masked.
+    """
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     join(PDL)
-    if Pairs is not None:
+    if PairValues is not None:
         total = tl.zeros([BLOCK], tl.float32)
-        for place in tl.static_range(TOPK):
-            expert = tl.load(Ids + token * TOPK + place)
-            total += tl.load(Pairs + (token * TOPK + place) * H + c, (c < H) & (expert >= 0) & (expert < E), 0.0)
-        tl.store(Y + token * H + c, total, c < H)
-    if Parts is not None:
-        places = tl.arange(0, triton.next_power_of_2(TOPK))[:, None]
-        part, pair = tl.arange(0, triton.next_power_of_2(PARTS))[None, :], token * TOPK + places
-        own = (places < TOPK) & (tl.program_id(1) == 0)
-        experts = tl.load(Ids + pair, own, -1)
-        parts = tl.load(Parts + pair * PARTS + part, (part < PARTS) & (experts >= 0) & (experts < E), 0.0)
-        tl.store(Totals + pair, tl.sum(parts, 1, keep_dims=True), own)
+        for choice in tl.static_range(TOPK):
+            expert = tl.load(TopkIds + token * TOPK + choice)
+            Values = PairValues + (token * TOPK + choice) * H + column
+            total += tl.load(Values, (column < H) & (expert >= 0) & (expert < E), other=0.0)
+        tl.store(TokenSums + token * H + column, total, column < H)
+    if Partials is not None:
+        choices = tl.arange(0, triton.next_power_of_2(TOPK))[:, None]
+        part = tl.arange(0, triton.next_power_of_2(PARTS))[None, :]
+        pair = token * TOPK + choices
+        pair_mask = (choices < TOPK) & (tl.program_id(1) == 0)  # the token's first program does all of this
+        experts = tl.load(TopkIds + pair, pair_mask, other=-1)
+        partials = tl.load(Partials + pair * PARTS + part, (part < PARTS) & (experts >= 0) & (experts < E), other=0.0)
+        tl.store(PairSums + pair, tl.sum(partials, 1, keep_dims=True), pair_mask)
+
+
+def lora_shrink(
+    x: Tensor,
+    pairs: SortedPairs,
+    factor: Tensor,
+    *,
+    gather: bool = False,
+    transposed: bool = False,
+    keep: Tensor | None = None,
+    token_scales: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """Return `((x * keep) @ factor.T) * token_scales * scale` as `[rows, r]`, with each row's own expert's factor.
+
+    x is `[rows, K]`, or with `gather`, `[T, K]`. The factor is an adapter's `a[E, r, K]`. With `transposed` it is
+    `b[E, K, r]`, for the backward pass. `keep` is `[T, K]`, and `token_scales` is `[T, r]`.
+    """
+    return moe_lora_shrink(x, *pairs, factor, gather, transposed, keep, token_scales, scale)
 
 
 @compilable
-def moe_shrink(
-    x: Tensor, order: Tensor, offsets: Tensor, k: int, gather: bool, factor: Tensor, transposed: bool,
-    keep: Tensor | None, scales: Tensor | None, scale: float,
-) -> Tensor:  # fmt: skip
-    """The scaled middle of an adapter, `[rows, r]`. x holds rows, or with `gather`, tokens."""
-    r, depth = int(factor.shape[2 if transposed else 1]), int(x.shape[1])
-    tile = sizes.fit(sizes.shrink(crowd(order, offsets, k)), r, depth, x.itemsize)
-    z, (grid, constants) = x.new_empty(order.shape[0], r), grouped(order, offsets, k, r, tile)
+def moe_lora_shrink(
+    x: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    k: int,
+    factor: Tensor,
+    gather: bool,
+    transposed: bool,
+    keep: Tensor | None,
+    token_scales: Tensor | None,
+    scale: float,
+) -> Tensor:
+    """Launch the kernel of `lora_shrink`. A launcher takes no keywords, so call that function instead."""
+    rank = int(factor.shape[2 if transposed else 1])
+    depth = int(x.shape[1])
+    load = expert_load(order, offsets, k)
+    tile = sizes.fit(sizes.lora_shrink(load), columns=rank, depth=depth, itemsize=x.itemsize)
+    shrunk = x.new_empty(order.shape[0], rank)
     launch(
-        _shrink, grid, x, order, offsets, factor, keep, scales, z, scale,
-        R=r, K=depth, GATHER=gather, TRANSPOSED=transposed, **constants,
+        _moe_lora_shrink, grouped_grid(order, offsets, rank, tile),
+        x, order, offsets, factor, keep, token_scales, shrunk, scale,
+        R=rank, K=depth, GATHER=gather, TRANSPOSED=transposed, **grouped_options(offsets, k, tile),
     )  # fmt: skip
-    return z
+    return shrunk
 
 
 @compilable
 def moe_gate_up(
-    x: Tensor, order: Tensor, offsets: Tensor, k: int, weight: Tensor, z: Tensor | None, b: Tensor | None,
-    shares: Tensor, saving: bool,
-) -> list[Tensor]:  # fmt: skip
-    """The hidden rows times their routing weights, and if `saving`, the rows of gate and up."""
-    rows, both, width = order.shape[0], int(weight.shape[1]), int(weight.shape[2])
-    tile = sizes.fit(sizes.product(crowd(order, offsets, k)), both, width, x.itemsize)
-    hidden, projected = x.new_empty(rows, both // 2), x.new_empty(rows, both) if saving else None
-    grid, constants = grouped(order, offsets, k, both, tile)
+    x: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    k: int,
+    gate_up: Tensor,
+    shrunk: Tensor | None,
+    lora_b: Tensor | None,
+    topk_weights: Tensor,
+    for_backward: bool,
+) -> list[Tensor]:
+    """Return `activations[rows, I]` for the tokens `x[T, H]`, and with `for_backward`, `projected[rows, 2 * I]`."""
+    rows = order.shape[0]
+    columns = int(gate_up.shape[1])
+    hidden_size = int(gate_up.shape[2])
+    intermediate_size = columns // 2
+    load = expert_load(order, offsets, k)
+    tile = sizes.fit(sizes.product(load), columns=columns, depth=hidden_size, itemsize=x.itemsize)
+    activations = x.new_empty(rows, intermediate_size)
+    projected = x.new_empty(rows, columns) if for_backward else None
     launch(
-        _gate_up, grid, x, order, offsets, weight, z, b, shares, hidden, projected,
-        H=width, INNER=both // 2, R=rank(z), **constants,
+        _moe_gate_up, grouped_grid(order, offsets, columns, tile),
+        x, order, offsets, gate_up, shrunk, lora_b, topk_weights, activations, projected,
+        H=hidden_size, INNER=intermediate_size, R=lora_rank(shrunk), **grouped_options(offsets, k, tile),
     )  # fmt: skip
-    return [hidden] if projected is None else [hidden, projected]
+    return [activations] if projected is None else [activations, projected]
 
 
 @compilable
-def moe_scatter(
-    rows: Tensor, order: Tensor, offsets: Tensor, k: int, weight: Tensor, z: Tensor | None, factor: Tensor | None,
-    keep: Tensor | None, transposed: bool,
-) -> Tensor:  # fmt: skip
-    """Rows times their expert's weight, in the order of the pairs: the down projection, or transposed, x's gradient."""
-    columns, depth = int(weight.shape[2 if transposed else 1]), int(rows.shape[1])
-    tile = sizes.fit(sizes.product(crowd(order, offsets, k)), columns, depth, rows.itemsize)
-    pairs, (grid, constants) = rows.new_empty(order.shape[0], columns), grouped(order, offsets, k, columns, tile)
-    launch(
-        _scatter, grid, rows, order, offsets, weight, z, factor, keep, pairs,
-        N=columns, K=depth, R=rank(z), TRANSPOSED=transposed, **constants,
-    )  # fmt: skip
-    return pairs
+def moe_down(
+    activations: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    k: int,
+    down: Tensor,
+    shrunk: Tensor | None,
+    lora_b: Tensor | None,
+) -> Tensor:
+    """Return the down projection of `activations[rows, I]`, in the order of the pairs: `[pairs, H]`."""
+    pairs = SortedPairs(order, offsets, k)
+    return _launch_scatter(activations, pairs, down, shrunk, lora_b, keep=None, transposed=False)
 
 
 @compilable
-def moe_combine(pairs: Tensor | None, parts: Tensor | None, ids: Tensor, experts: int) -> list[Tensor]:
-    """Of those that are given: `pairs[T * k, H]` summed to `[T, H]`, and `parts[T * k, n]` summed to `[T, k]`."""
-    tokens, k, width = ids.shape[0], int(ids.shape[1]), 1 if pairs is None else int(pairs.shape[1])
-    y = None if pairs is None else pairs.new_empty(tokens, width)
-    totals, block = (
-        None if parts is None else parts.new_empty(tokens, k, dtype=torch.float32),
-        min(next_pow2(width), 2048),
-    )
+def moe_x_backward(
+    grad_projected: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    k: int,
+    gate_up: Tensor,
+    grad_shrunk: Tensor | None,
+    lora_a: Tensor | None,
+    keep: Tensor | None,
+) -> Tensor:
+    """Return each pair's term `[pairs, H]` of the gradient of x, given the gradient `[rows, 2 * I]` of gate and up."""
+    pairs = SortedPairs(order, offsets, k)
+    return _launch_scatter(grad_projected, pairs, gate_up, grad_shrunk, lora_a, keep=keep, transposed=True)
+
+
+def _launch_scatter(
+    rows: Tensor,
+    pairs: SortedPairs,
+    weight: Tensor,
+    shrunk: Tensor | None,
+    factor: Tensor | None,
+    *,
+    keep: Tensor | None,
+    transposed: bool,
+) -> Tensor:
+    """Return `rows @ weight.T + (shrunk @ factor.T) * keep` by pair, or with `transposed`, the same without `.T`."""
+    order, offsets, k = pairs
+    columns = int(weight.shape[2 if transposed else 1])
+    depth = int(rows.shape[1])
+    load = expert_load(order, offsets, k)
+    tile = sizes.fit(sizes.product(load), columns=columns, depth=depth, itemsize=rows.itemsize)
+    out = rows.new_empty(order.shape[0], columns)
     launch(
-        _combine, (tokens, ceil_div(width, block)), ids, pairs, y, parts, totals,
-        E=experts, TOPK=k, H=width, PARTS=rank(parts), BLOCK=block, num_warps=max(block // 256, 1),
+        _moe_scatter, grouped_grid(order, offsets, columns, tile),
+        rows, order, offsets, weight, shrunk, factor, keep, out,
+        N=columns, K=depth, R=lora_rank(shrunk), TRANSPOSED=transposed, **grouped_options(offsets, k, tile),
     )  # fmt: skip
-    return [result for result in (y, totals) if result is not None]
+    return out
+
+
+@compilable
+def moe_combine(pair_values: Tensor | None, partials: Tensor | None, topk_ids: Tensor, experts: int) -> list[Tensor]:
+    """Return a sum for each input that is given: `[T, H]` of `pair_values[pairs, H]`, `[T, k]` of `partials[pairs, *]`.
+
+    The backward pass uses the second for the gradient of the routing weights.
+    """
+    tokens = topk_ids.shape[0]
+    k = int(topk_ids.shape[1])
+    width = 1
+    token_sums = None
+    if pair_values is not None:
+        width = int(pair_values.shape[1])
+        token_sums = pair_values.new_empty(tokens, width)
+    parts = 0
+    pair_sums = None
+    if partials is not None:
+        parts = int(partials.shape[1])
+        pair_sums = partials.new_empty(tokens, k, dtype=torch.float32)
+    block = min(next_pow2(width), 2048)
+    launch(
+        _moe_combine, (tokens, ceil_div(width, block)),
+        topk_ids, pair_values, token_sums, partials, pair_sums,
+        E=experts, TOPK=k, H=width, PARTS=parts, BLOCK=block, num_warps=max(block // 256, 1),
+    )  # fmt: skip
+    return [sums for sums in (token_sums, pair_sums) if sums is not None]

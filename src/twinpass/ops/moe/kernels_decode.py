@@ -1,4 +1,8 @@
-"""A token or a few: each pair reads its expert's weights at the copy rate, and nothing is sorted."""
+"""The experts for a token or a few, as in decoding, where the time goes into reading the weights.
+
+Nothing is sorted. Each pair of a token and an expert reads that expert's weights for itself, at the memory's full rate,
+and multiplies them on the CUDA cores. INNER is the intermediate size I. An id outside `[0, E)` names no expert.
+"""
 
 import triton
 import triton.language as tl
@@ -11,65 +15,96 @@ from . import sizes
 
 
 @triton.jit
-def _pair_gate_up(
-    X: tl.tensor, Weight: tl.tensor, Ids: tl.tensor, Shares: tl.tensor, Hidden: tl.tensor,
-    E: tl.constexpr, TOPK: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    PDL: tl.constexpr,
+def _moe_decode_gate_up(
+    X: tl.tensor, Weight: tl.tensor,  # inputs: [T, H] and [E, 2 * INNER, H]
+    TopkIds: tl.tensor, TopkWeights: tl.tensor,  # inputs: [T, TOPK]
+    Activations: tl.tensor,  # output: [pairs, INNER]
+    E: tl.constexpr, TOPK: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    pair, c = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)[:, None]
+    """Compute SwiGLU of a pair's gate and up, times its routing weight. The grid is (blocks of INNER, pairs)."""
+    pair = tl.program_id(1)
+    channel = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     join(PDL)
-    expert, share = tl.load(Ids + pair).to(tl.int64), tl.load(Shares + pair).to(tl.float32)
-    rows, live = Weight + (expert * (2 * INNER) + c) * H, (c < INNER) & (expert >= 0) & (expert < E)
-    gates, ups = tl.zeros([BN, BK], tl.float32), tl.zeros([BN, BK], tl.float32)
-    for at in range(0, H, BK):
-        k = at + tl.arange(0, BK)[None, :]
-        x = tl.load(X + pair // TOPK * H + k, k < H, 0.0).to(tl.float32)
-        gates += x * tl.load(rows + k, live & (k < H), 0.0, eviction_policy="evict_first")
-        ups += x * tl.load(rows + INNER * H + k, live & (k < H), 0.0, eviction_policy="evict_first")
-    gate, up = tl.sum(gates, 1, keep_dims=True), tl.sum(ups, 1, keep_dims=True)
-    tl.store(Hidden + pair * INNER + c, gated(gate.to(X.dtype.element_ty), up.to(X.dtype.element_ty)) * share, live)
+    expert = tl.load(TopkIds + pair).to(tl.int64)
+    routing_weight = tl.load(TopkWeights + pair).to(tl.float32)
+    GateRows = Weight + (expert * (2 * INNER) + channel) * H
+    mask = (channel < INNER) & (expert >= 0) & (expert < E)
+    gate_terms = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
+    up_terms = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
+    for first_k in range(0, H, BLOCK_K):
+        k = first_k + tl.arange(0, BLOCK_K)[None, :]
+        x = tl.load(X + pair // TOPK * H + k, k < H, other=0.0).to(tl.float32)
+        gate_terms += x * tl.load(GateRows + k, mask & (k < H), other=0.0, eviction_policy="evict_first")
+        up_terms += x * tl.load(GateRows + INNER * H + k, mask & (k < H), other=0.0, eviction_policy="evict_first")
+    gate = tl.sum(gate_terms, 1, keep_dims=True)
+    up = tl.sum(up_terms, 1, keep_dims=True)
+    ActivationsTile = Activations + pair * INNER + channel
+    swiglu = gated(gate.to(X.dtype.element_ty), up.to(X.dtype.element_ty))  # rounded as the grouped kernel rounds them
+    tl.store(ActivationsTile, swiglu * routing_weight, mask)
 
 
 @triton.jit
-def _pair_down(
-    Hidden: tl.tensor, Weight: tl.tensor, Ids: tl.tensor, Y: tl.tensor,
-    E: tl.constexpr, TOPK: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    PDL: tl.constexpr,
+def _moe_decode_down(
+    Activations: tl.tensor, Weight: tl.tensor, TopkIds: tl.tensor,  # inputs: [pairs, INNER], [E, H, INNER], [T, TOPK]
+    Y: tl.tensor,  # output: [T, H]
+    E: tl.constexpr, TOPK: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program sums BN outputs over all of a token's experts."""
-    token, n = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
-    places = tl.arange(0, triton.next_power_of_2(TOPK))
+    """Sum the down projections of all of a token's experts.
+
+    The grid is (blocks of H, T). A program's tiles are `[BLOCK_N outputs, the token's experts, BLOCK_K channels]`.
+    """
+    token = tl.program_id(1)
+    column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    choices = tl.arange(0, triton.next_power_of_2(TOPK))
     join(PDL)
-    experts = tl.load(Ids + token * TOPK + places, places < TOPK, -1).to(tl.int64)[None, :, None]
-    rows, live = Weight + (experts * H + n[:, None, None]) * INNER, (experts >= 0) & (experts < E)
-    acc = tl.zeros([BN, places.shape[0], BK], tl.float32)
-    for at in tl.range(0, INNER, BK, loop_unroll_factor=3):
-        k = at + tl.arange(0, BK)[None, None, :]
-        hidden = tl.load(Hidden + (token * TOPK + places[None, :, None]) * INNER + k, live & (k < INNER), 0.0)
-        weight = tl.load(rows + k, live & (k < INNER) & (n[:, None, None] < H), 0.0, eviction_policy="evict_first")
-        acc += hidden.to(tl.float32) * weight
-    tl.store(Y + token * H + n, tl.sum(tl.sum(acc, 2), 1), n < H)
+    experts = tl.load(TopkIds + token * TOPK + choices, choices < TOPK, other=-1).to(tl.int64)[None, :, None]
+    WeightRows = Weight + (experts * H + column[:, None, None]) * INNER
+    has_expert = (experts >= 0) & (experts < E)
+    terms = tl.zeros([BLOCK_N, choices.shape[0], BLOCK_K], tl.float32)
+    for first_k in tl.range(0, INNER, BLOCK_K, loop_unroll_factor=3):
+        k = first_k + tl.arange(0, BLOCK_K)[None, None, :]
+        pair = token * TOPK + choices[None, :, None]
+        activations = tl.load(Activations + pair * INNER + k, has_expert & (k < INNER), other=0.0)
+        WeightTile = WeightRows + k
+        weight_mask = has_expert & (k < INNER) & (column[:, None, None] < H)
+        weight = tl.load(WeightTile, weight_mask, other=0.0, eviction_policy="evict_first")
+        terms += activations.to(tl.float32) * weight
+    tl.store(Y + token * H + column, tl.sum(tl.sum(terms, 2), 1), column < H)
 
 
 @compilable
-def moe_by_pairs(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-    (experts, width, inner), tokens, k = map(int, down.shape), ids.shape[0], int(ids.shape[1])
-    hidden, y = x.new_empty(tokens * k, inner), x.new_empty(tokens, width)
-    shape, tile = {"E": experts, "TOPK": k, "H": width, "INNER": inner}, sizes.pair_gate_up()
-    columns = _columns(tile, width)
+def moe_decode(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    """Return the experts' output `[T, H]`, with no adapter and no gradient. The shapes are those of `moe_experts`."""
+    experts, hidden_size, intermediate_size = map(int, down.shape)
+    tokens = topk_ids.shape[0]
+    k = int(topk_ids.shape[1])
+    activations = x.new_empty(tokens * k, intermediate_size)
+    y = x.new_empty(tokens, hidden_size)
+
+    tile = sizes.decode_gate_up()
+    block_n, block_k = _block_sizes(tile, depth=hidden_size)
     launch(
-        _pair_gate_up, (ceil_div(inner, columns), tokens * k), x, gate_up, ids, shares, hidden,
-        BN=columns, BK=min(tile.depth, next_pow2(width)), num_warps=tile.warps, **shape,
+        _moe_decode_gate_up, (ceil_div(intermediate_size, block_n), tokens * k),
+        x, gate_up, topk_ids, topk_weights, activations,
+        E=experts, TOPK=k, H=hidden_size, INNER=intermediate_size, BLOCK_N=block_n, BLOCK_K=block_k,
+        num_warps=tile.warps,
     )  # fmt: skip
-    tile = sizes.pair_down()
-    columns = _columns(tile, inner)
+
+    tile = sizes.decode_down()
+    block_n, block_k = _block_sizes(tile, depth=intermediate_size)
     launch(
-        _pair_down, (ceil_div(width, columns), tokens), hidden, down, ids, y,
-        BN=columns, BK=min(tile.depth, next_pow2(inner)), num_warps=tile.warps, **shape,
+        _moe_decode_down, (ceil_div(hidden_size, block_n), tokens),
+        activations, down, topk_ids, y,
+        E=experts, TOPK=k, H=hidden_size, INNER=intermediate_size, BLOCK_N=block_n, BLOCK_K=block_k,
+        num_warps=tile.warps,
     )  # fmt: skip
     return y
 
 
-def _columns(tile: sizes.Tile, depth: int) -> int:
-    """A shallower weight gives a program more of its rows."""
-    return tile.columns * min(max(tile.depth // next_pow2(depth), 1), 16)
+def _block_sizes(tile: sizes.MoETile, depth: int) -> tuple[int, int]:
+    """Return BLOCK_N and BLOCK_K. If the weight is shallower than the tile, a program takes up to 16 times the rows."""
+    padded_depth = next_pow2(depth)
+    widening = min(max(tile.depth // padded_depth, 1), 16)
+    return tile.columns * widening, min(tile.depth, padded_depth)

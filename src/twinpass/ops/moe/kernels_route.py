@@ -1,4 +1,7 @@
-"""Choosing each token's experts, and sorting the pairs by expert, all on the device."""
+"""Choosing each token's experts, and sorting the pairs by expert, all on the device.
+
+E_PAD is the number of experts E rounded up to a power of two.
+"""
 
 import torch
 import triton
@@ -10,98 +13,139 @@ from ..runtime.launch import compilable, join, launch
 
 
 @triton.jit
-def _softmax(logits: tl.tensor, among: tl.tensor) -> tl.tensor:
-    logits = tl.where(among, logits, -float("inf"))
-    p = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-    return p / tl.sum(p, 1, keep_dims=True)
+def _masked_softmax(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Return the softmax over the masked entries of each row, and 0 for the others."""
+    logits = tl.where(mask, logits, -float("inf"))
+    exps = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+    return exps / tl.sum(exps, 1, keep_dims=True)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _choose(
-    Logits: tl.tensor, Given: tl.tensor, Weights: tl.tensor, Ids: tl.tensor, tokens: tl.tensor,
-    E: tl.constexpr, EP: tl.constexpr, K: tl.constexpr, BT: tl.constexpr, NORMALIZE: tl.constexpr, PDL: tl.constexpr,
+def _moe_topk(
+    Logits: tl.tensor, ImposedIds: tl.tensor,  # inputs: [T, E], and [T, TOPK] or None
+    TopkWeights: tl.tensor, TopkIds: tl.tensor,  # outputs: [T, TOPK]
+    tokens: tl.tensor,
+    E: tl.constexpr, E_PAD: tl.constexpr, TOPK: tl.constexpr, BLOCK_T: tl.constexpr, NORMALIZE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Of equal logits the first wins. NaN wins over all, so that it reaches the result."""
-    t, e = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None], tl.arange(0, EP)[None, :]
+    """Choose the experts of BLOCK_T tokens in each program, best first, and compute their weights.
+
+    Of equal logits the first wins. NaN wins over all, so that it reaches the result.
+    """
+    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    expert = tl.arange(0, E_PAD)[None, :]
     join(PDL)
-    logits = tl.load(Logits + t * E + e, (t < tokens) & (e < E), 0.0).to(tl.float32)
-    scores, places = tl.where(logits == logits, logits, float("inf")), tl.full([BT, EP], K, tl.int32)
-    for place in range(K):
-        if Given is None:
-            free = (places == K) & (e < E)
-            top = tl.max(tl.where(free, scores, -float("inf")), 1, keep_dims=True)
-            pick = tl.min(tl.where(free & (scores == top), e, EP), 1, keep_dims=True)
+    logits = tl.load(Logits + token * E + expert, (token < tokens) & (expert < E), other=0.0).to(tl.float32)
+    scores = tl.where(logits == logits, logits, float("inf"))
+    ranks = tl.full([BLOCK_T, E_PAD], TOPK, tl.int32)  # each expert's place among the chosen, or TOPK if it has none
+    for rank in range(TOPK):
+        if ImposedIds is None:
+            is_free = (ranks == TOPK) & (expert < E)
+            best_score = tl.max(tl.where(is_free, scores, -float("inf")), 1, keep_dims=True)
+            best_expert = tl.min(tl.where(is_free & (scores == best_score), expert, E_PAD), 1, keep_dims=True)
         else:
-            pick = tl.load(Given + t * K + place, t < tokens, place)
-        places = tl.where(e == pick, place, places)
-    chosen = places < K
-    tl.store(Weights + t * K + places, _softmax(logits, chosen if NORMALIZE else e < E), chosen & (t < tokens))
-    tl.store(Ids + t * K + places, e, chosen & (t < tokens))
+            best_expert = tl.load(ImposedIds + token * TOPK + rank, token < tokens, other=rank)
+        ranks = tl.where(expert == best_expert, rank, ranks)
+    is_chosen = ranks < TOPK
+    WeightsTile = TopkWeights + token * TOPK + ranks
+    weights = _masked_softmax(logits, is_chosen if NORMALIZE else expert < E)
+    tl.store(WeightsTile, weights, is_chosen & (token < tokens))
+    tl.store(TopkIds + token * TOPK + ranks, expert, is_chosen & (token < tokens))
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _choose_backward(
-    Logits: tl.tensor, Ids: tl.tensor, DWeights: tl.tensor, DLogits: tl.tensor, tokens: tl.tensor,
-    E: tl.constexpr, EP: tl.constexpr, K: tl.constexpr, BT: tl.constexpr, NORMALIZE: tl.constexpr, PDL: tl.constexpr,
+def _moe_topk_backward(
+    Logits: tl.tensor, TopkIds: tl.tensor, GradWeights: tl.tensor,  # inputs: [T, E], [T, TOPK] and [T, TOPK]
+    GradLogits: tl.tensor,  # output: [T, E]
+    tokens: tl.tensor,
+    E: tl.constexpr, E_PAD: tl.constexpr, TOPK: tl.constexpr, BLOCK_T: tl.constexpr, NORMALIZE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    own, e = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT), tl.arange(0, EP)[None, :]
-    at, inside = own[:, None] * E + e, (own[:, None] < tokens) & (e < E)
+    """Spread the weights' gradient over the experts and take it back through the softmax, BLOCK_T tokens a program."""
+    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
+    expert = tl.arange(0, E_PAD)[None, :]
+    offsets = token[:, None] * E + expert
+    mask = (token[:, None] < tokens) & (expert < E)
     join(PDL)
-    chosen, dp = tl.zeros([BT, EP], tl.int1), tl.zeros([BT, EP], tl.float32)
-    for place in range(K):
-        picked = e == tl.load(Ids + own * K + place, own < tokens, place)[:, None]
-        dp = tl.where(picked, tl.load(DWeights + own * K + place, own < tokens, 0.0)[:, None], dp)
-        chosen |= picked
-    p = _softmax(tl.load(Logits + at, inside, 0.0).to(tl.float32), chosen if NORMALIZE else e < E)
-    tl.store(DLogits + at, p * (dp - tl.sum(p * dp, 1, keep_dims=True)), inside)
+    is_chosen = tl.zeros([BLOCK_T, E_PAD], tl.int1)
+    grad_probs = tl.zeros([BLOCK_T, E_PAD], tl.float32)
+    for rank in range(TOPK):
+        has_rank = expert == tl.load(TopkIds + token * TOPK + rank, token < tokens, other=rank)[:, None]
+        grad_weight = tl.load(GradWeights + token * TOPK + rank, token < tokens, other=0.0)[:, None]
+        grad_probs = tl.where(has_rank, grad_weight, grad_probs)
+        is_chosen |= has_rank
+    logits = tl.load(Logits + offsets, mask, other=0.0).to(tl.float32)
+    probs = _masked_softmax(logits, is_chosen if NORMALIZE else expert < E)
+    tl.store(GradLogits + offsets, probs * (grad_probs - tl.sum(probs * grad_probs, 1, keep_dims=True)), mask)
 
 
 @triton.jit(do_not_specialize=["pairs"])
-def _sort(
-    Ids: tl.tensor, Order: tl.tensor, Offsets: tl.tensor, pairs: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr
-) -> None:
-    """A program counts the pairs of earlier experts, and then lists those of its own in their order."""
-    expert, earlier = tl.program_id(0), tl.zeros([BLOCK], tl.int32)
+def _moe_sort(
+    TopkIds: tl.tensor,  # input: [pairs]
+    Order: tl.tensor, Offsets: tl.tensor,  # outputs: [pairs] and [E + 1]
+    pairs: tl.tensor,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Sort the pairs by expert, stably, with a program for each expert.
+
+    A program reads all ids twice: to count the pairs of earlier experts, then to list its expert's pairs after them.
+    """
+    expert = tl.program_id(0)
+    earlier_counts = tl.zeros([BLOCK], tl.int32)
     join(PDL)
-    for first in tl.range(0, pairs, BLOCK, num_stages=3):
-        pair = first + tl.arange(0, BLOCK)
-        ids = tl.load(Ids + pair, pair < pairs, -1)
-        earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
-    row = tl.sum(earlier)
-    tl.store(Offsets + expert, row)
-    for first in tl.range(0, pairs, BLOCK, num_stages=3):
-        pair = first + tl.arange(0, BLOCK)
-        own = (tl.load(Ids + pair, pair < pairs, -1) == expert).to(tl.int32)
-        tl.store(Order + row + tl.cumsum(own, 0) - 1, pair, own != 0)
-        row += tl.sum(own)
-    tl.store(Offsets + expert + 1, row, expert == tl.num_programs(0) - 1)
-
-
-def _launch_sizes(logits: Tensor, k: int) -> tuple[tuple[int], dict[str, int]]:
-    experts = int(logits.shape[1])
-    padded = max(next_pow2(experts), 2)
-    tokens, warps = max(128 // padded, 1), min(max(padded // 512, 1), 8)
-    return (ceil_div(logits.shape[0], tokens),), {"E": experts, "EP": padded, "K": k, "BT": tokens, "num_warps": warps}
+    for first_pair in tl.range(0, pairs, BLOCK, num_stages=3):
+        pair = first_pair + tl.arange(0, BLOCK)
+        ids = tl.load(TopkIds + pair, pair < pairs, other=-1)
+        earlier_counts += ((ids >= 0) & (ids < expert)).to(tl.int32)
+    next_row = tl.sum(earlier_counts)
+    tl.store(Offsets + expert, next_row)
+    for first_pair in tl.range(0, pairs, BLOCK, num_stages=3):
+        pair = first_pair + tl.arange(0, BLOCK)
+        matches = (tl.load(TopkIds + pair, pair < pairs, other=-1) == expert).to(tl.int32)
+        tl.store(Order + next_row + tl.cumsum(matches, 0) - 1, pair, matches != 0)
+        next_row += tl.sum(matches)
+    tl.store(Offsets + expert + 1, next_row, expert == tl.num_programs(0) - 1)
 
 
 @compilable
-def moe_choose(logits: Tensor, given: Tensor | None, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    tokens, (grid, sizes) = logits.shape[0], _launch_sizes(logits, k)
-    weights, ids = logits.new_empty(tokens, k, dtype=torch.float32), logits.new_empty(tokens, k, dtype=torch.int64)
-    launch(_choose, grid, logits, given, weights, ids, tokens, NORMALIZE=normalize, **sizes)
+def moe_topk(logits: Tensor, imposed_ids: Tensor | None, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    """Return the fp32 weights and the int64 ids, both `[T, k]`, of the top k of `logits[T, E]` or of `imposed_ids`."""
+    tokens = logits.shape[0]
+    weights = logits.new_empty(tokens, k, dtype=torch.float32)
+    ids = logits.new_empty(tokens, k, dtype=torch.int64)
+    grid, options = _topk_grid_and_options(logits, k)
+    launch(_moe_topk, grid, logits, imposed_ids, weights, ids, tokens, NORMALIZE=normalize, **options)
     return weights, ids
 
 
 @compilable
-def moe_choose_backward(logits: Tensor, ids: Tensor, dweights: Tensor, normalize: bool) -> Tensor:
-    dlogits, (grid, sizes) = logits.new_empty(logits.shape), _launch_sizes(logits, int(ids.shape[1]))
-    launch(_choose_backward, grid, logits, ids, dweights, dlogits, logits.shape[0], NORMALIZE=normalize, **sizes)
-    return dlogits
+def moe_topk_backward(logits: Tensor, ids: Tensor, grad_weights: Tensor, normalize: bool) -> Tensor:
+    """Return the gradient of `logits[T, E]`, given that of the weights `[T, k]` of the experts `ids[T, k]`."""
+    tokens = logits.shape[0]
+    grad_logits = logits.new_empty(logits.shape)
+    grid, options = _topk_grid_and_options(logits, k=int(ids.shape[1]))
+    launch(_moe_topk_backward, grid, logits, ids, grad_weights, grad_logits, tokens, NORMALIZE=normalize, **options)
+    return grad_logits
+
+
+def _topk_grid_and_options(logits: Tensor, k: int) -> tuple[tuple[int], dict[str, int]]:
+    """Return the grid of both top-k kernels, and their constants and warps. A program holds at least 128 logits."""
+    experts = int(logits.shape[1])
+    padded_experts = max(next_pow2(experts), 2)
+    block_tokens = max(128 // padded_experts, 1)
+    warps = min(max(padded_experts // 512, 1), 8)
+    grid = (ceil_div(logits.shape[0], block_tokens),)
+    return grid, {"E": experts, "E_PAD": padded_experts, "TOPK": k, "BLOCK_T": block_tokens, "num_warps": warps}
 
 
 @compilable
-def moe_sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """`order[row]` is a row's pair, and expert e has the rows from `offsets[e]` to `offsets[e + 1]`."""
-    order, offsets = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(experts + 1, dtype=torch.int32)
-    launch(_sort, (experts,), ids, order, offsets, ids.numel(), BLOCK=4096, num_warps=16)
+def moe_sort(topk_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Return the `order[T * k]` and the `offsets[E + 1]` of `SortedPairs` for `topk_ids[T, k]`.
+
+    A pair without an expert gets no row, so `order` is undefined from `offsets[E]` on.
+    """
+    pairs = topk_ids.numel()
+    order = topk_ids.new_empty(pairs, dtype=torch.int32)
+    offsets = topk_ids.new_empty(experts + 1, dtype=torch.int32)
+    launch(_moe_sort, (experts,), topk_ids, order, offsets, pairs, BLOCK=4096, num_warps=16)
     return order, offsets

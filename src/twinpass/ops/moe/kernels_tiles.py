@@ -1,4 +1,11 @@
-"""What the grouped products share: finding a program's rows, and its loop over the depth."""
+"""What the grouped products share: finding a program's rows, its loop over the depth, and the grid.
+
+A pair is a token with one of its TOPK experts, and the rows are the pairs sorted by expert. Each expert's rows are cut
+into tiles of BLOCK_M, so that a tile has one expert. A program computes BLOCK_N columns of one tile, and takes BLOCK_K
+of the product's depth at a time.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,40 +15,62 @@ from ..runtime.backend import ceil_div
 from . import sizes
 
 
-@triton.jit
-def find_rows(Offsets: tl.tensor, tile: tl.tensor, E: tl.constexpr, BM: tl.constexpr) -> tuple:
-    """The expert of a tile, its first row and the end of that expert's rows. Past the last tile, all are 0."""
-    e = tl.arange(0, triton.next_power_of_2(E))
-    starts, ends = tl.load(Offsets + e, e < E, 0), tl.load(Offsets + e + 1, e < E, 0)
-    tiles = tl.cdiv(ends - starts, BM)
-    within = tile - (tl.cumsum(tiles, 0) - tiles)
-    own = (within >= 0) & (within < tiles)
-    expert, first = tl.sum(tl.where(own, e, 0)), tl.sum(tl.where(own, starts + within * BM, 0))
-    return expert.to(tl.int64), first, tl.sum(tl.where(own, ends, 0))
+class SortedPairs(NamedTuple):
+    """The pairs sorted by expert. A launcher takes the three fields as three arguments, in this order."""
+
+    order: Tensor  # int32 [T * k]: the pair of each row
+    offsets: Tensor  # int32 [E + 1]: expert e has the rows from `offsets[e]` up to `offsets[e + 1]`
+    k: int  # the experts of each token
 
 
 @triton.jit
-def tile_rows(Order: tl.tensor, first: tl.tensor, end: tl.tensor, BM: tl.constexpr) -> tuple:
-    """The rows, their pairs and which of them exist, each `[BM, 1]`. The rest repeat the last: loads need no mask."""
-    row = first + tl.arange(0, BM)
-    own = tl.minimum(row, end - 1)
-    return own.to(tl.int64)[:, None], tl.load(Order + own).to(tl.int64)[:, None], (row < end)[:, None]
+def find_tile(Offsets: tl.tensor, tile: tl.tensor, E: tl.constexpr, BLOCK_M: tl.constexpr) -> tuple:
+    """Return a tile's expert, its first row and the end of that expert's rows. Past the last tile, all three are 0."""
+    experts = tl.arange(0, triton.next_power_of_2(E))
+    starts = tl.load(Offsets + experts, experts < E, other=0)
+    ends = tl.load(Offsets + experts + 1, experts < E, other=0)
+    tile_counts = tl.cdiv(ends - starts, BLOCK_M)
+    tile_in_expert = tile - (tl.cumsum(tile_counts, 0) - tile_counts)
+    has_tile = (tile_in_expert >= 0) & (tile_in_expert < tile_counts)  # true of one expert at most
+    expert = tl.sum(tl.where(has_tile, experts, 0))
+    first_row = tl.sum(tl.where(has_tile, starts + tile_in_expert * BLOCK_M, 0))
+    return expert.to(tl.int64), first_row, tl.sum(tl.where(has_tile, ends, 0))
 
 
 @triton.jit
-def load_shares(Shares: tl.tensor, Order: tl.tensor, first: tl.tensor, end: tl.tensor, BM: tl.constexpr) -> tl.tensor:
-    """The routing weights `[BM, 1]`. The addresses are flat, or a thread would load one for each of its columns."""
-    return tl.load(Shares + tl.load(Order + tl.minimum(first + tl.arange(0, BM), end - 1))).to(tl.float32)[:, None]
+def tile_rows(Order: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, BLOCK_M: tl.constexpr) -> tuple:
+    """Return a tile's rows, their pairs and the mask of the rows that exist, each `[BLOCK_M, 1]`.
+
+    Rows past the end repeat the last one, so that only stores need the mask.
+    """
+    unclamped_row = first_row + tl.arange(0, BLOCK_M)
+    flat_row = tl.minimum(unclamped_row, end_row - 1)
+    row = flat_row.to(tl.int64)[:, None]
+    pair = tl.load(Order + flat_row).to(tl.int64)[:, None]
+    return row, pair, (unclamped_row < end_row)[:, None]
 
 
 @triton.jit
-def below(i: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """`i < SIZE`, which the compiler drops where blocks divide the size."""
-    return (i < SIZE) | (SIZE % BLOCK == 0)
+def load_routing_weights(
+    TopkWeights: tl.tensor, Order: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, BLOCK_M: tl.constexpr
+) -> tl.tensor:
+    """Load the routing weights of a tile's rows, as a column `[BLOCK_M, 1]` in fp32.
+
+    The pointers are flat. Otherwise a thread would load a weight once for each of its columns.
+    """
+    pair = tl.load(Order + tl.minimum(first_row + tl.arange(0, BLOCK_M), end_row - 1))
+    return tl.load(TopkWeights + pair).to(tl.float32)[:, None]
+
+
+@triton.jit
+def in_bounds(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Return the mask `index < SIZE`, in a form that the compiler drops if BLOCK divides SIZE."""
+    return (index < SIZE) | (SIZE % BLOCK == 0)
 
 
 @triton.jit
 def accumulate(acc: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Return `acc + left @ right`, with `right` converted to the dtype of `left`. fp32 is never rounded to TF32."""
     if left.dtype == tl.float32:
         # Each block is summed apart, or errors would grow along the depth. A plain addition would be folded back in.
         acc = tl.fma(tl.dot(left, right.to(tl.float32), input_precision="ieee"), 1.0, acc)
@@ -51,54 +80,87 @@ def accumulate(acc: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def product(
-    acc: tl.tensor, Rows: tl.tensor, Weight: tl.tensor, expert: tl.tensor, n: tl.tensor, wanted: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, TRANSPOSED: tl.constexpr, Keep: tl.tensor = None,
+def add_product(
+    acc: tl.tensor,  # [BLOCK_M, BLOCK_N]
+    Rows: tl.tensor,  # [BLOCK_M, 1]: where each row of K values starts
+    Weight: tl.tensor, expert: tl.tensor,  # [E, N, K], or if TRANSPOSED, [E, K, N]
+    column: tl.tensor, column_mask: tl.tensor,  # [1, BLOCK_N], of the N outputs
+    N: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, TRANSPOSED: tl.constexpr,
+    KeepRows: tl.tensor = None,  # [BLOCK_M, 1]: where each row's dropout mask starts
 ) -> tl.tensor:  # fmt: skip
-    """Adds the rows at `Rows[BM, 1]` times the columns `n[1, BN]` of `[E, N, K]` (TRANSPOSED: `[E, K, N]`)."""
-    k = tl.arange(0, BK)
-    xs = Rows + k[None, :]
-    weights = Weight + expert * (N * K) + (k[:, None] * N + n if TRANSPOSED else n * K + k[:, None])
-    for at in range(0, K, BK):
-        inside = below(at + k, K, BK)
-        x = tl.load(xs, inside[None, :], 0.0)
-        if Keep is not None:
-            x = tl.where(tl.load(Keep + at + k[None, :], inside[None, :], False), x, tl.zeros_like(x))
-        acc = accumulate(acc, x, tl.load(weights, inside[:, None] & wanted, 0.0))
-        xs += BK
-        weights += BK * N if TRANSPOSED else BK
+    """Return `acc` plus the product of the rows with these columns of the expert's weight."""
+    k = tl.arange(0, BLOCK_K)
+    RowsTile = Rows + k[None, :]
+    WeightTile = Weight + expert * (N * K) + (k[:, None] * N + column if TRANSPOSED else column * K + k[:, None])
+    for first_k in range(0, K, BLOCK_K):
+        k_mask = in_bounds(first_k + k, K, BLOCK_K)
+        x = tl.load(RowsTile, k_mask[None, :], other=0.0)
+        if KeepRows is not None:
+            keep = tl.load(KeepRows + first_k + k[None, :], k_mask[None, :], other=False)
+            x = tl.where(keep, x, tl.zeros_like(x))
+        weight = tl.load(WeightTile, k_mask[:, None] & column_mask, other=0.0)
+        acc = accumulate(acc, x, weight)
+        RowsTile += BLOCK_K
+        WeightTile += BLOCK_K * N if TRANSPOSED else BLOCK_K
     return acc
 
 
 @triton.jit
-def adapted(
-    Z: tl.tensor, Factor: tl.tensor, Keep: tl.tensor, row: tl.tensor, token: tl.tensor, expert: tl.tensor, n: tl.tensor,
-    wanted: tl.tensor, N: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr,
+def lora_expand(
+    Shrunk: tl.tensor,  # [rows, R], or None
+    Factor: tl.tensor,  # [E, N, R], or if TRANSPOSED, [E, R, N]
+    Keep: tl.tensor,  # [T, N], or None
+    row: tl.tensor, token: tl.tensor, expert: tl.tensor, column: tl.tensor, column_mask: tl.tensor,
+    N: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The adapter's share of a product, with which the accumulator starts."""
-    acc = tl.zeros([row.shape[0], n.shape[1]], tl.float32)
-    if Z is not None:
-        acc = product(acc, Z + row * R, Factor, expert, n, wanted, N, R, 16, TRANSPOSED)
+    """Return the adapter's term of a tile, from which the accumulator starts, or zeros if there is no adapter.
+
+    `Keep` masks the result. The backward pass needs that, where the result is the gradient of a dropped-out input.
+    """
+    acc = tl.zeros([row.shape[0], column.shape[1]], tl.float32)
+    if Shrunk is not None:
+        Rows = Shrunk + row * R
+        acc = add_product(acc, Rows, Factor, expert, column, column_mask, N, K=R, BLOCK_K=16, TRANSPOSED=TRANSPOSED)
         if Keep is not None:
-            acc = tl.where(tl.load(Keep + token * N + n, wanted, False), acc, 0.0)
+            acc = tl.where(tl.load(Keep + token * N + column, column_mask, other=False), acc, 0.0)
     return acc
 
 
-def crowd(order: Tensor, offsets: Tensor, k: int) -> int:
-    return sizes.crowd(order.shape[0] // k, k, int(offsets.shape[0]) - 1)
+def expert_load(order: Tensor, offsets: Tensor, k: int) -> int:
+    """Return the load by which `sizes` chooses tiles. It follows from shapes, so nothing waits for the device."""
+    return sizes.expert_load(order.shape[0] // k, k, count_experts(offsets))
 
 
-def grouped(
-    order: Tensor, offsets: Tensor, k: int, columns: int, tile: sizes.Tile
-) -> tuple[tuple[int], dict[str, int | None]]:
-    """The grid, which suffices for any routing, and the constants of every grouped product."""
-    pairs, experts = order.shape[0], int(offsets.shape[0]) - 1
-    tiles = pairs // tile.rows + experts if pairs > experts else pairs
-    return (tiles * ceil_div(columns, tile.columns),), {
-        **{"E": experts, "TOPK": k, "BM": tile.rows, "BN": tile.columns, "BK": tile.depth},
-        **{"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers},
+def count_experts(offsets: Tensor) -> int:
+    """Return E for `offsets[E + 1]`."""
+    return int(offsets.shape[0]) - 1
+
+
+def lora_rank(shrunk: Tensor | None) -> int:
+    """Return r for `shrunk[rows, r]`, or 0 if there is no adapter."""
+    return 0 if shrunk is None else int(shrunk.shape[1])
+
+
+def grouped_grid(order: Tensor, offsets: Tensor, columns: int, tile: sizes.MoETile) -> tuple[int]:
+    """Return a grid that suffices for any routing, which the host does not know. Spare programs return at once.
+
+    Each expert may end in a partly filled tile, and no tile is empty.
+    """
+    rows = order.shape[0]
+    experts = count_experts(offsets)
+    max_tiles = rows // tile.rows + experts if rows > experts else rows
+    return (max_tiles * ceil_div(columns, tile.columns),)
+
+
+def grouped_options(offsets: Tensor, k: int, tile: sizes.MoETile) -> dict[str, int | None]:
+    """Return the constants and the launch options that every grouped product takes."""
+    return {
+        "E": count_experts(offsets),
+        "TOPK": k,
+        "BLOCK_M": tile.rows,
+        "BLOCK_N": tile.columns,
+        "BLOCK_K": tile.depth,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "maxnreg": tile.registers,
     }
-
-
-def rank(z: Tensor | None) -> int:
-    return 0 if z is None else int(z.shape[1])

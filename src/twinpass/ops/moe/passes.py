@@ -1,73 +1,176 @@
 """The experts' forward and backward pass, each as one launcher, so that the host replays it in one step.
 
-A pair is a token with one of its experts, and rows are the pairs sorted by expert. The routing weight is applied to
-the hidden row, so no product after that needs it. Of the rows, only gate and up and the adapters' middles are saved.
-An adapter is five arguments, `_in` for gate and up and `_out` for down. Its a and b are None if there is none.
+A pair is a token with one of its k experts, and has the index `token * k + j`. The rows are the pairs sorted by expert,
+so that each product is a grouped matmul. The forward pass makes these tensors in turn:
+
+    projected    [rows, 2 * I]  gate and up, from the rows' tokens
+    activations  [rows, I]      SwiGLU of those, times the routing weight, which no later product then needs
+    pair_outputs [pairs, H]     the down projection, back in the order of the pairs
+    y            [T, H]         the sum over each token's pairs
+
+An adapter first shrinks a projection's input with its a, to `shrunk[rows, r]`. The projection's kernel then starts its
+sum from `shrunk @ b.T`. Of all these tensors, only `projected` and the shrunk inputs are saved for the backward pass.
+
+A launcher takes only tensors and plain values, so each adapter comes as the fields of a `FlatLora`.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from ..runtime.launch import compilable
-from .kernels import moe_combine, moe_gate_up, moe_scatter, moe_shrink
-from .kernels_backward import moe_gate_up_backward, moe_weight_backward
+from .kernels import lora_shrink, moe_combine, moe_down, moe_gate_up, moe_x_backward
+from .kernels_backward import moe_activations_backward, weight_gradient
 from .kernels_route import moe_sort
+from .kernels_tiles import SortedPairs
 
-X, GATE_UP, DOWN, WEIGHTS, A_IN, B_IN, A_OUT, B_OUT = DIFFERENTIABLE = 0, 1, 2, 4, 5, 6, 10, 11  # places of arguments
+# The inputs of `moe_forward` and of `MoEExpertsFunction`, in order.
+INPUT_NAMES = (
+    "x",
+    "gate_up",
+    "down",
+    "topk_ids",
+    "topk_weights",
+    "gate_up_a",
+    "gate_up_b",
+    "gate_up_keep",
+    "gate_up_token_scales",
+    "gate_up_scale",
+    "down_a",
+    "down_b",
+    "down_keep",
+    "down_token_scales",
+    "down_scale",
+)
 
 
 @compilable
 def moe_forward(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor,
-    a_in: Tensor | None, b_in: Tensor | None, keep_in: Tensor | None, scales_in: Tensor | None, scale_in: float,
-    a_out: Tensor | None, b_out: Tensor | None, keep_out: Tensor | None, scales_out: Tensor | None, scale_out: float,
-    saving: bool,
-) -> list[Tensor]:  # fmt: skip
-    """The result. If `saving`, then the order, the offsets, gate and up, and the middle of each adapter there is."""
-    groups = (*moe_sort(ids, down.shape[0]), int(ids.shape[1]))
-    z_in = None if a_in is None else moe_shrink(x, *groups, True, a_in, False, keep_in, scales_in, scale_in)
-    hidden, *projected = moe_gate_up(x, *groups, gate_up, z_in, b_in, weights, saving)
-    z_out = None if a_out is None else moe_shrink(hidden, *groups, False, a_out, False, keep_out, scales_out, scale_out)
-    pairs = moe_scatter(hidden, *groups, down, z_out, b_out, None, False)
-    del hidden
-    y = moe_combine(pairs, None, ids, down.shape[0])
-    return [*y, *groups[:2], *projected, *(z for z in (z_in, z_out) if z is not None)] if saving else y
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up_a: Tensor | None,
+    gate_up_b: Tensor | None,
+    gate_up_keep: Tensor | None,
+    gate_up_token_scales: Tensor | None,
+    gate_up_scale: float,
+    down_a: Tensor | None,
+    down_b: Tensor | None,
+    down_keep: Tensor | None,
+    down_token_scales: Tensor | None,
+    down_scale: float,
+    for_backward: bool,
+) -> list[Tensor]:
+    """Return a list that starts with the experts' output `y[T, H]`.
+
+    With `for_backward` there follow the rows' order, the experts' offsets, `projected`, and the shrunk input of each
+    adapter that is present.
+    """
+    experts = down.shape[0]
+    order, offsets = moe_sort(topk_ids, experts)
+    pairs = SortedPairs(order, offsets, k=int(topk_ids.shape[1]))
+
+    gate_up_shrunk = None
+    if gate_up_a is not None:
+        gate_up_shrunk = lora_shrink(
+            x, pairs, gate_up_a, gather=True, keep=gate_up_keep, token_scales=gate_up_token_scales, scale=gate_up_scale
+        )
+    activations, *optional_projected = moe_gate_up(
+        x, *pairs, gate_up, gate_up_shrunk, gate_up_b, topk_weights, for_backward
+    )
+
+    down_shrunk = None
+    if down_a is not None:
+        down_shrunk = lora_shrink(
+            activations, pairs, down_a, keep=down_keep, token_scales=down_token_scales, scale=down_scale
+        )
+    pair_outputs = moe_down(activations, *pairs, down, down_shrunk, down_b)
+    del activations  # its memory can serve y
+
+    (y,) = moe_combine(pair_outputs, None, topk_ids, experts)
+    if not for_backward:
+        return [y]
+    shrunk = [tensor for tensor in (gate_up_shrunk, down_shrunk) if tensor is not None]
+    return [y, order, offsets, *optional_projected, *shrunk]
 
 
 @compilable
 def moe_backward(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor,
-    a_in: Tensor | None, b_in: Tensor | None, keep_in: Tensor | None, scales_in: Tensor | None, scale_in: float,
-    a_out: Tensor | None, b_out: Tensor | None, keep_out: Tensor | None, scales_out: Tensor | None, scale_out: float,
-    order: Tensor, offsets: Tensor, projected: Tensor, z_in: Tensor | None, z_out: Tensor | None,
-    dy: Tensor, wanted: int,
-) -> list[Tensor]:  # fmt: skip
-    """The gradients of the arguments whose bits are set in `wanted`, in their order."""
-    groups, needs = (order, offsets, int(ids.shape[1])), [place for place in DIFFERENTIABLE if wanted >> place & 1]
-    grads: dict[int, Tensor] = {}
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up_a: Tensor | None,
+    gate_up_b: Tensor | None,
+    gate_up_keep: Tensor | None,
+    gate_up_token_scales: Tensor | None,
+    down_a: Tensor | None,
+    down_b: Tensor | None,
+    down_keep: Tensor | None,
+    down_token_scales: Tensor | None,
+    order: Tensor,
+    offsets: Tensor,
+    projected: Tensor,
+    gate_up_shrunk: Tensor | None,
+    down_shrunk: Tensor | None,
+    gate_up_scale: float,
+    down_scale: float,
+    grad_output: Tensor,
+    needs_input_grad: Sequence[bool],
+) -> list[Tensor]:
+    """Return the gradients that are needed, in order, given that of the experts' output `[T, H]`.
 
-    def outer(place: int, like: Any, left: Tensor, right: Any, gather: bool, keep: Any, transpose: bool) -> None:
-        if place in needs:
-            grads[place] = moe_weight_backward(left, right, *groups, gather, keep, transpose, like.dtype)
+    `needs_input_grad` has a flag for each of `INPUT_NAMES`. It must be a tuple, since it is part of the replay's key.
+    """
+    needed = [name for name, is_needed in zip(INPUT_NAMES, needs_input_grad, strict=True) if is_needed]
+    grads: dict[str, Tensor] = {}
+    pairs = SortedPairs(order, offsets, k=int(topk_ids.shape[1]))
 
-    dz = None if z_out is None else moe_shrink(dy, *groups, True, b_out, True, None, scales_out, scale_out)
-    dprojected, shares, *hidden = moe_gate_up_backward(
-        dy, *groups, down, dz, a_out, keep_out, projected, weights, DOWN in needs or A_OUT in needs
+    # Back through the down projection with its adapter, the routing weights and SwiGLU.
+    grad_down_shrunk = None
+    if down_b is not None:
+        grad_down_shrunk = lora_shrink(
+            grad_output, pairs, down_b, gather=True, transposed=True, token_scales=down_token_scales, scale=down_scale
+        )
+    needs_activations = "down" in needed or "down_a" in needed
+    grad_projected, topk_weight_partials, *optional_activations = moe_activations_backward(
+        grad_output, *pairs, down, grad_down_shrunk, down_a, down_keep, projected, topk_weights, needs_activations
     )
-    if hidden:
-        outer(DOWN, down, dy, hidden[0], True, None, False)
-        outer(A_OUT, a_out, hidden[0], dz, False, keep_out, True)
-    del hidden
-    outer(B_OUT, b_out, dy, z_out, True, None, False)
+    activations = optional_activations.pop() if needs_activations else None
+    if "down" in needed:
+        grads["down"] = weight_gradient(down, grad_output, activations, pairs, gather=True)
+    if "down_a" in needed:
+        grads["down_a"] = weight_gradient(down_a, activations, grad_down_shrunk, pairs, keep=down_keep, transpose=True)
+    del activations  # its memory can serve the tensors below
+    if "down_b" in needed:
+        grads["down_b"] = weight_gradient(down_b, grad_output, down_shrunk, pairs, gather=True)
 
-    dz = None if z_in is None else moe_shrink(dprojected, *groups, False, b_in, True, None, scales_in, scale_in)
-    outer(GATE_UP, gate_up, x, dprojected, True, None, True)
-    outer(A_IN, a_in, x, dz, True, keep_in, True)
-    outer(B_IN, b_in, dprojected, z_in, False, None, False)
-    pairs = moe_scatter(dprojected, *groups, gate_up, dz, a_in, keep_in, True) if X in needs else None
-    del dprojected
-    if summed := [place for place in (X, WEIGHTS) if place in needs]:
-        sums = moe_combine(pairs, shares if WEIGHTS in needs else None, ids, down.shape[0])
+    # Back through gate and up with their adapter.
+    grad_gate_up_shrunk = None
+    if gate_up_b is not None:
+        grad_gate_up_shrunk = lora_shrink(
+            grad_projected, pairs, gate_up_b, transposed=True, token_scales=gate_up_token_scales, scale=gate_up_scale
+        )
+    if "gate_up" in needed:
+        grads["gate_up"] = weight_gradient(gate_up, x, grad_projected, pairs, gather=True, transpose=True)
+    if "gate_up_a" in needed:
+        grads["gate_up_a"] = weight_gradient(
+            gate_up_a, x, grad_gate_up_shrunk, pairs, gather=True, keep=gate_up_keep, transpose=True
+        )
+    if "gate_up_b" in needed:
+        grads["gate_up_b"] = weight_gradient(gate_up_b, grad_projected, gate_up_shrunk, pairs)
+    pair_grads = None
+    if "x" in needed:
+        pair_grads = moe_x_backward(grad_projected, *pairs, gate_up, grad_gate_up_shrunk, gate_up_a, gate_up_keep)
+    del grad_projected
+
+    # One kernel sums the gradients of x and of the routing weights.
+    summed = [name for name in ("x", "topk_weights") if name in needed]
+    if summed:
+        partials = topk_weight_partials if "topk_weights" in needed else None
+        sums = moe_combine(pair_grads, partials, topk_ids, down.shape[0])
         grads.update(zip(summed, sums, strict=True))
-    return [grads[place] for place in needs]
+    return [grads[name] for name in needed]

@@ -1,3 +1,8 @@
+"""The twins of the MoE kernels, in plain PyTorch.
+
+As in the kernels, a pair is a token with one of its k experts, and the rows are the pairs sorted by expert.
+"""
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,36 +13,57 @@ from .types import Factors
 
 
 def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    top, ids = wide(logits).topk(k)
-    return top.softmax(1) if normalize else wide(logits).softmax(1).gather(1, ids), ids
+    """Return the weights and the ids, both `[T, k]`, of the k largest of each token's `logits[T, E]`."""
+    top_logits, ids = wide(logits).topk(k)
+    if normalize:
+        return top_logits.softmax(1), ids
+    return wide(logits).softmax(1).gather(1, ids), ids
 
 
 def experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor,
-    lora_in: Factors | None, lora_out: Factors | None,
-) -> Tensor:  # fmt: skip
-    (tokens, k), count = ids.shape, len(gate_up)
-    ids = ids.flatten().long()
-    ids = ids.where((ids >= 0) & (ids < count), count)
-    sizes = ids.bincount(minlength=count + 1).tolist()[:count]
-    pairs = ids.argsort(stable=True)[: sum(sizes)]
-    rows = x[:, None].expand(-1, k, -1).flatten(0, 1)[pairs]
-    gate, up = _project(rows, gate_up, lora_in, sizes, pairs // k).chunk(2, 1)
-    hidden = (swiglu(wide(gate), up) * weights.flatten()[pairs, None]).to(x.dtype)
-    y = x.new_zeros(tokens * k, x.shape[1]).index_copy(0, pairs, _project(hidden, down, lora_out, sizes, pairs // k))
-    return wide(y).unflatten(0, (tokens, k)).sum(1).to(x.dtype)
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up_lora: Factors | None,
+    down_lora: Factors | None,
+) -> Tensor:
+    """Return the weighted sum `[T, H]` of each token's experts. The shapes are those of `moe_experts`."""
+    tokens, k = topk_ids.shape
+    expert_count = len(gate_up)
+    ids = topk_ids.flatten().long()
+    ids = ids.where((ids >= 0) & (ids < expert_count), expert_count)  # pairs without an expert sort last
+    rows_per_expert = ids.bincount(minlength=expert_count + 1).tolist()[:expert_count]
+    row_pairs = ids.argsort(stable=True)[: sum(rows_per_expert)]
+    row_tokens = row_pairs // k
+
+    rows = x[:, None].expand(-1, k, -1).flatten(0, 1)[row_pairs]
+    gate, up = _project(rows, gate_up, gate_up_lora, rows_per_expert, row_tokens).chunk(2, 1)
+    activations = (swiglu(wide(gate), up) * topk_weights.flatten()[row_pairs, None]).to(x.dtype)
+    row_outputs = _project(activations, down, down_lora, rows_per_expert, row_tokens)
+    pair_outputs = x.new_zeros(tokens * k, x.shape[1]).index_copy(0, row_pairs, row_outputs)
+    return wide(pair_outputs).unflatten(0, (tokens, k)).sum(1).to(x.dtype)
 
 
-def _project(rows: Tensor, weight: Tensor, lora: Factors | None, sizes: list[int], tokens: Tensor) -> Tensor:
-    y = _grouped(rows, weight, sizes)
+def _project(
+    rows: Tensor, weight: Tensor, lora: Factors | None, rows_per_expert: list[int], row_tokens: Tensor
+) -> Tensor:
+    """Apply to `rows[rows, in]` their experts' `weight[E, out, in]` and adapter. `row_tokens` is each row's token."""
+    y = _grouped_linear(rows, weight, rows_per_expert)
     if lora is None:
         return y
-    z = _grouped(rows if lora.keep is None else rows * lora.keep[tokens], lora.a, sizes)
-    z = z * (lora.scale[tokens] if isinstance(lora.scale, Tensor) else lora.scale)
-    return y + _grouped(z.to(rows.dtype), lora.b, sizes)
+    kept_rows = rows if lora.keep is None else rows * lora.keep[row_tokens]
+    shrunk = _grouped_linear(kept_rows, lora.a, rows_per_expert)
+    scale = lora.scale[row_tokens] if isinstance(lora.scale, Tensor) else lora.scale
+    shrunk = (shrunk * scale).to(rows.dtype)
+    return y + _grouped_linear(shrunk, lora.b, rows_per_expert)
 
 
-def _grouped(rows: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
-    """Each expert's rows times its weight. The first always runs, so that the weights always get a gradient."""
-    groups = enumerate(zip(rows.split(sizes), weights.unbind(), strict=True))
-    return torch.cat([F.linear(own, weight.to(rows.dtype)) for e, (own, weight) in groups if sizes[e] or e == 0])
+def _grouped_linear(rows: Tensor, weights: Tensor, rows_per_expert: list[int]) -> Tensor:
+    """Multiply each expert's run of `rows[rows, in]` by the transpose of its matrix in `weights[E, out, in]`."""
+    outputs = []
+    for expert, (expert_rows, weight) in enumerate(zip(rows.split(rows_per_expert), weights.unbind(), strict=True)):
+        if rows_per_expert[expert] or expert == 0:  # the first always runs, so that the weights always get a gradient
+            outputs.append(F.linear(expert_rows, weight.to(rows.dtype)))
+    return torch.cat(outputs)

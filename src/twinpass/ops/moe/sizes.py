@@ -1,65 +1,106 @@
-"""Launch sizes of the MoE kernels, from `python -m benchmarks sweep moe` on an H100."""
+"""Launch sizes of the MoE kernels, from `python -m benchmarks sweep moe` on an H100.
+
+Most rules choose a tile by the `load` that `expert_load` gives, and `fit` then cuts that tile down to the product.
+"""
 
 from typing import NamedTuple
 
 from ..runtime.backend import next_pow2
 
 
-class Tile(NamedTuple):
+class MoETile(NamedTuple):
+    """A program's tile `[rows, columns]` of a product, the step of its loop over the depth, and how it is launched."""
+
     rows: int
     columns: int
     depth: int
     warps: int
     stages: int = 1
-    registers: int | None = None  # a cap, with which a second program fits the processor
+    registers: int | None = None  # a cap for each thread, with which a second program fits the multiprocessor
 
 
-PIECE = 32  # columns that the backward pass of SwiGLU takes at a time
-_FP32 = Tile(32, 64, 32, 4, 2)  # on the CUDA cores
+# The loads, by the rows that an expert gets on average.
+FEW_ROWS = 0  # at most 8
+SOME_ROWS = 1  # at most 64
+MANY_ROWS = 2
+
+SWIGLU_BACKWARD_COLUMNS = 32  # the columns that the backward pass of SwiGLU takes at a time
+_FP32_TILE = MoETile(rows=32, columns=64, depth=32, warps=4, stages=2)  # fp32 products run on the CUDA cores
 
 
-def crowd(tokens: int, k: int, experts: int) -> int:
-    """0, 1 or 2 as an expert gets at most 8 rows on average, at most 64, or more. It changes at powers of two."""
-    return 0 if _at_most(tokens, 8 * experts // k) else 1 if _at_most(tokens, 64 * experts // k) else 2
+def expert_load(tokens: int, k: int, experts: int) -> int:
+    """Return FEW_ROWS, SOME_ROWS or MANY_ROWS. The answer changes only where the tokens pass a power of two."""
+    if _is_within_power_of_two(tokens, limit=8 * experts // k):
+        return FEW_ROWS
+    if _is_within_power_of_two(tokens, limit=64 * experts // k):
+        return SOME_ROWS
+    return MANY_ROWS
 
 
-def by_pairs(tokens: int, k: int, experts: int) -> bool:
-    """Whether so few pairs share an expert that each may read its own weights."""
-    return _at_most(tokens, experts // (4 * k))
+def uses_decode_kernels(tokens: int, k: int, experts: int) -> bool:
+    """Return whether so few tokens share an expert that each may read its experts' weights for itself."""
+    return _is_within_power_of_two(tokens, limit=experts // (4 * k))
 
 
-def _at_most(tokens: int, limit: int) -> bool:
-    return bool(tokens <= next_pow2(max(limit, 1) + 1) // 2)
+def _is_within_power_of_two(tokens: int, limit: int) -> bool:
+    """Return whether the tokens are at most `limit` rounded down to a power of two. One token always is."""
+    rounded_limit = next_pow2(max(limit, 1) + 1) // 2
+    return bool(tokens <= rounded_limit)
 
 
-def fit(tile: Tile, columns: int, depth: int, itemsize: int) -> Tile:
-    """The tile for a product of these sizes."""
-    tile = _FP32 if itemsize == 4 else tile
-    columns, depth = min(tile.columns, max(next_pow2(columns), 16)), min(tile.depth, max(next_pow2(depth), 16))
-    return Tile(tile.rows, columns, depth, *tile[3:])
+def fit(tile: MoETile, columns: int, depth: int, itemsize: int) -> MoETile:
+    """Return the tile cut down to a product with these columns and this depth, but not below `tl.dot`'s least, 16."""
+    if itemsize == 4:
+        tile = _FP32_TILE
+    return MoETile(
+        rows=tile.rows,
+        columns=min(tile.columns, max(next_pow2(columns), 16)),
+        depth=min(tile.depth, max(next_pow2(depth), 16)),
+        warps=tile.warps,
+        stages=tile.stages,
+        registers=tile.registers,
+    )
 
 
-def product(crowd: int) -> Tile:
-    """Of the four products with the base weights. In the first, the columns hold both gate and up."""
-    return (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4))[crowd]
+def product(load: int) -> MoETile:
+    """Return the tile of the four products of rows with base weights. For `gate_up`, its columns hold both halves."""
+    if load == FEW_ROWS:
+        return MoETile(rows=16, columns=64, depth=128, warps=4, stages=4)
+    if load == SOME_ROWS:
+        return MoETile(rows=64, columns=128, depth=64, warps=4, stages=4)
+    return MoETile(rows=128, columns=256, depth=64, warps=8, stages=4)
 
 
-def shrink(crowd: int) -> Tile:
-    return (Tile(16, 32, 128, 2, 4), Tile(32, 32, 128, 2, 3), Tile(64, 32, 128, 4, 3))[crowd]
+def lora_shrink(load: int) -> MoETile:
+    """Return the tile of a product of rows with an adapter's factor, down to its rank."""
+    if load == FEW_ROWS:
+        return MoETile(rows=16, columns=32, depth=128, warps=2, stages=4)
+    if load == SOME_ROWS:
+        return MoETile(rows=32, columns=32, depth=128, warps=2, stages=3)
+    return MoETile(rows=64, columns=32, depth=128, warps=4, stages=3)
 
 
-def weight_backward(crowd: int) -> Tile:
-    """The depth runs over an expert's rows."""
-    return Tile(128, 256, 64, 8, 4) if crowd == 2 else Tile(128, 128, 32, 8, 3)
+def weight_backward(load: int) -> MoETile:
+    """Return the tile of a base weight's gradient, whose depth runs over an expert's rows."""
+    if load == MANY_ROWS:
+        return MoETile(rows=128, columns=256, depth=64, warps=8, stages=4)
+    return MoETile(rows=128, columns=128, depth=32, warps=8, stages=3)
 
 
-def factor_backward(crowd: int) -> Tile:
-    return Tile(128, 64, 32 if crowd else 16, 4, 3 if crowd == 2 else 2)
+def factor_backward(load: int) -> MoETile:
+    """Return the tile of the gradient of an adapter's factor, whose depth runs over an expert's rows."""
+    if load == FEW_ROWS:
+        return MoETile(rows=128, columns=64, depth=16, warps=4, stages=2)
+    if load == SOME_ROWS:
+        return MoETile(rows=128, columns=64, depth=32, warps=4, stages=2)
+    return MoETile(rows=128, columns=64, depth=32, warps=4, stages=3)
 
 
-def pair_gate_up() -> Tile:
-    return Tile(1, 1, 2048, 8)
+def decode_gate_up() -> MoETile:
+    """Return the tile of the decoding kernel for gate and up."""
+    return MoETile(rows=1, columns=1, depth=2048, warps=8)
 
 
-def pair_down() -> Tile:
-    return Tile(1, 1, 256, 8)
+def decode_down() -> MoETile:
+    """Return the tile of the decoding kernel for the down projection."""
+    return MoETile(rows=1, columns=1, depth=256, warps=8)
