@@ -1,4 +1,4 @@
-"""The launch sizes of the WKV-7 kernels, for heads of 64. A shape is sequences, tokens and heads."""
+"""The sweep of the WKV-7 kernels' launch sizes, for bf16 heads of 64. `alone.py` says what such a module offers."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -7,40 +7,81 @@ from typing import Any
 import torch
 
 from twinpass import ops
-from twinpass.ops.wkv7 import functions, kernels, kernels_backward, kernels_decode, sizes
-from twinpass.ops.wkv7.sizes import Launch
+from twinpass.ops.wkv7 import kernels, kernels_backward, kernels_decode, sizes
+from twinpass.ops.wkv7.functions import wkv7_forward
+from twinpass.ops.wkv7.sizes import Wkv7GradientLaunch, Wkv7Launch
 
 from ..rwkv_ops import wkv_inputs
 
 __all__ = ["SEARCH", "calls", "sizes"]
 
-Shape = tuple[int, int, int]
-_WIDE, _FEW, _STEP = (8, 4096, 64), (16, 2048, 12), (256, 1, 64)
-_SCANS = [Launch(4, 3), Launch(4, 4), Launch(4, 2, 168), Launch(4, 3, 168), Launch(4, 2, 128)]
+Shape = tuple[int, int, int]  # sequences, tokens of each, and heads
+_MANY_HEADS = (8, 4096, 64)
+_FEW_HEADS = (16, 2048, 12)
+_DECODE = (256, 1, 64)
+
+_INTRA_CHUNK = [
+    Wkv7Launch(warps=1),
+    Wkv7Launch(warps=2, registers=128),
+    Wkv7Launch(warps=2, registers=96),
+    Wkv7Launch(warps=4, registers=128),
+    Wkv7Launch(warps=1, registers=168),
+]
+_UNCAPPED_SCANS = [Wkv7Launch(warps=4, stages=3), Wkv7Launch(warps=4, stages=4)]
+_SCANS = [
+    *_UNCAPPED_SCANS,
+    Wkv7Launch(warps=4, stages=2, registers=168),
+    Wkv7Launch(warps=4, stages=3, registers=168),
+    Wkv7Launch(warps=4, stages=2, registers=128),
+]
+_GRADIENTS = [
+    Wkv7GradientLaunch(warps=4, prefetch=False),
+    Wkv7GradientLaunch(warps=8, prefetch=True),
+    Wkv7GradientLaunch(warps=8, prefetch=False),
+]
+_STEPS = [(state_rows, Wkv7Launch(warps)) for state_rows, warps in ((16, 1), (16, 2), (32, 2), (64, 4), (64, 8))]
+
+# For each call: the function in `sizes` that rules it, and the candidates for that function's result by shape.
 SEARCH: dict[str, tuple[str, dict[Shape, list[Any]]]] = {
-    "pairs": ("pairs", {_WIDE: [Launch(1), Launch(2, 1, 128), Launch(2, 1, 96), Launch(4, 1, 128), Launch(1, 1, 168)]}),
-    "scan": ("scan", {_WIDE: _SCANS, _FEW: _SCANS[:2]}),
-    "reverse": ("scan", {_WIDE: _SCANS}),
-    "sides": ("side", {_WIDE: [Launch(4, 1), Launch(8, 2), Launch(8, 1)]}),
-    "step": ("step", {_STEP: [(rows, Launch(warps)) for rows, warps in ((16, 1), (16, 2), (32, 2), (64, 4), (64, 8))]}),
+    "intra_chunk": ("intra_chunk", {_MANY_HEADS: _INTRA_CHUNK}),
+    "scan": ("scan", {_MANY_HEADS: _SCANS, _FEW_HEADS: _UNCAPPED_SCANS}),
+    "reverse": ("scan", {_MANY_HEADS: _SCANS}),
+    "gradients": ("gradients", {_MANY_HEADS: _GRADIENTS}),
+    "step": ("step", {_DECODE: _STEPS}),
 }
 
 
 @lru_cache(1)
 def calls(shape: Shape, device: str) -> dict[str, Callable[[], Any]]:
-    inputs = [x.flatten(0, 1) for x in wkv_inputs(*shape, device)]
-    (r, log_w, k, v, a, b), y = inputs, torch.empty_like(inputs[0])
-    batch = ops.StateBatch.whole([shape[1]] * shape[0], shape[2], 2, r.device)
-    states = r.new_zeros(shape[0], shape[2], 64, 64, dtype=torch.float32)
+    """Return the launchers that `SEARCH` names, bound to inputs of this shape. On "meta" they are only compiled."""
+    sequences, tokens, heads = shape
+    inputs = [tensor.flatten(0, 1) for tensor in wkv_inputs(sequences, tokens, heads, device)]
+    r, _, _, v, _, _ = inputs
+    dim = r.shape[2]
+    y = torch.empty_like(r)
+    batch = ops.StateBatch.whole([tokens] * sequences, heads, r.itemsize, r.device)
+    states = r.new_zeros(sequences, heads, dim, dim, dtype=torch.float32)
+    split = 0  # these shapes fill the GPU with whole sequences
     if device == "meta":
-        pairs, u, marks = (states.new_empty(1) for _ in range(3))
+        intra, u, block_states = (states.new_empty(1) for _ in range(3))
     else:
-        pairs, u, marks = functions.wkv7_forward(*inputs, None, batch.blocks, batch.pieces, 0, shape[0], True)[2:]
-    scan = partial(kernels.scan, inputs, pairs, batch.pieces, 0)
+        _, _, intra, u, block_states = wkv7_forward(*inputs, None, batch.blocks, batch.pieces, split, sequences, True)
+    scan = partial(kernels.scan, inputs, intra, batch.pieces, split, initial=None, y=y, u=u, block_states=block_states)
+    # The forward pass's tensors stand in for their gradients, which have the same shapes and dtypes.
+    gradients = partial(
+        kernels_backward.block_gradients,
+        inputs,
+        batch.blocks,
+        u=u,
+        du=u,
+        dy=v,
+        block_states=block_states,
+        block_dstates=block_states,
+    )
     return {
-        "pairs": partial(kernels.find_pairs, inputs, batch.blocks),
-        "scan": partial(scan, False, None, states, y, u, marks),
-        "reverse": partial(scan, True, None, None, y, u, marks),
-        "sides": partial(kernels_backward.gradients, log_w, [a, r, u, v, marks], [b, k, u, v, marks], batch.blocks),
+        "intra_chunk": partial(kernels.intra_chunk, inputs, batch.blocks),
+        "scan": partial(scan, final=states),
+        "reverse": partial(scan, final=None, reverse=True),
+        "gradients": gradients,
         "step": partial(kernels_decode.step, inputs, states, batch.sequences, y),
     }

@@ -1,4 +1,42 @@
-"""Sequences divided into chunks, whose keys lie packed or in pages, and the kernels' work lists."""
+"""Sequences cut into MoBA's chunks, and the tables that divide them into work for the kernels.
+
+The queries of all sequences are packed as the **rows** of `[T, H, D]`. A token's **position** counts from the start of
+its sequence. The keys lie in one of two ways, and a sequence's **base** says where its keys begin:
+
+    keys     shape                    base                             the key at a position is in
+    packed   [T, H, D]                the sequence's first row         row `base + position`
+    paged    [pages, H, page, D]      its start in the page table      page `pages[base + position // page]`
+
+With paged keys, a sequence that brings one query is a **single**. Singles are left to the decode kernel, and all other
+sequences take the past and the current pass. In exact mode every query is planned as a single, so that its bits do not
+depend on how its prompt was cut into steps.
+
+`plan` makes six tables of integers:
+
+    table     an entry for each                  columns
+    rows      query                              base, position, first chunk
+    tiles     tile of queries, singles aside     first row, queries, first position, base, first chunk, length
+    singles   single                             those of `tiles`
+    merges    single                             row, first partial result, parts
+    chunks    whole chunk, singles' aside        base, first position
+    closing   chunk that this batch completes    base, first position
+
+- "First chunk" is the sequence's first entry in `chunks`, or -1 for a single. So a query's pick j is the entry
+  `first chunk + j`, and the past pass sorts the picks by that. "Length" is that of the whole sequence.
+- No tile crosses into a new chunk, so its queries share their current chunk.
+- A single's keys are divided into parts (split-K), whose results dense attention's `merge` finds by `merges`.
+- `closing` lists the chunks whose mean keys must be computed. Every single has an entry, with the position -1 if it
+  completes no chunk. So in a decode step the tables' sizes depend on the number of rows alone, as CUDA graphs need.
+
+For example, take chunks and pages of 4 tokens, and one past chunk. A sequence of 8 tokens brings its last one, and a
+sequence of 10 brings its last 4, at the positions 6 to 9:
+
+    rows     (0, 7, -1)  (2, 6, 0)  (2, 7, 0)  (2, 8, 0)  (2, 9, 0)
+    tiles    (1, 2, 6, 2, 0, 10)  (3, 2, 8, 2, 0, 10)
+    singles  (0, 1, 7, 0, -1, 8)
+    chunks   (2, 0)  (2, 4)
+    closing  (2, 4)  (0, 4)
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,118 +52,172 @@ from ..runtime.backend import ceil_div
 from ..runtime.packing import Ints, spread, starts
 from . import sizes
 
+# In the order of `plan`'s result and of `ChunkBatch`'s fields.
 TABLES = ("rows", "tiles", "singles", "merges", "chunks", "closing")
+ROW_COLUMNS = 3
+TILE_COLUMNS = 6  # of `tiles` and `singles`
+MERGE_COLUMNS = 3
+CHUNK_COLUMNS = 2  # of `chunks` and `closing`
+
+_ANY_LENGTH = 2**31  # no position reaches it
 
 
 class Chunking(NamedTuple):
-    size: int
-    past: int
+    """How sequences are cut into chunks, and how their keys are stored."""
+
+    size: int  # tokens in a chunk
+    past: int  # earlier chunks that a query picks
     page: int = 0  # tokens in a page, or 0 if the keys are packed as the queries are
 
     @classmethod
     def of(cls, chunk_size: int, past_chunks: int, longest: int, page: int = 0) -> "Chunking":
-        """Where no sequence has more chunks than a query sees, one chunk does the same."""
-        for name, value, least in (("chunk_size", chunk_size, 1), ("past_chunks", past_chunks, 0)):
-            if type(value) is not int or value < least:
-                raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+        """Check the settings, and return the chunking for sequences of up to `longest` tokens.
+
+        If no sequence has more chunks than a query sees, MoBA is dense causal attention. The result is then one chunk
+        that holds any sequence, with no routing.
+        """
+        for name, value, minimum in (("chunk_size", chunk_size, 1), ("past_chunks", past_chunks, 0)):
+            if type(value) is not int or value < minimum:
+                raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
         if longest <= chunk_size * (past_chunks + 1):
-            return cls(ceil_div(max(longest, 1), 128) * 128, 0, page)
-        return cls(chunk_size, past_chunks, page)
+            whole_tiles = ceil_div(max(longest, 1), sizes.LARGEST_PLAN_TILE)
+            return cls(size=whole_tiles * sizes.LARGEST_PLAN_TILE, past=0, page=page)
+        return cls(size=chunk_size, past=past_chunks, page=page)
 
     @property
     def means_per_page(self) -> int:
-        """A chunk's mean key is kept with the page in which the chunk ends, so it is shared and freed with that."""
+        """How many mean keys a page needs room for.
+
+        A chunk's mean key is kept with the page in which the chunk ends, so it is shared and freed with that page.
+        """
         return ceil_div(self.page, self.size) if self.past else 0
 
 
 @dataclass(frozen=True)
 class ChunkBatch:
-    """Sequence s brings the last `counts[s]` of its `lengths[s]` tokens as queries. The tables come from `plan`."""
+    """The sequences of one call of MoBA. Make one for `paged_moba` with `build`.
+
+    Sequence i brings the last `counts[i]` of its `lengths[i]` tokens as queries, packed in order. The tensors from
+    `rows` to `closing` are the int32 tables of `plan`, on the inputs' device.
+    """
 
     chunking: Chunking
     counts: Ints
     lengths: Ints
-    pages: Tensor | None  # as in `PagedBatch`
+    pages: Tensor | None  # the page table, which lists the pages of every sequence in turn, or None for packed keys
     rows: Tensor
     tiles: Tensor
     singles: Tensor
     merges: Tensor
     chunks: Tensor
     closing: Tensor
-    exact: bool = False
+    exact: bool = False  # whether it was planned for the exact back end
 
     @classmethod
     def build(
-        cls, q: Tensor, cache: Tensor, counts: list[int], lengths: list[int], pages: list[list[int]], *,
-        chunk_size: int, past_chunks: int, exact: bool = False,
-    ) -> "ChunkBatch":  # fmt: skip
-        """Check and plan a batch for `paged_moba`. The first arguments are those of `PagedBatch.build`."""
+        cls,
+        q: Tensor,
+        cache: Tensor,
+        counts: list[int],
+        lengths: list[int],
+        pages: list[list[int]],
+        *,
+        chunk_size: int,
+        past_chunks: int,
+        exact: bool = False,
+    ) -> "ChunkBatch":
+        """Check and plan a batch for `paged_moba` on `q[T, H, D]` and `cache[2, pages, H, block_size, D]`.
+
+        Sequence i brings the last `counts[i]` of its `lengths[i]` tokens, and has the cache's pages `pages[i]`.
+        """
         paged = PagedBatch.build(q, cache, counts, lengths, pages)
-        chunking = Chunking.of(chunk_size, past_chunks, 2**31, cache.shape[3])
-        return cls._planned(chunking, paged.counts, paged.lengths, paged.pages, q.shape[1], q.itemsize, q.device, exact)
+        # Later steps may be longer and will need the mean keys, so short sequences do not make this dense attention.
+        chunking = Chunking.of(chunk_size, past_chunks, longest=_ANY_LENGTH, page=cache.shape[3])
+        tables = plan(chunking, paged.counts, paged.lengths, heads=q.shape[1], itemsize=q.itemsize, exact=exact)
+        return cls(chunking, paged.counts, paged.lengths, paged.pages, **_on_device(tables, q.device), exact=exact)
 
     @classmethod
     def whole(
         cls, counts: Sequence[int], chunk_size: int, past_chunks: int, itemsize: int, device: torch.device
     ) -> "ChunkBatch":
-        own = np.array(counts, np.int64)
-        return cls._planned(Chunking.of(chunk_size, past_chunks, max(counts)), own, own, None, 1, itemsize, device)
-
-    @classmethod
-    @torch.inference_mode(False)
-    def _planned(
-        cls, chunking: Chunking, counts: Ints, lengths: Ints, pages: Tensor | None, heads: int, itemsize: int,
-        device: torch.device, exact: bool = False,
-    ) -> "ChunkBatch":  # fmt: skip
-        tables = plan(chunking, counts, lengths, heads, itemsize, exact)
-        rows, tiles, singles, merges, chunks, closing = (torch.tensor(t, dtype=torch.int32).to(device) for t in tables)
-        return cls(chunking, counts, lengths, pages, rows, tiles, singles, merges, chunks, closing, exact)
+        """Plan a batch of whole sequences with packed keys. Sequence i has `counts[i]` tokens, which may be 0."""
+        lengths = np.array(counts, np.int64)
+        chunking = Chunking.of(chunk_size, past_chunks, longest=max(counts))
+        tables = plan(chunking, lengths, lengths, heads=1, itemsize=itemsize)  # heads matter only to singles
+        return cls(chunking, counts=lengths, lengths=lengths, pages=None, **_on_device(tables, device), exact=False)
 
     @cached_property
     def tokens(self) -> int:
+        """The number of queries of all sequences together."""
         return int(self.counts.sum())
 
 
+@torch.inference_mode(False)  # a plan is cached, and may serve a later call that autograd records
+def _on_device(tables: list[Ints], device: torch.device) -> dict[str, Tensor]:
+    """Copy `plan`'s tables to the device as int32, and return them by name."""
+    return {name: torch.tensor(table, dtype=torch.int32).to(device) for name, table in zip(TABLES, tables, strict=True)}
+
+
 def plan(chunking: Chunking, counts: Ints, lengths: Ints, heads: int, itemsize: int, exact: bool = False) -> list[Ints]:
-    """The tables. A sequence's base is its first row, or the place of its first page in the list of pages.
+    """Return the tables in the order of `TABLES`. The module's docstring has their columns.
 
-    rows: (base, position, the sequence's first entry in `chunks` or -1), for each query.
-    tiles: (first row, queries, first position, base, first entry in `chunks`, length). None crosses into a new chunk.
-    singles, merges: the same, and as in `PagedBatch`, for the sequences in pages that have one query.
-        With `exact`, every query is such a sequence.
-    chunks: (base, first position), for the whole chunks of the other sequences.
-    closing: the same for the chunks that end among the queries. Each single has an entry, at position -1 if idle.
+    Sequence i brings the last `counts[i]` of its `lengths[i]` tokens. `itemsize` is that of the queries' dtype.
     """
-    (size, past, page), tile = chunking, sizes.queries(itemsize)
-    bases = starts(-(-lengths // page) if page else counts)
-    if exact:
-        s, rank = spread(counts)
-        bases, counts, lengths = bases[s], 0 * s + 1, (lengths - counts)[s] + rank + 1
-    rows, known, single = starts(counts), lengths - counts, (counts == 1) & (page > 0)
-    whole = np.where(single | (past == 0), 0, lengths // size)
-    firsts = np.where(single, -1, starts(whole))
-    s, rank = spread(counts)
-    per_row = np.stack([bases[s], known[s] + rank, firsts[s]], 1)
+    size, past, page = chunking
+    bases = starts((lengths + (page - 1)) // page if page else counts)
+    if exact:  # each query becomes a sequence that ends with it, and shares the keys of the real one
+        sequence, rank = spread(counts)
+        bases = bases[sequence]
+        lengths = (lengths - counts)[sequence] + rank + 1
+        counts = np.ones_like(sequence)
+    first_rows = starts(counts)
+    cached_lengths = lengths - counts
+    is_single = (counts == 1) & (page > 0)
 
-    def described(s: Ints, start: Ints, end: Ints) -> Ints:
-        return np.stack([rows[s] + start - known[s], end - start, start, bases[s], firsts[s], lengths[s]], 1)
+    chunk_counts = np.where(is_single | (past == 0), 0, lengths // size)
+    first_chunks = np.where(is_single, -1, starts(chunk_counts))
+    sequence, rank = spread(chunk_counts)
+    chunks = np.stack([bases[sequence], rank * size], 1)
 
-    s, rank = spread(np.where(single | (counts == 0), 0, -(-lengths // size) - known // size))
-    chunk = (known[s] // size + rank) * size
-    start, end = np.maximum(chunk, known[s]), np.minimum(chunk + size, lengths[s])
-    closed = np.stack([bases[s], chunk], 1)[(end == chunk + size) & (past > 0)]
-    part, rank = spread(-(-(end - start) // tile))
-    start = start[part] + rank * tile
-    tiles = described(s[part], start, np.minimum(start + tile, end[part]))
-    s, rank = spread(whole)
-    chunks, s = np.stack([bases[s], rank * size], 1), np.flatnonzero(single)
-    parts, idle = sizes.decode_parts(len(s), heads, exact), (lengths[s] % size > 0) | (past == 0)
-    merges = np.stack([rows[s], np.arange(len(s)) * parts, np.full(len(s), parts)], 1)
-    closing = np.concatenate([closed, np.stack([bases[s], np.where(idle, -1, lengths[s] - size)], 1)])
-    return [per_row, tiles, described(s, known[s], lengths[s]), merges, chunks, closing]
+    sequence, rank = spread(counts)
+    rows = np.stack([bases[sequence], cached_lengths[sequence] + rank, first_chunks[sequence]], 1)
+
+    def tile_table(sequence: Ints, start: Ints, end: Ints) -> Ints:
+        """Return an entry for each run of queries, from position `start` to `end` of `sequence`."""
+        first_row = first_rows[sequence] + start - cached_lengths[sequence]
+        return np.stack([first_row, end - start, start, bases[sequence], first_chunks[sequence], lengths[sequence]], 1)
+
+    # Cut the queries of each sequence but the singles into spans, one for each chunk that they touch.
+    first_touched = cached_lengths // size
+    touched_counts = np.where(is_single | (counts == 0), 0, (lengths + (size - 1)) // size - first_touched)
+    span_sequences, rank = spread(touched_counts)
+    chunk_starts = (first_touched[span_sequences] + rank) * size
+    span_starts = np.maximum(chunk_starts, cached_lengths[span_sequences])
+    span_ends = np.minimum(chunk_starts + size, lengths[span_sequences])
+    span_closes = (span_ends == chunk_starts + size) & (past > 0)
+    closed_by_spans = np.stack([bases[span_sequences], chunk_starts], 1)[span_closes]
+
+    # Cut each span into tiles.
+    tile_size = sizes.plan_tile(itemsize)
+    span, rank = spread((span_ends - span_starts + (tile_size - 1)) // tile_size)
+    tile_starts = span_starts[span] + rank * tile_size
+    tile_ends = np.minimum(tile_starts + tile_size, span_ends[span])
+    tiles = tile_table(span_sequences[span], tile_starts, tile_ends)
+
+    single = np.flatnonzero(is_single)
+    singles = tile_table(single, cached_lengths[single], lengths[single])
+    parts = sizes.decode_parts(len(single), heads, exact)
+    merges = np.stack([first_rows[single], np.arange(len(single)) * parts, np.full(len(single), parts)], 1)
+    single_closes = (lengths[single] % size == 0) & (past > 0)
+    closed_by_singles = np.stack([bases[single], np.where(single_closes, lengths[single] - size, -1)], 1)
+
+    closing = np.concatenate([closed_by_spans, closed_by_singles])
+    return [rows, tiles, singles, merges, chunks, closing]
 
 
 def plan_size(chunking: Chunking, tokens: int, sequences: int) -> int:
-    """An upper bound on the integers in a plan, without `chunks`."""
-    touched = tokens // chunking.size + 2 * sequences
-    return 14 * tokens + 8 * (touched + tokens // 32)
+    """Return an upper bound on the integers in a batch's tables, without `chunks`, which grows with the context."""
+    per_single = TILE_COLUMNS + MERGE_COLUMNS + CHUNK_COLUMNS  # in exact mode, every token is a single
+    max_spans = tokens // chunking.size + 2 * sequences
+    max_tiles = max_spans + tokens // sizes.SMALLEST_PLAN_TILE
+    return (ROW_COLUMNS + per_single) * tokens + (TILE_COLUMNS + CHUNK_COLUMNS) * max_tiles

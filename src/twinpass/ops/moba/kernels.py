@@ -1,4 +1,8 @@
-"""Attention over the chosen chunks, in dense tiles of gathered queries, and then over each query's own chunk."""
+"""MoBA's forward attention: the past pass over the picked chunks, and then the current pass.
+
+Both passes are one FlashAttention kernel. Its softmax is in base 2, so `scale` includes log2(e), and every log-sum-exp
+is in base 2. `kernels_tiles.py` explains places and the kernels' constants.
+"""
 
 from typing import Any
 
@@ -11,68 +15,127 @@ from ..attention.kernels import LOG2_E, accumulate, scores
 from ..runtime.launch import join, launch
 from . import sizes
 from .batch import ChunkBatch
-from .kernels_route import Gathered
-from .kernels_tiles import find_queries, load_keys, load_rows, shape_constants, store_rows
+from .kernels_route import SortedPicks
+from .kernels_tiles import load_keys_and_values, load_rows, locate_queries, shape_constants, store_rows
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["chunk_size"])
 def _moba_forward(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Pages: tl.tensor, Partial: tl.tensor, Weights: tl.tensor,
-    Out: tl.tensor, Sums: tl.tensor, Tiles: tl.tensor, Order: tl.tensor, Chunks: tl.tensor, size: tl.tensor,
-    scale: tl.tensor, H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, PAGE: tl.constexpr, PAST: tl.constexpr,
+    Q: tl.tensor,  # [T, H, D]
+    K: tl.tensor, V: tl.tensor, Pages: tl.tensor,  # packed or paged
+    PastOut: tl.tensor, PastLse: tl.tensor,  # the results of the past pass, or None
+    Out: tl.tensor, Lse: tl.tensor,  # written: [T, H, D] and [T, H], with a PAST axis after H in the past pass
+    Tiles: tl.tensor, Order: tl.tensor, Chunks: tl.tensor,  # as `locate_queries` takes them
+    chunk_size: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, PAGE: tl.constexpr, PAST: tl.constexpr,
     TILE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, EVEN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Online softmax in base 2. The pass over gathered queries leaves each pair's result and log-sum-exp in Out and
-    Sums, and the other pass starts from those as Partial and Weights."""
+    """Attend BM queries of one head to one chunk, by online softmax. Given an Order, it is the past pass.
+
+    The grid is `past_grid` or `current_grid`.
+    """
     join(PDL)
-    head, places, results, live, base, bounds, seen, picked = find_queries(
-        Tiles, Order, Chunks, size, H, PAST, TILE, BM, BN
+    head, places, out_places, mask, base, key_bounds, last_visible, valid_picks = locate_queries(
+        Tiles, Order, Chunks, chunk_size, H, PAST, TILE, BM, BN
     )
-    if bounds[0] >= bounds[2]:
+    key_end = key_bounds[2]
+    if key_bounds[0] >= key_end:
         return
-    q, acc = load_rows(Q, places, live, D, BD), tl.zeros([BM, BD], tl.float32)
-    den, top = tl.zeros([BM], tl.float32), tl.full([BM], -1e30, tl.float32)
-    if Partial is not None:
-        for slot in range(picked):
-            weight = tl.load(Weights + places * PAST + slot, live, 0.0)
-            new_top = tl.maximum(top, weight)
-            shrink, share = tl.exp2(top - new_top), tl.exp2(weight - new_top)
-            acc = acc * shrink[:, None] + load_rows(Partial, places * PAST + slot, live, D, BD) * share[:, None]
-            den, top = den * shrink + share, new_top
+    q = load_rows(Q, places, mask, D, BD)
+    acc = tl.zeros([BM, BD], tl.float32)
+    denominator = tl.zeros([BM], tl.float32)
+    running_max = tl.full([BM], -1e30, tl.float32)
+
+    if PastOut is not None:
+        # A picked chunk counts as one key, whose score is its log-sum-exp and whose value is its partial result.
+        for pick in range(valid_picks):
+            past_lse = tl.load(PastLse + places * PAST + pick, mask, 0.0)
+            new_max = tl.maximum(running_max, past_lse)
+            rescale = tl.exp2(running_max - new_max)
+            weight = tl.exp2(past_lse - new_max)
+            acc = acc * rescale[:, None] + load_rows(PastOut, places * PAST + pick, mask, D, BD) * weight[:, None]
+            denominator = denominator * rescale + weight
+            running_max = new_max
+
+    # First come the steps whose keys every query sees, and then those that need a mask. An even past chunk has none.
     for masked in tl.static_range(1 if EVEN and Order is not None else 2):
-        for first in range(bounds[masked], bounds[masked + 1], BN):
-            k, v = load_keys(K, V, Pages, base, first, bounds[2], head, H, D, PAGE, BN, BD, EVEN, masked)
+        for first_key in range(key_bounds[masked], key_bounds[masked + 1], BN):
+            k, v = load_keys_and_values(K, V, Pages, base, first_key, key_end, head, H, D, PAGE, BN, BD, EVEN, masked)
             score = scores(q, tl.trans(k))
             if masked:
-                score = tl.where(first + tl.arange(0, BN)[None, :] <= seen[:, None], score, -float("inf"))
-            new_top = tl.maximum(top, tl.max(score, 1) * scale)
-            p, shrink = tl.exp2(tl.fma(score, scale, -new_top[:, None])), tl.exp2(top - new_top)
-            acc = accumulate(p.to(q.dtype), v, acc, shrink[:, None])
-            den, top = den * shrink + tl.sum(p, 1), new_top
-    store_rows(Out, results, live, acc / den[:, None], D)
-    tl.store(Sums + results, top + tl.log2(den), live)
+                score = tl.where(first_key + tl.arange(0, BN)[None, :] <= last_visible[:, None], score, -float("inf"))
+            new_max = tl.maximum(running_max, tl.max(score, 1) * scale)
+            p = tl.exp2(tl.fma(score, scale, -new_max[:, None]))
+            rescale = tl.exp2(running_max - new_max)
+            acc = accumulate(p.to(q.dtype), v, acc, rescale[:, None])
+            denominator = denominator * rescale + tl.sum(p, 1)
+            running_max = new_max
+    store_rows(Out, out_places, mask, acc / denominator[:, None], D)
+    tl.store(Lse + out_places, running_max + tl.log2(denominator), mask)
 
 
-def passes(q: Tensor, batch: ChunkBatch, gathered: Gathered | None, tiles: sizes.Tiles) -> list[tuple[Any, ...]]:
-    """For the gathered pass, if there is one, and for the own: the grid, the last arguments and the constants."""
-    (size, past, _), tile = batch.chunking, sizes.queries(q.itemsize)
-    numbers, split = (size, q.shape[2] ** -0.5 * LOG2_E), tile // tiles.own
-    constants = shape_constants(q, batch) | {"PAST": past, "TILE": tile, "BM": tiles.own, "BN": tiles.others}
-    constants |= {"EVEN": size % tiles.others == 0, "num_warps": tiles.warps, "num_stages": tiles.stages}
-    own = (len(batch.tiles) * q.shape[1] * split,), (batch.tiles, None, None, *numbers), constants
-    if gathered is None:
-        return [own]
-    return [((len(gathered.work) * split,), (gathered.work, gathered.order, batch.chunks, *numbers), constants), own]
+def softmax_scale(dim: int) -> float:
+    """Return the factor that turns a product of a query and a key into a score in base 2."""
+    return dim**-0.5 * LOG2_E
+
+
+def pass_constants(q: Tensor, batch: ChunkBatch, tiles: sizes.MobaTiles) -> dict[str, Any]:
+    """Return the constants and options of an attention kernel, forward or backward, for inputs like `q[T, H, D]`."""
+    constants = shape_constants(q, batch)
+    constants.update(
+        PAST=batch.chunking.past,
+        TILE=sizes.plan_tile(q.itemsize),
+        BM=tiles.program_rows,
+        BN=tiles.step_rows,
+        EVEN=batch.chunking.size % tiles.step_rows == 0,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    return constants
+
+
+def past_grid(sorted_picks: SortedPicks, constants: dict[str, Any]) -> tuple[int]:
+    """Return the grid of a past pass, which has a program for every BM pairs of each tile of pairs."""
+    return (len(sorted_picks.tiles) * (constants["TILE"] // constants["BM"]),)
+
+
+def current_grid(batch: ChunkBatch, constants: dict[str, Any]) -> tuple[int]:
+    """Return the grid of a current pass, which has a program for every head and BM rows of each tile of queries."""
+    return (len(batch.tiles) * constants["H"] * (constants["TILE"] // constants["BM"]),)
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, batch: ChunkBatch, gathered: Gathered | None, dtype: torch.dtype | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: ChunkBatch,
+    sorted_picks: SortedPicks | None,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The result in `dtype`, and each query's log-sum-exp in base 2. The batch's singles are left unwritten."""
-    results: tuple[Any, Any] = None, None
-    for grid, args, constants in passes(q, batch, gathered, sizes.forward(q.shape[2], q.itemsize)):
-        shape = q.shape[:2] if args[1] is None else (*q.shape[:2], batch.chunking.past)
-        out = q.new_empty(*shape, q.shape[2], dtype=dtype)
-        earlier, results = results, (out, q.new_empty(shape, dtype=torch.float32))
-        launch(_moba_forward, grid, q, k, v, batch.pages, *earlier, *results, *args, **constants)
-    return results
+    """Return the attention `[T, H, D]` of `q[T, H, D]` to packed or paged k and v, and its fp32 log-sum-exp `[T, H]`.
+
+    The result has `out_dtype`, or else q's. The rows of the batch's singles are left unwritten.
+    """
+    tokens, heads, dim = q.shape
+    chunk_size, past, _ = batch.chunking
+    scale = softmax_scale(dim)
+    constants = pass_constants(q, batch, sizes.forward(dim, q.itemsize))
+    past_out = past_lse = None
+    if sorted_picks is not None:
+        past_out = q.new_empty(tokens, heads, past, dim, dtype=out_dtype)
+        past_lse = q.new_empty(tokens, heads, past, dtype=torch.float32)
+        launch(
+            _moba_forward, past_grid(sorted_picks, constants), q, k, v, batch.pages,
+            None, None, past_out, past_lse,
+            sorted_picks.tiles, sorted_picks.order, batch.chunks,
+            chunk_size, scale, **constants,
+        )  # fmt: skip
+    out = q.new_empty(tokens, heads, dim, dtype=out_dtype)
+    lse = q.new_empty(tokens, heads, dtype=torch.float32)
+    launch(
+        _moba_forward, current_grid(batch, constants), q, k, v, batch.pages,
+        past_out, past_lse, out, lse,
+        batch.tiles, None, None,
+        chunk_size, scale, **constants,
+    )  # fmt: skip
+    return out, lse

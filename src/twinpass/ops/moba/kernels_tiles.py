@@ -1,4 +1,13 @@
-"""What the MoBA kernels share: finding keys, packed or paged, and a program's queries."""
+"""What the MoBA kernels share: the layout of their tables, finding keys, packed or paged, and a program's queries.
+
+A **place** is an index into a tensor seen as `[-1, D]`, so a query's place is `row * H + head`. `Pages` is the batch's
+page table, or None for packed keys. The kernels' constants are:
+
+    H, D      the heads, and the head size             BD      D rounded up to a power of two, at least 16
+    PAGE      tokens in a page                         PAST    picks of a query
+    TILE      queries in a full tile of the tables     BM      rows that a program holds, which divides TILE
+    BN        rows in a step of a program's loop       EVEN    whether BN divides the chunk size
+"""
 
 from typing import Any
 
@@ -7,104 +16,165 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.backend import next_pow2
+from . import batch as tables
 from .batch import ChunkBatch
+
+# The columns of the tables that `batch.py` describes, from column 1 on.
+ROW_COLUMNS = tl.constexpr(tables.ROW_COLUMNS)  # column 0 is the base
+ROW_POSITION = tl.constexpr(1)
+TILE_COLUMNS = tl.constexpr(tables.TILE_COLUMNS)  # column 0 is the first row
+TILE_QUERIES, TILE_POSITION, TILE_BASE, TILE_FIRST_CHUNK, TILE_LENGTH = map(tl.constexpr, range(1, tables.TILE_COLUMNS))
+CHUNK_COLUMNS = tl.constexpr(tables.CHUNK_COLUMNS)  # column 0 is the base
+CHUNK_POSITION = tl.constexpr(1)
+# The columns of `SortedPicks.tiles`.
+PAIR_TILE_COLUMNS = tl.constexpr(3)  # column 0 is the group
+PAIR_TILE_START = tl.constexpr(1)
+PAIR_TILE_END = tl.constexpr(2)
 
 
 @triton.jit
 def key_places(
-    Pages: tl.tensor, base: tl.tensor, position: tl.tensor, head: tl.tensor, live: tl.tensor,
+    Pages: tl.tensor, base: tl.tensor, position: tl.tensor, head: tl.tensor, mask: tl.tensor,
     H: tl.constexpr, PAGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """As the twin's."""
+    """Return the places of a head's keys, or values, at these positions. The page table is read only under `mask`."""
     if Pages is None:
         return (base.to(tl.int64) + position) * H + head
     else:
-        return (tl.load(Pages + base + position // PAGE, live, 0).to(tl.int64) * H + head) * PAGE + position % PAGE
+        page = tl.load(Pages + base + position // PAGE, mask, 0).to(tl.int64)
+        return (page * H + head) * PAGE + position % PAGE
 
 
 @triton.jit
 def mean_places(
-    Pages: tl.tensor, base: tl.tensor, first: tl.tensor, size: tl.tensor, live: tl.tensor, PAGE: tl.constexpr
-) -> tl.tensor:
-    last = first + size - 1
+    Pages: tl.tensor, base: tl.tensor, first_position: tl.tensor, chunk_size: tl.tensor, mask: tl.tensor,
+    PAGE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return the indices, into the means seen as `[-1, H, D]`, of the chunks that start at these positions.
+
+    With pages, a mean is kept with the page of its chunk's last key. The page table is read only under `mask`.
+    """
+    last_position = first_position + chunk_size - 1
     if Pages is None:
-        return ((base + first) // size).to(tl.int64)
+        return ((base + first_position) // chunk_size).to(tl.int64)
     else:
-        return tl.load(Pages + base + last // PAGE, live, 0).to(tl.int64) * tl.cdiv(PAGE, size) + last % PAGE // size
+        page = tl.load(Pages + base + last_position // PAGE, mask, 0).to(tl.int64)
+        return page * tl.cdiv(PAGE, chunk_size) + last_position % PAGE // chunk_size
 
 
 @triton.jit
-def load_rows(X: tl.tensor, places: tl.tensor, live: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> tl.tensor:
-    """`[len(places), BD]` of `X[-1, D]`, with zeros outside. `live` may be None."""
-    d = tl.arange(0, BD)[None, :]
-    if live is not None:
-        return tl.load(X + places[:, None] * D + d, live[:, None] & (d < D), 0.0)
+def load_rows(X: tl.tensor, places: tl.tensor, mask: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> tl.tensor:
+    """Load `[len(places), BD]` from `X[-1, D]`, with zeros beyond D and outside `mask`, which may be None."""
+    channel = tl.arange(0, BD)[None, :]
+    if mask is not None:
+        return tl.load(X + places[:, None] * D + channel, mask[:, None] & (channel < D), 0.0)
     elif D < BD:
-        return tl.load(X + places[:, None] * D + d, d < D, 0.0)
+        return tl.load(X + places[:, None] * D + channel, channel < D, 0.0)
     else:
-        return tl.load(X + places[:, None] * D + d)
+        return tl.load(X + places[:, None] * D + channel)
 
 
 @triton.jit
-def store_rows(X: tl.tensor, places: tl.tensor, live: tl.tensor, x: tl.tensor, D: tl.constexpr) -> None:
-    d = tl.arange(0, x.shape[1])[None, :]
-    tl.store(X + places[:, None] * D + d, x, live[:, None] & (d < D))
+def store_rows(X: tl.tensor, places: tl.tensor, mask: tl.tensor, rows: tl.tensor, D: tl.constexpr) -> None:
+    """Store those of `rows[len(places), BD]` that are under `mask` to `X[-1, D]`."""
+    channel = tl.arange(0, rows.shape[1])[None, :]
+    tl.store(X + places[:, None] * D + channel, rows, mask[:, None] & (channel < D))
 
 
 @triton.jit
-def load_keys(
-    K: tl.tensor, V: tl.tensor, Pages: tl.tensor, base: tl.tensor, first: tl.tensor, end: tl.tensor, head: tl.tensor,
+def load_keys_and_values(
+    K: tl.tensor, V: tl.tensor, Pages: tl.tensor,
+    base: tl.tensor, first_position: tl.tensor, end_position: tl.tensor, head: tl.tensor,
     H: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, EVEN: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """BN keys and values from position `first`, which if EVEN is a multiple of BN. If masked, zeros from `end` on."""
-    j = tl.arange(0, BN)
-    if Pages is None or (EVEN and PAGE % BN == 0):
-        start, places = key_places(Pages, base, first, head, True, H, PAGE) * D, j * (H if Pages is None else 1)
+    """Load a head's keys and values `[BN, BD]` from `first_position` on. If MASKED, they are zeros from the end on.
+
+    If EVEN, `first_position` is a multiple of BN.
+    """
+    step = tl.arange(0, BN)
+    if Pages is None or (EVEN and PAGE % BN == 0):  # the keys are evenly spaced, so only the first is looked up
+        start = key_places(Pages, base, first_position, head, True, H, PAGE) * D
+        places = step * (H if Pages is None else 1)
     else:
-        start, places = 0, key_places(Pages, base, first + j, head, first + j < end, H, PAGE)
+        start = 0
+        places = key_places(Pages, base, first_position + step, head, first_position + step < end_position, H, PAGE)
     if MASKED:
-        return load_rows(K + start, places, first + j < end, D, BD), load_rows(
-            V + start, places, first + j < end, D, BD
-        )
+        k = load_rows(K + start, places, first_position + step < end_position, D, BD)
+        v = load_rows(V + start, places, first_position + step < end_position, D, BD)
     else:
-        return load_rows(K + start, places, None, D, BD), load_rows(V + start, places, None, D, BD)
+        k = load_rows(K + start, places, None, D, BD)
+        v = load_rows(V + start, places, None, D, BD)
+    return k, v
 
 
 @triton.jit
-def own_tile(Tiles: tl.tensor, H: tl.constexpr, TILE: tl.constexpr, BM: tl.constexpr) -> tuple:
-    """BM rows of a tile in the plan: its entry, the head, the rows' places, the first position and the count."""
-    head, part = tl.program_id(0) // (TILE // BM) % H, tl.program_id(0) % (TILE // BM) * BM
-    entry = Tiles + tl.program_id(0) // (TILE // BM * H) * 6
-    places = (tl.load(entry).to(tl.int64) + part + tl.arange(0, BM)) * H + head
-    return entry, head, places, tl.load(entry + 2) + part, tl.minimum(tl.load(entry + 1) - part, BM)
+def locate_rows(Tiles: tl.tensor, H: tl.constexpr, TILE: tl.constexpr, BM: tl.constexpr) -> tuple:
+    """Find this program's BM rows of a tile of `Tiles`, in a grid of `(tiles * H * TILE // BM,)`.
+
+    Returns the pointer to the tile's entry, the head, the rows' places `[BM]`, the first row's position, and how many
+    of the rows exist, which can be 0 or less.
+    """
+    head = tl.program_id(0) // (TILE // BM) % H
+    row_in_tile = tl.program_id(0) % (TILE // BM) * BM
+    entry = Tiles + tl.program_id(0) // (TILE // BM * H) * TILE_COLUMNS
+    places = (tl.load(entry).to(tl.int64) + row_in_tile + tl.arange(0, BM)) * H + head
+    first_position = tl.load(entry + TILE_POSITION) + row_in_tile
+    count = tl.minimum(tl.load(entry + TILE_QUERIES) - row_in_tile, BM)
+    return entry, head, places, first_position, count
 
 
 @triton.jit
-def find_queries(
-    Tiles: tl.tensor, Order: tl.tensor, Chunks: tl.tensor, size: tl.tensor,
+def locate_queries(
+    Tiles: tl.tensor, Order: tl.tensor, Chunks: tl.tensor, chunk_size: tl.tensor,
     H: tl.constexpr, PAST: tl.constexpr, TILE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """BM queries that attend to one chunk with one head: their own, or given an Order, one that they chose.
+    """Find this program's BM queries, which attend to one chunk with one head.
 
-    Returns the head; the places of the queries and of their results; which exist; the sequence's base; the positions
-    at which the keys start, begin to need a mask, and end; the last that each query sees; and its number of picks.
+    In the current pass, Order and Chunks are None, and Tiles is the batch's. In the past pass, Tiles and Order are
+    those of a `SortedPicks`, Chunks is the batch's, and the grid is `(tiles * TILE // BM,)`.
+
+    Returns:
+        head: The queries' head.
+        places: `[BM]`, where the queries are.
+        out_places: `[BM]`, where their results go. In the past pass, that is a place in `[T, H, PAST, D]`.
+        mask: `[BM]`, which of the queries exist.
+        base: The base of their sequence.
+        key_bounds: The positions at which the keys start, begin to need a mask, and end. Without queries the end is 0.
+        last_visible: `[BM]`, the position of the last key that each query sees.
+        valid_picks: How many partial results each query has from the past pass. In that pass itself it is 0.
     """
-    m = tl.arange(0, BM)
+    query = tl.arange(0, BM)
     if Order is None:
-        entry, head, places, position, count = own_tile(Tiles, H, TILE, BM)
-        results, base, first, end = places, tl.load(entry + 3), position // size * size, position + count
-        middle, seen, picked = first + (position - first) // BN * BN, position + m, tl.minimum(position // size, PAST)
+        entry, head, places, first_position, count = locate_rows(Tiles, H, TILE, BM)
+        out_places = places
+        base = tl.load(entry + TILE_BASE)
+        key_start = first_position // chunk_size * chunk_size
+        key_end = first_position + count
+        masked_start = key_start + (first_position - key_start) // BN * BN
+        last_visible = first_position + query
+        valid_picks = tl.minimum(first_position // chunk_size, PAST)
     else:
-        entry = Tiles + tl.program_id(0) // (TILE // BM) * 3
-        group, start = tl.load(entry), tl.load(entry + 1) + tl.program_id(0) % (TILE // BM) * BM
-        head, count = group % H, tl.load(entry + 2) - start
-        results = tl.load(Order + start + m, m < count, 0)
-        base, first = tl.load(Chunks + group // H * 2), tl.load(Chunks + group // H * 2 + 1)
-        places, middle, end = results // PAST, first + size // BN * BN, first + size
-        seen, picked = end - 1 + 0 * m, 0
-    return head, places, results, m < count, base, (first, middle, tl.where(count > 0, end, 0)), seen, picked
+        entry = Tiles + tl.program_id(0) // (TILE // BM) * PAIR_TILE_COLUMNS
+        group = tl.load(entry)
+        first_pair = tl.load(entry + PAIR_TILE_START) + tl.program_id(0) % (TILE // BM) * BM
+        head = group % H
+        count = tl.load(entry + PAIR_TILE_END) - first_pair
+        out_places = tl.load(Order + first_pair + query, query < count, 0)
+        chunk_entry = Chunks + group // H * CHUNK_COLUMNS
+        base = tl.load(chunk_entry)
+        key_start = tl.load(chunk_entry + CHUNK_POSITION)
+        places = out_places // PAST
+        masked_start = key_start + chunk_size // BN * BN
+        key_end = key_start + chunk_size
+        last_visible = key_end - 1 + 0 * query
+        valid_picks = 0
+    mask = query < count
+    key_bounds = (key_start, masked_start, tl.where(count > 0, key_end, 0))
+    return head, places, out_places, mask, base, key_bounds, last_visible, valid_picks
 
 
 def shape_constants(q: Tensor, batch: ChunkBatch) -> dict[str, Any]:
-    return {"H": q.shape[1], "D": q.shape[2], "BD": max(next_pow2(q.shape[2]), 16), "PAGE": batch.chunking.page}
+    """Return the constants H, D, BD and PAGE for inputs like `q[T, H, D]`."""
+    _, heads, dim = q.shape
+    return {"H": heads, "D": dim, "BD": max(next_pow2(dim), 16), "PAGE": batch.chunking.page}

@@ -1,94 +1,165 @@
+"""The PyTorch twin of MoBA, for packed and for paged keys. Like the kernels, it never forms a `[T, T]` matrix.
+
+A **place** is an index into a tensor's flattened leading axes: a key's into the keys seen as `[-1, D]`, and a mean
+key's into the means seen as `[-1, H, D]`. `batch.py` says what a base and a position are.
+"""
+
 from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..runtime.backend import wide
+from ..runtime.backend import ceil_div, wide
 from ..runtime.packing import starts
 from .batch import ChunkBatch
 
-AT_ONCE = 1 << 24  # elements of gathered keys or of scores
+MAX_ELEMENTS = 1 << 24  # of the gathered keys, or of the scores, that are computed at once
+MAX_TILE = 128  # queries that share one gathered copy of a chunk's keys
 
 
 def key_places(batch: ChunkBatch, heads: int, base: Tensor, position: Tensor, head: Tensor) -> Tensor:
-    """Rows of the keys seen as `[-1, D]`."""
+    """Return the places of keys, or of values. `base`, `position` and `head` broadcast against each other."""
     if batch.pages is None:
         return (base + position) * heads + head
-    page = batch.chunking.page
-    return (batch.pages[base + position // page].long() * heads + head) * page + position % page
+    page_size = batch.chunking.page
+    page = batch.pages[base + position // page_size].long()
+    return (page * heads + head) * page_size + position % page_size
 
 
 def mean_places(batch: ChunkBatch, base: Tensor | int, first: Tensor) -> Tensor:
-    """Rows of the means seen as `[-1, H, D]`, for the chunks that start at position `first`."""
-    size, _, page = batch.chunking
-    last = first + size - 1
+    """Return the places of the mean keys of the chunks that start at the positions `first`.
+
+    With pages, a mean is kept with the page of its chunk's last key. Packed whole chunks never overlap, so there the
+    first row divided by the chunk size is a place that no other chunk has.
+    """
+    size, _, page_size = batch.chunking
     if batch.pages is None:
         return (base + first) // size
-    return batch.pages[base + last // page].long() * batch.chunking.means_per_page + last % page // size
+    last = first + size - 1
+    page = batch.pages[base + last // page_size].long()
+    return page * batch.chunking.means_per_page + last % page_size // size
 
 
-def close(keys: Tensor, means: Tensor, batch: ChunkBatch) -> None:
-    base, first = batch.closing[batch.closing[:, 1] >= 0].long().T
-    within, head = (torch.arange(n, device=keys.device) for n in (batch.chunking.size, means.shape[1]))
-    places = key_places(batch, len(head), base[:, None, None], first[:, None, None] + within, head[:, None])
+def write_cache(k: Tensor, v: Tensor, cache: Tensor, batch: ChunkBatch) -> None:
+    """Write the new k and v `[T, H, D]` to their pages of `cache[2, pages, H, block_size, D]`."""
+    _, heads, dim = k.shape
+    base, position, _ = batch.rows.long().T[:, :, None]
+    places = key_places(batch, heads, base, position, torch.arange(heads, device=k.device))
+    cache.view(2, -1, dim)[:, places] = torch.stack([k, v])
+
+
+def write_means(keys: Tensor, means: Tensor, batch: ChunkBatch) -> None:
+    """Write to `means[-1, H, D]` the mean of `keys[-1, D]` over each chunk that the batch completes."""
+    heads = means.shape[1]
+    is_chunk = batch.closing[:, 1] >= 0
+    base, first = batch.closing[is_chunk].long().T
+    positions = first[:, None, None] + torch.arange(batch.chunking.size, device=keys.device)
+    head = torch.arange(heads, device=keys.device)[:, None]
+    places = key_places(batch, heads, base[:, None, None], positions, head)  # [chunks, H, size]
     means[mean_places(batch, base, first)] = keys[places].to(means.dtype).mean(2)
 
 
-def scores(q: Tensor, means: Tensor, batch: ChunkBatch) -> Iterator[Tensor]:
-    """Pieces of `[T, H, chunks]`: each query's product with the mean keys, or -inf from its own chunk on."""
+def routing_scores(q: Tensor, means: Tensor, batch: ChunkBatch) -> Iterator[Tensor]:
+    """Yield the products of `q[T, H, D]` with the mean keys, as consecutive slices of `[T, H, chunks]`.
+
+    A query's scores are -inf from its current chunk on. There are at least as many columns as picks.
+    """
     size, past, _ = batch.chunking
-    chunks = torch.arange(max((int(batch.lengths.max()) - 1) // size, past), device=q.device)
-    for row, count, length in zip(
-        starts(batch.counts).tolist(), batch.counts.tolist(), batch.lengths.tolist(), strict=True
-    ):
-        own, step = chunks[: max(length - 1, 0) // size], max(AT_ONCE // (q.shape[1] * len(chunks)), 1)
-        for first in range(row, row + count, step):
-            rows = slice(first, min(first + step, row + count))
-            found = torch.einsum(
-                "thd,chd->thc", wide(q[rows]), means[mean_places(batch, batch.rows[row, 0], own * size)]
-            )
-            late = chunks >= batch.rows[rows, 1, None, None] // size
-            yield F.pad(found, (0, len(chunks) - len(own))).masked_fill(late, -torch.inf)
+    columns = max((int(batch.lengths.max()) - 1) // size, past)
+    chunk_numbers = torch.arange(columns, device=q.device)
+    rows_at_once = max(MAX_ELEMENTS // (q.shape[1] * columns), 1)
+    sequences = zip(starts(batch.counts).tolist(), batch.counts.tolist(), batch.lengths.tolist(), strict=True)
+    for first_row, count, length in sequences:
+        end_row = first_row + count
+        candidates = chunk_numbers[: max(length - 1, 0) // size]  # the chunks before that of the last query
+        for start in range(first_row, end_row, rows_at_once):
+            rows = slice(start, min(start + rows_at_once, end_row))
+            base = batch.rows[first_row, 0]
+            scores = torch.einsum("thd,chd->thc", wide(q[rows]), means[mean_places(batch, base, candidates * size)])
+            current_chunk = batch.rows[rows, 1, None, None] // size
+            scores = F.pad(scores, (0, columns - len(candidates)))
+            yield scores.masked_fill(chunk_numbers >= current_chunk, -torch.inf)
 
 
 def route(q: Tensor, means: Tensor, batch: ChunkBatch) -> Tensor:
-    """`[T, H, past]`. A pick that is not before the query's own chunk is void."""
+    """Return the picks `[T, H, past]` of `q[T, H, D]`, the best first.
+
+    A query with no more than `past` earlier chunks picks 0, 1, 2 and so on. A pick that is not before the query's
+    current chunk is void.
+    """
     size, past, _ = batch.chunking
-    pieces = []
-    for piece in scores(q, means, batch):
+    picks_by_slice = []
+    for scores in routing_scores(q, means, batch):
         picks = []
-        for _ in range(past):
-            picks.append(piece.argmax(2, keepdim=True))
-            piece.scatter_(2, picks[-1], -torch.inf)
-        pieces.append(torch.cat(picks, 2))
-    return torch.where(
-        batch.rows[:, 1, None, None] // size > past, torch.cat(pieces), torch.arange(past, device=q.device)
-    )
+        for _ in range(past):  # argmax takes the earliest of equal scores, which topk does not promise
+            best = scores.argmax(2, keepdim=True)
+            scores.scatter_(2, best, -torch.inf)
+            picks.append(best)
+        picks_by_slice.append(torch.cat(picks, 2))
+    current_chunk = batch.rows[:, 1, None, None] // size
+    return torch.where(current_chunk > past, torch.cat(picks_by_slice), torch.arange(past, device=q.device))
 
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, picks: Tensor, batch: ChunkBatch) -> Tensor:
-    """Pairs of a query and a chunk are sorted by chunk and head, attended in tiles, and merged by log-sum-exp."""
-    (_, heads, dim), size, longest = q.shape, batch.chunking.size, int(batch.lengths.max())
+    """Return attention `[T, H, D]` in at least fp32, for keys and values `[-1, D]` and `picks[T, H, past]`.
+
+    A pair is a query of one head with one of its chunks, the current one included. Pairs are sorted by chunk and head,
+    attended in tiles that share their keys, and merged by their log-sum-exp.
+    """
+    _, heads, dim = q.shape
+    size = batch.chunking.size
+    longest = int(batch.lengths.max())
     base, position, _ = batch.rows.long().T
-    own = (position // size)[:, None, None].expand(-1, heads, 1)
-    chunks = torch.cat([own, picks.long()], 2)
-    row, head, slot = torch.cat([own >= 0, picks < own], 2).nonzero().T
-    group, order = ((base[row] * (longest // size + 1) + chunks[row, head, slot]) * heads + head).sort(stable=True)
-    row, head, slot, counts = row[order], head[order], slot[order], group.unique_consecutive(return_counts=True)[1]
-    width, ends = min(-(-len(row) // len(counts)), 128), counts.cumsum(0)
-    rank = torch.arange(len(row), device=q.device) - (ends - counts).repeat_interleave(counts)
-    pairs = (rank % width == 0).nonzero() + torch.arange(width, device=q.device)
-    end = ends.repeat_interleave(-(-counts // width))[:, None]
-    within, ys, weights = torch.arange(min(size, longest), device=q.device), [], []
-    q, keys, values = wide(q) * dim**-0.5, wide(keys), wide(values)
-    for tile in pairs.minimum(end - 1).split(max(AT_ONCE // (len(within) * max(dim, width)), 1)):
-        t, h, seen = row[tile], head[tile], position[row[tile]]
-        at = chunks[t, h, slot[tile]][:, :1] * size + within
-        places = key_places(batch, heads, base[t[:, :1]], at.minimum(seen[:, -1:]), h[:, :1])  # later ones may be NaN
-        score = (q[t, h] @ keys[places].mT).masked_fill(at[:, None] > seen[:, :, None], -torch.inf)
-        ys.append(score.softmax(2) @ values[places])
-        weights.append(score.logsumexp(2))
-    y = q.new_zeros(*chunks.shape, dim).index_put((row, head, slot), torch.cat(ys)[pairs < end])
-    weight = q.new_full(chunks.shape, -torch.inf).index_put((row, head, slot), torch.cat(weights)[pairs < end])
-    return (y * weight.softmax(2)[..., None]).sum(2)
+
+    # List the pairs. A pair's column is 0 for the current chunk, and then counts through the picks.
+    current_chunk = (position // size)[:, None, None].expand(-1, heads, 1)
+    chunks = torch.cat([current_chunk, picks.long()], 2)  # [T, H, 1 + past]
+    is_pair = torch.cat([torch.ones_like(current_chunk, dtype=torch.bool), picks < current_chunk], 2)
+    row, head, column = is_pair.nonzero().T
+
+    # Sort them into groups of one sequence, chunk and head. The sort is stable, so positions rise within a group.
+    max_chunks = longest // size + 1
+    group, order = ((base[row] * max_chunks + chunks[row, head, column]) * heads + head).sort(stable=True)
+    row, head, column = row[order], head[order], column[order]
+    _, group_sizes = group.unique_consecutive(return_counts=True)
+    tiles, in_group = _tile_groups(group_sizes, len(row))
+
+    key_numbers = torch.arange(min(size, longest), device=q.device)
+    q = wide(q) * dim**-0.5
+    keys, values = wide(keys), wide(values)
+    tiles_at_once = max(MAX_ELEMENTS // (len(key_numbers) * max(dim, tiles.shape[1])), 1)
+    tile_outs = []
+    tile_lses = []
+    for pairs in tiles.split(tiles_at_once):  # [tiles, width]
+        rows, pair_heads = row[pairs], head[pairs]
+        query_positions = position[rows]
+        key_positions = chunks[rows, pair_heads, column[pairs]][:, :1] * size + key_numbers
+        # Keys after a tile's last query may be unwritten, and NaN, so that query's key is read in their place.
+        read_positions = key_positions.minimum(query_positions[:, -1:])
+        places = key_places(batch, heads, base[rows[:, :1]], read_positions, pair_heads[:, :1])
+        scores = q[rows, pair_heads] @ keys[places].mT
+        scores = scores.masked_fill(key_positions[:, None] > query_positions[:, :, None], -torch.inf)
+        tile_outs.append(scores.softmax(2) @ values[places])
+        tile_lses.append(scores.logsumexp(2))
+
+    outs = q.new_zeros(*chunks.shape, dim).index_put((row, head, column), torch.cat(tile_outs)[in_group])
+    lses = q.new_full(chunks.shape, -torch.inf).index_put((row, head, column), torch.cat(tile_lses)[in_group])
+    return (outs * lses.softmax(2)[..., None]).sum(2)
+
+
+def _tile_groups(group_sizes: Tensor, pairs: int) -> tuple[Tensor, Tensor]:
+    """Cut consecutive groups, which hold `pairs` pairs in all, into tiles as wide as the mean group or `MAX_TILE`.
+
+    Returns the numbers `[tiles, width]` of the pairs, and a mask of those that are not padding. A group's last tile is
+    padded by repeating its last pair.
+    """
+    device = group_sizes.device
+    width = min(ceil_div(pairs, len(group_sizes)), MAX_TILE)
+    group_ends = group_sizes.cumsum(0)
+    rank_in_group = torch.arange(pairs, device=device) - (group_ends - group_sizes).repeat_interleave(group_sizes)
+    tile_starts = (rank_in_group % width == 0).nonzero()
+    tiles = tile_starts + torch.arange(width, device=device)
+    tiles_per_group = (group_sizes + (width - 1)) // width
+    ends = group_ends.repeat_interleave(tiles_per_group)[:, None]
+    return tiles.minimum(ends - 1), tiles < ends

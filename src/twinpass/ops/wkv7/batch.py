@@ -1,4 +1,26 @@
-"""Packed sequences with their state slots, and their division into work for the kernels."""
+"""Packed sequences with their state slots, and their division into work for the WKV-7 kernels.
+
+The tokens of all sequences are packed as the rows of `[T, H, N]`. A sequence is cut at three scales, each a multiple of
+the one before:
+
+- A **chunk** is one step of the scan, `sizes.CHUNK` tokens.
+- A **block** is the stretch between two states that the forward pass saves for the backward pass. Its gradients are
+  computed at once.
+- A **piece** is what one program scans. Most sequences are one piece. A long one would leave most of the GPU idle, so
+  it is **split** into pieces that are scanned in parallel.
+
+`plan` describes these in four tables of integers:
+
+    table      an entry for each    columns
+    firsts     token                the sequence that begins at this row, or -1
+    sequences  sequence             first row, tokens, slot, fresh
+    blocks     block                first row, end row
+    pieces     piece                first row, end row, first block, slot, fresh, rank, siblings
+
+A sequence's state is in its **slot** of the states. A **fresh** sequence starts from zeros, whatever its slot holds.
+A piece is number `rank` of the `siblings` pieces of its sequence. The pieces of a sequence are adjacent and in order,
+and longer sequences come first, so the pieces of all split sequences lead the table.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,22 +34,30 @@ from torch import Tensor
 from ..runtime.packing import Ints, spread, starts
 from . import sizes
 
+TABLES = ("firsts", "sequences", "blocks", "pieces")  # in the order of `plan`'s result and of `StateBatch`'s fields
+SEQUENCE_COLUMNS = 4
+BLOCK_COLUMNS = 2
+PIECE_COLUMNS = 7
 
-class Alike(NamedTuple):
+
+class SameLengthGroup(NamedTuple):
     """Sequences of one length, which the twin takes as one batch."""
 
-    rows: Tensor  # [sequences, length]
-    slots: Tensor
-    fresh: Tensor
+    rows: Tensor  # [sequences, length], the rows of their tokens
+    slots: Tensor  # [sequences]
+    fresh: Tensor  # [sequences], bool
 
 
 @dataclass(frozen=True)
 class StateBatch:
-    """Sequence s brings `counts[s]` tokens, packed in order. The tensors come from `plan`."""
+    """The sequences of one call of `wkv7_slots` or `token_shift`. Make one with `build`.
 
-    counts: Ints
-    slots: int  # how many the states must have
-    split: int  # how many of the pieces share their sequence with others
+    The tensors are the int32 tables of `plan`, on the inputs' device.
+    """
+
+    counts: Ints  # [sequences], the tokens that each brings. They are packed in this order.
+    slots: int  # how many slots the states must have at least
+    split: int  # how many of the leading pieces belong to split sequences
     firsts: Tensor
     sequences: Tensor
     blocks: Tensor
@@ -35,75 +65,111 @@ class StateBatch:
 
     @classmethod
     def build(cls, r: Tensor, counts: Sequence[int], slots: Sequence[int], fresh: Sequence[bool]) -> "StateBatch":
-        """Check and plan a batch for `r[T, H, N]`. Sequence s continues state `slots[s]`, or if `fresh[s]`, zeros."""
+        """Check and plan a batch for inputs like `r[T, H, N]`.
+
+        Sequence i brings `counts[i]` tokens. It continues the state in slot `slots[i]`, or zeros if `fresh[i]`.
+        """
         if not len(counts) == len(slots) == len(fresh) or min(counts, default=1) < 1 or sum(counts) != len(r):
             raise ValueError(f"counts must be positive and sum to {len(r)}, with a slot and a flag for each")
         if len(set(slots)) < len(slots) or min(slots, default=0) < 0:
             raise ValueError("each sequence needs a slot of its own, numbered from 0")
-        arrays = (np.array(values, np.int64) for values in (counts, slots, fresh))
-        return cls._planned(*arrays, heads=r.shape[1], itemsize=r.itemsize, stepping=True, device=r.device)
+        return cls._planned(
+            counts=np.array(counts, np.int64),
+            slots=np.array(slots, np.int64),
+            fresh=np.array(fresh, np.int64),
+            heads=r.shape[1],
+            itemsize=r.itemsize,
+            stepping=True,
+            device=r.device,
+        )
 
     @classmethod
     def whole(cls, counts: Sequence[int], heads: int, itemsize: int, device: torch.device) -> "StateBatch":
-        """For the differentiable ops. Sequence s has state s."""
-        own, slots = np.array(counts, np.int64), np.arange(len(counts))
-        return cls._planned(own, slots, 0 * slots, heads=heads, itemsize=itemsize, stepping=False, device=device)
+        """Plan a batch for the differentiable ops. Sequence i has `counts[i]` tokens, which may be 0, and slot i."""
+        slots = np.arange(len(counts))
+        return cls._planned(
+            counts=np.array(counts, np.int64),
+            slots=slots,
+            fresh=np.zeros_like(slots),
+            heads=heads,
+            itemsize=itemsize,
+            stepping=False,
+            device=device,
+        )
 
     @classmethod
-    @torch.inference_mode(False)
-    def _planned(cls, *arrays: Ints, heads: int, itemsize: int, stepping: bool, device: torch.device) -> "StateBatch":
-        counts, slots, fresh = arrays
+    @torch.inference_mode(False)  # a plan is cached, and autograd may save its tables in a later call
+    def _planned(
+        cls, counts: Ints, slots: Ints, fresh: Ints, heads: int, itemsize: int, stepping: bool, device: torch.device
+    ) -> "StateBatch":
+        """Plan the tables and copy them to the device."""
         split, tables = plan(counts, slots, fresh, heads, itemsize, stepping)
-        tensors = (torch.from_numpy(table.astype(np.int32)).to(device) for table in tables)
-        return cls(counts, int(slots.max(initial=-1)) + 1, split, *tensors)
+        slots_needed = int(slots.max(initial=-1)) + 1
+        on_device = [torch.from_numpy(table.astype(np.int32)).to(device) for table in tables]
+        return cls(counts, slots_needed, split, *on_device)
 
     @cached_property
     def tokens(self) -> int:
+        """The number of tokens of all sequences together."""
         return int(self.counts.sum())
 
     @cached_property
     def has_singles(self) -> bool:
+        """Whether any sequence brings exactly one token, as a decoding one does."""
         return bool((self.counts == 1).any())
 
     @cached_property
     @torch.inference_mode(False)
-    def groups(self) -> list[Alike]:
+    def groups(self) -> list[SameLengthGroup]:
+        """The sequences grouped by their number of tokens, for the twin."""
         groups = []
         for count in np.unique(self.counts).tolist():
-            row, _, slots, fresh = self.sequences[np.flatnonzero(self.counts == count).tolist()].long().T
-            groups.append(Alike(row[:, None] + torch.arange(count, device=row.device), slots, fresh != 0))
+            members = np.flatnonzero(self.counts == count).tolist()
+            first_rows, _, slots, fresh = self.sequences[members].long().T
+            rows = first_rows[:, None] + torch.arange(count, device=first_rows.device)
+            groups.append(SameLengthGroup(rows, slots, fresh != 0))
         return groups
 
 
-TABLES = ("firsts", "sequences", "blocks", "pieces")
-
-
 def plan(counts: Ints, slots: Ints, fresh: Ints, heads: int, itemsize: int, stepping: bool) -> tuple[int, list[Ints]]:
-    """`split`, and the tables. With `stepping`, sequences of one token have no blocks or pieces.
+    """Return `StateBatch.split`, and the tables in the order of `TABLES`. The module's docstring has their columns.
 
-    firsts: for each row, the sequence that begins there, or -1.
-    sequences: (first row, tokens, slot, fresh).
-    blocks: (first row, end row).
-    pieces: (first row, end row, first block, slot, fresh, rank in its sequence, pieces there), split sequences first.
+    `counts`, `slots` and `fresh` are `[sequences]`, and `itemsize` is that of the inputs' dtype. With `stepping`,
+    sequences of one token are left to the decode kernel, and get no blocks or pieces.
     """
-    rows, block = starts(counts), sizes.block(itemsize)
-    firsts, ends = np.full(counts.sum(), -1), rows + counts
-    firsts[rows[counts > 0]] = np.flatnonzero(counts)
-    tables = [firsts, np.stack([rows, counts, slots, fresh], 1)]
-    scanned = counts != 1 if stepping else counts >= 0
-    if not scanned.any():
-        return 0, [*tables, np.zeros((0, 2), np.int32), np.zeros((0, 7), np.int32)]
-    s, rank = spread(held := -(-counts // block) * scanned)
-    tables.append(np.stack([rows[s] + rank * block, np.minimum(rows[s] + (rank + 1) * block, ends[s])], 1))
-    span = sizes.span(int(counts[scanned].sum()), heads)
-    parts = np.where(counts > 4 * span, -(-counts // span), scanned)
-    s, rank = spread(parts)
-    first, first_block = rows[s] + rank * span, starts(held)[s] + rank * (span // block)
-    end = np.where(rank == parts[s] - 1, ends[s], first + span)
-    pieces = np.stack([first, end, first_block, slots[s], fresh[s], rank, parts[s]], 1)
-    return int(parts[parts > 1].sum()), [*tables, pieces[np.argsort(-counts[s], kind="stable")]]
+    first_rows = starts(counts)
+    end_rows = first_rows + counts
+    firsts = np.full(counts.sum(), -1)
+    firsts[first_rows[counts > 0]] = np.flatnonzero(counts)
+    sequences = np.stack([first_rows, counts, slots, fresh], 1)
+
+    is_scanned = counts != 1 if stepping else np.ones(len(counts), bool)
+    if not is_scanned.any():
+        return 0, [firsts, sequences, np.zeros((0, BLOCK_COLUMNS), np.int32), np.zeros((0, PIECE_COLUMNS), np.int32)]
+
+    block_length = sizes.block_length(itemsize)
+    block_counts = np.where(is_scanned, (counts + block_length - 1) // block_length, 0)
+    sequence, rank = spread(block_counts)
+    block_starts = first_rows[sequence] + rank * block_length
+    block_ends = np.minimum(block_starts + block_length, end_rows[sequence])
+    blocks = np.stack([block_starts, block_ends], 1)
+
+    # A sequence without tokens has a piece too, which copies its initial state to its final state.
+    piece_length = sizes.piece_length(int(counts[is_scanned].sum()), heads)
+    is_split = counts > sizes.SPLIT_ABOVE * piece_length
+    piece_counts = np.where(is_scanned, 1, 0)
+    piece_counts[is_split] = (counts[is_split] + piece_length - 1) // piece_length
+    sequence, rank = spread(piece_counts)
+    siblings = piece_counts[sequence]
+    piece_starts = first_rows[sequence] + rank * piece_length
+    piece_ends = np.where(rank == siblings - 1, end_rows[sequence], piece_starts + piece_length)
+    first_blocks = starts(block_counts)[sequence] + rank * (piece_length // block_length)
+    pieces = np.stack([piece_starts, piece_ends, first_blocks, slots[sequence], fresh[sequence], rank, siblings], 1)
+    longest_first = np.argsort(-counts[sequence], kind="stable")
+    return int(piece_counts[is_split].sum()), [firsts, sequences, blocks, pieces[longest_first]]
 
 
 def plan_size(tokens: int, sequences: int) -> int:
-    """An upper bound on the integers in a plan."""
-    return tokens + 4 * sequences + 9 * (tokens // sizes.CHUNK + sequences)
+    """Return an upper bound on the integers in the tables of a batch with this many tokens and sequences."""
+    max_blocks = tokens // sizes.CHUNK + sequences  # it bounds the pieces too
+    return tokens + SEQUENCE_COLUMNS * sequences + (BLOCK_COLUMNS + PIECE_COLUMNS) * max_blocks

@@ -1,4 +1,8 @@
-"""The chunked kernels as an autograd function on packed `[T, H, N]` inputs."""
+"""The chunked WKV-7 kernels as an autograd function.
+
+r, log_w, k, v, a, b, y, u and their gradients are `[T, H, N]`, and every tensor is contiguous. `blocks`, `pieces` and
+`split` are those of a `StateBatch`. The two launchers are `compilable`, so they take flat arguments by position.
+"""
 
 from typing import Any
 
@@ -8,55 +12,129 @@ from torch.autograd.function import once_differentiable
 
 from ..runtime.backend import contiguous_or_none
 from ..runtime.launch import compilable
-from .kernels import find_pairs, scan
-from .kernels_backward import gradients
+from .kernels import intra_chunk, scan
+from .kernels_backward import block_gradients
 
 
-def _states(like: Tensor, count: int) -> Tensor:
-    return like.new_empty(count, like.shape[1], like.shape[2], like.shape[2], dtype=torch.float32)
+def _new_states(r: Tensor, count: int) -> Tensor:
+    """Allocate fp32 states `[count, H, N, N]` for inputs like `r[T, H, N]`."""
+    _, heads, dim = r.shape
+    return r.new_empty(count, heads, dim, dim, dtype=torch.float32)
 
 
 @compilable
 def wkv7_forward(
-    r: Tensor, log_w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, initial: Tensor | None,
-    blocks: Tensor, pieces: Tensor, split: int, sequences: int, saving: bool,
-) -> list[Tensor]:  # fmt: skip
-    """y and the final states. If `saving`, then the pairs, u and the marks."""
-    inputs, y, final = [r, log_w, k, v, a, b], r.new_empty(r.shape), _states(r, sequences)
-    pairs = find_pairs(inputs, blocks)
-    kept = [r.new_empty(r.shape, dtype=torch.float32), _states(r, blocks.shape[0])] if saving else []
-    scan(inputs, pairs, pieces, split, False, initial, final, y, *kept)
-    return [y, final, pairs, *kept] if saving else [y, final]
+    r: Tensor,
+    log_w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    initial: Tensor | None,
+    blocks: Tensor,
+    pieces: Tensor,
+    split: int,
+    sequences: int,
+    save_for_backward: bool,
+) -> list[Tensor]:
+    """Return y and the final states `[sequences, H, N, N]`.
+
+    With `save_for_backward`, the intra-chunk matrices, u, and the state before each block follow them.
+    """
+    inputs = [r, log_w, k, v, a, b]
+    y = r.new_empty(r.shape)
+    final = _new_states(r, sequences)
+    intra = intra_chunk(inputs, blocks)
+    if not save_for_backward:
+        scan(inputs, intra, pieces, split, initial=initial, final=final, y=y)
+        return [y, final]
+    u = r.new_empty(r.shape, dtype=torch.float32)
+    block_states = _new_states(r, blocks.shape[0])
+    scan(inputs, intra, pieces, split, initial=initial, final=final, y=y, u=u, block_states=block_states)
+    return [y, final, intra, u, block_states]
 
 
 @compilable
 def wkv7_backward(
-    r: Tensor, log_w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, blocks: Tensor, pieces: Tensor,
-    pairs: Tensor, u: Tensor, marks: Tensor, dy: Tensor, dfinal: Tensor | None, split: int, states: int,
-) -> list[Tensor]:  # fmt: skip
-    """The inputs' gradients, and those of the initial states if there are any `states`."""
-    dv, du, dmarks = v.new_empty(v.shape), u.new_empty(u.shape), marks.new_empty(marks.shape)
-    dinitial = _states(r, states) if states else None
-    scan([r, log_w, k, dy, a, b], pairs, pieces, split, True, dfinal, dinitial, dv, du, dmarks)
-    da, dr, db, dk, dw = gradients(log_w, [a, r, du, dy, marks], [b, k, u, v, dmarks], blocks)
-    return [dr, dw, dk, dv, da, db] + ([] if dinitial is None else [dinitial])
+    r: Tensor,
+    log_w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    blocks: Tensor,
+    pieces: Tensor,
+    intra: Tensor,
+    u: Tensor,
+    block_states: Tensor,
+    dy: Tensor,
+    dfinal: Tensor | None,
+    split: int,
+    initial_states: int,
+) -> list[Tensor]:
+    """Return the gradients of r, log_w, k, v, a and b.
+
+    Unless `initial_states` is 0, the gradient `[initial_states, H, N, N]` of the initial states follows them.
+    """
+    dv = v.new_empty(v.shape)
+    du = u.new_empty(u.shape)
+    block_dstates = block_states.new_empty(block_states.shape)
+    dinitial = _new_states(r, initial_states) if initial_states else None
+    scan(
+        [r, log_w, k, dy, a, b],
+        intra,
+        pieces,
+        split,
+        reverse=True,
+        initial=dfinal,
+        final=dinitial,
+        y=dv,
+        u=du,
+        block_states=block_dstates,
+    )
+    dr, dlog_w, dk, da, db = block_gradients(
+        [r, log_w, k, v, a, b], blocks, u=u, du=du, dy=dy, block_states=block_states, block_dstates=block_dstates
+    )
+    grads = [dr, dlog_w, dk, dv, da, db]
+    if dinitial is not None:
+        grads.append(dinitial)
+    return grads
 
 
-class Wkv7(torch.autograd.Function):
-    """Takes the arguments of `wkv7_forward`, but for the last."""
+class Wkv7Function(torch.autograd.Function):
+    """Joins `wkv7_forward` and `wkv7_backward`. It returns y and the final states."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        y, final, *kept = wkv7_forward(*inputs, True)
-        ctx.save_for_backward(*inputs[:6], *inputs[7:9], *kept)
-        ctx.split, ctx.sequences = inputs[9:]
-        ctx.set_materialize_grads(False)
+    def forward(
+        ctx: Any,
+        r: Tensor,
+        log_w: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        initial: Tensor | None,
+        blocks: Tensor,
+        pieces: Tensor,
+        split: int,
+        sequences: int,
+    ) -> tuple[Tensor, Tensor]:
+        inputs = (r, log_w, k, v, a, b)
+        y, final, intra, u, block_states = wkv7_forward(*inputs, initial, blocks, pieces, split, sequences, True)
+        ctx.save_for_backward(*inputs, blocks, pieces, intra, u, block_states)  # in `wkv7_backward`'s order
+        ctx.split = split
+        ctx.sequences = sequences
+        ctx.set_materialize_grads(False)  # the final states are seldom used, and zeros for them would be large
         return y, final
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, states = ctx.saved_tensors, ctx.sequences if ctx.needs_input_grad[6] else 0
-        dy = torch.zeros_like(saved[0]) if dy is None else dy.contiguous()
-        grads = wkv7_backward(*saved, dy, contiguous_or_none(dfinal), ctx.split, states)
-        return *grads, *(None,) * (11 - len(grads))
+        saved = ctx.saved_tensors
+        r = saved[0]
+        dy = torch.zeros_like(r) if dy is None else dy.contiguous()
+        initial_needs_grad = ctx.needs_input_grad[6]
+        initial_states = ctx.sequences if initial_needs_grad else 0
+        grads = wkv7_backward(*saved, dy, contiguous_or_none(dfinal), ctx.split, initial_states)
+        without_grad = [None] * (len(ctx.needs_input_grad) - len(grads))
+        return *grads, *without_grad

@@ -1,11 +1,17 @@
-"""WKV-7 a chunk at a time.
+"""The chunked form of WKV-7: the intra-chunk matrices, and the scan over chunks in either direction.
 
-With `u = S @ a` for each token, a chunk that starts at the state S has
+The package's docstring has the equations, and `batch.py` says what chunks, blocks and pieces are.
 
-    u = inverse @ (a @ S.T + ak @ v)    y = r @ S.T + rb @ u + rk @ v    S = S * decay + u.T @ b + v.T @ k
+A split sequence is scanned in parallel. The state after a piece is an affine function of the state before it,
 
-where a and r are decayed from the chunk's start, b and k to its end, and `ak` holds the decayed products of each a with
-each earlier k. The gradients obey the same equations backward in time, with (b, k, dy) in place of (a, r, v).
+    S_after = S_before @ multiplier + addend
+
+which is the piece's **transition**. `scan` makes three launches:
+
+1. `_wkv7_scan` computes the transitions of all pieces of split sequences. The addend is the result of scanning from
+   zeros, and the multiplier that of scanning from the identity with the values set to zero.
+2. `_wkv7_chain_pieces` applies a sequence's transitions in turn, which gives the state before each piece.
+3. `_wkv7_scan` scans every piece from the state before it, and writes the results.
 """
 
 from typing import Any
@@ -17,184 +23,341 @@ from torch import Tensor
 
 from ..runtime.launch import join, launch
 from . import sizes
-from .kernels_tiles import CHUNK, PRECISIONS, RANGE, exp, ones_where, operand, sums
+from .kernels_tiles import (
+    BLOCK_COLUMNS,
+    BLOCK_END,
+    CHUNK,
+    MAX_LOG_DECAY,
+    PIECE_COLUMNS,
+    PIECE_END,
+    PIECE_FIRST_BLOCK,
+    PIECE_FRESH,
+    PIECE_RANK,
+    PIECE_SIBLINGS,
+    PIECE_SLOT,
+    PRECISIONS,
+    exp,
+    masked_sums,
+    ones_where,
+    operand,
+)
+
+# `Intra` has a record for each chunk and head. It holds inverse(I - ab), ak, rb and rk, each [CHUNK, CHUNK], and then
+# the decay [N] over the whole chunk. The inverse is at 0, and these are where the others start.
+AK_OFFSET, RB_OFFSET, RK_OFFSET, DECAY_OFFSET = (tl.constexpr(matrices * sizes.CHUNK**2) for matrices in (1, 2, 3, 4))
+CHAIN_ROWS = tl.constexpr(16)  # rows of a state that one program of `_wkv7_chain_pieces` carries
 
 
 @triton.jit
 def _invert(ab: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """The inverse of `I - ab`, by doubling its diagonal blocks. A power series would cancel if a key repeats."""
-    t, s = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    """Return the inverse of `I - ab` for a strictly lower-triangular `ab[16, 16]`.
+
+    It inverts the diagonal blocks of size 2, and doubles their size three times. If X inverts the blocks so far, and E
+    holds the corners of ab that join them in pairs, then `X + X @ E @ X` inverts the doubled blocks. A power series
+    would cancel where a key repeats.
+    """
+    t = tl.arange(0, CHUNK)[:, None]
+    s = tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(t == s, 1.0, tl.where((t ^ s) == 1, ab, 0.0))
     for level in tl.static_range(1, 4):
-        half, corners = operand(inverse, PRECISION), tl.where((t ^ s) >> level == 1, ab, 0.0)
-        product = operand(tl.dot(half, corners, input_precision=PRECISION), PRECISION)
-        inverse = tl.dot(product, half, inverse, input_precision=PRECISION)
+        rounded = operand(inverse, PRECISION)
+        corners = tl.where((t ^ s) >> level == 1, ab, 0.0)
+        product = operand(tl.dot(rounded, corners, input_precision=PRECISION), PRECISION)
+        inverse = tl.dot(product, rounded, inverse, input_precision=PRECISION)
     return inverse
 
 
 @triton.jit
-def _pairs(
-    R: tl.tensor, W: tl.tensor, K: tl.tensor, A: tl.tensor, B: tl.tensor, Blocks: tl.tensor, Pairs: tl.tensor,
+def _wkv7_intra_chunk(
+    R: tl.tensor, LogW: tl.tensor, K: tl.tensor, A: tl.tensor, B: tl.tensor,  # [T, H, N]
+    Blocks: tl.tensor,  # the batch's table
+    Intra: tl.tensor,  # [chunks, H, 4 * CHUNK * CHUNK + N], written
     H: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For one chunk and head: inverse, ak, rb and rk, then the decay."""
-    head, chunk = tl.program_id(0) % H, tl.program_id(0) // H
-    t, s, c = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :], tl.arange(0, N)[None, :]
+    """Write one chunk's and head's record of `Intra`. The grid is `(blocks * BLOCK // CHUNK * H,)`.
+
+    In a matrix, row t is the token that reads and column s the token that wrote.
+    """
+    CHUNKS_PER_BLOCK: tl.constexpr = BLOCK // CHUNK
+    head = tl.program_id(0) % H
+    chunk = tl.program_id(0) // H
+    t = tl.arange(0, CHUNK)[:, None]
+    s = tl.arange(0, CHUNK)[None, :]
+    key = tl.arange(0, N)[None, :]
     join(PDL)
-    block = Blocks + chunk // (BLOCK // CHUNK) * 2
-    first, end = tl.load(block) + chunk % (BLOCK // CHUNK) * CHUNK, tl.load(block + 1)
-    if first >= end:
+    entry = Blocks + chunk // CHUNKS_PER_BLOCK * BLOCK_COLUMNS
+    first_row = tl.load(entry) + chunk % CHUNKS_PER_BLOCK * CHUNK
+    end_row = tl.load(entry + BLOCK_END)
+    if first_row >= end_row:
         return
-    start, at, live = (first.to(tl.int64) * H + head) * N, t * (H * N) + c, t < end - first
-    out, w = Pairs + tl.program_id(0).to(tl.int64) * (4 * CHUNK * CHUNK + N), tl.load(W + start + at, live, 0.0)
-    r, a = tl.load(R + start + at, live, 0.0).to(tl.float32), tl.load(A + start + at, live, 0.0).to(tl.float32)
-    k, b = tl.load(K + start + at, live, 0.0).to(tl.float32), tl.load(B + start + at, live, 0.0).to(tl.float32)
-    through = sums(ones_where(t >= s, w), w, PRECISION)
-    tl.store(out + 4 * CHUNK * CHUNK + c + 0 * t, exp(through), t == CHUNK - 1)
-    if tl.max(tl.abs(through)) < RANGE:
-        r, a = operand(r * exp(through), PRECISION), operand(a * exp(through - w.to(tl.float32)), PRECISION)
-        ks, bs = tl.trans(operand(k * exp(-through), PRECISION)), tl.trans(operand(b * exp(-through), PRECISION))
-        ab, ak = tl.dot(a, bs, input_precision=PRECISION), tl.dot(a, ks, input_precision=PRECISION)
-        rb, rk = tl.dot(r, bs, input_precision=PRECISION), tl.dot(r, ks, input_precision=PRECISION)
+    start = (first_row.to(tl.int64) * H + head) * N
+    offsets = t * (H * N) + key
+    mask = t < end_row - first_row
+    record = Intra + tl.program_id(0).to(tl.int64) * (DECAY_OFFSET + N)
+    log_w = tl.load(LogW + start + offsets, mask, 0.0)
+    r = tl.load(R + start + offsets, mask, 0.0).to(tl.float32)
+    a = tl.load(A + start + offsets, mask, 0.0).to(tl.float32)
+    k = tl.load(K + start + offsets, mask, 0.0).to(tl.float32)
+    b = tl.load(B + start + offsets, mask, 0.0).to(tl.float32)
+    log_decay = masked_sums(ones_where(t >= s, log_w), log_w, PRECISION)  # g_t
+    tl.store(record + DECAY_OFFSET + key + 0 * t, exp(log_decay), t == CHUNK - 1)
+    if tl.max(tl.abs(log_decay)) < MAX_LOG_DECAY:
+        # exp(g_t - g_s) is factored into exp(g_t) on the readers and exp(-g_s) on the writers.
+        r = operand(r * exp(log_decay), PRECISION)
+        a = operand(a * exp(log_decay - log_w.to(tl.float32)), PRECISION)
+        k_columns = tl.trans(operand(k * exp(-log_decay), PRECISION))
+        b_columns = tl.trans(operand(b * exp(-log_decay), PRECISION))
+        ab = tl.dot(a, b_columns, input_precision=PRECISION)
+        ak = tl.dot(a, k_columns, input_precision=PRECISION)
+        rb = tl.dot(r, b_columns, input_precision=PRECISION)
+        rk = tl.dot(r, k_columns, input_precision=PRECISION)
     else:
+        # Those factors would overflow, so each column is computed from the decays since its token.
         ab = tl.zeros([CHUNK, CHUNK], tl.float32)
         ak, rb, rk = ab, ab, ab
-        for earlier in range(tl.minimum(end - first, CHUNK)):
-            own = start + earlier * (H * N) + c
-            own_k, own_b = tl.load(K + own).to(tl.float32), tl.load(B + own).to(tl.float32)
-            seen_r = r * exp(sums(ones_where((t >= s) & (s > earlier), w), w, PRECISION))
-            seen_a = a * exp(sums(ones_where((t > s) & (s > earlier), w), w, PRECISION))
-            ab = tl.where(s == earlier, tl.sum(seen_a * own_b, 1, keep_dims=True), ab)
-            ak = tl.where(s == earlier, tl.sum(seen_a * own_k, 1, keep_dims=True), ak)
-            rb = tl.where(s == earlier, tl.sum(seen_r * own_b, 1, keep_dims=True), rb)
-            rk = tl.where(s == earlier, tl.sum(seen_r * own_k, 1, keep_dims=True), rk)
-    out += t * CHUNK + s
-    tl.store(out, operand(_invert(operand(tl.where(t > s, ab, 0.0), PRECISION), PRECISION), PRECISION))
-    tl.store(out + CHUNK * CHUNK, operand(tl.where(t > s, ak, 0.0), PRECISION))
-    tl.store(out + 2 * CHUNK * CHUNK, operand(tl.where(t >= s, rb, 0.0), PRECISION))
-    tl.store(out + 3 * CHUNK * CHUNK, operand(tl.where(t >= s, rk, 0.0), PRECISION))
+        for writer in range(tl.minimum(end_row - first_row, CHUNK)):
+            writer_offsets = start + writer * (H * N) + key
+            writer_k = tl.load(K + writer_offsets).to(tl.float32)
+            writer_b = tl.load(B + writer_offsets).to(tl.float32)
+            decayed_r = r * exp(masked_sums(ones_where((t >= s) & (s > writer), log_w), log_w, PRECISION))
+            decayed_a = a * exp(masked_sums(ones_where((t > s) & (s > writer), log_w), log_w, PRECISION))
+            ab = tl.where(s == writer, tl.sum(decayed_a * writer_b, 1, keep_dims=True), ab)
+            ak = tl.where(s == writer, tl.sum(decayed_a * writer_k, 1, keep_dims=True), ak)
+            rb = tl.where(s == writer, tl.sum(decayed_r * writer_b, 1, keep_dims=True), rb)
+            rk = tl.where(s == writer, tl.sum(decayed_r * writer_k, 1, keep_dims=True), rk)
+    matrix = record + (t * CHUNK + s)
+    inverse = _invert(operand(tl.where(t > s, ab, 0.0), PRECISION), PRECISION)
+    tl.store(matrix, operand(inverse, PRECISION))
+    tl.store(matrix + AK_OFFSET, operand(tl.where(t > s, ak, 0.0), PRECISION))
+    tl.store(matrix + RB_OFFSET, operand(tl.where(t >= s, rb, 0.0), PRECISION))
+    tl.store(matrix + RK_OFFSET, operand(tl.where(t >= s, rk, 0.0), PRECISION))
 
 
 @triton.jit(do_not_specialize=["split"])
-def _scan(
-    R: tl.tensor, W: tl.tensor, K: tl.tensor, V: tl.tensor, A: tl.tensor, B: tl.tensor, Pairs: tl.tensor,
-    Pieces: tl.tensor, Initial: tl.tensor, Links: tl.tensor, Final: tl.tensor, Y: tl.tensor, U: tl.tensor,
-    Marks: tl.tensor, split: tl.tensor,
+def _wkv7_scan(
+    R: tl.tensor, LogW: tl.tensor, K: tl.tensor, V: tl.tensor, A: tl.tensor, B: tl.tensor,  # [T, H, N]
+    Intra: tl.tensor,  # from `_wkv7_intra_chunk`
+    Pieces: tl.tensor,  # the batch's table
+    Initial: tl.tensor,  # [slots, H, N values, N keys], or None for zeros
+    Transitions: tl.tensor,  # [split, H, 2 * N, N], each addend above its multiplier
+    Final: tl.tensor,  # [slots, H, N values, N keys], written unless None
+    Y: tl.tensor, U: tl.tensor,  # [T, H, N], each written unless None
+    BlockStates: tl.tensor,  # [blocks, H, N keys, N values], written unless None
+    split: tl.tensor,
     H: tl.constexpr, N: tl.constexpr, BV: tl.constexpr, BLOCK: tl.constexpr, REVERSE: tl.constexpr,
     STAGES: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program carries BV rows of a state through one piece. All is transposed, so that those rows fill a tensor core.
+    """Carry BV rows of one head's state through the chunks of a piece. The grid is `(pieces * H, N // BV)`.
 
-    Without Y it finds the piece's map of states, `S @ M + C`: rows from N on start as the identity and become M.
+    Every equation is transposed, so that a tile is `[channels, CHUNK]` and the state's rows fill a tensor core. In an
+    intra-chunk matrix, s is the row and t the column.
+
+    Without Y it writes the piece's transition, and the grid is `(split * H, 2 * N // BV)`. The state then has 2 * N
+    rows. The first N start as zeros and become the addend, and the others start as the identity and become the
+    multiplier.
     """
-    head, piece, per = tl.program_id(0) % H, (tl.program_id(0) // H).to(tl.int64), BLOCK // CHUNK
-    value, key = tl.program_id(1) * BV + tl.arange(0, BV)[:, None], tl.arange(0, N)[None, :]
-    t, s, c = tl.arange(0, CHUNK)[None, :], tl.arange(0, CHUNK)[:, None], tl.arange(0, N)[:, None]
+    CHUNKS_PER_BLOCK: tl.constexpr = BLOCK // CHUNK
+    head = tl.program_id(0) % H
+    piece = (tl.program_id(0) // H).to(tl.int64)
+    value = tl.program_id(1) * BV + tl.arange(0, BV)[:, None]
+    key = tl.arange(0, N)[None, :]
+    t = tl.arange(0, CHUNK)[None, :]
+    s = tl.arange(0, CHUNK)[:, None]
+    key_row = tl.arange(0, N)[:, None]
     join(PDL)
-    row = Pieces + piece * 7
-    first, tokens, block = tl.load(row).to(tl.int64), tl.load(row + 1) - tl.load(row), tl.load(row + 2).to(tl.int64)
-    slot, link = (tl.load(row + 3).to(tl.int64) * H + head) * N * N, (piece * H + head) * 2 * N * N
-    last = tl.load(row + 5) == (0 if REVERSE else tl.load(row + 6) - 1)
+    entry = Pieces + piece * PIECE_COLUMNS
+    first_row = tl.load(entry).to(tl.int64)
+    tokens = tl.load(entry + PIECE_END) - tl.load(entry)
+    first_block = tl.load(entry + PIECE_FIRST_BLOCK).to(tl.int64)
+    slot_start = (tl.load(entry + PIECE_SLOT).to(tl.int64) * H + head) * N * N
+    transition_start = (piece * H + head) * 2 * N * N
+    is_last = tl.load(entry + PIECE_RANK) == (0 if REVERSE else tl.load(entry + PIECE_SIBLINGS) - 1)
+
     if Y is None:
-        state, tokens = tl.where(value == N + key, 1.0, 0.0), tl.where(last, 0, tokens)
+        state = tl.where(value == N + key, 1.0, 0.0)
+        tokens = tl.where(is_last, 0, tokens)  # no piece starts where the last one ends
     elif piece < split:
-        state = tl.load(Links + link + value * N + key)
+        state = tl.load(Transitions + transition_start + value * N + key)  # left by `_wkv7_chain_pieces`
     elif Initial is None:
         state = tl.zeros([BV, N], tl.float32)
     else:
-        state = tl.load(Initial + slot + value * N + key, tl.load(row + 4) == 0, 0.0)
-    steps = tl.cdiv(tokens, CHUNK)
-    for step in tl.range(steps, num_stages=STAGES):
-        chunk = steps - 1 - step if REVERSE else step
-        start, live = ((first + chunk * CHUNK) * H + head) * N, t < tokens - chunk * CHUNK
-        at, value_at = t * (H * N) + c, t * (H * N) + value
-        pairs = Pairs + ((block * per + chunk) * H + head) * (4 * CHUNK * CHUNK + N)
-        square = pairs + (s * CHUNK + t if REVERSE else t * CHUNK + s)
-        w, v = (
-            tl.load(W + start + at, live, 0.0),
-            tl.load(V + start + value_at, live & (tl.program_id(1) < N // BV), 0.0),
-        )
-        v, after = v.to(tl.float32), exp(sums(w, ones_where(s > t, w), PRECISION))
-        a = tl.load(A + start + at, live, 0.0) * exp(sums(w, ones_where(s < t, w), PRECISION))
-        r = operand(tl.load(R + start + at, live, 0.0) * exp(sums(w, ones_where(s <= t, w), PRECISION)), PRECISION)
-        b = tl.load(B + start + at, live, 0.0) * after
-        k = operand(tl.load(K + start + at, live, 0.0) * after, PRECISION)
-        ak, rb = tl.load(square + CHUNK * CHUNK), tl.load(square + 2 * CHUNK * CHUNK)
+        state = tl.load(Initial + slot_start + value * N + key, tl.load(entry + PIECE_FRESH) == 0, 0.0)
+
+    chunks = tl.cdiv(tokens, CHUNK)
+    for step in tl.range(chunks, num_stages=STAGES):
+        chunk = chunks - 1 - step if REVERSE else step
+        start = ((first_row + chunk * CHUNK) * H + head) * N
+        mask = t < tokens - chunk * CHUNK
+        key_offsets = t * (H * N) + key_row
+        value_offsets = t * (H * N) + value
+        record = Intra + ((first_block * CHUNKS_PER_BLOCK + chunk) * H + head) * (DECAY_OFFSET + N)
+        matrix = record + (s * CHUNK + t if REVERSE else t * CHUNK + s)
+        log_w = tl.load(LogW + start + key_offsets, mask, 0.0)
+        # The rows of a multiplier, from N on, take zeros as their values.
+        v = tl.load(V + start + value_offsets, mask & (tl.program_id(1) < N // BV), 0.0).to(tl.float32)
+
+        # Decay the readers a and r from the chunk's start, and the writers b and k to its end.
+        decay_to_end = exp(masked_sums(log_w, ones_where(s > t, log_w), PRECISION))
+        a = tl.load(A + start + key_offsets, mask, 0.0)
+        a = a * exp(masked_sums(log_w, ones_where(s < t, log_w), PRECISION))
+        r = tl.load(R + start + key_offsets, mask, 0.0)
+        r = operand(r * exp(masked_sums(log_w, ones_where(s <= t, log_w), PRECISION)), PRECISION)
+        b = tl.load(B + start + key_offsets, mask, 0.0) * decay_to_end
+        k = operand(tl.load(K + start + key_offsets, mask, 0.0) * decay_to_end, PRECISION)
+        ak = tl.load(matrix + AK_OFFSET)
+        rb = tl.load(matrix + RB_OFFSET)
         if REVERSE:
-            a, r, b, k, ak, rb = b, k, a, r, rb, ak
-        old = operand(state, PRECISION)
-        if Marks is not None:  # noqa: SIM102 (this test is made at compile time)
-            if (chunk % per == (per - 1 if REVERSE else 0)) | (step == 0):
-                tl.store(Marks + ((block + chunk // per) * H + head) * N * N + key * N + value, old)
-        u = tl.dot(old, operand(a, PRECISION), tl.dot(v, ak, input_precision=PRECISION), input_precision=PRECISION)
-        if PRECISION == "tf32":  # a repeated key leaves u far smaller than the state
-            u = tl.dot(old, a - operand(a, PRECISION), u, input_precision=PRECISION)
-        u = operand(tl.dot(operand(u, PRECISION), tl.load(square), input_precision=PRECISION), PRECISION)
+            a, b = b, a
+            r, k = k, r
+            ak, rb = rb, ak
+
+        old_state = operand(state, PRECISION)
+        if BlockStates is not None:  # noqa: SIM102 (this test is made at compile time)
+            # The scan enters a block here. Backward, its first step may enter one that is not full.
+            if (chunk % CHUNKS_PER_BLOCK == (CHUNKS_PER_BLOCK - 1 if REVERSE else 0)) | (step == 0):
+                block = first_block + chunk // CHUNKS_PER_BLOCK
+                tl.store(BlockStates + (block * H + head) * N * N + key * N + value, old_state)
+
+        # U = inverse(I - ab) @ (A @ S.T + ak @ V)
+        rounded_a = operand(a, PRECISION)
+        u = tl.dot(v, ak, input_precision=PRECISION)
+        u = tl.dot(old_state, rounded_a, u, input_precision=PRECISION)
+        if PRECISION == "tf32":  # a repeated key leaves u far smaller than the state, so a's rounding error counts
+            u = tl.dot(old_state, a - rounded_a, u, input_precision=PRECISION)
+        u = operand(u, PRECISION)
+        inverse = tl.load(matrix)
+        u = operand(tl.dot(u, inverse, input_precision=PRECISION), PRECISION)
+
+        # Y = R @ S.T + rb @ U + rk @ V
         if Y is not None:
-            y = tl.dot(v, tl.load(square + 3 * CHUNK * CHUNK), input_precision=PRECISION)
-            y = tl.dot(u, rb, tl.dot(old, r, y, input_precision=PRECISION), input_precision=PRECISION)
-            tl.store(Y + start + value_at, y, live)
+            rk = tl.load(matrix + RK_OFFSET)
+            y = tl.dot(v, rk, input_precision=PRECISION)
+            y = tl.dot(old_state, r, y, input_precision=PRECISION)
+            y = tl.dot(u, rb, y, input_precision=PRECISION)
+            tl.store(Y + start + value_offsets, y, mask)
         if U is not None:
-            tl.store(U + start + value_at, u, live)
-        state *= tl.load(pairs + 4 * CHUNK * CHUNK + key)
+            tl.store(U + start + value_offsets, u, mask)
+
+        # S = S * decay + U.T @ B + V.T @ K
+        state *= tl.load(record + DECAY_OFFSET + key)
         state = tl.dot(v, tl.trans(k), state, input_precision=PRECISION)
         state = tl.dot(u, tl.trans(operand(b, PRECISION)), state, input_precision=PRECISION)
+
     if Y is None:
-        tl.store(Links + link + value * N + key, state)
+        tl.store(Transitions + transition_start + value * N + key, state)
     elif Final is not None:
-        tl.store(Final + slot + value * N + key, state, last)
+        tl.store(Final + slot_start + value * N + key, state, is_last)
 
 
 @triton.jit
-def _link(
-    Links: tl.tensor, Pieces: tl.tensor, Initial: tl.tensor, H: tl.constexpr, N: tl.constexpr, REVERSE: tl.constexpr,
-    PRECISION: tl.constexpr, PDL: tl.constexpr,
+def _wkv7_chain_pieces(
+    Transitions: tl.tensor,  # [split, H, 2 * N, N], each addend above its multiplier. The addends are overwritten.
+    Pieces: tl.tensor,  # the batch's table
+    Initial: tl.tensor,  # [slots, H, N values, N keys], or None for zeros
+    H: tl.constexpr, N: tl.constexpr, REVERSE: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Walks a split sequence, and replaces each piece's C with the state at which the piece starts."""
-    head, piece = tl.program_id(0) % H, (tl.program_id(0) // H).to(tl.int64)
+    """Apply a split sequence's transitions in turn, and replace each addend with the state before its piece.
+
+    The grid is `(split * H, N // CHAIN_ROWS)`. Only the programs of a sequence's first piece have work.
+    """
+    head = tl.program_id(0) % H
+    first_piece = (tl.program_id(0) // H).to(tl.int64)
     key = tl.arange(0, N)[None, :]
-    at, row = (tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]) * N + key, Pieces + piece * 7
+    value = tl.program_id(1) * CHAIN_ROWS + tl.arange(0, CHAIN_ROWS)[:, None]
+    offsets = value * N + key
+    entry = Pieces + first_piece * PIECE_COLUMNS
     join(PDL)
-    count, state = tl.where(tl.load(row + 5) == 0, tl.load(row + 6), 0), tl.zeros([16, N], tl.float32)
+    pieces = tl.where(tl.load(entry + PIECE_RANK) == 0, tl.load(entry + PIECE_SIBLINGS), 0)
+    state = tl.zeros([CHAIN_ROWS, N], tl.float32)
     if Initial is not None:
-        state = tl.load(Initial + (tl.load(row + 3).to(tl.int64) * H + head) * N * N + at, tl.load(row + 4) == 0, 0.0)
-    for step in range(count):
-        link = Links + ((piece + (count - 1 - step if REVERSE else step)) * H + head) * 2 * N * N
-        added, kept = tl.load(link + at), tl.load(link + (N + tl.arange(0, N)[:, None]) * N + key)
-        following = tl.dot(state, kept, added, input_precision=PRECISION)
-        tl.debug_barrier()
-        tl.store(link + at, state)
-        state = following
+        slot_start = (tl.load(entry + PIECE_SLOT).to(tl.int64) * H + head) * N * N
+        state = tl.load(Initial + slot_start + offsets, tl.load(entry + PIECE_FRESH) == 0, 0.0)
+    for step in range(pieces):
+        piece = first_piece + (pieces - 1 - step if REVERSE else step)
+        transition = Transitions + (piece * H + head) * 2 * N * N
+        addend = tl.load(transition + offsets)
+        multiplier = tl.load(transition + (N + tl.arange(0, N)[:, None]) * N + key)
+        next_state = tl.dot(state, multiplier, addend, input_precision=PRECISION)
+        tl.debug_barrier()  # every thread has read the addend before any overwrites it
+        tl.store(transition + offsets, state)
+        state = next_state
 
 
-def find_pairs(inputs: list[Tensor], blocks: Tensor) -> Tensor:
+def intra_chunk(inputs: list[Tensor], blocks: Tensor) -> Tensor:
+    """Return the intra-chunk matrices and the decay of every chunk, as fp32 `[chunks, H, 4 * CHUNK * CHUNK + N]`.
+
+    `inputs` are r, log_w, k, v, a and b, each `[T, H, N]`. Every block has room for the chunks of a full one.
+    """
     r, log_w, k, _, a, b = inputs
-    heads, dim, block = int(r.shape[1]), int(r.shape[2]), sizes.block(r.itemsize)
-    chunks, size = blocks.shape[0] * (block // sizes.CHUNK), sizes.pairs(dim)
-    pairs = r.new_empty(chunks, heads, 4 * sizes.CHUNK**2 + dim, dtype=torch.float32)
+    heads, dim = int(r.shape[1]), int(r.shape[2])
+    block_length = sizes.block_length(r.itemsize)
+    chunks = blocks.shape[0] * (block_length // sizes.CHUNK)
+    intra = r.new_empty(chunks, heads, DECAY_OFFSET.value + dim, dtype=torch.float32)
+    options = sizes.intra_chunk(dim)
     launch(
-        _pairs, (chunks * heads,), r, log_w, k, a, b, blocks, pairs,
-        H=heads, N=dim, BLOCK=block, PRECISION=PRECISIONS[r.dtype], num_warps=size.warps, maxnreg=size.registers,
+        _wkv7_intra_chunk, (chunks * heads,), r, log_w, k, a, b, blocks, intra,
+        H=heads, N=dim, BLOCK=block_length, PRECISION=PRECISIONS[r.dtype],
+        num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip
-    return pairs
+    return intra
 
 
 def scan(
-    inputs: list[Tensor], pairs: Tensor, pieces: Tensor, split: int, reverse: bool, initial: Tensor | None,
-    final: Tensor | None, y: Tensor, u: Tensor | None = None, marks: Tensor | None = None,
-) -> None:  # fmt: skip
-    """Fills y, and those given of `final`, u and `marks`, the transposed state on entering each block."""
+    inputs: list[Tensor],
+    intra: Tensor,
+    pieces: Tensor,
+    split: int,
+    *,
+    initial: Tensor | None,
+    final: Tensor | None,
+    y: Tensor,
+    u: Tensor | None = None,
+    block_states: Tensor | None = None,
+    reverse: bool = False,
+) -> None:
+    """Scan every piece, and write `y` and those of `final`, `u` and `block_states` that are given.
+
+    Args:
+        inputs: r, log_w, k, v, a and b, each `[T, H, N]`.
+        intra: The result of `intra_chunk`.
+        pieces, split: Those of the `StateBatch`.
+        initial, final: States `[slots, H, N, N]`. They may be one tensor. Without `initial`, sequences start at zero.
+        y, u: Each is `[T, H, N]`.
+        block_states: `[blocks, H, N, N]`, for the transposed state with which the scan enters each block.
+        reverse: Scan the gradients, backward in time. Then dy takes the place of v, and the gradient of the final
+            states that of `initial`. `y` receives dv, `u` receives du, and `final` the gradient of the initial states.
+    """
     r = inputs[0]
-    heads, dim, precision = int(r.shape[1]), int(r.shape[2]), PRECISIONS[r.dtype]
-    rows, size = sizes.value_rows(dim, r.itemsize), sizes.scan(dim)
-    links = r.new_empty(max(split, 1), heads, 2 * dim, dim, dtype=torch.float32)
-    shape: dict[str, Any] = {"H": heads, "N": dim, "REVERSE": reverse}
-    constants: dict[str, Any] = {**shape, "BV": rows, "BLOCK": sizes.block(r.itemsize), "STAGES": size.stages}
-    constants |= {"PRECISION": precision, "num_warps": size.warps, "maxnreg": size.registers}
-    given = (*inputs, pairs, pieces)
-    launch(_scan, (split * heads, 2 * dim // rows), *given, None, links, None, None, None, None, split, **constants)
-    exact = "ieee" if precision == "ieee" else "tf32x3"
-    launch(_link, (split * heads, dim // 16), links, pieces, initial, PRECISION=exact, num_stages=1, **shape)
+    heads, dim = int(r.shape[1]), int(r.shape[2])
+    precision = PRECISIONS[r.dtype]
+    state_rows = sizes.scan_rows(dim, r.itemsize)
+    options = sizes.scan(dim)
+    constants: dict[str, Any] = {
+        "H": heads,
+        "N": dim,
+        "BV": state_rows,
+        "BLOCK": sizes.block_length(r.itemsize),
+        "REVERSE": reverse,
+        "STAGES": options.stages,
+        "PRECISION": precision,
+        "num_warps": options.warps,
+        "maxnreg": options.registers,
+    }
+    transitions = r.new_empty(max(split, 1), heads, 2 * dim, dim, dtype=torch.float32)
+    # Where no sequence is split, the first two grids are empty.
     launch(
-        _scan, (pieces.shape[0] * heads, dim // rows), *given, initial, links, final, y, u, marks, split, **constants
-    )
+        _wkv7_scan, (split * heads, 2 * dim // state_rows), *inputs, intra, pieces,
+        None, transitions, None,  # Initial, Transitions, Final
+        None, None, None,  # Y, U, BlockStates
+        split, **constants,
+    )  # fmt: skip
+    launch(
+        _wkv7_chain_pieces, (split * heads, dim // CHAIN_ROWS.value), transitions, pieces, initial,
+        H=heads, N=dim, REVERSE=reverse, PRECISION="ieee" if precision == "ieee" else "tf32x3", num_stages=1,
+    )  # fmt: skip
+    launch(
+        _wkv7_scan, (pieces.shape[0] * heads, dim // state_rows), *inputs, intra, pieces,
+        initial, transitions, final,
+        y, u, block_states,
+        split, **constants,
+    )  # fmt: skip

@@ -1,16 +1,35 @@
-"""The gradients of r, log_w, k, a and b, a block at a time, from what the two scans left.
+"""The gradients of r, log_w, k, a and b, a block at a time, from what the forward and the reverse scan left.
 
-With u and its gradient known the recurrence is linear attention, so a block needs no inverse and can be long. It has
-two sides, with a launch each. A side has two keys X, their values P, and a mark:
+With u and du known, the recurrence is gated linear attention. It has two queries, the **readers** a and r, whose
+results have the gradients du and dy. It has two keys, the **writers** b and k, whose values are u and v. So a block
+needs no inverse, and can be longer than a chunk.
 
-    side      X1  X2    P1  P2    mark
-    reading   a   r     du  dy    the state before the block
-    writing   b   k     u   v     the gradient of the state after it
+Let S be the state before a block, dS the gradient of the state after it, and `g_t` the sum of log_w from the block's
+first token through token t. A capital letter is the block's rows of a tensor, with readers and writers scaled:
 
-A pair of tokens adds to log_w's gradient between them: it enters a running sum on one side and leaves on the other.
-Both form it from the same rounded operands, so that it cancels. The reading side runs first, and leaves its
-sums in `Half`.
+    A_t = a_t * exp(g_{t-1})      R_t = r_t * exp(g_t)      B_t = b_t * exp(-g_t)      K_t = k_t * exp(-g_t)
+
+`_wkv7_reader_gradients` computes the first two lines, and `_wkv7_writer_gradients` the others:
+
+    dR = dY @ S + tril(dY @ U.T) @ B + tril(dY @ V.T) @ K
+    dA = dU @ S + tril(dU @ U.T, -1) @ B + tril(dU @ V.T, -1) @ K
+    dB = U @ dS * exp(g_end) + triu(U @ dU.T, 1) @ A + triu(U @ dY.T) @ R
+    dK = V @ dS * exp(g_end) + triu(V @ dU.T, 1) @ A + triu(V @ dY.T) @ R
+
+A token's log_w is a term of g from that token on, so its gradient is a sum over the rest of the block:
+
+    dlog_w_t = sum(dR_s * R_s for s >= t) + sum(dA_s * A_s for s > t)
+             - sum(dB_s * B_s + dK_s * K_s for s >= t) + (dS * S_end).sum(values)
+
+The readers' kernel runs first, and leaves the first line in `ReaderDLogW`. A reader and a writer that both come after
+t add the same term to the first line and to the second. Both kernels form it from the same rounded operands, so that
+it cancels.
+
+Where a block decays so far that `exp(-g)` would overflow, both kernels go token by token instead. RWKV-7's decays are
+never that strong.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -19,159 +38,301 @@ from torch import Tensor
 
 from ..runtime.launch import join, launch, touch
 from . import sizes
-from .kernels_tiles import PRECISIONS, RANGE, exp, ones_where, operand, sums
+from .kernels_tiles import BLOCK_COLUMNS, BLOCK_END, MAX_LOG_DECAY, PRECISIONS, exp, masked_sums, ones_where, operand
 
 
 @triton.jit
-def _ahead(
-    X: tl.tensor, tokens: tl.tensor, H: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, SQUARE: tl.constexpr,
-    PDL: tl.constexpr,
+def _prefetch(
+    tiles: tl.tuple, State: tl.tensor, tokens: tl.tensor,
+    H: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    half = tl.arange(0, 2 * (N if SQUARE else BLOCK))
-    touch(X + (half // 2 * N if SQUARE else tl.minimum(half // 2, tokens - 1) * (H * N)) + half % 2 * (N // 2), PDL)
+    """Bring a state `[N, N]`, and a block's rows at each of the pointers `tiles`, into L2, by touching half rows.
+
+    The loads that follow wait for each other, so each would otherwise wait for memory in turn.
+    """
+    for i in tl.static_range(len(tiles)):
+        half_row = tl.arange(0, 2 * BLOCK)
+        touch(tiles[i] + tl.minimum(half_row // 2, tokens - 1) * (H * N) + half_row % 2 * (N // 2), PDL)
+    half_row = tl.arange(0, 2 * N)
+    touch(State + half_row // 2 * N + half_row % 2 * (N // 2), PDL)
 
 
 @triton.jit
-def _scaled(pointers: tl.tensor, live: tl.tensor, log_scale: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    return operand(tl.load(pointers, live, 0.0) * exp(log_scale), PRECISION)
+def _load_scaled(pointers: tl.tensor, mask: tl.tensor, log_scale: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Load a tile, multiply it by `exp(log_scale)`, and round it as an operand."""
+    return operand(tl.load(pointers, mask, 0.0) * exp(log_scale), PRECISION)
 
 
 @triton.jit
-def _across(own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if own.dtype == other.dtype and not own.dtype.is_fp32():
-        return tl.dot(own, tl.trans(other))
+def _load_fp32(pointers: tl.tensor) -> tl.tensor:
+    return tl.load(pointers).to(tl.float32)
+
+
+@triton.jit
+def _dot_transposed(left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Return `left @ right.T` in fp32. Tiles of one 16-bit dtype are multiplied as they are, which loses nothing."""
+    if left.dtype == right.dtype and not left.dtype.is_fp32():
+        return tl.dot(left, tl.trans(right))
     else:
-        return tl.dot(own.to(tl.float32), tl.trans(other.to(tl.float32)), input_precision=PRECISION)
+        return tl.dot(left.to(tl.float32), tl.trans(right.to(tl.float32)), input_precision=PRECISION)
 
 
 @triton.jit
-def _within(
-    total: tl.tensor, own: tl.tensor, other: tl.tensor, seen: tl.tensor, keys: tl.tensor, PRECISION: tl.constexpr
+def _add_attention(
+    total: tl.tensor, left: tl.tensor, right: tl.tensor, causal: tl.tensor, rows: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    weights = operand(tl.where(seen, _across(own, other, PRECISION), 0.0), PRECISION)
-    return tl.dot(weights, keys, total, input_precision=PRECISION)
+    """Return `total + where(causal, left @ right.T, 0) @ rows`, which is linear attention within the block."""
+    weights = operand(tl.where(causal, _dot_transposed(left, right, PRECISION), 0.0), PRECISION)
+    return tl.dot(weights, rows, total, input_precision=PRECISION)
 
 
 @triton.jit
-def _from_here(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """The sum of each row with all later ones."""
+def _reverse_cumsum(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Return the sum of each row of `x[BLOCK, BK]` with all later rows.
+
+    For bf16 inputs it is a product with a mask on the tensor cores, with x as a high and a low bf16 part.
+    """
     if PRECISION == "tf32":
         later = (tl.arange(0, x.shape[0])[:, None] <= tl.arange(0, x.shape[0])[None, :]).to(tl.bfloat16)
         high = x.to(tl.bfloat16)
-        return tl.dot(later, high, tl.dot(later, (x - high.to(tl.float32)).to(tl.bfloat16)))
+        low = (x - high.to(tl.float32)).to(tl.bfloat16)
+        return tl.dot(later, high, tl.dot(later, low))
     else:
         return tl.cumsum(x, 0, reverse=True)
 
 
 @triton.jit
-def _wide(pointers: tl.tensor) -> tl.tensor:
-    return tl.load(pointers).to(tl.float32)
-
-
-@triton.jit
-def _by_token(
-    W: tl.tensor, X1: tl.tensor, X2: tl.tensor, P1: tl.tensor, P2: tl.tensor, Mark: tl.tensor,
-    OtherX1: tl.tensor, OtherX2: tl.tensor, OtherP1: tl.tensor, OtherP2: tl.tensor, OtherMark: tl.tensor,
-    DX1: tl.tensor, DX2: tl.tensor, Half: tl.tensor, DW: tl.tensor, key: tl.tensor, tokens: tl.tensor,
-    STRIDE: tl.constexpr, N: tl.constexpr,
+def _reader_gradients_by_token(
+    LogW: tl.tensor, A: tl.tensor, R: tl.tensor, DU: tl.tensor, DY: tl.tensor, State: tl.tensor,
+    B: tl.tensor, K: tl.tensor, U: tl.tensor, V: tl.tensor, DState: tl.tensor,
+    DA: tl.tensor, DR: tl.tensor, ReaderDLogW: tl.tensor,
+    key: tl.tensor, tokens: tl.tensor, STRIDE: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For a block that decays too far to be scaled. RWKV-7's own decays never do."""
+    """Write da and dr for a block that decays too far to be scaled, by replaying the recurrence on `state[N, BK]`.
+
+    The pointers are at the block's start. Here `ReaderDLogW` gets the terms of the sum over s, not yet summed: row t
+    has `dr_t * r_t + da_{t+1} * a_{t+1}`, and the last row also has `(dS * S_end).sum(values)`.
+    """
     value = tl.arange(0, N)[:, None]
-    state, total = tl.load(Mark + key * N + value), tl.zeros(key.shape, tl.float32)
-    if DW is None:
-        for token in range(tokens):
-            c, d = token * STRIDE + key, token * STRIDE + value
-            da = tl.sum(state * _wide(P1 + d), 0, keep_dims=True)
-            state *= exp(_wide(W + c))
-            state += _wide(OtherP1 + d) * _wide(OtherX1 + c) + _wide(OtherP2 + d) * _wide(OtherX2 + c)
-            dr = tl.sum(state * _wide(P2 + d), 0, keep_dims=True)
-            tl.store(DX1 + c, da)
-            tl.store(DX2 + c, dr)
-            # Here it holds each token's own terms. The last also has what passes out of the block.
-            ends = tl.sum(state * tl.load(OtherMark + key * N + value, token == tokens - 1, 0.0), 0, keep_dims=True)
-            tl.store(Half + c - STRIDE, total + da * _wide(X1 + c), token > 0)
-            total = dr * _wide(X2 + c) + ends
-        tl.store(Half + (tokens - 1) * STRIDE + key, total)
-    else:
-        for step in range(tokens):
-            c, d = (tokens - 1 - step) * STRIDE + key, (tokens - 1 - step) * STRIDE + value
-            state += _wide(OtherP2 + d) * _wide(OtherX2 + c)
-            db = tl.sum(state * _wide(P1 + d), 0, keep_dims=True)
-            dk = tl.sum(state * _wide(P2 + d), 0, keep_dims=True)
-            state = state * exp(_wide(W + c)) + _wide(OtherP1 + d) * _wide(OtherX1 + c)
-            total += tl.load(Half + c) - db * _wide(X1 + c) - dk * _wide(X2 + c)
-            tl.store(DX1 + c, db)
-            tl.store(DX2 + c, dk)
-            tl.store(DW + c, total)
+    state = tl.load(State + key * N + value)
+    previous_term = tl.zeros(key.shape, tl.float32)
+    for token in range(tokens):
+        keys = token * STRIDE + key
+        values = token * STRIDE + value
+        da = tl.sum(state * _load_fp32(DU + values), 0, keep_dims=True)
+        state *= exp(_load_fp32(LogW + keys))
+        state += _load_fp32(U + values) * _load_fp32(B + keys) + _load_fp32(V + values) * _load_fp32(K + keys)
+        dr = tl.sum(state * _load_fp32(DY + values), 0, keep_dims=True)
+        tl.store(DA + keys, da)
+        tl.store(DR + keys, dr)
+        dstate = tl.load(DState + key * N + value, token == tokens - 1, 0.0)
+        end_term = tl.sum(state * dstate, 0, keep_dims=True)
+        tl.store(ReaderDLogW + keys - STRIDE, previous_term + da * _load_fp32(A + keys), token > 0)
+        previous_term = dr * _load_fp32(R + keys) + end_term
+    tl.store(ReaderDLogW + (tokens - 1) * STRIDE + key, previous_term)
 
 
 @triton.jit
-def _side(
-    W: tl.tensor, X1: tl.tensor, X2: tl.tensor, P1: tl.tensor, P2: tl.tensor, Mark: tl.tensor,
-    OtherX1: tl.tensor, OtherX2: tl.tensor, OtherP1: tl.tensor, OtherP2: tl.tensor, OtherMark: tl.tensor,
-    DX1: tl.tensor, DX2: tl.tensor, Half: tl.tensor, DW: tl.tensor, Blocks: tl.tensor,
-    H: tl.constexpr, N: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr,
+def _writer_gradients_by_token(
+    LogW: tl.tensor, B: tl.tensor, K: tl.tensor, U: tl.tensor, V: tl.tensor, DState: tl.tensor,
+    A: tl.tensor, R: tl.tensor, DU: tl.tensor, DY: tl.tensor,
+    DB: tl.tensor, DK: tl.tensor, ReaderDLogW: tl.tensor, DLogW: tl.tensor,
+    key: tl.tensor, tokens: tl.tensor, STRIDE: tl.constexpr, N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write db, dk and dlog_w for a block that decays too far to be scaled, by carrying `dstate[N, BK]` back in time.
+
+    The pointers are at the block's start, and `ReaderDLogW` is as `_reader_gradients_by_token` left it.
+    """
+    value = tl.arange(0, N)[:, None]
+    dstate = tl.load(DState + key * N + value)
+    dlog_w = tl.zeros(key.shape, tl.float32)
+    for step in range(tokens):
+        token = tokens - 1 - step
+        keys = token * STRIDE + key
+        values = token * STRIDE + value
+        dstate += _load_fp32(DY + values) * _load_fp32(R + keys)
+        db = tl.sum(dstate * _load_fp32(U + values), 0, keep_dims=True)
+        dk = tl.sum(dstate * _load_fp32(V + values), 0, keep_dims=True)
+        dstate = dstate * exp(_load_fp32(LogW + keys)) + _load_fp32(DU + values) * _load_fp32(A + keys)
+        dlog_w += tl.load(ReaderDLogW + keys) - db * _load_fp32(B + keys) - dk * _load_fp32(K + keys)
+        tl.store(DB + keys, db)
+        tl.store(DK + keys, dk)
+        tl.store(DLogW + keys, dlog_w)
+
+
+@triton.jit
+def _wkv7_reader_gradients(
+    LogW: tl.tensor, A: tl.tensor, R: tl.tensor, DU: tl.tensor, DY: tl.tensor,  # [T, H, N]
+    States: tl.tensor,  # [blocks, H, N keys, N values], the state before each block
+    B: tl.tensor, K: tl.tensor, U: tl.tensor, V: tl.tensor,  # [T, H, N]
+    DStates: tl.tensor,  # [blocks, H, N keys, N values], the gradient of the state after each block
+    DA: tl.tensor, DR: tl.tensor, ReaderDLogW: tl.tensor,  # [T, H, N], written
+    Blocks: tl.tensor,  # the batch's table
+    H: tl.constexpr, N: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr, PREFETCH: tl.constexpr,
     PRECISION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes BK keys of one block and head. The reading side has no DW."""
-    own, part = (tl.program_id(0) // (N // BK)).to(tl.int64), tl.program_id(0) % (N // BK) * BK
-    t, s, c = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :], part + tl.arange(0, BK)[None, :]
+    """Write da, dr and the readers' part of dlog_w, for BK key channels of one block and head.
+
+    The grid is `(blocks * H * N // BK,)`.
+    """
+    block_head = (tl.program_id(0) // (N // BK)).to(tl.int64)
+    first_key = tl.program_id(0) % (N // BK) * BK
+    t = tl.arange(0, BLOCK)[:, None]
+    s = tl.arange(0, BLOCK)[None, :]
+    key = first_key + tl.arange(0, BK)[None, :]
     join(PDL)
-    first, end = tl.load(Blocks + own // H * 2), tl.load(Blocks + own // H * 2 + 1)
-    start, live = (first.to(tl.int64) * H + own % H) * N, t < end - first
-    W, X1, X2, P1, P2, DX1, DX2 = W + start, X1 + start, X2 + start, P1 + start, P2 + start, DX1 + start, DX2 + start
-    OtherX1, OtherX2, OtherP1, OtherP2 = OtherX1 + start, OtherX2 + start, OtherP1 + start, OtherP2 + start
-    Mark, OtherMark, Half = Mark + own * N * N, OtherMark + own * N * N, Half + start
-    if DW is not None:
-        DW += start
-    at, values = t * (H * N) + c, t * (H * N) + tl.arange(0, N)[None, :]
-    for i in tl.static_range(9 if AHEAD else 0):  # the loads below wait for each other
-        _ahead((OtherX1, OtherX2, P1, P2, OtherP1, OtherP2, X1, X2, Mark)[i], end - first, H, N, BLOCK, i == 8, PDL)
-    square, w = (part + tl.arange(0, BK)[:, None]) * N + tl.arange(0, N)[None, :], tl.load(W + at, live, 0.0)
-    if tl.max(tl.sum(tl.abs(w.to(tl.float32)), 0)) < RANGE:
-        through = sums(ones_where(t >= s, w), w, PRECISION)
-        if DW is None:
-            b, k = _scaled(OtherX1 + at, live, -through, PRECISION), _scaled(OtherX2 + at, live, -through, PRECISION)
-            dy, mark = tl.load(P2 + values, live, 0.0), tl.load(Mark + square)
-            u, v = tl.load(OtherP1 + values, live, 0.0), tl.load(OtherP2 + values, live, 0.0)
-            dr = _within(
-                _within(_across(dy, mark, PRECISION), dy, u, t >= s, b, PRECISION), dy, v, t >= s, k, PRECISION
-            )
-            tl.store(DX2 + at, dr * exp(through), live)
-            ends, du = dr * _scaled(X2 + at, live, through, PRECISION), tl.load(P1 + values, live, 0.0)
-            da = _within(_within(_across(du, mark, PRECISION), du, u, t > s, b, PRECISION), du, v, t > s, k, PRECISION)
-            through -= tl.load(W + at, live, 0.0).to(tl.float32)
-            tl.store(DX1 + at, da * exp(through), live)
-            early = da * _scaled(X1 + at, live, through, PRECISION)
-            tl.store(Half + at, _from_here(ends + early, PRECISION) - early, live)
-        else:
-            a, r = _scaled(OtherX1 + at, live, through - w, PRECISION), _scaled(OtherX2 + at, live, through, PRECISION)
-            whole, mark = exp(tl.sum(w.to(tl.float32), 0, keep_dims=True)), tl.load(Mark + square)
-            passing, ends = tl.sum(mark * tl.load(OtherMark + square), 1)[None, :] * whole, tl.zeros_like(through)
-            du, dy = tl.load(OtherP1 + values, live, 0.0), tl.load(OtherP2 + values, live, 0.0)
-            for i in tl.static_range(2):
-                own_values = tl.load((P1, P2)[i] + values, live, 0.0)
-                dx = _across(own_values, mark, PRECISION) * whole
-                passing += tl.sum(dx * _scaled((X1, X2)[i] + at, live, -through, PRECISION), 0, keep_dims=True)
-                dx = _within(_within(dx, own_values, du, t < s, a, PRECISION), own_values, dy, t <= s, r, PRECISION)
-                tl.store((DX1, DX2)[i] + at, dx * exp(-through), live)
-                ends += dx * _scaled((X1, X2)[i] + at, live, -through, PRECISION)
-            tl.store(DW + at, tl.load(Half + at, live, 0.0) - _from_here(ends, PRECISION) + passing, live)
+    entry = Blocks + block_head // H * BLOCK_COLUMNS
+    first_row = tl.load(entry)
+    end_row = tl.load(entry + BLOCK_END)
+    start = (first_row.to(tl.int64) * H + block_head % H) * N
+    tokens = end_row - first_row
+    mask = t < tokens
+
+    # From here on, every pointer is at this block and head.
+    LogW, A, R, DU, DY = LogW + start, A + start, R + start, DU + start, DY + start
+    DA, DR = DA + start, DR + start
+    B, K, U, V = B + start, K + start, U + start, V + start
+    State, DState = States + block_head * N * N, DStates + block_head * N * N
+    ReaderDLogW += start
+    keys = t * (H * N) + key
+    values = t * (H * N) + tl.arange(0, N)[None, :]
+    if PREFETCH:
+        _prefetch((B, K, DU, DY, U, V, A, R), State, tokens, H, N, BLOCK, PDL)
+    state_offsets = (first_key + tl.arange(0, BK)[:, None]) * N + tl.arange(0, N)[None, :]
+    log_w = tl.load(LogW + keys, mask, 0.0)
+
+    if tl.max(tl.sum(tl.abs(log_w.to(tl.float32)), 0)) < MAX_LOG_DECAY:
+        log_decay = masked_sums(ones_where(t >= s, log_w), log_w, PRECISION)  # g_t
+        b = _load_scaled(B + keys, mask, -log_decay, PRECISION)
+        k = _load_scaled(K + keys, mask, -log_decay, PRECISION)
+        dy = tl.load(DY + values, mask, 0.0)
+        state = tl.load(State + state_offsets)
+        u = tl.load(U + values, mask, 0.0)
+        v = tl.load(V + values, mask, 0.0)
+
+        dr = _dot_transposed(dy, state, PRECISION)
+        dr = _add_attention(dr, dy, u, t >= s, b, PRECISION)
+        dr = _add_attention(dr, dy, v, t >= s, k, PRECISION)
+        tl.store(DR + keys, dr * exp(log_decay), mask)
+        r_terms = dr * _load_scaled(R + keys, mask, log_decay, PRECISION)
+
+        du = tl.load(DU + values, mask, 0.0)
+        da = _dot_transposed(du, state, PRECISION)
+        da = _add_attention(da, du, u, t > s, b, PRECISION)
+        da = _add_attention(da, du, v, t > s, k, PRECISION)
+        log_decay_before = log_decay - tl.load(LogW + keys, mask, 0.0).to(tl.float32)  # g_{t-1}
+        tl.store(DA + keys, da * exp(log_decay_before), mask)
+        a_terms = da * _load_scaled(A + keys, mask, log_decay_before, PRECISION)
+
+        tl.store(ReaderDLogW + keys, _reverse_cumsum(r_terms + a_terms, PRECISION) - a_terms, mask)
     else:
-        _by_token(
-            W, X1, X2, P1, P2, Mark, OtherX1, OtherX2, OtherP1, OtherP2, OtherMark, DX1, DX2, Half, DW, c, end - first,
-            H * N, N,
-        )  # fmt: skip
+        _reader_gradients_by_token(
+            LogW, A, R, DU, DY, State, B, K, U, V, DState, DA, DR, ReaderDLogW, key, tokens, H * N, N
+        )
 
 
-def gradients(log_w: Tensor, reading: list[Tensor], writing: list[Tensor], blocks: Tensor) -> list[Tensor]:
-    """Each side is X1, X2, P1, P2 and the marks. Returns the gradients of a, r, b, k and log_w."""
-    heads, dim, like = int(log_w.shape[1]), int(log_w.shape[2]), reading[0]
-    results = [x.new_empty(x.shape) for x in (*reading[:2], *writing[:2], log_w)]
-    keys, block = sizes.side_keys(dim, like.dtype == torch.bfloat16), sizes.block(like.itemsize)
-    half, grid = like.new_empty(like.shape, dtype=torch.float32), (blocks.shape[0] * heads * (dim // keys),)
-    constants = {"H": heads, "N": dim, "BK": keys, "BLOCK": block, "PRECISION": PRECISIONS[like.dtype]}
-    constants |= {"num_warps": sizes.side(dim).warps, "AHEAD": sizes.side(dim).stages > 1}
-    launch(_side, grid, log_w, *reading, *writing, *results[:2], half, None, blocks, **constants)
-    launch(_side, grid, log_w, *writing, *reading, *results[2:4], half, results[4], blocks, **constants)
-    return results
+@triton.jit
+def _wkv7_writer_gradients(
+    LogW: tl.tensor, B: tl.tensor, K: tl.tensor, U: tl.tensor, V: tl.tensor,  # [T, H, N]
+    DStates: tl.tensor,  # [blocks, H, N keys, N values], the gradient of the state after each block
+    A: tl.tensor, R: tl.tensor, DU: tl.tensor, DY: tl.tensor,  # [T, H, N]
+    States: tl.tensor,  # [blocks, H, N keys, N values], the state before each block
+    DB: tl.tensor, DK: tl.tensor,  # [T, H, N], written
+    ReaderDLogW: tl.tensor,  # [T, H, N], from `_wkv7_reader_gradients`
+    DLogW: tl.tensor,  # [T, H, N], written
+    Blocks: tl.tensor,  # the batch's table
+    H: tl.constexpr, N: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr, PREFETCH: tl.constexpr,
+    PRECISION: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write db, dk and dlog_w, for BK key channels of one block and head. The grid is `(blocks * H * N // BK,)`."""
+    block_head = (tl.program_id(0) // (N // BK)).to(tl.int64)
+    first_key = tl.program_id(0) % (N // BK) * BK
+    t = tl.arange(0, BLOCK)[:, None]
+    s = tl.arange(0, BLOCK)[None, :]
+    key = first_key + tl.arange(0, BK)[None, :]
+    join(PDL)
+    entry = Blocks + block_head // H * BLOCK_COLUMNS
+    first_row = tl.load(entry)
+    end_row = tl.load(entry + BLOCK_END)
+    start = (first_row.to(tl.int64) * H + block_head % H) * N
+    tokens = end_row - first_row
+    mask = t < tokens
+
+    # From here on, every pointer is at this block and head.
+    LogW, B, K, U, V = LogW + start, B + start, K + start, U + start, V + start
+    DB, DK = DB + start, DK + start
+    A, R, DU, DY = A + start, R + start, DU + start, DY + start
+    DState, State = DStates + block_head * N * N, States + block_head * N * N
+    ReaderDLogW, DLogW = ReaderDLogW + start, DLogW + start
+    keys = t * (H * N) + key
+    values = t * (H * N) + tl.arange(0, N)[None, :]
+    if PREFETCH:
+        _prefetch((A, R, U, V, DU, DY, B, K), DState, tokens, H, N, BLOCK, PDL)
+    state_offsets = (first_key + tl.arange(0, BK)[:, None]) * N + tl.arange(0, N)[None, :]
+    log_w = tl.load(LogW + keys, mask, 0.0)
+
+    if tl.max(tl.sum(tl.abs(log_w.to(tl.float32)), 0)) < MAX_LOG_DECAY:
+        log_decay = masked_sums(ones_where(t >= s, log_w), log_w, PRECISION)  # g_t
+        a = _load_scaled(A + keys, mask, log_decay - log_w, PRECISION)
+        r = _load_scaled(R + keys, mask, log_decay, PRECISION)
+        block_decay = exp(tl.sum(log_w.to(tl.float32), 0, keep_dims=True))  # exp(g_end)
+        dstate = tl.load(DState + state_offsets)
+        # (dS * S_end).sum(values) has a part from the state before the block, and below, a part from each writer.
+        end_term = tl.sum(dstate * tl.load(State + state_offsets), 1)[None, :] * block_decay
+        writer_terms = tl.zeros_like(log_decay)
+        du = tl.load(DU + values, mask, 0.0)
+        dy = tl.load(DY + values, mask, 0.0)
+        for i in tl.static_range(2):  # b, which writes u, and then k, which writes v
+            written = tl.load((U, V)[i] + values, mask, 0.0)
+            dwriter = _dot_transposed(written, dstate, PRECISION) * block_decay
+            end_term += tl.sum(dwriter * _load_scaled((B, K)[i] + keys, mask, -log_decay, PRECISION), 0, keep_dims=True)
+            dwriter = _add_attention(dwriter, written, du, t < s, a, PRECISION)
+            dwriter = _add_attention(dwriter, written, dy, t <= s, r, PRECISION)
+            tl.store((DB, DK)[i] + keys, dwriter * exp(-log_decay), mask)
+            writer_terms += dwriter * _load_scaled((B, K)[i] + keys, mask, -log_decay, PRECISION)
+        dlog_w_pointers = DLogW + keys
+        dlog_w = tl.load(ReaderDLogW + keys, mask, 0.0) - _reverse_cumsum(writer_terms, PRECISION) + end_term
+        tl.store(dlog_w_pointers, dlog_w, mask)
+    else:
+        _writer_gradients_by_token(
+            LogW, B, K, U, V, DState, A, R, DU, DY, DB, DK, ReaderDLogW, DLogW, key, tokens, H * N, N
+        )
+
+
+def block_gradients(
+    inputs: list[Tensor],
+    blocks: Tensor,
+    *,
+    u: Tensor,
+    du: Tensor,
+    dy: Tensor,
+    block_states: Tensor,
+    block_dstates: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return the gradients of r, log_w, k, a and b.
+
+    `inputs` are r, log_w, k, v, a and b. Each of them, and u, du and dy, is `[T, H, N]`. `block_states` and
+    `block_dstates` are `[blocks, H, N, N]`, as the forward and the reverse `scan` left them.
+    """
+    r, log_w, k, v, a, b = inputs
+    heads, dim = int(r.shape[1]), int(r.shape[2])
+    da, dr, db, dk, dlog_w = (tensor.new_empty(tensor.shape) for tensor in (a, r, b, k, log_w))
+    reader_dlog_w = r.new_empty(r.shape, dtype=torch.float32)
+    precision = PRECISIONS[r.dtype]
+    keys = sizes.gradient_keys(dim, one_product=precision == "tf32")
+    options = sizes.gradients(dim)
+    grid = (blocks.shape[0] * heads * (dim // keys),)
+    constants: dict[str, Any] = {
+        "H": heads,
+        "N": dim,
+        "BK": keys,
+        "BLOCK": sizes.block_length(r.itemsize),
+        "PREFETCH": options.prefetch,
+        "PRECISION": precision,
+        "num_warps": options.warps,
+    }
+    readers = (a, r, du, dy, block_states)
+    writers = (b, k, u, v, block_dstates)
+    launch(_wkv7_reader_gradients, grid, log_w, *readers, *writers, da, dr, reader_dlog_w, blocks, **constants)
+    launch(_wkv7_writer_gradients, grid, log_w, *writers, *readers, db, dk, reader_dlog_w, dlog_w, blocks, **constants)
+    return dr, dlog_w, dk, da, db

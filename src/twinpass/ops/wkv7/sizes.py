@@ -1,4 +1,7 @@
-"""Launch sizes of the WKV-7 kernels, from `python -m benchmarks sweep wkv7` on an H100."""
+"""Launch sizes of the WKV-7 kernels, from `python -m benchmarks sweep wkv7` on an H100.
+
+`dim` is the head size, and `itemsize` the bytes in an element of the inputs.
+"""
 
 from typing import NamedTuple
 
@@ -6,46 +9,71 @@ from ..runtime.backend import ceil_div
 
 HEAD_SIZES = (16, 32, 64, 128)
 CHUNK = 16  # tokens in a step of the scan. Where a key repeats, rounding errors grow with its square root.
+SPLIT_ABOVE = 4  # a sequence is split if it is longer than this many pieces, since splitting costs a second scan
+
+_LONGEST_BLOCK = 64
+_PROGRAMS_TO_FILL_GPU = 264  # two for each of an H100's multiprocessors
 
 
-class Launch(NamedTuple):
+class Wkv7Launch(NamedTuple):
+    """The options with which a kernel is compiled."""
+
     warps: int
     stages: int = 1
-    registers: int | None = None  # a cap, with which more programs fit the processor
+    registers: int | None = None  # a cap for each thread, with which more programs fit a multiprocessor
 
 
-def block(itemsize: int) -> int:
-    """Tokens between the states that the backward pass starts from. fp32 products run on the CUDA cores."""
-    return 64 if itemsize <= 2 else CHUNK
+class Wkv7GradientLaunch(NamedTuple):
+    """The options with which the two kernels of `kernels_backward.py` are compiled."""
+
+    warps: int
+    prefetch: bool  # whether a program first asks for all of its inputs to be brought into L2
 
 
-def span(tokens: int, heads: int) -> int:
-    """The length of the pieces that fill the GPU. A sequence of over four of them is scanned in such pieces."""
-    return max(ceil_div(tokens * heads, 264 * 64), 4) * 64
+def block_length(itemsize: int) -> int:
+    """Return the tokens between the states that are saved for the backward pass.
+
+    Blocks are short in fp32, whose products run on the CUDA cores.
+    """
+    return _LONGEST_BLOCK if itemsize <= 2 else CHUNK
 
 
-def value_rows(dim: int, itemsize: int) -> int:
-    """Rows of a state that one program of the scan carries. They do not interact."""
+def piece_length(tokens: int, heads: int) -> int:
+    """Return the length of pieces, a whole number of blocks, at which a batch of `tokens` would fill the GPU."""
+    blocks = ceil_div(tokens * heads, _PROGRAMS_TO_FILL_GPU * _LONGEST_BLOCK)
+    return max(blocks, 4) * _LONGEST_BLOCK
+
+
+def scan_rows(dim: int, itemsize: int) -> int:
+    """Return how many rows of a state one program of the scan carries. Rows, one for each value, do not interact."""
     return min(dim, 64 if itemsize <= 2 else 2048 // dim)
 
 
-def pairs(dim: int) -> Launch:
-    return Launch(max(dim // 64, 1) ** 2)
+def intra_chunk(dim: int) -> Wkv7Launch:
+    """Return the options of the kernel that computes the intra-chunk matrices."""
+    return Wkv7Launch(warps=max(dim // 64, 1) ** 2)
 
 
-def scan(dim: int) -> Launch:
-    return Launch(4, 2)
+def scan(dim: int) -> Wkv7Launch:
+    """Return the options of the scan, in either direction."""
+    return Wkv7Launch(warps=4, stages=2)
 
 
-def side_keys(dim: int, one_product: bool) -> int:
-    """Keys of a block that one program takes. With more than one TF32 product, 64 of 128 overflow shared memory."""
-    return min(dim, 64) if one_product or dim <= 64 else 32
+def gradient_keys(dim: int, one_product: bool) -> int:
+    """Return how many key channels of a block one program of the gradient kernels takes.
+
+    `one_product` says that a matmul is a single TF32 product. With more, 64 of 128 channels overflow shared memory.
+    """
+    if one_product or dim <= 64:
+        return min(dim, 64)
+    return 32
 
 
-def side(dim: int) -> Launch:
-    return Launch(4, 2)
+def gradients(dim: int) -> Wkv7GradientLaunch:
+    """Return the options of the gradient kernels."""
+    return Wkv7GradientLaunch(warps=4, prefetch=True)
 
 
-def step(dim: int) -> tuple[int, Launch]:
-    """Also the rows of a state that one program updates."""
-    return min(dim, 64), Launch(4 if dim > 32 else 1)
+def step(dim: int) -> tuple[int, Wkv7Launch]:
+    """Return how many rows of a state one program of the decode kernel updates, and that kernel's options."""
+    return min(dim, 64), Wkv7Launch(warps=4 if dim > 32 else 1)
