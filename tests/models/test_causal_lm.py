@@ -1,3 +1,5 @@
+"""`CausalLM`: its logits, losses and gradients, against transformers and against its own twins."""
+
 import copy
 import pickle
 
@@ -15,6 +17,7 @@ BIASES = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True,
 
 
 def gradients(model, ids=IDS):
+    """Return the loss, and then each parameter's gradient by name."""
     loss = model(ids, labels=ids).loss
     loss.backward()
     return {"loss": loss} | {name: parameter.grad for name, parameter in model.named_parameters()}
@@ -34,14 +37,16 @@ def test_loss_and_every_gradient_against_transformers(tiny, family, config):
 @everywhere
 def test_gradients_through_the_kernels(tiny, device, dtype):
     runs = ((dtype, "triton"), (dtype, "torch"), (torch.float64, "torch"))
-    results = [gradients(load_model(tiny(), own, device, backend)) for own, backend in runs]
+    results = [gradients(load_model(tiny(), run_dtype, device, backend)) for run_dtype, backend in runs]
     for name in list(results[0])[1:]:
         assert_rule(*(result[name] for result in results), dtype, name)
 
 
 def test_float64_gradients_against_finite_differences(tiny):
     model = load_model(tiny(), "float64", "cpu")
-    report = parity.gradcheck(model, lambda m: m(IDS, labels=IDS).loss, only="proj|embed|head|k_norm", samples=4)
+    report = parity.gradcheck(
+        model, lambda checked: checked(IDS, labels=IDS).loss, only="proj|embed|head|k_norm", samples=4
+    )
     assert max(row.error for row in report.rows) < 1e-6
     assert not report.notes  # no twin casts to fp32
 
@@ -56,7 +61,9 @@ def test_a_model_can_be_copied_and_sent_to_another_process(tiny):
 
 
 def test_padding_on_either_side(tiny):
-    model, reference, mask = load_model(tiny(), device="cpu"), reference_model(tiny()), torch.ones_like(IDS)
+    model = load_model(tiny(), device="cpu")
+    reference = reference_model(tiny())
+    mask = torch.ones_like(IDS)
     mask[0, :5] = mask[1, 8:] = 0
     assert error(model(IDS, mask).logits[mask == 1], reference(IDS, mask).logits[mask == 1]) < 1e-5
     labels = IDS.masked_fill(mask == 0, -100)
@@ -66,13 +73,18 @@ def test_padding_on_either_side(tiny):
 
 def test_token_logprobs_a_few_rows_at_a_time(tiny, monkeypatch):
     monkeypatch.setattr(pieces, "LOGITS_AT_ONCE", 7 * 260)
-    model, reference, sequences = load_model(tiny(), device="cpu"), reference_model(tiny()), random_prompts(9, 1, 30)
+    model = load_model(tiny(), device="cpu")
+    reference = reference_model(tiny())
+    sequences = random_prompts(9, 1, 30)
     rows = []
-    model.lm_head.register_forward_hook(lambda _, __, y: rows.append(len(y)))
+    model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
     ours = model.token_logprobs(sequences)
-    assert [len(own) for own in ours] == [8, 0, 29]
+    assert [len(logprobs) for logprobs in ours] == [8, 0, 29]
     assert max(rows) == 7
-    theirs = [reference(torch.tensor([s])).logits[0].log_softmax(1)[range(len(s) - 1), s[1:]] for s in sequences]
+    theirs = []
+    for ids in sequences:
+        all_logprobs = reference(torch.tensor([ids])).logits[0].log_softmax(1)
+        theirs.append(all_logprobs[range(len(ids) - 1), ids[1:]])
     weights = torch.randn(37)
     for results in (ours, theirs):
         (torch.cat(results) @ weights).backward()
@@ -93,7 +105,8 @@ def test_the_engine_serves_the_model_that_it_trains(tiny):
 
 @default_backends
 def test_autocast(tiny, device):
-    exact, model = gradients(load_model(tiny(), "float32", device)), load_model(tiny(), "float32", device)
+    exact = gradients(load_model(tiny(), "float32", device))
+    model = load_model(tiny(), "float32", device)
     with torch.autocast(device, torch.bfloat16):
         loss = model(IDS, labels=IDS).loss
     loss.backward()
@@ -117,14 +130,14 @@ def test_bad_input(tiny, arguments, cause):
 
 
 def test_position_ids_mark_packed_sequences(tiny):
-    model, positions = load_model(tiny(), device="cpu"), torch.tensor([[*range(5), *range(7)]] * 3)
-    logits, reference = model(IDS, position_ids=positions).logits, reference_model(tiny())
+    model = load_model(tiny(), device="cpu")
+    positions = torch.tensor([[*range(5), *range(7)]] * 3)
+    logits = model(IDS, position_ids=positions).logits
+    reference = reference_model(tiny())
     assert error(logits, torch.cat([reference(part).logits for part in IDS.split([5, 7], 1)], 1)) < 1e-5
     apart = [ids for row in IDS for ids in row.split([5, 7])]
-    assert (
-        error(model(IDS, labels=IDS, position_ids=positions).loss, -torch.cat(model.token_logprobs(apart)).mean())
-        < 1e-6
-    )
+    packed_loss = model(IDS, labels=IDS, position_ids=positions).loss
+    assert error(packed_loss, -torch.cat(model.token_logprobs(apart)).mean()) < 1e-6
     with pytest.raises(ValueError, match="count from 0"):
         model(IDS, position_ids=positions + 1)
 
@@ -132,15 +145,28 @@ def test_position_ids_mark_packed_sequences(tiny):
 @default_backends
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mhc", "rwkv_x"])
 def test_checkpointing_keeps_less_and_changes_no_gradient(tiny, tmp_path, device, kind):
-    folder = save_random(tmp_path, **SPARSE) if kind == "rwkv_x" else tiny("qwen3" if kind == "mhc" else kind)
-    model, found = load_model(folder, "float32", device, **{"hc_streams": 2} if kind == "mhc" else {}), []
-    for switch in (model.gradient_checkpointing_enable, model.gradient_checkpointing_disable):
-        switch()
-        kept = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x, kept=kept: kept.append(1) or x, lambda x: x):
-            loss = model(
-                IDS, labels=IDS, position_ids=torch.arange(12).expand(3, -1), output_router_logits="moe" in kind
-            ).loss
-        found.append((len(kept), torch.autograd.grad(loss, list(model.parameters()))))
-    assert found[0][0] < found[1][0] / 2
-    assert all(map(torch.equal, found[0][1], found[1][1]))
+    if kind == "rwkv_x":
+        model = load_model(save_random(tmp_path, **SPARSE), "float32", device)
+    elif kind == "mhc":
+        model = load_model(tiny("qwen3"), "float32", device, hc_streams=2)
+    else:
+        model = load_model(tiny(kind), "float32", device)
+    positions = torch.arange(12).expand(3, -1)
+
+    def count_saved_tensors_and_differentiate():
+        saved = []
+
+        def save(tensor):
+            saved.append(tensor.shape)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+            loss = model(IDS, labels=IDS, position_ids=positions, output_router_logits="moe" in kind).loss
+        return len(saved), torch.autograd.grad(loss, list(model.parameters()))
+
+    model.gradient_checkpointing_enable()
+    saved_with, gradients_with = count_saved_tensors_and_differentiate()
+    model.gradient_checkpointing_disable()
+    saved_without, gradients_without = count_saved_tensors_and_differentiate()
+    assert saved_with < saved_without / 2
+    assert all(map(torch.equal, gradients_with, gradients_without))

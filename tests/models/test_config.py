@@ -1,15 +1,19 @@
+"""Reading a config: transformers' classes, RoPE's spellings, overrides, and what is refused."""
+
 import json
+import pickle
 
 import pytest
 import torch
 from transformers import AutoConfig
 
-from tests.support.checkpoints import TEMPLATE, edit_json
+from tests.support.checkpoints import EXPERTS, TEMPLATE, TINY, edit_json
 from tests.support.oracle import assert_matches, everything, random_prompts, reference_model
 from tests.support.rule import error
 from twinpass import LLM, load_model
-from twinpass.models.config import read_config
-from twinpass.models.families import FAMILIES, RWKV
+from twinpass.models.config import config_differences, read_config
+from twinpass.models.families import FAMILIES
+from twinpass.models.load import ModelLoader
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 SCALINGS = {
@@ -17,6 +21,13 @@ SCALINGS = {
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
     "yarn": {"factor": 16.0, **ORIGINAL},
 }
+
+
+def write_tiny_config(folder, family, **changes):
+    """Write a config as the hub has them, with none of the entries that transformers 5 derives."""
+    file = folder / "config.json"
+    file.write_text(json.dumps({"model_type": family} | TINY | EXPERTS.get(family, {}) | changes))
+    return file
 
 
 def logits(model):
@@ -27,8 +38,10 @@ def logits(model):
 @pytest.mark.parametrize("kind", SCALINGS)
 @pytest.mark.parametrize("spelling", ["rope_scaling.type", "rope_scaling.rope_type", "rope_parameters.rope_type"])
 def test_rope_in_every_spelling(tiny, copy, kind, spelling):
-    folder, (table, key) = copy("llama"), spelling.split(".")
-    rope, base = {key: kind, **SCALINGS[kind]}, {"rope_theta": 500.0}
+    folder = copy("llama")
+    table, key = spelling.split(".")
+    rope = {key: kind, **SCALINGS[kind]}
+    base = {"rope_theta": 500.0}
     changes = {table: rope | base} if table == "rope_parameters" else {table: rope, **base}
     edit_json(folder / "config.json", "rope_parameters", **changes)
     reference = reference_model(folder)
@@ -44,10 +57,12 @@ def test_yarn_extends_the_context(tiny):
     assert LLM(tiny(), device="cpu", config_overrides={"rope_scaling": scaling}).max_model_len == 2048
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - RWKV))
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.in_transformers])
 def test_defaults_are_those_of_transformers(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
-    ours, theirs = read_config(tmp_path / "config.json", {}), AutoConfig.for_model(family)
+    ours = read_config(tmp_path / "config.json", {})
+    theirs = AutoConfig.for_model(family)
+    assert type(ours) is type(theirs)
     for name in {*FAMILIES[family].defaults, "rope_parameters"} - {"sliding_window"}:
         assert getattr(ours, name) == getattr(theirs, name), name
     assert ours.head_dim == (64 if family == "qwen3_moe" else 128)
@@ -98,6 +113,57 @@ def test_overrides(tiny):
     assert len(load_model(tiny(), device="cpu", load_format="dummy", num_hidden_layers=5).model.layers) == 5
     with pytest.raises(ValueError, match="unknown config override num_layers"):
         load_model(tiny(), num_layers=5)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("llama", "use_cache"), ("llama", "pretraining_tp"), ("qwen3", "layer_types"), ("qwen3_moe", "num_local_experts")],
+)
+def test_an_entry_that_only_the_class_has_is_no_override(tmp_path, family, name):
+    with pytest.raises(ValueError, match=f"unknown config override {name}"):
+        read_config(write_tiny_config(tmp_path, family), {name: 1})
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"hidden_size": 50}, {"initializer_range": 2}, {"rms_norm_eps": 0}, {"mlp_bias": 1}, {"pad_token_id": "none"}],
+    ids=str,
+)
+def test_what_the_strict_class_refuses_loads_and_saves(tmp_path, changes):
+    model = load_model(write_tiny_config(tmp_path, "llama", **changes), device="cpu", load_format="dummy")
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(load_model(tmp_path / "saved", device="cpu")), logits(model))
+
+
+def test_a_model_with_its_last_layer_removed_saves(tmp_path):
+    model = load_model(write_tiny_config(tmp_path, "qwen3"), device="cpu", load_format="dummy")
+    del model.model.layers[1]
+    model.config.num_hidden_layers = 1
+    model.save_pretrained(tmp_path / "saved")
+    assert error(logits(reference_model(tmp_path / "saved")), logits(model)) < 1e-5
+
+
+def test_the_number_of_experts_is_saved_as_the_hub_spells_it(tiny, tmp_path):
+    load_model(tiny("qwen3_moe"), device="cpu").save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved["num_experts"] == 5
+    assert "num_local_experts" not in saved
+
+
+def test_a_loader_can_be_sent_to_another_process(tiny):
+    loader = ModelLoader.read(tiny("qwen3_moe"), device="cpu")
+    assert pickle.loads(pickle.dumps(loader)) == loader
+
+
+def test_only_real_differences_between_configs_count(tmp_path):
+    file = write_tiny_config(tmp_path, "qwen3_moe", sliding_window=8, use_sliding_window=False)
+    config = read_config(file, {})
+    as_written = json.loads(file.read_text()) | {"transformers_version": "5.0.0"}
+    as_normalised = json.loads(json.dumps(config.to_dict()))
+    for stored in (as_written, as_normalised):
+        assert config_differences(stored, config) == {}
+        assert config_differences(stored, read_config(file, {"num_experts": 4})) == {"num_experts": (5, 4)}
+    assert config_differences(as_written | {"model_type": "llama"}, config)["model_type"] == ("llama", "qwen3_moe")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -21,6 +21,7 @@ def loss(model):
 
 @pytest.fixture(scope="module")
 def saved(tiny, tmp_path_factory):
+    """The folder of a tiny model with four streams, whose connections are far from plain residuals."""
     folder = tmp_path_factory.mktemp("mhc")
     randomise(load_model(tiny(), device="cpu", hc_streams=4)).save_pretrained(folder)
     return folder
@@ -38,17 +39,16 @@ def test_a_converted_model_starts_at_the_same_function(tiny, device, family, str
 @pytest.mark.hub
 def test_real_weights_start_at_the_same_function():
     ids = torch.tensor([[1, 504, 3575, 282, 4649, 314, 7042, 30]])
+    model = load_model(SMOLLM, device="cpu", hc_streams=4)
     with torch.no_grad():
-        assert (
-            error(load_model(SMOLLM, device="cpu", hc_streams=4)(ids).logits, reference_model(SMOLLM)(ids).logits)
-            < 1e-3
-        )
+        assert error(model(ids).logits, reference_model(SMOLLM)(ids).logits) < 1e-3
 
 
 def test_the_streams_come_apart_in_training(tiny):
-    model, spreads = load_model(tiny(), device="cpu", hc_streams=4), []
+    model = load_model(tiny(), device="cpu", hc_streams=4)
+    spreads = []
     model.model.layers[1].register_forward_hook(
-        lambda _, __, x: spreads.append((x.std(1).norm() / x[:, 0].norm()).item())
+        lambda _, __, streams: spreads.append((streams.std(1).norm() / streams[:, 0].norm()).item())
     )
     optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
     for _ in range(10):
@@ -84,12 +84,10 @@ def test_gradcheck(tiny, device, converted):
 def test_the_engine_decodes_what_the_full_forward_gives(saved, device, backend, dtype):
     llm = LLM(saved, dtype, device, backend, max_num_batched_tokens=8, max_num_seqs=2, num_kv_blocks=4)
     assert (llm.engine.runner.graphs is not None) == (device == "cuda")
-    model, tolerance, states = (
-        load_model(saved, "float64", "cpu"),
-        {"float32": 1e-5, "float16": 5e-3}.get(dtype, 4e-2),
-        [],
-    )
-    model.model.layers[0].register_forward_hook(lambda _, __, x: states.append(x.mean(1)))
+    model = load_model(saved, "float64", "cpu")
+    tolerance = {"float32": 1e-5, "float16": 5e-3}.get(dtype, 4e-2)
+    states = []
+    model.model.layers[0].register_forward_hook(lambda _, __, streams: states.append(streams.mean(1)))
     for output in run(llm, random_prompts(9, 2), everything(3)):
         sample = output.outputs[0]
         truth = model.token_logprobs([output.prompt_token_ids + sample.token_ids])[0]
@@ -104,7 +102,7 @@ def test_a_hook_on_a_connection_can_change_its_coefficients(saved):
     before = model(IDS).logits
     with model.model.layers[0].mlp_hc.register_forward_hook(lambda *_: None):
         assert error(model(IDS).logits, before) < 1e-6
-    model.model.layers[0].mlp_hc.register_forward_hook(lambda _, __, y: (y[0], 0 * y[1], y[2]))
+    model.model.layers[0].mlp_hc.register_forward_hook(lambda _, __, output: (output[0], 0 * output[1], output[2]))
     loss(model).backward()
     assert not model.model.layers[0].mlp.down_proj.weight.grad.any()
 

@@ -38,9 +38,9 @@ TEMPLATE = (
 
 
 def byte_tokenizer():
-    """One token for each byte, so every CJK character and emoji spans several."""
+    """Build a tokenizer with one token for each byte, so every CJK character and emoji spans several."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer = Tokenizer(models.BPE({character: token_id for token_id, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>", "<|turn|>"])
@@ -48,18 +48,21 @@ def byte_tokenizer():
 
 
 def save_tiny(folder, family, shard=None, tokenizer=True, **config):
+    """Save a seeded model of transformers' with the `TINY` sizes. `shard` is the largest size of a file."""
+    entries = TINY | EXPERTS.get(family, {}) | config
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(family, **(TINY | EXPERTS.get(family, {}) | config))
-        )
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **entries))
         # The default norm weights of one and biases of zero would hide a dropped term.
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1:
                 parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
-    model.save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
+    if shard:
+        model.save_pretrained(folder, max_shard_size=shard)
+    else:
+        model.save_pretrained(folder)
     if tokenizer:
         fast = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="<|end|>", chat_template=TEMPLATE)
         fast.save_pretrained(folder)
@@ -67,30 +70,40 @@ def save_tiny(folder, family, shard=None, tokenizer=True, **config):
 
 
 def edit_json(file, *drop, **changes):
+    """Rewrite a JSON object without the keys in `drop`, and with `changes`."""
     content = {key: value for key, value in json.loads(file.read_text()).items() if key not in drop}
     file.write_text(json.dumps(content | changes))
 
 
 def in_layout(state, layout):
+    """Return a copy of a state dict with its experts "stacked", "per expert", or "fused" as in qwen3_moe_fused."""
     weights = {}
     for name, value in state.items():
-        block, _, part = name.partition(".experts.")
-        if not part or layout == "stacked":
+        block, _, parameter = name.partition(".experts.")
+        if not parameter or layout == "stacked":
             weights[name] = value
             continue
-        parts = {"down": value} if part == "down_proj" else dict(zip(("gate", "up"), value.chunk(2, 1), strict=True))
-        for part, stack in parts.items():
+        if parameter == "down_proj":
+            stacks = {"down_proj": value}
+        else:
+            gate, up = value.chunk(2, 1)
+            stacks = {"gate_proj": gate, "up_proj": up}
+        for projection, stack in stacks.items():
             if layout == "fused":
-                weights[f"{block}.{part}_proj.weight"] = stack
+                weights[f"{block}.{projection}.weight"] = stack
             else:
-                weights |= {f"{block}.experts.{e}.{part}_proj.weight": own for e, own in enumerate(stack)}
+                for expert, matrix in enumerate(stack):
+                    weights[f"{block}.experts.{expert}.{projection}.weight"] = matrix
     return {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
 
 
 def sentencepiece():
-    """Llama 2's kind: a mark for spaces, which the start of a text drops, and bytes for what has no token."""
+    """Build a tokenizer of Llama 2's kind.
+
+    It has a mark for spaces, which the start of a text drops, and bytes for what has no token.
+    """
     vocab = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁Hello", "▁world", "!"]
-    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(vocab)}, [], byte_fallback=True))
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
-    tokenizer.decoder = decoders.Sequence(list(steps))
+    tokenizer = Tokenizer(models.BPE({token: token_id for token_id, token in enumerate(vocab)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer

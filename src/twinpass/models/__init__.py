@@ -1,4 +1,4 @@
-"""One decoder for every family, and the readers of its checkpoints."""
+"""One decoder for every family of models, and the readers of its configs, checkpoints and tokenizers."""
 
 from .causal_lm import CausalLM
 from .load import load_model

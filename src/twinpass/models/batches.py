@@ -13,48 +13,74 @@ from ..checks import GREEDY_BELOW
 IGNORED_LABEL = -100
 
 
-class Flat(NamedTuple):
-    real: Tensor  # [B, T], where the mask keeps a token
-    tokens: Tensor
-    lengths: list[int]
-    packed: bool  # the caller marked the sequences
-    rows: Tensor | None = None  # that predict a label
-    targets: Tensor | None = None
+class FlatBatch(NamedTuple):
+    """The N unmasked tokens of a padded batch, one sequence after another."""
+
+    is_kept: Tensor  # [batch, tokens], true where the mask keeps a token
+    tokens: Tensor  # [N]
+    lengths: list[int]  # of the sequences, which sum to N
+    is_packed: bool  # the caller marked the sequences with `position_ids`
+    predicting_rows: Tensor | None = None  # [labels]: the tokens, of the N, that precede a label
+    targets: Tensor | None = None  # [labels]
 
 
-def flatten(ids: Tensor, mask: Tensor | None, labels: Tensor | None, positions: Tensor | None, vocabulary: int) -> Flat:
-    if ids.ndim != 2 or ids.is_floating_point():
-        raise ValueError(f"input_ids must be integers [batch, tokens], not {ids.dtype} {list(ids.shape)}")
-    for name, tensor in (("attention_mask", mask), ("labels", labels), ("position_ids", positions)):
-        if tensor is not None and tensor.shape != ids.shape:
-            raise ValueError(f"{name} must have shape {list(ids.shape)}, not {list(tensor.shape)}")
-    real = (torch.ones_like(ids) if mask is None else mask.to(ids.device)) != 0
-    tokens, first = ids[real], real.cumsum(1)[real] == 1
-    _check_range("input_ids", tokens, vocabulary)
-    if positions is not None:
-        positions = positions.to(ids.device)[real]
-        if (positions != (positions.roll(1) + 1).masked_fill(first, 0)).logical_and(positions != 0).any():
+def flatten(
+    input_ids: Tensor,
+    *,
+    attention_mask: Tensor | None,
+    labels: Tensor | None,
+    position_ids: Tensor | None,
+    vocab_size: int,
+) -> FlatBatch:
+    """Check the arguments of `CausalLM.forward`, each `[batch, tokens]`, and drop the masked tokens."""
+    if input_ids.ndim != 2 or input_ids.is_floating_point():
+        raise ValueError(f"input_ids must be integers [batch, tokens], not {input_ids.dtype} {list(input_ids.shape)}")
+    for name, tensor in (("attention_mask", attention_mask), ("labels", labels), ("position_ids", position_ids)):
+        if tensor is not None and tensor.shape != input_ids.shape:
+            raise ValueError(f"{name} must have shape {list(input_ids.shape)}, not {list(tensor.shape)}")
+    device = input_ids.device
+    mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.to(device)
+    is_kept = mask != 0
+    tokens = input_ids[is_kept]
+    _check_range("input_ids", tokens, vocab_size)
+
+    begins_sequence = is_kept.cumsum(1)[is_kept] == 1
+    is_packed = position_ids is not None
+    if position_ids is not None:
+        positions = position_ids.to(device)[is_kept]
+        continued = (positions.roll(1) + 1).masked_fill(begins_sequence, 0)
+        if (positions != continued).logical_and(positions != 0).any():
             raise ValueError("position_ids must count from 0 in each sequence")
-        first = positions == 0
-    lengths = first.nonzero()[:, 0].diff(append=ids.new_tensor([len(tokens)], dtype=torch.long)).tolist()
+        begins_sequence = positions == 0
+    starts = begins_sequence.nonzero()[:, 0]
+    lengths = starts.diff(append=input_ids.new_tensor([len(tokens)], dtype=torch.long)).tolist()
     if labels is None:
-        return Flat(real, tokens, lengths, positions is not None)
-    targets = labels.to(ids.device)[real]
-    rows = ((targets != IGNORED_LABEL) & ~first).nonzero()[:, 0]
-    if len(rows) == 0:
+        return FlatBatch(is_kept, tokens, lengths, is_packed)
+
+    kept_labels = labels.to(device)[is_kept]
+    label_rows = ((kept_labels != IGNORED_LABEL) & ~begins_sequence).nonzero()[:, 0]
+    if len(label_rows) == 0:
         raise ValueError("labels leave no token to predict: each is -100, masked or first in its row")
-    _check_range("labels", targets[rows], vocabulary)
-    return Flat(real, tokens, lengths, positions is not None, rows - 1, targets[rows])
+    targets = kept_labels[label_rows]
+    _check_range("labels", targets, vocab_size)
+    return FlatBatch(is_kept, tokens, lengths, is_packed, predicting_rows=label_rows - 1, targets=targets)
 
 
-def temperatures(given: Any, count: int) -> list[float]:
-    own = given if isinstance(given, Sequence) else [given] * count
-    if len(own) != count or not all(isinstance(value, Real) and 0 <= float(value) < math.inf for value in own):
-        raise ValueError(f"temperature must be a finite number that is not negative, or {count} of them, not {given!r}")
-    return [1.0 if value < GREEDY_BELOW else float(value) for value in own]
+def check_temperatures(temperature: Any, num_sequences: int) -> list[float]:
+    """Return one temperature for each sequence, from one number or a list. A greedy one becomes 1, as in the engine."""
+    values = temperature if isinstance(temperature, Sequence) else [temperature] * num_sequences
+    if len(values) != num_sequences or not all(_is_temperature(value) for value in values):
+        raise ValueError(
+            f"temperature must be a finite number that is not negative, or {num_sequences} of them, not {temperature!r}"
+        )
+    return [1.0 if value < GREEDY_BELOW else float(value) for value in values]
 
 
-def _check_range(name: str, ids: Tensor, vocabulary: int) -> None:
-    outside = ids[(ids < 0) | (ids >= vocabulary)]
+def _is_temperature(value: Any) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) < math.inf
+
+
+def _check_range(name: str, token_ids: Tensor, vocab_size: int) -> None:
+    outside = token_ids[(token_ids < 0) | (token_ids >= vocab_size)]
     if len(outside):
-        raise ValueError(f"{name} holds id {int(outside[0])}, outside the vocabulary of {vocabulary}")
+        raise ValueError(f"{name} holds id {int(outside[0])}, outside the vocabulary of {vocab_size}")

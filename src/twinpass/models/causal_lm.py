@@ -4,7 +4,9 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,46 +19,55 @@ from ..layers.lora import LoRAWeights
 from ..layers.moe import Router, Routing, load_balancing_loss
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from ..ops.runtime.backend import EXACT, wide_dtype
-from .batches import Flat, flatten, temperatures
-from .checkpoint import files as checkpoints
+from .batches import FlatBatch, check_temperatures, flatten
+from .checkpoint.files import EMBEDDING, HEAD, write_checkpoint
 from .checkpoint.slices import WeightSlice
 from .checkpoint.source import Source
+from .config import write_config
 from .decoder import Decoder
-from .families import Config, is_rwkv, setting
-from .rwkv_files import write_pth
-from .rwkv_layouts import as_fla
+from .families import Config, family_of
+from .families.common import MHC_SUFFIX
 from .tokenizer.token_ids import check_token_ids
 
 
 @dataclass
 class CausalLMOutput:
-    logits: Tensor | None = None
+    """The result of a forward pass, which has the logits or, with labels, the loss."""
+
+    logits: Tensor | None = None  # [batch, tokens, vocabulary]
     loss: Tensor | None = None
-    aux_loss: Tensor | None = None
-    router_logits: tuple[Tensor, ...] | None = None  # `[unmasked tokens, experts]` for each MoE layer
+    aux_loss: Tensor | None = None  # the load-balancing loss, before its coefficient
+    router_logits: tuple[Tensor, ...] | None = None  # [unmasked tokens, experts] for each MoE layer
 
 
 class CausalLM(nn.Module):
+    """A language model of any family, with transformers' module and parameter names. `load_model` makes one."""
+
     def __init__(self, config: Config, backend: str, source: Source | None = None, exact: bool = False) -> None:
         super().__init__()
-        self.config, self.backend, self.folder = config, backend, None if source is None else source.folder
-        self.name_or_path = None if source is None else source.hub_id or str(source.folder)
-        self.logits_scaling = setting(config, "logits_scaling", 1)
+        self.config = config
+        self.backend = backend
         self.exact = exact
-        self.weight_slices: dict[str, WeightSlice] = {}  # of the weights, in one rank's part of a model
+        self.folder = None if source is None else source.folder  # from which saving copies the tokenizer
+        self.name_or_path = None if source is None else source.hub_id or str(source.folder)
+        self.logits_scaling = family_of(config).logits_scaling(config)
+        self.weight_slices: dict[str, WeightSlice] = {}  # by weight, if this is one rank's part of a model
         self.model = Decoder(config, self.op_backend)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, backend=self.op_backend)
 
     @property
     def op_backend(self) -> str:
+        """The back end that the layers pass to the ops, for which exact mode is one of its own."""
         return EXACT if self.exact and self.backend == "triton" else self.backend
 
     @property
     def device(self) -> torch.device:
+        """The device of the weights."""
         return self.model.embed_tokens.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the weights."""
         return self.model.embed_tokens.weight.dtype
 
     @property
@@ -65,73 +76,71 @@ class CausalLM(nn.Module):
         return rows_at_once(self.config.vocab_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Map the decoder's output `[T, hidden]` to logits `[T, vocabulary]`."""
         logits = self.lm_head(hidden)
         return logits if self.logits_scaling == 1 else logits / self.logits_scaling
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, *,
-        position_ids: Tensor | None = None, output_router_logits: bool | None = None,
-    ) -> CausalLMOutput:  # fmt: skip
-        """`[B, T]` ids to `.logits [B, T, V]`, or with labels to `.loss`, the mean next-token cross-entropy.
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        output_router_logits: bool | None = None,
+    ) -> CausalLMOutput:
+        """Map `[B, T]` ids to `.logits [B, T, V]`, or with labels to `.loss`, the mean next-token cross-entropy.
 
         Tokens where the mask is 0 are dropped before the decoder, and their logits are zero. Labels are shifted here,
         and -100 is ignored. A new sequence begins wherever `position_ids` is 0. `output_router_logits`, by default the
         config's, adds the load-balancing loss.
         """
-        batch = flatten(input_ids, attention_mask, labels, position_ids, self.config.vocab_size)
+        batch = flatten(
+            input_ids,
+            attention_mask=attention_mask,
+            labels=labels,
+            position_ids=position_ids,
+            vocab_size=self.config.vocab_size,
+        )
         if output_router_logits is None:
-            output_router_logits = setting(self.config, "output_router_logits", False)
-        if not output_router_logits:
-            return self._predict(batch)
-        routings: list[Routing] = []
-        with ExitStack() as hooks:
-            for router in (module for module in self.modules() if isinstance(module, Router)):
-                hooks.enter_context(router.register_forward_hook(lambda _, __, y: routings.append(Routing(*y))))
-            output = self._predict(batch)
-        if not routings:
-            raise ValueError("output_router_logits needs a model with experts")
-        output.aux_loss, output.router_logits = load_balancing_loss(routings), tuple(own.logits for own in routings)
-        if output.loss is not None:
-            output.loss = output.loss + self.config.router_aux_loss_coef * output.aux_loss
-        return output
-
-    def _predict(self, batch: Flat) -> CausalLMOutput:
-        seqs = Packed(batch.lengths, self.device, self.op_backend, batch.packed)
-        hidden = self.model(self._moved(batch.tokens), seqs)
-        if batch.rows is None or batch.targets is None:
-            logits, real = self.logits(hidden), batch.real
-            if len(logits) < real.numel():
-                logits = logits.new_zeros(*real.shape, logits.shape[1]).index_put((self._moved(real),), logits)
-            return CausalLMOutput(logits=logits.view(*real.shape, -1))
-        hidden, targets = hidden.index_select(0, self._moved(batch.rows)), self._moved(batch.targets)
-        if not is_plain_linear(self.lm_head):
-            return CausalLMOutput(loss=-self._logprobs(hidden, targets).mean())
-        weight = self.lm_head.weight
-        return CausalLMOutput(loss=ops.head_loss(hidden, weight, targets, self.logits_scaling, backend=self.backend))
+            output_router_logits = family_of(self.config).output_router_logits(self.config)
+        return self._predict_with_routing(batch) if output_router_logits else self._predict(batch)
 
     def token_logprobs(
         self, sequences: Sequence[Sequence[int]], temperature: float | Sequence[float] = 1.0
     ) -> list[Tensor]:
-        """For each list of ids, the log-probability of every token after the first. Differentiable.
+        """Return, for each list of ids, the differentiable log-probability of every token after the first.
 
         `temperature` is one number or one for each sequence. A greedy one counts as 1, as in the engine.
         """
-        lists = [check_token_ids(ids, self.config.vocab_size, f"sequence {i}") for i, ids in enumerate(sequences)]
-        heats, counts = temperatures(temperature, len(lists)), [len(ids) - 1 for ids in lists]
-        if not lists:
+        token_lists = [
+            check_token_ids(token_ids, self.config.vocab_size, f"sequence {number}")
+            for number, token_ids in enumerate(sequences)
+        ]
+        temperatures = check_temperatures(temperature, len(token_lists))
+        if not token_lists:
             return []
-        tokens = torch.from_numpy(np.concatenate(lists))
-        rows = torch.from_numpy(np.delete(np.arange(len(tokens)), np.cumsum(counts) + np.arange(len(lists))))
-        hidden = self.model(self._moved(tokens), Packed([len(ids) for ids in lists], self.device, self.op_backend))
-        heat = torch.from_numpy(np.repeat(heats, counts)).to(wide_dtype(self.dtype))
-        scored = hidden.index_select(0, self._moved(rows)), self._moved(tokens[rows + 1]), self._moved(heat)
-        return list(self._logprobs(*scored).split(counts))
+        lengths = [len(token_ids) for token_ids in token_lists]
+        num_scored = [length - 1 for length in lengths]
+        tokens = torch.from_numpy(np.concatenate(token_lists))
+        last_rows = np.cumsum(lengths) - 1
+        predicting_rows = torch.from_numpy(np.delete(np.arange(len(tokens)), last_rows))
+
+        hidden = self.model(self._to_device(tokens), Packed(lengths, self.device, self.op_backend))
+        row_temperatures = torch.from_numpy(np.repeat(temperatures, num_scored)).to(wide_dtype(self.dtype))
+        logprobs = self._logprobs(
+            hidden.index_select(0, self._to_device(predicting_rows)),
+            self._to_device(tokens[predicting_rows + 1]),
+            self._to_device(row_temperatures),
+        )
+        return list(logprobs.split(num_scored))
 
     def gradient_checkpointing_enable(self) -> None:
         """Keep only each layer's input, and compute the layer again in the backward pass."""
         self.model.recompute = True
 
     def gradient_checkpointing_disable(self) -> None:
+        """Keep every activation that the backward pass needs, as is the default."""
         self.model.recompute = False
 
     def save_pretrained(
@@ -141,26 +150,87 @@ class CausalLM(nn.Module):
         max_shard_size: int | str = "5GB",
         state_dict: dict[str, Tensor] | None = None,
     ) -> None:
-        """Write a folder that transformers and twinpass load, with the tokenizer that came with the model."""
-        state, layout = state_dict or self._own_weights(), as_fla if is_rwkv(self.config) else dict
-        checkpoints.save(state, self.config, self.folder, Path(folder), max_shard_size, layout)
+        """Write a folder that transformers and twinpass load, with the tokenizer that came with the model.
+
+        `state_dict` is saved in place of the model's weights. Its head is tied if it is the embedding's own tensor.
+        """
+        weights = state_dict or self._weights_to_save()
+        is_tied = weights[HEAD] is weights[EMBEDDING]
+        config_changes: dict[str, Any] = {"dtype": weights[EMBEDDING].dtype, "tie_word_embeddings": is_tied}
+        if getattr(self.config, "hc_streams", None):
+            config_changes |= {"model_type": self.config.model_type + MHC_SUFFIX, "architectures": None}
+        distinct_weights = {name: weight.detach() for name, weight in weights.items() if name != HEAD or not is_tied}
+        write_checkpoint(
+            Path(folder),
+            family_of(self.config).saved_tensors(distinct_weights),
+            max_shard_size=max_shard_size,
+            write_config=partial(write_config, self.config, **config_changes),
+            tokenizer_folder=self.folder,
+        )
 
     def save_pth(self, file: str | os.PathLike[str]) -> None:
         """Write an RWKV model as its authors' code reads it."""
-        if not is_rwkv(self.config):
-            raise ValueError(f"save_pth is for RWKV models, not {self.config.model_type}; use save_pretrained")
-        write_pth(self._own_weights(), self.config, Path(file).expanduser())
+        family_of(self.config).write_pth(self.config, self._weights_to_save, Path(file).expanduser())
 
-    def _own_weights(self) -> dict[str, Tensor]:
+    def _predict(self, batch: FlatBatch) -> CausalLMOutput:
+        """Run the decoder, and return the loss if the batch has labels, or else the logits."""
+        seqs = Packed(batch.lengths, self.device, self.op_backend, batch.is_packed)
+        hidden = self.model(self._to_device(batch.tokens), seqs)
+        if batch.predicting_rows is None or batch.targets is None:
+            return CausalLMOutput(logits=self._padded_logits(hidden, batch.is_kept))
+        hidden = hidden.index_select(0, self._to_device(batch.predicting_rows))
+        targets = self._to_device(batch.targets)
+        if is_plain_linear(self.lm_head):
+            loss = ops.head_loss(hidden, self.lm_head.weight, targets, self.logits_scaling, backend=self.backend)
+        else:  # the head has hooks or an adapter, so it must be called
+            loss = -self._logprobs(hidden, targets).mean()
+        return CausalLMOutput(loss=loss)
+
+    def _predict_with_routing(self, batch: FlatBatch) -> CausalLMOutput:
+        """Predict while recording every router's output, and add the load-balancing loss."""
+        routings: list[Routing] = []
+
+        def record(router: nn.Module, inputs: Any, routing: Any) -> None:
+            routings.append(Routing(*routing))
+
+        with ExitStack() as hooks:
+            for module in self.modules():
+                if isinstance(module, Router):
+                    hooks.enter_context(module.register_forward_hook(record))
+            output = self._predict(batch)
+        if not routings:
+            raise ValueError("output_router_logits needs a model with experts")
+        output.aux_loss = load_balancing_loss(routings)
+        output.router_logits = tuple(routing.logits for routing in routings)
+        if output.loss is not None:
+            output.loss = output.loss + self.config.router_aux_loss_coef * output.aux_loss
+        return output
+
+    def _padded_logits(self, hidden: Tensor, is_kept: Tensor) -> Tensor:
+        """Map the kept tokens' `hidden [N, hidden]` to logits `[B, T, V]`, which are zero where `is_kept` is not."""
+        logits = self.logits(hidden)
+        if len(logits) < is_kept.numel():
+            zeros = logits.new_zeros(*is_kept.shape, logits.shape[1])
+            logits = zeros.index_put((self._to_device(is_kept),), logits)
+        return logits.view(*is_kept.shape, -1)
+
+    def _logprobs(self, hidden: Tensor, *per_row: Tensor) -> Tensor:
+        """Return log-probabilities `[N]` from `hidden [N, hidden]`, forming only some rows of logits at a time.
+
+        `per_row` are the targets `[N]` and, optionally, the temperatures `[N]`.
+        """
+
+        def score(hidden_rows: Tensor, *per_row_piece: Tensor) -> Tensor:
+            return ops.logprobs(self.logits(hidden_rows), *per_row_piece, backend=self.backend)
+
+        return in_pieces(score, rows_at_once(self.config.vocab_size, self.backend == "triton"), hidden, *per_row)
+
+    def _weights_to_save(self) -> dict[str, Tensor]:
+        """Return the parameters themselves, so that a tied head is seen to be the embedding."""
         if any(isinstance(module, LoRAWeights) for module in self.modules()):
             raise ValueError("the model has an adapter; save that with lora.save, or call lora.merge first")
         return self.state_dict(keep_vars=True)
 
-    def _logprobs(self, hidden: Tensor, *further: Tensor) -> Tensor:
-        def score(rows: Tensor, *own: Tensor) -> Tensor:
-            return ops.logprobs(self.logits(rows), *own, backend=self.backend)
-
-        return in_pieces(score, rows_at_once(self.config.vocab_size, self.backend == "triton"), hidden, *further)
-
-    def _moved(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        """Move a tensor to the model's device. An upload is not awaited, but a download must be."""
         return tensor.to(self.device, non_blocking=tensor.is_cpu)

@@ -1,7 +1,6 @@
-"""The one decoder, which trains and serves."""
+"""The one decoder, which trains and serves every family."""
 
 from collections.abc import Container
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,78 +8,98 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .. import ops
-from ..layers import Block, LayerNorm, RMSNorm, RotaryEmbedding, RwkvBlock, Sequences
+from ..layers import Sequences
 from ..layers.block import Residual
 from ..layers.hooks import is_unmodified
 from ..layers.hyper_residual import HyperConnection
 from ..layers.residual import ResidualStream, add_and_normalise
-from ..layers.rwkv import FirstValues
 from ..ops.runtime.backend import wide_dtype
-from .config import rope_frequencies
-from .families import FAMILIES, Config, is_rwkv, setting
+from .families import Config, family_of
 
 
 class Decoder(nn.Module):
+    """The embedding, the family's layers and the final norm, under transformers' names."""
+
     def __init__(self, config: Config, backend: str) -> None:
         super().__init__()
-        block = FAMILIES[config.model_type].block
+        family = family_of(config)
+        self.backend = backend
+        self.embedding_multiplier = family.embedding_multiplier(config)
+        self.streams: int | None = getattr(config, "hc_streams", None)  # of hyper-connections
+        self.recompute = False  # whether the backward pass computes each layer again
+        self._new_shared = family.new_shared
+        self._fused_block = family.fused_block
+
         # from_pretrained skips the random initialisation, which on the meta device imports the whole compiler stack.
         table = nn.Linear(config.hidden_size, config.vocab_size, bias=False).weight.detach()
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))
-        self.layers = nn.ModuleList(block(config, layer, backend) for layer in range(config.num_hidden_layers))
-        self.backend, self.embedding_multiplier = backend, setting(config, "embedding_multiplier", 1)
-        self.recompute = False
-        self.streams: int | None = getattr(config, "hc_streams", None)
+        self.layers = nn.ModuleList(family.block(config, layer, backend) for layer in range(config.num_hidden_layers))
         if self.streams:
-            connect = partial(HyperConnection, self.streams, config.hidden_size, config.hc_sinkhorn_iters)
+            sizes = (self.streams, config.hidden_size, config.hc_sinkhorn_iters)
             for number, layer in enumerate(self.layers):
-                layer.attn_hc, layer.mlp_hc = connect(2 * number, backend), connect(2 * number + 1, backend)
-        if is_rwkv(config):
-            self.norm: nn.Module = LayerNorm(
-                config.hidden_size, config.norm_eps, bias=config.norm_bias, backend=backend
-            )
-        else:
-            self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend=backend)
-        self.rotary_emb = None if is_rwkv(config) else RotaryEmbedding(*rope_frequencies(config))
+                layer.attn_hc = HyperConnection(*sizes, 2 * number, backend)
+                layer.mlp_hc = HyperConnection(*sizes, 2 * number + 1, backend)
+        self.norm = family.build_final_norm(config, backend)
+        self.rotary_emb = family.build_rotary_embedding(config)
 
     def forward(
         self, tokens: Tensor, seqs: Sequences, taps: Container[int] = (), tapped: dict[int, Tensor] | None = None
     ) -> Tensor:
-        """`tokens[T]` to the hidden states after the final norm, `[T, hidden]`.
+        """Map `tokens [T]` to the hidden states after the final norm, `[T, hidden]`.
 
         The hidden states numbered in `taps` go into `tapped`. As in transformers, number i is the input of layer i, and
         the last number is the output of the final norm. With hyper-connections the others are `[T, n, hidden]`:
-        the streams start as copies of the embedding, and their mean goes into the final norm.
+        the n streams start as copies of the embedding, and their mean goes into the final norm.
         """
         x = self.embed_tokens(tokens)
-        x = x if self.embedding_multiplier == 1 else x * self.embedding_multiplier
-        shared = FirstValues() if self.rotary_emb is None else self.rotary_emb(x, seqs.positions)
-        stream: Residual = ResidualStream(x[:, None].expand(-1, self.streams, -1).contiguous() if self.streams else x)
+        if self.embedding_multiplier != 1:
+            x = x * self.embedding_multiplier
+        shared = self._shared_by_layers(x, seqs)
+        if self.streams:
+            x = x[:, None].expand(-1, self.streams, -1).contiguous()
+
+        stream: Residual = ResidualStream(x)
         for number, layer in enumerate(self.layers):
             if self.recompute and torch.is_grad_enabled():
-                entered, stream = checkpoint(_advance, layer, stream, seqs, shared, use_reentrant=False)
+                layer_input, stream = checkpoint(self._advance, layer, stream, seqs, shared, use_reentrant=False)
             else:
-                entered, stream = _advance(layer, stream, seqs, shared)
+                layer_input, stream = self._advance(layer, stream, seqs, shared)
             if tapped is not None and number in taps:
-                tapped[number] = entered
+                tapped[number] = layer_input
+
         if self.streams or not isinstance(stream, ResidualStream):
-            x = stream.total()
-            shares = x.new_full(x.shape[:2], 1 / x.shape[1], dtype=wide_dtype(x.dtype))
-            stream = ResidualStream(ops.mhc_pre(x, shares, backend=self.backend))
+            stream = ResidualStream(self._mean_of_streams(stream.total()))
         hidden = add_and_normalise(stream, self.norm)[0]
         if tapped is not None and len(self.layers) in taps:
             tapped[len(self.layers)] = hidden
         return hidden
 
+    def _shared_by_layers(self, x: Tensor, seqs: Sequences) -> Any:
+        """Return what every layer of this pass is handed: RoPE's cos and sin, an object of the family's, or None."""
+        rotary_emb = self.rotary_emb
+        if rotary_emb is not None:
+            return rotary_emb(x, seqs.positions)
+        return None if self._new_shared is None else self._new_shared()
 
-def _advance(layer: nn.Module, stream: Residual, *args: Any) -> tuple[Tensor, Residual]:
-    if is_unmodified(layer, Block) or is_unmodified(layer, RwkvBlock):
-        return cast(Any, layer).advance(stream, *args)
-    entered = stream.total()
-    return entered, ResidualStream(layer(entered, *args))
+    def _advance(self, layer: nn.Module, stream: Residual, seqs: Sequences, shared: Any) -> tuple[Tensor, Residual]:
+        """Run one layer, and return the value that entered it and the stream that leaves it.
+
+        An unmodified block leaves its last addition open, for the next norm to fuse. Any other layer is called as a
+        module, so that its hooks and its own `forward` run.
+        """
+        if is_unmodified(layer, self._fused_block):
+            return cast(Any, layer).advance(stream, seqs, shared)
+        layer_input = stream.total()
+        return layer_input, ResidualStream(layer(layer_input, seqs, shared))
+
+    def _mean_of_streams(self, x: Tensor) -> Tensor:
+        """Reduce the hyper-connections' streams `[T, n, hidden]` to `[T, hidden]`."""
+        num_tokens, num_streams = x.shape[:2]
+        shares = x.new_full((num_tokens, num_streams), 1 / num_streams, dtype=wide_dtype(x.dtype))
+        return ops.mhc_pre(x, shares, backend=self.backend)
 
 
 def _padding_id(config: Config) -> int | None:
-    """As in transformers, the padding token's embedding gets no gradient."""
-    pad = getattr(config, "pad_token_id", None)
-    return pad if isinstance(pad, int) and -config.vocab_size <= pad < config.vocab_size else None
+    """Return the padding token's id, if it is a valid one. As in transformers, its embedding gets no gradient."""
+    token_id = getattr(config, "pad_token_id", None)
+    return token_id if isinstance(token_id, int) and -config.vocab_size <= token_id < config.vocab_size else None

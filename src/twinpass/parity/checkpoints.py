@@ -1,4 +1,4 @@
-"""The checks of a model that is given by name, as the commands run them."""
+"""The checks of a model that is given by name, as the commands `twinpass align` and `twinpass gradcheck` run them."""
 
 import dataclasses
 import random
@@ -13,8 +13,8 @@ from ..checks import integer
 from ..engine.llm import LLM
 from ..models.checkpoint.files import INDEX
 from ..models.checkpoint.source import copy_for_transformers
-from ..models.config import context_length, read_config
-from ..models.families import is_rwkv
+from ..models.config import context_length, read_config, transformers_has_model_type, write_config
+from ..models.families import family_of
 from ..models.load import ModelLoader
 from ..models.tokenizer import load_tokenizer
 from .alignment.align import align
@@ -22,102 +22,163 @@ from .gradients.gradcheck import gradcheck
 from .needle import needle_prompt
 from .report import Report
 
-_PROMPT = (
+_DEFAULT_PROMPT = (
     "Sunlight is scattered by the molecules of the air. Blue light, with a wavelength near 450 nm, is scattered about "
     "five times as strongly as red light, and so on a clear day the sky looks"
 )
-_BLOCK = 64
+_RANDOM_PROMPT_LENGTH = 48
+_BLOCK_SIZE = 64
 
 
 def align_checkpoint(
-    name: str, text: str | None, needle: int | None, steps: int, backward: bool, dtype: str, device: str, backend: str,
-    overrides: dict[str, Any] | None = None, offload: bool = False,
-) -> Report:  # fmt: skip
-    """A second, short request shares the batches, and the prompt is prefilled in chunks beside its decode steps.
+    name: str,
+    text: str | None,
+    needle: int | None,
+    steps: int,
+    backward: bool,
+    dtype: str,
+    device: str,
+    backend: str,
+    overrides: dict[str, Any] | None = None,
+    offload: bool = False,
+) -> Report:
+    """Align the engine with transformers, over a prompt and `steps` decode steps.
 
-    With `offload`, the device holds a quarter of the prompt.
+    The prompt is `text`, a needle in a haystack of `needle` tokens, or a default. A second, short request shares the
+    batches, and the prompt is prefilled in chunks beside its decode steps. With `offload`, the device holds a quarter
+    of the prompt.
     """
-    loader = ModelLoader.read(name, dtype, device, backend, False, "auto", overrides or {})
-    config, rng = loader.config, random.Random(0)
-    tokenizer, room = load_tokenizer(loader.source.folder, config), context_length(config) - steps - 1
-    if tokenizer is None and (text, needle) != (None, None):
+    loader = ModelLoader.read(name, dtype=dtype, device=device, backend=backend, overrides=overrides)
+    tokenizer = load_tokenizer(loader.source.folder, loader.config)
+    if tokenizer is None and (text is not None or needle is not None):
         raise ValueError(f"{name} has no tokenizer; leave out the prompt, and random token ids are used")
-    if needle is not None:
-        ids = needle_prompt(tokenizer, integer("the needle prompt's length", needle, 1, room))
-    elif tokenizer is not None:
-        ids = (
-            tokenizer.encode(text, verbose=False) if text else tokenizer.encode(_PROMPT, verbose=False)[: max(room, 1)]
-        )
-    else:
-        ids = [rng.randrange(config.vocab_size) for _ in range(max(min(48, room), 1))]
-    if len(ids) > room:
-        raise ValueError(
-            f"{len(ids)} tokens and {steps} decode steps do not fit the context of {context_length(config)}"
-        )
-    prompts, length = [ids[:1] + ids[:0:-1][:6], ids], len(ids) + steps + 1
-    limits: dict[str, Any] = {
-        **{"max_model_len": length, "max_num_seqs": 2, "max_num_batched_tokens": min(max(len(ids) * 2 // 5, 8), 4096)},
-        **{"block_size": _BLOCK, "num_kv_blocks": 2 * (length // _BLOCK + 1)},
-    }
-    if offload:
-        limits |= {"enable_cpu_offload": True, "num_kv_blocks": max(len(ids) // 4 // _BLOCK, 1)}
+    context = context_length(loader.config)
+    max_prompt_length = context - steps - 1
+    prompt = _choose_prompt(tokenizer, text, needle, max_prompt_length, loader.config.vocab_size)
+    if len(prompt) > max_prompt_length:
+        raise ValueError(f"{len(prompt)} tokens and {steps} decode steps do not fit the context of {context}")
+    short_prompt = prompt[:1] + prompt[:0:-1][:6]  # the first token, and then the last six backwards
+
     loader.source.fetch_weights()
+    limits = _engine_limits(len(prompt), steps, offload)
     with LLM(loader.source.config_file, dtype, device, backend, config_overrides=overrides, **limits) as llm:
-        unknown = bool(llm.model.model.streams) or is_rwkv(config)
-        if unknown:
-            reference: nn.Module = dataclasses.replace(loader, backend="torch").build()
-        else:
+        has_hyper_connections = bool(llm.model.model.streams)
+        transformers_has_model = transformers_has_model_type(loader.config) and not has_hyper_connections
+        if transformers_has_model:
             reference = transformers_model(loader.source.config_file, loader.dtype, overrides).to(loader.device)
-        report = align(llm, reference, prompts, decode_steps=steps, backward=backward)
-    report.notes += ["transformers lacks this model, so the reference is twinpass's torch back end."] * unknown
+        else:
+            reference = dataclasses.replace(loader, backend="torch").build()
+        report = align(llm, reference, [short_prompt, prompt], decode_steps=steps, backward=backward)
+    if not transformers_has_model:
+        report.notes.append("transformers lacks this model, so the reference is twinpass's torch back end.")
     return report
 
 
 def transformers_model(config_file: Path, dtype: torch.dtype, overrides: dict[str, Any] | None = None) -> nn.Module:
-    """It sees the config and the safetensors files only, so that no code or pickle from the folder is run."""
+    """Load a checkpoint with transformers, in eval mode and with no KV cache.
+
+    transformers sees the config and the safetensors files only, so that no code or pickle from the folder is run.
+    """
     import transformers
 
-    folder, shown = config_file.parent, transformers.logging.is_progress_bar_enabled()
+    folder = config_file.parent
+    had_progress_bar = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
-        with tempfile.TemporaryDirectory() as clean:
-            copy_for_transformers(folder, (config_file.name, INDEX), Path(clean))
-            Path(clean, config_file.name).rename(Path(clean, "config.json"))
+        with tempfile.TemporaryDirectory() as scratch:
+            clean_folder = Path(scratch)
+            copy_for_transformers(folder, (config_file.name, INDEX), clean_folder)
+            (clean_folder / config_file.name).rename(clean_folder / "config.json")
             if overrides:
-                read_config(config_file, overrides).save_pretrained(clean)
+                write_config(read_config(config_file, overrides), clean_folder)
             for file in folder.glob("*.safetensors"):
-                (Path(clean) / file.name).symlink_to(file.absolute())
-            options = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
-            model = transformers.AutoModelForCausalLM.from_pretrained(clean, **options)
+                (clean_folder / file.name).symlink_to(file.absolute())
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                scratch, dtype=dtype, use_safetensors=True, trust_remote_code=False
+            )
     except Exception as error:  # its config checks raise no common class
         raise ValueError(f"transformers cannot load {folder}: {' '.join(str(error).split())}") from error
     finally:
-        if shown:
+        if had_progress_bar:
             transformers.logging.enable_progress_bar()
     model.config.use_cache = False
     return model.eval()
 
 
 def gradcheck_checkpoint(
-    name: str, tokens: int, samples: int | None, only: str | None, dtype: str, device: str, backend: str,
+    name: str,
+    tokens: int,
+    samples: int | None,
+    only: str | None,
+    dtype: str,
+    device: str,
+    backend: str,
     overrides: dict[str, Any] | None = None,
-) -> Report:  # fmt: skip
-    """The loss is the cross-entropy of random token ids."""
-    path = Path(name).expanduser()
-    bare = (path.is_file() and path.suffix != ".pth") or (
-        path.is_dir() and {file.suffix for file in path.iterdir()} <= {".json"} and not (path / INDEX).exists()
+) -> Report:
+    """Check a model's gradients against finite differences, on the cross-entropy of `tokens` random ids.
+
+    A config with no weights beside it gets random ones.
+    """
+    is_config_alone = _is_config_alone(Path(name).expanduser())
+    load_format = "dummy" if is_config_alone else "auto"
+    loader = ModelLoader.read(
+        name, dtype=dtype, device=device, backend=backend, load_format=load_format, overrides=overrides
     )
-    loader = ModelLoader.read(name, dtype, device, backend, False, "dummy" if bare else "auto", overrides or {})
-    if is_rwkv(loader.config):
-        loader.config.rwkv_init = "random"  # the authors' zeros would leave most gradients zero
-    integer("tokens", tokens, 2, context_length(loader.config))
-    model, generator = loader.build(), torch.Generator().manual_seed(0)
-    if bare:  # norm weights of one and biases of zero would hide a dropped term
-        for vector in (parameter.data for parameter in model.parameters() if parameter.ndim < 2):
-            vector += 0.1 * torch.randn(vector.shape, generator=generator).to(vector)
-    ids = torch.randint(loader.config.vocab_size, (1, tokens), generator=generator)
-    if (pad := model.model.embed_tokens.padding_idx) is not None:  # its embedding is kept from training on purpose
-        ids[ids == pad] = (pad + 1) % loader.config.vocab_size
-    report = gradcheck(model, lambda m: m(ids, labels=ids).loss, samples=samples, only=only, use_tqdm=True)
-    report.notes += ["The weights are random, since only a config was given."] * bare
+    config = loader.config
+    family_of(config).avoid_zero_weights(config)  # zero matrices would leave most gradients zero
+    integer("tokens", tokens, 2, context_length(config))
+    model = loader.build()
+
+    generator = torch.Generator().manual_seed(0)
+    if is_config_alone:  # norm weights of one and biases of zero would hide a dropped term
+        for parameter in model.parameters():
+            if parameter.ndim < 2:
+                parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator).to(parameter)
+    token_ids = torch.randint(config.vocab_size, (1, tokens), generator=generator)
+    padding_id = model.model.embed_tokens.padding_idx
+    if padding_id is not None:  # its embedding is kept from training on purpose
+        token_ids[token_ids == padding_id] = (padding_id + 1) % config.vocab_size
+
+    def loss(checked_model: nn.Module) -> torch.Tensor:
+        return checked_model(token_ids, labels=token_ids).loss
+
+    report = gradcheck(model, loss, samples=samples, only=only, use_tqdm=True)
+    if is_config_alone:
+        report.notes.append("The weights are random, since only a config was given.")
     return report
+
+
+def _choose_prompt(tokenizer: Any, text: str | None, needle: int | None, max_length: int, vocab_size: int) -> list[int]:
+    """Return the prompt's token ids. A user's text is never cut, so it may exceed `max_length`."""
+    if needle is not None:
+        return needle_prompt(tokenizer, integer("the needle prompt's length", needle, 1, max_length))
+    if text:
+        return tokenizer.encode(text, verbose=False)
+    length = max(max_length, 1)
+    if tokenizer is not None:
+        return tokenizer.encode(_DEFAULT_PROMPT, verbose=False)[:length]
+    rng = random.Random(0)
+    return [rng.randrange(vocab_size) for _ in range(min(_RANDOM_PROMPT_LENGTH, length))]
+
+
+def _engine_limits(prompt_length: int, steps: int, offload: bool) -> dict[str, Any]:
+    """Return arguments of `LLM` that just hold two requests, and cut all but a short prompt into chunks."""
+    max_model_len = prompt_length + steps + 1
+    limits: dict[str, Any] = {
+        "max_model_len": max_model_len,
+        "max_num_seqs": 2,
+        "max_num_batched_tokens": min(max(prompt_length * 2 // 5, 8), 4096),
+        "block_size": _BLOCK_SIZE,
+        "num_kv_blocks": 2 * (max_model_len // _BLOCK_SIZE + 1),
+    }
+    if offload:
+        limits["enable_cpu_offload"] = True
+        limits["num_kv_blocks"] = max(prompt_length // 4 // _BLOCK_SIZE, 1)
+    return limits
+
+
+def _is_config_alone(path: Path) -> bool:
+    """Return whether the path is a config file, or a folder that holds JSON files and no weights."""
+    if path.is_file():
+        return path.suffix != ".pth"
+    return path.is_dir() and all(file.suffix == ".json" for file in path.iterdir()) and not (path / INDEX).exists()

@@ -1,6 +1,5 @@
-"""AdamW on fp32 copies of the weights, with clipping."""
+"""AdamW on fp32 master copies of the weights, with gradient clipping."""
 
-import re
 from typing import Any
 
 import torch
@@ -8,105 +7,156 @@ from torch import Tensor
 
 from ..models import CausalLM
 from ..models.checkpoint.files import EMBEDDING
-from ..models.families import is_rwkv
+from ..models.families import FAMILIES
+from ..models.families.common import OptimiserRecipe
 from ..ops.runtime.backend import wide_dtype
+from ..ops.runtime.private import copy_each, norm_of_each
 from .ranks import Ranks, is_sharded, local
 
-_LOW_RANK = re.compile(r"att\.([wavg][12]\.weight|r_k)$")
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimiser:
-    """For the weights that need gradients. Only large matrices decay, and an RWKV follows its authors' recipe."""
+    """AdamW for the weights that need gradients, by the recipe of the model's family. Only large matrices decay.
+
+    A weight in 16 bits has a master copy in fp32, which takes the updates and is then rounded into the weight. A wider
+    weight is its own master. Under FSDP a master is this rank's shard.
+    """
 
     def __init__(
         self, model: CausalLM, weight_decay: float = 0.0, clip: float = 1.0, ranks: Ranks | None = None
     ) -> None:
-        self.clip, self.ranks, rwkv = clip, ranks or Ranks(model.device), is_rwkv(model.config)
+        self.clip = clip
+        self.ranks = ranks or Ranks(model.device)
+        master_dtype = wide_dtype(model.dtype)
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        wide = wide_dtype(model.dtype)
-        self.masters = {name: local(weight).to(wide) for name, weight in self.weights.items()}
-        self._narrow = [name for name, weight in self.weights.items() if weight.dtype != wide]
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        for name, master in self.masters.items():
-            decays = master.ndim > 1 and name != EMBEDDING and not _LOW_RANK.search(name)
-            groups.setdefault((weight_decay * decays, 2.0 if name.endswith("att.w0") else 1.0), []).append(master)
-        self._adam: Any = torch.optim.AdamW(
-            [{"params": own, "weight_decay": decay, "factor": factor} for (decay, factor), own in groups.items()],
-            betas=(0.9, 0.99 if rwkv else 0.95), eps=1e-18 if rwkv else 1e-8, fused=True,
-        )  # fmt: skip
+        self.masters = {name: local(weight).to(master_dtype) for name, weight in self.weights.items()}
+        self._copied_names = [name for name, weight in self.weights.items() if weight.dtype != master_dtype]
+
+        family = FAMILIES.get(model.config.model_type)  # a model of transformers' may be of none of ours
+        recipe = OptimiserRecipe() if family is None else family.optimiser
+        groups = _parameter_groups(self.masters, weight_decay, recipe)
+        self._adam: Any = torch.optim.AdamW(groups, betas=recipe.betas, eps=recipe.eps, fused=True)
+        # AdamW would make its state in the first step, but a checkpoint is read into it before that.
         for master in self.masters.values():
-            moments = {name: torch.zeros_like(master) for name in _MOMENTS}
-            self._adam.state[master] = {"step": master.new_zeros((), dtype=torch.float32), **moments}
+            self._adam.state[master] = {moment: torch.zeros_like(master) for moment in _MOMENTS}
+            self._adam.state[master]["step"] = master.new_zeros((), dtype=torch.float32)
 
     def accumulate(self) -> None:
-        """Move the weights' gradients into sums in fp32."""
-        fresh: list[tuple[Tensor, Tensor]] = []
+        """Move the weights' gradients into the masters' sums in fp32."""
+        new_sums: list[Tensor] = []
+        gradients_to_widen: list[Tensor] = []
         for weight, master in zip(self.weights.values(), self.masters.values(), strict=True):
-            if weight.grad is not None:
-                gradient, weight.grad = local(weight.grad), None
-                if master.grad is not None:
-                    master.grad += gradient
-                elif gradient.dtype == master.dtype:
-                    master.grad = gradient.contiguous()
-                else:
-                    master.grad = torch.empty_like(master)
-                    fresh.append((master.grad, gradient))
-        if fresh:
-            torch._foreach_copy_([total for total, _ in fresh], [gradient for _, gradient in fresh])
+            if weight.grad is None:
+                continue
+            gradient = local(weight.grad)
+            weight.grad = None
+            if master.grad is not None:
+                master.grad += gradient
+            elif gradient.dtype == master.dtype:
+                master.grad = gradient.contiguous()
+            else:
+                master.grad = torch.empty_like(master)
+                new_sums.append(master.grad)
+                gradients_to_widen.append(gradient)
+        if new_sums:
+            copy_each(new_sums, gradients_to_widen)
 
     def step(self, lr: float, loss: Tensor | None = None) -> Tensor:
-        """Returns the gradients' norm without waiting for it. If it or the loss is not finite, nothing changes."""
+        """Update the weights, and return the gradients' norm without waiting for it.
+
+        If the norm or the loss is not finite, nothing changes.
+        """
         self.accumulate()
-        norm = self._reduced_norm()
+        norm = self._reduce_and_measure_gradients()
         for group in self._adam.param_groups:
-            group["lr"] = lr * group["factor"]
-        # The fused step takes these two from whoever scales the loss.
-        self._adam.found_inf = (~(norm if loss is None else norm + loss).isfinite()).float()
+            group["lr"] = lr * group["lr_factor"]
+        # The fused step reads these two, which a GradScaler would set. So skipping and clipping happen on the device.
+        is_finite = (norm if loss is None else norm + loss).isfinite()
+        self._adam.found_inf = (~is_finite).float()
         self._adam.grad_scale = (norm / self.clip).clamp(min=1).float() if self.clip else None
         self._adam.step()
-        self._publish()
+        self._copy_masters_to_weights()
         return norm
 
     def zero_grad(self) -> None:
+        """Drop the accumulated gradients."""
         self._adam.zero_grad()
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds, sharded as the weights are. Call `restored` after writing to them."""
-        found = {}
+        """Return all that a checkpoint holds, sharded as the weights are. Call `restored` after writing to them."""
+        tensors = {}
         for name, master in self.masters.items():
-            for kind, own in (("weight", master), *((kind, self._adam.state[master][kind]) for kind in _MOMENTS)):
-                found[f"{kind}/{name}"] = _like(own, self.weights[name])
-        return found
+            weight = self.weights[name]
+            tensors[f"weight/{name}"] = _sharded_like(master, weight)
+            for moment in _MOMENTS:
+                tensors[f"{moment}/{name}"] = _sharded_like(self._adam.state[master][moment], weight)
+        return tensors
 
     def restored(self, steps: int) -> None:
+        """Go on from the values that a checkpoint has written into `tensors()`, which are those after `steps` steps."""
         for state in self._adam.state.values():
             state["step"].fill_(steps)
-        self._publish()
+        self._copy_masters_to_weights()
 
-    def _publish(self) -> None:
-        if self._narrow:
-            weights = [local(self.weights[name]) for name in self._narrow]
-            torch._foreach_copy_(weights, [self.masters[name] for name in self._narrow])
+    def _copy_masters_to_weights(self) -> None:
+        if self._copied_names:
+            weights = [local(self.weights[name]) for name in self._copied_names]
+            copy_each(weights, [self.masters[name] for name in self._copied_names])
 
-    def _reduced_norm(self) -> Tensor:
-        """FSDP has averaged the sharded gradients. The others are averaged here."""
+    def _reduce_and_measure_gradients(self) -> Tensor:
+        """Average the gradients over the ranks, and return the 2-norm of them all.
+
+        FSDP has averaged the sharded gradients already, so only the replicated ones are averaged here.
+        """
         sharded: list[Tensor] = []
-        whole: list[Tensor] = []
+        replicated: list[Tensor] = []
         for name, master in self.masters.items():
-            master.grad = torch.zeros_like(master) if master.grad is None else master.grad
-            (sharded if is_sharded(self.weights[name]) else whole).append(master.grad)
-        if self.ranks.size > 1 and whole:
-            mean = self.ranks.sum(torch.cat([own.flatten() for own in whole])) / self.ranks.size
-            for own, part in zip(whole, mean.split([own.numel() for own in whole]), strict=True):
-                own.copy_(part.view(own.shape))
-        squares = [torch.stack(torch._foreach_norm(own)).square().sum() for own in (sharded, whole) if own]
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+            if is_sharded(self.weights[name]):
+                sharded.append(master.grad)
+            else:
+                replicated.append(master.grad)
+        if self.ranks.size > 1 and replicated:
+            self._average_over_ranks(replicated)
+
+        squared_norms = []
         if sharded:
-            self.ranks.sum(squares[0])
-        return torch.stack(squares).sum().sqrt()
+            squared_norms.append(_squared_norm(sharded))
+            self.ranks.sum(squared_norms[0])  # in place
+        if replicated:
+            squared_norms.append(_squared_norm(replicated))
+        return torch.stack(squared_norms).sum().sqrt()
+
+    def _average_over_ranks(self, gradients: list[Tensor]) -> None:
+        """Replace each gradient by its mean over the ranks, with one collective for all."""
+        flat_mean = self.ranks.sum(torch.cat([gradient.flatten() for gradient in gradients])) / self.ranks.size
+        means = flat_mean.split([gradient.numel() for gradient in gradients])
+        for gradient, mean in zip(gradients, means, strict=True):
+            gradient.copy_(mean.view(gradient.shape))
 
 
-def _like(shard: Tensor, weight: Any) -> Tensor:
+def _parameter_groups(masters: dict[str, Tensor], weight_decay: float, recipe: OptimiserRecipe) -> list[dict[str, Any]]:
+    """Group the masters by their weight decay and the factor on their learning rate."""
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, master in masters.items():
+        decays = master.ndim > 1 and name != EMBEDDING and not name.endswith(recipe.no_decay)
+        decay = weight_decay if decays else 0.0
+        lr_factor = next((factor for ending, factor in recipe.lr_factors if name.endswith(ending)), 1.0)
+        groups.setdefault((decay, lr_factor), []).append(master)
+    return [
+        {"params": members, "weight_decay": decay, "lr_factor": lr_factor}
+        for (decay, lr_factor), members in groups.items()
+    ]
+
+
+def _squared_norm(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(list(norm_of_each(tensors))).square().sum()
+
+
+def _sharded_like(shard: Tensor, weight: Any) -> Tensor:
+    """Wrap this rank's tensor as a DTensor with the weight's placement, if the weight is one."""
     if not is_sharded(weight):
         return shard
     return type(weight).from_local(

@@ -12,30 +12,43 @@ Index = tuple[int | slice, ...]
 
 
 class WeightSlice(NamedTuple):
+    """Some spans along one dimension of a weight, which the rank holds joined in their order."""
+
     dim: int  # counted from the end: -2 for a matrix's outputs, and -1 for its inputs
     spans: tuple[range, ...]
 
     def of(self, whole: Tensor) -> Tensor:
+        """Return a copy of this slice of a whole weight."""
         return torch.cat([whole.narrow(self.dim, span.start, len(span)) for span in self.spans], self.dim)
 
     def shape(self, whole: Sequence[int]) -> list[int]:
+        """Return the shape of this slice of a weight whose shape is `whole`."""
         shape = list(whole)
-        shape[self.dim] = sum(map(len, self.spans))
+        shape[self.dim] = sum(len(span) for span in self.spans)
         return shape
 
     def of_adapter(self, whole: Factors) -> Factors:
-        return whole._replace(b=self.of(whole.b)) if self.dim == -2 else whole._replace(a=self.of(whole.a))
+        """Return the LoRA factors for this slice: B is sliced with the outputs, and A with the inputs."""
+        if self.dim == -2:
+            return whole._replace(b=self.of(whole.b))
+        return whole._replace(a=self.of(whole.a))
 
-    def routes(self, whole: Sequence[int], part: Index) -> Iterator[tuple[Index, Index]]:
-        """For a stored tensor that is `part` of the whole weight: what to read of it, and where that goes."""
-        target, at = [*part, *[slice(None)] * (len(whole) - len(part))], 0
+    def copies(self, whole_shape: Sequence[int], part: Index) -> Iterator[tuple[Index, Index]]:
+        """Yield the copies that bring this slice's share of a stored tensor into the rank's weight.
+
+        The stored tensor is `whole[part]`, such as one expert's gate projection. Each copy is an index into the stored
+        tensor and an index into the rank's weight.
+        """
+        target = [*part, *[slice(None)] * (len(whole_shape) - len(part))]
         source = [slice(None) for index in target if isinstance(index, slice)]
-        stored = range(whole[self.dim])[target[self.dim]]
-        assert isinstance(stored, range)
+        stored_span = range(whole_shape[self.dim])[target[self.dim]]
+        assert isinstance(stored_span, range), "a stored tensor keeps the dimension that is divided"
+        span_offset = 0  # where the span begins in the rank's weight
         for span in self.spans:
-            low, high = max(span.start, stored.start), min(span.stop, stored.stop)
-            if low < high:
-                source[self.dim] = slice(low - stored.start, high - stored.start)
-                target[self.dim] = slice(at + low - span.start, at + high - span.start)
+            start = max(span.start, stored_span.start)
+            stop = min(span.stop, stored_span.stop)
+            if start < stop:
+                source[self.dim] = slice(start - stored_span.start, stop - stored_span.start)
+                target[self.dim] = slice(span_offset + start - span.start, span_offset + stop - span.start)
                 yield tuple(source), tuple(target)
-            at += len(span)
+            span_offset += len(span)

@@ -5,45 +5,84 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.source import TOKENIZER_FILES, VOCABULARY, copy_for_transformers, download, read_json
-from ..families import FAMILIES, Config, is_rwkv
+from ..checkpoint.source import TOKENIZER_FILES, WORLD_VOCABULARY, copy_for_transformers, download, read_json
+from ..config import transformers_has_model_type
+from ..families import Config, family_of
 from .world import world_tokenizer
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # transformers needs one of these
 
 
 def named_tokenizer(name: str | os.PathLike[str], config: Config) -> Any:
-    """From a folder, a hub id or a World vocabulary file."""
+    """Load the tokenizer that a user names: a folder, a JSON file in one, a hub id or a World vocabulary file."""
     path = Path(name).expanduser()
     if path.is_file() and path.suffix != ".json":
         return world_tokenizer(path)
     if path.suffix in (".txt", ".json") and not path.exists():
         raise FileNotFoundError(f"the tokenizer {name} does not exist")
-    folder = path.parent if path.is_file() else path if path.is_dir() else download(str(name), list(TOKENIZER_FILES))
-    if (tokenizer := load_tokenizer(folder, config)) is None:
-        raise FileNotFoundError(f"{name} has no tokenizer.json or {VOCABULARY}")
+    if path.is_file():
+        folder = path.parent
+    elif path.is_dir():
+        folder = path
+    else:
+        folder = download(str(name), list(TOKENIZER_FILES))
+    tokenizer = load_tokenizer(folder, config)
+    if tokenizer is None:
+        raise FileNotFoundError(f"{name} has no tokenizer.json or {WORLD_VOCABULARY}")
     return tokenizer
 
 
 def load_tokenizer(folder: Path, config: Config) -> Any:
-    """A transformers tokenizer, or None if the folder holds none. Code that comes with a model is never run."""
-    file, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-    settings = read_json(file) if file.is_file() else {}
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        if not (folder / VOCABULARY).is_file():
-            return None
-        chat = template.read_text("utf-8-sig") if template.is_file() else settings.get("chat_template")
-        return world_tokenizer(folder / VOCABULARY, chat)
+    """Return a folder's tokenizer as transformers has it, or None if there is none. No code of the model's is run."""
+    settings_file = folder / "tokenizer_config.json"
+    settings = read_json(settings_file) if settings_file.is_file() else {}
+    if any((folder / name).is_file() for name in _VOCABULARY_FILES):
+        return _load_with_transformers(folder, settings.get("tokenizer_class"), config)
+    if not (folder / WORLD_VOCABULARY).is_file():
+        return None
+    template_file = folder / "chat_template.jinja"
+    chat_template = template_file.read_text("utf-8-sig") if template_file.is_file() else settings.get("chat_template")
+    return world_tokenizer(folder / WORLD_VOCABULARY, chat_template)
+
+
+def eos_token_ids(folder: Path, config: Config, tokenizer: Any) -> set[int]:
+    """Return the end-of-text ids of the config, the tokenizer and the generation config together.
+
+    Chat models often list theirs in only one of the three.
+    """
+    generation_file = folder / "generation_config.json"
+    generation_config = read_json(generation_file) if generation_file.is_file() else {}
+    token_ids = []
+    for stated in (
+        config.eos_token_id,
+        getattr(tokenizer, "eos_token_id", None),
+        generation_config.get("eos_token_id"),
+    ):
+        if isinstance(stated, list):
+            token_ids += stated
+        elif stated is not None:
+            token_ids.append(stated)
+    if not all(isinstance(token_id, int) for token_id in token_ids):
+        raise ValueError(f"eos_token_id in {folder} must be an integer or a list of integers, not {token_ids}")
+    return set(token_ids)
+
+
+def _load_with_transformers(folder: Path, class_name: Any, config: Config) -> Any:
+    """Have transformers load a copy of the tokenizer's files alone, in which they have no byte order marks."""
     import transformers
 
-    named = settings.get("tokenizer_class")
     templates = [file.relative_to(folder) for file in folder.glob("additional_chat_templates/*.jinja")]
     try:
-        with tempfile.TemporaryDirectory() as clean:
-            copy_for_transformers(folder, (*TOKENIZER_FILES, *templates), Path(clean))
-            if named in FAMILIES[config.model_type].tokenizers:  # AutoTokenizer would import torch's compiler
-                tokenizer = getattr(transformers, named).from_pretrained(clean)
+        with tempfile.TemporaryDirectory() as clean_folder:
+            copy_for_transformers(folder, (*TOKENIZER_FILES, *templates), Path(clean_folder))
+            if class_name in family_of(config).tokenizers:  # AutoTokenizer would import torch's compiler
+                tokenizer = getattr(transformers, class_name).from_pretrained(clean_folder)
             else:
-                family = config if is_rwkv(config) else transformers.AutoConfig.for_model(config.model_type)
-                tokenizer = transformers.AutoTokenizer.from_pretrained(clean, config=family, trust_remote_code=False)
+                if transformers_has_model_type(config):  # then the type alone, and no other entry, picks the class
+                    config = transformers.AutoConfig.for_model(config.model_type)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    clean_folder, config=config, trust_remote_code=False
+                )
         tokenizer.encode("a")  # some broken settings show only in use
     except Exception as error:  # tokenizers raises no narrower class
         reason = " ".join(str(error).split())
@@ -52,14 +91,3 @@ def load_tokenizer(folder: Path, config: Config) -> Any:
         raise ValueError(f"the tokenizer in {folder} needs a tokenizer.json; add one or use skip_tokenizer_init=True")
     tokenizer.name_or_path = str(folder)
     return tokenizer
-
-
-def eos_token_ids(folder: Path, config: Config, tokenizer: Any) -> set[int]:
-    """Those of the config, the generation config and the tokenizer: chat models often list theirs in one only."""
-    file = folder / "generation_config.json"
-    stated = [config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
-    stated.append(read_json(file).get("eos_token_id") if file.is_file() else None)
-    ids = [i for entry in stated if entry is not None for i in (entry if isinstance(entry, list) else [entry])]
-    if not all(isinstance(i, int) for i in ids):
-        raise ValueError(f"eos_token_id in {folder} must be an integer or a list of integers, not {ids}")
-    return set(ids)

@@ -6,10 +6,13 @@ import numpy as np
 
 
 def check_token_ids(ids: Any, vocab_size: int, name: str) -> list[int]:
-    """A copy of a non-empty list, array or tensor of ids inside the vocabulary."""
+    """Return a list, array or tensor of ids as a new list, if it is not empty and lies inside the vocabulary.
+
+    `name` is what the error messages call it.
+    """
     try:
         array = np.asarray(ids.tolist() if hasattr(ids, "tolist") else ids)
-    except ValueError:
+    except ValueError:  # ragged lists, which are refused below
         array = np.asarray(None)
     if array.shape == (0,):
         raise ValueError(f"{name} is empty; give at least one token")

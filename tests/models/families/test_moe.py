@@ -21,10 +21,13 @@ models = pytest.mark.parametrize(("family", "config"), [("qwen3_moe", {}), ("qwe
 @models
 def test_logits_losses_and_gradients_are_those_of_transformers(tiny, device, family, config):
     folder = tiny(family, router_aux_loss_coef=0.5, **config)
-    model, reference = load_model(folder, "float32", device), reference_model(folder)
+    model = load_model(folder, "float32", device)
+    reference = reference_model(folder)
     assert model.state_dict().keys() == reference.state_dict().keys()
     assert error(model(IDS).logits, reference(IDS).logits) < 1e-5
-    ours, theirs = (own(IDS, labels=IDS, output_router_logits=family == "qwen3_moe") for own in (model, reference))
+    balances_load = family == "qwen3_moe"
+    ours = model(IDS, labels=IDS, output_router_logits=balances_load)
+    theirs = reference(IDS, labels=IDS, output_router_logits=balances_load)
     assert error(ours.loss, theirs.loss) < 1e-5
     for output in (ours, theirs):
         output.loss.backward()
@@ -33,8 +36,10 @@ def test_logits_losses_and_gradients_are_those_of_transformers(tiny, device, fam
 
 
 def test_the_load_balancing_loss_leaves_out_padding(tiny):
-    folder, mask = tiny("qwen3_moe", output_router_logits=True), torch.tensor([[1] * 9, [1] * 4 + [0] * 5])
-    ours, theirs = load_model(folder, device="cpu")(IDS, mask), reference_model(folder)(IDS, mask)
+    folder = tiny("qwen3_moe", output_router_logits=True)
+    mask = torch.tensor([[1] * 9, [1] * 4 + [0] * 5])
+    ours = load_model(folder, device="cpu")(IDS, mask)
+    theirs = reference_model(folder)(IDS, mask)
     assert error(ours.aux_loss, theirs.aux_loss) < 1e-5
     assert error(ours.router_logits[1], theirs.router_logits[1][:13]) < 1e-5
     assert load_model(tiny("granitemoe"), device="cpu")(IDS).aux_loss is None
@@ -45,7 +50,8 @@ def test_the_load_balancing_loss_leaves_out_padding(tiny):
 @pytest.mark.parametrize("layout", ["per expert", "stacked", "fused"])
 def test_every_layout_and_its_missing_tensor(copy, layout):
     folder = copy("qwen3_moe", **MIXED)
-    reference, file = reference_model(folder), folder / "model.safetensors"
+    reference = reference_model(folder)
+    file = folder / "model.safetensors"
     weights = in_layout(reference.state_dict(), layout)
     expected = reference(IDS).logits
     file.unlink()
@@ -56,6 +62,23 @@ def test_every_layout_and_its_missing_tensor(copy, layout):
     save_file({name: value for name, value in weights.items() if name != lost}, file)
     with pytest.raises(ValueError, match=f"missing: {re.escape(lost)}$"):
         load_model(folder, device="cpu")
+
+
+def test_granite_under_its_names_on_the_hub(copy):
+    folder = copy("granitemoe")
+    reference = reference_model(folder)
+    expected = reference(IDS).logits
+    hub_names = {
+        "experts.gate_up_proj": "input_linear.weight",
+        "experts.down_proj": "output_linear.weight",
+        "router.weight": "router.layer.weight",
+    }
+    weights = in_layout(reference.state_dict(), "stacked")
+    for ours, theirs in hub_names.items():
+        weights = {name.replace(ours, theirs): weight for name, weight in weights.items()}
+    (folder / "model.safetensors").unlink()
+    save_file(weights, folder / "model.safetensors")
+    assert error(load_model(folder, device="cpu")(IDS).logits, expected) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
@@ -109,7 +132,7 @@ def test_the_kernels_pass_gradcheck_and_their_choices_are_seen(tiny, device):
     router = model.model.layers[0].mlp.gate.weight.data
     router[1] = router[0] * (1 + 1e-7 * torch.randn_like(router[0]))  # a near-tie in every token
     report = parity.gradcheck(
-        model, lambda m: m(IDS, labels=IDS, output_router_logits=True).loss, samples=4, only="mlp"
+        model, lambda checked: checked(IDS, labels=IDS, output_router_logits=True).loss, samples=4, only="mlp"
     )
     report.raise_if_failed()
 
@@ -142,10 +165,10 @@ def test_real_granite_gives_the_greedy_tokens_of_transformers():
     with LLM(GRANITE, "float32", max_model_len=256) as llm:
         outputs = run(llm, ["The capital of France is", "def fibonacci(n):"], greedy(24))
     reference = reference_model(GRANITE)
-    for output, own in zip(outputs, ids(outputs), strict=True):
+    for output, ours in zip(outputs, ids(outputs), strict=True):
         prompt = torch.tensor([output.prompt_token_ids])
         theirs = reference.generate(prompt, do_sample=False, max_new_tokens=24)[0, prompt.shape[1] :].tolist()
-        assert own[: len(theirs)] == theirs
+        assert ours[: len(theirs)] == theirs
     assert "Paris" in outputs[0].outputs[0].text
 
 

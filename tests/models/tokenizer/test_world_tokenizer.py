@@ -1,3 +1,5 @@
+"""RWKV's World tokenizer, against its authors' own."""
+
 import codecs
 import random
 
@@ -30,7 +32,8 @@ def test_ids_are_the_authors(ours, theirs):
 
 
 def test_streaming_and_ids_without_text(ours, theirs):
-    ids, text = [18815, 3266, 150, 19052], Text(ours.backend_tokenizer, [], ())
+    ids = [18815, 3266, 150, 19052]
+    text = Text(ours.backend_tokenizer, [], ())
     for token in [*ids, 0, 65535]:
         text.add(token)
         assert "\ufffd" not in text.value
@@ -40,9 +43,11 @@ def test_streaming_and_ids_without_text(ours, theirs):
 
 
 def test_the_engine_takes_a_vocabulary_as_windows_saves_it(tmp_path, ours):
-    folder, file = save_random(tmp_path / "model", vocab_size=65536), tmp_path / "words.txt"
+    folder = save_random(tmp_path / "model", vocab_size=65536)
+    file = tmp_path / "words.txt"
     file.write_bytes(codecs.BOM_UTF8 + world_vocabulary().read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
-    llm, params = LLM(folder, device="cpu", max_num_seqs=1, tokenizer=file), SamplingParams(max_tokens=20, seed=0)
+    llm = LLM(folder, device="cpu", max_num_seqs=1, tokenizer=file)
+    params = SamplingParams(max_tokens=20, seed=0)
     assert llm.tokenizer.get_vocab() == ours.get_vocab()
     output = llm.chat([{"role": "user", "content": "你好"}], params, use_tqdm=False)[0]
     assert output.prompt == "User: 你好\n\nAssistant:"

@@ -1,3 +1,5 @@
+"""Reading and writing safetensors checkpoints."""
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,12 +15,14 @@ EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.no
 
 
 def edit_tensors(folder, change):
+    """Rewrite a checkpoint after `change` has altered its dict of tensors in place."""
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def assert_same(folder, original):
+    """Load `folder`, assert that it gives the logits that transformers gives for `original`, and return it."""
     model = load_model(folder, device="cpu")
     assert error(model(IDS).logits, reference_model(original)(IDS).logits) < 1e-5
     return model
@@ -31,7 +35,11 @@ def test_shards(tiny):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda t: None, lambda t: t.update({HEAD: t[EMBEDDING].clone()}), lambda t: t.update({HEAD: t.pop(EMBEDDING)})],
+    [
+        lambda tensors: None,
+        lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].clone()}),
+        lambda tensors: tensors.update({HEAD: tensors.pop(EMBEDDING)}),
+    ],
     ids=["embedding", "both", "head"],
 )
 def test_tied_embeddings(tiny, copy, change):
@@ -49,18 +57,20 @@ def test_a_head_of_its_own_beside_a_tied_config(tiny, copy):
 
 def test_the_rope_buffers_of_old_llama_files(tiny, copy):
     folder = copy("llama")
-    edit_tensors(folder, lambda t: t.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)}))
+    edit_tensors(
+        folder, lambda tensors: tensors.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)})
+    )
     assert_same(folder, tiny("llama"))
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda t: t.pop(NORM), f"missing: {NORM}"),
-        (lambda t: t.pop(HEAD), f"missing: {HEAD}"),
-        (lambda t: t.update({"score.weight": torch.ones(2)}), "unexpected: score.weight"),
-        (lambda t: t.update({NORM: torch.ones(47)}), rf"misshapen: {NORM} is \[47\], not \[48\]"),
-        (lambda t: t.update({NORM: torch.ones(48, dtype=torch.int8)}), f"{NORM} .* quantised"),
+        (lambda tensors: tensors.pop(NORM), f"missing: {NORM}"),
+        (lambda tensors: tensors.pop(HEAD), f"missing: {HEAD}"),
+        (lambda tensors: tensors.update({"score.weight": torch.ones(2)}), "unexpected: score.weight"),
+        (lambda tensors: tensors.update({NORM: torch.ones(47)}), rf"misshapen: {NORM} is \[47\], not \[48\]"),
+        (lambda tensors: tensors.update({NORM: torch.ones(48, dtype=torch.int8)}), f"{NORM} .* quantised"),
     ],
 )
 def test_a_wrong_tensor_is_named(copy, change, cause):
@@ -117,7 +127,8 @@ def test_saving_over_the_folder_it_came_from(tiny, copy):
 
 
 def test_a_failed_save_spoils_nothing(tiny, copy, monkeypatch):
-    folder, model = copy(), load_model(tiny("llama"), device="cpu")
+    folder = copy()
+    model = load_model(tiny("llama"), device="cpu")
     before = {file: file.read_bytes() for file in folder.iterdir()}
 
     def full_disk(*_):

@@ -1,3 +1,5 @@
+"""Loading a model's tokenizer through transformers."""
+
 import subprocess
 import sys
 
@@ -7,21 +9,23 @@ from transformers import AutoTokenizer
 from benchmarks.models import write_tokenizer
 from tests.support.checkpoints import edit_json
 from twinpass import LLM
-from twinpass.models.families import FAMILIES, RWKV
+from twinpass.models.families import FAMILIES
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - RWKV))
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.in_transformers])
 @pytest.mark.parametrize("named", ["Qwen2Tokenizer", "PreTrainedTokenizerFast", "TokenizersBackend", "GPT2Tokenizer"])
 def test_the_tokenizer_is_the_one_that_transformers_picks(copy, family, named):
     folder = copy(family)
     edit_json(folder / "tokenizer_config.json", tokenizer_class=named)
-    ours, theirs = LLM(folder, device="cpu").tokenizer, AutoTokenizer.from_pretrained(folder)
+    ours = LLM(folder, device="cpu").tokenizer
+    theirs = AutoTokenizer.from_pretrained(folder)
     assert type(ours) is type(theirs)
     assert ours.backend_tokenizer.to_str() == theirs.backend_tokenizer.to_str()
 
 
 def test_byte_order_marks_beside_a_vocabulary_of_real_size(copy, tmp_path):
-    folder, saved = copy(), tmp_path / "saved"
+    folder = copy()
+    saved = tmp_path / "saved"
     write_tokenizer(folder)  # above 100,000 tokens, transformers reads config.json as well
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/terse.jinja").write_text("{{ messages[0].content }}")

@@ -1,3 +1,5 @@
+"""RWKV-7 and RWKV-X as models: their gradients, their authors' packages, and their initialisation."""
+
 import importlib
 
 import pytest
@@ -37,7 +39,9 @@ def test_every_gradient_against_finite_differences(tmp_path, monkeypatch, case, 
     dense = load_model(tmp_path, "float32", device, backend, moba_past_chunks=99)
     assert (error(model(ids).logits, dense(ids).logits) > 1e-3) == (case == "c")
     twin = load_model(tmp_path, "float64", "cpu")
-    report = parity.gradcheck(model, lambda m: m(ids, labels=labels).loss, twin, samples=6 if whole_vectors else 1)
+    report = parity.gradcheck(
+        model, lambda checked: checked(ids, labels=labels).loss, twin, samples=6 if whole_vectors else 1
+    )
     report.raise_if_failed()
     assert {name for name, _ in model.named_parameters()} <= {row.name for row in report.rows}
     assert {row.status for row in report.rows} == {"ok"}
@@ -50,22 +54,29 @@ def test_every_gradient_against_finite_differences(tmp_path, monkeypatch, case, 
 )
 def test_kernels_give_the_twins_gradients_on_packed_sequences(tmp_path, device, dtype):
     folder = save_random(tmp_path, **SPARSE | {"moba_past_chunks": 1 if dtype == "float32" else 999})
-    sequences = [torch.randint(300, (n,)).tolist() for n in ((11, 2) if device == "cpu" else (150, 2, 70))]
+    lengths = (11, 2) if device == "cpu" else (150, 2, 70)
+    sequences = [torch.randint(300, (length,)).tolist() for length in lengths]
 
     def gradients(dtype, backend):
         model = load_model(folder, dtype, device, backend)
         return torch.autograd.grad(torch.cat(model.token_logprobs(sequences)).sum(), list(model.parameters()))
 
-    found = gradients(dtype, "triton"), gradients(dtype, "torch"), gradients("float64", "torch")
-    assert_rule(*(torch.cat([g.flatten() for g in own]) for own in found), getattr(torch, dtype))
-    assert max(map(error, found[0], found[2])) < (1e-4 if dtype == "float32" else 0.15)
+    def flat(tensors):
+        return torch.cat([tensor.flatten() for tensor in tensors])
+
+    of_kernels = gradients(dtype, "triton")
+    of_twins = gradients(dtype, "torch")
+    truth = gradients("float64", "torch")
+    assert_rule(flat(of_kernels), flat(of_twins), flat(truth), getattr(torch, dtype))
+    assert max(map(error, of_kernels, truth)) < (1e-4 if dtype == "float32" else 0.15)
 
 
 def test_logits_are_those_of_the_rwkv_package(tmp_path, monkeypatch):
     monkeypatch.setenv("RWKV_V7_ON", "1")
     monkeypatch.setenv("RWKV_JIT_ON", "0")
     torch.save(authors_tensors(3), tmp_path / "model.pth")
-    ids, model = torch.randint(100, (1, 40)), load_model(tmp_path / "model.pth", device="cpu")
+    ids = torch.randint(100, (1, 40))
+    model = load_model(tmp_path / "model.pth", device="cpu")
     model.save_pth(tmp_path / "again.pth")
     for name in ("model", "again"):
         theirs = importlib.import_module("rwkv.model").RWKV(str(tmp_path / name), "cpu fp32")
@@ -97,7 +108,9 @@ def test_nothing_leaks_between_packed_sequences(tmp_path, device, places):
 
 
 def test_hooks_change_nothing(tmp_path):
-    model, ids, seen = load_model(save_random(tmp_path, **SPARSE), device="cpu"), torch.randint(300, (2, 14)), set()
+    model = load_model(save_random(tmp_path, **SPARSE), device="cpu")
+    ids = torch.randint(300, (2, 14))
+    seen = set()
     before = model(ids).logits
     for name, module in model.named_modules():
         module.register_forward_hook(lambda *_, name=name: seen.add(name))
@@ -114,7 +127,7 @@ def test_the_authors_initialisation(tmp_path):
     assert float(ffn.x_k.data[8]) == pytest.approx(0.35508, abs=2e-5)
     for linear, gain in ((att.receptance, 1), (att.key, 0.1), (att.w2, 0.1), (model.lm_head, 0.5 * (300 / 32) ** 0.5)):
         assert error(linear.weight.T @ linear.weight, gain**2 * torch.eye(linear.in_features)) < 1e-5
-    assert not any(own.weight.any() for own in (att.output, ffn.value, att.w1, att.a1, att.v1, att.g1))
+    assert not any(linear.weight.any() for linear in (att.output, ffn.value, att.w1, att.a1, att.v1, att.g1))
     assert 0 < model.model.embed_tokens.weight.abs().max() <= 1e-4
     single = load_model(tmp_path, device="cpu", load_format="dummy", num_hidden_layers=1, norm_first=False)
     assert single.model.layers[0].ln0 is None
@@ -125,8 +138,10 @@ def test_the_authors_initialisation(tmp_path):
 def test_an_expanded_model_starts_at_the_same_function_and_learns(tmp_path, stored, added, places):
     source = save_random(tmp_path, num_hidden_layers=4)
     if stored == "pth":
-        torch.save(authors_tensors(4, width=32, head=16), source := tmp_path / "model.pth")
-    ids, model = torch.randint(100, (2, 20)), load_model(source, device="cpu", moba_layers=added, moba_chunk_size=4)
+        source = tmp_path / "model.pth"
+        torch.save(authors_tensors(4, width=32, head=16), source)
+    ids = torch.randint(100, (2, 20))
+    model = load_model(source, device="cpu", moba_layers=added, moba_chunk_size=4)
     assert (model.config.num_hidden_layers, model.config.moba_layers) == (6, places)
     assert torch.equal(model(ids).logits, load_model(source, device="cpu")(ids).logits)
     model(ids, labels=ids).loss.backward()
@@ -136,10 +151,12 @@ def test_an_expanded_model_starts_at_the_same_function_and_learns(tmp_path, stor
 
 
 def test_lora_saves_loads_and_merges(tmp_path):
-    folder, ids = save_random(tmp_path, **SPARSE), torch.randint(300, (1, 12))
+    folder = save_random(tmp_path, **SPARSE)
+    ids = torch.randint(300, (1, 12))
     model = lora.add(load_model(folder, device="cpu"), 2, targets=["receptance", "key", "value", "output"])
-    for weight in (weight for weight in model.parameters() if weight.requires_grad):
-        weight.data.normal_(0, 0.05)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data.normal_(0, 0.05)
     lora.save(model, tmp_path / "adapter")
     other = load_model(folder, device="cpu")
     assert error(other(ids).logits, model(ids).logits) > 0.01

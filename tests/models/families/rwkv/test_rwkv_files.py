@@ -1,3 +1,5 @@
+"""RWKV's files and configs: the authors' `.pth`, flash-linear-attention's folders, and what is refused."""
+
 import argparse
 import shutil
 
@@ -11,8 +13,9 @@ from twinpass import load_model
 CHUNKING = {"moba_chunk_size": 4, "moba_past_chunks": 1}
 
 
-def small(blocks=2, attention=0, **sizes):
-    return authors_tensors(blocks, attention, **{"width": 32, "head": 16, **sizes})
+def small(blocks=2, attention=0, head=16):
+    """Draw the tensors of a narrow model's `.pth` file."""
+    return authors_tensors(blocks, attention, width=32, head=head)
 
 
 @pytest.mark.parametrize(("blocks", "attention"), [(1, 0), (3, 0), (3, 1)])
@@ -30,11 +33,14 @@ def test_a_pth_comes_back_through_safetensors(tmp_path, blocks, attention):
 
 
 def test_optional_tensors_and_chunking(tmp_path):
-    tensors = {name: t for name, t in small(2, 1).items() if ".0.ln0" not in name and not name.endswith("0.att.v1")}
+    tensors = {
+        name: tensor for name, tensor in small(2, 1).items() if ".0.ln0" not in name and not name.endswith("0.att.v1")
+    }
     torch.save(tensors, tmp_path / "model.pth")
-    with pytest.warns(UserWarning, match="moba_past_chunks=2 is assumed"):
+    with pytest.warns(UserWarning, match="moba_past_chunks=2 is assumed") as warnings:
         config = load_model(tmp_path / "model.pth", device="cpu", moba_chunk_size=64).config
     assert (config.norm_first, config.moba_layers, config.moba_chunk_size) == (False, [2], 64)
+    assert warnings[0].filename == __file__
 
 
 @pytest.mark.slow
@@ -75,7 +81,7 @@ def test_tied_weights_and_no_biases(tmp_path):
         (lambda: small(head=8), "head size 8"),
         (lambda: small() | {"head.weight": torch.ones(100, 32, dtype=torch.int8)}, "quantised"),
         (lambda: small() | {"blocks.1.att.w2": torch.ones(32, 8)}, r"blocks.1.att.w2 is \[32, 8\], not \[8, 32\]"),
-        (lambda: {name: t for name, t in small().items() if name != "ln_out.bias"}, "missing: ln_out.bias"),
+        (lambda: {name: tensor for name, tensor in small().items() if name != "ln_out.bias"}, "missing: ln_out.bias"),
         (lambda: small() | {"blocks.1.att.time_state": torch.ones(1)}, "unexpected: blocks.1.att.time_state"),
     ],
 )

@@ -1,0 +1,143 @@
+"""`Family`: all that differs between one kind of model and another."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ....layers import Block, RMSNorm, RotaryEmbedding
+from ...checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertLayout, find_destinations
+from ...checkpoint.files import Destination
+from ...checkpoint.source import Source
+from .checks import complete_hyper_connections, complete_transformer
+from .defaults import Config, Entries
+from .features import LLAMA_FEATURES, ConfigFeatures
+from .rope import override_rope, rope_context_length, rope_frequencies
+from .weights import WeightPlan, random_weights, read_weights
+
+UNLIMITED_CONTEXT = 2**30  # the context length of a model that has no positions
+
+
+@dataclass(frozen=True)
+class OptimiserRecipe:
+    """How AdamW trains a family. Vectors and the embedding never decay."""
+
+    betas: tuple[float, float] = (0.9, 0.95)
+    eps: float = 1e-8
+    no_decay: tuple[str, ...] = ()  # how the names end of further weights that do not decay
+    lr_factors: tuple[tuple[str, float], ...] = ()  # how a weight's name ends, and the factor on its learning rate
+
+
+@dataclass(frozen=True)
+class Family:
+    """A kind of model: its block, the configs that it takes, and how its weights are stored.
+
+    The keywords' defaults and the methods are those of a transformer like Llama. A family that differs passes
+    keywords, or subclasses this and overrides methods.
+
+    Attributes:
+        block: Builds one layer from the config, the layer's number and the back end. The layer is called as
+            `layer(x, seqs, shared)` and maps `[T, hidden]` to `[T, hidden]`.
+        defaults: The entries that the family reads, with the values that they have where a config leaves them out.
+        tokenizers: The tokenizer classes that `AutoTokenizer` would take as they are named. Loading those directly
+            spares the import of torch's compiler.
+        features: The config features that the family implements. A config that turns on any other is refused.
+        in_transformers: False keeps the family from transformers' classes even if those have its `model_type`.
+        new_shared: For a family with no RoPE, makes the `shared` of one forward pass. Without either, that is None.
+        fused_block: The class of the layers whose `advance` the decoder calls, to fuse their last addition with the
+            next layer's norm.
+        expert_layouts: The ways in which a checkpoint may store the experts.
+        optimiser: The recipe that `train.Optimiser` follows.
+    """
+
+    block: Callable[[Config, int, str], nn.Module]
+    defaults: Mapping[str, Any]
+    tokenizers: tuple[str, ...]
+    _: KW_ONLY
+    features: ConfigFeatures = LLAMA_FEATURES
+    in_transformers: bool = True
+    new_shared: Callable[[], Any] | None = None
+    fused_block: type[nn.Module] = Block
+    expert_layouts: tuple[ExpertLayout, ...] = EXPERT_LAYOUTS
+    optimiser: OptimiserRecipe = OptimiserRecipe()
+
+    # The config
+
+    def complete_config(self, entries: Entries, overrides: Entries, file: Path) -> Entries:
+        """Apply a user's overrides to the entries of `file` and the defaults, check them, and add derived sizes."""
+        merged = entries | overrides
+        merged.pop("rope_scaling", None)
+        merged["rope_parameters"] = override_rope(entries, overrides)
+        if "num_hidden_layers" in overrides and "layer_types" not in overrides:
+            merged.pop("layer_types", None)  # the file's list has the old length
+        self.features.refuse_others(merged, self.has_sliding_window)
+        return complete_hyper_connections(complete_transformer(merged))
+
+    def has_sliding_window(self, entries: Entries) -> bool:
+        """Return whether any layer has a window. Many configs name one that no layer uses."""
+        if entries.get("layer_types"):
+            return set(entries["layer_types"]) != {"full_attention"}
+        if not entries.get("use_sliding_window", True):
+            return False
+        first_windowed_layer = entries.get("max_window_layers", 0)
+        return first_windowed_layer < entries["num_hidden_layers"] and bool(entries.get("sliding_window"))
+
+    def check_config(self, config: Config) -> None:
+        """Refuse what shows only once transformers' class has brought the entries to one spelling."""
+        if self.features.rope_types:
+            frequencies, _ = rope_frequencies(config)
+            if not frequencies.isfinite().all():
+                raise ValueError(f"the RoPE parameters {config.rope_parameters} give no finite frequencies")
+
+    def context_length(self, config: Config) -> int:
+        """Return the most tokens that a sequence may have."""
+        return rope_context_length(config) if self.features.rope_types else config.max_position_embeddings
+
+    # The model around the blocks
+
+    def embedding_multiplier(self, config: Config) -> float:
+        """Return the factor on the embeddings, which is the entry of this name in a family whose defaults have it."""
+        return config.embedding_multiplier if "embedding_multiplier" in self.defaults else 1
+
+    def logits_scaling(self, config: Config) -> float:
+        """Return the divisor of the logits, which is the entry of this name in a family whose defaults have it."""
+        return config.logits_scaling if "logits_scaling" in self.defaults else 1
+
+    def output_router_logits(self, config: Config) -> bool:
+        """Return whether a forward pass adds the load-balancing loss unless its caller says otherwise."""
+        return config.output_router_logits if "output_router_logits" in self.defaults else False
+
+    def build_final_norm(self, config: Config, backend: str) -> nn.Module:
+        """Build the norm between the last layer and the head."""
+        return RMSNorm(config.hidden_size, config.rms_norm_eps, backend=backend)
+
+    def build_rotary_embedding(self, config: Config) -> nn.Module | None:
+        """Build the module that makes the layers' `shared` from `(x, positions)`, if the family has RoPE."""
+        return RotaryEmbedding(*rope_frequencies(config)) if self.features.rope_types else None
+
+    # The weights
+
+    def read_weights(self, plan: WeightPlan, source: Source) -> dict[str, Tensor]:
+        """Read the planned weights from a checkpoint, and return them by name. A tied head may be left out."""
+        return read_weights(plan, source, self.find_destinations)
+
+    def find_destinations(self, parameters: Mapping[str, Tensor], stored: Container[str]) -> dict[str, Destination]:
+        """Name every tensor that a checkpoint must hold, and where it goes. `stored` has the names that it holds."""
+        return find_destinations(parameters, stored, self.expert_layouts)
+
+    def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Tensor]:
+        """Draw the planned weights of a new model, and return them by name."""
+        return random_weights(plan, seed)
+
+    def avoid_zero_weights(self, config: Config) -> None:
+        """Change the config, if need be, so that `initial_weights` makes no matrix zero."""
+
+    def saved_tensors(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the weights under the names, and in the shapes, that `save_pretrained` writes."""
+        return weights
+
+    def write_pth(self, config: Config, get_weights: Callable[[], dict[str, Tensor]], file: Path) -> None:
+        """Write the weights as a `.pth` file, if the family has such a format."""
+        raise ValueError(f"save_pth is for RWKV models, not {config.model_type}; use save_pretrained")

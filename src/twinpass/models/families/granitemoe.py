@@ -1,0 +1,86 @@
+"""GraniteMoE: Llama with experts, and with multipliers on its embeddings, attention scores, residuals and logits."""
+
+from collections.abc import Container, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ...layers import Block, MoE
+from ..checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertBlock
+from ..checkpoint.files import Destination
+from .common import (
+    LLAMA_FEATURES,
+    Config,
+    Family,
+    TransformersDefaults,
+    build_attention,
+    check_expert_counts,
+    check_positive_numbers,
+)
+
+# The block applies the middle two. `Family` hands the first and the last to the model.
+MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+
+
+def granitemoe(config: Config, layer: int, backend: str) -> Block:
+    """Build a block of attention and experts, with Granite's scale of the scores and of each sublayer's output."""
+    bias = config.attention_bias
+    scale = float(config.attention_multiplier)
+    attention = build_attention(config, layer, backend, scale, qkv_bias=bias, o_bias=bias)
+    moe = MoE(
+        config.hidden_size,
+        config.intermediate_size,
+        config.num_local_experts,
+        config.num_experts_per_tok,
+        router_name="router",
+        backend=backend,
+    )
+    return Block(
+        attention,
+        moe,
+        config.hidden_size,
+        config.rms_norm_eps,
+        multiplier=config.residual_multiplier,
+        mlp_name="block_sparse_moe",
+        backend=backend,
+    )
+
+
+def hub_layout(block: ExpertBlock) -> dict[str, Destination]:
+    """Name the experts as the checkpoints on the hub do: stacked like ours, under other names."""
+    return {
+        f"{block.name}.input_linear.weight": Destination(block.gate_up),
+        f"{block.name}.output_linear.weight": Destination(block.down),
+    }
+
+
+class GraniteMoeFamily(Family):
+    """Adds the checks of the experts and the multipliers, and the name that the router has on the hub."""
+
+    def complete_config(self, entries: dict[str, Any], overrides: dict[str, Any], file: Path) -> dict[str, Any]:
+        """Complete a transformer's config, and check the experts' counts and the multipliers."""
+        entries = super().complete_config(entries, overrides, file)
+        check_expert_counts(entries, "num_local_experts")
+        check_positive_numbers(entries, *MULTIPLIERS)
+        return entries
+
+    def find_destinations(self, parameters: Mapping[str, Tensor], stored: Container[str]) -> dict[str, Destination]:
+        """Name every tensor that a checkpoint must hold. A router's weight may be stored as `router.layer.weight`."""
+        destinations = super().find_destinations(parameters, stored)
+        for name in parameters:
+            hub_name = name.removesuffix(".weight") + ".layer.weight"
+            if name.endswith(".router.weight") and hub_name in stored:
+                destinations[hub_name] = destinations.pop(name)
+        return destinations
+
+
+MODEL_TYPES = {
+    "granitemoe": GraniteMoeFamily(
+        block=granitemoe,
+        defaults=TransformersDefaults("granitemoe"),
+        tokenizers=(),
+        features=LLAMA_FEATURES,
+        expert_layouts=(*EXPERT_LAYOUTS, hub_layout),
+    )
+}

@@ -1,0 +1,83 @@
+"""Reading RWKV's weights from a `.pth` file of its authors, or from a folder of flash-linear-attention."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...checkpoint import files
+from ...checkpoint.files import HEAD, Destination
+from ...checkpoint.source import Source, read_json
+from ..common.weights import WeightPlan
+from .initialisation import initial_weights
+from .layouts import as_fla, as_pth, without_attention
+from .pth import expect_interleave, read_pth
+
+
+def read_weights(plan: WeightPlan, source: Source) -> dict[str, Tensor]:
+    """Read the planned weights, and return them by name.
+
+    Attention blocks that the config adds to a stored RWKV-7 start with zero outputs, so they change nothing.
+    """
+    weights, views = _read_pth(plan, source) if source.is_pth else _read_fla(plan, source)
+    filled = {view.data_ptr() for view in views.values()}
+    added = {name: weight for name, weight in weights.items() if weight.data_ptr() not in filled}
+    return weights | initial_weights(replace(plan, parameters=added), "authors", seed=0)
+
+
+def _read_pth(plan: WeightPlan, source: Source) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return all the weights, and the views of them that the `.pth` file has filled."""
+    stored = read_pth(source.config_file)
+    moba_layers = plan.config.moba_layers
+    stores_attention = any(name.startswith("moba.") for name in stored)
+    if stores_attention:
+        expect_interleave(plan.config, "a .pth file has")
+
+    def stored_views(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if stores_attention:
+            return as_pth(weights, moba_layers)
+        return as_pth(without_attention(weights, moba_layers), moba_layers=[])
+
+    _check_fit(_shapes(stored), stored_views(plan.parameters), source.config_file)
+    weights = _allocate(plan, plan.parameters)
+    views = stored_views(weights)
+    for name, tensor in stored.items():
+        views[name].copy_(tensor)
+    return weights, views
+
+
+def _read_fla(plan: WeightPlan, source: Source) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return all the weights but an unstored tied head, and the views of them that the folder's files have filled."""
+    folder = source.fetch_weights()
+    stored = files.read_headers(folder)
+    stores_attention = bool(read_json(source.config_file).get("moba_layers"))
+    parameters = dict(plan.parameters)
+    if plan.config.tie_word_embeddings and HEAD not in stored:
+        del parameters[HEAD]
+
+    def stored_views(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return as_fla(weights if stores_attention else without_attention(weights, plan.config.moba_layers))
+
+    _check_fit({name: header.shape for name, header in stored.items()}, stored_views(parameters), folder)
+    weights = _allocate(plan, parameters)
+    views = stored_views(weights)
+    files.read_tensors(stored, {name: Destination(name) for name in stored}, views, sliced={})
+    return weights, views
+
+
+def _check_fit(stored_shapes: Mapping[str, tuple[int, ...]], views: Mapping[str, Tensor], path: Path) -> None:
+    if mismatches := files.describe_mismatches(stored_shapes, _shapes(views)):
+        raise ValueError(f"the weights in {path} do not fit the model; {mismatches}")
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _allocate(plan: WeightPlan, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: torch.empty(parameter.shape, dtype=plan.dtype, device=plan.device)
+        for name, parameter in parameters.items()
+    }
