@@ -8,7 +8,7 @@ import torch
 from tests.support.rule import assert_rule, default_backends, error
 from tests.support.rwkv_models import RANKS, SPARSE, authors_tensors, save_random, write_config
 from twinpass import load_model, lora, parity
-from twinpass.parity import slope_check
+from twinpass.parity.gradients import finite_differences
 
 SIZES = ("hidden_size", "head_dim", "vocab_size", "intermediate_size", "num_hidden_layers", "moba_past_chunks")
 # Sizes, the rank, tokens, and the labels that are ignored. Only the last drops chunks.
@@ -30,7 +30,7 @@ def gradcheck_params():
 @pytest.mark.parametrize(("case", "device", "backend", "whole_vectors"), list(gradcheck_params()))
 def test_every_gradient_against_finite_differences(tmp_path, monkeypatch, case, device, backend, whole_vectors):
     if not whole_vectors:
-        monkeypatch.setattr(slope_check, "WHOLE", 0)
+        monkeypatch.setattr(finite_differences, "WHOLE", 0)
     sizes, rank, tokens, ignored = CASES[case]
     config = dict(zip(SIZES, sizes, strict=True)) | dict.fromkeys(RANKS, rank)
     model = load_model(save_random(tmp_path, **config, moba_layers=1, moba_chunk_size=2), "float32", device, backend)
