@@ -61,7 +61,7 @@ def instantiate(config_class: type[PreTrainedConfig], entries: dict[str, Any]) -
     """
     if config_class is GenericConfig:
         return GenericConfig(**entries)
-    config = config_class.__new__(config_class)
+    config = object.__new__(config_class)
     undeclared = dict(entries)
     inherited = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     # `@strict` looks up its validators through the instance. Those of the entries that every config has still apply.
