@@ -18,7 +18,7 @@ import triton
 from tests.support.compile_sm90 import Hopper
 from twinpass import SamplingParams, load_model
 from twinpass.engine.config import EngineConfig
-from twinpass.engine.execution.graphs import Graphs
+from twinpass.engine.execution.graphs import record_graph
 from twinpass.engine.execution.runner import ModelRunner
 from twinpass.engine.scheduling.request import Request
 from twinpass.engine.scheduling.scheduler import Chunk, Step
@@ -90,12 +90,11 @@ def time_step(step: TimedStep, overrides: RuleOverrides) -> float:
 
 def time_as_graph(work: Callable[[], Any]) -> float:
     """Return the median microseconds that `work` takes when it is replayed as a CUDA graph."""
-    graphs = Graphs()
     work()  # This loads the kernels.
-    graphs.capture(0, work)
+    graph, _ = record_graph(work)
     events = []
     for _ in range(GRAPH_REPLAYS):
-        graphs.replay(0)
+        graph.replay()
         events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
     torch.cuda.synchronize()
     return median(start.elapsed_time(end) for start, end in pairwise(events[WARM_UP_REPLAYS:])) * 1e3
@@ -131,8 +130,9 @@ def _prepared(step: TimedStep, overrides: RuleOverrides, device: str) -> Iterato
             hidden = runner.model.model.embed_tokens.weight[: len(step.counts)]
             yield lambda: [runner.model.lm_head(hidden) for _ in range(LAYERS[step.model_size])]
         else:
-            staged = runner.stage(_engine_step(step.counts, step.lengths), None, {})
-            yield partial(runner.decode, staged, ())
+            engine_step = _engine_step(step.counts, step.lengths)
+            inputs = runner.upload_step(engine_step, bucket=None, lora_pool=None, last_arrays={})
+            yield partial(runner.run_decoder, inputs, hidden_layers=())
 
 
 @cache
@@ -148,21 +148,22 @@ def _runner(model_size: str, device: str) -> ModelRunner:
         else:
             model = load_model(folder, device=device, load_format="dummy")
     runner = ModelRunner(model, ENGINE_CONFIG)
-    runner.allocate(CACHE_PAGES)
+    runner.cache.allocate_pages(CACHE_PAGES)
     if device != "meta":
-        runner.cache.data.normal_()
+        runner.cache.paged_groups[0].tensors["kv"].normal_()
     return runner
 
 
 @cache
 def _engine_step(counts: tuple[int, ...], lengths: tuple[int, ...]) -> Step:
     """Return the step that the scheduler would make for these sequences, each in pages that no other has."""
-    step = Step(tokens=sum(counts))
+    step = Step(num_tokens=sum(counts))
     next_page = 0
     for count, length in zip(counts, lengths, strict=True):
         prompt = list(range(next_page, next_page + length))
-        sample = Request(prompt, SamplingParams(), limit=length + 1, seed=0).samples[0]
-        sample.pages = array("i", range(next_page, next_page + triton.cdiv(length, ENGINE_CONFIG.block_size)))
-        step.chunks.append(Chunk(sample, start=length - count, size=count, draws=False, source=-1))
-        next_page += len(sample.pages)
+        sequence = Request(prompt, SamplingParams(), max_len=length + 1, seed=0).sequences[0]
+        page_table = array("i", range(next_page, next_page + triton.cdiv(length, ENGINE_CONFIG.block_size)))
+        sequence.page_tables = [page_table]
+        step.chunks.append(Chunk(sequence, start=length - count, size=count, samples=False, pending_row=-1))
+        next_page += len(page_table)
     return step

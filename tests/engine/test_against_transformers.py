@@ -50,9 +50,9 @@ def test_repetition_penalty_as_in_transformers(make, tiny):
     llm = make(**TIGHT)
     outputs = llm.generate(prompts, greedy(30, repetition_penalty=1.3), use_tqdm=False)
     assert llm.engine.scheduler.preemptions
-    for prompt, own in zip(prompts, ids(outputs), strict=True):
+    for prompt, generated in zip(prompts, ids(outputs), strict=True):
         options = {"max_new_tokens": 30, "do_sample": False, "repetition_penalty": 1.3, "eos_token_id": None}
-        assert own == reference.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+        assert generated == reference.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
     assert ids(outputs) != ids(llm.generate(prompts, greedy(30), use_tqdm=False))
 
 

@@ -104,7 +104,7 @@ def test_100000_tokens_in_shuffled_batches(tmp_path, kind, record_property):
         lora.save(randomise(lora.add(model, 8)), tmp_path / "adapter")
         adapters = [tmp_path / "adapter"] * 256
     shared = random_prompts(130, vocab=60_000)[0]
-    prompts = [shared[: 65 * (i % 3)] + own for i, own in enumerate(random_prompts(*range(1, 257), vocab=60_000))]
+    prompts = [shared[: 65 * (i % 3)] + tail for i, tail in enumerate(random_prompts(*range(1, 257), vocab=60_000))]
     heats, params = sampling(256, 400)
     outputs = shuffled(roomy, prompts, params, adapters, 200, 0)
     assert sum(len(output.outputs[0].token_ids) for output in outputs) >= 100_000

@@ -157,7 +157,10 @@ def test_an_exception_inside_the_model(make, tiny, error, at):
 def test_ctrl_c_between_any_two_lines(make):
     llm, prompts, params = make(max_num_batched_tokens=16, num_kv_blocks=5), random_prompts(17, 14), greedy(4)
     expected = ids(llm.generate(prompts, params, use_tqdm=False))
-    watched = tuple(f"engine/{name}.py" for name in ("core", "scheduler", "pages", "request", "runner"))
+    watched = tuple(
+        f"engine/{name}.py"
+        for name in ("core", "scheduling/scheduler", "scheduling/pages", "scheduling/request", "execution/runner")
+    )
     interrupted = 0
     for countdown in range(1, 10_000, 23):
 
@@ -171,7 +174,7 @@ def test_ctrl_c_between_any_two_lines(make):
             return trace
 
         llm.reset_prefix_cache()
-        llm.engine.runner.cache.data[:, :, :-1] = torch.nan
+        llm.engine.runner.cache.groups[0].tensors["kv"][:, :, :-1] = torch.nan
         sys.settrace(trace)
         try:
             llm.generate(prompts, params, use_tqdm=False)

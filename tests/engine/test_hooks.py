@@ -13,7 +13,7 @@ from twinpass import LLM
 def outputs_of(model, names):
     seen = {name: [] for name in names}
     for name in names:
-        model.get_submodule(name).register_forward_hook(lambda _, __, y, own=seen[name]: own.append(y))
+        model.get_submodule(name).register_forward_hook(lambda _, __, y, outputs=seen[name]: outputs.append(y))
     return seen
 
 
@@ -77,6 +77,6 @@ def test_a_stream_that_outlives_a_change_publishes_nothing(tiny):
     for model in (llm.model, reference):
         with torch.no_grad():
             model.model.layers[0].self_attn.v_proj.weight.neg_()
-    llm.generate([*old.tokens, 1], greedy(1), use_tqdm=False)
+    llm.generate([*old.token_ids, 1], greedy(1), use_tqdm=False)
     list(stream)
-    assert_matches(llm.generate(old.tokens, greedy(2, logprobs=0), use_tqdm=False), reference)
+    assert_matches(llm.generate(old.token_ids, greedy(2, logprobs=0), use_tqdm=False), reference)

@@ -36,15 +36,15 @@ def test_a_running_request_continues_on_the_new_weights_alone(tiny, tmp_path, re
     folder = save_random(tmp_path / "old", **SPARSE) if recurrent else tiny()
     llm, model = LLM(folder, device="cpu", **SMALL), changed(folder, tmp_path / "new")
     llm.engine.overlap = True
-    llm.engine.add(requests := llm._requests(PROMPTS[:1], [greedy(12)], None))
+    llm.engine.add(requests := llm._make_requests(PROMPTS[:1], [greedy(12)], None))
     for _ in range(4):
         llm.engine.step()
     llm.update_weights(model.named_parameters())
-    so_far = list(requests[0].samples[0].tokens)
+    so_far = list(requests[0].sequences[0].token_ids)
     while not requests[0].done:
         llm.engine.step()
     fresh = run(LLM(tmp_path / "new", device="cpu", **SMALL), [so_far], greedy(33 - len(so_far)))
-    assert requests[0].samples[0].tokens == so_far + ids(fresh)[0]
+    assert requests[0].sequences[0].token_ids == so_far + ids(fresh)[0]
     assert_idle(llm)
 
 
@@ -84,7 +84,7 @@ def test_sleep_dirty_the_memory_and_wake(tiny, tmp_path, device, recurrent):
     [torch.full((1 << power,), torch.nan, device=device) for power in range(8, 24)]
     for _ in range(2):
         llm.wake_up()
-    assert [own.outputs for own in run(llm, PROMPTS, params)] == [own.outputs for own in before]
+    assert [output.outputs for output in run(llm, PROMPTS, params)] == [output.outputs for output in before]
     assert (llm.engine.runner.graphs is not None) == (device == "cuda")
     llm.sleep()
     llm.update_weights(changed(folder, tmp_path / "new").state_dict())

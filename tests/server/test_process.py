@@ -106,7 +106,7 @@ def test_a_dead_rank_fails_the_requests_and_ends_the_server(tiny):
         children = psutil.Process(server.process.pid).children()
         stream = server.complete("a", **ENDLESS_STREAM)
         next(stream)
-        next(child for child in children if "twinpass.engine.parallel.follower" in child.cmdline()).kill()
+        next(child for child in children if "twinpass.engine.parallel.worker" in child.cmdline()).kill()
         with pytest.raises(openai.APIError, match="the server failed"):
             list(stream)
         assert server.process.wait(60) == 1

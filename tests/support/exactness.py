@@ -4,43 +4,44 @@ import random
 
 import torch
 
-from .oracle import run
-
 
 def results(outputs):
     return [
         (
             output.prompt_token_logprobs,
-            own.token_ids,
-            own.token_logprobs,
-            [list(top.items()) for top in own.top_logprobs],
+            answer.token_ids,
+            answer.token_logprobs,
+            [list(top.items()) for top in answer.top_logprobs],
         )
         for output in outputs
-        for own in output.outputs
+        for answer in output.outputs
     ]
 
 
 def shuffled(llm, prompts, params, adapters, batch, seed):
-    """The outputs in the prompts' order, from batches in another."""
-    order, found = random.Random(seed).sample(range(len(prompts)), len(prompts)), {}
+    """Return the outputs in the prompts' order, from batches in another."""
+    order = random.Random(seed).sample(range(len(prompts)), len(prompts))
+    outputs = {}
     for start in range(0, len(order), batch):
-        own = order[start : start + batch]
-        given = [[each[i] for i in own] for each in (prompts, params, adapters)]
-        found |= zip(
-            own, llm.generate(*given[:2], False, given[2]) if any(adapters) else run(llm, *given[:2]), strict=True
+        numbers = order[start : start + batch]
+        batch_outputs = llm.generate(
+            [prompts[number] for number in numbers],
+            [params[number] for number in numbers],
+            use_tqdm=False,
+            lora=[adapters[number] for number in numbers],
         )
-    return [found[i] for i in range(len(prompts))]
+        outputs |= zip(numbers, batch_outputs, strict=True)
+    return [outputs[number] for number in range(len(prompts))]
 
 
 def gap(model, outputs, temperatures, batch):
-    """The largest difference between the engine's logprobs and the model's, which carry gradients."""
+    """Return the largest difference between the engine's logprobs and the model's, which carry gradients."""
     largest = 0.0
     for start in range(0, len(outputs), batch):
-        own = outputs[start : start + batch]
-        sequences = [output.prompt_token_ids + output.outputs[0].token_ids for output in own]
-        for output, trained in zip(
-            own, model.token_logprobs(sequences, temperatures[start : start + batch]), strict=True
-        ):
+        batch_outputs = outputs[start : start + batch]
+        sequences = [output.prompt_token_ids + output.outputs[0].token_ids for output in batch_outputs]
+        batch_logprobs = model.token_logprobs(sequences, temperatures[start : start + batch])
+        for output, trained in zip(batch_outputs, batch_logprobs, strict=True):
             served = torch.tensor((output.prompt_token_logprobs or [None])[1:] + output.outputs[0].token_logprobs)
             assert trained.requires_grad
             assert served.isfinite().all()

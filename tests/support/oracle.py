@@ -46,17 +46,17 @@ def assert_matches(outputs, reference, tolerance=1e-4, argmax=True):
             with torch.no_grad():
                 full = reference(tokens[None, :-1], output_hidden_states=True)
             logprobs = full.logits[0].double().log_softmax(1)
-            own = logprobs.gather(1, tokens[1:, None])[:, 0]
+            of_tokens = logprobs.gather(1, tokens[1:, None])[:, 0]
             if argmax:
                 assert sample.token_ids == logprobs[length - 1 :].argmax(1).tolist()
             if sample.token_logprobs is not None:
-                assert error(sample.token_logprobs, own[length - 1 :]) < tolerance
+                assert error(sample.token_logprobs, of_tokens[length - 1 :]) < tolerance
                 _assert_top(sample.top_logprobs, logprobs[length - 1 :], tolerance)
             if output.prompt_token_logprobs is not None:
                 assert len(output.prompt_token_logprobs) == len(output.prompt_top_logprobs) == length
                 assert output.prompt_token_logprobs[0] is None
                 if length > 1:
-                    assert error(output.prompt_token_logprobs[1:], own[: length - 1]) < tolerance
+                    assert error(output.prompt_token_logprobs[1:], of_tokens[: length - 1]) < tolerance
                     _assert_top(output.prompt_top_logprobs[1:], logprobs[: length - 1], tolerance)
             for layer, rows in sample.hidden_states.items():
                 truth = full.hidden_states[layer][0].cpu()
@@ -77,4 +77,4 @@ def assert_idle(llm):
     scheduler = llm.engine.scheduler
     assert not scheduler.running
     assert not scheduler.waiting
-    assert scheduler.pool.free == scheduler.pool.size
+    assert all(pool.free == pool.size for pool in scheduler.pages.pools)

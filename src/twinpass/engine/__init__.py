@@ -1,1 +1,1 @@
-"""The inference engine. `twinpass.LLM` is its front."""
+"""The inference engine, whose front is `twinpass.LLM`. docs/architecture.md follows a request through it."""

@@ -1,11 +1,16 @@
+"""The sizes and modes for which an engine is built."""
+
 from dataclasses import dataclass
 
+import torch
+
 from ..checks import integer, real
+from ..layers.state import CacheSettings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """What an engine is built for, as `LLM` names them."""
+    """The checked arguments of `LLM` that shape its engine, under the same names."""
 
     max_model_len: int
     max_num_batched_tokens: int
@@ -14,39 +19,46 @@ class EngineConfig:
     num_kv_blocks: int | None
     gpu_memory_utilization: float
     max_loras: int = 1
-    paged: bool = True  # False for a model with no KV
     logprobs_mode: str = "raw"
-    offload: bool = False
+    enable_cpu_offload: bool = False
     num_host_blocks: int | None = None
-    ranks: int = 1
+    tensor_parallel_size: int = 1
 
     def __post_init__(self) -> None:
         integer("max_model_len", self.max_model_len, 2)
         integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
         integer("max_num_seqs", self.max_num_seqs, 1, 16384)
         integer("block_size", self.block_size, 1, 4096)
-        for name in ("num_kv_blocks", "num_host_blocks"):
-            if getattr(self, name) is not None:
-                integer(name, getattr(self, name), 1)
-        integer("tensor_parallel_size", self.ranks, 1, 64)
+        if self.num_kv_blocks is not None:
+            integer("num_kv_blocks", self.num_kv_blocks, 1)
+        if self.num_host_blocks is not None:
+            integer("num_host_blocks", self.num_host_blocks, 1)
+        integer("tensor_parallel_size", self.tensor_parallel_size, 1, 64)
         integer("max_loras", self.max_loras, 1, 64)
         real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.logprobs_mode not in ("raw", "tempered"):
             raise ValueError(f"logprobs_mode must be 'raw' or 'tempered', not {self.logprobs_mode!r}")
 
     @property
-    def step_samples(self) -> int:
+    def max_step_sequences(self) -> int:
+        """The most sequences in one step, each of which brings at least one token."""
         return min(self.max_num_seqs, self.max_num_batched_tokens)
 
     @property
-    def step_tokens(self) -> int:
+    def max_step_tokens(self) -> int:
+        """The most tokens in one step."""
         return min(self.max_num_batched_tokens, self.max_num_seqs * self.max_model_len)
 
     @property
-    def page_tokens(self) -> int:
-        """Without KV, a sample holds one page of no bytes, whatever its length."""
-        return self.block_size if self.paged else self.max_model_len
+    def max_pages_per_sequence(self) -> int:
+        """The pages that a sequence of `max_model_len` tokens holds in each paged group."""
+        return -(-self.max_model_len // self.block_size)
 
     @property
-    def sample_pages(self) -> int:
-        return -(-self.max_model_len // self.page_tokens)
+    def max_useful_pages(self) -> int:
+        """The pages that `max_num_seqs` sequences of full length hold."""
+        return self.max_num_seqs * self.max_pages_per_sequence
+
+    def cache_settings(self, dtype: torch.dtype, exact: bool) -> CacheSettings:
+        """Return what the state specs of a model in this dtype and mode are told about the engine."""
+        return CacheSettings(block_size=self.block_size, max_model_len=self.max_model_len, dtype=dtype, exact=exact)

@@ -1,4 +1,4 @@
-"""The loop that joins scheduler and runner."""
+"""The loop that joins the scheduler and the model runner."""
 
 import threading
 import warnings
@@ -10,188 +10,225 @@ import torch
 from torch import Tensor
 
 from ..models import CausalLM
-from .changes import Snapshot
 from .config import EngineConfig
-from .execution.runner import Launched, ModelRunner
-from .execution.warm_up import start
+from .execution.runner import ModelRunner, PendingStep
+from .execution.warm_up import start_runner
+from .scheduling.pages import PageManager
 from .scheduling.request import Request
 from .scheduling.scheduler import Scheduler, Step
-from .weights import Named, matched, move, vacate
+from .weights import ModelFingerprint, NamedTensors, check_new_weights, move_weights, move_weights_to_host
+
+_NOT_FINITE = "the logits are not finite; check the weights, or use bfloat16 or float32 if float16 overflows"
 
 
 class Engine:
     """Whoever calls `step` advances every request, so calls from several threads or generators share batches."""
 
-    def __init__(self, model: CausalLM, limits: EngineConfig, enforce_eager: bool, prefix_caching: bool) -> None:
-        graphs = model.device.type == "cuda" and model.backend == "triton" and not (enforce_eager or limits.offload)
-        self.model, self.device, self.asleep, self._graphs = model, model.device, False, graphs
-        self._gpu = model.device.index if model.device.type == "cuda" else -1
-        with torch.cuda.device(self._gpu):
-            self.runner = self._start(limits, False)
-        pages = self.runner.cache.pages
-        self.limits = replace(limits, num_host_blocks=pages) if limits.offload else replace(limits, num_kv_blocks=pages)
-        recurrent = bool(self.runner.needs.recurrent)
-        prefix_caching = prefix_caching and not recurrent  # no state is kept for the end of a cached page
+    def __init__(self, model: CausalLM, config: EngineConfig, *, enforce_eager: bool, prefix_caching: bool) -> None:
+        self.model = model
+        self.device = model.device
+        self.asleep = False
+        on_gpu = model.device.type == "cuda"
+        self._gpu_index = model.device.index if on_gpu else -1
+        self._use_graphs = on_gpu and model.backend == "triton" and not enforce_eager and not config.enable_cpu_offload
+        with torch.cuda.device(self._gpu_index):
+            self.runner = self._start_runner(config, compile_kernels=True)
+
+        cache = self.runner.cache
+        self.config = _with_pool_size(config, cache.num_pages)
+        # A slot has the state of a sequence's newest token alone, and none for the end of a cached page.
+        self._prefix_caching = prefix_caching and not cache.slot_groups
         self.scheduler = Scheduler(
-            self.runner.cache.pages, limits.page_tokens, limits.step_tokens, limits.max_num_seqs, prefix_caching,
-            limits.max_loras, recurrent,
-        )  # fmt: skip
+            PageManager([cache.num_pages] * len(cache.paged_groups), config.block_size, self._prefix_caching),
+            max_step_tokens=config.max_step_tokens,
+            max_num_seqs=config.max_num_seqs,
+            max_loras=config.max_loras,
+            has_slot_state=bool(cache.slot_groups),
+        )
+
         # With overlap, step n + 1 is launched before the tokens of step n are read. An eager engine has little to
         # gain, and its hooks would see one step too many.
-        self.overlap = graphs
+        self.overlap = self._use_graphs
         self.observer: Callable[[Step], None] | None = None  # sees each step before it runs
-        self._prefix_caching, self._eager = prefix_caching, False
-        self._captured = self._seen = Snapshot.of(model)
-        self._in_flight: Launched | None = None
-        self._live: set[Request] = set()
+        self._fingerprint = ModelFingerprint.of(model)  # as of the last `add`
+        self._captured_fingerprint = self._fingerprint  # as the graphs have it
+        self._graphs_are_stale = False
+        self._in_flight: PendingStep | None = None
+        self._unfinished: set[Request] = set()
         self._lock = threading.RLock()
 
     @property
-    def whole(self) -> CausalLM:
+    def whole_model(self) -> CausalLM:
         """A model with the names and shapes that users' weights and adapters have."""
         return self.model
 
     def add(self, requests: Iterable[Request]) -> None:
-        with self._guard():
+        """Queue requests, which later calls of `step` advance."""
+        with self._fail_all_on_error():
             if self.asleep:
                 raise ValueError("the engine is asleep; call wake_up() first")
             if not hasattr(self, "runner"):
                 raise RuntimeError("the engine was closed")
-            self._follow_changes()
+            self._follow_model_changes()
             for request in requests:
-                self._live.add(request)
+                self._unfinished.add(request)
                 self.scheduler.add(request)
 
     def abort(self, requests: Iterable[Request], error: BaseException | None = None) -> None:
-        """End those that have not ended, and free their pages."""
-        with self._guard():
-            for request in self._live.intersection(requests):
+        """End those of the requests that have not ended, and free their pages."""
+        with self._fail_all_on_error():
+            for request in self._unfinished.intersection(requests):
                 request.error = error
-                for sample in request.samples:
-                    sample.finish_reason = sample.finish_reason or "abort"
-                    self.scheduler.remove(sample)
-                self._live.remove(request)
-            if not self._live:
+                for sequence in request.sequences:
+                    sequence.finish_reason = sequence.finish_reason or "abort"
+                    self.scheduler.remove(sequence)
+                self._unfinished.remove(request)
+            if not self._unfinished:
                 self.scheduler.waiting.clear()
 
     def step(self) -> None:
-        with self._guard(), torch.cuda.device(self._gpu):
-            overlap = self.overlap and not self._eager
+        """Schedule and launch one step. Then take its tokens, or with overlap, those of the step before."""
+        with self._fail_all_on_error(), torch.cuda.device(self._gpu_index):
+            overlap = self.overlap and not self._graphs_are_stale
             if not overlap:
-                self._land()
+                self._finish_in_flight()
             step = self.scheduler.schedule()
-            if self.observer is not None and step.chunks:
-                self.observer(step)
-            launched = self.runner.launch(step, not self._eager) if step.chunks else None
-            if overlap:
-                launched, self._in_flight = self._in_flight, launched
-            self._collect(launched)
+            launched = self._launch(step) if step.chunks else None
+            self._finish_in_flight()
+            self._in_flight = launched
+            if not overlap:
+                self._finish_in_flight()
 
     def forget_prefixes(self) -> None:
+        """Empty the prefix cache."""
         with self._lock:
             self.scheduler.forget_prefixes()
 
-    def update_weights(self, named: Named) -> None:
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Overwrite weights in place, and have running sequences recomputed with them."""
         with self._lock:
-            values = matched(self.whole, named)
-            with self._guard(), torch.no_grad():
-                self._land()
+            values = check_new_weights(self.whole_model, named_tensors)
+            with self._fail_all_on_error(), torch.no_grad():
+                self._finish_in_flight()
                 self.scheduler.restart()
-                self._write(values)
+                self._write_weights(values)
 
     def sleep(self) -> None:
+        """Drop the cache and the graphs, and move the weights to the host."""
         with self._lock:
-            if self._live:
-                raise ValueError(f"{len(self._live)} requests are running; finish or close them before sleep()")
+            if self._unfinished:
+                raise ValueError(f"{len(self._unfinished)} requests are running; finish or close them before sleep()")
             if not self.asleep:
-                self._fail(RuntimeError("the engine fell asleep"))
+                self._fail_all(RuntimeError("the engine fell asleep"))
                 self.asleep = True
                 del self.runner
-                self._vacate()
+                self._free_device()
 
     @torch.inference_mode(False)
     def wake_up(self) -> None:
-        with self._lock, torch.cuda.device(self._gpu):
-            if self.asleep:
-                try:
-                    move(self.model, self.device)
-                    self.runner = self._start(self.limits, True)
-                except BaseException:
-                    self._vacate()
-                    raise
-                self._captured = self._seen = Snapshot.of(self.model)
-                self.asleep = False
+        """Undo `sleep`. If that fails, the engine stays asleep."""
+        with self._lock, torch.cuda.device(self._gpu_index):
+            if not self.asleep:
+                return
+            try:
+                move_weights(self.model, self.device)
+                self.runner = self._start_runner(self.config, compile_kernels=False)
+            except BaseException:
+                self._free_device()
+                raise
+            self._fingerprint = ModelFingerprint.of(self.model)
+            self._captured_fingerprint = self._fingerprint
+            self.asleep = False
 
     def close(self) -> None:
+        """Fail the requests that are left, and let go of the model and the runner."""
         with self._lock:
-            self._fail(RuntimeError("the engine was closed"))
+            self._fail_all(RuntimeError("the engine was closed"))
             self.asleep = False
             vars(self).pop("runner", None)
             del self.model
 
-    def _start(self, limits: EngineConfig, compiled: bool) -> ModelRunner:
-        return start(self.model, limits, self._graphs, compiled)
+    # An engine over several ranks overrides the next three.
 
-    def _write(self, values: dict[str, Tensor]) -> None:
+    def _start_runner(self, config: EngineConfig, *, compile_kernels: bool) -> ModelRunner:
+        return start_runner(self.model, config, use_graphs=self._use_graphs, compile_kernels=compile_kernels)
+
+    def _write_weights(self, values: dict[str, Tensor]) -> None:
         for name, value in values.items():
             self.model.get_parameter(name).copy_(value)
 
-    def _vacate(self) -> None:
-        vacate(self.model)
+    def _free_device(self) -> None:
+        move_weights_to_host(self.model)
 
-    def _land(self) -> None:
-        launched, self._in_flight = self._in_flight, None
-        self._collect(launched)
+    def _launch(self, step: Step) -> PendingStep:
+        if self.observer is not None:
+            self.observer(step)
+        forward = self.runner.forward(step, use_graphs=not self._graphs_are_stale)
+        return self.runner.sample(forward)
 
-    def _follow_changes(self) -> None:
-        now = Snapshot.of(self.model)
-        if now != self._seen:
+    def _finish_in_flight(self) -> None:
+        """Wait for the step that is in flight, if there is one, and give each of its sequences its token."""
+        pending, self._in_flight = self._in_flight, None
+        if pending is None:
+            return
+        token_ids = pending.wait()
+        pending.readouts.deliver()
+        for chunk, token_id in zip(pending.step.sampling_chunks, token_ids, strict=True):
+            sequence = chunk.sequence
+            sequence.num_pending -= 1
+            if sequence.finish_reason:  # it ended while this step was in flight
+                continue
+            if token_id < 0:
+                self.abort([sequence.request], FloatingPointError(_NOT_FINITE))
+                continue
+            sequence.append(token_id)
+            if sequence.finish_reason:
+                self.scheduler.remove(sequence)
+                if sequence.request.done:
+                    self._unfinished.remove(sequence.request)
+
+    def _follow_model_changes(self) -> None:
+        """Drop whatever the user's changes to the model have made stale: prefixes, adapters or the use of graphs."""
+        fingerprint = ModelFingerprint.of(self.model)
+        if fingerprint != self._fingerprint:
             self.scheduler.forget_prefixes()
-        if now.layout != self._seen.layout:
+        if fingerprint.structure != self._fingerprint.structure:
             self.runner.drop_adapters()
+        self._fingerprint = fingerprint
         # A hook must see every token, and may answer the same prompt differently each time.
-        self.scheduler.prefix_caching = self._prefix_caching and not now.hooked
-        self._eager = self.runner.graphs is not None and (now.hooked or now.layout != self._captured.layout)
-        self._seen = now
-        if self._eager:
-            cause = "has hooks" if now.hooked else "has replaced modules or weights"
+        self.scheduler.pages.prefix_caching = self._prefix_caching and not fingerprint.has_hooks
+        differs_from_graphs = fingerprint.has_hooks or fingerprint.structure != self._captured_fingerprint.structure
+        self._graphs_are_stale = self.runner.graphs is not None and differs_from_graphs
+        if self._graphs_are_stale:
+            cause = "has hooks" if fingerprint.has_hooks else "has replaced modules or weights"
             warnings.warn(f"CUDA graphs are off while the model {cause}; pass enforce_eager=True", stacklevel=5)
 
-    def _collect(self, launched: Launched | None) -> None:
-        if launched is None:
-            return
-        tokens = launched.wait()
-        launched.readouts.hand_over()
-        for (sample, *_), token in zip(launched.step.draws, tokens, strict=True):
-            sample.pending -= 1
-            if sample.finish_reason:  # it ended while this step was in flight
-                continue
-            if token < 0:
-                cause = "the logits are not finite; check the weights, or use bfloat16 or float32 if float16 overflows"
-                self.abort([sample.request], FloatingPointError(cause))
-                continue
-            sample.append(token)
-            if sample.finish_reason:
-                self.scheduler.remove(sample)
-                if sample.request.done:
-                    self._live.remove(sample.request)
-
     @contextmanager
-    def _guard(self) -> Iterator[None]:
-        """An exception or Ctrl-C can strike between any two lines, with pages published and not yet written."""
+    def _fail_all_on_error(self) -> Iterator[None]:
+        """Hold the lock. An exception or Ctrl-C can strike with pages published and not written, so it drops all."""
         with self._lock:
             try:
                 yield
             except BaseException as error:
-                self._fail(RuntimeError(f"the request was dropped when the engine was interrupted by {error!r}"))
+                self._fail_all(RuntimeError(f"the request was dropped when the engine was interrupted by {error!r}"))
                 raise
 
-    def _fail(self, error: BaseException) -> None:
-        for request in self._live:
+    def _fail_all(self, error: BaseException) -> None:
+        for request in self._unfinished:
             request.error = error
-            for sample in request.samples:
-                sample.finish_reason = "abort"
-        self._live, self._in_flight = set(), None
-        self.scheduler.reset(self.scheduler.pool.size)
+            for sequence in request.sequences:
+                sequence.finish_reason = "abort"
+        self._unfinished = set()
+        self._in_flight = None
+        self.scheduler.reset()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def _with_pool_size(config: EngineConfig, num_pages: int) -> EngineConfig:
+    """Return the config with the number of pages fixed, so that the engine wakes up with the scheduler's pools."""
+    if not num_pages:
+        return config
+    if config.enable_cpu_offload:
+        return replace(config, num_host_blocks=num_pages)
+    return replace(config, num_kv_blocks=num_pages)

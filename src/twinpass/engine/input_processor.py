@@ -16,9 +16,12 @@ from .scheduling.request import Adapter, Request
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
+# A text with more characters than this for each token of the context may be refused without being tokenised.
+_USUAL_CHARACTERS_PER_TOKEN = 8
+
 
 def as_batch(prompts: Any) -> list[Any]:
-    """One prompt or conversation, or several, as a list."""
+    """Return one prompt or conversation, or several, as a list of them."""
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
     if isinstance(prompts, str):
@@ -28,141 +31,171 @@ def as_batch(prompts: Any) -> list[Any]:
             f"prompts must be a string, a list of token ids or a list of those, not {type(prompts).__name__}"
         )
     prompts = list(prompts)
-    return [prompts] if prompts and isinstance(prompts[0], Number | Mapping) else prompts
+    is_single = bool(prompts) and isinstance(prompts[0], Number | Mapping)
+    return [prompts] if is_single else prompts
 
 
-def each_params(params: Params, count: int, alias: Params = None) -> list[SamplingParams]:
-    """Checked copies, since the caller may have changed fields or may change them later."""
-    if alias is not None:  # vLLM's name for the argument
+def params_for_each(params: Params, num_prompts: int, sampling_params: Params = None) -> list[SamplingParams]:
+    """Return a checked copy for each prompt, since the caller may have changed fields or may change them later.
+
+    `sampling_params` is vLLM's name for `params`.
+    """
+    if sampling_params is not None:
         if params is not None:
             raise ValueError("give params or sampling_params, not both")
-        params = alias
-    given: Sequence[Any]
-    given = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * count
-    if len(given) != count:
-        raise ValueError(f"{len(given)} sampling params were given for {count} prompts; give one, or one for each")
-    if not all(isinstance(own, SamplingParams) for own in given):
+        params = sampling_params
+    if params is None:
+        params = SamplingParams()
+    of_each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * num_prompts
+    if len(of_each) != num_prompts:
+        raise ValueError(
+            f"{len(of_each)} sampling params were given for {num_prompts} prompts; give one, or one for each"
+        )
+    if not all(isinstance(entry, SamplingParams) for entry in of_each):
         raise ValueError("params must be a SamplingParams or a list of them")
-    return [dataclasses.replace(own) for own in given]
+    return [dataclasses.replace(entry) for entry in of_each]
 
 
 class PromptTooLong(ValueError):
-    pass
+    """A prompt leaves no room for an answer in the context, or does not fit the KV cache."""
 
 
-class Pool(NamedTuple):
+class KVCapacity(NamedTuple):
+    """The size of the KV cache, which bounds the length of one sequence."""
+
     tokens: int
-    token_bytes: float
+    bytes_per_token: float  # over all ranks
     offloaded: bool
 
 
-class Intake:
-    """Every check of a request is here, so that a batch is refused whole before any of it runs."""
+class InputProcessor:
+    """Makes requests. Every check of a request is here, so that a batch is refused whole before any of it runs."""
 
     def __init__(
-        self, config: Config, tokenizer: Any, end_ids: set[int], max_model_len: int, pool: Pool, seed: int | None
+        self,
+        config: Config,
+        tokenizer: Any,
+        *,
+        eos_token_ids: set[int],
+        max_model_len: int,
+        capacity: KVCapacity,
+        seed: int | None,
     ) -> None:
-        self.config, self.tokenizer, self.end_ids = config, tokenizer, end_ids
-        self.max_model_len, self.pool = max_model_len, pool
-        self._seeds = random.Random(seed)
+        self._config = config
+        self._tokenizer = tokenizer
+        self._eos_token_ids = eos_token_ids
+        self._max_model_len = max_model_len
+        self._capacity = capacity
+        self._seeds = random.Random(seed)  # for requests that have none
 
-    def requests(
+    def make_requests(
         self,
         prompts: list[Any],
         params: list[SamplingParams],
         adapters: list[Adapter | None],
-        special_tokens: bool = True,
+        *,
+        add_special_tokens: bool = True,
     ) -> list[Request]:
-        ids = [self._token_ids(prompt, f"prompt {i}", special_tokens) for i, prompt in enumerate(prompts)]
-        for own in params:
-            self._check(own)
-        return [
-            Request(
-                prompt,
-                own,
-                limit=min(self.max_model_len, self.pool.tokens + 1),  # the last token needs no KV
-                seed=self._seeds.getrandbits(64) if own.seed is None else own.seed,
-                end_ids=self.end_ids,
-                layers=[number % (self.config.num_hidden_layers + 1) for number in own.hidden_states],
-                tokenizer=None if self.tokenizer is None else self.tokenizer.backend_tokenizer,
-                lora=lora,
-            )
-            for prompt, own, lora in zip(ids, params, adapters, strict=True)
+        """Return a request for each prompt. The text of a chat template has its special tokens already."""
+        prompt_ids = [
+            self._token_ids(prompt, f"prompt {number}", add_special_tokens) for number, prompt in enumerate(prompts)
         ]
+        for request_params in params:
+            self._check_params(request_params)
+        return [self._make_request(*entry) for entry in zip(prompt_ids, params, adapters, strict=True)]
 
-    def render(self, messages: Conversation, template_kwargs: Mapping[str, Any] | None) -> str:
-        """The text of a conversation, up to the start of the assistant's turn."""
+    def render_chat(self, messages: Conversation, template_kwargs: Mapping[str, Any] | None) -> str:
+        """Return the text of a conversation, up to the start of the assistant's turn."""
         from jinja2 import TemplateError
 
-        self._need_tokenizer("chat")
-        if not self.tokenizer.chat_template:
+        self._require_tokenizer("chat")
+        if not self._tokenizer.chat_template:
             raise ValueError("this model has no chat template; use generate with a plain prompt")
         if not isinstance(messages, list | tuple) or not messages:
             raise ValueError("a conversation must be a non-empty list of {'role': ..., 'content': ...} messages")
-        for i, message in enumerate(messages):
+        for number, message in enumerate(messages):
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-                raise ValueError(f"message {i} must be a dict with a 'role' and a 'content'")
+                raise ValueError(f"message {number} must be a dict with a 'role' and a 'content'")
             if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-                raise ValueError(f"the 'content' of message {i} must be a string")
+                raise ValueError(f"the 'content' of message {number} must be a string")
         options = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
         try:
-            return self.tokenizer.apply_chat_template(list(messages), **options)
+            return self._tokenizer.apply_chat_template(list(messages), **options)
         except TemplateError as error:
             raise ValueError(f"the model's chat template refused the conversation: {error}") from None
 
-    def _token_ids(self, prompt: Any, name: str, special_tokens: bool) -> list[int]:
+    def _make_request(self, prompt: list[int], params: SamplingParams, adapter: Adapter | None) -> Request:
+        return Request(
+            prompt,
+            params,
+            max_len=min(self._max_model_len, self._capacity.tokens + 1),  # the last token needs no KV
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            eos_token_ids=self._eos_token_ids,
+            hidden_layers=[number % (self._config.num_hidden_layers + 1) for number in params.hidden_states],
+            tokenizer=None if self._tokenizer is None else self._tokenizer.backend_tokenizer,
+            lora=adapter,
+        )
+
+    def _token_ids(self, prompt: Any, name: str, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self._encode(prompt, name, special_tokens)
+            prompt = self._encode(prompt, name, add_special_tokens)
         if isinstance(prompt, list | tuple) or getattr(prompt, "ndim", None) == 1:
             self._check_length(len(prompt), name)
-        return check_token_ids(prompt, self.config.vocab_size, name)
+        return check_token_ids(prompt, self._config.vocab_size, name)
 
-    def _encode(self, text: str, name: str, special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, name: str, add_special_tokens: bool) -> list[int]:
         if not text:
             return []
-        self._need_tokenizer("a text prompt")
-        if len(text) > 8 * self.max_model_len:  # refuse a huge text without tokenising it
-            self._check_length(len(text) // self._longest_token, name, "at least ")
+        self._require_tokenizer("a text prompt")
+        if len(text) > _USUAL_CHARACTERS_PER_TOKEN * self._max_model_len:
+            self._check_length(len(text) // self._longest_token, name, is_lower_bound=True)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"{name} is not valid Unicode at character {error.start}; decode it as UTF-8") from None
-        return self.tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def _check_length(self, tokens: int, name: str, about: str = "") -> None:
-        if tokens >= self.max_model_len:
+    def _check_length(self, num_tokens: int, name: str, is_lower_bound: bool = False) -> None:
+        length = f"at least {num_tokens} tokens" if is_lower_bound else f"{num_tokens} tokens"
+        if num_tokens >= self._max_model_len:
             raise PromptTooLong(
-                f"{name} has {about}{tokens} tokens, which leaves no room for an answer in "
-                f"max_model_len={self.max_model_len}; shorten it or raise max_model_len"
+                f"{name} has {length}, which leaves no room for an answer in "
+                f"max_model_len={self._max_model_len}; shorten it or raise max_model_len"
             )
-        if tokens > self.pool.tokens:
-            held, token_bytes, offloaded = self.pool
-            remedy = "num_host_blocks" if offloaded else "num_kv_blocks or gpu_memory_utilization"
+        capacity = self._capacity
+        if num_tokens > capacity.tokens:
+            if capacity.offloaded:
+                place, remedy = " in host memory", "num_host_blocks"
+            else:
+                place, remedy = "", "num_kv_blocks or gpu_memory_utilization, or pass enable_cpu_offload=True"
+            needed_gib = num_tokens * capacity.bytes_per_token / GIB
+            capacity_gib = capacity.tokens * capacity.bytes_per_token / GIB
             raise PromptTooLong(
-                f"{name} has {about}{tokens} tokens, and the KV cache holds {held}{' in host memory' * offloaded} "
-                f"({tokens * token_bytes / GIB:.3g} GiB against {held * token_bytes / GIB:.3g}); shorten it, or raise "
-                f"{remedy}{', or pass enable_cpu_offload=True' * (not offloaded)}"
+                f"{name} has {length}, and the KV cache holds {capacity.tokens}{place} "
+                f"({needed_gib:.3g} GiB against {capacity_gib:.3g}); shorten it, or raise {remedy}"
             )
 
-    def _check(self, params: SamplingParams) -> None:
-        vocab, layers = self.config.vocab_size, self.config.num_hidden_layers
+    def _check_params(self, params: SamplingParams) -> None:
+        """Check what `SamplingParams` cannot, because it depends on the model."""
+        vocab_size = self._config.vocab_size
+        layers = self._config.num_hidden_layers
         if params.stop:
-            self._need_tokenizer("a stop string")
+            self._require_tokenizer("a stop string")
         if params.stop_token_ids:
-            check_token_ids(params.stop_token_ids, vocab, "stop_token_ids")
-        if max(params.logprobs or 0, params.prompt_logprobs or 0) > vocab:
-            raise ValueError(f"logprobs and prompt_logprobs must be at most the vocabulary's size, {vocab}")
+            check_token_ids(params.stop_token_ids, vocab_size, "stop_token_ids")
+        if max(params.logprobs or 0, params.prompt_logprobs or 0) > vocab_size:
+            raise ValueError(f"logprobs and prompt_logprobs must be at most the vocabulary's size, {vocab_size}")
         for number in params.hidden_states:
             if not -layers - 1 <= number <= layers:
                 raise ValueError(f"hidden_states must be from {-layers - 1} to {layers} for this model, not {number}")
 
-    def _need_tokenizer(self, what: str) -> None:
-        if self.tokenizer is None:
+    def _require_tokenizer(self, feature: str) -> None:
+        if self._tokenizer is None:
             raise ValueError(
-                f"{what} needs a tokenizer, and the model has none or skip_tokenizer_init is set; name one with "
+                f"{feature} needs a tokenizer, and the model has none or skip_tokenizer_init is set; name one with "
                 "tokenizer= (--tokenizer), or work with token ids"
             )
 
     @cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self.tokenizer.get_vocab()))
+        return max(map(len, self._tokenizer.get_vocab()))

@@ -3,38 +3,37 @@
 import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
 from ..checks import integer
+from ..layers.state import Retention, declared_states
 from ..models import CausalLM
-from ..models.config import context_length
-from ..models.families import is_rwkv
+from ..models.config import UNLIMITED_CONTEXT, context_length
 from ..models.load import ModelLoader
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
-from ..ops.attention import MAX_HEAD_DIM
-from ..ops.moba import Chunking, check_kernel_limits
 from .config import EngineConfig
 from .core import Engine
-from .execution.graphs import collector_paused
-from .input_processor import Conversation, Intake, Params, Pool, as_batch, each_params
-from .lora.adapters import Library, Name, Names
-from .outputs import RequestOutput, request_output
-from .parallel.leader import ParallelEngine
+from .execution.graphs import garbage_collector_paused
+from .input_processor import Conversation, InputProcessor, KVCapacity, Params, as_batch, params_for_each
+from .lora.adapters import AdapterCache, AdapterName, AdapterNames
+from .outputs import RequestOutput, make_request_output
+from .parallel.driver import ParallelEngine
 from .progress import progress_bar
 from .sampling.params import SamplingParams
 from .scheduling.request import Request
-from .weights import Named
+from .weights import NamedTensors
 
 Prompt = str | Sequence[int]
-RWKV_LENGTH = 2**20  # the default for models that have no context limit
+DEFAULT_UNLIMITED_LENGTH = 2**20  # the `max_model_len` of a model whose context has no limit
 
 
 class LLM:
     """An inference engine for one model, from a folder or a hub id. docs/engine.md describes each argument."""
 
-    @collector_paused()
+    @garbage_collector_paused()
     @torch.inference_mode(False)
     def __init__(
         self,
@@ -68,46 +67,61 @@ class LLM:
         if exact and (enable_cpu_offload or tensor_parallel_size != 1):
             raise ValueError("exact=True goes with neither enable_cpu_offload nor tensor_parallel_size; leave one out")
         seed = None if seed is None else integer("seed", seed)
-        loader = ModelLoader.read(model, dtype, device, backend, exact, load_format, dict(config_overrides or {}))
-        config, folder = loader.config, loader.source.folder
+
+        # Everything that can be refused is refused before the weights are read.
+        loader = ModelLoader.read(
+            model,
+            dtype=dtype,
+            device=device,
+            backend=backend,
+            exact=exact,
+            load_format=load_format,
+            overrides=dict(config_overrides or {}),
+        )
         if max_num_batched_tokens is None:
             max_num_batched_tokens = 16384 if loader.device.type == "cuda" else 1024
         if max_model_len is None:
-            max_model_len = RWKV_LENGTH if is_rwkv(config) else context_length(config)
-        self.max_model_len, paged = max_model_len, not is_rwkv(config) or bool(config.moba_layers)
-        limits = EngineConfig(
-            self.max_model_len, max_num_batched_tokens, max_num_seqs, block_size, num_kv_blocks, gpu_memory_utilization,
-            max_loras, paged, logprobs_mode, enable_cpu_offload and paged, num_host_blocks, tensor_parallel_size,
-        )  # fmt: skip
-        if self.max_model_len > context_length(config):
-            raise ValueError(
-                f"max_model_len={max_model_len} exceeds the model's context of {context_length(config)}; lower it, or "
-                "extend the context with config_overrides={'max_position_embeddings': ...}"
-            )
-        if loader.backend == "triton" and config.head_dim > MAX_HEAD_DIM:
-            raise ValueError(f"head_dim {config.head_dim} exceeds the kernels' {MAX_HEAD_DIM}; use backend='torch'")
-        if loader.backend == "triton" and is_rwkv(config) and paged:
-            chunking = Chunking.of(config.moba_chunk_size, config.moba_past_chunks, self.max_model_len)
-            check_kernel_limits(config.head_dim, chunking)
-        self.tokenizer = None
-        if not skip_tokenizer_init:
-            self.tokenizer = load_tokenizer(folder, config) if tokenizer is None else named_tokenizer(tokenizer, config)
-        ends = eos_token_ids(folder, config, self.tokenizer)
-        self._engine: Engine | None
-        if limits.ranks == 1:
-            self._engine = Engine(loader.build(), limits, enforce_eager, enable_prefix_caching)
-        else:
-            self._engine = ParallelEngine(loader, limits, enable_prefix_caching)
-        cache, ring = self._engine.runner.cache, self._engine.runner.ring
-        self.num_kv_blocks, self.num_host_blocks = (ring.pages, cache.pages) if ring else (cache.pages * paged, 0)
-        pool = Pool(
-            cache.pages * limits.page_tokens, limits.ranks * cache.page_bytes / limits.page_tokens, limits.offload
+            context = context_length(loader.config)
+            max_model_len = DEFAULT_UNLIMITED_LENGTH if context == UNLIMITED_CONTEXT else context
+        requested_config = EngineConfig(
+            max_model_len=max_model_len,
+            max_num_batched_tokens=max_num_batched_tokens,
+            max_num_seqs=max_num_seqs,
+            block_size=block_size,
+            num_kv_blocks=num_kv_blocks,
+            gpu_memory_utilization=gpu_memory_utilization,
+            max_loras=max_loras,
+            logprobs_mode=logprobs_mode,
+            enable_cpu_offload=enable_cpu_offload,
+            num_host_blocks=num_host_blocks,
+            tensor_parallel_size=tensor_parallel_size,
         )
-        self.intake = Intake(config, self.tokenizer, ends, self.max_model_len, pool, seed)
-        self.adapters = Library(2 * max_loras)
+        config = _fit_to_model(requested_config, loader)
+        self.max_model_len = max_model_len
+        self.tokenizer = None if skip_tokenizer_init else _load_tokenizer(loader, tokenizer)
+        eos_ids = eos_token_ids(loader.source.folder, loader.config, self.tokenizer)
+
+        if tensor_parallel_size == 1:
+            engine = Engine(loader.build(), config, enforce_eager=enforce_eager, prefix_caching=enable_prefix_caching)
+        else:
+            engine = ParallelEngine(loader, config, prefix_caching=enable_prefix_caching)
+        self._engine: Engine | None = engine
+        num_pages = engine.runner.cache.num_pages
+        self.num_kv_blocks = engine.runner.ring_pages if config.enable_cpu_offload else num_pages
+        self.num_host_blocks = num_pages if config.enable_cpu_offload else 0
+        self.input_processor = InputProcessor(
+            loader.config,
+            self.tokenizer,
+            eos_token_ids=eos_ids,
+            max_model_len=max_model_len,
+            capacity=_kv_capacity(engine),
+            seed=seed,
+        )
+        self.adapters = AdapterCache(capacity=2 * max_loras)
 
     @property
     def engine(self) -> Engine:
+        """The engine behind this front, which the server steps by itself."""
         if self._engine is None:
             raise ValueError("this LLM is closed; make a new one")
         return self._engine
@@ -115,53 +129,74 @@ class LLM:
     @property
     def model(self) -> CausalLM:
         """The model that the engine runs, of the same class as `load_model` returns."""
-        if self.engine.limits.ranks > 1:
+        if self.engine.config.tensor_parallel_size > 1:
             raise ValueError("with tensor_parallel_size above 1 no process holds the whole model; use load_model")
         return self.engine.model
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True, lora: Names = None,
-        *, sampling_params: Params = None,
-    ) -> list[RequestOutput]:  # fmt: skip
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        use_tqdm: bool = True,
+        lora: AdapterNames = None,
+        *,
+        sampling_params: Params = None,
+    ) -> list[RequestOutput]:
         """Complete one prompt or many, each a string or a list of token ids. Results come in the same order.
 
         `lora` is the folder of an adapter, or a list with a folder or None for each prompt.
         """
         batch = as_batch(prompts)
-        return self._run(batch, self._requests(batch, each_params(params, len(batch), sampling_params), lora), use_tqdm)
+        requests = self._make_requests(batch, params_for_each(params, len(batch), sampling_params), lora)
+        return self._run_to_completion(batch, requests, use_tqdm)
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], params: Params = None, use_tqdm: bool = True,
-        *, lora: Names = None, chat_template_kwargs: Mapping[str, Any] | None = None, sampling_params: Params = None,
-    ) -> list[RequestOutput]:  # fmt: skip
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        lora: AdapterNames = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        sampling_params: Params = None,
+    ) -> list[RequestOutput]:
         """Answer one conversation or many, through the model's chat template."""
-        texts = [self.intake.render(own, chat_template_kwargs) for own in as_batch(messages) or [[]]]
-        own = each_params(params, len(texts), sampling_params)
-        return self._run(texts, self._requests(texts, own, lora, False), use_tqdm)
+        conversations = as_batch(messages) or [[]]  # an empty list is one empty conversation, which is refused
+        texts = [self.input_processor.render_chat(conversation, chat_template_kwargs) for conversation in conversations]
+        params = params_for_each(params, len(texts), sampling_params)
+        requests = self._make_requests(texts, params, lora, add_special_tokens=False)
+        return self._run_to_completion(texts, requests, use_tqdm)
 
     def stream(
-        self, prompt: Prompt | Conversation, params: SamplingParams | None = None,
-        *, lora: Name = None, chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Iterator[str]:  # fmt: skip
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        lora: AdapterName = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[str]:
         """Yield the answer to a prompt or a conversation in pieces, which join to the text that `generate` gives.
 
         Closing the iterator cancels the request.
         """
-        engine, batch = self.engine, as_batch(prompt) or [[]]
-        own = each_params(params, 1)
-        if len(batch) > 1 or own[0].n > 1:
+        engine = self.engine
+        batch = as_batch(prompt) or [[]]
+        checked_params = params_for_each(params, 1)
+        if len(batch) > 1 or checked_params[0].n > 1:
             raise ValueError("stream takes one prompt and n=1; use generate for more")
         if self.tokenizer is None:
             raise ValueError("stream yields text, so it needs a tokenizer; use generate for token ids")
-        chat = isinstance(batch[0], list) and any(isinstance(message, Mapping) for message in batch[0][:1])
-        texts = [self.intake.render(batch[0], chat_template_kwargs)] if chat else batch
-        return _pieces(engine, self._requests(texts, own, lora, not chat)[0])
+        is_chat = _is_conversation(batch[0])
+        if is_chat:
+            batch = [self.input_processor.render_chat(batch[0], chat_template_kwargs)]
+        (request,) = self._make_requests(batch, checked_params, lora, add_special_tokens=not is_chat)
+        return _stream_text(engine, request)
 
     def reset_prefix_cache(self) -> None:
         """Forget cached prompts. The engine does so itself when weights change, unless that is through `.data`."""
         self.engine.forget_prefixes()
 
-    def update_weights(self, named_tensors: Named) -> None:
+    def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite some or all weights in place. The graphs stay, and all that the old weights computed is dropped.
 
         A bad name or shape changes nothing.
@@ -173,6 +208,7 @@ class LLM:
         self.engine.sleep()
 
     def wake_up(self) -> None:
+        """Bring the weights back to the GPU after `sleep`, with an empty cache and new graphs."""
         self.engine.wake_up()
 
     def close(self) -> None:
@@ -180,7 +216,7 @@ class LLM:
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.close()
-            self.adapters = Library(0)
+            self.adapters = AdapterCache(capacity=0)
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -190,35 +226,83 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _requests(
-        self, prompts: list[Any], params: list[SamplingParams], lora: Names, special: bool = True
+    def _make_requests(
+        self, prompts: list[Any], params: list[SamplingParams], lora: AdapterNames, add_special_tokens: bool = True
     ) -> list[Request]:
-        return self.intake.requests(prompts, params, self.adapters.each(lora, len(prompts), self.engine.whole), special)
+        adapters = self.adapters.resolve(lora, len(prompts), self.engine.whole_model)
+        return self.input_processor.make_requests(prompts, params, adapters, add_special_tokens=add_special_tokens)
 
-    def _run(self, prompts: list[Any], requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+    def _run_to_completion(self, prompts: list[Any], requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        """Step the engine until all these requests have finished. If one fails, the others are aborted."""
         engine = self.engine
-        layers, dtype = engine.model.config.num_hidden_layers, engine.model.dtype
+        model = engine.model
         try:
-            # Requests are admitted in order, so where not all adapters fit a step, those of one go together.
-            turns = {lora: turn for turn, lora in enumerate(dict.fromkeys(request.lora for request in requests))}
-            crowded = len(turns.keys() - {None}) > engine.scheduler.max_loras
-            engine.add(sorted(requests, key=lambda request: turns[request.lora]) if crowded else requests)
-            with progress_bar(requests, use_tqdm and bool(requests)) as tick:
+            engine.add(_in_admission_order(requests, engine.config.max_loras))
+            with progress_bar(requests, shown=use_tqdm and bool(requests)) as update_bar:
                 for request in requests:
                     while not request.done:
                         engine.step()
-                        tick()
+                        update_bar()
                     if request.error is not None:
                         raise request.error
         finally:
             engine.abort(requests)
         texts = [prompt if isinstance(prompt, str) else None for prompt in prompts]
-        return [request_output(request, text, layers, dtype) for request, text in zip(requests, texts, strict=True)]
+        return [make_request_output(request, text, model) for request, text in zip(requests, texts, strict=True)]
 
 
-def _pieces(engine: Engine, request: Request) -> Iterator[str]:
-    text, given, done = request.samples[0].text, 0, False
-    assert text is not None
+def _fit_to_model(config: EngineConfig, loader: ModelLoader) -> EngineConfig:
+    """Check the config against the model's context and states, and turn offload off if nothing is paged."""
+    context = context_length(loader.config)
+    if config.max_model_len > context:
+        raise ValueError(
+            f"max_model_len={config.max_model_len} exceeds the model's context of {context}; lower it, or "
+            "extend the context with config_overrides={'max_position_embeddings': ...}"
+        )
+    states = declared_states(loader.skeleton())
+    if loader.backend == "triton":
+        for state in states:
+            state.check_kernel_limits(config.cache_settings(loader.dtype, loader.exact))
+    has_pages = any(state.retention is Retention.ALL_TOKENS for state in states)
+    return config if has_pages else replace(config, enable_cpu_offload=False)
+
+
+def _load_tokenizer(loader: ModelLoader, name: str | os.PathLike[str] | None) -> Any:
+    """Return the named tokenizer, or without a name the model's, which may be None."""
+    if name is None:
+        return load_tokenizer(loader.source.folder, loader.config)
+    return named_tokenizer(name, loader.config)
+
+
+def _kv_capacity(engine: Engine) -> KVCapacity:
+    cache = engine.runner.cache
+    config = engine.config
+    return KVCapacity(
+        tokens=cache.num_pages * config.block_size if cache.paged_groups else config.max_model_len,
+        bytes_per_token=config.tensor_parallel_size * cache.page_bytes / config.block_size,
+        offloaded=config.enable_cpu_offload,
+    )
+
+
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _in_admission_order(requests: list[Request], max_loras: int) -> list[Request]:
+    """Put the requests of each adapter together if not all adapters fit one step, since admission is in order."""
+    adapters = dict.fromkeys(request.lora for request in requests)
+    if len(adapters.keys() - {None}) <= max_loras:
+        return requests
+    order = {adapter: number for number, adapter in enumerate(adapters)}
+    return sorted(requests, key=lambda request: order[request.lora])
+
+
+def _stream_text(engine: Engine, request: Request) -> Iterator[str]:
+    """Step the engine, and yield the text of the request's one sequence as it becomes final."""
+    detokenizer = request.sequences[0].detokenizer
+    assert detokenizer is not None
+    num_yielded = 0
+    done = False
     try:
         engine.add([request])
         while not done:
@@ -227,8 +311,9 @@ def _pieces(engine: Engine, request: Request) -> Iterator[str]:
             if request.error is not None:
                 raise request.error
             done = request.done
-            piece = (text.value if done else text.settled())[given:]
-            given += len(piece)
+            text = detokenizer.text if done else detokenizer.settled_text()
+            piece = text[num_yielded:]
+            num_yielded += len(piece)
             if piece:
                 yield piece
     finally:

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 from .scheduling.request import Request
 
-INTERVAL = 0.2  # seconds
+REDRAW_SECONDS = 0.2
 
 
 @contextmanager
 def progress_bar(requests: list[Request], shown: bool) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each step. The bar goes to standard error."""
+    """Yield a function to call after each step. The bar goes to standard error."""
     if not shown:
         yield lambda: None
         return
@@ -19,16 +19,25 @@ def progress_bar(requests: list[Request], shown: bool) -> Iterator[Callable[[], 
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = "Generating", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-    began = drawn = time.perf_counter()
+    start_time = time.perf_counter()
+    last_redraw = start_time
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as bar:
         task = bar.add_task("", total=len(requests))
 
-        def draw() -> None:
-            nonlocal drawn
-            drawn = time.perf_counter()
-            tokens = sum(len(sample.tokens) - len(r.prompt) for r in requests for sample in r.samples)
-            rate = f"{tokens / (drawn - began):,.0f} tok/s"
-            bar.update(task, completed=sum(r.done for r in requests), description=rate, refresh=True)
+        def redraw() -> None:
+            nonlocal last_redraw
+            last_redraw = time.perf_counter()
+            rate = sum(map(_count_generated_tokens, requests)) / (last_redraw - start_time)
+            num_done = sum(request.done for request in requests)
+            bar.update(task, completed=num_done, description=f"{rate:,.0f} tok/s", refresh=True)
 
-        yield lambda: draw() if time.perf_counter() - drawn > INTERVAL else None
-        draw()
+        def redraw_if_due() -> None:
+            if time.perf_counter() - last_redraw > REDRAW_SECONDS:
+                redraw()
+
+        yield redraw_if_due
+        redraw()
+
+
+def _count_generated_tokens(request: Request) -> int:
+    return sum(len(sequence.token_ids) - len(request.prompt) for sequence in request.sequences)

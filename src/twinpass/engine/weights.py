@@ -1,43 +1,68 @@
-"""Writing new values into a model's weights, and moving them off the GPU."""
+"""The weights of a model that is being served: noticing changes, writing new values, and moving them off the GPU."""
 
 import gc
+import weakref
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..layers.hooks import has_hooks
 from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..models.checkpoint.files import describe_mismatches
+from ..ops.runtime import private
 
-Named = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
-def matched(model: CausalLM, named: Named) -> dict[str, Tensor]:
-    """The checked values, under one name for each weight."""
-    pairs = list(named.items() if isinstance(named, Mapping) else named) if isinstance(named, Iterable) else [named]
-    if not all(isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs):
-        raise ValueError(
-            "update_weights takes names with tensors, as `named_parameters()` or `state_dict()` gives them"
+class ModelFingerprint(NamedTuple):
+    """What changes when a user changes the model, and so makes cached prefixes or captured graphs stale."""
+
+    has_hooks: bool
+    structure: list[object]  # the modules, and the addresses of their weights
+    write_counts: list[int]  # of the weights. torch counts writes in place, except those through `.data`.
+
+    @classmethod
+    def of(cls, model: CausalLM) -> "ModelFingerprint":
+        modules = list(model.modules())
+        weights = [
+            weight for module in modules for weight in private.parameter_table(module).values() if weight is not None
+        ]
+        return cls(
+            has_hooks=any(map(has_hooks, modules)),
+            structure=[*map(weakref.ref, modules), *(weight.data_ptr() for weight in weights)],
+            write_counts=[private.write_count(weight) for weight in weights if not weight.is_inference()],
         )
-    own = dict(model.named_parameters(remove_duplicate=False))
+
+
+def check_new_weights(model: CausalLM, named_tensors: NamedTensors) -> dict[str, Tensor]:
+    """Check new values against the model, and return them under one name for each weight, even a tied one."""
+    pairs = _as_pairs(named_tensors)
     for name, value in pairs:
         if type(value) not in (Tensor, torch.nn.Parameter) or not value.is_floating_point() or value.is_meta:
             raise ValueError(f"{name} must be a plain floating tensor with data; call full_tensor() on a sharded one")
         if value.layout != torch.strided:
             raise ValueError(f"{name} must be a dense tensor")
-    shapes = {name: tuple(own[name].shape) for name, _ in pairs if name in own}
-    if faults := describe_mismatches({name: tuple(value.shape) for name, value in pairs}, shapes):
-        raise ValueError(f"the new weights do not fit the model; {faults}")
-    found: dict[int, tuple[str, Tensor]] = {}
+
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    new_shapes = {name: tuple(value.shape) for name, value in pairs}
+    model_shapes = {name: tuple(parameters[name].shape) for name in new_shapes if name in parameters}
+    mismatches = describe_mismatches(new_shapes, model_shapes)
+    if mismatches:
+        raise ValueError(f"the new weights do not fit the model; {mismatches}")
+
+    by_parameter: dict[int, tuple[str, Tensor]] = {}
     for name, value in pairs:
-        earlier = found.setdefault(id(own[name]), (name, value))[1]
-        if earlier is not value and not torch.equal(earlier, value.to(earlier.device)):
+        _, first_value = by_parameter.setdefault(id(parameters[name]), (name, value))
+        if first_value is not value and not torch.equal(first_value, value.to(first_value.device)):
             raise ValueError(f"{name} is given twice, or is tied to another name, with different values")
-    return dict(found.values())
+    return dict(by_parameter.values())
 
 
-def move(model: CausalLM, device: torch.device) -> None:
+def move_weights(model: CausalLM, device: torch.device) -> None:
+    """Move a model, dropping the stacked matrices of which its projections were views."""
     for module in model.modules():
         if isinstance(module, Sublayer):
             module.stacked = None
@@ -45,7 +70,18 @@ def move(model: CausalLM, device: torch.device) -> None:
 
 
 @torch.inference_mode(False)
-def vacate(model: CausalLM) -> None:
-    move(model, torch.device("cpu"))
+def move_weights_to_host(model: CausalLM) -> None:
+    """Move a model to the CPU, and give the GPU's free memory back to the driver."""
+    move_weights(model, torch.device("cpu"))
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def _as_pairs(named_tensors: NamedTensors) -> list[tuple[str, Tensor]]:
+    entries = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    pairs = list(entries) if isinstance(entries, Iterable) else [entries]
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs):
+        raise ValueError(
+            "update_weights takes names with tensors, as `named_parameters()` or `state_dict()` gives them"
+        )
+    return pairs

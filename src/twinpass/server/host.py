@@ -25,7 +25,7 @@ def serve(llm: LLM, listener: socket.socket, settings: Settings) -> None:
     """
     adapter_folders = {name: str(find_folder(folder)) for name, folder in settings.adapters.items()}
     for folder in adapter_folders.values():  # a bad adapter fails now, and not at its first request
-        llm.adapters.each(folder, 1, llm.engine.whole)
+        llm.adapters.resolve(folder, 1, llm.engine.whole_model)
     http = _start_http_process(llm, listener, settings)
     received_signals = []
 
@@ -56,6 +56,6 @@ def _start_http_process(llm: LLM, listener: socket.socket, settings: Settings) -
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         http = Child(f"{__package__}.http_process.main", listener.fileno())
         settings_without_folders = replace(settings, adapters=dict.fromkeys(settings.adapters, ""))
-        num_pages = llm.engine.scheduler.pool.size
+        num_pages = llm.engine.scheduler.pages.num_pages
         http.send((listener.fileno(), settings_without_folders, llm.max_model_len, num_pages))
     return http

@@ -1,104 +1,112 @@
-"""KV pages and recurrent states on the device, and the `Sequences` that reads and writes them."""
+"""The cache: the state of every layer, stored in groups of layers whose specs are equal."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ... import ops
-from ...layers import Sequences
-from ...layers.rotary import Rope
-from ...layers.sequences import ChunkState, KVState, Norms, ShiftState, WkvState, norm_arguments
-from ...ops.runtime.backend import wide_dtype
-from ..needs import Needs
+from ...layers.state import CacheSettings, Retention, StateSpec, StateTensor
+from ..scheduling.pages import PageCopy
+from ..scheduling.scheduler import SlotCopy
 
 
-class KVCache:
-    """`pages` pages for every layer that declares KV state, and after them a scratch page for padding rows."""
+class StateGroup:
+    """The state of the layers whose specs differ in `layer` alone.
 
-    def __init__(self, needs: Needs, pages: int, device: torch.device) -> None:
-        self.pages, (_, heads, dim, block_size, dtype) = pages, needs.geometry
-        layers, means = len(needs.paged), needs.chunking.means_per_page if needs.chunking else 0
-        self.data = self._new((layers, 2, pages + 1, heads, block_size, dim), dtype, device)
-        self.means = torch.empty(layers, pages + 1, means, heads, dim, dtype=wide_dtype(dtype), device=device)
-        self.data[:, :, pages], self.means[:, pages] = 0, 0
-        self.layers = {state.layer: own for state, own in zip(needs.paged, self.data, strict=True)}
-        self.layer_means = {state.layer: own for state, own in zip(needs.paged, self.means, strict=True)}
+    Its units are pages or slots, as the spec's retention says. After the last unit comes a scratch unit, in which
+    padding rows and warm-up steps write. Nothing is stored until `allocate` is called.
+    """
 
-    def _new(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device)
+    def __init__(self, layers: Sequence[StateSpec], settings: CacheSettings, device: torch.device) -> None:
+        self.layers = list(layers)
+        self.spec = self.layers[0]  # it speaks for all of them
+        self.settings = settings
+        self.device = device
+        self.tensors: dict[str, Tensor] = {}  # each with a leading axis for the layers
+        self.layer_tensors: dict[StateSpec, dict[str, Tensor]] = {}  # views of those
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether its units are pages."""
+        return self.spec.retention is Retention.ALL_TOKENS
+
+    @property
+    def unit_bytes(self) -> int:
+        """The size of one page or slot, over all the group's layers."""
+        descriptions = self.spec.tensors(self.settings).values()
+        return len(self.layers) * sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in descriptions)
+
+    def allocate(self, num_units: int) -> None:
+        """Replace the tensors by new ones with this many units beside the scratch unit, which is zeroed."""
+        self.tensors = {}
+        self.layer_tensors = {}
+        for name, description in self.spec.tensors(self.settings).items():
+            shape = list(description.shape)
+            shape.insert(description.axis, num_units + 1)
+            tensor = self._new_tensor(name, (len(self.layers), *shape), description)
+            tensor.select(description.axis + 1, num_units).zero_()
+            self.tensors[name] = tensor
+        for index, layer in enumerate(self.layers):
+            self.layer_tensors[layer] = {name: tensor[index] for name, tensor in self.tensors.items()}
+
+    def copy(self, source: int, target: int) -> None:
+        """Copy one unit to another, in every layer."""
+        self.spec.copy(self.tensors, source, target, self.settings)
+
+    def _new_tensor(self, name: str, shape: tuple[int, ...], description: StateTensor) -> Tensor:
+        return torch.empty(shape, dtype=description.dtype, device=self.device)
+
+
+def group_states(specs: Iterable[StateSpec], settings: CacheSettings, device: torch.device) -> list[StateGroup]:
+    """Sort specs into groups, in the order of each group's first layer."""
+    members: dict[StateSpec, list[StateSpec]] = {}
+    for spec in specs:
+        members.setdefault(replace(spec, layer=0), []).append(spec)
+    return [StateGroup(layers, settings, device) for layers in members.values()]
+
+
+class Cache:
+    """All the groups of a model. Every paged group has `num_pages` pages, and every other `num_slots` slots.
+
+    The scratch page is number `num_pages`, and the scratch slot number `num_slots`.
+    """
+
+    def __init__(self, groups: Sequence[StateGroup]) -> None:
+        self.groups = list(groups)
+        self.paged_groups = [group for group in groups if group.is_paged]
+        self.slot_groups = [group for group in groups if not group.is_paged]
+        self.group_of: Mapping[StateSpec, StateGroup] = {layer: group for group in groups for layer in group.layers}
+        self.num_pages = 0
+        self.num_slots = 0
 
     @property
     def page_bytes(self) -> int:
-        return (self.data.nbytes + self.means.nbytes) // (self.pages + 1)
-
-    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        for source, target in pairs:
-            self.data[:, :, target] = self.data[:, :, source]
-            if self.means.numel():
-                self.means[:, target] = self.means[:, source]
-
-
-class StateSlots:
-    """A slot for each seat, and after them a scratch slot. A sequence's first token ignores what its slot holds."""
-
-    def __init__(self, needs: Needs, seats: int, device: torch.device) -> None:
-        self.seats, dtype = seats, needs.geometry.dtype
-        heads, dim = needs.recurrent[0][1:] if needs.recurrent else (0, 0)
-        self._wkv = torch.empty(
-            len(needs.recurrent), seats + 1, heads, dim, dim, dtype=wide_dtype(dtype), device=device
-        )
-        self._shifts = torch.empty(len(needs.shifts), seats + 1, heads * dim, dtype=dtype, device=device)
-        self.recurrent = dict(zip(needs.recurrent, self._wkv, strict=True))
-        self.shifts = dict(zip(needs.shifts, self._shifts, strict=True))
+        """The memory that `block_size` tokens take, over all paged groups."""
+        return sum(group.unit_bytes for group in self.paged_groups)
 
     @property
-    def nbytes(self) -> int:
-        return self._wkv.nbytes + self._shifts.nbytes
+    def slot_bytes(self) -> int:
+        """The memory that one sequence takes whatever its length, over all other groups."""
+        return sum(group.unit_bytes for group in self.slot_groups)
 
-    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        for source, target in pairs:
-            self._wkv[:, target], self._shifts[:, target] = self._wkv[:, source], self._shifts[:, source]
+    def allocate_pages(self, num_pages: int) -> None:
+        """Give every paged group this many pages. What they held is lost."""
+        self.num_pages = num_pages
+        for group in self.paged_groups:
+            group.allocate(num_pages)
 
+    def allocate_slots(self, num_slots: int) -> None:
+        """Give every group that is not paged this many slots. What they held is lost."""
+        self.num_slots = num_slots
+        for group in self.slot_groups:
+            group.allocate(num_slots)
 
-@dataclass
-class Cached(Sequences):
-    """A step's tokens, which continue sequences whose past is in the cache. It has the batches that the model needs."""
-
-    cache: KVCache
-    states: StateSlots
-    positions: Tensor
-    backend: str
-    slots: Tensor | None = None  # where in the pages each token's KV goes
-    dense: ops.PagedBatch | None = None
-    sparse: ops.ChunkBatch | None = None
-    recurrent: ops.StateBatch | None = None
-
-    def attend(
-        self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float = 0.0
-    ) -> Tensor:
-        if dropout:
-            raise ValueError("the engine has no attention dropout; call llm.model.eval()")
-        return self.attend_stacked(state, torch.cat([q, k, v], 1), norms, rope)
-
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
-        assert self.dense is not None
-        assert self.slots is not None
-        pages = self.cache.layers[state.layer]
-        q = ops.rope_cache(qkv, rope.cos, rope.sin, pages, self.slots, *norm_arguments(norms), backend=self.backend)
-        return ops.paged_attention(q, pages, self.dense, state.scale, backend=self.backend)
-
-    def attend_chunks(self, state: ChunkState, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        assert self.sparse is not None
-        pages, means = self.cache.layers[state.layer], self.cache.layer_means[state.layer]
-        return ops.paged_moba(q, k, v, pages, means, self.sparse, backend=self.backend)
-
-    def shift(self, state: ShiftState, h: Tensor, mixes: Sequence[Tensor]) -> Sequence[Tensor]:
-        assert self.recurrent is not None
-        return ops.token_shift(h, mixes, self.recurrent, self.states.shifts[state], backend=self.backend)
-
-    def recur(self, state: WkvState, inputs: list[Tensor]) -> Tensor:
-        assert self.recurrent is not None
-        r, log_w, k, v, a, b = inputs
-        return ops.wkv7_slots(r, log_w, k, v, a, b, self.states.recurrent[state], self.recurrent, backend=self.backend)
+    def copy(self, page_copies: Iterable[PageCopy], slot_copies: Iterable[SlotCopy]) -> None:
+        """Make the copies with which a step's forked sequences begin."""
+        for page_copy in page_copies:
+            self.paged_groups[page_copy.group].copy(page_copy.source, page_copy.target)
+        for slot_copy in slot_copies:
+            for group in self.slot_groups:
+                group.copy(slot_copy.source, slot_copy.target)

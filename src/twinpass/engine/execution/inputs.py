@@ -1,90 +1,114 @@
-"""From a scheduled step to the arrays that the decoder reads, and from those, once staged, to its `Cached`."""
+"""From a scheduled step to the arrays that the decoder reads, and from those, once uploaded, to each group's batch."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import ops
-from ...ops.attention import batch as dense
-from ...ops.moba import batch as sparse
-from ...ops.runtime.packing import Ints, spread, starts, upload
-from ...ops.wkv7 import batch as recurrent
-from ..cache.groups import Cached, KVCache, StateSlots
+from ...layers.state import StepLayout, StepPlan
+from ...ops.runtime.packing import Ints, spread
+from ..cache.groups import Cache, StateGroup
 from ..config import EngineConfig
-from ..needs import Needs
 from ..scheduling.scheduler import Chunk
-from .staging import ALIGN, Arrays, Staging
+from .input_buffer import ALIGNMENT, Arrays, InputBuffer
+
+# These bound all the arrays of a step but the groups' own: the decoder's, the sampler's and those of the readouts.
+_INTEGERS_PER_TOKEN = 8
+_INTEGERS_PER_SEQUENCE = 16
+_MAX_ARRAYS = 32  # also for each group
 
 
-class Inputs(NamedTuple):
-    counts: Ints
-    lengths: Ints
-    pages: Ints
+class DecoderInputs(NamedTuple):
+    """A step as the decoder needs it, on the host. It has no reference to a request, so it can go to other ranks."""
+
     arrays: Arrays  # in a decode step, their sizes depend on the number of rows alone
-    split: int = 0  # as in `StateBatch`
-    chunks: Ints | None = None  # MoBA's table of that name. It grows with the context, so it is not staged.
+    page_lists: Arrays  # one for each paged group, whose size depends on the lengths of the sequences
+    plans: list[StepPlan]  # one for each of the cache's groups
 
 
-def decoder_inputs(
-    chunks: list[Chunk], padding: int, needs: Needs, scratch_page: int, scratch_slot: int, offset: int
-) -> Inputs:
-    """Each padding row is a sequence of one token in the scratch space. `offset` is where the arrays will be staged."""
-    size, itemsize = needs.geometry.block_size, needs.geometry.dtype.itemsize
-    tokens: list[int] = []
-    owned = []
-    for sample, start, count, _, source in chunks:
-        tokens += sample.tokens[start : start + count] if source < 0 else (0,)
-        owned.append(sample.pages[: (start + count + size - 1) // size])
-    pages = np.frombuffer(b"".join([*owned, np.int32(scratch_page).tobytes() * padding]), np.int32)
-    table = np.array([(c.start, c.size, c.source) for c in chunks] + [(0, 1, -1)] * padding)
-    first, counts, sources = table.T
-    lengths = first + counts
-    first_pages = starts((lengths + (size - 1)) // size)
-    positions = first
-    if len(tokens) > len(chunks):
-        owner, rank = spread(counts)
-        positions, first_pages, sources = first[owner] + rank, first_pages[owner], sources[owner]
-    arrays = {
-        "tokens": np.array(tokens + [0] * padding),
-        # Where in the staging buffer each row's token is: among the previous draws, or in the array above.
-        "sources": np.where(sources < 0, np.arange(offset, offset + len(sources)), sources),
-        "positions": positions,
-    }
-    split = 0
-    if needs.dense:
-        arrays["slots"] = pages[first_pages + positions // size] * size + positions % size
-        arrays["tiles"], arrays["parts"], arrays["merges"] = dense.plan(needs.geometry, counts, lengths, needs.exact)
-    if needs.chunking is not None:
-        tables = sparse.plan(needs.chunking, counts, lengths, needs.geometry.q_heads, itemsize, needs.exact)
-        arrays.update(zip(sparse.TABLES, tables, strict=True))
-    if needs.recurrent:
-        seats = np.array([chunk.sample.seat for chunk in chunks] + [scratch_slot] * padding)
-        split, tables = recurrent.plan(counts, seats, first == 0, needs.recurrent[0].heads, itemsize, True)
-        arrays.update(zip(recurrent.TABLES, tables, strict=True))
-    return Inputs(counts, lengths, pages, arrays, split, arrays.pop("chunks", None))
+def prepare_inputs(chunks: Sequence[Chunk], padding: int, cache: Cache, arrays_start: int) -> DecoderInputs:
+    """Lay out the chunks and then `padding` rows, and have each group plan its work.
+
+    `arrays_start` is where in the input buffer the first of the arrays will lie.
+    """
+    token_ids: list[int] = []
+    for sequence, start, size, _, pending_row in chunks:
+        token_ids += sequence.token_ids[start : start + size] if pending_row < 0 else (0,)
+    rows = [(chunk.start, chunk.size, chunk.pending_row) for chunk in chunks] + [(0, 1, -1)] * padding
+    first_positions, counts, pending_rows = np.array(rows).T
+    sequence_ids: Ints
+    if len(token_ids) == len(chunks):
+        sequence_ids = np.arange(len(counts))
+        positions = first_positions
+    else:
+        sequence_ids, offsets = spread(counts)
+        positions = first_positions[sequence_ids] + offsets
+        pending_rows = pending_rows[sequence_ids]
+    layout = StepLayout(counts=counts, lengths=first_positions + counts, positions=positions, sequence_ids=sequence_ids)
+
+    # A row's token is in the input buffer: among those that the step before sampled, or in the array "token_ids".
+    uploaded_places = np.arange(arrays_start, arrays_start + len(positions))
+    inputs = DecoderInputs(arrays={}, page_lists={}, plans=[])
+    inputs.arrays["token_ids"] = np.array(token_ids + [0] * padding)
+    inputs.arrays["token_places"] = np.where(pending_rows < 0, uploaded_places, pending_rows)
+    inputs.arrays["positions"] = positions
+
+    for number, group in enumerate(cache.groups):
+        if group.is_paged:
+            pages = _list_pages(chunks, padding, cache, group)
+            inputs.page_lists[_table_name(number, "pages")] = pages
+            plan = group.spec.plan(layout._replace(pages=pages), group.settings)
+        else:
+            slots = np.array([chunk.sequence.slot for chunk in chunks] + [cache.num_slots] * padding)
+            plan = group.spec.plan(layout._replace(slots=slots), group.settings)
+        inputs.plans.append(plan)
+        for name, table in plan.tables.items():
+            inputs.arrays[_table_name(number, name)] = table
+    return inputs
 
 
-def sequences(
-    inputs: Inputs, staged: Staging, needs: Needs, cache: KVCache, states: StateSlots, backend: str
-) -> Cached:
-    seqs, sizes = Cached(cache, states, staged["positions"], backend), (inputs.counts, inputs.lengths)
-    if needs.dense:
-        tables = [staged[name] for name in ("tiles", "parts", "merges", "pages")]
-        seqs.slots, seqs.dense = staged["slots"], ops.PagedBatch(needs.geometry, *sizes, *tables)
-    if needs.chunking is not None and inputs.chunks is not None:
-        chunks = upload(inputs.chunks, staged.buffer.device)
-        fields: list[Any] = [*(chunks if name == "chunks" else staged[name] for name in sparse.TABLES), needs.exact]
-        seqs.sparse = ops.ChunkBatch(needs.chunking, *sizes, staged["pages"], *fields)
-    if needs.recurrent:
-        tables = [staged[name] for name in recurrent.TABLES]
-        seqs.recurrent = ops.StateBatch(inputs.counts, states.seats + 1, inputs.split, *tables)
-    return seqs
+def make_batches(inputs: DecoderInputs, buffer: InputBuffer, cache: Cache) -> dict[StateGroup, Any]:
+    """Have each group make its batch from its tables, which must be in the buffer."""
+    batches = {}
+    for number, (group, plan) in enumerate(zip(cache.groups, inputs.plans, strict=True)):
+        names = [*plan.tables, "pages"] if group.is_paged else plan.tables
+        tables = {name: buffer[_table_name(number, name)] for name in names}
+        batches[group] = group.spec.batch(plan, tables, group.settings)
+    return batches
 
 
-def staging_size(needs: Needs, limits: EngineConfig) -> int:
-    """An upper bound on a step's integers: the decoder's, the sampler's and those that pick rows of results."""
-    tokens, samples = limits.step_tokens, limits.step_samples
-    size = 9 * tokens + samples * (limits.sample_pages + 16) + 48 * ALIGN
-    size += dense.plan_size(needs.geometry, tokens, samples) if needs.dense else 0
-    size += sparse.plan_size(needs.chunking, tokens, samples) if needs.chunking is not None else 0
-    return size + (recurrent.plan_size(tokens, samples) if needs.recurrent else 0)
+def reserved_page_lists(cache: Cache, config: EngineConfig) -> dict[str, int]:
+    """Return the room to keep for each list of pages but the last, so that each begins at a fixed address."""
+    names = [_table_name(number, "pages") for number, group in enumerate(cache.groups) if group.is_paged]
+    return dict.fromkeys(names[:-1], _max_page_list(config))
+
+
+def input_capacity(cache: Cache, config: EngineConfig) -> int:
+    """Return an upper bound on the integers that a step uploads."""
+    tokens = config.max_step_tokens
+    sequences = config.max_step_sequences
+    per_step = _INTEGERS_PER_TOKEN * tokens + _INTEGERS_PER_SEQUENCE * sequences
+    plans = sum(group.spec.plan_size(tokens, sequences, group.settings) for group in cache.groups)
+    page_lists = len(cache.paged_groups) * _max_page_list(config)
+    alignment_gaps = (1 + len(cache.groups)) * _MAX_ARRAYS * ALIGNMENT
+    return per_step + plans + page_lists + alignment_gaps
+
+
+def _list_pages(chunks: Sequence[Chunk], padding: int, cache: Cache, group: StateGroup) -> Ints:
+    """Return the group's pages that each chunk reads or writes, in turn, and the scratch page for each padding row."""
+    table_number = cache.paged_groups.index(group)
+    block_size = group.settings.block_size
+    tables = [
+        sequence.page_tables[table_number][: (start + size + block_size - 1) // block_size]
+        for sequence, start, size, _, _ in chunks
+    ]
+    scratch_pages = np.int32(cache.num_pages).tobytes() * padding
+    return np.frombuffer(b"".join([*tables, scratch_pages]), np.int32)
+
+
+def _max_page_list(config: EngineConfig) -> int:
+    return config.max_step_sequences * config.max_pages_per_sequence
+
+
+def _table_name(group_number: int, name: str) -> str:
+    return f"{group_number}.{name}"

@@ -1,7 +1,7 @@
-"""Running a scheduled step on the device, without waiting for it."""
+"""Running a scheduled step on the device, in two calls that do not wait for it: `forward`, and then `sample`."""
 
 from collections.abc import Container
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,145 +10,209 @@ import torch
 from torch import Tensor
 
 from ...layers.residual import Sublayer
+from ...layers.state import declared_states
 from ...models import CausalLM
-from ..cache.groups import KVCache, StateSlots
-from ..cache.memory import check_slots, ring_pages
+from ..cache.groups import Cache, group_states
+from ..cache.memory import check_slots_fit, count_ring_pages
+from ..cache.sequences import CachedSequences
 from ..config import EngineConfig
-from ..lora.pool import Bank
-from ..needs import Needs
-from ..offload.host import HostCache
-from ..offload.ring import Ring
-from ..offload.sequences import Offloaded
-from ..sampling.readouts import Readouts, to_host
+from ..lora.pool import LoRAPool
+from ..offload.groups import offload_paged_groups
+from ..offload.sequences import OffloadedSequences
+from ..sampling.readouts import Readouts, start_copy_to_host
 from ..sampling.sampler import Sampler
-from ..scheduling.request import TokenSequence
 from ..scheduling.scheduler import Step
-from .graphs import Graphs, Outputs
-from .inputs import Inputs, decoder_inputs, sequences, staging_size
-from .staging import Arrays, Staging
+from .graphs import DecodeGraph, DecodeGraphs, ModelOutputs
+from .input_buffer import Arrays, InputBuffer
+from .inputs import DecoderInputs, input_capacity, make_batches, prepare_inputs, reserved_page_lists
 
 
-@dataclass
-class Launched:
+@dataclass(frozen=True)
+class ForwardPass:
+    """A step whose forward pass is launched. It must be given to `ModelRunner.sample` before the next `forward`."""
+
+    step: Step
+    # `[len(step.sampling_chunks), vocabulary]`, or None if that is empty. A change in place is sampled from.
+    logits: Tensor | None
+    readouts: Readouts
+    graph: DecodeGraph | None  # whose sampling graph reads these logits, if that will do for the step
+
+
+@dataclass(frozen=True)
+class PendingStep:
+    """A step that is launched whole, and whose results are on their way to the host."""
+
     step: Step
     readouts: Readouts
-    tokens: Tensor | None
+    token_ids: Tensor | None
     done: torch.cuda.Event | None
 
     def wait(self) -> list[int]:
-        """The step's draws."""
+        """Wait for the device, and return the token of each sampling chunk, or -1 where its logits are not finite."""
         if self.done is not None:
             self.done.synchronize()
-        return [] if self.tokens is None else self.tokens.tolist()
+        return [] if self.token_ids is None else self.token_ids.tolist()
 
 
 class ModelRunner:
-    """Starts with a cache of no pages but the scratch page, which is enough to measure a step."""
+    """The model with all that its steps need on the device. Its cache starts with the scratch page alone."""
 
-    def __init__(self, model: CausalLM, limits: EngineConfig) -> None:
-        self.model, self.device, self.vocab = model, model.device, model.config.vocab_size
+    def __init__(self, model: CausalLM, config: EngineConfig) -> None:
+        self.model = model
+        self.config = config
+        self.device = model.device
         for module in model.modules():
             if isinstance(module, Sublayer):
                 module.stack()
-        self.needs = Needs.of(model, limits)
-        if self.needs.recurrent:
-            check_slots(limits, StateSlots(self.needs, 0, self.device).nbytes, self.device)
-        self.states = StateSlots(self.needs, limits.max_num_seqs, self.device)
-        self.staging = Staging(limits.step_samples, staging_size(self.needs, limits), self.device)
-        self.sampler = Sampler(limits.max_num_seqs, self.vocab, self.device, model.backend)
-        self.graphs: Graphs | None = None
-        self.bank: Bank | None = None
-        self._max_loras, self._tempered = limits.max_loras, limits.logprobs_mode == "tempered"
-        self.cache, self.ring = KVCache(self.needs, 0, self.device), None
-        if limits.offload:
-            pages = ring_pages(limits, self.cache.page_bytes, self.device)
-            self.ring = Ring(self.needs.geometry, len(self.needs.paged), pages, self.device)
-            self.allocate(0)
-
-    def allocate(self, pages: int) -> None:
-        needs, ring = self.needs, self.ring
-        self.cache = KVCache(needs, pages, self.device) if ring is None else HostCache(needs, pages, ring)
+        self.ring_pages = 0  # with offload, the pages that the device holds
+        self.cache = self._make_cache()
+        self.inputs = InputBuffer(config.max_step_sequences, input_capacity(self.cache, config), self.device)
+        self.sampler = Sampler(config.max_num_seqs, model.config.vocab_size, self.inputs, model.backend)
+        self.graphs: DecodeGraphs | None = None
+        self.lora_pool: LoRAPool | None = None
+        self._reserved_inputs = reserved_page_lists(self.cache, config)
 
     @torch.no_grad()
-    def launch(self, step: Step, use_graphs: bool = True) -> Launched:
-        graphs = self.graphs if use_graphs and step.tokens == len(step.chunks) else None
-        bucket = graphs.bucket(step.tokens) if graphs is not None else None
-        bank = self._bank_for(step)
-        readouts, staged, draws = Readouts(step, self.model, self._tempered), self.staging, len(step.draws)
-        further = self.sampler.further_inputs(step)
-        if draws < step.tokens:
-            last_rows = np.cumsum([chunk.size for chunk in step.chunks]) - 1
-            further["draw_rows"] = last_rows[np.array([chunk.draws for chunk in step.chunks])]
-        inputs = self.stage(step, bucket, further | readouts.arrays, bank)
-        self.cache.copy(step.copies)
-        self.states.copy(step.forks)
-        tokens = logits = drawn = None
-        if graphs is not None and bucket is not None:
-            graphs = graphs if bank is None or bank.graphs is None else bank.graphs
-            if bucket in graphs:
-                hidden, tapped, logits, drawn = graphs.replay(bucket)
-            else:  # this step loads the kernels, and the capture runs nothing
-                hidden, tapped, logits, drawn = self.decode_and_draw(inputs)
-                graphs.capture(bucket, partial(self.decode_and_draw, inputs))
-        else:
-            hidden, tapped = self.decode(inputs, readouts.layers)
-        if draws:
-            if logits is None or drawn is None or further:
-                rows = staged["draw_rows"] if "draw_rows" in staged else slice(draws)
-                logits = self.model.logits(hidden[rows]) if logits is None else logits[rows]
-                drawn = self._draw(step.seated, logits)
-            tokens = to_host(drawn[:draws])
-            readouts.read_draws(logits, staged.buffer, staged)
-        readouts.read_rows(hidden, tapped, staged)
-        done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
-        return Launched(step, readouts, tokens, done)
+    def forward(self, step: Step, use_graphs: bool = True) -> ForwardPass:
+        """Upload a step's inputs, and launch the model as far as the logits from which tokens will be sampled."""
+        bucket = None
+        if use_graphs and step.is_decode and self.graphs is not None:
+            bucket = self.graphs.bucket_for(step.num_tokens)
+        lora_pool = self._lora_pool_for(step)
+        readouts = Readouts(step, self.model, tempered=self.config.logprobs_mode == "tempered")
+        beyond_graph = self.sampler.filter_and_penalty_arrays(step) | _sampling_rows(step)
+        inputs = self.upload_step(step, bucket, lora_pool, beyond_graph | readouts.arrays)
+        self.cache.copy(step.page_copies, step.slot_copies)
 
-    def stage(self, step: Step, bucket: int | None, further: Arrays, bank: Bank | None = None) -> Inputs:
-        """All that a graph reads comes before the list of pages, so its addresses depend on the bucket alone."""
-        padding = 0 if bucket is None else bucket - step.tokens
-        inputs = decoder_inputs(
-            step.chunks, padding, self.needs, self.cache.pages, self.states.seats, self.staging.start
-        )
-        plain = self.sampler.plain_inputs(step, bucket or len(step.draws))
-        adapters = {} if bank is None else {"adapters": bank.rows(step.chunks, padding)}
-        self.staging.upload(inputs.arrays | plain | adapters | {"pages": inputs.pages} | further)
+        graph = None
+        if bucket is None:
+            outputs = self.run_decoder(inputs, readouts.hidden_layers)
+        else:
+            outputs, graph = self._run_bucket(bucket, inputs, lora_pool)
+        logits = self._sampling_logits(step, outputs)
+        readouts.launch_for_rows(outputs.hidden, outputs.layer_inputs, self.inputs)
+        return ForwardPass(step, logits, readouts, graph=None if beyond_graph else graph)
+
+    @torch.no_grad()
+    def sample(self, forward: ForwardPass) -> PendingStep:
+        """Launch the sampling of a forward pass's tokens, and the copy of its results to the host."""
+        host_token_ids = None
+        if forward.logits is not None:
+            if forward.graph is None:
+                token_ids = self.sampler.sample(forward.logits, forward.step.new_in_slot)
+            else:
+                forward.graph.sampling.replay()
+                token_ids = forward.graph.token_ids[: len(forward.logits)]
+            host_token_ids = start_copy_to_host(token_ids)
+            forward.readouts.launch_for_sampled_tokens(forward.logits, self.inputs)
+        done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
+        return PendingStep(forward.step, forward.readouts, host_token_ids, done)
+
+    def upload_step(
+        self, step: Step, bucket: int | None, lora_pool: LoRAPool | None, last_arrays: Arrays
+    ) -> DecoderInputs:
+        """Upload a step, padded to `bucket` rows if there is one. No graph may read `last_arrays`."""
+        padding = 0 if bucket is None else bucket - step.num_tokens
+        inputs = prepare_inputs(step.chunks, padding, self.cache, self.inputs.arrays_start)
+        if lora_pool is not None:
+            inputs.arrays["lora_slots"] = lora_pool.slots_of_rows(step.chunks, padding)
+        self.upload(inputs, self.sampler.basic_arrays(step, bucket or len(step.sampling_chunks)), last_arrays)
         return inputs
 
-    @torch.no_grad()
-    def decode(self, inputs: Inputs, layers: Container[int]) -> tuple[Tensor, dict[int, Tensor]]:
-        """The decoder on inputs that are already staged."""
-        staged = self.staging
-        seqs = sequences(inputs, staged, self.needs, self.cache, self.states, self.model.op_backend)
-        seqs = seqs if self.ring is None else Offloaded(**vars(seqs), inputs=inputs)
-        tapped: dict[int, Tensor] = {}
-        with self.bank.applied(staged["adapters"]) if self.bank and "adapters" in staged else nullcontext():
-            return self.model.model(staged.buffer.index_select(0, staged["sources"]), seqs, layers, tapped), tapped
+    def upload(self, inputs: DecoderInputs, sampler_arrays: Arrays, last_arrays: Arrays) -> None:
+        """Arrays of fixed sizes go before the lists of pages, so a graph's addresses depend on its bucket alone."""
+        self.inputs.upload(inputs.arrays | sampler_arrays | inputs.page_lists | last_arrays, self._reserved_inputs)
 
     @torch.no_grad()
-    def decode_and_draw(self, inputs: Inputs) -> Outputs:
-        """What a graph holds."""
-        hidden, tapped = self.decode(inputs, range(self.model.config.num_hidden_layers + 1))
-        logits = self.model.logits(hidden)
-        return Outputs(hidden, tapped, logits, self._draw([], logits))
+    def run_decoder(self, inputs: DecoderInputs, hidden_layers: Container[int]) -> ModelOutputs:
+        """Launch the decoder on inputs that are uploaded, and keep the hidden states numbered in `hidden_layers`."""
+        sequences_class = OffloadedSequences if self.config.enable_cpu_offload else CachedSequences
+        sequences = sequences_class(
+            cache=self.cache,
+            positions=self.inputs["positions"],
+            backend=self.model.op_backend,
+            plans=dict(zip(self.cache.groups, inputs.plans, strict=True)),
+            batches=make_batches(inputs, self.inputs, self.cache),
+        )
+        layer_inputs: dict[int, Tensor] = {}
+        with self._adapters_applied():
+            token_ids = self.inputs.data.index_select(0, self.inputs["token_places"])
+            hidden = self.model.model(token_ids, sequences, hidden_layers, layer_inputs)
+        return ModelOutputs(hidden, layer_inputs)
+
+    @torch.no_grad()
+    def run_decode_step(self, inputs: DecoderInputs) -> ModelOutputs:
+        """Launch what a forward graph holds: the decoder with all its hidden states, and the head on every row."""
+        outputs = self.run_decoder(inputs, range(self.model.config.num_hidden_layers + 1))
+        return outputs._replace(logits=self.model.logits(outputs.hidden))
+
+    @torch.no_grad()
+    def capture(self, graphs: DecodeGraphs, bucket: int, inputs: DecoderInputs) -> None:
+        """Record the graphs of a bucket, whose inputs are uploaded and whose kernels have run before."""
+        graphs.capture(bucket, partial(self.run_decode_step, inputs), self.sampler.sample_unfiltered)
 
     def drop_adapters(self) -> None:
-        if self.bank is not None and self.device.type == "cuda":
+        """Free the adapters on the device, and the graphs that were captured with them."""
+        if self.lora_pool is not None and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # one of its graphs may be running
-        self.bank = None
+        self.lora_pool = None
 
-    def _bank_for(self, step: Step) -> Bank | None:
-        """A new adapter makes a new bank, which keeps earlier ones while there is room."""
-        needed = list(filter(None, dict.fromkeys(chunk.sample.request.lora for chunk in step.chunks)))
+    def _make_cache(self) -> Cache:
+        settings = self.config.cache_settings(self.model.dtype, self.model.exact)
+        groups = group_states(declared_states(self.model), settings, self.device)
+        cache = Cache(groups)
+        if cache.slot_groups:
+            check_slots_fit(self.config, cache.slot_bytes, self.device)
+        if self.config.enable_cpu_offload:
+            self.ring_pages = count_ring_pages(self.config, cache.page_bytes, self.device)
+            cache = Cache(offload_paged_groups(groups, self.ring_pages))
+        cache.allocate_slots(self.config.max_num_seqs)
+        cache.allocate_pages(0)
+        return cache
+
+    def _run_bucket(
+        self, bucket: int, inputs: DecoderInputs, lora_pool: LoRAPool | None
+    ) -> tuple[ModelOutputs, DecodeGraph | None]:
+        """Replay the bucket's forward graph. Graphs with adapters are captured when a step first needs them."""
+        graphs = self.graphs if lora_pool is None else lora_pool.graphs
+        assert graphs is not None
+        if bucket in graphs:
+            graph = graphs[bucket]
+            graph.forward.replay()
+            return graph.outputs, graph
+        outputs = self.run_decode_step(inputs)  # this loads the kernels, and the capture runs nothing
+        self.capture(graphs, bucket, inputs)
+        return outputs, None
+
+    def _sampling_logits(self, step: Step, outputs: ModelOutputs) -> Tensor | None:
+        """Return the logits of the last row of each sampling chunk."""
+        if not step.sampling_chunks:
+            return None
+        rows = self.inputs["sampling_rows"] if "sampling_rows" in self.inputs else slice(len(step.sampling_chunks))
+        return self.model.logits(outputs.hidden[rows]) if outputs.logits is None else outputs.logits[rows]
+
+    def _adapters_applied(self) -> AbstractContextManager[None]:
+        if self.lora_pool is None or "lora_slots" not in self.inputs:
+            return nullcontext()
+        return self.lora_pool.applied(self.inputs["lora_slots"])
+
+    def _lora_pool_for(self, step: Step) -> LoRAPool | None:
+        """Return a pool with the step's adapters. A new adapter makes a new pool, which keeps earlier ones that fit."""
+        adapters = dict.fromkeys(chunk.sequence.request.lora for chunk in step.chunks)
+        needed = [adapter for adapter in adapters if adapter is not None]
         if not needed:
             return None
-        if self.bank is None or not all(adapter in self.bank.slots for adapter in needed):
-            earlier = [adapter for adapter in self.bank.slots if not adapter.superseded] if self.bank else []
+        loaded = {} if self.lora_pool is None else self.lora_pool.slots
+        if not all(adapter in loaded for adapter in needed):
+            earlier = [adapter for adapter in loaded if not adapter.superseded]
             self.drop_adapters()
-            self.bank = Bank(self.model, list(dict.fromkeys([*needed, *earlier]))[: self._max_loras])
-        return self.bank
+            self.lora_pool = LoRAPool(self.model, list(dict.fromkeys([*needed, *earlier]))[: self.config.max_loras])
+        return self.lora_pool
 
-    def _draw(self, seated: list[TokenSequence], logits: Tensor) -> Tensor:
-        drawn = self.sampler.draw(seated, logits, self.staging)
-        # The next step embeds these before the host has seen a -1 among them.
-        torch.clamp(drawn, 0, self.vocab - 1, out=self.staging.buffer[: len(drawn)])
-        return drawn
+
+def _sampling_rows(step: Step) -> Arrays:
+    """Return the rows from which tokens are sampled, as an array to upload, unless those are all the rows."""
+    if len(step.sampling_chunks) == step.num_tokens:
+        return {}
+    last_rows = np.cumsum([chunk.size for chunk in step.chunks]) - 1
+    return {"sampling_rows": last_rows[np.array([chunk.samples for chunk in step.chunks])]}

@@ -1,107 +1,150 @@
-"""Readying a runner: compile its kernels, size its cache, capture its graphs."""
+"""Readying a runner, by running made-up steps: compile its kernels, size its cache and capture its graphs."""
 
 from array import array
-from functools import partial
 
 import torch
 from torch import nn
 
 from ...layers.moe import Experts
+from ...layers.state import declared_states
 from ...models import CausalLM
-from ..cache.memory import host_pages, pool_pages
+from ..cache.memory import MemoryUse, count_device_pages, count_host_pages
 from ..config import EngineConfig
 from ..sampling.params import SamplingParams
 from ..scheduling.request import Request
 from ..scheduling.scheduler import Chunk, Step
-from .graphs import LARGEST, Graphs, buckets
+from .graphs import LARGEST_BUCKET, DecodeGraphs, bucket_sizes
 from .runner import ModelRunner
 
-_PLAIN, _FILTERED = SamplingParams(), SamplingParams(top_k=1)
-_PENALIZED = SamplingParams(repetition_penalty=2)
-_EVERYTHING = SamplingParams(top_k=1, repetition_penalty=2, logprobs=0, prompt_logprobs=0)
+_PLAIN = SamplingParams()
+# Between them, these launch every kernel of the sampler and the readouts.
+_SAMPLING_VARIANTS = (
+    SamplingParams(top_k=1),
+    SamplingParams(repetition_penalty=2),
+    SamplingParams(top_k=1, repetition_penalty=2, logprobs=0, prompt_logprobs=0),
+)
 
 
-def start(model: CausalLM, limits: EngineConfig, use_graphs: bool, compiled: bool) -> ModelRunner:
-    runner = ModelRunner(model, limits)
-    runner.allocate(measure(runner, limits, use_graphs, compiled))
+def start_runner(model: CausalLM, config: EngineConfig, *, use_graphs: bool, compile_kernels: bool) -> ModelRunner:
+    """Return a runner that is ready to serve."""
+    runner = ModelRunner(model, config)
+    runner.cache.allocate_pages(warm_up(runner, use_graphs=use_graphs, compile_kernels=compile_kernels))
     if use_graphs:
-        runner.graphs = _capture(runner, limits)
+        runner.graphs = _capture_graphs(runner)
     return runner
 
 
-def measure(runner: ModelRunner, limits: EngineConfig, use_graphs: bool, compiled: bool) -> int:
-    """Compile the kernels, and find how many pages the cache may have."""
-    model, device = runner.model, runner.device
-    if device.type == "cuda" and model.backend == "triton" and not compiled:
-        _compile(runner, limits)
-    if limits.offload:
-        return host_pages(limits, runner.cache.page_bytes)
-    held = working = 0
-    if device.type == "cuda":
-        held = sum(p.nbytes for p in model.parameters()) + runner.sampler.seen.nbytes + runner.staging.buffer.nbytes
-        held += runner.states.nbytes
-        working = _working_memory(runner, limits, use_graphs)
-    return pool_pages(limits, runner.cache.page_bytes, device, held, working)
+def warm_up(runner: ModelRunner, *, use_graphs: bool, compile_kernels: bool) -> int:
+    """Compile the kernels, run the largest step, and return how many pages the cache may then have."""
+    on_gpu = runner.device.type == "cuda"
+    if compile_kernels and on_gpu and runner.model.backend == "triton":
+        _compile_kernels(runner)
+    if runner.config.enable_cpu_offload:
+        return count_host_pages(runner.config, runner.cache.page_bytes)
+    use = MemoryUse(_resident_bytes(runner), _peak_step_bytes(runner, use_graphs)) if on_gpu else MemoryUse()
+    if not runner.cache.paged_groups:
+        return 0
+    return count_device_pages(runner.config, runner.cache.page_bytes, runner.device, use)
 
 
-def _compile(runner: ModelRunner, limits: EngineConfig) -> None:
-    """Compile, in parallel, every kernel that a step can launch. Launch sizes change only at powers of two."""
+def dummy_step(runner: ModelRunner, tokens: int, sequences: int, params: SamplingParams = _PLAIN) -> Step:
+    """Return a step of up to `tokens` tokens in `sequences` new sequences, all in the scratch page."""
+    config = runner.config
+    step = Step()
+    base_size, num_longer = divmod(tokens, sequences)
+    for index in range(sequences):
+        size = min(base_size + 1 if index < num_longer else base_size, config.max_model_len)
+        sequence = Request([0] * size, params, max_len=size + 1, seed=0).sequences[0]
+        sequence.slot = index
+        page_table = array("i", [runner.cache.num_pages] * -(-size // config.block_size))
+        sequence.page_tables = [page_table] * len(runner.cache.paged_groups)
+        step.chunks.append(Chunk(sequence, start=0, size=size, samples=True, pending_row=-1))
+        step.num_tokens += size
+    step.sampling_chunks = step.chunks
+    return step
+
+
+def _run(runner: ModelRunner, step: Step) -> None:
+    runner.sample(runner.forward(step)).wait()
+
+
+def _compile_kernels(runner: ModelRunner) -> None:
+    """Compile, in parallel, every kernel that a step can launch."""
     from ...ops.runtime.launch import compile_only, load_kernels
 
+    steps = _steps_to_compile(runner)
     decoder = runner.model.model
-    layers = decoder.layers
-    # The first layer has no residual to add, and the rest are alike if their parameters are.
-    kinds = {tuple(name for name, _ in layer.named_parameters()): layer for layer in layers[1:]}
-    varied = runner.model.exact or any(isinstance(module, Experts) for module in decoder.modules())
-    rows = [1 << power for power in range(max(LARGEST, limits.step_tokens * varied).bit_length() + 1)]
-    sizes = dict.fromkeys((min(n, limits.step_tokens), min(n, limits.step_samples)) for n in rows)
-    steps = [_rehearsal(runner, limits, tokens, samples, _PLAIN) for tokens, samples in sizes]
-    steps.append(_rehearsal(runner, limits, min(3, limits.step_tokens), min(2, limits.step_samples), _PLAIN))  # mixed
-    if runner.needs.recurrent:  # a long sequence is scanned in pieces
-        steps.append(_rehearsal(runner, limits, limits.step_tokens, 1, _PLAIN))
-    steps += [_rehearsal(runner, limits, 1, 1, params) for params in (_FILTERED, _PENALIZED, _EVERYTHING)]
+    all_layers = decoder.layers
+    # The first layer has no residual to add. The rest launch the same kernels if their parameters and states are alike.
+    distinct_layers = {_layer_signature(runner, layer): layer for layer in all_layers[1:]}
     try:
-        decoder.layers = nn.ModuleList([layers[0], *kinds.values()])
+        decoder.layers = nn.ModuleList([all_layers[0], *distinct_layers.values()])
         with compile_only() as kernels:
             for step in steps:
-                runner.launch(step).wait()
+                _run(runner, step)
     finally:
-        decoder.layers = layers
+        decoder.layers = all_layers
     load_kernels(kernels)
 
 
-def _working_memory(runner: ModelRunner, limits: EngineConfig, use_graphs: bool) -> int:
-    """Measured on the largest step, plus the hidden states and logits that a step and the graphs may keep."""
-    model, device = runner.model, runner.device
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    for samples in {limits.step_samples, 1 if runner.needs.chunking else limits.step_samples}:  # MoBA needs long ones
-        runner.launch(_rehearsal(runner, limits, limits.step_tokens, samples, _PLAIN)).wait()
-    step = torch.cuda.max_memory_allocated(device) - before
-    captured = sum(buckets(limits.step_samples)) if use_graphs else 0
-    hidden = (limits.step_tokens + captured) * (model.config.num_hidden_layers + 1) * model.config.hidden_size
-    kept = (hidden * (model.model.streams or 1) + captured * runner.vocab) * model.dtype.itemsize
-    scored = max(limits.step_samples, min(model.rows_at_once, limits.step_tokens))
-    return step + kept + scored * runner.vocab * 3 * max(model.dtype.itemsize, 4)
+def _layer_signature(runner: ModelRunner, layer: nn.Module) -> tuple[object, ...]:
+    shapes = [(name, parameter.shape) for name, parameter in layer.named_parameters()]
+    groups = [runner.cache.group_of[spec] for spec in declared_states(layer)]
+    return (*shapes, *groups)
 
 
-def _capture(runner: ModelRunner, limits: EngineConfig) -> Graphs:
-    graphs = Graphs()
-    for size in reversed(buckets(limits.step_samples)):  # largest first, so that the rest reuse its memory
-        step = _rehearsal(runner, limits, size, size, _PLAIN)
-        runner.launch(step).wait()  # loads the kernels
-        graphs.capture(size, partial(runner.decode_and_draw, runner.stage(step, size, {})))
+def _steps_to_compile(runner: ModelRunner) -> list[Step]:
+    """Return steps that between them take every launch size. Those change only at powers of two."""
+    max_tokens = runner.config.max_step_tokens
+    max_sequences = runner.config.max_step_sequences
+    # Beyond the largest bucket, products go to cuBLAS, unless they are exact or belong to experts.
+    largest = LARGEST_BUCKET
+    if runner.model.exact or any(isinstance(module, Experts) for module in runner.model.modules()):
+        largest = max(largest, max_tokens)
+    row_counts = [1 << power for power in range(largest.bit_length() + 1)]
+    sizes = dict.fromkeys((min(rows, max_tokens), min(rows, max_sequences)) for rows in row_counts)
+    steps = [dummy_step(runner, tokens, sequences) for tokens, sequences in sizes]
+    steps.append(dummy_step(runner, min(3, max_tokens), min(2, max_sequences)))  # prefill beside decode
+    if _needs_long_sequence(runner):
+        steps.append(dummy_step(runner, max_tokens, 1))
+    return steps + [dummy_step(runner, 1, 1, params) for params in _SAMPLING_VARIANTS]
+
+
+def _needs_long_sequence(runner: ModelRunner) -> bool:
+    return any(group.spec.warm_up_with_long_sequence for group in runner.cache.groups)
+
+
+def _resident_bytes(runner: ModelRunner) -> int:
+    weights = sum(parameter.nbytes for parameter in runner.model.parameters())
+    slots = runner.cache.slot_bytes * (runner.cache.num_slots + 1)
+    return weights + slots + runner.sampler.token_counts.nbytes + runner.inputs.data.nbytes
+
+
+def _peak_step_bytes(runner: ModelRunner, use_graphs: bool) -> int:
+    """Measure the largest step, and add the hidden states and logits that a step and the graphs may keep."""
+    model = runner.model
+    config = runner.config
+    torch.cuda.reset_peak_memory_stats(runner.device)
+    before = torch.cuda.memory_allocated(runner.device)
+    _run(runner, dummy_step(runner, config.max_step_tokens, config.max_step_sequences))
+    if _needs_long_sequence(runner) and runner.cache.paged_groups:
+        _run(runner, dummy_step(runner, config.max_step_tokens, 1))
+    measured = torch.cuda.max_memory_allocated(runner.device) - before
+
+    vocab_size = model.config.vocab_size
+    graph_rows = sum(bucket_sizes(config.max_step_sequences)) if use_graphs else 0
+    hidden_per_row = (model.config.num_hidden_layers + 1) * model.config.hidden_size * (model.model.streams or 1)
+    kept_values = (config.max_step_tokens + graph_rows) * hidden_per_row + graph_rows * vocab_size
+    scored_rows = max(config.max_step_sequences, min(model.rows_at_once, config.max_step_tokens))
+    scoring = 3 * scored_rows * vocab_size * max(model.dtype.itemsize, 4)  # logits, and two wide copies
+    return measured + kept_values * model.dtype.itemsize + scoring
+
+
+def _capture_graphs(runner: ModelRunner) -> DecodeGraphs:
+    graphs = DecodeGraphs()
+    # The largest goes first, so that the rest reuse its memory.
+    for bucket in reversed(bucket_sizes(runner.config.max_step_sequences)):
+        step = dummy_step(runner, bucket, bucket)
+        _run(runner, step)  # this loads the kernels
+        runner.capture(graphs, bucket, runner.upload_step(step, bucket, lora_pool=None, last_arrays={}))
     return graphs
-
-
-def _rehearsal(runner: ModelRunner, limits: EngineConfig, tokens: int, samples: int, params: SamplingParams) -> Step:
-    """A step of up to `tokens` tokens that touches no page but the scratch page."""
-    step = Step()
-    for index in range(samples):
-        size = min(tokens // samples + (index < tokens % samples), limits.max_model_len)
-        sample = Request([0] * size, params, limit=size + 1, seed=0).samples[0]
-        sample.seat, sample.pages = index, array("i", [runner.cache.pages] * -(-size // limits.page_tokens))
-        step.chunks.append(Chunk(sample, 0, size, True, -1))
-        step.tokens += size
-    step.draws = step.chunks
-    return step

@@ -1,4 +1,4 @@
-"""The adapters that requests name: read once, and read again when their files change."""
+"""The adapters that requests name, in host memory. Each is read once, and again when its files change."""
 
 import os
 import threading
@@ -16,47 +16,65 @@ from ...lora.targets import LoRATarget, find_targets, whole_weights
 from ...models import CausalLM
 from ..scheduling.request import Adapter
 
-Name = str | os.PathLike[str] | None
-Names = Name | Sequence[Name]
+AdapterName = str | os.PathLike[str] | None  # a folder or a hub id, or None for the base model
+AdapterNames = AdapterName | Sequence[AdapterName]
 
 
-class Library:
-    """Keeps the `size` adapters used last in host memory."""
+class AdapterCache:
+    """Keeps the `capacity` adapters that were used last."""
 
-    def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.Lock()
-        self._known: OrderedDict[Path, Adapter] = OrderedDict()
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._adapters: OrderedDict[Path, Adapter] = OrderedDict()  # least recently used first
 
-    def each(self, names: Names, count: int, model: CausalLM) -> list[Adapter | None]:
-        given: Sequence[Any] = names if isinstance(names, list | tuple) else [names] * count
-        if len(given) != count:
-            raise ValueError(f"{len(given)} adapters were given for {count} prompts; give one, or one for each")
-        if not all(isinstance(name, str | os.PathLike | None) for name in given):
+    def resolve(self, names: AdapterNames, num_prompts: int, model: CausalLM) -> list[Adapter | None]:
+        """Return the adapter of each prompt, given one name for all of them or one for each."""
+        name_of_each: Sequence[Any] = names if isinstance(names, list | tuple) else [names] * num_prompts
+        if len(name_of_each) != num_prompts:
+            raise ValueError(
+                f"{len(name_of_each)} adapters were given for {num_prompts} prompts; give one, or one for each"
+            )
+        if not all(isinstance(name, str | os.PathLike | None) for name in name_of_each):
             raise ValueError("lora must be an adapter's folder, None, or a list of those")
-        folders = {name: find_folder(name) for name in dict.fromkeys(given) if name is not None}
-        sites = find_targets(model) if folders else {}
-        if any(site.module.lora is not None for site in sites.values()):
+        folders = {name: find_folder(name) for name in dict.fromkeys(name_of_each) if name is not None}
+        targets = find_targets(model) if folders else {}
+        if any(target.module.lora is not None for target in targets.values()):
             raise ValueError("llm.model has an adapter of its own; call lora.merge on it before serving others")
         with self._lock:
-            found = {name: self._get(folder, sites, model.dtype) for name, folder in folders.items()}
-        return [found.get(name) for name in given]
+            adapters = {name: self._get(folder, targets, model.dtype) for name, folder in folders.items()}
+        return [adapters.get(name) for name in name_of_each]
 
-    def _get(self, folder: Path, sites: Mapping[str, LoRATarget], dtype: torch.dtype) -> Adapter:
-        stats = [(folder / name).stat() for name in (CONFIG, WEIGHTS)]
-        versions = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-        key = sha256(repr((folder, versions)).encode()).digest()
-        earlier = self._known.get(folder)
-        if earlier is None or earlier.key != key:
-            factors = whole_weights(sites, read(folder, sites)[1])
-            factors = {name: own._replace(a=own.a.to(dtype), b=own.b.to(dtype)) for name, own in factors.items()}
-            # Adapters share their products, in which an infinity would reach other requests.
-            if not all(own.a.isfinite().all() and own.b.isfinite().all() for own in factors.values()):
-                raise ValueError(f"the adapter in {folder} overflows {dtype}; serve it in bfloat16 or float32")
-            self._known[folder] = Adapter(key, factors)
-            if earlier is not None:
-                earlier.superseded = True
-        self._known.move_to_end(folder)
-        adapter = self._known[folder]
-        while len(self._known) > self._size:
-            self._known.popitem(last=False)
+    def _get(self, folder: Path, targets: Mapping[str, LoRATarget], dtype: torch.dtype) -> Adapter:
+        key = _version_key(folder)
+        cached = self._adapters.get(folder)
+        if cached is None or cached.key != key:
+            self._adapters[folder] = Adapter(key, _read_factors(folder, targets, dtype))
+            if cached is not None:
+                cached.superseded = True
+        self._adapters.move_to_end(folder)
+        adapter = self._adapters[folder]
+        while len(self._adapters) > self._capacity:
+            self._adapters.popitem(last=False)
         return adapter
+
+
+def _version_key(folder: Path) -> bytes:
+    """Return a name for the adapter in a folder that changes whenever one of its files does."""
+    stats = [(folder / name).stat() for name in (CONFIG, WEIGHTS)]
+    versions = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    return sha256(repr((folder, versions)).encode()).digest()
+
+
+def _read_factors(folder: Path, targets: Mapping[str, LoRATarget], dtype: torch.dtype) -> dict[str, Any]:
+    """Return an adapter's factors in the model's dtype, by the name of the weight that they adapt."""
+    _, stored_factors = read(folder, targets)
+    converted = {}
+    for name, factors in whole_weights(targets, stored_factors).items():
+        a = factors.a.to(dtype)
+        b = factors.b.to(dtype)
+        # Adapters share their products, in which an infinity would reach other requests.
+        if not (a.isfinite().all() and b.isfinite().all()):
+            raise ValueError(f"the adapter in {folder} overflows {dtype}; serve it in bfloat16 or float32")
+        converted[name] = factors._replace(a=a, b=b)
+    return converted

@@ -1,7 +1,12 @@
-"""Adapters on the device. Their factors lie side by side along the rank, and each token scales the others' by zero."""
+"""Several adapters on the device at once.
+
+Their factors lie side by side along the rank, so one product serves them all. Each token has a row of scales, which is
+its adapter's scale in that adapter's columns and zero in the others.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,64 +19,99 @@ from ...models import CausalLM
 from ...ops import ExpertLora, Factors
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.packing import Ints
-from ..execution.graphs import Graphs
+from ..execution.graphs import DecodeGraphs
 from ..scheduling.request import Adapter
 from ..scheduling.scheduler import Chunk
 
-_Columns = tuple[tuple[int, float], ...]  # each adapter's rank and scale at a site
+BASE_MODEL_SLOT = 0
+
+_RanksAndScales = tuple[tuple[int, float], ...]  # of each adapter at one weight, with rank 0 where it has none
 
 
-class Bank:
-    """A fixed set of adapters, and the graphs that have been captured with it."""
+class _PooledFactors(NamedTuple):
+    """The factors of all the pool's adapters for one weight."""
+
+    target: LoRATarget
+    a: Tensor  # [..., summed ranks, in]
+    b: Tensor  # [..., out, summed ranks]
+    ranks_and_scales: _RanksAndScales
+
+
+class LoRAPool:
+    """A fixed set of adapters, each in a numbered slot, and the graphs that have been captured with them."""
 
     def __init__(self, model: CausalLM, adapters: Sequence[Adapter]) -> None:
-        self.slots = {adapter: slot for slot, adapter in enumerate(adapters, 1)}  # 0 is no adapter
-        self.graphs = Graphs() if model.device.type == "cuda" else None
-        self._sites: list[tuple[LoRATarget, Tensor, Tensor, _Columns]] = []
-        self._scales: dict[_Columns, Tensor] = {}
-        for name, site in find_targets(model).items():
-            found = [adapter.factors.get(name) for adapter in adapters]
-            if cut := model.weight_slices.get(name if site.part else f"{name}.weight"):
-                found = [own and cut.of_adapter(own) for own in found]
-            found = [own and _padded(own) for own in found] if model.exact else found
-            if parts := [own for own in found if own is not None]:
-                a = torch.cat([own.a.to(model.device) for own in parts], -2)
-                b = torch.cat([own.b.to(model.device) for own in parts], -1)
-                columns = tuple((0, 0.0) if own is None else (own.a.shape[-2], own.scale) for own in found)
-                self._sites.append((site, a.contiguous(), b.contiguous(), columns))
-                if columns not in self._scales:
-                    self._scales[columns] = _table(columns).to(model.device, wide_dtype(a.dtype))
+        self.slots = {adapter: slot for slot, adapter in enumerate(adapters, BASE_MODEL_SLOT + 1)}
+        self.graphs = DecodeGraphs() if model.device.type == "cuda" else None
+        self._pooled: list[_PooledFactors] = []
+        self._scale_tables: dict[_RanksAndScales, Tensor] = {}  # weights with equal ranks and scales share one
+        for name, target in find_targets(model).items():
+            factors_of_each = [_served_factors(model, adapter, name, target) for adapter in adapters]
+            present = [factors for factors in factors_of_each if factors is not None]
+            if not present:
+                continue
+            a = torch.cat([factors.a.to(model.device) for factors in present], -2)
+            b = torch.cat([factors.b.to(model.device) for factors in present], -1)
+            ranks_and_scales = tuple(map(_rank_and_scale, factors_of_each))
+            self._pooled.append(_PooledFactors(target, a.contiguous(), b.contiguous(), ranks_and_scales))
+            if ranks_and_scales not in self._scale_tables:
+                table = _scale_table(ranks_and_scales)
+                self._scale_tables[ranks_and_scales] = table.to(model.device, wide_dtype(a.dtype))
 
-    def rows(self, chunks: Sequence[Chunk], padding: int) -> Ints:
-        """The slot of each of a step's rows."""
-        slots = [0 if chunk.sample.request.lora is None else self.slots[chunk.sample.request.lora] for chunk in chunks]
-        return np.repeat([*slots, 0], [*(chunk.size for chunk in chunks), padding])
+    def slots_of_rows(self, chunks: Sequence[Chunk], padding: int) -> Ints:
+        """Return the slot of each row of a step. Padding rows take the base model's."""
+        adapters = [chunk.sequence.request.lora for chunk in chunks]
+        slots = [BASE_MODEL_SLOT if adapter is None else self.slots[adapter] for adapter in adapters]
+        sizes = [chunk.size for chunk in chunks]
+        return np.repeat([*slots, BASE_MODEL_SLOT], [*sizes, padding])
 
     @contextmanager
     def applied(self, slots: Tensor) -> Iterator[None]:
-        scales = {columns: table.index_select(0, slots) for columns, table in self._scales.items()}
+        """Inside, the model adapts row t with the adapter in `slots[t]`."""
+        scales = {key: table.index_select(0, slots) for key, table in self._scale_tables.items()}
         try:
-            for site, a, b, columns in self._sites:
-                module, own = site.module, Factors(a, b, scales[columns])
-                if not isinstance(module, Experts):
-                    module.served_lora = own
-                elif site.part == "down_proj":
-                    module.served_lora = (module.served_lora or ExpertLora())._replace(down=own)
-                else:
-                    module.served_lora = (module.served_lora or ExpertLora())._replace(gate_up=own)
+            for target, a, b, ranks_and_scales in self._pooled:
+                _serve(target, Factors(a, b, scales[ranks_and_scales]))
             yield
         finally:
-            for site, *_ in self._sites:
-                site.module.served_lora = None
+            for pooled in self._pooled:
+                pooled.target.module.served_lora = None
 
 
-def _padded(own: Factors) -> Factors:
-    """To whole steps of a product's depth, so that its sums are grouped as they would be alone."""
-    missing = -own.a.shape[-2] % (16 if own.a.itemsize == 2 else 32)
-    return own._replace(a=F.pad(own.a, (0, 0, 0, missing)), b=F.pad(own.b, (0, missing)))
+def _serve(target: LoRATarget, factors: Factors) -> None:
+    """Have the target's module apply these factors. A module of experts has two weights, and so two targets."""
+    module = target.module
+    if not isinstance(module, Experts):
+        module.served_lora = factors
+        return
+    both = module.served_lora or ExpertLora()
+    module.served_lora = both._replace(down=factors) if target.part == "down_proj" else both._replace(gate_up=factors)
 
 
-def _table(columns: _Columns) -> Tensor:
-    """`[slots, rank]`."""
-    rows = [torch.full((1, rank), scale, dtype=torch.float64, device="cpu") for rank, scale in ((0, 0.0), *columns)]
-    return torch.block_diag(*rows)
+def _served_factors(model: CausalLM, adapter: Adapter, name: str, target: LoRATarget) -> Factors | None:
+    """Return an adapter's factors for one weight, sliced for this rank and padded for exact mode."""
+    factors = adapter.factors.get(name)
+    if factors is None:
+        return None
+    weight_slice = model.weight_slices.get(name if target.part else f"{name}.weight")
+    if weight_slice is not None:
+        factors = weight_slice.of_adapter(factors)
+    return _pad_rank(factors) if model.exact else factors
+
+
+def _pad_rank(factors: Factors) -> Factors:
+    """Pad the rank to whole steps of a product's depth, so that its sums are grouped as they would be alone."""
+    depth_step = 16 if factors.a.itemsize == 2 else 32
+    missing = -factors.a.shape[-2] % depth_step
+    return factors._replace(a=F.pad(factors.a, (0, 0, 0, missing)), b=F.pad(factors.b, (0, missing)))
+
+
+def _rank_and_scale(factors: Factors | None) -> tuple[int, float]:
+    return (0, 0.0) if factors is None else (factors.a.shape[-2], float(factors.scale))
+
+
+def _scale_table(ranks_and_scales: _RanksAndScales) -> Tensor:
+    """Return `[slots, summed ranks]`: each slot's scale in its adapter's columns, and zero elsewhere."""
+    with_base_model = ((0, 0.0), *ranks_and_scales)
+    blocks = [torch.full((1, rank), scale, dtype=torch.float64, device="cpu") for rank, scale in with_base_model]
+    return torch.block_diag(*blocks)

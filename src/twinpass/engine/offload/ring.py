@@ -8,66 +8,86 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...layers.state import StateTensor
 from ...ops.attention.batch import AttentionShape
-from .loads import Load
+from .transfers import Transfer
+
+_KEYS_AND_VALUES = (0, 1)
 
 
-class _Fill(NamedTuple):
-    host: Tensor
-    load: Load
+class _Prefetch(NamedTuple):
+    """A transfer of one layer whose fetch has been launched."""
+
+    host_kv: Tensor
+    transfer: Transfer
     buffer: Tensor
-    done: Any  # an event
+    done: Any  # an event on the copy stream
 
 
 class Ring:
-    """Takes the memory of `pages` pages of every layer: a buffer for each layer, or two for a lone layer.
+    """The memory of `pages` pages of every layer of a group, as a buffer for each layer, or two for a lone layer.
 
     All copies share one stream, so a page is stored before a later step fetches it. On the CPU they happen at once, in
     the same order.
     """
 
-    def __init__(self, geometry: AttentionShape, layers: int, pages: int, device: torch.device) -> None:
-        count = min(max(layers, 2), layers * pages)
-        shape = count, 2, layers * pages // count, geometry.kv_heads, geometry.block_size, geometry.dim
-        self.pages, self.data = pages, torch.empty(shape, dtype=geometry.dtype, device=device)
+    def __init__(self, page: StateTensor, num_layers: int, pages: int, device: torch.device) -> None:
+        total_pages = num_layers * pages
+        num_buffers = min(max(num_layers, 2), total_pages)
+        halves, heads, block_size, dim = page.shape
+        shape = num_buffers, halves, total_pages // num_buffers, heads, block_size, dim
+        self.buffers = torch.empty(shape, dtype=page.dtype, device=device)
         self.fetched_bytes = 0
-        self._streams: Any = torch.get_device_module(device)
-        self._copies = self._streams.Stream()
-        self._fills: deque[_Fill] = deque()
-        self._upcoming: Iterator[tuple[Tensor, Load]] = iter(())
+        self._device_module: Any = torch.get_device_module(device)
+        self._copy_stream = self._device_module.Stream()
+        self._prefetches: deque[_Prefetch] = deque()
+        self._upcoming: Iterator[tuple[Tensor, Transfer]] = iter(())
 
-    def room(self, geometry: AttentionShape) -> int:
-        """How many such pages a buffer holds."""
-        return self.data[0, 0].numel() // (geometry.kv_heads * geometry.block_size * geometry.dim)
+    def pages_per_buffer(self, shape: AttentionShape) -> int:
+        """Return how many pages of this shape a buffer holds."""
+        return self.buffers[0, 0].numel() // (shape.kv_heads * shape.block_size * shape.dim)
 
-    def stream(self, layers: Sequence[Tensor], loads: Sequence[Load]) -> Iterator[tuple[Load, Tensor]]:
-        """Each load of the first of these host caches, in its buffer. The other layers are expected to follow."""
-        compute = self._streams.current_stream()
-        if not self._fills or self._fills[0].host is not layers[0] or self._fills[0].load is not loads[0]:
-            self._fills.clear()
-            self._upcoming = product(layers, loads)
-            self._copies.wait_stream(compute)
-            with self._streams.stream(self._copies):
-                for buffer in self.data:
-                    self._fill(buffer.view(2, -1, *layers[0].shape[2:]))
-        for _ in loads:
-            host, load, buffer, done = self._fills.popleft()
-            compute.wait_event(done)
-            yield load, buffer
-            self._copies.wait_stream(compute)
-            with self._streams.stream(self._copies):
-                for half, run in product((0, 1), load.store):
-                    host[half, run.host].copy_(buffer[half, run.buffer], non_blocking=True)
-                self._fill(buffer)
+    def stream(self, layers: Sequence[Tensor], transfers: Sequence[Transfer]) -> Iterator[tuple[Transfer, Tensor]]:
+        """Yield each transfer of the first of these host caches with its filled buffer, and store it afterwards.
 
-    def settle(self) -> None:
+        The other layers are expected to follow with the same transfers, so their fetches run ahead.
+        """
+        compute_stream = self._device_module.current_stream()
+        if not self._is_next(layers[0], transfers[0]):
+            self._prefetches.clear()
+            self._upcoming = product(layers, transfers)
+            self._copy_stream.wait_stream(compute_stream)
+            with self._device_module.stream(self._copy_stream):
+                for buffer in self.buffers:
+                    self._prefetch_into(buffer.view(2, -1, *layers[0].shape[2:]))
+        for _ in transfers:
+            host_kv, transfer, buffer, fetched = self._prefetches.popleft()
+            compute_stream.wait_event(fetched)
+            yield transfer, buffer
+            self._copy_stream.wait_stream(compute_stream)
+            with self._device_module.stream(self._copy_stream):
+                for half, run in product(_KEYS_AND_VALUES, transfer.store):
+                    host_kv[half, run.host].copy_(buffer[half, run.buffer], non_blocking=True)
+                self._prefetch_into(buffer)
+
+    def synchronize(self) -> None:
         """Wait until the host may touch its cache."""
-        if self.data.is_cuda:
-            self._copies.synchronize()
+        if self.buffers.is_cuda:
+            self._copy_stream.synchronize()
 
-    def _fill(self, buffer: Tensor) -> None:
-        if upcoming := next(self._upcoming, None):
-            host, load = upcoming
-            for half, run in product((0, 1), load.fetch):
-                self.fetched_bytes += buffer[half, run.buffer].copy_(host[half, run.host], non_blocking=True).nbytes
-            self._fills.append(_Fill(host, load, buffer, self._copies.record_event()))
+    def _is_next(self, host_kv: Tensor, transfer: Transfer) -> bool:
+        """Return whether this is what the ring has fetched ahead. It is not at a step's start, or after an error."""
+        if not self._prefetches:
+            return False
+        return self._prefetches[0].host_kv is host_kv and self._prefetches[0].transfer is transfer
+
+    def _prefetch_into(self, buffer: Tensor) -> None:
+        upcoming = next(self._upcoming, None)
+        if upcoming is None:
+            return
+        host_kv, transfer = upcoming
+        for half, run in product(_KEYS_AND_VALUES, transfer.fetch):
+            target = buffer[half, run.buffer]
+            target.copy_(host_kv[half, run.host], non_blocking=True)
+            self.fetched_bytes += target.nbytes
+        self._prefetches.append(_Prefetch(host_kv, transfer, buffer, self._copy_stream.record_event()))

@@ -1,1 +1,5 @@
-"""Tensor parallelism. The caller's process is rank 0: it schedules and samples, and tells the others what to run."""
+"""Tensor parallelism: one model divided over several processes, each with a slice of every large weight.
+
+The caller's process is rank 0, the driver. It schedules and samples, and sends each step's inputs to the other ranks,
+the workers, which hold no requests.
+"""

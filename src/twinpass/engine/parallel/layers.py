@@ -1,4 +1,7 @@
-"""What a module becomes when its weight is divided in a way that needs the other ranks."""
+"""What a module becomes when its weight is divided in a way that needs the other ranks.
+
+A projection whose outputs are divided needs nothing from them, and stays a plain `Linear`.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -8,49 +11,58 @@ from ... import ops
 from ...layers import Linear
 from ...layers.lora import add_lora
 from ...layers.moe import Experts
-from .group import Group
+from .communicator import Communicator
 
 
-class SummedLinear(Linear):
-    """Has some of the inputs."""
+class RowParallelLinear(Linear):
+    """Holds the weights of some input channels, and sums the ranks' results. Rank 0 alone adds the bias."""
 
-    group: Group
+    communicator: Communicator
 
     def forward(self, input: Tensor) -> Tensor:
-        y = ops.linear(input, self.weight, None if self.group.rank else self.bias, backend=self.backend)
-        return self.group.sum(y if self.served_lora is None else add_lora(y, input, self.served_lora, self.backend))
+        bias = self.bias if self.communicator.rank == 0 else None
+        partial_sum = ops.linear(input, self.weight, bias, backend=self.backend)
+        if self.served_lora is not None:
+            partial_sum = add_lora(partial_sum, input, self.served_lora, self.backend)
+        return self.communicator.all_reduce(partial_sum)
 
 
-class SummedExperts(Experts):
-    """Has some of every expert's inner channels."""
+class ParallelExperts(Experts):
+    """Holds some of every expert's inner channels, and sums the ranks' results."""
 
-    group: Group
+    communicator: Communicator
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self.group.sum(super().forward(hidden_states, top_k_index, top_k_weights))
+        return self.communicator.all_reduce(super().forward(hidden_states, top_k_index, top_k_weights))
 
 
-class SummedEmbedding(nn.Embedding):
-    """Has the ids `shares[rank]`."""
+class VocabParallelEmbedding(nn.Embedding):
+    """Holds the ids `vocab_ranges[rank]`. It gives zeros for the others, and sums the ranks' results."""
 
-    group: Group
-    shares: list[range]
-
-    def forward(self, input: Tensor) -> Tensor:
-        ids = input - self.shares[self.group.rank].start
-        own = ids.clamp(0, len(self.weight) - 1)
-        return self.group.sum(F.embedding(own, self.weight).masked_fill_((own != ids)[:, None], 0))
-
-
-class GatheredHead(Linear):
-    """Has the ids `shares[rank]`. Rank 0 alone knows which rows need logits."""
-
-    group: Group
-    shares: list[range]
+    communicator: Communicator
+    vocab_ranges: list[range]
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.group.together:
-            self.group.announce("head", len(input))
-        logits = super().forward(self.group.spread(input.contiguous()))
-        parts = self.group.gather(F.pad(logits, (0, len(self.shares[0]) - logits.shape[1])))
-        return torch.cat([part[:, : len(own)] for part, own in zip(parts, self.shares, strict=True)], 1)
+        local_ids = input - self.vocab_ranges[self.communicator.rank].start
+        clamped_ids = local_ids.clamp(0, len(self.weight) - 1)
+        is_elsewhere = clamped_ids != local_ids
+        embeddings = F.embedding(clamped_ids, self.weight).masked_fill_(is_elsewhere[:, None], 0)
+        return self.communicator.all_reduce(embeddings)
+
+
+class ParallelLMHead(Linear):
+    """Holds the ids `vocab_ranges[rank]`, and gathers the ranks' logits.
+
+    Rank 0 alone knows which rows need logits, so it calls on the workers and sends them those rows.
+    """
+
+    communicator: Communicator
+    vocab_ranges: list[range]
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.communicator.is_connected:
+            self.communicator.call_workers("run_head", len(input))
+        local_logits = super().forward(self.communicator.broadcast(input.contiguous()))
+        widest = len(self.vocab_ranges[0])
+        gathered = self.communicator.all_gather(F.pad(local_logits, (0, widest - local_logits.shape[1])))
+        return torch.cat([logits[:, : len(ids)] for logits, ids in zip(gathered, self.vocab_ranges, strict=True)], 1)

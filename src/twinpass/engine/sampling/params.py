@@ -1,3 +1,5 @@
+"""What a request asks for."""
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +14,8 @@ MAX_SAMPLES = 16384
 class SamplingParams:
     """How to sample and what to return. Penalties apply first, then temperature, top-k, top-p and min-p.
 
-    Logprobs come before all of these, unless the engine's `logprobs_mode` adds the temperature. 0 asks for each
-    token's own; k adds the top k.
+    Logprobs are taken before all of these, unless the engine's `logprobs_mode` adds the temperature. `logprobs=0` asks
+    for that of each sampled token, and `logprobs=k` adds the k likeliest ids. `prompt_logprobs` does so for the prompt.
     `hidden_states` are layer numbers as transformers counts them: 0 is the embeddings, -1 is after the final norm.
     """
 
@@ -53,30 +55,37 @@ class SamplingParams:
             self.prompt_logprobs = integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS)
         if self.ignore_eos not in (True, False):
             raise ValueError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
-        self.stop = _several(self.stop)
+        self.stop = _as_tuple(self.stop)
         if not all(isinstance(text, str) and text for text in self.stop):
             raise ValueError(f"stop must be non-empty strings, not {self.stop!r}")
-        self.stop_token_ids = tuple(integer("stop_token_ids", i, 0) for i in _several(self.stop_token_ids))
-        self.hidden_states = tuple(integer("hidden_states", layer) for layer in _several(self.hidden_states))
+        self.stop_token_ids = tuple(
+            integer("stop_token_ids", token_id, 0) for token_id in _as_tuple(self.stop_token_ids)
+        )
+        self.hidden_states = tuple(integer("hidden_states", layer) for layer in _as_tuple(self.hidden_states))
 
     @property
     def greedy(self) -> bool:
+        """Whether the likeliest token is always taken."""
         return self.temperature < GREEDY_BELOW
 
     @property
     def filtered(self) -> bool:
+        """Whether top-k, top-p or min-p has an effect."""
         return not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property
     def penalties(self) -> tuple[float, float, float]:
+        """The repetition, presence and frequency penalties, in the order that `ops.penalize` takes them."""
         return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
 
     @property
     def penalized(self) -> bool:
+        """Whether any penalty has an effect."""
         return self.penalties != (1, 0, 0)
 
 
-def _several(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    """Return None, one value or several as a tuple. A string is one value."""
     if value is None:
         return ()
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

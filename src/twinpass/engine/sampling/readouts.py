@@ -1,10 +1,10 @@
-"""What a step returns beside tokens: logprobs, prompt logprobs and hidden states.
+"""What a step returns beside tokens: logprobs of sampled tokens, logprobs of prompts, and hidden states.
 
-Each readout names the rows it needs before the step, starts their copy to the host after it, and hands them to their
-samples once the step is done.
+Each readout names the rows that it needs before the step, starts their copy to the host after the step's kernels, and
+delivers them to their sequences once the step is done.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,122 +13,176 @@ from torch import Tensor
 
 from ... import ops
 from ...models import CausalLM
-from ..execution.staging import Arrays, Staging
-from ..scheduling.request import Logprobs
+from ..execution.input_buffer import Arrays, InputBuffer
+from ..scheduling.request import Logprobs, Request
 from ..scheduling.scheduler import Chunk, Step
 
 
-def to_host(tensor: Tensor) -> Tensor:
-    """Starts a copy into pinned memory. It is ready when the step is."""
+def start_copy_to_host(tensor: Tensor) -> Tensor:
+    """Start a copy into pinned memory, which is ready when the step is."""
     return tensor.to("cpu", non_blocking=True)
 
 
-class Scores(NamedTuple):
-    own: Tensor  # [rows]
-    top: Tensor  # [rows, k]
-    top_ids: Tensor
+class LogprobTensors(NamedTuple):
+    """The logprobs of some rows' tokens, and of the k likeliest ids in each row."""
+
+    values: Tensor  # [rows]
+    top_values: Tensor  # [rows, k]
+    top_ids: Tensor  # [rows, k]
 
     @classmethod
-    def of(cls, model: CausalLM, logits: Tensor, tokens: Tensor, temperature: Tensor, k: int) -> "Scores":
+    def compute(
+        cls, model: CausalLM, logits: Tensor, token_ids: Tensor, temperatures: Tensor, k: int
+    ) -> "LogprobTensors":
+        """Score `token_ids[rows]` under `logits[rows, vocabulary]`."""
         # How topk orders equal logits depends on k and on the number of rows.
         ranked = logits.sort(dim=1, descending=True, stable=True) if model.exact and k else logits.topk(k)
-        ids = torch.cat([tokens.long()[:, None], ranked.indices[:, :k]], 1)
-        logprobs = ops.logprobs(logits, ids, temperature, backend=model.backend)
+        ids = torch.cat([token_ids.long()[:, None], ranked.indices[:, :k]], 1)
+        logprobs = ops.logprobs(logits, ids, temperatures, backend=model.backend)
         return cls(logprobs[:, 0].contiguous(), logprobs[:, 1:].contiguous(), ids[:, 1:].contiguous())
 
-    def hand_over(self, rows: slice, k: int, kept: Logprobs) -> None:
-        kept.own += self.own[rows].tolist()
-        tops = zip(self.top_ids[rows, :k].tolist(), self.top[rows, :k].tolist(), strict=True)
-        kept.top += [dict(zip(ids, values, strict=True)) for ids, values in tops]
+    def append_to(self, logprobs: Logprobs, rows: slice, k: int) -> None:
+        """Add these rows, with their first k alternatives, to a sequence's or a prompt's logprobs."""
+        logprobs.values += self.values[rows].tolist()
+        alternatives = zip(self.top_ids[rows, :k].tolist(), self.top_values[rows, :k].tolist(), strict=True)
+        logprobs.top += [dict(zip(ids, values, strict=True)) for ids, values in alternatives]
 
 
 class Readouts:
+    """The readouts of one step. With `tempered`, logprobs are taken at each request's temperature and not at 1."""
+
     def __init__(self, step: Step, model: CausalLM, tempered: bool) -> None:
+        self.arrays: Arrays = {}  # to upload with the step
+        self.hidden_layers: set[int] = set()  # that the decoder must keep
+        self._step = step
         self._model = model
-        self._drawn = [(row, c) for row, c in enumerate(step.draws) if c.sample.logprobs is not None]
-        self._hidden: list[tuple[Chunk, range]] = []
-        self._prompt: list[tuple[Chunk, range]] = []  # with the positions whose next prompt token is to be scored
-        self.arrays: Arrays = {}
-        self.layers: set[int] = set()
+        self._tempered = tempered
+        self._scored_chunks: list[Chunk] = []  # whose sampled tokens are scored
+        self._prompt_chunks: list[tuple[Chunk, range]] = []  # with the positions whose next prompt token is scored
+        self._hidden_chunks: list[Chunk] = []
+        self._plan_sampled_logprobs()
+        self._plan_prompt_logprobs_and_hidden_states()
+
+    def launch_for_rows(self, hidden: Tensor, layer_inputs: dict[int, Tensor], inputs: InputBuffer) -> None:
+        """Launch the readouts that need no sampled token, on the final `hidden[T, hidden]` and the layers' inputs."""
+        if self._prompt_chunks:
+            self._prompt_logprobs = self._score_prompts(hidden, inputs)
+        if self._hidden_chunks:
+            rows = inputs["hidden_rows"] if "hidden_rows" in inputs else slice(self._step.num_tokens)
+            self._hidden_states = {
+                layer: start_copy_to_host(_mean_of_streams(layer_inputs[layer][rows])) for layer in self.hidden_layers
+            }
+
+    def launch_for_sampled_tokens(self, logits: Tensor, inputs: InputBuffer) -> None:
+        """Launch the scoring of the sampled tokens, which the sampler has left at the start of the input buffer."""
+        if not self._scored_chunks:
+            return
+        rows = inputs["scored_rows"]
+        k = max(chunk.sequence.request.params.logprobs or 0 for chunk in self._scored_chunks)
+        scores = LogprobTensors.compute(self._model, logits[rows], inputs.data[rows], inputs["scored_temperatures"], k)
+        self._sampled_logprobs = LogprobTensors(*map(start_copy_to_host, scores))
+
+    def deliver(self) -> None:
+        """Give each sequence its results, before it takes the step's token. One that has finished gets nothing."""
+        self._deliver_sampled_logprobs()
+        self._deliver_prompt_logprobs()
+        if self._hidden_chunks:
+            self._deliver_hidden_states()
+
+    def _temperature(self, request: Request) -> float:
+        return request.temperature if self._tempered else 1.0
+
+    def _plan_sampled_logprobs(self) -> None:
+        chunks = self._step.sampling_chunks
+        rows = [row for row, chunk in enumerate(chunks) if chunk.sequence.logprobs is not None]
+        if rows:
+            self._scored_chunks = [chunks[row] for row in rows]
+            temperatures = [self._temperature(chunk.sequence.request) for chunk in self._scored_chunks]
+            self.arrays["scored_rows"] = np.array(rows)
+            self.arrays["scored_temperatures"] = np.array(temperatures, np.float32)
+
+    def _plan_prompt_logprobs_and_hidden_states(self) -> None:
+        hidden_rows: list[range] = []
         prompt_rows: list[int] = []
-        targets: list[int] = []
-        for row, chunk in _first_rows(step):
-            request, end = chunk.sample.request, chunk.start + chunk.size
-            if request.layers:
-                self._hidden.append((chunk, range(row, row + chunk.size)))
-                self.layers.update(request.layers)
-            if request.prompt_logprobs is not None:
-                owed = range(max(chunk.start, len(request.prompt_logprobs.own)), min(end, len(request.prompt) - 1))
-                if owed:
-                    self._prompt.append((chunk, owed))
-                    prompt_rows += range(row + owed.start - chunk.start, row + owed.stop - chunk.start)
-                    targets += request.prompt[owed.start + 1 : owed.stop + 1]
+        next_token_ids: list[int] = []
+        temperatures: list[float] = []
+        for first_row, chunk in _with_first_rows(self._step.chunks):
+            request = chunk.sequence.request
+            if request.hidden_layers:
+                self._hidden_chunks.append(chunk)
+                self.hidden_layers.update(request.hidden_layers)
+                hidden_rows.append(range(first_row, first_row + chunk.size))
+            if request.prompt_logprobs is None:
+                continue
+            first_unscored = max(chunk.start, len(request.prompt_logprobs.values))
+            positions = range(first_unscored, min(chunk.start + chunk.size, len(request.prompt) - 1))
+            if positions:
+                self._prompt_chunks.append((chunk, positions))
+                row_offset = first_row - chunk.start
+                prompt_rows += range(positions.start + row_offset, positions.stop + row_offset)
+                next_token_ids += request.prompt[positions.start + 1 : positions.stop + 1]
+                temperatures += [self._temperature(request)] * len(positions)
+        if prompt_rows:
+            self.arrays["prompt_rows"] = np.array(prompt_rows)
+            self.arrays["prompt_next_token_ids"] = np.array(next_token_ids)
+            self.arrays["prompt_temperatures"] = np.array(temperatures, np.float32)
+        if 0 < len(self._hidden_chunks) < len(self._step.chunks):
+            self.arrays["hidden_rows"] = np.array([row for rows in hidden_rows for row in rows])
 
-        def heats(chunks: Iterable[Chunk]) -> list[float]:
-            return [chunk.sample.request.temperature if tempered else 1.0 for chunk in chunks]
-
-        if self._drawn:
-            self.arrays["scored_draws"] = np.array([row for row, _ in self._drawn])
-            self.arrays["draw_heats"] = np.array(heats(chunk for _, chunk in self._drawn), np.float32)
-        if self._prompt:
-            own = np.array(heats(chunk for chunk, _ in self._prompt), np.float32)
-            self.arrays["row_heats"] = own.repeat([len(owed) for _, owed in self._prompt])
-            self.arrays |= {"scored_rows": np.array(prompt_rows), "scored_tokens": np.array(targets)}
-        if 0 < len(self._hidden) < len(step.chunks):
-            self.arrays["hidden_rows"] = np.array([row for _, rows in self._hidden for row in rows])
-        self._tokens = step.tokens
-
-    def read_draws(self, logits: Tensor, tokens: Tensor, staged: Staging) -> None:
-        if self._drawn:
-            rows, k = staged["scored_draws"], max(c.sample.request.params.logprobs or 0 for _, c in self._drawn)
-            scores = Scores.of(self._model, logits[rows], tokens[rows], staged["draw_heats"], k)
-            self._draw_scores = Scores(*map(to_host, scores))
-
-    def read_rows(self, hidden: Tensor, tapped: dict[int, Tensor], staged: Staging) -> None:
+    def _score_prompts(self, hidden: Tensor, inputs: InputBuffer) -> LogprobTensors:
+        """Form the logits a piece at a time, since those of a long prompt would take gigabytes."""
         model = self._model
-        if self._prompt:
-            k, most = max(c.sample.request.params.prompt_logprobs or 0 for c, _ in self._prompt), model.rows_at_once
-            parts = zip(
-                *(staged[name].split(most) for name in ("scored_rows", "scored_tokens", "row_heats")), strict=True
-            )
-            pieces = [Scores.of(model, model.logits(hidden[rows]), ids, heats, k) for rows, ids, heats in parts]
-            self._prompt_scores = Scores(*(to_host(torch.cat(column)) for column in zip(*pieces, strict=True)))
-        if self._hidden:
-            picked = staged["hidden_rows"] if "hidden_rows" in staged else slice(self._tokens)
-            self._states = {layer: to_host(_one_stream(tapped[layer][picked])) for layer in self.layers}
+        k = max(chunk.sequence.request.params.prompt_logprobs or 0 for chunk, _ in self._prompt_chunks)
+        pieces = zip(
+            inputs["prompt_rows"].split(model.rows_at_once),
+            inputs["prompt_next_token_ids"].split(model.rows_at_once),
+            inputs["prompt_temperatures"].split(model.rows_at_once),
+            strict=True,
+        )
+        scores = [
+            LogprobTensors.compute(model, model.logits(hidden[rows]), token_ids, temperatures, k)
+            for rows, token_ids, temperatures in pieces
+        ]
+        return LogprobTensors(*(start_copy_to_host(torch.cat(column)) for column in zip(*scores, strict=True)))
 
-    def hand_over(self) -> None:
-        """Call before the step's tokens are appended. Samples that ended a step earlier get nothing."""
-        for at, (_, (sample, *_)) in enumerate(self._drawn):
-            if not sample.finish_reason and sample.logprobs is not None:
-                self._draw_scores.hand_over(slice(at, at + 1), sample.request.params.logprobs or 0, sample.logprobs)
-        at = 0
-        for (sample, *_), owed in self._prompt:
-            kept, k = sample.request.prompt_logprobs, sample.request.params.prompt_logprobs or 0
-            if not sample.finish_reason and kept is not None:
-                self._prompt_scores.hand_over(slice(at + len(kept.own) - owed.start, at + len(owed)), k, kept)
-            at += len(owed)
-        if self._hidden:
-            self._hand_over_hidden()
+    def _deliver_sampled_logprobs(self) -> None:
+        for row, chunk in enumerate(self._scored_chunks):
+            sequence = chunk.sequence
+            if not sequence.finish_reason and sequence.logprobs is not None:
+                k = sequence.request.params.logprobs or 0
+                self._sampled_logprobs.append_to(sequence.logprobs, slice(row, row + 1), k)
 
-    def _hand_over_hidden(self) -> None:
-        states = {layer: rows.view(torch.uint8).numpy() for layer, rows in self._states.items()}
-        width, at = next(iter(states.values())).shape[1], 0
-        data = {layer: rows.data.cast("B") for layer, rows in states.items()}
-        for (sample, start, count, _, _), _ in self._hidden:
-            if not sample.finish_reason:
-                own = {layer: data[layer][at : at + count * width] for layer in sample.request.layers}
-                sample.record_hidden(start, count, own)
-            at += count * width
+    def _deliver_prompt_logprobs(self) -> None:
+        first_row = 0
+        for chunk, positions in self._prompt_chunks:
+            request = chunk.sequence.request
+            if not chunk.sequence.finish_reason and request.prompt_logprobs is not None:
+                # The step before this one may have delivered some of these positions since this one was planned.
+                num_delivered = len(request.prompt_logprobs.values) - positions.start
+                rows = slice(first_row + num_delivered, first_row + len(positions))
+                self._prompt_logprobs.append_to(request.prompt_logprobs, rows, request.params.prompt_logprobs or 0)
+            first_row += len(positions)
+
+    def _deliver_hidden_states(self) -> None:
+        as_bytes = {layer: rows.view(torch.uint8).numpy() for layer, rows in self._hidden_states.items()}
+        row_bytes = next(iter(as_bytes.values())).shape[1]
+        flat = {layer: rows.data.cast("B") for layer, rows in as_bytes.items()}
+        for first_row, chunk in _with_first_rows(self._hidden_chunks):
+            sequence = chunk.sequence
+            if not sequence.finish_reason:
+                span = slice(first_row * row_bytes, (first_row + chunk.size) * row_bytes)
+                rows = {layer: flat[layer][span] for layer in sequence.request.hidden_layers}
+                sequence.record_hidden_states(chunk.start, chunk.size, rows)
 
 
-def _one_stream(states: Tensor) -> Tensor:
-    """The hidden state of several residual streams is their mean."""
+def _mean_of_streams(states: Tensor) -> Tensor:
+    """Return `[T, hidden]`. With hyper-connections, the hidden state of `[T, streams, hidden]` is the streams' mean."""
     return (states.mean(1) if states.ndim == 3 else states).contiguous()
 
 
-def _first_rows(step: Step) -> Iterator[tuple[int, Chunk]]:
+def _with_first_rows(chunks: list[Chunk]) -> Iterator[tuple[int, Chunk]]:
+    """Yield each chunk with the row at which it begins when these chunks are laid end to end."""
     row = 0
-    for chunk in step.chunks:
+    for chunk in chunks:
         yield row, chunk
         row += chunk.size

@@ -1,65 +1,104 @@
-"""Drawing a step's tokens on the device."""
+"""Sampling a step's tokens on the device."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ... import ops
-from ..execution.staging import Arrays, Staging
-from ..scheduling.request import TokenSequence
+from ..execution.input_buffer import Arrays, InputBuffer
+from ..scheduling.request import NO_SLOT, TokenSequence
 from ..scheduling.scheduler import Step
 
-_STRIDE = 0x9E3779B97F4A7C15  # odd, so the keys of a sample's positions never repeat
+_KEY_STRIDE = 0x9E3779B97F4A7C15  # odd, so the keys of a sequence's positions never repeat
+_IN_PROMPT = 1  # what a token of the prompt sets in `token_counts`
+_PER_OCCURRENCE = 2  # what each sampled token adds there
 
 
 class Sampler:
-    def __init__(self, seats: int, vocab: int, device: torch.device, backend: str) -> None:
-        self.backend = backend
-        self.seen = torch.empty(seats, vocab, dtype=torch.int32, device=device)  # as `ops.penalize` describes
+    """Names the arrays that sampling needs before a step, and reads them from the input buffer afterwards.
 
-    def plain_inputs(self, step: Step, rows: int) -> Arrays:
-        """What every draw needs, padded to `rows`. Its noise depends on the sample's key and the position alone."""
-        padding = [0] * (rows - len(step.draws))
-        keys = [(chunk.sample.key + (chunk.start + chunk.size) * _STRIDE) % 2**64 for chunk in step.draws]
+    It leaves the sampled tokens at the start of that buffer, from where the next step embeds them.
+    """
+
+    def __init__(self, num_slots: int, vocab_size: int, inputs: InputBuffer, backend: str) -> None:
+        self._vocab_size = vocab_size
+        self._inputs = inputs
+        self._backend = backend
+        # For each slot whose sequence has a penalty, the tokens that it has seen, as `ops.penalize` takes them.
+        self.token_counts = torch.empty(num_slots, vocab_size, dtype=torch.int32, device=inputs.data.device)
+
+    def basic_arrays(self, step: Step, rows: int) -> Arrays:
+        """Return the temperatures and random keys, padded to `rows`.
+
+        A key depends on the sequence and the position alone, so a seed gives the same noise in any batch.
+        """
+        chunks = step.sampling_chunks
+        padding = [0] * (rows - len(chunks))
+        temperatures = [chunk.sequence.request.temperature for chunk in chunks]
+        keys = [(chunk.sequence.rng_key + (chunk.start + chunk.size) * _KEY_STRIDE) % 2**64 for chunk in chunks]
         return {
-            "temperature": np.array([chunk.sample.request.temperature for chunk in step.draws] + padding, np.float32),
-            "keys": np.array(keys + padding, np.uint64).view(np.int32).reshape(-1, 2),
+            "temperatures": np.array(temperatures + padding, np.float32),
+            "rng_keys": np.array(keys + padding, np.uint64).view(np.int32).reshape(-1, 2),
         }
 
-    def further_inputs(self, step: Step) -> Arrays:
-        """Empty unless some draw has a filter or a penalty."""
-        requests = [chunk.sample.request for chunk in step.draws]
+    def filter_and_penalty_arrays(self, step: Step) -> Arrays:
+        """Return the settings of the filters and of the penalties, each only if some sequence of the step has one."""
+        sequences = [chunk.sequence for chunk in step.sampling_chunks]
+        requests = [sequence.request for sequence in sequences]
         arrays: Arrays = {}
         if any(request.filtered for request in requests):
-            arrays["top_k"] = np.array([min(request.params.top_k, self.seen.shape[1]) for request in requests])
+            arrays["top_k"] = np.array([min(request.params.top_k, self._vocab_size) for request in requests])
             arrays["top_p"] = np.array([request.params.top_p for request in requests])
             arrays["min_p"] = np.array([request.params.min_p for request in requests])
         if any(request.penalized for request in requests):
-            arrays["seats"] = np.array([c.sample.seat if c.sample.request.penalized else -1 for c in step.draws])
+            slots = [sequence.slot if sequence.request.penalized else NO_SLOT for sequence in sequences]
+            arrays["penalty_slots"] = np.array(slots)
             arrays["penalties"] = np.array([request.params.penalties for request in requests])
         return arrays
 
-    def draw(self, seated: list[TokenSequence], logits: Tensor, staged: Staging) -> Tensor:
-        """int32 tokens, with -1 where the logits are not finite."""
-        temperature, keys, lowest = staged["temperature"][: len(logits)], staged["keys"][: len(logits)], None
-        if "seats" in staged:
-            for sample in seated:
-                if sample.request.penalized:
-                    self._count(sample)
-            logits = ops.penalize(logits, self.seen, staged["seats"], staged["penalties"], backend=self.backend)
-        if "top_k" in staged:
-            lowest = ops.cutoff(
-                logits, temperature, staged["top_k"], staged["top_p"], staged["min_p"], backend=self.backend
+    def sample(self, logits: Tensor, new_in_slot: list[TokenSequence]) -> Tensor:
+        """Apply the penalties and filters to `logits[rows, vocabulary]`, and sample as `sample_unfiltered` does."""
+        inputs = self._inputs
+        has_penalties = "penalty_slots" in inputs
+        if has_penalties:
+            for sequence in new_in_slot:
+                if sequence.request.penalized:
+                    self._count_history(sequence)
+            logits = ops.penalize(
+                logits, self.token_counts, inputs["penalty_slots"], inputs["penalties"], backend=self._backend
             )
-        tokens = ops.sample(logits, temperature, keys, lowest, backend=self.backend)
-        if "seats" in staged:
-            seats, vocab = staged["seats"], self.seen.shape[1]
-            places = seats.clamp(min=0).long() * vocab + tokens.clamp(0, vocab - 1)
-            self.seen.view(-1).index_add_(0, places, (seats >= 0).int(), alpha=2)
-        return tokens
+        lowest_logits = None
+        if "top_k" in inputs:
+            temperatures = inputs["temperatures"][: len(logits)]
+            lowest_logits = ops.cutoff(
+                logits, temperatures, inputs["top_k"], inputs["top_p"], inputs["min_p"], backend=self._backend
+            )
+        token_ids = self._sample_above(logits, lowest_logits)
+        if has_penalties:
+            self._count_sampled(token_ids, inputs["penalty_slots"])
+        return token_ids
 
-    def _count(self, sample: TokenSequence) -> None:
-        history = torch.zeros(self.seen.shape[1], dtype=torch.int32, pin_memory=self.seen.is_cuda)
-        history.numpy()[sample.request.prompt] = 1
-        np.add.at(history.numpy(), np.array(sample.generated, np.int64), 2)
-        self.seen[sample.seat].copy_(history, non_blocking=True)
+    def sample_unfiltered(self, logits: Tensor) -> Tensor:
+        """Return an int32 token for each row of `logits[rows, vocabulary]`, or -1 where they are not finite."""
+        return self._sample_above(logits, None)
+
+    def _sample_above(self, logits: Tensor, lowest_logits: Tensor | None) -> Tensor:
+        rows = len(logits)
+        temperatures = self._inputs["temperatures"][:rows]
+        keys = self._inputs["rng_keys"][:rows]
+        token_ids = ops.sample(logits, temperatures, keys, lowest_logits, backend=self._backend)
+        # The next step embeds these before the host has seen a -1 among them.
+        torch.clamp(token_ids, 0, self._vocab_size - 1, out=self._inputs.data[:rows])
+        return token_ids
+
+    def _count_history(self, sequence: TokenSequence) -> None:
+        """Fill the token counts of a sequence's slot from its prompt and from what it has generated."""
+        counts = torch.zeros(self._vocab_size, dtype=torch.int32, pin_memory=self.token_counts.is_cuda)
+        counts.numpy()[sequence.request.prompt] = _IN_PROMPT
+        np.add.at(counts.numpy(), np.array(sequence.generated_ids, np.int64), _PER_OCCURRENCE)
+        self.token_counts[sequence.slot].copy_(counts, non_blocking=True)
+
+    def _count_sampled(self, token_ids: Tensor, slots: Tensor) -> None:
+        """Add new tokens to the counts. A row without a slot adds zero to slot 0."""
+        places = slots.clamp(min=0).long() * self._vocab_size + token_ids.clamp(0, self._vocab_size - 1)
+        self.token_counts.view(-1).index_add_(0, places, (slots != NO_SLOT).int(), alpha=_PER_OCCURRENCE)

@@ -1,198 +1,213 @@
-"""Continuous batching: which tokens of which samples the next step computes, and in which pages."""
+"""Continuous batching: which tokens of which sequences the next step computes."""
 
-from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .pages import PagePool, page_key
-from .request import Request, TokenSequence
+from .pages import PageCopy, PageManager
+from .request import NO_SLOT, Request, TokenSequence
 
 
 class Chunk(NamedTuple):
-    """`size` positions of a sample from `start`."""
+    """The `size` tokens of a sequence from position `start` that one step computes."""
 
-    sample: TokenSequence
+    sequence: TokenSequence
     start: int
     size: int
-    draws: bool  # it reaches the sample's last token, so a new one is drawn
-    source: int  # if its token is still on the device, that token's row among the previous step's draws; else -1
+    samples: bool  # it reaches the sequence's last token, so the next one is sampled from its last row
+    pending_row: int  # if its token is still on the device, that token's row among those of the step before; else -1
+
+
+class SlotCopy(NamedTuple):
+    """A recurrent state that is copied before a step, so that a forked sequence continues from its sibling's."""
+
+    source: int
+    target: int
 
 
 @dataclass
 class Step:
+    """One forward pass. Its rows are the tokens of its chunks, in order."""
+
     chunks: list[Chunk] = field(default_factory=list)
-    draws: list[Chunk] = field(default_factory=list)
-    tokens: int = 0
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page), made before the step
-    forks: list[tuple[int, int]] = field(default_factory=list)  # the same for the recurrent states of seats
-    seated: list[TokenSequence] = field(default_factory=list)  # those that draw for the first time in their seat
+    sampling_chunks: list[Chunk] = field(default_factory=list)  # those of `chunks` after which a token is sampled
+    num_tokens: int = 0
+    page_copies: list[PageCopy] = field(default_factory=list)
+    slot_copies: list[SlotCopy] = field(default_factory=list)
+    new_in_slot: list[TokenSequence] = field(default_factory=list)  # they sample for the first time in their slot
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether every sequence brings one token."""
+        return self.num_tokens == len(self.chunks)
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest sample gives its own up and is recomputed later.
+    """First come, first served. When pages run out, the newest sequence gives its own up and is recomputed later.
 
     A step may be scheduled while the one before it still runs. The device runs steps in order, so a page can be freed,
     reused or published as soon as the steps that touch it are scheduled.
     """
 
     def __init__(
-        self, pages: int, block_size: int, max_tokens: int, max_samples: int, prefix_caching: bool, max_loras: int = 1,
-        recurrent: bool = False,
-    ) -> None:  # fmt: skip
-        self.block_size, self.max_tokens, self.max_samples = block_size, max_tokens, max_samples
-        self.prefix_caching, self.max_loras, self.recurrent = prefix_caching, max_loras, recurrent
+        self,
+        pages: PageManager,
+        *,
+        max_step_tokens: int,
+        max_num_seqs: int,
+        max_loras: int = 1,
+        has_slot_state: bool = False,
+    ) -> None:
+        self.pages = pages
+        self.max_step_tokens = max_step_tokens
+        self.max_num_seqs = max_num_seqs
+        self.max_loras = max_loras
+        self.has_slot_state = has_slot_state  # some layer keeps the state of a sequence's newest token alone
         self.preemptions = 0
-        self.reset(pages)
+        self.reset()
 
-    def reset(self, pages: int) -> None:
-        """Drop every sample and the prefix cache, whatever state they are in."""
-        self.pool = PagePool(pages)
+    def reset(self) -> None:
+        """Drop every sequence and the prefix cache, whatever state they are in."""
+        self.pages.reset()
         self.waiting: deque[TokenSequence] = deque()
         self.running: list[TokenSequence] = []
-        self._seats = list(range(self.max_samples))
+        self._free_slots = list(range(self.max_num_seqs))
 
     def forget_prefixes(self) -> None:
-        self.pool.forget()
-        for sample in self.running:
-            sample.published = sample.request.limit  # its later pages rest on those just forgotten
+        """Empty the prefix cache, and keep running sequences from adding pages that rest on the forgotten ones."""
+        self.pages.forget_prefixes()
+        for sequence in self.running:
+            sequence.num_published_pages = sequence.request.max_len
 
     def restart(self) -> None:
-        """Forget all that the weights have computed. Running samples keep their tokens and are recomputed."""
+        """Forget all that the weights have computed. Running sequences keep their tokens and are recomputed."""
         self.forget_prefixes()
         while self.running:
-            self._unseat(newest := self.running.pop())
-            self.waiting.appendleft(newest)
+            self._requeue_newest()
 
     def add(self, request: Request) -> None:
-        self.waiting.extend(request.samples)
+        """Queue the sequences of a request."""
+        self.waiting.extend(request.sequences)
 
-    def remove(self, sample: TokenSequence) -> None:
-        """For a sample that has finished. If it is waiting, it leaves the queue when its turn comes."""
-        if sample.seat >= 0:
-            self.running.remove(sample)
-            self._unseat(sample)
+    def remove(self, sequence: TokenSequence) -> None:
+        """Free what a finished sequence holds. If it is waiting, it leaves the queue when its turn comes."""
+        if sequence.slot != NO_SLOT:
+            self.running.remove(sequence)
+            self._release(sequence)
 
     def schedule(self) -> Step:
-        step, preemptions = Step(), self.preemptions
-        # Read before this step moves anything: a page is copied before the step writes it.
-        prefilled = list(filter(self._can_fork, self.running)) if self.waiting else []
-        for sample in self.running:  # preemption shortens the list from its end
-            if step.tokens == self.max_tokens:
+        """Plan the next step: the running sequences first, and then as many waiting ones as fit."""
+        step = Step()
+        earlier_preemptions = self.preemptions
+        # These are chosen before the step moves anything, because state is copied before the step writes it.
+        forkable = {}
+        if self.waiting:
+            forkable = {sequence.request: sequence for sequence in self.running if self._can_fork(sequence)}
+        for sequence in self.running:  # preemption shortens the list from its end
+            if step.num_tokens == self.max_step_tokens:
                 break
-            if len(sample.tokens) + sample.pending < sample.request.limit and self._make_room(sample):
-                self._advance(sample, step)
-        if self.waiting and self.preemptions == preemptions:
-            self._admit(step, {sample.request: sample for sample in prefilled})
+            may_grow = len(sequence.token_ids) + sequence.num_pending < sequence.request.max_len
+            if may_grow and self._make_room(sequence):
+                self._add_chunk(sequence, step)
+        if self.waiting and self.preemptions == earlier_preemptions:
+            self._admit(step, forkable)
         return step
 
-    def _can_fork(self, sample: TokenSequence) -> bool:
-        """Pages keep every position. A recurrent state is that of the newest alone."""
-        beyond = sample.computed - (len(sample.request.prompt) - 1)
-        return beyond == 0 if self.recurrent else beyond >= 0
+    def _can_fork(self, sequence: TokenSequence) -> bool:
+        """Return whether siblings can start from this sequence's state before the last token of the prompt."""
+        fork_position = len(sequence.request.prompt) - 1
+        if self.has_slot_state:  # pages keep every position, but a slot only the newest
+            return sequence.num_computed == fork_position
+        return sequence.num_computed >= fork_position
 
-    def _make_room(self, sample: TokenSequence) -> bool:
-        if sample.computed < len(sample.pages) * self.block_size:
-            return True
-        while not self.pool.free:
-            newest = self.running.pop()
-            self._unseat(newest)
-            self.waiting.appendleft(newest)
+    def _make_room(self, sequence: TokenSequence) -> bool:
+        """Preempt sequences until this one has room for a token. Return False if it was preempted itself."""
+        while not self.pages.try_grow(sequence):
+            preempted = self._requeue_newest()
             self.preemptions += 1
-            if newest is sample:
+            if preempted is sequence:
                 return False
-        sample.pages.append(self.pool.take())
         return True
 
-    def _advance(self, sample: TokenSequence, step: Step) -> None:
-        start, length, shared = sample.computed, len(sample.tokens) + sample.pending, len(sample.request.prompt) - 1
-        end = min(length, start + self.max_tokens - step.tokens)
-        if start < shared < end and len(sample.request.samples) > 1:
-            end = shared  # the siblings fork here, and all take the last prompt token together
-        chunk = Chunk(sample, start, end - start, end == length, sample.draw_row if sample.pending else -1)
-        step.chunks.append(chunk)
-        step.tokens += end - start
-        sample.computed = end
-        if end == length:
-            sample.pending += 1
-            sample.draw_row = len(step.draws)
-            step.draws.append(chunk)
-            if not sample.drawn_here:
-                sample.drawn_here = True
-                step.seated.append(sample)
-        if end // self.block_size > sample.published:
-            self._publish(sample)
+    def _add_chunk(self, sequence: TokenSequence, step: Step) -> None:
+        """Add to the step as many of the sequence's uncomputed tokens as its budget allows."""
+        request = sequence.request
+        start = sequence.num_computed
+        length = len(sequence.token_ids) + sequence.num_pending
+        end = min(length, start + self.max_step_tokens - step.num_tokens)
+        fork_position = len(request.prompt) - 1
+        if start < fork_position < end and len(request.sequences) > 1:
+            end = fork_position  # the siblings fork here, and all take the last prompt token together
 
-    def _admit(self, step: Step, prefilled: dict[Request, TokenSequence]) -> None:
-        deferred: list[TokenSequence] = []  # waiting for a sibling's prefill; each keeps a seat free
-        filling = {sample.request for sample in self.running if sample.computed < len(sample.request.prompt)}
-        adapters = {None, *(sample.request.lora for sample in self.running)}
-        while self.waiting and step.tokens < self.max_tokens and len(deferred) < len(self._seats):
-            sample = self.waiting[0]
-            sibling = prefilled.get(sample.request)
-            if sample.finish_reason:
+        pending_row = sequence.pending_row if sequence.num_pending else -1
+        chunk = Chunk(sequence, start, end - start, end == length, pending_row)
+        step.chunks.append(chunk)
+        step.num_tokens += chunk.size
+        sequence.num_computed = end
+        if chunk.samples:
+            sequence.num_pending += 1
+            sequence.pending_row = len(step.sampling_chunks)
+            step.sampling_chunks.append(chunk)
+            if not sequence.has_sampled_in_slot:
+                sequence.has_sampled_in_slot = True
+                step.new_in_slot.append(sequence)
+        if end // self.pages.block_size > sequence.num_published_pages:
+            self.pages.publish(sequence)
+
+    def _admit(self, step: Step, forkable: dict[Request, TokenSequence]) -> None:
+        """Start waiting sequences in order, until one does not fit."""
+        deferred: list[TokenSequence] = []  # they wait for a sibling's prefill, and each keeps a slot free
+        prefilling = {sequence.request for sequence in self.running if _is_prefilling(sequence)}
+        adapters = {sequence.request.lora for sequence in self.running} - {None}
+        while self.waiting and step.num_tokens < self.max_step_tokens and len(deferred) < len(self._free_slots):
+            sequence = self.waiting[0]
+            request = sequence.request
+            sibling = forkable.get(request)
+            if sequence.finish_reason:
                 self.waiting.popleft()
-            elif sibling is None and sample.request in filling:
+                continue
+            if sibling is None and request in prefilling:
                 deferred.append(self.waiting.popleft())
-            elif (sample.request.lora in adapters or len(adapters) <= self.max_loras) and self._place(
-                sample, sibling, step
-            ):
-                adapters.add(sample.request.lora)
-                self.running.append(self.waiting.popleft())
-                self._advance(sample, step)
-                if sample.computed < len(sample.request.prompt):
-                    filling.add(sample.request)
-            else:
+                continue
+            needs_new_adapter = request.lora is not None and request.lora not in adapters
+            if needs_new_adapter and len(adapters) >= self.max_loras:
                 break
+            if not self._try_start(sequence, sibling, step):
+                break
+            if needs_new_adapter:
+                adapters.add(request.lora)
+            self.running.append(self.waiting.popleft())
+            self._add_chunk(sequence, step)
+            if _is_prefilling(sequence):
+                prefilling.add(request)
         self.waiting.extendleft(reversed(deferred))
 
-    def _place(self, sample: TokenSequence, sibling: TokenSequence | None, step: Step) -> bool:
-        """Give a sample a seat and pages for all its tokens, sharing those that exist. False if they do not fit."""
-        size, pool = self.block_size, self.pool
-        shared = self._cached_pages(sample)
-        computed, fork = len(shared) * size, len(sample.request.prompt) - 1
-        if sibling is not None and fork > computed:
-            shared, computed = sibling.pages[: fork // size].tolist(), fork
-        new = -(-len(sample.tokens) // size) - len(shared)
-        # Some pages stay free for running samples to grow into, or this one would be preempted at once.
-        headroom = min(len(self.running), pool.size // 32)
-        if new + sum(pool.references[page] == 0 for page in shared) + headroom > pool.free:
+    def _try_start(self, sequence: TokenSequence, sibling: TokenSequence | None, step: Step) -> bool:
+        """Give a sequence its pages and a slot, with the state of its sibling. Return False if it does not fit."""
+        page_copies = self.pages.try_allocate(sequence, sibling, num_running=len(self.running))
+        if page_copies is None:
             return False
-        sample.pages = array("i", [pool.share(page) for page in shared] + [pool.take() for _ in range(new)])
-        if sibling is not None and computed % size:
-            step.copies.append((sibling.pages[len(shared)], sample.pages[len(shared)]))
-        sample.seat, sample.computed, sample.drawn_here = self._seats.pop(), computed, False
-        sample.published = len(shared)
-        if self.recurrent and sibling is not None and computed:
-            step.forks.append((sibling.seat, sample.seat))
-        if sample.request.cached_tokens is None:
-            sample.request.cached_tokens = computed
+        step.page_copies += page_copies
+        sequence.slot = self._free_slots.pop()
+        sequence.has_sampled_in_slot = False
+        if self.has_slot_state and sibling is not None and sequence.num_computed:
+            step.slot_copies.append(SlotCopy(sibling.slot, sequence.slot))
+        if sequence.request.num_cached_tokens is None:
+            sequence.request.num_cached_tokens = sequence.num_computed
         return True
 
-    def _unseat(self, sample: TokenSequence) -> None:
-        self._publish(sample)
-        self.pool.release(sample.pages)
-        self._seats.append(sample.seat)
-        sample.seat, sample.pages, sample.computed = -1, array("i"), 0
+    def _requeue_newest(self) -> TokenSequence:
+        """Send the newest running sequence back to the head of the queue, and return it."""
+        sequence = self.running.pop()
+        self._release(sequence)
+        self.waiting.appendleft(sequence)
+        return sequence
 
-    def _cached_pages(self, sample: TokenSequence) -> list[int]:
-        pages: list[int] = []
-        for index in range(sample.skippable // self.block_size if self.prefix_caching else 0):
-            page = self.pool.find(self._key(sample, index))
-            if page is None:
-                break
-            pages.append(page)
-        return pages
+    def _release(self, sequence: TokenSequence) -> None:
+        self.pages.release(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = NO_SLOT
 
-    def _publish(self, sample: TokenSequence) -> None:
-        full = min(sample.computed, len(sample.tokens)) // self.block_size
-        for index in range(sample.published, full if self.prefix_caching else 0):
-            self.pool.publish(sample.pages[index], self._key(sample, index))
-        sample.published = max(sample.published, full)
 
-    def _key(self, sample: TokenSequence, index: int) -> bytes:
-        keys, size, lora = sample.page_keys, self.block_size, sample.request.lora
-        first = b"" if lora is None else lora.key
-        while len(keys) <= index:
-            keys.append(page_key(keys[-1] if keys else first, sample.tokens[len(keys) * size : (len(keys) + 1) * size]))
-        return keys[index]
+def _is_prefilling(sequence: TokenSequence) -> bool:
+    return sequence.num_computed < len(sequence.request.prompt)

@@ -161,12 +161,12 @@ class EnginePair(ModelPair):
         def observe(step: Step) -> None:
             rows: list[int] = []
             tokens_to_sample.clear()
-            for sample, start, size, drawing, _ in step.chunks:
-                index = self._sequence_of_prompt[tuple(sample.request.prompt)]
-                first_row = self._row_starts[index] + start
-                rows += range(first_row, first_row + size)
-                if drawing:
-                    tokens_to_sample.append(self.sequences[index][start + size])
+            for chunk in step.chunks:
+                index = self._sequence_of_prompt[tuple(chunk.sequence.request.prompt)]
+                first_row = self._row_starts[index] + chunk.start
+                rows += range(first_row, first_row + chunk.size)
+                if chunk.samples:
+                    tokens_to_sample.append(self.sequences[index][chunk.start + chunk.size])
             tracer.begin_pass(torch.tensor(rows))
 
         def force_tokens(head: nn.Module, args: Any, logits: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""From a job to the engine's requests, and from their samples to the deltas of the response."""
+"""From a job to the engine's requests, and from their sequences to the deltas of the response."""
 
 import inspect
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...engine.llm import LLM
+from ...engine.outputs import hidden_state_tensors
 from ...engine.sampling.params import SamplingParams
 from ...engine.scheduling.request import Adapter, Request, TokenSequence
 from ..messages import MAX_ECHOED_LOGPROBS, MAX_HIDDEN_VALUES, ChoiceDelta, HiddenStates, Job, TokenLogprob
@@ -16,13 +17,13 @@ from .logprobs import LogprobFormatter, TokenBytes
 
 @dataclass
 class _ChoiceProgress:
-    """How much of one sample has been sent to the HTTP process."""
+    """How much of one sequence has been sent to the HTTP process."""
 
     index: int  # among the job's choices
-    sample: TokenSequence
+    sequence: TokenSequence
     unsent_echo: str | None  # the prompt's text, until the first delta has carried it
     formatter: LogprobFormatter
-    sent_tokens: int  # of `sample.tokens`, where the prompt counts as sent
+    sent_tokens: int  # of `sequence.token_ids`, where the prompt counts as sent
     sent_characters: int = 0  # of the generated text
 
 
@@ -43,11 +44,10 @@ class Generation:
         prompts = job.prompts
         if job.chat:
             _check_template_kwargs(job, llm)
-            prompts = [llm.intake.render(prompts[0], job.template_kwargs)]
-        add_special_tokens = not job.chat  # a chat template writes them itself
+            prompts = [llm.input_processor.render_chat(prompts[0], job.template_kwargs)]
         num_prompts = len(prompts)
-        self.requests = llm.intake.requests(
-            prompts, [params] * num_prompts, [adapter] * num_prompts, add_special_tokens
+        self.requests = llm.input_processor.make_requests(
+            prompts, [params] * num_prompts, [adapter] * num_prompts, add_special_tokens=not job.chat
         )
         self.prompt_tokens = sum(len(request.prompt) for request in self.requests)
         self._check_response_size(params)
@@ -55,10 +55,10 @@ class Generation:
         self.unfinished: list[_ChoiceProgress] = []
         for request, prompt in zip(self.requests, prompts, strict=True):
             echo = _prompt_text(prompt, request, llm) if job.echo else None
-            for sample in request.samples:
+            for sequence in request.sequences:
                 choice = _ChoiceProgress(
                     index=len(self.unfinished),
-                    sample=sample,
+                    sequence=sequence,
                     unsent_echo=echo,
                     formatter=LogprobFormatter(token_bytes, offset=len(echo or "")),
                     sent_tokens=len(request.prompt),
@@ -74,34 +74,34 @@ class Generation:
         """Yield a delta for each choice that has new tokens, and then drop the finished choices from `unfinished`."""
         any_finished = False
         for choice in self.unfinished:
-            if len(choice.sample.tokens) > choice.sent_tokens:
+            if len(choice.sequence.token_ids) > choice.sent_tokens:
                 yield self._take_delta(choice)
-                if choice.sample.finish_reason is not None:
+                if choice.sequence.finish_reason is not None:
                     any_finished = True
         if any_finished:
-            self.unfinished = [choice for choice in self.unfinished if choice.sample.finish_reason is None]
+            self.unfinished = [choice for choice in self.unfinished if choice.sequence.finish_reason is None]
 
     def _take_delta(self, choice: _ChoiceProgress) -> ChoiceDelta:
         """Return what the choice has gained since its last delta, and count that as sent."""
-        sample = choice.sample
-        request = sample.request
-        finish_reason = sample.finish_reason
+        sequence = choice.sequence
+        request = sequence.request
+        finish_reason = sequence.finish_reason
         generated_before = choice.sent_tokens - len(request.prompt)
 
-        token_ids = sample.tokens[choice.sent_tokens :]
-        choice.sent_tokens = len(sample.tokens)
+        token_ids = sequence.token_ids[choice.sent_tokens :]
+        choice.sent_tokens = len(sequence.token_ids)
 
         text = ""
-        if sample.text is not None:
+        if sequence.detokenizer is not None:
             # Until the end, text that could still become a stop string is held back.
-            sendable_text = sample.text.value if finish_reason else sample.text.settled()
+            sendable_text = sequence.detokenizer.text if finish_reason else sequence.detokenizer.settled_text()
             text = sendable_text[choice.sent_characters :]
             choice.sent_characters += len(text)
 
         logprobs = None
-        if sample.logprobs is not None:
+        if sequence.logprobs is not None:
             logprobs = choice.formatter.format(
-                token_ids, sample.logprobs.own[generated_before:], sample.logprobs.top[generated_before:]
+                token_ids, sequence.logprobs.values[generated_before:], sequence.logprobs.top[generated_before:]
             )
 
         if self._prompt_only:
@@ -116,10 +116,10 @@ class Generation:
                 logprobs = self._prompt_logprobs(request, choice.unsent_echo) + logprobs
             choice.unsent_echo = None
 
-        hidden_states = self._hidden_states(sample) if finish_reason and request.layers else None
+        hidden_states = self._hidden_states(sequence) if finish_reason and request.hidden_layers else None
         cached_tokens = 0
-        if generated_before == 0 and sample.index == 0:  # so that usage counts each prompt once
-            cached_tokens = request.cached_tokens or 0
+        if generated_before == 0 and sequence.index == 0:  # so that usage counts each prompt once
+            cached_tokens = request.num_cached_tokens or 0
         return ChoiceDelta(choice.index, text, token_ids, logprobs, finish_reason, hidden_states, cached_tokens)
 
     def _prompt_logprobs(self, request: Request, prompt_text: str) -> list[TokenLogprob]:
@@ -127,17 +127,14 @@ class Generation:
         logprobs = request.prompt_logprobs
         assert logprobs is not None
         formatter = LogprobFormatter(self._token_bytes)
-        return formatter.format(request.prompt, [None, *logprobs.own], [None, *logprobs.top], prompt_text)
+        return formatter.format(request.prompt, [None, *logprobs.values], [None, *logprobs.top], prompt_text)
 
-    def _hidden_states(self, sample: TokenSequence) -> dict[int, HiddenStates]:
-        """Return a finished sample's hidden states by the client's layer numbers, which may be negative."""
-        num_states = self._model.config.num_hidden_layers + 1  # the embeddings, and the output of each layer
-        by_layer = {}
-        for layer in sample.request.params.hidden_states:
-            values = torch.frombuffer(sample.hidden[layer % num_states], dtype=self._model.dtype)
-            states = values.view(sample.hidden_rows, -1)
-            by_layer[layer] = HiddenStates(list(states.shape), states.to(torch.float32).numpy().tobytes())
-        return by_layer
+    def _hidden_states(self, sequence: TokenSequence) -> dict[int, HiddenStates]:
+        """Return a finished sequence's hidden states by the client's layer numbers, which may be negative."""
+        return {
+            layer: HiddenStates(list(states.shape), states.to(torch.float32).numpy().tobytes())
+            for layer, states in hidden_state_tensors(sequence, self._model).items()
+        }
 
     def _check_response_size(self, params: SamplingParams) -> None:
         """Raise `ValueError` if the prompts' logprobs or the hidden states could make the response too large."""
@@ -147,8 +144,8 @@ class Generation:
                 raise ValueError(
                     f"echo would return {num_logprobs:,} logprobs, and the limit is {MAX_ECHOED_LOGPROBS:,}"
                 )
-        # A sample's last token never goes through the model, so it has no hidden state.
-        num_positions = sum(request.limit - 1 for request in self.requests) * params.n
+        # A sequence's last token never goes through the model, so it has no hidden state.
+        num_positions = sum(request.max_len - 1 for request in self.requests) * params.n
         num_values = num_positions * len(params.hidden_states) * self._model.config.hidden_size
         if num_values > MAX_HIDDEN_VALUES:
             raise ValueError(

@@ -70,7 +70,9 @@ class EngineLoop:
         """Put the job in the inbox, either ready for the engine or as a failure."""
         try:
             # Even a `ValueError` from an adapter counts as internal: it names a folder, which clients must not see.
-            adapter = self._llm.adapters.each(self._adapter_folders.get(job.model), 1, self._llm.engine.whole)[0]
+            adapter = self._llm.adapters.resolve(self._adapter_folders.get(job.model), 1, self._llm.engine.whole_model)[
+                0
+            ]
             prepared = self._make_generation(job, adapter)
         except Exception:
             _log.exception("A request could not be prepared")
@@ -148,7 +150,7 @@ class EngineLoop:
         stats = EngineStats(
             running=running,
             waiting=unfinished_choices - running,
-            pages_held=scheduler.pool.size - scheduler.pool.free,
+            pages_held=scheduler.pages.num_held_pages,
             preemptions=scheduler.preemptions,
         )
         with suppress(OSError):  # the HTTP process has ended, which `_receive_commands` reports

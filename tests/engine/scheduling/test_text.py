@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support.checkpoints import EOS, VOCAB, byte_tokenizer, edit_json, sentencepiece
 from tests.support.oracle import assert_idle, greedy, ids
 from twinpass import LLM, SamplingParams
-from twinpass.engine.scheduling.detokenizer import Text
+from twinpass.engine.scheduling.detokenizer import Detokenizer
 
 GREEDY = {"temperature": 0, "max_tokens": 100}
 
@@ -91,7 +91,7 @@ def test_chat_goes_through_the_template(make):
     assert output.prompt_token_ids == llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
     assert "".join(llm.stream(messages, greedy())) == output.outputs[0].text
     both = llm.chat([messages, messages], greedy(), use_tqdm=False, chat_template_kwargs={"speaker": "bot"})
-    assert [own.prompt[-4:] for own in both] == ["bot:"] * 2
+    assert [output.prompt[-4:] for output in both] == ["bot:"] * 2
 
 
 @pytest.mark.parametrize("messages", [[], "hi", [{"content": "hi"}], [{"role": "user"}], [["hi"]]], ids=repr)
@@ -121,11 +121,11 @@ def test_the_progress_bar_goes_to_standard_error(tiny, capsys):
 
 
 def decoded(tokenizer, prompt, tokens):
-    text = Text(tokenizer, prompt, ())
+    text = Detokenizer(tokenizer, prompt, ())
     for token in tokens:
         text.add(token)
     text.flush()
-    return text.value
+    return text.text
 
 
 def test_sentencepiece_keeps_the_space_after_the_prompt():

@@ -60,7 +60,7 @@ def test_a_full_graph_gives_the_bits_of_eager(tiny, dtype, rows):
 def test_sampling_agrees_with_the_cpu(tiny):
     settings = [{}, {"top_k": 7}, {"top_p": 0.7, "n": 3}, {"min_p": 0.1}, {"repetition_penalty": 1.4}]
     settings += [{"frequency_penalty": 0.7, "presence_penalty": -1}, {"stop": list("aeiou"), "ignore_eos": False}]
-    params = [SamplingParams(**{"seed": 1, "max_tokens": 50, "ignore_eos": True, **own}) for own in settings]
+    params = [SamplingParams(**{"seed": 1, "max_tokens": 50, "ignore_eos": True, **setting}) for setting in settings]
     prompts, limits = random_prompts(*range(20, 27)), SMALL | {"num_kv_blocks": 16}
     gpu, cpu = (ids(run(LLM(tiny(), "float32", device, **limits), prompts, params)) for device in ("cuda", "cpu"))
     assert gpu == cpu

@@ -24,10 +24,10 @@ from tests.support.oracle import (
 from tests.support.rule import default_backends, error
 from tests.support.rwkv_models import write_config
 from twinpass import LLM, SamplingParams, load_model
-from twinpass.engine.parallel import leader
-from twinpass.engine.parallel.division import divide
-from twinpass.engine.parallel.group import Group
-from twinpass.engine.parallel.team import RankError
+from twinpass.engine.parallel import driver
+from twinpass.engine.parallel.communicator import Communicator
+from twinpass.engine.parallel.sharding import shard_model
+from twinpass.engine.parallel.worker_pool import RankError
 from twinpass.models.checkpoint import files as checkpoints
 from twinpass.models.load import ModelLoader
 
@@ -41,7 +41,7 @@ def parallel(folder, size=2, device="cpu", **options):
 
 @default_backends
 def test_experts_adapters_new_weights_and_sleep(tiny, tmp_path, device, monkeypatch):
-    monkeypatch.setattr(leader, "places", lambda first, size: [first] * size)  # so that one GPU will do
+    monkeypatch.setattr(driver, "rank_devices", lambda first, size: [first] * size)  # so that one GPU will do
     folder = tiny("qwen3_moe", mlp_only_layers=[1], attention_bias=True, moe_intermediate_size=21)
     reference, adapter = reference_model(folder), save_adapter(folder, tmp_path, 0)
     sampled = SamplingParams(n=3, seed=1, top_k=20, repetition_penalty=1.2, max_tokens=20)
@@ -63,14 +63,14 @@ def test_experts_adapters_new_weights_and_sleep(tiny, tmp_path, device, monkeypa
         with pytest.raises(ValueError, match="only inside generate"):
             llm.engine.model(torch.tensor([[1]]))
         assert_idle(llm)
-        process = llm.engine.team.children[0].process
+        process = llm.engine.workers.children[0].process
     assert process.poll() is not None
 
 
 def test_uneven_heads_offload_an_interrupt_and_a_dead_rank(tiny):
     folder = tiny("llama", num_key_value_heads=3, mlp_bias=True, vocab_size=261, tie_word_embeddings=True)
     llm = parallel(folder, enable_cpu_offload=True, num_kv_blocks=2)
-    victim, attention = llm.engine.team.children[0].process, llm.engine.model.model.layers[1].self_attn
+    victim, attention = llm.engine.workers.children[0].process, llm.engine.model.model.layers[1].self_attn
     interrupt = threading.main_thread().ident, signal.SIGINT
     with (
         attention.register_forward_pre_hook(lambda *_: signal.pthread_kill(*interrupt)),
@@ -90,11 +90,11 @@ def test_one_kv_head_random_weights_and_streams(tiny):
     options["config_overrides"] = {"hc_streams": 2, "initializer_range": 0.2}
     llm = parallel(folder, **options)
     for two, one in zip(
-        *(run(own, PROMPTS, everything()) for own in (llm, parallel(folder, 1, **options))), strict=True
+        *(run(engine, PROMPTS, everything()) for engine in (llm, parallel(folder, 1, **options))), strict=True
     ):
         assert two.outputs[0].token_ids == one.outputs[0].token_ids
         assert error(two.outputs[0].hidden_states[-1], one.outputs[0].hidden_states[-1]) < 1e-5
-    process = llm.engine.team.children[0].process
+    process = llm.engine.workers.children[0].process
     del llm
     gc.collect()
     assert process.wait(30) == -signal.SIGKILL
@@ -129,8 +129,10 @@ def test_a_rank_reads_its_slice_alone(copy, layout, monkeypatch):
     opened = checkpoints.safe_open
     monkeypatch.setattr(checkpoints, "safe_open", lambda *args: Counted(opened(*args)))
     loader = ModelLoader.read(folder, "float32", "cpu", "auto", False, "auto", {})
-    part = loader.build(lambda model: divide(model, Group(1, [loader.device] * 2)))
-    assert sum(read) == sum(own.numel() for own in part.parameters()) < 0.52 * sum(map(torch.numel, whole.values()))
+    part = loader.build(lambda model: shard_model(model, Communicator(1, [loader.device] * 2)))
+    assert (
+        sum(read) == sum(weight.numel() for weight in part.parameters()) < 0.52 * sum(map(torch.numel, whole.values()))
+    )
     name = "model.layers.1.mlp.experts.gate_up_proj"
     assert torch.equal(part.get_parameter(name), torch.cat([whole[name][:, 10:20], whole[name][:, 30:]], 1))
 
@@ -149,8 +151,8 @@ def test_what_cannot_be_divided_is_refused(tiny, copy, tmp_path):
 def test_nccl_with_one_rank_and_too_few_gpus(tiny, tmp_path):
     with pytest.raises(ValueError, match="needs that many GPUs"):
         parallel(tiny(), 64, "cuda")
-    group, x = Group(0, [torch.device("cuda", 0)]), torch.randn(3, 5, device="cuda")
+    group, x = Communicator(0, [torch.device("cuda", 0)]), torch.randn(3, 5, device="cuda")
     group.join(str(tmp_path / "ranks"))
-    with group.mode(together=True):
-        assert torch.equal(group.gather(group.sum(group.spread(x.clone())))[0], x)
+    with group.connected():
+        assert torch.equal(group.all_gather(group.all_reduce(group.broadcast(x.clone())))[0], x)
     group.leave()

@@ -59,8 +59,8 @@ def test_the_prefix_cache_can_be_off_or_reset(make):
 
 
 def test_eight_seeded_requests_in_a_pool_that_holds_three(make):
-    shared, *own = random_prompts(16, *range(1, 9))
-    prompts = [shared + tail for tail in own]
+    shared, *tails = random_prompts(16, *range(1, 9))
+    prompts = [shared + tail for tail in tails]
     filters = [{}, {"top_k": 20}, {"top_p": 0.8}, {"min_p": 0.05, "frequency_penalty": 0.5}] * 2
     params = [SamplingParams(seed=i, max_tokens=30, ignore_eos=True, **more) for i, more in enumerate(filters)]
     llm = make(num_kv_blocks=18, max_num_batched_tokens=20)
@@ -68,14 +68,16 @@ def test_eight_seeded_requests_in_a_pool_that_holds_three(make):
     assert llm.engine.scheduler.preemptions
     assert any(output.num_cached_tokens for output in together)
     alone = make(enable_prefix_caching=False)
-    assert ids(together) == [ids(run(alone, [prompt], own))[0] for prompt, own in zip(prompts, params, strict=True)]
+    assert ids(together) == [
+        ids(run(alone, [prompt], options))[0] for prompt, options in zip(prompts, params, strict=True)
+    ]
     assert len({tuple(tokens) for tokens in ids(together)}) == 8
     assert_idle(llm)
 
 
 def test_sixteen_prompts_over_the_token_budget_with_hidden_states(make, tiny):
     layers = [(-1,), (), (0, 2), (1, -2, -3)] * 4
-    params = [greedy(1 + i % 5, hidden_states=own) for i, own in enumerate(layers)]
+    params = [greedy(1 + i % 5, hidden_states=numbers) for i, numbers in enumerate(layers)]
     outputs = run(make(max_num_batched_tokens=32), random_prompts(*range(20, 36)), params)
     assert [tuple(output.outputs[0].hidden_states) for output in outputs] == layers
     assert_matches(outputs, reference_model(tiny()))
@@ -87,7 +89,7 @@ def test_requests_that_end_at_different_steps_while_others_wait(make, tiny):
     # Odd requests end on a token that the host sees a step late, and even ones on a length that it foresees.
     params = [everything(12, stop_token_ids=[full[i][i]]) if i % 2 else everything(i + 1) for i in range(12)]
     outputs = run(llm, prompts, params)
-    assert ids(outputs) == [own[: own.index(own[i]) + 1 if i % 2 else i + 1] for i, own in enumerate(full)]
+    assert ids(outputs) == [tokens[: tokens.index(tokens[i]) + 1 if i % 2 else i + 1] for i, tokens in enumerate(full)]
     assert [output.outputs[0].finish_reason for output in outputs] == ["length", "stop"] * 6
     assert_matches(outputs, reference_model(tiny()))
     assert_idle(llm)
@@ -106,9 +108,9 @@ def test_growing_into_a_limit_ends_with_length(make, tiny, limits):
 @pytest.mark.parametrize("caching", [False, True])
 def test_samples_share_one_prefill(make, tiny, length, caching):
     llm = make(enable_prefix_caching=caching)
-    with patch.object(llm.engine.runner, "launch", wraps=llm.engine.runner.launch) as launch:
+    with patch.object(llm.engine.runner, "forward", wraps=llm.engine.runner.forward) as forward:
         outputs = run(llm, random_prompts(length), everything(6, n=4, temperature=1, seed=3))
-    assert sum(call.args[0].tokens for call in launch.call_args_list) == length - 1 + 4 * 6
+    assert sum(call.args[0].num_tokens for call in forward.call_args_list) == length - 1 + 4 * 6
     assert [sample.index for sample in outputs[0].outputs] == [0, 1, 2, 3]
     assert len({tuple(tokens) for tokens in ids(outputs)}) == 4
     assert_matches(outputs, reference_model(tiny()), argmax=False)

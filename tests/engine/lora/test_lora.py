@@ -19,7 +19,7 @@ def folder(tiny):
 @pytest.fixture(scope="module")
 def adapters(folder, tmp_path_factory):
     kinds = [{}, {"targets": ATTENTION, "rank": 5}, {"targets": ["gate", "experts.up_proj"], "use_rslora": True}]
-    return [save_adapter(folder, tmp_path_factory.mktemp("lora"), seed, **own) for seed, own in enumerate(kinds)]
+    return [save_adapter(folder, tmp_path_factory.mktemp("lora"), seed, **kind) for seed, kind in enumerate(kinds)]
 
 
 def generate(llm, prompts, params, lora):
@@ -33,11 +33,11 @@ def test_different_adapters_and_none_in_one_batch(folder, adapters, device, max_
     oracles = {adapter: loaded_by_peft(folder, adapter) for adapter in adapters} | {None: reference_model(folder)}
     with LLM(folder, "float32", device, **SMALL | {"num_kv_blocks": pages}, max_loras=max_loras) as llm:
         steps = []
-        llm.engine.observer = lambda step: steps.append({chunk.sample.request.lora for chunk in step.chunks} - {None})
+        llm.engine.observer = lambda step: steps.append({chunk.sequence.request.lora for chunk in step.chunks} - {None})
         for output, adapter in zip(generate(llm, prompts, everything(), chosen), chosen, strict=True):
             assert_matches([output], oracles[adapter])
         assert max(map(len, steps)) == min(max_loras, 3)
-        assert device == "cpu" or any(size in llm.engine.runner.bank.graphs for size in (1, 2, 4))
+        assert device == "cpu" or any(size in llm.engine.runner.lora_pool.graphs for size in (1, 2, 4))
         for adapter in (None, adapters[0]):
             assert_matches(generate(llm, prompts[:1], everything(n=2), adapter), oracles[adapter])
         assert_idle(llm)
@@ -68,7 +68,7 @@ def test_the_prefix_cache_knows_the_adapter_and_its_version(folder, adapters, tm
     assert_matches(outputs[3:4], loaded_by_peft(folder, adapters[0]))
     save_adapter(folder, tmp_path, 8)
     assert_matches(generate(llm, prompts, params, tmp_path), loaded_by_peft(folder, tmp_path))
-    assert len(llm.engine.runner.bank.slots) == 2
+    assert len(llm.engine.runner.lora_pool.slots) == 2
 
 
 def test_chat_stream_and_an_adapter_on_the_model_itself(folder, adapters):

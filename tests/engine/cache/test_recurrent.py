@@ -18,8 +18,9 @@ def folder(request, tmp_path_factory):
 def engine(folder, device, backend="auto", **options):
     llm = LLM(folder, "float32", device, backend, **SMALL | options)
     llm.engine.overlap = True  # on the CPU too
-    for states in (*llm.engine.runner.states.recurrent.values(), *llm.engine.runner.states.shifts.values()):
-        states.fill_(torch.nan)
+    for group in llm.engine.runner.cache.slot_groups:
+        for states in group.tensors.values():
+            states.fill_(torch.nan)
     return llm
 
 
@@ -70,7 +71,7 @@ def test_align_takes_these_models(folder):
 def test_a_slot_forgets_a_cancelled_request(folder, device):
     llm, (a, b) = engine(folder, device, max_num_seqs=1, max_num_batched_tokens=1), random_prompts(13, 20)
     first = run(llm, [a], everything(6))[0].outputs[0]
-    cancelled = llm._requests([b], [greedy(30)], None)
+    cancelled = llm._make_requests([b], [greedy(30)], None)
     llm.engine.add(cancelled)
     for _ in range(9):
         llm.engine.step()
@@ -81,7 +82,7 @@ def test_a_slot_forgets_a_cancelled_request(folder, device):
 
 def test_a_repeated_prompt_is_computed_again_and_siblings_share_theirs(folder):
     llm, prompts, rows = engine(folder, "cpu"), random_prompts(24), []
-    llm.engine.observer = lambda step: rows.append(step.tokens)
+    llm.engine.observer = lambda step: rows.append(step.num_tokens)
     assert ids(run(llm, prompts, greedy(3, n=4))) == ids(run(llm, prompts, greedy(3, n=4)))
     assert sum(rows) == 2 * (23 + 4 * 3)
 
@@ -89,7 +90,7 @@ def test_a_repeated_prompt_is_computed_again_and_siblings_share_theirs(folder):
 def test_rwkv7_takes_the_same_memory_at_any_length(tmp_path):
     llm = LLM(save_random(tmp_path), device="cpu", max_num_seqs=1, num_kv_blocks=1)
     assert len(run(llm, random_prompts(5000), greedy(2))[0].outputs[0].token_ids) == 2
-    assert (llm.engine.runner.cache.data.nbytes, llm.num_kv_blocks, llm.max_model_len) == (0, 0, 2**20)
+    assert (llm.engine.runner.cache.page_bytes, llm.num_kv_blocks, llm.max_model_len) == (0, 0, 2**20)
 
 
 def test_rwkv7_fills_every_seat_at_once(tmp_path):

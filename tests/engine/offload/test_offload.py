@@ -18,17 +18,22 @@ from tests.support.rule import default_backends, error
 from tests.support.rwkv_models import SPARSE, save_random
 from twinpass import LLM, SamplingParams, load_model, ops
 from twinpass.compat import nanovllm
-from twinpass.engine.offload import loads
+from twinpass.engine.offload import transfers
 from twinpass.parity.checkpoints import align_checkpoint
 from twinpass.parity.needle import needle_prompt
 
 SMALL = {"block_size": 8, "max_num_seqs": 8, "max_model_len": 256}
 
 
+def paged_group(llm):
+    (group,) = llm.engine.runner.cache.paged_groups
+    return group
+
+
 def offloaded(folder, device="cpu", **options):
     llm = LLM(folder, "float32", device, **{"enable_cpu_offload": True, "num_kv_blocks": 3, **SMALL, **options})
-    cache = llm.engine.runner.cache
-    for memory in (cache.data, cache.ring.data):
+    group = paged_group(llm)
+    for memory in (group.tensors["kv"], group.ring.buffers):
         memory.fill_(torch.nan)
     return llm
 
@@ -46,17 +51,17 @@ def test_contexts_beyond_the_device_against_transformers(tiny, device, family, o
     llm = offloaded(tiny(family), device, **options)
     assert_matches(run(llm, random_prompts(150, 1, 24, 8, 63), everything(12)), reference_model(tiny(family)))
     assert_idle(llm)
-    cache = llm.engine.runner.cache
-    assert cache.data.is_cpu
-    assert cache.data.is_pinned() == (device == "cuda")
-    assert cache.ring.data.nbytes == llm.num_kv_blocks * cache.page_bytes
+    group = paged_group(llm)
+    assert group.tensors["kv"].is_cpu
+    assert group.tensors["kv"].is_pinned() == (device == "cuda")
+    assert group.ring.buffers.nbytes == llm.num_kv_blocks * group.unit_bytes
 
 
 @default_backends
 def test_shared_prefixes_forks_and_preemption(tiny, device):
     """The first two prompts share pages that are written in the very step in which both read them."""
     shared = random_prompts(40, seed=1)[0]
-    prompts = [shared + own for own in random_prompts(3, 9, 30, 5)] + [shared]
+    prompts = [shared + tail for tail in random_prompts(3, 9, 30, 5)] + [shared]
     params = [SamplingParams(n=2, seed=seed, max_tokens=30, ignore_eos=True, logprobs=0) for seed in range(5)]
     llm, reference = offloaded(tiny(), device, num_host_blocks=24), reference_model(tiny())
     for _ in range(2):  # the second time the free pages are in disorder
@@ -71,7 +76,7 @@ def test_shared_prefixes_forks_and_preemption(tiny, device):
 @pytest.mark.parametrize("slow", ["copies", "kernels"])
 def test_either_stream_may_lag(tiny, slow, monkeypatch):
     llm = offloaded(tiny(), "cuda", max_num_batched_tokens=37)
-    owner, name = (llm.engine.runner.ring, "_fill") if slow == "copies" else (ops, "partial_attention")
+    owner, name = (paged_group(llm).ring, "_prefetch_into") if slow == "copies" else (ops, "partial_attention")
     usual = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **more: torch.cuda._sleep(2_000_000) or usual(*args, **more))
     assert_matches(run(llm, random_prompts(100, 21), everything(6, n=2)), reference_model(tiny()))
@@ -89,14 +94,14 @@ def test_the_kernels_in_the_interpreter(tiny, tmp_path, sparse):
         )[0].outputs[0]
         for backend in ("triton", "torch")
     ]
-    assert error(*(own.token_logprobs for own in outputs)) < 1e-5
+    assert error(*(output.token_logprobs for output in outputs)) < 1e-5
 
 
 def test_a_lone_layer_has_two_buffers_or_one_page(tiny):
     for pages, buffers in ((1, 1), (5, 2)):
         llm = offloaded(folder := tiny(num_hidden_layers=1), num_kv_blocks=pages)
         assert_matches(run(llm, random_prompts(70, 9), everything()), reference_model(folder))
-        assert len(llm.engine.runner.ring.data) == buffers
+        assert len(paged_group(llm).ring.buffers) == buffers
 
 
 @default_backends
@@ -120,7 +125,7 @@ def test_moba_gives_the_training_forward(tmp_path, device, chunk, past, block):
 
 def test_moba_fetches_only_what_each_head_chose(tmp_path):
     llm = offloaded(save_random(tmp_path, **SPARSE | {"moba_chunk_size": 8, "moba_past_chunks": 2}))
-    ring, marks = llm.engine.runner.ring, []
+    ring, marks = paged_group(llm).ring, []
     llm.engine.observer = lambda _: marks.append(ring.fetched_bytes)
     run(llm, random_prompts(203), greedy(3))
     assert marks[2] - marks[1] == 3 * 8 * 2 * 32 * 4  # of 26 chunks: keys and values of width 32 in fp32
@@ -129,10 +134,11 @@ def test_moba_fetches_only_what_each_head_chose(tmp_path):
 def test_neighbouring_pages_travel_in_one_copy_and_new_ones_are_not_fetched(tiny, monkeypatch):
     planned = []
     monkeypatch.setattr(
-        "twinpass.engine.offload.sequences.plan", lambda *a: planned.append(loads.plan(*a)) or planned[-1]
+        "twinpass.engine.offload.sequences.plan_transfers",
+        lambda *a: planned.append(transfers.plan_transfers(*a)) or planned[-1],
     )
     run(offloaded(tiny(), num_kv_blocks=10), random_prompts(100), greedy(2))
-    assert [[(len(load.fetch), len(load.store)) for load in step] for step in planned] == [
+    assert [[(len(transfer.fetch), len(transfer.store)) for transfer in step] for step in planned] == [
         [(0, 1), (0, 1)],
         [(1, 0), (1, 1)],
     ]

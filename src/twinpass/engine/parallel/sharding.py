@@ -1,0 +1,125 @@
+"""How a model is divided: attention by heads, MLPs and experts by inner channels, and the vocabulary by ids."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...layers import MLP, Attention
+from ...layers.moe import Experts
+from ...layers.state import KVState, declared_states
+from ...models import CausalLM
+from ...models.checkpoint.files import EMBEDDING, HEAD
+from ...models.checkpoint.slices import WeightSlice
+from .communicator import Communicator
+from .layers import ParallelExperts, ParallelLMHead, RowParallelLinear, VocabParallelEmbedding
+
+# The axes of a weight `[..., out, in]`. A bias has the last alone.
+_OUTPUTS = -2
+_INPUTS = -1
+
+
+def weight_slices(whole_model: CausalLM, rank: int, size: int) -> dict[str, WeightSlice]:
+    """Return, by name, the slice that one of `size` ranks holds of each divided weight. It holds all of the others."""
+    for spec in declared_states(whole_model):
+        if not isinstance(spec, KVState):
+            raise ValueError(
+                f"tensor_parallel_size divides attention, MLPs and experts, not RWKV or any other layer that keeps a "
+                f"{type(spec).__name__}; use 1"
+            )
+    token_ids = _rank_range(whole_model.config.vocab_size, rank, size, "token ids")
+    slices = dict.fromkeys((EMBEDDING, HEAD), WeightSlice(_OUTPUTS, (token_ids,)))
+    for module_name, module in whole_model.named_modules():
+        slices |= {f"{module_name}.{name}": part for name, part in _slices_of_module(module, rank, size).items()}
+    return slices
+
+
+def shard_model(model: CausalLM, communicator: Communicator) -> None:
+    """Make a model that has no data yet into this rank's part of it."""
+    rank, size = communicator.rank, communicator.size
+    model.weight_slices = weight_slices(model, rank, size)
+    for name, weight_slice in model.weight_slices.items():
+        module_name, _, parameter_name = name.rpartition(".")
+        module = model.get_submodule(module_name)
+        shape = weight_slice.shape(model.get_parameter(name).shape)
+        setattr(module, parameter_name, nn.Parameter(torch.empty(shape, device="meta")))
+        if isinstance(module, nn.Linear):
+            module.out_features, module.in_features = module.weight.shape
+    for module in model.modules():
+        if isinstance(module, Attention):
+            q_heads, kv_heads = _rank_heads(module.state, rank, size)
+            module.state = replace(module.state, q_heads=len(q_heads), kv_heads=len(kv_heads))
+            _change_class(module.o_proj, RowParallelLinear, communicator=communicator)
+        elif isinstance(module, MLP):
+            _change_class(module.down_proj, RowParallelLinear, communicator=communicator)
+        elif isinstance(module, Experts):
+            _change_class(module, ParallelExperts, communicator=communicator)
+    vocab_ranges = [_rank_range(model.config.vocab_size, other, size, "token ids") for other in range(size)]
+    _change_class(
+        model.model.embed_tokens, VocabParallelEmbedding, communicator=communicator, vocab_ranges=vocab_ranges
+    )
+    _change_class(model.lm_head, ParallelLMHead, communicator=communicator, vocab_ranges=vocab_ranges)
+
+
+def _slices_of_module(module: nn.Module, rank: int, size: int) -> dict[str, WeightSlice]:
+    """Return a rank's slices of a sublayer's weights, by their names within it."""
+    if isinstance(module, Attention):
+        dim = module.state.dim
+        q_heads, kv_heads = _rank_heads(module.state, rank, size)
+        q_channels = range(q_heads.start * dim, q_heads.stop * dim)
+        kv_channels = range(kv_heads.start * dim, kv_heads.stop * dim)
+        outputs = _output_slices(module, q_proj=q_channels, k_proj=kv_channels, v_proj=kv_channels)
+        return {"o_proj.weight": WeightSlice(_INPUTS, (q_channels,))} | outputs
+    if isinstance(module, MLP):
+        channels = _rank_range(module.down_proj.in_features, rank, size, "inner channels")
+        outputs = _output_slices(module, gate_proj=channels, up_proj=channels)
+        return {"down_proj.weight": WeightSlice(_INPUTS, (channels,))} | outputs
+    if isinstance(module, Experts):
+        inner_size = module.down_proj.shape[2]
+        channels = _rank_range(inner_size, rank, size, "inner channels")
+        up_channels = range(inner_size + channels.start, inner_size + channels.stop)
+        return {
+            "gate_up_proj": WeightSlice(_OUTPUTS, (channels, up_channels)),
+            "down_proj": WeightSlice(_INPUTS, (channels,)),
+        }
+    return {}
+
+
+def _output_slices(module: nn.Module, **channels_of: range) -> dict[str, WeightSlice]:
+    """Return the slices of weights and biases that give these output channels of the named projections."""
+    slices = {}
+    for projection, channels in channels_of.items():
+        slices[f"{projection}.weight"] = WeightSlice(_OUTPUTS, (channels,))
+        if getattr(module, projection).bias is not None:
+            slices[f"{projection}.bias"] = WeightSlice(-1, (channels,))
+    return slices
+
+
+def _change_class(module: nn.Module, new_class: type[nn.Module], **attributes: Any) -> None:
+    """Turn a module into a subclass in place, so that its name, parameters and parent stay."""
+    module.__class__ = new_class
+    vars(module).update(attributes)
+
+
+def _rank_range(count: int, rank: int, size: int, what: str) -> range:
+    """Return a rank's share of `count` things. Rank 0 has the most, so what it plans for a step fits the others."""
+    if count < size:
+        raise ValueError(f"tensor_parallel_size={size} exceeds the model's {count} {what}; lower it")
+    per_rank, remainder = divmod(count, size)
+    return range(rank * per_rank + min(rank, remainder), (rank + 1) * per_rank + min(rank + 1, remainder))
+
+
+def _rank_heads(state: KVState, rank: int, size: int) -> tuple[range, range]:
+    """Return a rank's query heads and KV heads. With more ranks than KV heads, several keep a copy of one."""
+    if size <= state.kv_heads:
+        kv_heads = _rank_range(state.kv_heads, rank, size, "KV heads")
+        queries_per_kv = state.q_heads // state.kv_heads
+        return range(kv_heads.start * queries_per_kv, kv_heads.stop * queries_per_kv), kv_heads
+    if size % state.kv_heads or state.q_heads % size:
+        raise ValueError(
+            f"tensor_parallel_size={size} must be at most the model's {state.kv_heads} KV heads, or a multiple of them "
+            f"that divides its {state.q_heads} query heads"
+        )
+    kv_head = rank * state.kv_heads // size
+    return _rank_range(state.q_heads, rank, size, "heads"), range(kv_head, kv_head + 1)

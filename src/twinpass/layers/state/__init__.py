@@ -1,0 +1,32 @@
+"""The kinds of state that layers keep between tokens. `spec.py` explains how to add one."""
+
+from .chunked_kv import ChunkState
+from .kv import KVState
+from .recurrent import ShiftState, WkvState
+from .spec import (
+    CacheSettings,
+    LayerCache,
+    PackedLayout,
+    Retention,
+    StateSpec,
+    StateTensor,
+    StepLayout,
+    StepPlan,
+    declared_states,
+)
+
+__all__ = [
+    "CacheSettings",
+    "ChunkState",
+    "KVState",
+    "LayerCache",
+    "PackedLayout",
+    "Retention",
+    "ShiftState",
+    "StateSpec",
+    "StateTensor",
+    "StepLayout",
+    "StepPlan",
+    "WkvState",
+    "declared_states",
+]

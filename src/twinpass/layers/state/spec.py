@@ -1,0 +1,160 @@
+"""How a layer tells the engine what it remembers between tokens.
+
+A layer whose output depends on earlier tokens keeps a `StateSpec` in `self.state`, or lists several in a method
+`state_specs()`, and computes with `seqs.run(spec, *inputs)`. The spec says which tensors hold the state, for how long,
+how a step's work is planned, and how the layer runs with and without a cache. The engine allocates, schedules, copies
+and captures any spec through this interface alone, so a new kind of state is a new subclass.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.runtime.packing import Ints, starts
+
+
+class Retention(Enum):
+    """How much of a sequence's past a state keeps, which decides the unit in which the cache hands it out."""
+
+    ALL_TOKENS = auto()  # in pages of `block_size` tokens, which sequences with one prefix share
+    ONE_SLOT = auto()  # in one slot of a fixed size, which each token overwrites
+
+
+class CacheSettings(NamedTuple):
+    """The settings of an engine on which the shapes and plans of a state may depend."""
+
+    block_size: int  # tokens in a page
+    max_model_len: int
+    dtype: torch.dtype  # of the model
+    exact: bool  # a token's bits must not depend on its batch
+
+
+class StateTensor(NamedTuple):
+    """What one page or one slot of one layer holds of a tensor.
+
+    The layer gets the tensor with an axis for the pages or slots inserted at `axis`.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    axis: int = 0
+
+
+class PackedLayout(NamedTuple):
+    """Whole sequences laid end to end, as in training, where nothing is remembered from an earlier call."""
+
+    lengths: tuple[int, ...]
+    backend: str
+    repeatable: bool  # gradients must have the same bits in every run
+
+
+class StepLayout(NamedTuple):
+    """The S sequences of an engine's step, which bring T new tokens in all, as arrays on the host.
+
+    A padding row of a CUDA graph appears as a sequence of one token in the scratch page and the scratch slot.
+    """
+
+    counts: Ints  # [S], the new tokens of each sequence
+    lengths: Ints  # [S], its tokens so far, the new ones included
+    positions: Ints  # [T], each new token's place in its sequence
+    sequence_ids: Ints  # [T], the sequence to which each new token belongs
+    pages: Ints | None = None  # with `ALL_TOKENS`: the `ceil(length / block_size)` pages of each sequence in turn
+    slots: Ints | None = None  # with `ONE_SLOT`: [S], the slot of each sequence
+
+    def slot_mapping(self, block_size: int) -> Ints:
+        """Return `[T]` places in the pages at which the new tokens are stored, each as `page * block_size + offset`."""
+        assert self.pages is not None
+        first_pages = starts((self.lengths + (block_size - 1)) // block_size)
+        pages = self.pages[first_pages[self.sequence_ids] + self.positions // block_size]
+        return pages * block_size + self.positions % block_size
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """The work of one step, which all layers with equal specs share.
+
+    The engine copies `tables` to the device. A CUDA graph reads them at fixed addresses, so in a step in which every
+    sequence brings one token, their shapes must depend on the number of sequences alone.
+    """
+
+    layout: StepLayout
+    tables: dict[str, Ints]
+    on_host: dict[str, Any] = field(default_factory=dict)  # whatever else `StateSpec.batch` needs
+
+
+class LayerCache(NamedTuple):
+    """What one layer gets from the engine in a step."""
+
+    tensors: Mapping[str, Tensor]  # its state, under the names that `StateSpec.tensors` gave
+    batch: Any  # what `StateSpec.batch` returned for the step
+    backend: str
+
+
+@dataclass(frozen=True)
+class StateSpec(ABC):
+    """The state of one layer. Specs that differ in `layer` alone form a group, which is stored and planned as one."""
+
+    layer: int  # sets the state apart from the others of its group
+
+    retention: ClassVar[Retention]
+    # Whether one long sequence takes other kernels, or more memory, than as many tokens in short sequences do.
+    warm_up_with_long_sequence: ClassVar[bool] = False
+
+    @abstractmethod
+    def tensors(self, settings: CacheSettings) -> dict[str, StateTensor]:
+        """Describe, by name, the tensors of one page or slot. A new sequence finds arbitrary values in them."""
+
+    @abstractmethod
+    def plan(self, layout: StepLayout, settings: CacheSettings) -> StepPlan:
+        """Divide a step into work for the kernels. It runs on the host, once for the group."""
+
+    @abstractmethod
+    def plan_size(self, tokens: int, sequences: int, settings: CacheSettings) -> int:
+        """Return an upper bound on the integers in the tables of a step of at most this size."""
+
+    @abstractmethod
+    def batch(self, plan: StepPlan, tables: Mapping[str, Tensor], settings: CacheSettings) -> Any:
+        """Make the `batch` that `run_cached` gets, from the plan's tables as int32 on the device.
+
+        With `ALL_TOKENS`, the layout's pages are among the tables as "pages".
+        """
+
+    @abstractmethod
+    def run_packed(self, layout: PackedLayout, /, *inputs: Any, **options: Any) -> Any:
+        """Compute the layer's op on whole sequences. It must be differentiable."""
+
+    @abstractmethod
+    def run_cached(self, cache: LayerCache, /, *inputs: Any, **options: Any) -> Any:
+        """Compute the same op on a step's new tokens, and update the cache. It must not wait for the device."""
+
+    def check_kernel_limits(self, settings: CacheSettings) -> None:  # noqa: B027 (most states have no limits)
+        """Raise `ValueError` if the Triton kernels cannot serve this state. It is called before weights are read."""
+
+    def copy(self, tensors: Mapping[str, Tensor], source: int, target: int, settings: CacheSettings) -> None:
+        """Copy one page or slot to another, as when a sequence forks. The tensors have a leading axis for layers."""
+        for name, description in self.tensors(settings).items():
+            axis = description.axis + 1
+            tensors[name].select(axis, target).copy_(tensors[name].select(axis, source))
+
+
+def declared_states(model: nn.Module) -> list[StateSpec]:
+    """Return the specs that the model's modules declare, in the order of the modules."""
+    owners: dict[StateSpec, str] = {}
+    for name, module in model.named_modules():
+        for spec in _specs_of(module):
+            if spec in owners:
+                raise ValueError(f"{owners[spec]} and {name} both declare {spec}; give each its own layer number")
+            owners[spec] = name
+    return list(owners)
+
+
+def _specs_of(module: Any) -> tuple[StateSpec, ...]:
+    if hasattr(module, "state_specs"):
+        return tuple(module.state_specs())
+    state = getattr(module, "state", None)
+    return (state,) if isinstance(state, StateSpec) else ()
