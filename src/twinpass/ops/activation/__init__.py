@@ -1,8 +1,16 @@
-"""SwiGLU, and the squared ReLU."""
+"""The activations of feed-forward layers: SwiGLU and the squared ReLU.
 
-from typing import Any
+This is the smallest complete op, so copy it to start a new one. Each file has one job:
 
-import torch
+- `__init__.py` checks the arguments and chooses between the twin and the kernels.
+- `reference.py` has the twin, in plain PyTorch. It defines the right answer, and it is the CPU's back end.
+- `kernels.py` has the Triton kernels, and the launchers that allocate their outputs.
+- `functions.py` joins a forward and a backward launcher into an autograd function.
+- `cases.py` has the inputs on which the kernels are checked and compiled.
+
+`kernels` and `functions` import Triton, so they are imported only once it is chosen. The twin works without it.
+"""
+
 from torch import Tensor
 
 from ..runtime.backend import expect, needs_grad, use_triton
@@ -10,57 +18,36 @@ from . import reference
 
 
 def swiglu(gate: Tensor, up: Tensor, *, backend: str = "auto") -> Tensor:
-    """`silu(gate) * up` for `[..., I]`. The halves of one `[T, 2I]` tensor are read in place. Differentiable."""
+    """Return `silu(gate) * up`, where all three are `[..., I]` and have one dtype. It is differentiable.
+
+    `gate` and `up` may be the halves of one `[T, 2 * I]` tensor, which are then read without a copy.
+    """
     expect("up", up, gate.shape, gate, gate.dtype)
     if not use_triton(backend, gate):
         return reference.swiglu(gate, up)
-    from . import kernels
+    from . import functions, kernels
 
-    run = _SwiGLU.apply if needs_grad(gate, up) else kernels.forward
-    return run(_rows(gate), _rows(up)).view(gate.shape)
+    gate_rows = _as_rows(gate)
+    up_rows = _as_rows(up)
+    if needs_grad(gate, up):
+        output = functions.SwiGLUFunction.apply(gate_rows, up_rows)
+    else:  # An autograd function costs the host time even when it has nothing to record.
+        output = kernels.swiglu_forward(gate_rows, up_rows)
+    return output.view(gate.shape)
 
 
 def squared_relu(x: Tensor, *, backend: str = "auto") -> Tensor:
-    """`relu(x) ** 2`. Differentiable."""
+    """Return `relu(x) ** 2`, in the shape and dtype of x. It is differentiable."""
     if not use_triton(backend, x):
         return reference.squared_relu(x)
-    from . import kernels
+    from . import functions, kernels
 
-    return _SquaredRelu.apply(x.contiguous()) if needs_grad(x) else kernels.squared_relu(x.contiguous(), None)
-
-
-def _rows(x: Tensor) -> Tensor:
-    x = x.reshape(-1, x.shape[-1])
-    return x if x.stride(1) == 1 else x.contiguous()
+    if needs_grad(x):
+        return functions.SquaredReLUFunction.apply(x.contiguous())
+    return kernels.squared_relu_forward(x.contiguous())
 
 
-class _SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        from . import kernels
-
-        ctx.save_for_backward(gate, up)
-        return kernels.forward(gate, up)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        from . import kernels
-
-        return kernels.backward(dy.contiguous(), *ctx.saved_tensors)
-
-
-class _SquaredRelu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        from . import kernels
-
-        ctx.save_for_backward(x)
-        return kernels.squared_relu(x, None)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
-        from . import kernels
-
-        return kernels.squared_relu(ctx.saved_tensors[0], dy.contiguous())
+def _as_rows(x: Tensor) -> Tensor:
+    """Return `x[..., I]` as `[T, I]`, in which each row is contiguous. There may be gaps between the rows."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()

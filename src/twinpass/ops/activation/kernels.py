@@ -1,3 +1,16 @@
+"""The Triton kernels of the activations, each followed by its launcher.
+
+They show the conventions of twinpass's kernels:
+
+- Pointers are `Capitalised`, numbers known at run time are `lower_case`, and compile-time constants are `UPPER_CASE`.
+  `launch` takes the first two kinds by position and the constants by keyword. It supplies `PDL` itself.
+- A kernel may start while the one before it still runs, so it calls `join(PDL)` before it reads an activation or
+  writes anything. Offsets can be worked out before that.
+- Offsets are int64, since a tensor can have more than 2^31 elements.
+- Values are loaded into fp32, and `tl.store` rounds the result to the output's dtype.
+- The number of tokens is only in the grid, or is listed in `do_not_specialize`, so a new length compiles nothing.
+"""
+
 import torch
 import triton
 import triton.language as tl
@@ -6,82 +19,147 @@ from torch import Tensor
 from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch
 
-BLOCK = 1024
+# The number of elements in the tile of one program.
+SWIGLU_BLOCK = 1024
+SQUARED_RELU_BLOCK = 2048
 
 
 @triton.jit
 def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """Return `silu(gate) * up` in fp32, for two tiles of one shape. The matmul and MoE kernels end with it too."""
     gate = gate.to(tl.float32)
     return gate * tl.sigmoid(gate) * up.to(tl.float32)
 
 
 @triton.jit
-def gated_backward(dy: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The gradients of gate and up. dy and gate are fp32."""
-    s = tl.sigmoid(gate)
-    return dy * up * s * (1 + gate * (1 - s)), dy * gate * s
+def gated_backward(grad_output: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the gradients of `silu(gate) * up` for the tiles gate and up. `grad_output` and `gate` must be fp32."""
+    sigmoid = tl.sigmoid(gate)
+    grad_gate = grad_output * up * sigmoid * (1 + gate * (1 - sigmoid))
+    grad_up = grad_output * gate * sigmoid
+    return grad_gate, grad_up
 
 
 @triton.jit
 def _swiglu_forward(
-    Gate: tl.tensor, Up: tl.tensor, Y: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor, width: tl.tensor,
+    Gate: tl.tensor, Up: tl.tensor,  # [T, width], with the row strides below
+    Output: tl.tensor,  # [T, width]
+    gate_stride: tl.tensor, up_stride: tl.tensor, width: tl.tensor,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks = tl.cdiv(width, BLOCK)
-    row, c = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    """Write `silu(Gate) * Up`. The grid is `(T * tiles_per_row,)`, and a program takes BLOCK columns of one row."""
+    tiles_per_row = tl.cdiv(width, BLOCK)
+    row = (tl.program_id(0) // tiles_per_row).to(tl.int64)
+    columns = tl.program_id(0) % tiles_per_row * BLOCK + tl.arange(0, BLOCK)
     join(PDL)
-    gate = tl.load(Gate + row * gate_stride + c, c < width, 0.0)
-    up = tl.load(Up + row * up_stride + c, c < width, 0.0)
-    tl.store(Y + row * width + c, gated(gate, up), c < width)
+    mask = columns < width
+    gate = tl.load(Gate + row * gate_stride + columns, mask=mask, other=0.0)
+    up = tl.load(Up + row * up_stride + columns, mask=mask, other=0.0)
+    tl.store(Output + row * width + columns, gated(gate, up), mask=mask)
+
+
+def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
+    """Return a contiguous `silu(gate) * up`, for `gate[T, I]` and `up[T, I]` whose rows are contiguous."""
+    rows, width = gate.shape
+    output = gate.new_empty(rows, width)
+    grid = (rows * ceil_div(width, SWIGLU_BLOCK),)
+    launch(_swiglu_forward, grid, gate, up, output, gate.stride(0), up.stride(0), width, BLOCK=SWIGLU_BLOCK)
+    return output
 
 
 @triton.jit
 def _swiglu_backward(
-    DY: tl.tensor, Gate: tl.tensor, Up: tl.tensor, DGate: tl.tensor, DUp: tl.tensor,
+    GradOutput: tl.tensor,  # [T, width]
+    Gate: tl.tensor, Up: tl.tensor,  # [T, width], with the row strides below
+    GradGate: tl.tensor, GradUp: tl.tensor,  # [T, width]
     gate_stride: tl.tensor, up_stride: tl.tensor, width: tl.tensor,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, c = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    """Write SwiGLU's two gradients. The grid is `(T, tiles_per_row)`, and a program takes BLOCK columns of one row."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     join(PDL)
-    dy = tl.load(DY + row * width + c, c < width, 0.0).to(tl.float32)
-    gate = tl.load(Gate + row * gate_stride + c, c < width, 0.0).to(tl.float32)
-    up = tl.load(Up + row * up_stride + c, c < width, 0.0).to(tl.float32)
-    dgate, dup = gated_backward(dy, gate, up)
-    tl.store(DGate + row * width + c, dgate, c < width)
-    tl.store(DUp + row * width + c, dup, c < width)
+    mask = columns < width
+    grad_output = tl.load(GradOutput + row * width + columns, mask=mask, other=0.0).to(tl.float32)
+    gate = tl.load(Gate + row * gate_stride + columns, mask=mask, other=0.0).to(tl.float32)
+    up = tl.load(Up + row * up_stride + columns, mask=mask, other=0.0).to(tl.float32)
+    grad_gate, grad_up = gated_backward(grad_output, gate, up)
+    tl.store(GradGate + row * width + columns, grad_gate, mask=mask)
+    tl.store(GradUp + row * width + columns, grad_up, mask=mask)
+
+
+def swiglu_backward(grad_output: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients of `gate[T, I]` and `up[T, I]`, given a contiguous `grad_output[T, I]`."""
+    rows, width = gate.shape
+    grad_gate = torch.empty_like(grad_output)
+    grad_up = torch.empty_like(grad_output)
+    grid = (rows, ceil_div(width, SWIGLU_BLOCK))
+    launch(
+        _swiglu_backward, grid,
+        grad_output, gate, up,  # inputs
+        grad_gate, grad_up,  # outputs
+        gate.stride(0), up.stride(0), width,
+        BLOCK=SWIGLU_BLOCK,
+    )  # fmt: skip
+    return grad_gate, grad_up
+
+
+@triton.jit
+def _relu(x: tl.tensor) -> tl.tensor:
+    """Return `relu(x)` for a tile. It keeps a NaN, as torch does and `tl.maximum` does not."""
+    return tl.where(x < 0, 0.0, x)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _squared_relu(
-    X: tl.tensor, DY: tl.tensor, Y: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+def _squared_relu_forward(
+    X: tl.tensor, Output: tl.tensor,  # [rows, WIDTH]
+    rows: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = at < rows.to(tl.int64) * WIDTH
+    """Write `relu(X) ** 2`. The grid has one program for each BLOCK consecutive elements, whatever their rows."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < rows.to(tl.int64) * WIDTH
     join(PDL)
-    x = tl.load(X + at, inside, 0.0).to(tl.float32)
-    x = tl.where(x < 0, 0.0, x)
-    tl.store(Y + at, x * x if DY is None else 2 * x * tl.load(DY + at, inside, 0.0), inside)
+    relu = _relu(tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32))
+    tl.store(Output + offsets, relu * relu, mask=mask)
 
 
-def squared_relu(x: Tensor, dy: Tensor | None) -> Tensor:
-    """Given dy, the gradient."""
-    y, width = torch.empty_like(x), max(x.shape[-1] if x.ndim else 1, 1)
-    launch(_squared_relu, (ceil_div(x.numel(), 2 * BLOCK),), x, dy, y, x.numel() // width, WIDTH=width, BLOCK=2 * BLOCK)
-    return y
+def squared_relu_forward(x: Tensor) -> Tensor:
+    """Return `relu(x) ** 2` for a contiguous x of any shape."""
+    rows, width = _rows_and_width(x)
+    output = torch.empty_like(x)
+    grid = (ceil_div(x.numel(), SQUARED_RELU_BLOCK),)
+    launch(_squared_relu_forward, grid, x, output, rows, WIDTH=width, BLOCK=SQUARED_RELU_BLOCK)
+    return output
 
 
-def forward(gate: Tensor, up: Tensor) -> Tensor:
-    rows, width = gate.shape
-    y = gate.new_empty(rows, width)
-    grid = (rows * ceil_div(width, BLOCK),)
-    launch(_swiglu_forward, grid, gate, up, y, gate.stride(0), up.stride(0), width, BLOCK=BLOCK)
-    return y
+@triton.jit(do_not_specialize=["rows"])
+def _squared_relu_backward(
+    X: tl.tensor, GradOutput: tl.tensor, GradX: tl.tensor,  # [rows, WIDTH]
+    rows: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write `2 * relu(X) * GradOutput`. The grid has one program for each BLOCK consecutive elements."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < rows.to(tl.int64) * WIDTH
+    join(PDL)
+    relu = _relu(tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32))
+    tl.store(GradX + offsets, 2 * relu * tl.load(GradOutput + offsets, mask=mask, other=0.0), mask=mask)
 
 
-def backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    rows, width = gate.shape
-    dgate, dup = torch.empty_like(dy), torch.empty_like(dy)
-    grid = (rows, ceil_div(width, BLOCK))
-    launch(_swiglu_backward, grid, dy, gate, up, dgate, dup, gate.stride(0), up.stride(0), width, BLOCK=BLOCK)
-    return dgate, dup
+def squared_relu_backward(grad_output: Tensor, x: Tensor) -> Tensor:
+    """Return the gradient of x. Both arguments are contiguous and have one shape."""
+    rows, width = _rows_and_width(x)
+    grad_x = torch.empty_like(x)
+    grid = (ceil_div(x.numel(), SQUARED_RELU_BLOCK),)
+    launch(_squared_relu_backward, grid, x, grad_output, grad_x, rows, WIDTH=width, BLOCK=SQUARED_RELU_BLOCK)
+    return grad_x
+
+
+def _rows_and_width(x: Tensor) -> tuple[int, int]:
+    """Return the size of x as `rows * width`, with a width of at least 1.
+
+    A kernel that has the width as a constant knows what divides the size, so it can vectorise its masked loads.
+    """
+    width = max(x.shape[-1], 1) if x.ndim else 1
+    return x.numel() // width, width

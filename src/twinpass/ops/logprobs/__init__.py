@@ -1,4 +1,8 @@
-"""The log-probability of given tokens, with no fp32 copy of the logits, and the loss that never holds them all."""
+"""Log-probabilities of given tokens, and the cross-entropy of the LM head.
+
+The logits are the largest activation of a language model. `logprobs` makes no fp32 copy of them, and `head_loss`
+never holds all of them at once.
+"""
 
 import torch
 from torch import Tensor
@@ -8,42 +12,50 @@ from . import reference
 
 
 def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None, *, backend: str = "auto") -> Tensor:
-    """`log_softmax(logits[T, V] / temperature[T])` at `ids`, which lie in `[0, V)`, in at least fp32.
+    """Return `log_softmax(logits[T, V] / temperature[T])` at `ids`, in the shape of `ids` and in at least fp32.
 
-    Differentiable in the logits for `ids[T]`, and not for `ids[T, k]`. A temperature of 0 counts as 1.
+    The ids lie in `[0, V)`. With `ids[T]` the result is differentiable in the logits, and with `ids[T, k]` it is not.
+    A temperature of 0 counts as 1.
     """
     if logits.ndim != 2 or not logits.is_floating_point() or logits.shape[1] < 1:
         raise ValueError(f"logits must be floats [tokens, vocabulary], not {logits.dtype} {list(logits.shape)}")
-    _check_ids(ids, (len(logits), *ids.shape[1:2]), logits)
-    expect("temperature", temperature, logits.shape[:1], logits, None)
+    tokens = len(logits)
+    ids_shape = (tokens,) if ids.ndim < 2 else (tokens, ids.shape[1])
+    _check_ids(ids, ids_shape, beside=logits)
+    expect("temperature", temperature, (tokens,), logits, None)
     if needs_grad(temperature) or (ids.ndim == 2 and needs_grad(logits)):
         raise ValueError("logprobs has no gradient for the temperature, or with several ids in a row")
     if not use_triton(backend, logits):
         return reference.logprobs(logits, ids, temperature)
-    from .functions import Logprobs
+    from .functions import LogprobsFunction
 
-    return Logprobs.apply(logits.contiguous(), ids.contiguous(), contiguous_or_none(temperature))
+    return LogprobsFunction.apply(logits.contiguous(), ids.contiguous(), contiguous_or_none(temperature))
 
 
 def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float = 1.0, *, backend: str = "auto") -> Tensor:
-    """The mean cross-entropy of `hidden[T, C] @ weight[V, C].T / divisor` against `ids[T]`. Differentiable.
+    """Return the mean cross-entropy of the logits `hidden[T, C] @ weight[V, C].T / divisor` against `ids[T]`.
 
-    Logits exist for a few rows at a time. The kernels form the gradients meanwhile, so no product is repeated.
+    It is differentiable. Logits exist for only a few rows at a time. The kernels compute the gradients while those
+    logits are at hand, so that no matmul is repeated.
     """
     if hidden.ndim != 2 or not len(hidden) or not len(weight) or not divisor > 0:
         raise ValueError("head_loss takes hidden [tokens, channels] with a token, a vocabulary and a positive divisor")
-    if (dtype := autocast_dtype(hidden)) is not None:
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-    expect("weight", weight, (len(weight), hidden.shape[1]), hidden, hidden.dtype)
-    _check_ids(ids, hidden.shape[:1], hidden)
+    dtype = autocast_dtype(hidden)
+    if dtype is not None:
+        hidden = hidden.to(dtype)
+        weight = weight.to(dtype)
+    tokens, width = hidden.shape
+    expect("weight", weight, (len(weight), width), hidden, hidden.dtype)
+    _check_ids(ids, (tokens,), beside=hidden)
     if not use_triton(backend, hidden):
         return reference.head_loss(hidden, weight, ids, divisor)
-    from .functions import HeadLoss
+    from .functions import HeadLossFunction
 
-    return HeadLoss.apply(hidden, weight, ids.contiguous(), divisor, torch.is_grad_enabled())
+    return HeadLossFunction.apply(hidden, weight, ids.contiguous(), divisor, torch.is_grad_enabled())
 
 
 def _check_ids(ids: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:
+    """Raise unless the ids are integers of this shape, on the device of `beside`."""
     if ids.is_floating_point():
         raise ValueError(f"ids must be integers, not {ids.dtype}")
     expect("ids", ids, shape, beside, None)

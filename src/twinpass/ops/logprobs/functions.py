@@ -1,4 +1,4 @@
-"""The kernels as autograd functions."""
+"""The log-probability kernels as autograd functions."""
 
 from typing import Any
 
@@ -10,44 +10,74 @@ from .kernels import logprobs_backward, logprobs_forward
 from .pieces import rows_at_once
 
 
-class Logprobs(torch.autograd.Function):
+class LogprobsFunction(torch.autograd.Function):
+    """Computes the log-softmax of `logits[T, V]` at `ids`. The backward pass recomputes the softmax from the logits."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, ids: Tensor, temperature: Tensor | None) -> Tensor:
-        y, norms = logprobs_forward(logits, ids, temperature)
-        ctx.save_for_backward(logits, ids, temperature, norms)
-        return y
+        logprobs, softmax_stats = logprobs_forward(logits, ids, temperature)
+        ctx.save_for_backward(logits, ids, temperature, softmax_stats)
+        return logprobs
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return logprobs_backward(dy.contiguous(), *ctx.saved_tensors), None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        logits, ids, temperature, softmax_stats = ctx.saved_tensors
+        grad_logits = logprobs_backward(grad_output.contiguous(), logits, ids, temperature, softmax_stats)
+        return grad_logits, None, None
 
 
-class HeadLoss(torch.autograd.Function):
-    """The forward pass forms the gradients of the summed loss, since those of the mean would underflow fp16."""
+class HeadLossFunction(torch.autograd.Function):
+    """Computes the mean cross-entropy of `hidden[T, C] @ weight[V, C].T / divisor`, a piece of the rows at a time.
+
+    The forward pass also computes the gradients, and the backward pass only scales them. They are the gradients of
+    the summed loss, since those of the mean would underflow fp16. The caller passes `grad_enabled`, because inside
+    `forward` gradients are always off, and `needs_input_grad` takes no notice of `torch.no_grad()`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float, tracked: bool) -> Tensor:
-        step, needs = rows_at_once(len(weight), True), [tracked and need for need in ctx.needs_input_grad[:2]]
-        scores, dhidden, dweight = [], [], None
-        for rows, own in zip(hidden.split(step), ids.split(step), strict=True):
-            logits = rows @ weight.T
-            temperature = None if divisor == 1 else torch.full_like(own, divisor, dtype=torch.float32)
-            y, norms = logprobs_forward(logits, own, temperature)
-            scores.append(y)
-            if any(needs):
-                logits = logprobs_backward(torch.full_like(y, -1), logits, own, temperature, norms)
-                dhidden += [logits @ weight] if needs[0] else []
-                if needs[1]:
-                    dweight = logits.T @ rows if dweight is None else dweight.addmm_(logits.T, rows)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float, grad_enabled: bool) -> Tensor:
+        hidden_needs_grad = grad_enabled and ctx.needs_input_grad[0]
+        weight_needs_grad = grad_enabled and ctx.needs_input_grad[1]
+        piece_rows = rows_at_once(len(weight), kernels=True)
+        logprob_pieces = []
+        grad_hidden_pieces = []
+        grad_weight = None
+        for piece_hidden, piece_ids in zip(hidden.split(piece_rows), ids.split(piece_rows), strict=True):
+            logits = piece_hidden @ weight.T
+            temperature = None if divisor == 1 else torch.full_like(piece_ids, divisor, dtype=torch.float32)
+            logprobs, softmax_stats = logprobs_forward(logits, piece_ids, temperature)
+            logprob_pieces.append(logprobs)
+            # Each tensor of [rows, V] is freed as soon as it has been used, so that at most two exist at a time.
+            if not (hidden_needs_grad or weight_needs_grad):
+                del logits
+                continue
+            grad_logprobs = torch.full_like(logprobs, -1)
+            grad_logits = logprobs_backward(grad_logprobs, logits, piece_ids, temperature, softmax_stats)
             del logits
-        ctx.save_for_backward(torch.cat(dhidden) if dhidden else None, dweight)
+            if hidden_needs_grad:
+                grad_hidden_pieces.append(grad_logits @ weight)
+            if weight_needs_grad:
+                if grad_weight is None:
+                    grad_weight = grad_logits.T @ piece_hidden
+                else:
+                    grad_weight.addmm_(grad_logits.T, piece_hidden)
+            del grad_logits
+        grad_hidden = torch.cat(grad_hidden_pieces) if hidden_needs_grad else None
+        ctx.save_for_backward(grad_hidden, grad_weight)
         ctx.tokens = len(ids)
-        return -torch.cat(scores).mean()
+        return -torch.cat(logprob_pieces).mean()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-        scale = (dloss / ctx.tokens)[None]  # a scalar tensor would be rounded to the gradient's dtype
-        grads = [own if own is None else torch.mul(own, scale, out=torch.empty_like(own)) for own in ctx.saved_tensors]
-        return *grads, None, None, None
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_weight = ctx.saved_tensors
+        scale = (grad_loss / ctx.tokens)[None]  # A tensor with no dimensions would be rounded to the gradient's dtype.
+        return _scaled(grad_hidden, scale), _scaled(grad_weight, scale), None, None, None
+
+
+def _scaled(grad: Tensor | None, scale: Tensor) -> Tensor | None:
+    """Return the gradient times the fp32 `scale[1]`, rounded to the gradient's dtype."""
+    if grad is None:
+        return None
+    return torch.mul(grad, scale, out=torch.empty_like(grad))

@@ -1,3 +1,9 @@
+"""The Triton kernels of the log-softmax at given ids.
+
+The forward kernel leaves a row's log-sum-exp for the backward one in `softmax_stats[T, 2]`, as two terms: the largest
+logit, and the log of the sum of `exp((logit - largest) / temperature)`. Adding the two would lose digits.
+"""
+
 import torch
 import triton
 import triton.language as tl
@@ -6,12 +12,12 @@ from torch import Tensor
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
 
-BLOCK = 4096
+MAX_BLOCK = 4096  # logits in one tile
 
 
 @triton.jit
-def _coldness(Temperature: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """What multiplies a difference of logits."""
+def _inverse_temperature(Temperature: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Return `1 / Temperature[row]`, correctly rounded. A temperature of 0 counts as 1, and so does None."""
     if Temperature is None:
         return 1.0
     else:
@@ -19,58 +25,111 @@ def _coldness(Temperature: tl.tensor, row: tl.tensor) -> tl.tensor:
         return tl.div_rn(1.0, tl.where(temperature > 0, temperature, 1.0))
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["Ids", "Temperature"])
+@triton.jit(do_not_specialize=["ids_per_row"], do_not_specialize_on_alignment=["Ids", "Temperature"])
 def _logprobs_forward(
-    Logits: tl.tensor, Ids: tl.tensor, Temperature: tl.tensor, Y: tl.tensor, Norms: tl.tensor, count: tl.tensor,
+    Logits: tl.tensor,  # [T, V]
+    Ids: tl.tensor,  # [T, ids_per_row]
+    Temperature: tl.tensor,  # [T], or None
+    Output: tl.tensor,  # fp32 [T, ids_per_row]
+    SoftmaxStats: tl.tensor,  # fp32 [T, 2]
+    ids_per_row: tl.tensor,
     V: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`Norms[T, 2]` gets a row's largest logit and the log of its sum, apart, since their total would lose digits."""
+    """Write the log-softmax at each id, or NaN for an id outside the vocabulary. The grid is `(T,)`.
+
+    A program reads its row once, with the online softmax: the sums so far are rescaled when the maximum grows.
+    """
     row = tl.program_id(0).to(tl.int64)
     join(PDL)
-    top, sums, coldness = -3.0e38, tl.zeros([BLOCK], tl.float32), _coldness(Temperature, row)
-    for first in tl.range(0, V, BLOCK, num_stages=3):
-        c = first + tl.arange(0, BLOCK)
-        logits = tl.load(Logits + row * V + c, c < V, -float("inf")).to(tl.float32)
-        new_top = tl.maximum(top, tl.max(logits))
-        sums = tl.fma(sums, tl.exp((top - new_top) * coldness), tl.exp((logits - new_top) * coldness))
-        top = new_top
-    log_sum = tl.log(tl.sum(sums))
-    for first in range(0, count, 128):
-        j = first + tl.arange(0, 128)
-        token = tl.load(Ids + row * count + j, j < count, -1)
-        own = tl.load(Logits + row * V + token, (token >= 0) & (token < V), float("nan")).to(tl.float32)
-        tl.store(Y + row * count + j, tl.fma(own - top, coldness, -log_sum), j < count)
-    tl.store(Norms + 2 * row, top)
-    tl.store(Norms + 2 * row + 1, log_sum)
-
-
-@triton.jit(do_not_specialize_on_alignment=["DY", "Ids", "Temperature"])
-def _logprobs_backward(
-    DY: tl.tensor, Logits: tl.tensor, Ids: tl.tensor, Temperature: tl.tensor, Norms: tl.tensor, DLogits: tl.tensor,
-    V: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    blocks: tl.constexpr = (V + BLOCK - 1) // BLOCK
-    row, c = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    join(PDL)
-    logits = tl.load(Logits + row * V + c, c < V, -float("inf")).to(tl.float32)
-    coldness, chosen = _coldness(Temperature, row), (c == tl.load(Ids + row)).to(tl.float32)
-    p = tl.exp((logits - tl.load(Norms + 2 * row)) * coldness - tl.load(Norms + 2 * row + 1))
-    tl.store(DLogits + row * V + c, tl.load(DY + row) * coldness * (chosen - p), c < V)
+    max_logit = -3.0e38  # finite, so that a first tile that is all -inf gives no NaN
+    exp_sums = tl.zeros([BLOCK], tl.float32)
+    inverse_temperature = _inverse_temperature(Temperature, row)
+    for start in tl.range(0, V, BLOCK, num_stages=3):
+        columns = start + tl.arange(0, BLOCK)
+        Source = Logits + row * V + columns
+        logits = tl.load(Source, mask=columns < V, other=-float("inf")).to(tl.float32)
+        new_max_logit = tl.maximum(max_logit, tl.max(logits))
+        rescale = tl.exp((max_logit - new_max_logit) * inverse_temperature)
+        exp_sums = tl.fma(exp_sums, rescale, tl.exp((logits - new_max_logit) * inverse_temperature))
+        max_logit = new_max_logit
+    log_sum = tl.log(tl.sum(exp_sums))
+    for start in range(0, ids_per_row, 128):
+        id_columns = start + tl.arange(0, 128)
+        RowIds = Ids + row * ids_per_row + id_columns
+        id_mask = id_columns < ids_per_row
+        ids = tl.load(RowIds, mask=id_mask, other=-1)
+        IdLogits = Logits + row * V + ids
+        id_logits = tl.load(IdLogits, mask=(ids >= 0) & (ids < V), other=float("nan")).to(tl.float32)
+        Destination = Output + row * ids_per_row + id_columns
+        tl.store(Destination, tl.fma(id_logits - max_logit, inverse_temperature, -log_sum), mask=id_mask)
+    tl.store(SoftmaxStats + 2 * row, max_logit)
+    tl.store(SoftmaxStats + 2 * row + 1, log_sum)
 
 
 @compilable
 def logprobs_forward(logits: Tensor, ids: Tensor, temperature: Tensor | None) -> tuple[Tensor, Tensor]:
-    rows, vocabulary = logits.shape[0], int(logits.shape[1])
-    y, norms = logits.new_empty(ids.shape, dtype=torch.float32), logits.new_empty(rows, 2, dtype=torch.float32)
-    count, block = int(ids.shape[1]) if ids.ndim == 2 else 1, min(next_pow2(vocabulary), BLOCK)
-    launch(_logprobs_forward, (rows,), logits, ids, temperature, y, norms, count, V=vocabulary, BLOCK=block)
-    return y, norms
+    """Return the fp32 log-softmax of `logits[T, V]` at `ids[T]` or `ids[T, k]`, and `softmax_stats[T, 2]`."""
+    rows = logits.shape[0]
+    vocab_size = int(logits.shape[1])  # `int` makes a symbolic size of torch.compile a constant
+    ids_per_row = int(ids.shape[1]) if ids.ndim == 2 else 1
+    logprobs = logits.new_empty(ids.shape, dtype=torch.float32)
+    softmax_stats = logits.new_empty(rows, 2, dtype=torch.float32)
+    launch(
+        _logprobs_forward, (rows,),
+        logits, ids, temperature,  # inputs
+        logprobs, softmax_stats,  # outputs
+        ids_per_row,
+        V=vocab_size, BLOCK=_block_size(vocab_size),
+    )  # fmt: skip
+    return logprobs, softmax_stats
+
+
+@triton.jit(do_not_specialize_on_alignment=["GradOutput", "Ids", "Temperature"])
+def _logprobs_backward(
+    GradOutput: tl.tensor,  # [T]
+    Logits: tl.tensor,  # [T, V]
+    Ids: tl.tensor,  # [T]
+    Temperature: tl.tensor,  # [T], or None
+    SoftmaxStats: tl.tensor,  # fp32 [T, 2]
+    GradLogits: tl.tensor,  # [T, V]
+    V: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write `GradOutput * (one_hot(Ids) - softmax) / Temperature`.
+
+    The grid is `(T * tiles_per_row,)`, and a program takes BLOCK logits of one row.
+    """
+    tiles_per_row: tl.constexpr = (V + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // tiles_per_row).to(tl.int64)
+    columns = tl.program_id(0) % tiles_per_row * BLOCK + tl.arange(0, BLOCK)
+    join(PDL)
+    logits = tl.load(Logits + row * V + columns, mask=columns < V, other=-float("inf")).to(tl.float32)
+    inverse_temperature = _inverse_temperature(Temperature, row)
+    one_hot = (columns == tl.load(Ids + row)).to(tl.float32)
+    max_logit = tl.load(SoftmaxStats + 2 * row)
+    scaled_logits = (logits - max_logit) * inverse_temperature
+    log_sum = tl.load(SoftmaxStats + 2 * row + 1)
+    softmax = tl.exp(scaled_logits - log_sum)
+    Destination = GradLogits + row * V + columns
+    tl.store(Destination, tl.load(GradOutput + row) * inverse_temperature * (one_hot - softmax), mask=columns < V)
 
 
 @compilable
-def logprobs_backward(dy: Tensor, logits: Tensor, ids: Tensor, temperature: Tensor | None, norms: Tensor) -> Tensor:
-    vocabulary, dlogits = int(logits.shape[1]), logits.new_empty(logits.shape)
-    block = min(next_pow2(vocabulary), BLOCK)
-    grid = (logits.shape[0] * ceil_div(vocabulary, block),)
-    launch(_logprobs_backward, grid, dy, logits, ids, temperature, norms, dlogits, V=vocabulary, BLOCK=block)
-    return dlogits
+def logprobs_backward(
+    grad_output: Tensor, logits: Tensor, ids: Tensor, temperature: Tensor | None, softmax_stats: Tensor
+) -> Tensor:
+    """Return the gradient of `logits[T, V]` in their dtype, given `grad_output[T]` for the log-softmax at `ids[T]`."""
+    rows = logits.shape[0]
+    vocab_size = int(logits.shape[1])
+    block = _block_size(vocab_size)
+    grad_logits = logits.new_empty(logits.shape)
+    launch(
+        _logprobs_backward, (rows * ceil_div(vocab_size, block),),
+        grad_output, logits, ids, temperature, softmax_stats,  # inputs
+        grad_logits,
+        V=vocab_size, BLOCK=block,
+    )  # fmt: skip
+    return grad_logits
+
+
+def _block_size(vocab_size: int) -> int:
+    return min(next_pow2(vocab_size), MAX_BLOCK)

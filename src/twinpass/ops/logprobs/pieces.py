@@ -1,4 +1,4 @@
-"""Forming logits a few rows at a time."""
+"""Computing logits for a piece of the rows at a time, so that their memory does not grow with the batch."""
 
 from collections.abc import Callable
 
@@ -6,17 +6,28 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-LOGITS_AT_ONCE = 1 << 26  # elements: 441 rows of Qwen's vocabulary
+LOGITS_AT_ONCE = 1 << 26  # elements, which is 441 rows of Qwen's vocabulary
+_MATMUL_TILE_ROWS = 256
 
 
-def rows_at_once(vocabulary: int, kernels: bool = False) -> int:
-    """The kernels make no wider copies, so they take more. Whole tiles of the matmul, where there is room for one."""
-    most = max(1, LOGITS_AT_ONCE // vocabulary) * (4 if kernels else 1)
-    return most // 256 * 256 or most
+def rows_at_once(vocab_size: int, kernels: bool = False) -> int:
+    """Return how many rows of logits make a piece. It is whole tiles of the matmul, if there is room for one.
+
+    The `kernels` make no fp32 copies of the logits, so they take four times as many rows as the twin.
+    """
+    rows = max(1, LOGITS_AT_ONCE // vocab_size)
+    if kernels:
+        rows *= 4
+    if rows < _MATMUL_TILE_ROWS:
+        return rows
+    return rows // _MATMUL_TILE_ROWS * _MATMUL_TILE_ROWS
 
 
 def in_pieces(score: Callable[..., Tensor], rows: int, *tensors: Tensor) -> Tensor:
-    """`score(*tensors)`. Each piece is scored again in the backward pass."""
+    """Return `score(*tensors)`, calling it on `rows` rows of each tensor `[T, ...]` at a time.
+
+    If there are several pieces, none keeps its activations: the backward pass scores each of them again.
+    """
     if len(tensors[0]) <= rows:
         return score(*tensors)
     pieces = zip(*(tensor.split(rows) for tensor in tensors), strict=True)

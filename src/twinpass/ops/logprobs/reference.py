@@ -1,4 +1,6 @@
-import torch
+"""The twins of `logprobs` and `head_loss`."""
+
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.backend import wide
@@ -6,13 +8,21 @@ from .pieces import in_pieces, rows_at_once
 
 
 def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None) -> Tensor:
-    logits = wide(logits) if temperature is None else wide(logits) / temperature.where(temperature > 0, 1)[:, None]
-    return logits.log_softmax(1).gather(1, ids.long() if ids.ndim == 2 else ids.long()[:, None]).view(ids.shape)
+    """Return `log_softmax(logits[T, V] / temperature[T])` at `ids[T]` or `ids[T, k]`. A temperature of 0 means 1."""
+    logits = wide(logits)
+    if temperature is not None:
+        logits = logits / temperature.where(temperature > 0, 1)[:, None]
+    index = ids.long() if ids.ndim == 2 else ids.long()[:, None]
+    return logits.log_softmax(1).gather(1, index).view(ids.shape)
 
 
 def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float) -> Tensor:
-    def score(rows: Tensor, own: Tensor) -> Tensor:
-        logits = torch.nn.functional.linear(rows, weight)
-        return logprobs(logits if divisor == 1 else wide(logits) / divisor, own)
+    """Return the mean cross-entropy of the logits `hidden[T, C] @ weight[V, C].T / divisor` against `ids[T]`."""
 
-    return -in_pieces(score, rows_at_once(len(weight)), hidden, ids).mean()
+    def piece_logprobs(piece_hidden: Tensor, piece_ids: Tensor) -> Tensor:
+        logits = F.linear(piece_hidden, weight)
+        if divisor != 1:
+            logits = wide(logits) / divisor
+        return logprobs(logits, piece_ids)
+
+    return -in_pieces(piece_logprobs, rows_at_once(len(weight)), hidden, ids).mean()

@@ -1,3 +1,7 @@
+"""The Triton kernels of RMSNorm and LayerNorm. A program holds whole rows, so it reads each of them once."""
+
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -6,113 +10,174 @@ from torch import Tensor
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch, touch
 
-BACKWARD_PROGRAMS = 528
+MAX_BACKWARD_PROGRAMS = 528  # four for each of an H100's 132 SMs
+
+
+class NormTile(NamedTuple):
+    """The launch sizes of both kernels: the tile that a program holds at a time, and its warps."""
+
+    rows: int
+    columns: int
+    warps: int
+
+
+def _tile(width: int) -> NormTile:
+    """Return launch sizes that depend on the width alone, so that the batch never changes the order of a row's sum."""
+    columns = next_pow2(width)
+    rows = max(1, 1024 // columns)
+    warps = min(max(columns // 512, 4), 16)
+    return NormTile(rows, columns, warps)
 
 
 @triton.jit
 def inverse_rms(x: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    """For fp32 rows `[R, C]` padded with zeros: `[R, 1]`."""
+    """Return `1 / sqrt(mean(x ** 2) + eps)` as `[rows, 1]`, for an fp32 tile whose columns past `width` are zero."""
     return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps)
 
 
 @triton.jit
-def _centred(x: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.where(c < C, x - tl.sum(x, 1, keep_dims=True) / C, 0.0)
+def _subtract_mean(x: tl.tensor, columns: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Return the tile `x[rows, columns]` less the mean of each row. Columns past C are zero, and stay so."""
+    return tl.where(columns < C, x - tl.sum(x, 1, keep_dims=True) / C, 0.0)
 
 
 @triton.jit
 def touch_weight(Weight: tl.tensor, C: tl.constexpr, PDL: tl.constexpr) -> None:
+    """Have the first program prefetch `Weight[C]` into L2, at 256 evenly spaced addresses. Call it before `join`."""
     if tl.program_id(0) == 0:
         touch(Weight + tl.arange(0, 256) * C // 256, PDL)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _norm_forward(
-    X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor, Total: tl.tensor,
-    rows: tl.tensor, eps: tl.tensor,
-    C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, PARTS: tl.constexpr, CENTRED: tl.constexpr, PDL: tl.constexpr,
+    X: tl.tensor,  # [num_rows, C]
+    Residual: tl.tensor,  # [num_rows, C] if PARTS is 0, else [PARTS, num_rows, C]; or None
+    Weight: tl.tensor, Bias: tl.tensor,  # [C]; the bias may be None
+    Output: tl.tensor, Total: tl.tensor,  # [num_rows, C]; the total is written only if there is a residual
+    num_rows: tl.tensor, eps: tl.tensor,
+    C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr,
+    PARTS: tl.constexpr, SUBTRACT_MEAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    r = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None]
-    c = tl.arange(0, BC)[None, :]
-    at, inside = r * C + c, (r < rows) & (c < C)
+    """Write `Total = X + Residual` and its norm. The grid has one program for each BLOCK_ROWS rows."""
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = tl.arange(0, BLOCK_C)[None, :]
+    offsets = rows * C + columns
+    mask = (rows < num_rows) & (columns < C)
     touch_weight(Weight, C, PDL)
     join(PDL)
-    weight = tl.load(Weight + c, c < C, 0.0).to(tl.float32)
-    x = tl.load(X + at, inside, 0.0).to(tl.float32)
+    weight = tl.load(Weight + columns, mask=columns < C, other=0.0).to(tl.float32)
+    x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
     if Residual is not None:
-        residual = tl.load(Residual + at, inside, 0.0).to(tl.float32)
+        residual = tl.load(Residual + offsets, mask=mask, other=0.0).to(tl.float32)
         for part in tl.static_range(1, PARTS):
-            residual += tl.load(Residual + (part * rows + r) * C + c, inside, 0.0).to(tl.float32)
+            residual += tl.load(Residual + (part * num_rows + rows) * C + columns, mask=mask, other=0.0).to(tl.float32)
+        # The sum of the parts and the total are rounded where separate ops would have stored them.
         if PARTS:
             residual = residual.to(Total.dtype.element_ty).to(tl.float32)
         total = (x + residual).to(Total.dtype.element_ty)
-        tl.store(Total + at, total, inside)
+        tl.store(Total + offsets, total, mask=mask)
         x = total.to(tl.float32)
-    if CENTRED:
-        x = _centred(x, c, C)
-    y = x * inverse_rms(x, C, eps) * weight
+    if SUBTRACT_MEAN:
+        x = _subtract_mean(x, columns, C)
+    output = x * inverse_rms(x, C, eps) * weight
     if Bias is not None:
-        y += tl.load(Bias + c, c < C, 0.0).to(tl.float32)
-    tl.store(Y + at, y, inside)
+        output += tl.load(Bias + columns, mask=columns < C, other=0.0).to(tl.float32)
+    tl.store(Output + offsets, output, mask=mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+def norm_forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, subtract_mean: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the norm of `total = x + residual`, and that total, which is x itself if there is no residual.
+
+    All tensors are contiguous. x is `[..., C]`, and the residual has that shape or is split-K parts `[S, ..., C]`.
+    """
+    width = x.shape[-1]
+    rows = x.numel() // width
+    tile = _tile(width)
+    parts = len(residual) if residual is not None and residual.ndim > x.ndim else 0
+    output = torch.empty_like(x)
+    total = x if residual is None else torch.empty_like(x)
+    launch(
+        _norm_forward, (ceil_div(rows, tile.rows),),
+        x, residual, weight, bias,  # inputs
+        output, total,  # outputs
+        rows, eps,
+        C=width, BLOCK_ROWS=tile.rows, BLOCK_C=tile.columns, PARTS=parts, SUBTRACT_MEAN=subtract_mean,
+        num_warps=tile.warps,
+    )  # fmt: skip
+    return output, total
+
+
+@triton.jit(do_not_specialize=["num_rows"])
 def _norm_backward(
-    DY: tl.tensor, DTotal: tl.tensor, X: tl.tensor, Weight: tl.tensor, DX: tl.tensor, DWeight: tl.tensor,
-    rows: tl.tensor, eps: tl.tensor,
-    C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, CENTRED: tl.constexpr, PDL: tl.constexpr,
+    GradOutput: tl.tensor, GradTotal: tl.tensor,  # [num_rows, C]; the second may be None
+    Total: tl.tensor,  # [num_rows, C], which the forward pass normalised
+    Weight: tl.tensor,  # [C]
+    GradX: tl.tensor,  # [num_rows, C]
+    PartialSums: tl.tensor,  # fp32 [programs, 2, C] with SUBTRACT_MEAN, else [programs, 1, C]
+    num_rows: tl.tensor, eps: tl.tensor,
+    C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr, SUBTRACT_MEAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """If centred, the bias's share follows the weight's."""
+    """Write the gradient of the input, and each program's partial sums of the weight's and then the bias's gradient.
+
+    The grid may have any number of programs. They take turns at the tiles of BLOCK_ROWS rows.
+    """
     join(PDL)
-    c = tl.arange(0, BC)[None, :]
-    weight = tl.load(Weight + c, c < C, 0.0).to(tl.float32)
-    dweight, dbias = tl.zeros([BR, BC], tl.float32), tl.zeros([BR, BC], tl.float32)
-    for first in range(tl.program_id(0) * BR, rows, tl.num_programs(0) * BR):
-        r = (first + tl.arange(0, BR)[:, None]).to(tl.int64)
-        at, inside = r * C + c, (r < rows) & (c < C)
-        x = tl.load(X + at, inside, 0.0).to(tl.float32)
-        dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
-        if CENTRED:
-            x = _centred(x, c, C)
-            dbias += dy
-        scale = tl.where(r < rows, inverse_rms(x, C, eps), 0.0)
-        unit, dunit = x * scale, _centred(dy * weight, c, C) if CENTRED else dy * weight
-        dx = scale * (dunit - unit * tl.sum(dunit * unit, 1, keep_dims=True) / C)
-        if DTotal is not None:
-            dx += tl.load(DTotal + at, inside, 0.0).to(tl.float32)
-        tl.store(DX + at, dx, inside)
-        dweight += dy * unit
-    share = DWeight + tl.program_id(0) * (2 * C if CENTRED else C) + c
-    tl.store(share, tl.sum(dweight, 0, keep_dims=True), c < C)
-    if CENTRED:
-        tl.store(share + C, tl.sum(dbias, 0, keep_dims=True), c < C)
+    columns = tl.arange(0, BLOCK_C)[None, :]
+    weight = tl.load(Weight + columns, mask=columns < C, other=0.0).to(tl.float32)
+    grad_weight = tl.zeros([BLOCK_ROWS, BLOCK_C], tl.float32)
+    grad_bias = tl.zeros([BLOCK_ROWS, BLOCK_C], tl.float32)
+    for first_row in range(tl.program_id(0) * BLOCK_ROWS, num_rows, tl.num_programs(0) * BLOCK_ROWS):
+        rows = (first_row + tl.arange(0, BLOCK_ROWS)[:, None]).to(tl.int64)
+        offsets = rows * C + columns
+        mask = (rows < num_rows) & (columns < C)
+        x = tl.load(Total + offsets, mask=mask, other=0.0).to(tl.float32)
+        grad_output = tl.load(GradOutput + offsets, mask=mask, other=0.0).to(tl.float32)
+        if SUBTRACT_MEAN:
+            x = _subtract_mean(x, columns, C)
+            grad_bias += grad_output
+        # With an eps of 0, a row past the end would have an infinite scale, and put NaN into the weight's gradient.
+        scale = tl.where(rows < num_rows, inverse_rms(x, C, eps), 0.0)
+        normed = x * scale
+        grad_normed = grad_output * weight
+        if SUBTRACT_MEAN:
+            grad_normed = _subtract_mean(grad_normed, columns, C)
+        grad_x = scale * (grad_normed - normed * tl.sum(grad_normed * normed, 1, keep_dims=True) / C)
+        if GradTotal is not None:
+            grad_x += tl.load(GradTotal + offsets, mask=mask, other=0.0).to(tl.float32)
+        tl.store(GradX + offsets, grad_x, mask=mask)
+        grad_weight += grad_output * normed
+    program_stride: tl.constexpr = 2 * C if SUBTRACT_MEAN else C
+    ProgramSums = PartialSums + tl.program_id(0) * program_stride + columns
+    tl.store(ProgramSums, tl.sum(grad_weight, 0, keep_dims=True), mask=columns < C)
+    if SUBTRACT_MEAN:
+        tl.store(ProgramSums + C, tl.sum(grad_bias, 0, keep_dims=True), mask=columns < C)
 
 
-def _sizes(width: int) -> dict[str, int]:
-    # Set by the width alone, so a row's reduction order never depends on the batch.
-    block = next_pow2(width)
-    return {"C": width, "BC": block, "BR": max(1, 1024 // block), "num_warps": min(max(block // 512, 4), 16)}
+def norm_backward(
+    grad_output: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor, eps: float, subtract_mean: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the gradients of `total[..., C]`, of `weight[C]`, and of the bias, which is fp32, or None for RMSNorm.
 
-
-def forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centred: bool
-) -> tuple[Tensor, Tensor]:
-    sizes = _sizes(x.shape[-1]) | {"CENTRED": centred}
-    rows = x.numel() // x.shape[-1]
-    y, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
-    sizes["PARTS"] = len(residual) if residual is not None and residual.ndim > x.ndim else 0
-    launch(_norm_forward, (ceil_div(rows, sizes["BR"]),), x, residual, weight, bias, y, total, rows, eps, **sizes)
-    return y, total
-
-
-def backward(
-    dy: Tensor, dtotal: Tensor | None, total: Tensor, weight: Tensor, eps: float, centred: bool
-) -> tuple[Tensor, Tensor]:
-    """The gradient of the input, and in fp32 those of the weight and, if centred, the bias."""
+    All tensors are contiguous. `grad_total` is the gradient that reaches the total from its uses outside the norm.
+    """
     width = total.shape[-1]
-    sizes, rows = _sizes(width) | {"CENTRED": centred}, total.numel() // width
-    programs = min(ceil_div(rows, sizes["BR"]), BACKWARD_PROGRAMS)
-    # Each program sums its own share of the weight's gradient: no atomics, so the result is deterministic.
-    dx, shares = torch.empty_like(total), total.new_empty(programs, 1 + centred, width, dtype=torch.float32)
-    launch(_norm_backward, (programs,), dy, dtotal, total, weight, dx, shares, rows, eps, **sizes)
-    return dx, shares.sum(0)
+    rows = total.numel() // width
+    tile = _tile(width)
+    programs = min(ceil_div(rows, tile.rows), MAX_BACKWARD_PROGRAMS)
+    grad_x = torch.empty_like(total)
+    # Each program sums the parameters' gradients over its rows. There are no atomics, so the result is deterministic.
+    partial_sums = total.new_empty(programs, 2 if subtract_mean else 1, width, dtype=torch.float32)
+    launch(
+        _norm_backward, (programs,),
+        grad_output, grad_total, total, weight,  # inputs
+        grad_x, partial_sums,  # outputs
+        rows, eps,
+        C=width, BLOCK_ROWS=tile.rows, BLOCK_C=tile.columns, SUBTRACT_MEAN=subtract_mean,
+        num_warps=tile.warps,
+    )  # fmt: skip
+    sums = partial_sums.sum(0)
+    grad_weight = sums[0].to(weight.dtype)
+    grad_bias = sums[1] if subtract_mean else None
+    return grad_x, grad_weight, grad_bias

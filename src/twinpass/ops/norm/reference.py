@@ -1,3 +1,5 @@
+"""The twins of the norms. They compute in at least fp32, and round where the kernels do."""
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -6,11 +8,14 @@ from ..runtime.backend import wide
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    h = wide(x)
-    return (h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+    """Divide each row of `x[..., C]` by its root mean square, and scale it by `weight[C]`."""
+    wide_x = wide(x)
+    inverse_rms = torch.rsqrt(wide_x.square().mean(-1, keepdim=True) + eps)
+    return (wide_x * inverse_rms * weight).to(x.dtype)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return `rms_norm(total)` and `total = x + residual`, both `[..., C]` in x's dtype."""
     total = add_residual(x, residual).to(x.dtype)
     return rms_norm(total, weight, eps), total
 
@@ -18,11 +23,16 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 def add_layer_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
+    """Return the LayerNorm of `total = x + residual`, and that total, both `[..., C]` in x's dtype."""
     total = x if residual is None else add_residual(x, residual).to(x.dtype)
-    y = F.layer_norm(wide(total), x.shape[-1:], eps=eps) * weight
-    return (y if bias is None else y + bias).to(x.dtype), total
+    output = F.layer_norm(wide(total), x.shape[-1:], eps=eps) * weight
+    if bias is not None:
+        output = output + bias
+    return output.to(x.dtype), total
 
 
 def add_residual(x: Tensor, residual: Tensor) -> Tensor:
-    """A residual in parts is summed and rounded to x's dtype first."""
-    return x + (wide(residual).sum(0).to(x.dtype) if residual.ndim > x.ndim else residual)
+    """Return `x[..., C] + residual`. Split-K parts `[S, ..., C]` are first summed and rounded to x's dtype."""
+    if residual.ndim > x.ndim:
+        residual = wide(residual).sum(0).to(x.dtype)
+    return x + residual

@@ -1,3 +1,9 @@
+"""The Triton kernels of RoPE: one for training, and one for the engine that also writes the KV cache.
+
+Both hold a head as two tiles: `low` has its channels below D/2, and `high` the others. They use the same helpers and
+the same tile sizes, so that training and the engine get the same bits.
+"""
+
 import torch
 import triton
 import triton.language as tl
@@ -6,108 +12,158 @@ from torch import Tensor
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch, touch
 
+HEADS_PER_PROGRAM = 8
+NUM_WARPS = 2
+
 
 @triton.jit
 def _rotate(low: tl.tensor, high: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    # The explicit fma keeps the compiler from contracting the two kernels differently.
-    return tl.fma(low, cos, -high * sin), tl.fma(high, cos, low * sin)
+    """Rotate each pair of channels in the fp32 halves `[heads, D/2]` by the angles `[1, D/2]`.
+
+    The fused multiply-adds are written out, or the compiler could choose different ones in the two kernels.
+    """
+    rotated_low = tl.fma(low, cos, -high * sin)
+    rotated_high = tl.fma(high, cos, low * sin)
+    return rotated_low, rotated_high
 
 
 @triton.jit
-def _normalised(
-    low: tl.tensor, high: tl.tensor, Weight: tl.tensor, d: tl.tensor, eps: tl.tensor, dtype: tl.constexpr,
-    D: tl.constexpr,
+def _rms_norm_halves(
+    low: tl.tensor, high: tl.tensor,  # fp32 [heads, D/2], padded with zeros
+    Weight: tl.tensor,  # [D]
+    channels: tl.tensor,  # [1, D/2], padded like the halves
+    eps: tl.tensor, dtype: tl.constexpr, D: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Both kernels give it the same tile, so they sum in the same order."""
-    w_low = tl.load(Weight + d, d < D // 2, 0.0).to(tl.float32)
-    w_high = tl.load(Weight + d + D // 2, d < D // 2, 0.0).to(tl.float32)
+    """Return the halves of each head's RMSNorm, in fp32 but rounded to `dtype`, as a separate norm would store them."""
+    weight_low = tl.load(Weight + channels, mask=channels < D // 2, other=0.0).to(tl.float32)
+    weight_high = tl.load(Weight + channels + D // 2, mask=channels < D // 2, other=0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(tl.fma(low, low, high * high), 1, keep_dims=True) / D + eps)
-    return (low * scale * w_low).to(dtype).to(tl.float32), (high * scale * w_high).to(dtype).to(tl.float32)
+    normed_low = (low * scale * weight_low).to(dtype).to(tl.float32)
+    normed_high = (high * scale * weight_high).to(dtype).to(tl.float32)
+    return normed_low, normed_high
 
 
 @triton.jit
 def _rope(
-    X: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, Weight: tl.tensor, Y: tl.tensor, eps: tl.tensor,
-    HEADS: tl.constexpr, D: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+    X: tl.tensor,  # [T, HEADS, D]
+    Cos: tl.tensor, Sin: tl.tensor,  # [T, D], of which the first half is read
+    Weight: tl.tensor,  # [D], or None for no norm
+    Output: tl.tensor,  # [T, HEADS, D]
+    eps: tl.tensor,
+    HEADS: tl.constexpr, D: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Normalise and rotate X. The grid is `(T, tiles of heads)`, and a program takes BLOCK_HEADS heads of one token."""
     token = tl.program_id(0).to(tl.int64)
-    h, d = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, BD)[None, :]
-    at, inside = (token * HEADS + h) * D + d, (h < HEADS) & (d < D // 2)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    channels = tl.arange(0, BLOCK_HALF)[None, :]
+    offsets = (token * HEADS + heads) * D + channels
+    mask = (heads < HEADS) & (channels < D // 2)
     join(PDL)
-    cos = tl.load(Cos + token * D + d, d < D // 2, 0.0).to(tl.float32)
-    sin = tl.load(Sin + token * D + d, d < D // 2, 0.0).to(tl.float32)
-    low = tl.load(X + at, inside, 0.0).to(tl.float32)
-    high = tl.load(X + at + D // 2, inside, 0.0).to(tl.float32)
+    cos = tl.load(Cos + token * D + channels, mask=channels < D // 2, other=0.0).to(tl.float32)
+    sin = tl.load(Sin + token * D + channels, mask=channels < D // 2, other=0.0).to(tl.float32)
+    low = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(X + offsets + D // 2, mask=mask, other=0.0).to(tl.float32)
     if Weight is not None:
-        low, high = _normalised(low, high, Weight, d, eps, Y.dtype.element_ty, D)
+        low, high = _rms_norm_halves(low, high, Weight, channels, eps, Output.dtype.element_ty, D)
     low, high = _rotate(low, high, cos, sin)
-    tl.store(Y + at, low, inside)
-    tl.store(Y + at + D // 2, high, inside)
+    tl.store(Output + offsets, low, mask=mask)
+    tl.store(Output + offsets + D // 2, high, mask=mask)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Return `x[T, heads, D]` rotated, after an RMSNorm if there is a `weight[D]`. All tensors are contiguous."""
+    tokens, heads, head_dim = x.shape
+    output = torch.empty_like(x)
+    launch(
+        _rope, (tokens, ceil_div(heads, HEADS_PER_PROGRAM)),
+        x, cos, sin, weight, output, eps,
+        HEADS=heads, D=head_dim, BLOCK_HEADS=HEADS_PER_PROGRAM, BLOCK_HALF=next_pow2(head_dim // 2),
+        num_warps=NUM_WARPS,
+    )  # fmt: skip
+    return output
 
 
 @triton.jit
 def _rope_cache(
-    QKV: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Slots: tl.tensor,
-    QWeight: tl.tensor, KWeight: tl.tensor, Q: tl.tensor, eps: tl.tensor,
-    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    BH: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+    QKV: tl.tensor,  # [T, Q_HEADS + 2 * KV_HEADS, D]
+    Cos: tl.tensor, Sin: tl.tensor,  # [T, D], of which the first half is read
+    KeyCache: tl.tensor, ValueCache: tl.tensor,  # [pages, KV_HEADS, PAGE_SIZE, D]
+    Slots: tl.tensor,  # [T]
+    QWeight: tl.tensor, KWeight: tl.tensor,  # [D], or both None for no norm
+    Q: tl.tensor,  # [T, Q_HEADS, D]
+    eps: tl.tensor,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes BH heads of one token: query heads first, then key heads with their values."""
-    token, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    q_blocks: tl.constexpr = (Q_HEADS + BH - 1) // BH
-    is_q = block < q_blocks
-    h = tl.where(is_q, block, block - q_blocks) * BH + tl.arange(0, BH)[:, None]
-    d = tl.arange(0, BD)[None, :]
-    in_half = d < D // 2
-    inside = (h < tl.where(is_q, Q_HEADS, KV_HEADS)) & in_half
-    source = QKV + (token * (Q_HEADS + 2 * KV_HEADS) + tl.where(is_q, 0, Q_HEADS) + h) * D + d
+    """Normalise and rotate the queries into Q and the keys into the cache, and copy the values to the cache.
+
+    The grid is `(T, tiles of query heads + tiles of KV heads)`. A program takes BLOCK_HEADS heads of one token: either
+    queries, or keys with their values.
+    """
+    token = tl.program_id(0).to(tl.int64)
+    tile = tl.program_id(1)
+    query_tiles: tl.constexpr = (Q_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    is_query = tile < query_tiles
+    heads = tl.where(is_query, tile, tile - query_tiles) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    channels = tl.arange(0, BLOCK_HALF)[None, :]
+    channel_mask = channels < D // 2
+    mask = (heads < tl.where(is_query, Q_HEADS, KV_HEADS)) & channel_mask
+    Source = QKV + (token * (Q_HEADS + 2 * KV_HEADS) + tl.where(is_query, 0, Q_HEADS) + heads) * D + channels
     if QWeight is not None:
-        weight = QWeight if is_q else KWeight
-        touch(weight + tl.arange(0, 16) * D // 16, PDL)
+        Weight = QWeight if is_query else KWeight
+        touch(Weight + tl.arange(0, 16) * D // 16, PDL)
     join(PDL)
-    # All loads go first: at one token, the kernel costs one round trip to memory.
+    # All loads go first, so that for a single token the kernel costs one round trip to memory.
     slot = tl.load(Slots + token).to(tl.int64)
-    cos = tl.load(Cos + token * D + d, in_half, 0.0).to(tl.float32)
-    sin = tl.load(Sin + token * D + d, in_half, 0.0).to(tl.float32)
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + D // 2, inside, 0.0).to(tl.float32)
-    v_low = tl.load(source + KV_HEADS * D, inside & (block >= q_blocks), 0.0)
-    v_high = tl.load(source + KV_HEADS * D + D // 2, inside & (block >= q_blocks), 0.0)
+    cos = tl.load(Cos + token * D + channels, mask=channel_mask, other=0.0).to(tl.float32)
+    sin = tl.load(Sin + token * D + channels, mask=channel_mask, other=0.0).to(tl.float32)
+    low = tl.load(Source, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(Source + D // 2, mask=mask, other=0.0).to(tl.float32)
+    value_mask = mask & (tile >= query_tiles)
+    value_low = tl.load(Source + KV_HEADS * D, mask=value_mask, other=0.0)
+    value_high = tl.load(Source + KV_HEADS * D + D // 2, mask=value_mask, other=0.0)
     if QWeight is not None:
-        low, high = _normalised(low, high, weight, d, eps, Q.dtype.element_ty, D)
+        low, high = _rms_norm_halves(low, high, Weight, channels, eps, Q.dtype.element_ty, D)
     low, high = _rotate(low, high, cos, sin)
-    if is_q:
-        tl.store(Q + (token * Q_HEADS + h) * D + d, low, inside)
-        tl.store(Q + (token * Q_HEADS + h) * D + d + D // 2, high, inside)
+    if is_query:
+        Destination = Q + (token * Q_HEADS + heads) * D + channels
+        tl.store(Destination, low, mask=mask)
+        tl.store(Destination + D // 2, high, mask=mask)
     else:
-        at = ((slot // PAGE * KV_HEADS + h) * PAGE + slot % PAGE) * D + d
-        tl.store(Keys + at, low, inside)
-        tl.store(Keys + at + D // 2, high, inside)
-        tl.store(Values + at, v_low, inside)
-        tl.store(Values + at + D // 2, v_high, inside)
-
-
-def _sizes(dim: int) -> dict[str, int]:
-    return {"D": dim, "BH": 8, "BD": next_pow2(dim // 2), "num_warps": 2}
-
-
-def rope(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    tokens, heads, dim = x.shape
-    y, sizes = torch.empty_like(x), _sizes(dim)
-    launch(_rope, (tokens, ceil_div(heads, sizes["BH"])), x, cos, sin, weight, y, eps, HEADS=heads, **sizes)
-    return y
+        page = slot // PAGE_SIZE
+        cache_offsets = ((page * KV_HEADS + heads) * PAGE_SIZE + slot % PAGE_SIZE) * D + channels
+        tl.store(KeyCache + cache_offsets, low, mask=mask)
+        tl.store(KeyCache + cache_offsets + D // 2, high, mask=mask)
+        tl.store(ValueCache + cache_offsets, value_low, mask=mask)
+        tl.store(ValueCache + cache_offsets + D // 2, value_high, mask=mask)
 
 
 def rope_cache(
-    qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor,
-    q_weight: Tensor | None, k_weight: Tensor | None, eps: float,
-) -> Tensor:  # fmt: skip
-    _, _, kv_heads, block_size, dim = cache.shape
-    tokens, q_heads = qkv.shape[0], qkv.shape[1] - 2 * kv_heads
-    q, sizes = qkv.new_empty(tokens, q_heads, dim), _sizes(dim)
-    grid = (tokens, ceil_div(q_heads, sizes["BH"]) + ceil_div(kv_heads, sizes["BH"]))
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """Write the rotated keys and the values to the cache, and return the rotated queries `[T, q_heads, D]`.
+
+    All tensors are contiguous, and have the shapes that `ops.rope_cache` describes.
+    """
+    _, _, kv_heads, page_size, head_dim = cache.shape
+    tokens, all_heads, _ = qkv.shape
+    q_heads = all_heads - 2 * kv_heads
+    q = qkv.new_empty(tokens, q_heads, head_dim)
+    grid = (tokens, ceil_div(q_heads, HEADS_PER_PROGRAM) + ceil_div(kv_heads, HEADS_PER_PROGRAM))
     launch(
-        _rope_cache, grid, qkv, cos, sin, cache[0], cache[1], slots, q_weight, k_weight, q, eps,
-        Q_HEADS=q_heads, KV_HEADS=kv_heads, PAGE=block_size, **sizes,
+        _rope_cache, grid,
+        qkv, cos, sin,
+        cache[0], cache[1], slots,  # where the keys and values go
+        q_weight, k_weight, q, eps,
+        Q_HEADS=q_heads, KV_HEADS=kv_heads, D=head_dim, PAGE_SIZE=page_size,
+        BLOCK_HEADS=HEADS_PER_PROGRAM, BLOCK_HALF=next_pow2(head_dim // 2),
+        num_warps=NUM_WARPS,
     )  # fmt: skip
     return q

@@ -1,4 +1,7 @@
-"""From logits to tokens: penalties, then the cutoff of top-k, top-p and min-p, then a draw. Rows never interact."""
+"""From logits to sampled tokens, in three ops: `penalize`, then `cutoff`, then `sample`.
+
+Each row of `logits[R, V]` has its own settings and random keys, and no row affects another.
+"""
 
 import torch
 from torch import Tensor
@@ -8,49 +11,58 @@ from . import reference
 
 
 def penalize(logits: Tensor, seen: Tensor, slots: Tensor, penalties: Tensor, *, backend: str = "auto") -> Tensor:
-    """Return `logits[R, V]` in at least fp32, less the fp32 `penalties[R, 3]`: repetition, presence and frequency.
+    """Return `logits[R, V]` in at least fp32, with each row's repetition, presence and frequency penalty applied.
 
-    Row r's history is `seen[slots[r]]`, or none for a slot of -1; both are int32. An entry of `seen` is twice the
-    times that the token was generated, plus one if it is in the prompt. Only repetition counts the prompt.
+    seen: int32 `[histories, V]`. An entry is twice the number of times that the token was generated, plus one if it
+        is in the prompt. Only the repetition penalty counts the prompt.
+    slots: int32 `[R]`. Row r has the history `seen[slots[r]]`, or none if its slot is -1.
+    penalties: fp32 `[R, 3]`, with the repetition, presence and frequency penalty in that order.
     """
-    rows = _rows(logits)
-    expect("seen", seen, (len(seen), logits.shape[1]), logits, torch.int32)
+    rows, vocab_size = _checked_shape(logits)
+    expect("seen", seen, (len(seen), vocab_size), logits, torch.int32)
     expect("slots", slots, (rows,), logits, torch.int32)
     expect("penalties", penalties, (rows, 3), logits, torch.float32)
     if not use_triton(backend, logits):
         return reference.penalize(logits, seen, slots, penalties)
     from . import kernels
 
-    return kernels.penalize(*(t.contiguous() for t in (logits, seen, slots, penalties)))
+    return kernels.penalize(logits.contiguous(), seen.contiguous(), slots.contiguous(), penalties.contiguous())
 
 
 def cutoff(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, *, backend: str = "auto"
 ) -> Tensor:
-    """A bound `[R]` below which lie exactly the logits that top-k, then top-p, then min-p remove. Ties stay.
+    """Return a threshold `[R]`, below which lie exactly those `logits[R, V]` that top-k, top-p and min-p remove.
 
-    The settings are `[R]`: int32 `top_k` (0 for off), the others fp32. Greedy rows lose nothing.
+    The filters apply in that order, and logits that tie with a kept one are kept. The settings are `[R]`: `top_k` is
+    int32, with 0 for off, and the others are fp32. A row of temperature 0 is greedy, and loses nothing.
     """
-    rows = _rows(logits)
-    for name, setting in (("temperature", temperature), ("top_p", top_p), ("min_p", min_p)):
-        expect(name, setting, (rows,), logits, torch.float32)
+    rows, _ = _checked_shape(logits)
+    expect("temperature", temperature, (rows,), logits, torch.float32)
+    expect("top_p", top_p, (rows,), logits, torch.float32)
+    expect("min_p", min_p, (rows,), logits, torch.float32)
     expect("top_k", top_k, (rows,), logits, torch.int32)
     if not use_triton(backend, logits):
         return reference.cutoff(logits, temperature, top_k, top_p, min_p)
     from . import kernels
 
-    return kernels.cutoff(*(t.contiguous() for t in (logits, temperature, top_k, top_p, min_p)))
+    return kernels.cutoff(
+        logits.contiguous(), temperature.contiguous(), top_k.contiguous(), top_p.contiguous(), min_p.contiguous()
+    )
 
 
 def sample(
     logits: Tensor, temperature: Tensor, keys: Tensor, lowest: Tensor | None = None, *, backend: str = "auto"
 ) -> Tensor:
-    """Draw int32 tokens `[R]` from `softmax(logits / temperature)` over the logits of at least `lowest[R]`.
+    """Sample int32 tokens `[R]` from `softmax(logits[R, V] / temperature[R])`, among logits of at least `lowest[R]`.
 
-    Temperature 0 takes the first maximum. The draw is Gumbel-max, with noise hashed from the token id and the row's
-    int32 `keys[R, 2]`, so rounding in the logits rarely changes it. A row with NaN or no finite maximum gives -1.
+    `lowest` is the threshold that `cutoff` returns. A row of temperature 0 takes its first maximum. A row with a NaN,
+    or without a finite maximum, gives -1.
+
+    Sampling is by the Gumbel-max trick, with noise that is hashed from the token id and the row's int32 `keys[R, 2]`.
+    So there is no generator state, and rounding in the logits rarely changes the sampled token.
     """
-    rows = _rows(logits)
+    rows, _ = _checked_shape(logits)
     expect("temperature", temperature, (rows,), logits, torch.float32)
     expect("keys", keys, (rows, 2), logits, torch.int32)
     expect("lowest", lowest, (rows,), logits, None)
@@ -61,7 +73,8 @@ def sample(
     return kernels.sample(logits.contiguous(), temperature.contiguous(), keys.contiguous(), contiguous_or_none(lowest))
 
 
-def _rows(logits: Tensor) -> int:
+def _checked_shape(logits: Tensor) -> torch.Size:
+    """Return the shape `[R, V]` of the logits, or raise if they have another."""
     if logits.ndim != 2 or logits.shape[1] == 0:
         raise ValueError(f"logits must be [rows, vocabulary], not {list(logits.shape)}")
-    return logits.shape[0]
+    return logits.shape

@@ -1,51 +1,81 @@
+"""The twins of the sampling ops. They hash the same noise as the kernels, so they sample the same tokens."""
+
 import torch
 from torch import Tensor
 
 from ..runtime.backend import wide
 
-MIX = (0x7FEB352D, 0x846CA68B)  # the multipliers of the lowbias32 integer hash
+HASH_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)  # those of the lowbias32 integer hash
 
 
 def penalize(logits: Tensor, seen: Tensor, slots: Tensor, penalties: Tensor) -> Tensor:
-    x = wide(logits)
-    history = seen[slots.clamp(min=0)] * (slots >= 0)[:, None]
+    """Return `logits[R, V]` in at least fp32, with the penalties applied. `ops.penalize` describes the arguments."""
+    logits = wide(logits)
+    has_history = slots >= 0
+    history = seen[slots.clamp(min=0)] * has_history[:, None]
+    times_generated = history // 2
     repetition, presence, frequency = penalties.T[:, :, None]
-    x = torch.where(history > 0, torch.where(x > 0, x / repetition, x * repetition), x)
-    return x - presence * (history > 1) - frequency * (history // 2)
+    discouraged = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits = torch.where(history > 0, discouraged, logits)
+    return logits - presence * (times_generated > 0) - frequency * times_generated
 
 
 def cutoff(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    x = wide(logits).sort(descending=True).values
-    vocab, t = x.shape[1], torch.where(temperature > 0, temperature, 1)
-    by_k = x.gather(1, torch.where((top_k > 0) & (top_k < vocab), top_k, vocab).long()[:, None] - 1)
-    mass = (((x - x[:, :1]) / t[:, None]).exp() * (x >= by_k)).cumsum(1)
-    short = (mass < top_p[:, None] * mass[:, -1:]).sum(1, keepdim=True)
-    by_p = x.gather(1, torch.where(top_p[:, None] < 1, short, vocab - 1))
-    lowest = torch.maximum(by_k, by_p)[:, 0].maximum(x[:, 0] + t * min_p.log())
-    return torch.where(temperature > 0, lowest, -torch.inf)
+    """Return the threshold `[R]` below which top-k, top-p and min-p remove `logits[R, V]`. The settings are `[R]`."""
+    vocab_size = logits.shape[1]
+    sorted_logits = wide(logits).sort(descending=True).values
+    max_logit = sorted_logits[:, 0]
+    is_random = temperature > 0
+    temperature = torch.where(is_random, temperature, 1)
+
+    kept_by_top_k = torch.where((top_k > 0) & (top_k < vocab_size), top_k, vocab_size)
+    top_k_threshold = sorted_logits.gather(1, kept_by_top_k.long()[:, None] - 1)
+
+    # Top-p keeps tokens up to the first at which their mass reaches its share of all the mass that top-k has left.
+    mass = ((sorted_logits - max_logit[:, None]) / temperature[:, None]).exp()
+    cumulative_mass = (mass * (sorted_logits >= top_k_threshold)).cumsum(1)
+    total_mass = cumulative_mass[:, -1:]
+    first_to_reach = (cumulative_mass < top_p[:, None] * total_mass).sum(1, keepdim=True)
+    last_kept = torch.where(top_p[:, None] < 1, first_to_reach, vocab_size - 1)
+    top_p_threshold = sorted_logits.gather(1, last_kept)
+
+    min_p_threshold = max_logit + temperature * min_p.log()
+    threshold = torch.maximum(top_k_threshold, top_p_threshold)[:, 0].maximum(min_p_threshold)
+    return torch.where(is_random, threshold, -torch.inf)
 
 
 def sample(logits: Tensor, temperature: Tensor, keys: Tensor, lowest: Tensor | None) -> Tensor:
-    x = wide(logits)
-    top = x.amax(1, keepdim=True)
-    score = x if lowest is None else x.masked_fill(x < lowest[:, None], -torch.inf)
-    warm = temperature > 0
-    noisy = (score - top)[warm] / temperature[warm, None] + _gumbel(keys[warm], x.shape[1], x.dtype)
-    score = score.index_put((warm,), noisy)
-    return torch.where(top[:, 0].isfinite(), score.argmax(1), -1).int()
+    """Sample int32 tokens `[R]` from `logits[R, V]` by the Gumbel-max trick. `ops.sample` describes the arguments."""
+    logits = wide(logits)
+    max_logit = logits.amax(1, keepdim=True)
+    scores = logits
+    if lowest is not None:
+        scores = logits.masked_fill(logits < lowest[:, None], -torch.inf)
+    is_random = temperature > 0
+    scaled_scores = (scores - max_logit)[is_random] / temperature[is_random, None]
+    noise = _gumbel_noise(keys[is_random], vocab_size=logits.shape[1], dtype=logits.dtype)
+    scores = scores.index_put((is_random,), scaled_scores + noise)
+    return torch.where(max_logit[:, 0].isfinite(), scores.argmax(1), -1).int()
 
 
-def _gumbel(keys: Tensor, vocab: int, dtype: torch.dtype) -> Tensor:
-    first = _mix(keys[:, :1])
-    second = _mix(_mix(keys[:, 1:] ^ first) + 1)  # mixed twice, or with a zero key it would cancel token 0's hash
-    bits = _mix(_mix(torch.arange(vocab, dtype=torch.int32, device=keys.device) + first) ^ second)
-    # Winners come from the smallest draws, so that is the end where the float keeps all the bits.
-    draw = (((bits & 0x7FFFFFFF).to(dtype) + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
-    return -(-(-draw).log1p()).log()
+def _gumbel_noise(keys: Tensor, vocab_size: int, dtype: torch.dtype) -> Tensor:
+    """Return standard Gumbel noise `[R, V]`, which is a hash of each row's `keys[R, 2]` and each token's id."""
+    first_seed = _hash32(keys[:, :1])
+    # The second key is hashed twice. Otherwise, if it were zero, it would cancel the hash of token 0.
+    second_seed = _hash32(_hash32(keys[:, 1:] ^ first_seed) + 1)
+    token_ids = torch.arange(vocab_size, dtype=torch.int32, device=keys.device)
+    random_bits = _hash32(_hash32(token_ids + first_seed) ^ second_seed) & 0x7FFFFFFF
+    uniform = ((random_bits.to(dtype) + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    # With `1 - uniform` under the log, the largest noise comes from values near 0, where a float keeps all the bits.
+    exponential = -(-uniform).log1p()
+    return -exponential.log()
 
 
-def _mix(x: Tensor) -> Tensor:
-    """Unsigned 32-bit arithmetic on int32: products wrap, and masks undo the sign extension of shifts."""
-    x = (x ^ (x >> 16) & 0xFFFF) * MIX[0]
-    x = (x ^ (x >> 15) & 0x1FFFF) * (MIX[1] - 2**32)
-    return x ^ (x >> 16) & 0xFFFF
+def _hash32(x: Tensor) -> Tensor:
+    """Return the lowbias32 hash of int32 values, as if they were unsigned.
+
+    Products wrap around, and the masks undo the sign extension of the shifts.
+    """
+    x = (x ^ ((x >> 16) & 0xFFFF)) * HASH_MULTIPLIERS[0]
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * (HASH_MULTIPLIERS[1] - 2**32)
+    return x ^ ((x >> 16) & 0xFFFF)

@@ -1,0 +1,56 @@
+"""The norms' kernels as an autograd function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..runtime.backend import contiguous_or_none
+from . import kernels
+
+
+class NormFunction(torch.autograd.Function):
+    """Computes the norm of `total = x + residual`, and returns it with the total, or with None without a residual.
+
+    With `subtract_mean` the norm is LayerNorm, and otherwise RMSNorm. The backward pass recomputes each row's
+    statistics from the total.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        subtract_mean: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        output, total = kernels.norm_forward(x, residual, weight, bias, eps, subtract_mean)
+        ctx.save_for_backward(total, weight)
+        ctx.eps = eps
+        ctx.subtract_mean = subtract_mean
+        if residual is None:
+            return output, None
+        ctx.residual_shape = residual.shape
+        return output, total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
+        total, weight = ctx.saved_tensors
+        _, residual_needs_grad, _, bias_needs_grad, _, _ = ctx.needs_input_grad
+        grad_x, grad_weight, grad_bias = kernels.norm_backward(
+            grad_output=grad_output.contiguous(),
+            grad_total=contiguous_or_none(grad_total),
+            total=total,
+            weight=weight,
+            eps=ctx.eps,
+            subtract_mean=ctx.subtract_mean,
+        )
+        # Every term of the sum has the same gradient: x, and the residual or each of its parts.
+        grad_residual = grad_x.expand(ctx.residual_shape) if residual_needs_grad else None
+        if not bias_needs_grad:
+            grad_bias = None
+        return grad_x, grad_residual, grad_weight, grad_bias, None, None

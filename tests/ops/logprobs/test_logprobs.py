@@ -1,0 +1,66 @@
+"""`ops.logprobs` and `ops.head_loss` against their twins and torch's cross-entropy."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.rule import assert_rule, check_op, each_device, error, everywhere
+from twinpass import ops
+from twinpass.ops.logprobs import pieces
+
+
+@everywhere
+@pytest.mark.parametrize("vocabulary", [3, 9001])
+def test_logprobs(device, dtype, vocabulary):
+    logits = (4 * torch.randn(7, vocabulary, device=device) + 30).to(dtype)
+    ids = torch.randint(vocabulary, (7,), device=device)
+    check_op(ops.logprobs, [logits, ids])
+
+
+@each_device
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_masked_logits_against_cross_entropy(device, backend):
+    logits = torch.randn(3, 5000, device=device)
+    logits[:, :4096] = -torch.inf  # the whole of the kernel's first tile
+    ids = torch.tensor([4999, 4500, 4096], device=device)
+    assert error(ops.logprobs(logits, ids, backend=backend), -F.cross_entropy(logits, ids, reduction="none")) < 1e-6
+
+
+@everywhere
+def test_temperatures_and_several_ids(device, dtype):
+    logits = 3 * torch.randn(4, 300, device=device, dtype=dtype)
+    ids = torch.randint(300, (4, 130), device=device)
+    temperature = torch.tensor([0.3, 1, 0, 2], device=device)
+    check_op(partial(ops.logprobs, ids=ids[:, 0], temperature=temperature), [logits])
+    check_op(partial(ops.logprobs, ids=ids, temperature=temperature), [logits], grad=False)
+    effective_temperature = torch.tensor([0.3, 1, 1, 2], device=device)
+    expected = (logits.double() / effective_temperature[:, None]).log_softmax(1).gather(1, ids)
+    assert error(ops.logprobs(logits, ids, temperature, backend="torch"), expected) < 1e-6
+
+
+@everywhere
+@pytest.mark.parametrize("divisor", [1, 6])
+def test_the_fused_head_and_loss(device, dtype, divisor, monkeypatch):
+    monkeypatch.setattr(pieces, "LOGITS_AT_ONCE", 3 * 200)  # so that the 30 rows make several pieces
+    hidden = torch.randn(30, 32, device=device, dtype=dtype)
+    weight = torch.randn(200, 32, device=device, dtype=dtype)
+    ids = torch.randint(200, (30,), device=device)
+
+    def loss_and_gradients(dtype, loss_function):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in (hidden, weight)]
+        loss = loss_function(*leaves)
+        return loss, torch.autograd.grad(3 * loss, leaves)
+
+    def cross_entropy(hidden, weight):
+        return F.cross_entropy(hidden @ weight.T / divisor, ids)
+
+    head_loss = partial(ops.head_loss, ids=ids, divisor=divisor)
+    kernel_loss, kernel_grads = loss_and_gradients(dtype, partial(head_loss, backend="triton"))
+    twin_loss, twin_grads = loss_and_gradients(dtype, partial(head_loss, backend="torch"))
+    true_loss, true_grads = loss_and_gradients(torch.float64, cross_entropy)
+    assert max(error(kernel_loss, true_loss), error(twin_loss, true_loss)) < 2 * torch.finfo(dtype).eps
+    for kernel_grad, twin_grad, true_grad in zip(kernel_grads, twin_grads, true_grads, strict=True):
+        assert_rule(kernel_grad, twin_grad, true_grad, dtype)
+        assert error(twin_grad, true_grad) < 30 * torch.finfo(dtype).eps
