@@ -1,3 +1,5 @@
+"""`layers.MHC` against DeepSeek-V4's hyper-connection and under torch's transforms, and `layers.mhc_gain`."""
+
 import copy
 
 import pytest
@@ -15,6 +17,7 @@ backends = pytest.mark.parametrize("backend", ["triton", "torch"])
 
 
 def wrapped(device, backend, layer=None, **options):
+    """Return an MHC of 4 streams of width 64, with random gates that are the same at every call."""
     torch.manual_seed(1)
     module = layers.MHC(layer or nn.Linear(64, 64), hc=4, c=64, backend=backend, **options)
     module.load_state_dict(apart(*gates(4, 64))._asdict(), strict=False)
@@ -22,13 +25,17 @@ def wrapped(device, backend, layer=None, **options):
 
 
 def results(module, x, run=None):
-    out = (run or module)(x.requires_grad_())
-    return out, *torch.autograd.grad(out, [x, *module.parameters()], x.detach().sin().to(out.dtype))
+    """Return the output of `run`, or of the module, and then the gradients of x and of the module's parameters."""
+    output = (run or module)(x.requires_grad_())
+    grad_output = x.detach().sin().to(output.dtype)
+    return output, *torch.autograd.grad(output, [x, *module.parameters()], grad_output)
 
 
 def assert_same(ours, theirs, tolerance=1e-5):
-    for own, other in zip(ours, theirs, strict=True):
-        assert (own.dtype, error(own, other) <= tolerance * (30 if own.ndim == 0 else 1)) == (other.dtype, True)
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert actual.dtype == expected.dtype
+        # The relative error of a single number is noisier than that of a whole tensor.
+        assert error(actual, expected) <= (30 * tolerance if actual.ndim == 0 else tolerance)
 
 
 @each_device
@@ -36,26 +43,28 @@ def assert_same(ours, theirs, tolerance=1e-5):
 def test_against_deepseek_v4(device, backend):
     theirs = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=64, hc_mult=4)).to(device)
     ours = wrapped(device, backend, nn.Tanh(), transpose=True, pre_eps=1e-6, tmax=theirs.hc_sinkhorn_iters)
-    theirs.load_state_dict({"fn": ours.phi.T, "base": ours.b, "scale": torch.stack(ours.gates[2:])})
+    alphas = torch.stack([ours.alpha_pre, ours.alpha_post, ours.alpha_res])
+    theirs.load_state_dict({"fn": ours.phi.T, "base": ours.b, "scale": alphas})
     x = streams(10, 4, 64, device).view(2, 5, 4, 64)
 
     def sublayer(x):
         post, comb, collapsed = theirs(x)
         return post[..., None] * collapsed.tanh()[..., None, :] + comb.mT @ x
 
-    out, dx, dphi, db, *dalphas = results(ours, x)
-    assert_same((out, dx, dphi.T, db, torch.stack(dalphas)), results(theirs, x, sublayer))
+    output, grad_x, grad_phi, grad_b, *grad_alphas = results(ours, x)
+    assert_same((output, grad_x, grad_phi.T, grad_b, torch.stack(grad_alphas)), results(theirs, x, sublayer))
     h_pre, h_post, h_res = ops.mhc_coeffs(x, *ours.gates, pre_eps=1e-6, backend=backend)
     x_in = ops.mhc_pre(x, h_pre, backend=backend)
     assert_same((h_post, h_res, x_in), theirs(x))
-    assert_same([ops.mhc_post_res(x, x_in.tanh(), h_post, h_res, transpose=True, backend=backend)], [out])
+    assert_same([ops.mhc_post_res(x, x_in.tanh(), h_post, h_res, transpose=True, backend=backend)], [output])
 
 
 @each_device
 def test_the_kernels_pass_align_and_gradcheck(device):
-    module, x = wrapped(device, "triton"), streams(7, 4, 64, device)
+    module = wrapped(device, "triton")
+    x = streams(7, 4, 64, device)
     parity.align(module, wrapped(device, "torch"), x, backward=True).raise_if_failed()
-    parity.gradcheck(module, lambda m: m(x).sin().sum(), samples=8).raise_if_failed()
+    parity.gradcheck(module, lambda model: model(x).sin().sum(), samples=8).raise_if_failed()
 
 
 @each_device
@@ -65,41 +74,48 @@ def test_further_arguments_and_results_pass_through(device, backend):
         def forward(self, x, scale, *, shift):
             return x.mul_(scale) + shift, "weights"
 
-    x, module = streams(3, 4, 64, device), wrapped(device, backend, Scaled())
-    out, more = module(x, 2, shift=1)
-    assert more == "weights"
-    assert_same([out], [wrapped(device, backend, lambda x: 2 * x + 1)(x)])
+    x = streams(3, 4, 64, device)
+    module = wrapped(device, backend, Scaled())
+    output, second_result = module(x, 2, shift=1)
+    assert second_result == "weights"
+    assert_same([output], [wrapped(device, backend, lambda x: 2 * x + 1)(x)])
 
 
 @each_device
 def test_streams_that_feed_two_branches_and_a_layer_that_ignores_its_input(device):
-    x, found = streams(3, 4, 64, device), []
-    for backend in ("triton", "torch"):
-        module, deaf = wrapped(device, backend), wrapped(device, backend, torch.ones_like)
-        found.append(results(module, x, lambda x, module=module, deaf=deaf: module(module(x)) * x + deaf(x)))
-    assert_same(*found)
+    x = streams(3, 4, 64, device)
+
+    def results_on(backend):
+        module = wrapped(device, backend)
+        constant = wrapped(device, backend, torch.ones_like)
+        return results(module, x, lambda x: module(module(x)) * x + constant(x))
+
+    assert_same(results_on("triton"), results_on("torch"))
 
 
 @each_device
 @backends
 def test_checkpointing(device, backend):
-    module, x = wrapped(device, backend), streams(5, 4, 64, device)
+    module = wrapped(device, backend)
+    x = streams(5, 4, 64, device)
     expected = results(module, x)
-    assert_same(results(module, x, lambda x: checkpoint(module, x, use_reentrant=False)), expected, 0)
+    assert_same(results(module, x, lambda x: checkpoint(module, x, use_reentrant=False)), expected, tolerance=0)
     checkpoint(module, x, use_reentrant=True).backward(x.detach().sin())
-    assert_same([x.grad, *(parameter.grad for parameter in module.parameters())], expected[1:], 0)
+    assert_same([x.grad, *(parameter.grad for parameter in module.parameters())], expected[1:], tolerance=0)
 
 
 @each_device
 @backends
 def test_autocast_reaches_the_layer_and_not_the_coefficients(device, backend):
-    x, module = streams(5, 4, 64, device), wrapped(device, backend)
-    exact, coefficients = results(module, x), module.coefficients(x)
-    mixed = results(module, x, torch.autocast(device, torch.float16)(module))
-    assert_same(mixed, exact, 3e-3)
-    assert error(mixed[0], exact[0]) > 1e-5
+    x = streams(5, 4, 64, device)
+    module = wrapped(device, backend)
+    in_fp32 = results(module, x)
+    coefficients = module.coefficients(x)
+    with_autocast = results(module, x, torch.autocast(device, torch.float16)(module))
+    assert_same(with_autocast, in_fp32, tolerance=3e-3)
+    assert error(with_autocast[0], in_fp32[0]) > 1e-5
     with torch.autocast(device, torch.float16):
-        assert_same(module.coefficients(x), coefficients, 0)
+        assert_same(module.coefficients(x), coefficients, tolerance=0)
 
 
 @each_device
@@ -116,7 +132,8 @@ def test_torch_compile_in_one_graph_at_several_lengths(device, backend):
 
 @each_device
 def test_the_three_ops_compile_in_one_graph(device):
-    module, x = wrapped(device, "triton", nn.Identity()), streams(5, 4, 64, device)
+    module = wrapped(device, "triton", nn.Identity())
+    x = streams(5, 4, 64, device)
 
     def run(x):
         h_pre, h_post, h_res = ops.mhc_coeffs(x, *module.gates, backend="triton")
@@ -126,7 +143,8 @@ def test_the_three_ops_compile_in_one_graph(device):
 
 
 def test_a_new_layer_is_nearly_a_plain_residual():
-    layer, x = nn.Linear(64, 64).bfloat16(), torch.randn(5, 64).bfloat16()
+    layer = nn.Linear(64, 64).bfloat16()
+    x = torch.randn(5, 64).bfloat16()
     module = layers.MHC(layer, hc=4, c=64)
     assert (module.phi.dtype, module.b.dtype) == (torch.bfloat16, torch.float32)
     assert error(module(torch.stack([x] * 4, 1)), torch.stack([x + layer(x)] * 4, 1)) < 0.01
@@ -135,13 +153,13 @@ def test_a_new_layer_is_nearly_a_plain_residual():
 def test_the_gain_is_that_of_the_product_in_order():
     model = nn.Sequential(wrapped("cpu", "torch", tmax=1), wrapped("cpu", "torch", tmax=1, transpose=True))
     x = streams(6, 4, 64)
-    first, second = (
-        ops.mhc_coeffs(y, *m.gates, tmax=1)[2].detach() for m, y in zip(model, (x, model[0](x)), strict=True)
-    )
-    gain, product = layers.mhc_gain(model, x), second.mT @ first
+    _, _, first_h_res = ops.mhc_coeffs(x, *model[0].gates, tmax=1)
+    _, _, second_h_res = ops.mhc_coeffs(model[0](x), *model[1].gates, tmax=1)
+    products = [first_h_res.detach(), (second_h_res.mT @ first_h_res).detach()]
+    gain = layers.mhc_gain(model, x)
     assert gain.names == ["0", "1"]
-    assert gain.rows == pytest.approx([float(h.sum(2).max()) for h in (first, product)])
-    assert gain.columns == pytest.approx([float(h.sum(1).max()) for h in (first, product)])
+    assert gain.rows == pytest.approx([float(product.sum(2).max()) for product in products])
+    assert gain.columns == pytest.approx([float(product.sum(1).max()) for product in products])
     deep = nn.Sequential(*[copy.deepcopy(model[0]) for _ in range(12)])
     assert layers.mhc_gain(deep, x).max_row_sum > 1.2
     for module in deep:

@@ -1,4 +1,11 @@
-"""The modules that models are built from, under transformers' names."""
+"""The modules that models are built from. Their submodules and parameters have transformers' names.
+
+A model's layers work on the T tokens of a step, `[T, hidden]`, with no batch dimension. Whatever crosses from one
+token to another goes through `Sequences`, so the same layers train and serve.
+
+Where they can, layers skip calls of their submodules and run one fused kernel instead. They stop doing so as soon as
+such a submodule is hooked or replaced: see `hooks`.
+"""
 
 from .attention import Attention
 from .block import Block

@@ -1,9 +1,11 @@
+"""The self-attention sublayer of a transformer."""
+
 from typing import Any
 
 from torch import Tensor
 
 from .hooks import is_unmodified
-from .linear import Linear, in_parts
+from .linear import Linear, project_split_k
 from .norm import RMSNorm
 from .residual import Sublayer
 from .rotary import Rope
@@ -11,46 +13,80 @@ from .sequences import KVState, Norms, Sequences
 
 
 class Attention(Sublayer):
-    """Grouped-query attention on `[T, hidden]`. A `qk_norm_eps` adds Qwen3's norm of each query and key head."""
+    """Causal grouped-query attention with RoPE, from `[T, hidden]` to `[T, hidden]`.
 
-    ENTRY = ("q_proj", "k_proj", "v_proj")
+    `state` gives the number and size of the heads, and declares the KV cache that this layer needs. A `qk_norm_eps`
+    adds Qwen3's RMSNorm of each query and key head. The layer owns the projections, and `seqs` does the attending.
+    """
+
+    INPUT_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
     def __init__(
-        self, hidden: int, state: KVState, *, qkv_bias: bool = False, o_bias: bool = False,
-        qk_norm_eps: float | None = None, dropout: float = 0.0, backend: str = "auto",
-    ) -> None:  # fmt: skip
+        self,
+        hidden: int,
+        state: KVState,
+        *,
+        qkv_bias: bool = False,
+        o_bias: bool = False,
+        qk_norm_eps: float | None = None,
+        dropout: float = 0.0,
+        backend: str = "auto",
+    ) -> None:
         super().__init__(backend)
-        self.state, self.dropout, self.qk_norm = state, dropout, qk_norm_eps is not None
-        self.q_proj = Linear(hidden, state.q_heads * state.dim, qkv_bias, backend=backend)
-        self.k_proj = Linear(hidden, state.kv_heads * state.dim, qkv_bias, backend=backend)
-        self.v_proj = Linear(hidden, state.kv_heads * state.dim, qkv_bias, backend=backend)
-        self.o_proj = Linear(state.q_heads * state.dim, hidden, o_bias, backend=backend)
+        self.state = state
+        self.dropout = dropout
+        self.qk_norm = qk_norm_eps is not None
+        q_width = state.q_heads * state.dim
+        kv_width = state.kv_heads * state.dim
+        self.q_proj = Linear(hidden, q_width, bias=qkv_bias, backend=backend)
+        self.k_proj = Linear(hidden, kv_width, bias=qkv_bias, backend=backend)
+        self.v_proj = Linear(hidden, kv_width, bias=qkv_bias, backend=backend)
+        self.o_proj = Linear(q_width, hidden, bias=o_bias, backend=backend)
         if qk_norm_eps is not None:
             self.q_norm = RMSNorm(state.dim, qk_norm_eps, backend=backend)
             self.k_norm = RMSNorm(state.dim, qk_norm_eps, backend=backend)
 
     def forward(self, h: Tensor, seqs: Sequences, rope: Rope) -> Tensor:
-        norms, dropout = self._fused_norms(), self.dropout if self.training else 0.0
+        """Return the sublayer's output `[T, hidden]` for the normalised hidden states `h[T, hidden]`."""
+        fused_norms = self._fusable_norms()
+        calls_norms = self.qk_norm and fused_norms is None
         q = self._heads(self.q_proj(h))
-        q = self.q_norm(q) if self.qk_norm and not norms else q
+        if calls_norms:
+            q = self.q_norm(q)
         k = self._heads(self.k_proj(h))
-        k = self.k_norm(k) if self.qk_norm and not norms else k
+        if calls_norms:
+            k = self.k_norm(k)
         v = self._heads(self.v_proj(h))
-        return self.o_proj(seqs.attend(self.state, q, k, v, norms, rope, dropout).flatten(1))
+        dropout = self.dropout if self.training else 0.0
+        attended = seqs.attend(self.state, q, k, v, fused_norms, rope, dropout)
+        return self.o_proj(attended.flatten(1))
 
-    def _fused_norms(self) -> Norms:
-        plain = self.qk_norm and is_unmodified(self.q_norm, RMSNorm) and is_unmodified(self.k_norm, RMSNorm)
-        return (self.q_norm, self.k_norm) if plain and self.q_norm.eps == self.k_norm.eps else None
-
-    def fusable(self) -> bool:
-        if self.qk_norm and not self._fused_norms():
+    def can_fuse(self) -> bool:
+        """Return whether the fused path, which has no dropout and calls no norm, computes what `forward` would."""
+        if self.qk_norm and self._fusable_norms() is None:
             return False
-        return type(self).forward is Attention.forward and not (self.training and self.dropout) and super().fusable()
+        if type(self).forward is not Attention.forward:
+            return False
+        if self.training and self.dropout:
+            return False
+        return super().can_fuse()
 
-    def finish(self, projected: Tensor, *args: Any) -> Tensor:
+    def forward_projected(self, projected: Tensor, *args: Any) -> Tensor:
+        """Attend, given q, k and v side by side as `[T, (q_heads + 2 * kv_heads) * D]`, and then `seqs` and `rope`."""
         seqs, rope = args
         norms = (self.q_norm, self.k_norm) if self.qk_norm else None
-        return in_parts(self.o_proj, seqs.attend_stacked(self.state, self._heads(projected), norms, rope).flatten(1))
+        attended = seqs.attend_stacked(self.state, self._heads(projected), norms, rope)
+        return project_split_k(self.o_proj, attended.flatten(1))
+
+    def _fusable_norms(self) -> Norms:
+        """Return the norms of q and k if the RoPE kernel can apply them, which takes plain RMSNorms with one eps."""
+        if not self.qk_norm:
+            return None
+        q_norm, k_norm = self.q_norm, self.k_norm
+        if is_unmodified(q_norm, RMSNorm) and is_unmodified(k_norm, RMSNorm) and q_norm.eps == k_norm.eps:
+            return q_norm, k_norm
+        return None
 
     def _heads(self, x: Tensor) -> Tensor:
+        """View `x[T, heads * D]` as `[T, heads, D]`."""
         return x.view(x.shape[0], -1, self.state.dim)

@@ -1,3 +1,5 @@
+"""One layer of a transformer: attention and a feed-forward sublayer, each on a residual branch."""
+
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,15 +16,26 @@ Residual = ResidualStream | HyperStreams
 class Block(nn.Module):
     """A pre-norm transformer layer on `[T, hidden]`, or once it has hyper-connections, on `[T, n, hidden]`.
 
-    Each sublayer's output is scaled by `multiplier`.
+    Each sublayer's output is scaled by `multiplier`. The feed-forward sublayer is stored under `mlp_name`, so that its
+    weights get the names that the family's checkpoints use. The decoder gives a block hyper-connections by setting
+    `attn_hc` and `mlp_hc`.
     """
 
     def __init__(
-        self, self_attn: nn.Module, mlp: nn.Module, hidden: int, eps: float, *, multiplier: float = 1.0,
-        mlp_name: str = "mlp", backend: str = "auto",
-    ) -> None:  # fmt: skip
+        self,
+        self_attn: nn.Module,
+        mlp: nn.Module,
+        hidden: int,
+        eps: float,
+        *,
+        multiplier: float = 1.0,
+        mlp_name: str = "mlp",
+        backend: str = "auto",
+    ) -> None:
         super().__init__()
-        self.self_attn, self.multiplier, self.mlp_name = self_attn, multiplier, mlp_name
+        self.multiplier = multiplier
+        self.mlp_name = mlp_name
+        self.self_attn = self_attn
         setattr(self, mlp_name, mlp)
         self.input_layernorm = RMSNorm(hidden, eps, backend=backend)
         self.post_attention_layernorm = RMSNorm(hidden, eps, backend=backend)
@@ -30,16 +43,30 @@ class Block(nn.Module):
         self.mlp_hc: HyperConnection | None = None
 
     def forward(self, x: Tensor, seqs: Sequences, rope: Rope) -> Tensor:
-        return self.advance(ResidualStream(x), seqs, rope)[1].total()
+        """Return the hidden states after this layer, in the shape of x."""
+        _, stream = self.advance(ResidualStream(x), seqs, rope)
+        return stream.total()
 
     def advance(self, stream: Residual, seqs: Sequences, rope: Rope) -> tuple[Tensor, Residual]:
-        """The value that entered the block, and the stream that leaves it with its last addition still open."""
-        attended = self._branch(self.attn_hc, stream, self.input_layernorm, self.self_attn, seqs, rope)
-        mlp = getattr(self, self.mlp_name)
-        return attended.base, self._branch(self.mlp_hc, attended, self.post_attention_layernorm, mlp)
+        """Return the hidden states that entered the block, and the stream that leaves it.
 
-    def _branch(self, connection: HyperConnection | None, *args: Any) -> Residual:
-        stream = add_branch(*args) if connection is None else connection.add_branch(*args)
+        The last residual addition is still pending in that stream. The decoder calls this in place of `forward` while
+        the block has no hooks, so that the next block can fuse the addition into its first norm.
+        """
+        after_attention = self._add_branch(self.attn_hc, stream, self.input_layernorm, self.self_attn, seqs, rope)
+        mlp = getattr(self, self.mlp_name)
+        after_mlp = self._add_branch(self.mlp_hc, after_attention, self.post_attention_layernorm, mlp)
+        return after_attention.base, after_mlp
+
+    def _add_branch(
+        self, connection: HyperConnection | None, stream: Residual, norm: RMSNorm, sublayer: nn.Module, *args: Any
+    ) -> Residual:
+        """Run `sublayer(norm(x), *args)` on a plain residual branch, or on the hyper-connection if there is one."""
+        if connection is None:
+            # A model has hyper-connections on all of its sublayers or on none, so this stream is a plain one.
+            stream = add_branch(stream, norm, sublayer, *args)  # type: ignore[arg-type]
+        else:
+            stream = connection.add_branch(stream, norm, sublayer, *args)
         if self.multiplier == 1 or stream.update is None:
             return stream
         return stream._replace(update=stream.update * self.multiplier)

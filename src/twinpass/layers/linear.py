@@ -11,7 +11,11 @@ from .lora import LoRAWeights, add_lora
 
 
 class Linear(nn.Linear):
-    """`lora` is an adapter that trains. An engine sets `served_lora` for one step."""
+    """An `nn.Linear` that runs on `ops.linear` and can carry a LoRA adapter.
+
+    `lora` is an adapter that belongs to the model and can train. `served_lora` holds the adapters that requests have
+    asked for, and the engine sets it for one step at a time.
+    """
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False, *, backend: str = "auto") -> None:
         super().__init__(in_features, out_features, bias)
@@ -20,52 +24,67 @@ class Linear(nn.Linear):
         self.served_lora: ops.Factors | None = None
 
     def forward(self, input: Tensor) -> Tensor:
+        """Project `input[..., in_features]` to `[..., out_features]`."""
         x = input if input.ndim == 2 else input.reshape(-1, self.in_features)
-        y, lora = ops.linear(x, self.weight, self.bias, backend=self.backend), self.lora
-        if factors := self.served_lora if lora is None else lora.factors(lora.draw_keep(x.shape[0])):
-            y = add_lora(y, x, factors, self.backend)
-        return y if input.ndim == 2 else y.view(*input.shape[:-1], self.out_features)
+        output = ops.linear(x, self.weight, self.bias, backend=self.backend)
+        adapter = self.lora
+        factors = self.served_lora if adapter is None else adapter.factors(adapter.dropout_mask(x.shape[0]))
+        if factors is not None:
+            output = add_lora(output, x, factors, self.backend)
+        return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
 
 
 def is_plain_linear(linear: nn.Module) -> bool:
+    """Return whether the module is exactly a `Linear`, with no hooks and no adapter, so that its weights say it all."""
     return is_unmodified(linear, Linear) and linear.lora is None and linear.served_lora is None
 
 
-def in_parts(linear: nn.Module, x: Tensor) -> Tensor:
-    """`linear(x)` for a caller that takes it in parts."""
+def project_split_k(linear: nn.Module, x: Tensor) -> Tensor:
+    """Return `linear(x)` as `[T, out]`, or where that is faster, as fp32 split-K parts `[S, T, out]` that sum to it."""
     if isinstance(linear, Linear) and is_plain_linear(linear):
         return ops.linear_parts(x, linear.weight, linear.bias, backend=linear.backend)
     return linear(x)
 
 
-class Stacked:
-    """Moves the weights of projections that read one input into one matrix. Theirs become views of it."""
+class StackedProjections:
+    """The weights of several projections of one input, as one matrix `[sum of out_features, in_features]`.
+
+    Making it moves the weights there, and turns each projection's own into a view. So it takes no more memory, and a
+    write to either shows in both. The same goes for the biases.
+    """
 
     def __init__(self, linears: Sequence[Linear]) -> None:
-        self.weight = _stack([linear.weight for linear in linears])
-        self.bias = None if linears[0].bias is None else _stack([linear.bias for linear in linears])
+        self.weight = _stack_and_share([linear.weight for linear in linears])
+        self.bias = None if linears[0].bias is None else _stack_and_share([linear.bias for linear in linears])
 
-    def stands_for(self, linears: Sequence[nn.Module]) -> bool:
-        """False once a projection is hooked, adapted, replaced, moved or copied, and whenever gradients are on."""
+    def can_replace(self, linears: Sequence[nn.Module]) -> bool:
+        """Return whether one product with the stacked weight equals calling these projections.
+
+        That ends once a projection is hooked, adapted, replaced, moved or copied. It is never so while gradients are
+        on, since they would not reach the projections' parameters.
+        """
         if torch.is_grad_enabled() or not all(map(is_plain_linear, linears)):
             return False
-        return _views(self.weight, linears, "weight") and _views(self.bias, linears, "bias")
+        return _are_views_of(self.weight, linears, "weight") and _are_views_of(self.bias, linears, "bias")
 
 
-def _stack(parts: list[Tensor]) -> nn.Parameter:
-    whole = torch.cat([part.detach() for part in parts])
-    for part, view in zip(parts, whole.split([len(part) for part in parts]), strict=True):
-        part.data = view
-    return nn.Parameter(whole, requires_grad=False)
+def _stack_and_share(parameters: list[Tensor]) -> nn.Parameter:
+    """Concatenate the parameters along their first dimension, and make each of them a view of the result."""
+    stacked = torch.cat([parameter.detach() for parameter in parameters])
+    views = stacked.split([len(parameter) for parameter in parameters])
+    for parameter, view in zip(parameters, views, strict=True):
+        parameter.data = view
+    return nn.Parameter(stacked, requires_grad=False)
 
 
-def _views(whole: Tensor | None, linears: Sequence[nn.Module], name: str) -> bool:
-    parts = [getattr(linear, name) for linear in linears]
-    if whole is None:
-        return all(part is None for part in parts)
-    address = whole.data_ptr()
-    for part in parts:
-        if part is None or part.data_ptr() != address or not part.is_contiguous():
+def _are_views_of(stacked: Tensor | None, linears: Sequence[nn.Module], name: str) -> bool:
+    """Return whether the projections' parameters of this name lie end to end in `stacked`, or all are None like it."""
+    parameters = [getattr(linear, name) for linear in linears]
+    if stacked is None:
+        return all(parameter is None for parameter in parameters)
+    address = stacked.data_ptr()
+    for parameter in parameters:
+        if parameter is None or parameter.data_ptr() != address or not parameter.is_contiguous():
             return False
-        address += part.nbytes
+        address += parameter.nbytes
     return True

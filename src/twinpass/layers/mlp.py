@@ -1,33 +1,43 @@
+"""The dense feed-forward sublayer of a transformer."""
+
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import ops
 from .hooks import is_unmodified
-from .linear import Linear, in_parts
+from .linear import Linear, project_split_k
 from .residual import Sublayer
 
 
 class MLP(Sublayer):
-    """The SwiGLU feed-forward sublayer."""
+    """The SwiGLU feed-forward sublayer, `down_proj(silu(gate_proj(h)) * up_proj(h))`.
 
-    ENTRY = ("gate_proj", "up_proj")
+    `act_fn` is there to be hooked or replaced, as in transformers. Until it is, a fused kernel does its work.
+    """
+
+    INPUT_PROJECTIONS = ("gate_proj", "up_proj")
     GATED = True
 
     def __init__(self, hidden: int, intermediate: int, *, bias: bool = False, backend: str = "auto") -> None:
         super().__init__(backend)
-        self.gate_proj = Linear(hidden, intermediate, bias, backend=backend)
-        self.up_proj = Linear(hidden, intermediate, bias, backend=backend)
-        self.down_proj = Linear(intermediate, hidden, bias, backend=backend)
+        self.gate_proj = Linear(hidden, intermediate, bias=bias, backend=backend)
+        self.up_proj = Linear(hidden, intermediate, bias=bias, backend=backend)
+        self.down_proj = Linear(intermediate, hidden, bias=bias, backend=backend)
         self.act_fn = nn.SiLU()
 
     def forward(self, h: Tensor) -> Tensor:
+        """Return the sublayer's output `[..., hidden]` for the normalised hidden states `h[..., hidden]`."""
         if is_unmodified(self.act_fn, nn.SiLU):
-            return self.down_proj(ops.swiglu(self.gate_proj(h), self.up_proj(h), backend=self.backend))
-        return self.down_proj(self.act_fn(self.gate_proj(h)) * self.up_proj(h))
+            activated = ops.swiglu(self.gate_proj(h), self.up_proj(h), backend=self.backend)
+        else:
+            activated = self.act_fn(self.gate_proj(h)) * self.up_proj(h)
+        return self.down_proj(activated)
 
-    def fusable(self) -> bool:
-        return type(self).forward is MLP.forward and is_unmodified(self.act_fn, nn.SiLU) and super().fusable()
+    def can_fuse(self) -> bool:
+        """Return whether the fused path, which has SiLU built in, computes what `forward` would."""
+        return type(self).forward is MLP.forward and is_unmodified(self.act_fn, nn.SiLU) and super().can_fuse()
 
-    def finish(self, projected: Tensor, *args: Any) -> Tensor:
-        return in_parts(self.down_proj, projected)
+    def forward_projected(self, projected: Tensor, *args: Any) -> Tensor:
+        """Apply the down projection to `projected[T, intermediate]`, which has already been through SwiGLU."""
+        return project_split_k(self.down_proj, projected)

@@ -1,4 +1,7 @@
-"""The sparse feed-forward sublayer: a router and stacked SwiGLU experts."""
+"""The mixture-of-experts (MoE) feed-forward sublayer: a router, stacked SwiGLU experts, and the load-balancing loss.
+
+In shapes, E is the number of experts, and k the number that each token takes.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,25 +16,37 @@ from .lora import LoRAWeights
 
 
 class Routing(NamedTuple):
+    """What a router has decided for T tokens."""
+
     logits: Tensor  # [T, E]
-    weights: Tensor  # [T, k]
-    ids: Tensor
+    weights: Tensor  # [T, k], with which the chosen experts' outputs are summed
+    ids: Tensor  # [T, k], of the chosen experts
 
 
 class Router(Linear):
+    """Scores the experts with a projection, and picks the top k. With `normalize`, a token's k weights sum to 1."""
+
     def __init__(self, hidden: int, experts: int, k: int, normalize: bool, *, backend: str = "auto") -> None:
         super().__init__(hidden, experts, backend=backend)
-        self.k, self.normalize = k, normalize
+        self.k = k
+        self.normalize = normalize
 
     def forward(self, input: Tensor) -> Routing:  # type: ignore[override]
+        """Route the hidden states `input[T, hidden]`."""
         logits = super().forward(input)
-        return Routing(logits, *ops.moe_route(logits, self.k, normalize=self.normalize, backend=self.backend))
+        weights, ids = ops.moe_route(logits, self.k, normalize=self.normalize, backend=self.backend)
+        return Routing(logits, weights, ids)
 
 
 class Experts(nn.Module):
-    """`lora` has the adapters that train, under the names of `ADAPTABLE`. An engine sets `served_lora` for one step."""
+    """The SwiGLU experts of one layer, with their weights stacked as in transformers.
 
-    ADAPTABLE = ("gate_proj", "up_proj", "down_proj", "gate_up_proj")  # in the order of `ops.ExpertLora`
+    The weights are `gate_up_proj[E, 2 * intermediate, hidden]`, gate first, and `down_proj[E, hidden, intermediate]`.
+    `lora` holds adapters that belong to the model and can train, under the names in `ADAPTABLE`. `served_lora` holds
+    the adapters that requests have asked for, and the engine sets it for one step at a time.
+    """
+
+    ADAPTABLE = ("gate_proj", "up_proj", "down_proj", "gate_up_proj")
 
     def __init__(self, hidden: int, intermediate: int, experts: int, *, backend: str = "auto") -> None:
         super().__init__()
@@ -42,52 +57,85 @@ class Experts(nn.Module):
         self.served_lora: ops.ExpertLora | None = None
         if not self.down_proj.is_meta:
             for weight in (self.gate_up_proj, self.down_proj):
-                nn.init.uniform_(weight, -(weight.shape[2] ** -0.5), weight.shape[2] ** -0.5)
+                bound = weight.shape[2] ** -0.5  # as for an `nn.Linear` with that many inputs
+                nn.init.uniform_(weight, -bound, bound)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Return `[T, hidden]`: for each token, the outputs of its experts `[T, k]`, summed with weights `[T, k]`."""
+        lora = self._trained_lora(self.lora, hidden_states.shape[0]) if self.lora else self.served_lora
         return ops.moe_experts(
-            hidden_states, self.gate_up_proj, self.down_proj, top_k_index, top_k_weights,
-            lora=self._factors(self.lora, hidden_states.shape[0]) if self.lora else self.served_lora,
+            hidden_states,
+            self.gate_up_proj,
+            self.down_proj,
+            top_k_index,
+            top_k_weights,
+            lora=lora,
             backend=self.backend,
-        )  # fmt: skip
+        )
 
-    def _factors(self, adapters: nn.ModuleDict, tokens: int) -> ops.ExpertLora:
-        """Those that read the same input drop the same channels of it."""
-        found, keeps = {}, dict[bool, Tensor | None]()
+    def _trained_lora(self, adapters: nn.ModuleDict, tokens: int) -> ops.ExpertLora:
+        """Return the adapters as `ops.moe_experts` takes them. Those that read one input share one dropout mask."""
+        factors = {}
+        mask_by_input: dict[str, Tensor | None] = {}
         for name, adapter in adapters.items():
             assert isinstance(adapter, LoRAWeights)
-            if (down := name == "down_proj") not in keeps:
-                keeps[down] = adapter.draw_keep(tokens)
-            found[name] = adapter.factors(keeps[down])
-        return ops.ExpertLora(*map(found.get, self.ADAPTABLE))
+            input_name = "intermediate" if name == "down_proj" else "hidden"
+            if input_name not in mask_by_input:
+                mask_by_input[input_name] = adapter.dropout_mask(tokens)
+            factors[name] = adapter.factors(mask_by_input[input_name])
+        return ops.ExpertLora(
+            gate=factors.get("gate_proj"),
+            up=factors.get("up_proj"),
+            down=factors.get("down_proj"),
+            gate_up=factors.get("gate_up_proj"),
+        )
 
     def extra_repr(self) -> str:
-        return "experts={}, hidden={}, intermediate={}".format(*self.down_proj.shape)
+        experts, hidden, intermediate = self.down_proj.shape
+        return f"experts={experts}, hidden={hidden}, intermediate={intermediate}"
 
 
 class MoE(nn.Module):
-    """Maps `[..., hidden]`. Each token takes k experts, and with `normalize` their weights sum to 1."""
+    """The sparse feed-forward sublayer. Each token takes k of the experts, and with `normalize` their weights sum to 1.
+
+    The router is stored under `router_name`, so that its weight gets the name that the family's checkpoints use.
+    """
 
     def __init__(
-        self, hidden: int, intermediate: int, experts: int, k: int, *, normalize: bool = True,
-        router_name: str = "gate", backend: str = "auto",
-    ) -> None:  # fmt: skip
+        self,
+        hidden: int,
+        intermediate: int,
+        experts: int,
+        k: int,
+        *,
+        normalize: bool = True,
+        router_name: str = "gate",
+        backend: str = "auto",
+    ) -> None:
         super().__init__()
-        self.experts, self.router_name = Experts(hidden, intermediate, experts, backend=backend), router_name
-        self.add_module(router_name, Router(hidden, experts, k, normalize, backend=backend))
+        self.router_name = router_name
+        self.experts = Experts(hidden, intermediate, experts, backend=backend)
+        self.add_module(router_name, Router(hidden, experts, k=k, normalize=normalize, backend=backend))
 
     def forward(self, h: Tensor) -> Tensor:
+        """Return the sublayer's output `[..., hidden]` for the normalised hidden states `h[..., hidden]`."""
         rows = h if h.ndim == 2 else h.reshape(-1, h.shape[-1])
-        _, weights, ids = getattr(self, self.router_name)(rows)
-        y = self.experts(rows, ids, weights)
-        return y if h.ndim == 2 else y.view(h.shape)
+        router = getattr(self, self.router_name)
+        _, weights, ids = router(rows)
+        output = self.experts(rows, ids, weights)
+        return output if h.ndim == 2 else output.view(h.shape)
 
 
 def load_balancing_loss(routings: Sequence[Routing]) -> Tensor:
-    """As in transformers: over all layers together, E times the sum of each expert's share of the tokens times its mean
-    probability. Even routing gives k."""
-    rows, experts = sum(len(own.ids) for own in routings), routings[0].logits.shape[1]
-    probability = torch.stack([wide(own.logits).softmax(1).sum(0) for own in routings]).sum(0) / rows
-    ids = torch.cat([own.ids.flatten() for own in routings])
-    counts = ids.new_zeros(experts).index_add_(0, ids, torch.ones_like(ids))
-    return experts * (counts * probability).sum() / rows
+    """Return the auxiliary loss of transformers' MoE models, given the routing of each layer.
+
+    It is E times the sum, over the experts, of the share of tokens that chose an expert times its mean probability.
+    Both are taken over all layers together. Even routing gives k.
+    """
+    num_experts = routings[0].logits.shape[1]
+    num_tokens = sum(len(routing.ids) for routing in routings)
+    probability_sums = [wide(routing.logits).softmax(1).sum(0) for routing in routings]
+    mean_probability = torch.stack(probability_sums).sum(0) / num_tokens
+    ids = torch.cat([routing.ids.flatten() for routing in routings])
+    tokens_per_expert = ids.new_zeros(num_experts).index_add_(0, ids, torch.ones_like(ids))
+    return num_experts * (tokens_per_expert * mean_probability).sum() / num_tokens

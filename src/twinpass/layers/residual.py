@@ -1,4 +1,8 @@
-"""The residual stream, with each addition put off until the next norm, where it is free."""
+"""The residual stream, and running a sublayer on a branch of it with as few kernels as hooks allow.
+
+A pre-norm block computes `x + sublayer(norm(x))`. That addition is put off until the next norm, whose kernel reads the
+stream anyway. In the engine the norm also joins the sublayer's first projections, so that one op does all three.
+"""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,70 +11,87 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.norm.reference import add_residual
 from .hooks import has_hooks, is_unmodified
-from .linear import Stacked
+from .linear import StackedProjections
 from .norm import LayerNorm, RMSNorm
 
 
 class ResidualStream(NamedTuple):
-    """The value `base + update`. After a sublayer, `base` is the stream that entered it.
+    """The hidden states `base + update`, with that addition still pending."""
 
-    The update may be in parts, as `ops.linear_parts` gives it.
-    """
-
-    base: Tensor
-    update: Tensor | None = None
+    base: Tensor  # [T, hidden]; after a sublayer, the hidden states that entered it
+    update: Tensor | None = None  # the sublayer's output: [T, hidden], or split-K parts [S, T, hidden]
 
     def total(self) -> Tensor:
+        """Do the addition, and return the hidden states `[T, hidden]`."""
         return self.base if self.update is None else add_residual(self.base, self.update)
 
 
 class Sublayer(nn.Module):
-    """A sublayer that begins with projections of its input. `forward` calls its modules one by one.
+    """A sublayer that begins with several projections of its input, and can therefore take a fused path.
 
-    After `stack()`, `finish` continues from the output of one fused norm and projection.
+    `forward` is the plain path, which calls the submodules one by one. Once the engine has called `stack`, and as long
+    as `can_fuse` holds, `add_branch` skips it: one op computes the addition, the norm and all input projections, and
+    `forward_projected` continues from there.
     """
 
-    ENTRY: ClassVar[tuple[str, ...]]
-    GATED: ClassVar[bool] = False
+    INPUT_PROJECTIONS: ClassVar[tuple[str, ...]]  # the names of those submodules, in the order of the stacked weight
+    GATED: ClassVar[bool] = False  # whether they are a gate and an up projection, whose SwiGLU the op computes too
 
     def __init__(self, backend: str) -> None:
         super().__init__()
         self.backend = backend
-        self.stacked: Stacked | None = None
+        self.stacked: StackedProjections | None = None
 
     def stack(self) -> None:
-        self.stacked = Stacked([getattr(self, name) for name in self.ENTRY])
+        """Move the weights of the input projections into one matrix, which enables the fused path."""
+        self.stacked = StackedProjections([getattr(self, name) for name in self.INPUT_PROJECTIONS])
 
-    def fusable(self) -> bool:
-        return self.stacked is not None and self.stacked.stands_for([getattr(self, name) for name in self.ENTRY])
+    def can_fuse(self) -> bool:
+        """Return whether the fused path computes what `forward` would. Subclasses add conditions of their own."""
+        if self.stacked is None:
+            return False
+        return self.stacked.can_replace([getattr(self, name) for name in self.INPUT_PROJECTIONS])
 
-    def finish(self, projected: Tensor, *args: Any) -> Tensor:
+    def forward_projected(self, projected: Tensor, *args: Any) -> Tensor:
+        """Do the rest of `forward(h, *args)`, given the output of the stacked projections of h.
+
+        The result is `[T, hidden]`, or split-K parts `[S, T, hidden]`.
+        """
         raise NotImplementedError
 
 
 def add_and_normalise(stream: ResidualStream, norm: nn.Module) -> tuple[Tensor, Tensor]:
-    """The norm of the stream's value, and that value."""
-    if stream.update is not None and isinstance(norm, RMSNorm) and is_unmodified(norm, RMSNorm):
-        return ops.add_rms_norm(stream.base, stream.update, norm.weight, norm.eps, backend=norm.backend)
-    if stream.update is not None and isinstance(norm, LayerNorm) and is_unmodified(norm, LayerNorm):
-        return ops.add_layer_norm(stream.base, stream.update, norm.weight, norm.bias, norm.eps, backend=norm.backend)
+    """Return `norm(total)` and the stream's `total`, both `[T, hidden]`. One op does both if the norm is unmodified."""
+    base, update = stream
+    if update is not None:
+        if isinstance(norm, RMSNorm) and is_unmodified(norm, RMSNorm):
+            return ops.add_rms_norm(base, update, norm.weight, norm.eps, backend=norm.backend)
+        if isinstance(norm, LayerNorm) and is_unmodified(norm, LayerNorm):
+            return ops.add_layer_norm(base, update, norm.weight, norm.bias, norm.eps, backend=norm.backend)
     total = stream.total()
     return norm(total), total
 
 
 def add_branch(stream: ResidualStream, norm: RMSNorm | LayerNorm, sublayer: nn.Module, *args: Any) -> ResidualStream:
-    """`x + sublayer(norm(x), *args)`, fused as far as hooks allow."""
+    """Return the stream `x + sublayer(norm(x), *args)`, where x is the total of the given stream."""
     if (
         isinstance(sublayer, Sublayer)
         and is_unmodified(norm, RMSNorm)
         and not has_hooks(sublayer)
-        and sublayer.fusable()
+        and sublayer.can_fuse()
     ):
-        assert sublayer.stacked is not None
+        stacked = sublayer.stacked
+        assert stacked is not None
         projected, total = ops.norm_linear(
-            stream.base, stream.update, norm.weight, norm.eps, sublayer.stacked.weight, sublayer.stacked.bias,
-            gated=sublayer.GATED, backend=sublayer.backend,
-        )  # fmt: skip
-        return ResidualStream(total, sublayer.finish(projected, *args))
-    h, total = add_and_normalise(stream, norm)
-    return ResidualStream(total, sublayer(h, *args))
+            stream.base,
+            stream.update,
+            norm.weight,
+            norm.eps,
+            stacked.weight,
+            bias=stacked.bias,
+            gated=sublayer.GATED,
+            backend=sublayer.backend,
+        )
+        return ResidualStream(total, sublayer.forward_projected(projected, *args))
+    normed, total = add_and_normalise(stream, norm)
+    return ResidualStream(total, sublayer(normed, *args))

@@ -1,3 +1,5 @@
+"""The angles of rotary position embedding (RoPE), which a forward pass computes once for all of its layers."""
+
 from typing import NamedTuple
 
 import torch
@@ -7,23 +9,31 @@ from ..ops.runtime.backend import wide_dtype
 
 
 class Rope(NamedTuple):
-    """Both are `[T, head_dim]`, in at least fp32."""
+    """The cosines and sines of each token's angles. Both are `[T, head_dim]` with equal halves, in at least fp32."""
 
     cos: Tensor
     sin: Tensor
 
 
 class RotaryEmbedding(nn.Module):
+    """Turns positions into a `Rope`, given the frequencies `inv_freq[head_dim / 2]`.
+
+    `gain` multiplies the cosines and sines. It is what transformers calls `attention_scaling`, and YaRN sets it.
+    """
+
     frequency_bits: Tensor
 
     def __init__(self, inv_freq: Tensor, gain: float = 1.0) -> None:
         super().__init__()
-        # Held as integers, so that `model.to(torch.bfloat16)` cannot round the frequencies.
+        # The fp32 frequencies are held as integers, so that `model.to(torch.bfloat16)` cannot round them.
         self.register_buffer("frequency_bits", inv_freq.float().repeat(2).view(torch.int32), persistent=False)
         self.gain = gain
 
     def forward(self, x: Tensor, positions: Tensor) -> Rope:
+        """Return the `Rope` of `positions[T]`. Only the dtype of x matters: if it is float64, so is the result."""
         inv_freq = self.frequency_bits.view(torch.float32).to(wide_dtype(x.dtype))
         angles = positions[:, None] * inv_freq
         cos, sin = angles.cos(), angles.sin()
-        return Rope(cos, sin) if self.gain == 1 else Rope(cos * self.gain, sin * self.gain)
+        if self.gain == 1:
+            return Rope(cos, sin)
+        return Rope(cos * self.gain, sin * self.gain)
