@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 from tests.support.adapters import ATTENTION, EXPERTS, loaded_by_peft, peft_model, randomise
@@ -14,15 +14,23 @@ from tests.support.rule import assert_rule, each_device, error
 from twinpass import hf, ops
 
 IDS = torch.tensor(random_prompts(9, 9))
-ODD = {"hidden_size": 16, "moe_intermediate_size": 3, "num_experts": 11, "num_hidden_layers": 1}
+# Sizes that differ from each other and from the ranks, so that a mix-up of two dimensions shows.
+ODD_SIZES = {"hidden_size": 16, "moe_intermediate_size": 3, "num_experts": 11, "num_hidden_layers": 1}
 
 
 def results(model, x):
+    """Return the logits for the embeddings x, and the gradients of x and of each parameter that trains, by name."""
     model.zero_grad()
     x = x.to(model.device, model.dtype).detach().requires_grad_()
-    y = model(inputs_embeds=x, use_cache=False).logits
-    y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y))
-    return {"output": y, "input": x.grad} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    logits = model(inputs_embeds=x, use_cache=False).logits
+    grad_output = torch.randn(logits.shape, generator=torch.Generator().manual_seed(1))
+    logits.backward(grad_output.to(logits))
+    grads = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    return {"output": logits, "input": x.grad} | grads
+
+
+def identities(named_parameters):
+    return [(name, id(parameter)) for name, parameter in named_parameters]
 
 
 def assert_same(ours, theirs, tolerance=1e-4):
@@ -33,42 +41,61 @@ def assert_same(ours, theirs, tolerance=1e-4):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The adapters that each call of our op got."""
-    seen, op = [], ops.moe_experts
-    monkeypatch.setattr(ops, "moe_experts", lambda *args, **kw: (seen.append(kw["lora"]), op(*args, **kw))[1])
-    return seen
+    """A list to which each call of `ops.moe_experts` appends the adapters that it got."""
+    adapters = []
+    moe_experts = ops.moe_experts
+
+    def recording_moe_experts(*args, **kwargs):
+        adapters.append(kwargs["lora"])
+        return moe_experts(*args, **kwargs)
+
+    monkeypatch.setattr(ops, "moe_experts", recording_moe_experts)
+    return adapters
 
 
 @each_device
 def test_outputs_and_every_gradient_stay_the_same(tiny, device, calls):
     config = {"r": 16, "rank_pattern": dict.fromkeys(EXPERTS, 4), "target_parameters": [*EXPERTS, "mlp.gate.weight"]}
-    model = peft_model(tiny("qwen3_moe", **ODD), use_rslora=True, **config).to(device)
-    x, parameters = torch.randn(7, 13, 16), list(model.named_parameters())
+    model = peft_model(tiny("qwen3_moe", **ODD_SIZES), use_rslora=True, **config).to(device)
+    x = torch.randn(7, 13, 16)
+    parameters = list(model.named_parameters())
     before = results(model, x)
-    assert (len(before), calls) == (2 + 2 * 7, [])
+    assert len(before) == 2 + 2 * 7  # the output, the input, and A and B for each of seven weights
+    assert calls == []
     assert hf.fuse(model, backend="triton") is model
     assert_same(results(model, x), before)
-    assert [list(own.a.shape) for own in (calls[0].gate_up, calls[0].down)] == [[11, 4, 16], [11, 4, 3]]
-    assert [(name, id(own)) for name, own in model.named_parameters()] == [(name, id(own)) for name, own in parameters]
+    assert calls[0].gate_up.a.shape == (11, 4, 16)
+    assert calls[0].down.a.shape == (11, 4, 3)
+    assert identities(model.named_parameters()) == identities(parameters)
 
 
 @pytest.mark.gpu
 def test_bf16_by_the_rule(tiny):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 8}
     model = peft_model(tiny("qwen3_moe", **sizes), torch.bfloat16, r=16).cuda()
-    x, choices = torch.randn(4, 64, 128).bfloat16(), torch.rand(256, 8).topk(2).indices.cuda()
-    for layer in model.base_model.model.model.layers:  # so that no near-tie flips in one dtype alone
-        layer.mlp.gate.register_forward_hook(lambda _, __, y: (y[0], y[0].gather(1, choices).softmax(1), choices))
-    truth, plain = results(copy.deepcopy(model).double(), x), results(model, x)
+    x = torch.randn(4, 64, 128).bfloat16()
+    expert_ids = torch.rand(256, 8).topk(2).indices.cuda()
+
+    def impose_routing(router, args, output):
+        """Fix the choice of experts, so that no near-tie flips in one dtype alone."""
+        logits = output[0]
+        return logits, logits.gather(1, expert_ids).softmax(1), expert_ids
+
+    for layer in model.base_model.model.model.layers:
+        layer.mlp.gate.register_forward_hook(impose_routing)
+    truth = results(copy.deepcopy(model).double(), x)
+    plain = results(model, x)
     for name, fast in results(hf.fuse(model), x).items():
         assert_rule(fast, plain[name], truth[name], torch.bfloat16, name)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "mixtral"])
 def test_without_an_adapter_for_this_instance_only(tiny, family, calls):
-    model, other, x = reference_model(tiny(family)), reference_model(tiny(family)), torch.randn(2, 5, 48)
+    model = reference_model(tiny(family))
+    other_model = reference_model(tiny(family))
+    x = torch.randn(2, 5, 48)
     hf.fuse(hf.fuse(model))
-    before = results(other, x)
+    before = results(other_model, x)
     assert not calls
     assert_same(results(model, x), before)
     assert len(calls) == 2
@@ -78,7 +105,8 @@ def test_without_an_adapter_for_this_instance_only(tiny, family, calls):
 
 
 def test_what_peft_can_do_goes_on_working(tiny, tmp_path):
-    folder, x = tiny("qwen3_moe"), torch.randn(2, 5, 48)
+    folder = tiny("qwen3_moe")
+    x = torch.randn(2, 5, 48)
     plain = peft_model(folder)
     plain.add_adapter("other", LoraConfig(r=2, lora_alpha=7, target_modules=ATTENTION, target_parameters=EXPERTS))
     fused = hf.fuse(copy.deepcopy(randomise(plain)))
@@ -86,8 +114,8 @@ def test_what_peft_can_do_goes_on_working(tiny, tmp_path):
         assert error(fused(IDS).logits, reference_model(folder)(IDS).logits) < 1e-5
     fused.save_pretrained(tmp_path)
     assert error(loaded_by_peft(folder, tmp_path)(IDS).logits, fused(IDS).logits) < 1e-5
-    twin = copy.deepcopy(fused)
-    assert_same(results(twin, x), results(plain, x))
+    fused_copy = copy.deepcopy(fused)
+    assert_same(results(fused_copy, x), results(plain, x))
     assert all(parameter.grad is None for parameter in fused.parameters())
     for model in (plain, fused):
         model.base_model.set_adapter(["default", "other"])
@@ -98,22 +126,27 @@ def test_what_peft_can_do_goes_on_working(tiny, tmp_path):
 
 
 def test_an_adapter_added_after_fusing_is_right(tiny):
-    from peft import get_peft_model
-
     config = LoraConfig(r=3, lora_alpha=5, target_modules=ATTENTION, target_parameters=EXPERTS)
-    late, x = randomise(get_peft_model(hf.fuse(reference_model(tiny("qwen3_moe"))), config)), torch.randn(2, 5, 48)
-    assert_same(results(late, x), results(peft_model(tiny("qwen3_moe")), x))
+    fused = hf.fuse(reference_model(tiny("qwen3_moe")))
+    adapted_late = randomise(get_peft_model(fused, config))
+    x = torch.randn(2, 5, 48)
+    assert_same(results(adapted_late, x), results(peft_model(tiny("qwen3_moe")), x))
 
 
 def test_trainer(tiny, tmp_path):
-    data, found = [{"input_ids": row, "labels": row} for row in random_prompts(*[9] * 6)], []
+    data = [{"input_ids": row, "labels": row} for row in random_prompts(*[9] * 6)]
     options = {"max_steps": 3, "per_device_train_batch_size": 2, "learning_rate": 0.1, "optim": "sgd", "use_cpu": True}
-    for change in (hf.fuse, hf.unfuse):
-        model = change(peft_model(tiny("qwen3_moe")))
+
+    def logits_after_training(model):
         arguments = TrainingArguments(tmp_path, report_to=[], gradient_checkpointing=True, **options)
         Trainer(model, arguments, train_dataset=data).train()
-        found.append(model.eval()(IDS).logits)
-    assert error(*found) < 1e-4 < 0.01 < error(found[0], peft_model(tiny("qwen3_moe"))(IDS).logits)
+        return model.eval()(IDS).logits
+
+    fused_logits = logits_after_training(hf.fuse(peft_model(tiny("qwen3_moe"))))
+    plain_logits = logits_after_training(hf.unfuse(peft_model(tiny("qwen3_moe"))))
+    untrained_logits = peft_model(tiny("qwen3_moe"))(IDS).logits
+    assert error(fused_logits, plain_logits) < 1e-4
+    assert error(fused_logits, untrained_logits) > 0.01
 
 
 def test_models_that_cannot_be_fused(tiny):

@@ -1,4 +1,9 @@
-"""Our MoE kernels inside a transformers model, with or without a PEFT adapter."""
+"""Twinpass's MoE kernels inside a transformers model, with or without a PEFT adapter.
+
+PEFT adapts stacked experts by building `weight + scale * B @ A` for all of them at every call. `fuse` hands the factors
+to `ops.moe_experts` instead, which applies them only to the tokens that each expert gets. It does so by shadowing two
+methods on the instances: the experts' `forward`, and the `_activate_lora` of PEFT's wrappers around them.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,104 +21,139 @@ __all__ = ["fuse", "unfuse"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_WEIGHTS = ("gate_up_proj", "down_proj")
-_PLAIN = {
-    **{"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False},
-    **{"has_post_expert_norm": False, "_is_expert_parallel": False},
+_WEIGHT_NAMES = ("gate_up_proj", "down_proj")
+# The flags with which transformers describes a module of experts, and the values that our kernels implement.
+_SUPPORTED_FLAGS = {
+    "has_gate": True,
+    "is_concatenated": True,
+    "is_transposed": False,
+    "has_bias": False,
+    "has_post_expert_norm": False,
+    "_is_expert_parallel": False,
 }
 
 
 def fuse(model: Model, *, backend: str = "auto") -> Model:
-    """Run this instance's experts on `ops.moe_experts`, with PEFT's factors kept apart. Call it after adding adapters.
+    """Run this model's experts on `ops.moe_experts`, with PEFT's factors kept apart. Call it after adding adapters.
 
-    No module or parameter is replaced: only methods of the instance are shadowed.
+    No module or parameter is replaced, and no class is changed, so other models are not affected.
     """
     modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
-    experts = {name: module for name, module in modules.items() if is_experts(module)}
-    if not experts:
+    experts_by_name = {name: module for name, module in modules.items() if is_experts(module)}
+    if not experts_by_name:
         raise ValueError(
             f"a {type(model).__name__} has no stacked experts to fuse; give an MoE model of transformers 5"
         )
-    for name, module in experts.items():
-        _check(name, module, backend)
-    wrappers: list[Any] = [module for module in modules.values() if getattr(module, "parameter_name", None) in _WEIGHTS]
+    for name, experts in experts_by_name.items():
+        _check_fusable(name, experts, backend)
+    wrappers: list[Any] = [module for module in modules.values() if _is_peft_wrapper(module)]
     if not all(hasattr(wrapper, "_activate_lora") for wrapper in wrappers):
         raise ValueError("the experts' adapter is not a LoRA of PEFT 0.21 or 0.22's kind, so it cannot be fused")
+
     unfuse(model)
-    fused = {module: _Fused(module, backend) for module in experts.values()}
+    fused_forwards = {experts: _FusedForward.install(experts, backend) for experts in experts_by_name.values()}
     for wrapper in wrappers:
-        if wrapper.get_base_layer() in fused:
-            wrapper._activate_lora = _Lending(wrapper, fused[wrapper.get_base_layer()])
+        experts = wrapper.get_base_layer()
+        if experts in fused_forwards:
+            wrapper._activate_lora = _ActivateFactors(wrapper, fused_forwards[experts])
     return model
 
 
 def unfuse(model: Model) -> Model:
     """Undo `fuse`. A model that is not fused stays as it is."""
     for module in model.modules():
-        for name, value in list(vars(module).items()):
-            if isinstance(value, _Fused) and value.shadowed is not None:
-                setattr(module, name, value.shadowed)
-            elif isinstance(value, _Fused | _Lending):
+        for name, attribute in list(vars(module).items()):
+            if isinstance(attribute, _FusedForward) and attribute.shadowed is not None:
+                setattr(module, name, attribute.shadowed)
+            elif isinstance(attribute, _FusedForward | _ActivateFactors):
                 delattr(module, name)
     return model
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether transformers has marked it as stacked experts."""
+    """Return whether transformers has marked the module as one of stacked experts."""
     return "is_concatenated" in vars(module)
 
 
-def _check(name: str, experts: Any, backend: str) -> None:
-    causes = [f"{flag}={not usual}" for flag, usual in _PLAIN.items() if getattr(experts, flag, usual) != usual]
+def _is_peft_wrapper(module: nn.Module) -> bool:
+    """Return whether the module is PEFT's wrapper for a parameter that has the name of an experts' weight."""
+    return getattr(module, "parameter_name", None) in _WEIGHT_NAMES
+
+
+def _check_fusable(name: str, experts: Any, backend: str) -> None:
+    """Raise unless these are plain SwiGLU experts, on a device and in a dtype that the back end can serve."""
+    obstacles = []
+    for flag, supported in _SUPPORTED_FLAGS.items():
+        if getattr(experts, flag, supported) != supported:
+            obstacles.append(f"{flag}={not supported}")
     activation = getattr(experts, "act_fn", None)
     if activation is not F.silu and type(activation).__name__ not in ("SiLU", "SiLUActivation"):
-        causes.append(f"the activation {type(activation).__name__}")
+        obstacles.append(f"the activation {type(activation).__name__}")
     if experts._apply_gate.__name__ != "_default_apply_gate":
-        causes.append("a gate of their own")
-    weights: list[Any] = [getattr(experts, weight, None) for weight in _WEIGHTS]
-    if not causes and any(type(w) is not nn.Parameter or not w.is_floating_point() or w.itemsize < 2 for w in weights):
-        causes.append("quantised or sharded weights")
-    if causes:
-        raise ValueError(f"the experts {name} have {' and '.join(causes)}; only plain SwiGLU experts can be fused")
-    resolve_backend(backend, weights[0].device, weights[0].dtype)
+        obstacles.append("a gate of their own")
+    if not obstacles and not all(_is_plain_weight(getattr(experts, weight, None)) for weight in _WEIGHT_NAMES):
+        obstacles.append("quantised or sharded weights")
+    if obstacles:
+        raise ValueError(f"the experts {name} have {' and '.join(obstacles)}; only plain SwiGLU experts can be fused")
+    resolve_backend(backend, experts.gate_up_proj.device, experts.gate_up_proj.dtype)
 
 
-class _Fused:
-    """Installs itself as the experts' `forward`, or under accelerate's hook, as what that calls."""
+def _is_plain_weight(weight: Any) -> bool:
+    """Return whether this is an ordinary parameter, not a subclass, of floats with 16 bits or more."""
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize >= 2
 
-    def __init__(self, experts: Any, backend: str) -> None:
-        self.experts, self.backend = experts, backend
-        self.lent: dict[str, ops.Factors | None] = {}
+
+class _FusedForward:
+    """Stands in for the `forward` of one module of experts.
+
+    It is a class and not a closure, so that a deep copy of the model gets one that uses the copy's weights.
+    """
+
+    def __init__(self, experts: Any, backend: str, shadowed: Any) -> None:
+        self.experts = experts
+        self.backend = backend
+        self.shadowed = shadowed  # the attribute of the instance that this has replaced, if there was one
+        self.active_factors: dict[str, ops.Factors | None] = {}  # by weight name, while PEFT's wrapper is running
+
+    @classmethod
+    def install(cls, experts: nn.Module, backend: str) -> "_FusedForward":
+        """Make one the experts' `forward`, or if accelerate has hooked them, the `_old_forward` that its hook calls."""
         name = "_old_forward" if "_old_forward" in vars(experts) else "forward"
-        self.shadowed = vars(experts).get(name)
-        setattr(experts, name, self)
+        fused_forward = cls(experts, backend, shadowed=vars(experts).get(name))
+        setattr(experts, name, fused_forward)
+        return fused_forward
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        gate_up, down = self.experts.gate_up_proj, self.experts.down_proj
+        """Return `[T, hidden]`: for each token, the outputs of its experts `[T, k]`, summed with weights `[T, k]`."""
+        gate_up = self.experts.gate_up_proj
+        down = self.experts.down_proj
         x = hidden_states if autocast_dtype(hidden_states) else hidden_states.to(down.dtype)
-        lora = ops.ExpertLora(gate_up=self.lent.get("gate_up_proj"), down=self.lent.get("down_proj"))
-        y = ops.moe_experts(x, gate_up, down, top_k_index, top_k_weights, lora=lora, backend=self.backend)
-        return y.to(hidden_states.dtype)
+        factors = self.active_factors
+        lora = ops.ExpertLora(gate_up=factors.get("gate_up_proj"), down=factors.get("down_proj"))
+        output = ops.moe_experts(x, gate_up, down, top_k_index, top_k_weights, lora=lora, backend=self.backend)
+        return output.to(hidden_states.dtype)
 
 
-class _Lending:
-    """Stands in for the step in which PEFT builds the adapted weight. PEFT still decides which adapters are on."""
+class _ActivateFactors:
+    """Stands in for `_activate_lora`, the context in which PEFT's wrapper gives the experts an adapted weight.
 
-    def __init__(self, wrapper: Any, fused: _Fused) -> None:
-        self.wrapper, self.fused = wrapper, fused
+    It gives the fused forward the factors instead. PEFT still decides which adapters are active.
+    """
+
+    def __init__(self, wrapper: Any, fused_forward: _FusedForward) -> None:
+        self.wrapper = wrapper
+        self.fused_forward = fused_forward
 
     @contextmanager
     def __call__(self, active_adapters: list[str]) -> Iterator[None]:
-        own = self.wrapper
-        parts = [
-            ops.Factors(
-                *from_stacked(own.lora_A[name].weight, own.lora_B[name].weight, own.num_experts), own.scaling[name]
-            )
-            for name in active_adapters
-            if name in own.lora_A
-        ]
-        self.fused.lent[own.parameter_name] = side_by_side(parts)
+        wrapper = self.wrapper
+        adapters = []
+        for name in active_adapters:
+            if name in wrapper.lora_A:
+                a, b = from_stacked(wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.num_experts)
+                adapters.append(ops.Factors(a, b, wrapper.scaling[name]))
+        self.fused_forward.active_factors[wrapper.parameter_name] = side_by_side(adapters)
         try:
             yield
         finally:
-            del self.fused.lent[own.parameter_name]
+            del self.fused_forward.active_factors[wrapper.parameter_name]

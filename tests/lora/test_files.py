@@ -1,4 +1,4 @@
-"""`lora.load` and `lora.save`."""
+"""`lora.load` and `lora.save`, against PEFT and against files that the tests write themselves."""
 
 import codecs
 import json
@@ -14,8 +14,9 @@ from tests.support.rule import error
 from twinpass import load_model, lora
 
 IDS = torch.tensor(random_prompts(9, 9))
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-MIXED = {"mlp_only_layers": [1]}
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+MIXED = {"mlp_only_layers": [1]}  # Layer 0 has experts, and layer 1 a dense MLP.
 PARTS = ["gate_proj", "up_proj", "down_proj"]
 
 
@@ -23,7 +24,7 @@ def logits(model):
     return model(IDS).logits
 
 
-def ours(folder, adapter):
+def loaded_by_us(folder, adapter):
     return lora.load(load_model(folder, device="cpu"), adapter)
 
 
@@ -43,7 +44,7 @@ def ours(folder, adapter):
 def test_what_peft_saves(tiny, tmp_path, family, config):
     theirs = peft_model(tiny(family), **config)
     theirs.save_pretrained(tmp_path)
-    assert error(logits(ours(tiny(family), tmp_path)), logits(theirs)) < 1e-5
+    assert error(logits(loaded_by_us(tiny(family), tmp_path)), logits(theirs)) < 1e-5
     assert error(logits(load_model(tiny(family), device="cpu")), logits(theirs)) > 0.01
 
 
@@ -62,48 +63,56 @@ def test_what_peft_saves(tiny, tmp_path, family, config):
 @pytest.mark.filterwarnings("error:.*(missing|unexpected)")
 def test_peft_loads_what_we_save_and_so_do_we(tiny, tmp_path, family, config, options):
     folder = tiny(family, **config)
-    model = randomise(lora.add(load_model(folder, device="cpu"), 3, 5, **options))
+    model = randomise(lora.add(load_model(folder, device="cpu"), rank=3, alpha=5, **options))
     lora.save(model, tmp_path)
     assert error(logits(loaded_by_peft(folder, tmp_path)), logits(model)) < 1e-5
-    assert error(logits(ours(folder, tmp_path)), logits(model)) < 1e-5
+    assert error(logits(loaded_by_us(folder, tmp_path)), logits(model)) < 1e-5
 
 
 @pytest.mark.parametrize("layout", ["per expert", "stacked", "fused"])
 @pytest.mark.parametrize("rslora", [False, True])
 def test_every_layout_equals_merged_weights(tiny, tmp_path, layout, rslora):
     """E = 5 and r = 3, so that a mix-up of the two shows. One expert has another rank, and one has no adapter."""
-    folder, tensors = tiny("qwen3_moe", **MIXED), {}
-    merged, block = reference_model(folder), "model.layers.0.mlp"
-    experts, dense = merged.get_submodule(f"{block}.experts"), merged.model.layers[1].mlp
+    folder = tiny("qwen3_moe", **MIXED)
+    merged = reference_model(folder)
+    moe_name = "model.layers.0.mlp"
+    experts = merged.get_submodule(f"{moe_name}.experts")
+    dense = merged.model.layers[1].mlp
     gate, up = experts.gate_up_proj.data.chunk(2, 1)
-    weights = dict(zip(PARTS, (gate, up, experts.down_proj.data), strict=True))
+    weights = {"gate_proj": gate, "up_proj": up, "down_proj": experts.down_proj.data}
     config = {"peft_type": "LORA", "r": 3, "lora_alpha": 5, "use_rslora": rslora, "target_modules": PARTS}
 
     def adapt(weight, rank=3):
+        """Merge a random adapter into the weight, and return its A and B."""
         a = torch.randn(*weight.shape[:-2], rank, weight.shape[-1]) / 5
         b = torch.randn(*weight.shape[:-1], rank) / 5
-        weight += 5 / rank ** (0.5 if rslora else 1) * b @ a
+        scale = 5 / rank**0.5 if rslora else 5 / rank
+        weight += scale * b @ a
         return a, b
 
     pairs = {f"model.layers.1.mlp.{part}": adapt(getattr(dense, part).weight.data) for part in PARTS}
     if layout == "fused":
-        pairs |= {f"{block}.{part}": adapt(weight) for part, weight in weights.items()}
+        pairs |= {f"{moe_name}.{part}": adapt(weight) for part, weight in weights.items()}
     elif layout == "per expert":
         config |= {"rank_pattern": {"experts.1.up_proj": 2}, "exclude_modules": r".*experts\.4\..*"}
         for part, weight in weights.items():
-            for e in range(4):
-                pairs[f"{block}.experts.{e}.{part}"] = adapt(weight[e], 2 if (e, part) == (1, "up_proj") else 3)
+            for expert in range(4):
+                rank = 2 if (expert, part) == (1, "up_proj") else 3
+                pairs[f"{moe_name}.experts.{expert}.{part}"] = adapt(weight[expert], rank)
     else:
         config["target_parameters"] = EXPERTS
         for stem, weight in (("experts.base_layer", experts.gate_up_proj), ("experts", experts.down_proj)):
             a, b = adapt(weight.data)
-            columns = [b[e, :, j] for j in range(3) for e in range(5)]
-            pairs[f"{block}.{stem}"] = torch.cat(list(a)), torch.stack(columns, 1)
+            columns = [b[expert, :, component] for component in range(3) for expert in range(5)]
+            pairs[f"{moe_name}.{stem}"] = torch.cat(list(a)), torch.stack(columns, 1)
+    tensors = {}
     for stem, (a, b) in pairs.items():
-        tensors |= {f"base_model.model.{stem}.lora_A.weight": a, f"base_model.model.{stem}.lora_B.weight": b}
+        tensors[f"base_model.model.{stem}.lora_A.weight"] = a
+        tensors[f"base_model.model.{stem}.lora_B.weight"] = b
     save_file(tensors, tmp_path / WEIGHTS)
-    (tmp_path / CONFIG).write_bytes(codecs.BOM_UTF8 + json.dumps(config, indent=1).replace("\n", "\r\n").encode())
-    model = ours(folder, tmp_path)
+    as_windows_writes_it = codecs.BOM_UTF8 + json.dumps(config, indent=1).replace("\n", "\r\n").encode()
+    (tmp_path / CONFIG).write_bytes(as_windows_writes_it)
+    model = loaded_by_us(folder, tmp_path)
     assert error(logits(model), logits(merged)) < 1e-5
     lora.save(model, tmp_path / "again")
     assert error(logits(loaded_by_peft(folder, tmp_path / "again")), logits(merged)) < 1e-5
@@ -115,11 +124,21 @@ KEY = "base_model.model.model.layers.1.mlp.experts.lora_B.weight"
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda t: t.pop(KEY), r"missing: model.layers.1.mlp.experts.lora_B.weight$"),
-        (lambda t: [t.pop(key) for key in list(t) if "1.self_attn.q" in key], r"missing: .*1.self_attn.q_proj.lora_A"),
-        (lambda t: t.update({KEY.replace("experts", "w1"): t[KEY].clone()}), r"unexpected: .*mlp.w1.lora_B"),
-        (lambda t: t.update({KEY: t[KEY][:, :12].clone()}), r"experts.lora_B.weight is \[48, 12\], not \[48, 15\]"),
-        (lambda t: t[KEY].fill_(torch.inf), "experts.lora_B.weight .* must hold finite floats"),
+        # A function changes the tensors, and a dict changes the config.
+        (lambda tensors: tensors.pop(KEY), r"missing: model.layers.1.mlp.experts.lora_B.weight$"),
+        (
+            lambda tensors: [tensors.pop(key) for key in list(tensors) if "1.self_attn.q" in key],
+            r"missing: .*1.self_attn.q_proj.lora_A",
+        ),
+        (
+            lambda tensors: tensors.update({KEY.replace("experts", "w1"): tensors[KEY].clone()}),
+            r"unexpected: .*mlp.w1.lora_B",
+        ),
+        (
+            lambda tensors: tensors.update({KEY: tensors[KEY][:, :12].clone()}),
+            r"experts.lora_B.weight is \[48, 12\], not \[48, 15\]",
+        ),
+        (lambda tensors: tensors[KEY].fill_(torch.inf), "experts.lora_B.weight .* must hold finite floats"),
         ({"use_dora": True}, r"DoRA \(use_dora\) is not supported"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"bias": "all"}, "bias='all'"),
@@ -143,20 +162,20 @@ def test_a_bad_adapter_is_named_and_changes_nothing(tiny, tmp_path, change, caus
     assert all(parameter.requires_grad and "lora" not in name for name, parameter in model.named_parameters())
 
 
-@pytest.mark.parametrize("other", [{"num_hidden_layers": 1}, {"num_hidden_layers": 3}, {"num_experts": 3}])
-def test_an_adapter_for_another_model(tiny, tmp_path, other):
-    peft_model(tiny("qwen3_moe", **other)).save_pretrained(tmp_path)
+@pytest.mark.parametrize("other_config", [{"num_hidden_layers": 1}, {"num_hidden_layers": 3}, {"num_experts": 3}])
+def test_an_adapter_for_another_model(tiny, tmp_path, other_config):
+    peft_model(tiny("qwen3_moe", **other_config)).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"does not fit this model, and was made for .*; \w+: model\.layers"):
-        ours(tiny("qwen3_moe"), tmp_path)
+        loaded_by_us(tiny("qwen3_moe"), tmp_path)
 
 
 def test_broken_and_pickled_files(tiny, tmp_path):
     with pytest.raises(FileNotFoundError, match=CONFIG):
-        ours(tiny(), tmp_path)
+        loaded_by_us(tiny(), tmp_path)
     save_adapter(tiny(), tmp_path)
     (tmp_path / WEIGHTS).write_bytes((tmp_path / WEIGHTS).read_bytes()[:-9])
     with pytest.raises(ValueError, match="not a whole safetensors file"):
-        ours(tiny(), tmp_path)
+        loaded_by_us(tiny(), tmp_path)
     (tmp_path / WEIGHTS).rename(tmp_path / "adapter_model.bin")
     with pytest.raises(FileNotFoundError, match="never read"):
-        ours(tiny(), tmp_path)
+        loaded_by_us(tiny(), tmp_path)

@@ -12,7 +12,7 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 def randomise(model, seed=0):
-    """A B of zero would hide the adapter."""
+    """Give the model's adapters, ours or PEFT's, random values. A new adapter's B is zero, which would hide it."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if ".lora" in name:
@@ -21,14 +21,19 @@ def randomise(model, seed=0):
 
 
 def peft_model(folder, dtype=torch.float32, **config):
-    config = {"r": 3, "lora_alpha": 5, "target_modules": ATTENTION, "target_parameters": EXPERTS} | config
-    return randomise(get_peft_model(reference_model(folder, dtype), LoraConfig(**config))).eval()
+    """Return transformers' model with a random adapter of PEFT's, by default on the attention and the experts."""
+    defaults = {"r": 3, "lora_alpha": 5, "target_modules": ATTENTION, "target_parameters": EXPERTS}
+    model = get_peft_model(reference_model(folder, dtype), LoraConfig(**(defaults | config)))
+    return randomise(model).eval()
 
 
 def loaded_by_peft(folder, adapter):
+    """Return transformers' model of `folder`, with the adapter that PEFT reads from the folder `adapter`."""
     return PeftModel.from_pretrained(reference_model(folder), adapter).eval()
 
 
-def save_adapter(folder, target, seed=0, **options):
-    lora.save(randomise(lora.add(load_model(folder, device="cpu"), **{"rank": 3, "alpha": 5} | options), seed), target)
+def save_adapter(folder, target, seed=0, *, rank=3, alpha=5, **options):
+    """Save a random adapter for the model of `folder` into the folder `target`. The options go to `lora.add`."""
+    model = lora.add(load_model(folder, device="cpu"), rank=rank, alpha=alpha, **options)
+    lora.save(randomise(model, seed), target)
     return target

@@ -1,4 +1,12 @@
-"""LoRA on dense layers, routers and experts. Each function changes its model in place, or on an error not at all."""
+"""LoRA on dense layers, routers and experts, with adapters that PEFT can read and write.
+
+A function that changes its model does so in place, or if it raises, not at all. The rest of this package:
+
+- `targets` finds the weights of a model that can take an adapter.
+- `config` is PEFT's `adapter_config.json`.
+- `layouts` knows the names and shapes under which files store an adapter's tensors.
+- `reader` and `writer` turn those files into factors for a model's weights, and back.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,9 +19,9 @@ from torch import nn
 from ..layers.lora import LoRAWeights
 from ..ops import Factors
 from ..ops.runtime.backend import wide_dtype
-from .config import Config, matches
+from .config import AdapterConfig, NameSelector, matches
 from .reader import find_folder, read
-from .targets import LoRATarget, find_targets
+from .targets import GATE_AND_UP, LoRATarget, find_targets
 from .writer import write
 
 __all__ = ["add", "load", "merge", "save"]
@@ -22,96 +30,145 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def add(
-    model: Model, rank: int = 16, alpha: float = 32, targets: str | Sequence[str] | None = None,
-    rank_pattern: Mapping[str, int] | None = None, use_rslora: bool = False, *,
-    alpha_pattern: Mapping[str, float] | None = None, dropout: float = 0.0,
-) -> Model:  # fmt: skip
-    """Give the model new adapters, which change nothing until they train, and freeze all else.
+    model: Model,
+    rank: int = 16,
+    alpha: float = 32,
+    targets: str | Sequence[str] | None = None,
+    rank_pattern: Mapping[str, int] | None = None,
+    use_rslora: bool = False,
+    *,
+    alpha_pattern: Mapping[str, float] | None = None,
+    dropout: float = 0.0,
+) -> Model:
+    """Give the model new adapters, which change nothing until they train, and freeze its other parameters.
 
-    `targets` lists endings of names, or is a regular expression. By default all but the routers are adapted, and the
-    experts' gate and up together, as `gate_up_proj`.
+    `targets` is a list of endings of names, or a regular expression for whole names. By default every projection but
+    the routers and the LM head is adapted, and the experts' gate and up together, as `gate_up_proj`. The other
+    arguments have the meanings that PEFT's `LoraConfig` gives them.
     """
-    sites = _without_adapters(model)
-    targets = sorted(targets) if isinstance(targets, set | frozenset) else targets
-    config = Config(rank, alpha, dropout, use_rslora, rank_pattern or {}, alpha_pattern or {}, targets)
-    names = {name: (name, f"{name}.weight") if site.is_router else (name,) for name, site in sites.items()}
-    if targets is None or targets == "all-linear":
-        chosen = [name for name, own in sites.items() if not own.is_router and own.part not in ("gate_proj", "up_proj")]
-    else:
-        for target in [targets] if isinstance(targets, str) or not targets else [[own] for own in targets]:
-            if not any(matches(target, name) for own in names.values() for name in own):
-                endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in sites))
-                raise ValueError(f"targets={target!r} matches no weight; give a list, with names such as {endings}")
-        chosen = [name for name in sites if any(matches(targets, own) for own in names[name])]
-    for key in (*config.rank_pattern, *config.alpha_pattern):
-        if not any(config.names(key, *names[name]) for name in chosen):
-            raise ValueError(f"the pattern {key!r} matches no adapted weight")
-    return _attach(
-        model, sites, {name: _new(sites[name], *config.rank_and_scale(*names[name])) for name in chosen}, config
+    candidates = _find_unadapted_targets(model)
+    if isinstance(targets, set | frozenset):
+        targets = sorted(targets)
+    config = AdapterConfig(
+        r=rank,
+        lora_alpha=alpha,
+        lora_dropout=dropout,
+        use_rslora=use_rslora,
+        rank_pattern=rank_pattern or {},
+        alpha_pattern=alpha_pattern or {},
+        target_modules=targets,
     )
+    selected = _select(list(candidates.values()), targets)
+    for pattern in (*config.rank_pattern, *config.alpha_pattern):
+        if not any(config.pattern_matches(pattern, target.aliases) for target in selected):
+            raise ValueError(f"the pattern {pattern!r} matches no adapted weight")
+    factors = {}
+    for target in selected:
+        target_rank, scale = config.rank_and_scale(target.aliases)
+        factors[target.name] = _initial_factors(target, target_rank, scale)
+    _attach(model, candidates, factors, config)
+    return model
 
 
 def load(model: Model, folder: str | os.PathLike[str]) -> Model:
-    """Attach a saved adapter, from a folder or a hub id, ready to train. Its experts may be in any of three layouts."""
-    sites = _without_adapters(model)
-    config, factors = read(find_folder(folder), sites)
-    return _attach(model, sites, factors, config)
+    """Attach a saved adapter, from a folder or a hub id, ready to train, and freeze the model's other parameters.
+
+    The file may hold the experts' factors stacked as PEFT does, one expert at a time, or as qwen3_moe_fused does.
+    """
+    targets = _find_unadapted_targets(model)
+    config, factors = read(find_folder(folder), targets)
+    _attach(model, targets, factors, config)
+    return model
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write the model's adapter as PEFT does."""
-    sites = find_targets(model)
-    write(sites, _adapters(sites), getattr(model, "name_or_path", None), Path(folder).expanduser())
+    """Write the model's adapter into a folder, in the files and layout of PEFT."""
+    targets = find_targets(model)
+    adapters = _attached_adapters(targets)
+    write(Path(folder).expanduser(), targets, adapters, base_model=getattr(model, "name_or_path", None))
 
 
 @torch.no_grad()
 def merge(model: Model) -> Model:
-    """Add the adapter to the weights and remove it. The weights stay frozen."""
-    sites = find_targets(model)
-    adapters = _adapters(sites)
+    """Add the adapter to the model's weights, and remove it. The weights stay frozen."""
+    targets = find_targets(model)
+    adapters = _attached_adapters(targets)
     for name, adapter in adapters.items():
         if not (adapter.A.isfinite().all() and adapter.B.isfinite().all()):
             raise ValueError(f"the adapter of {name} is not finite, and would spoil the weights")
     for name, adapter in adapters.items():
-        weight = sites[name].weight
+        weight = targets[name].weight
         with torch.autocast(weight.device.type, enabled=False):
             weight.add_(adapter.B @ adapter.A, alpha=adapter.scale)
     for name in adapters:
-        sites[name].module.lora = None
+        targets[name].module.lora = None
     return model
 
 
-def _adapters(sites: Mapping[str, LoRATarget]) -> dict[str, LoRAWeights]:
-    if not (adapters := {name: adapter for name, site in sites.items() if (adapter := site.adapter) is not None}):
+def _select(candidates: Sequence[LoRATarget], selector: NameSelector) -> list[LoRATarget]:
+    """Return the weights that the `targets` argument of `add` names. Raise if any part of it names none."""
+    if selector is None or selector == "all-linear":
+        return [target for target in candidates if not target.is_router and target.part not in GATE_AND_UP]
+
+    def matching(selector: NameSelector) -> list[LoRATarget]:
+        return [target for target in candidates if any(matches(selector, alias) for alias in target.aliases)]
+
+    # Each entry of a list is checked alone, so that a typo in one does not go unnoticed.
+    is_list_of_endings = selector and not isinstance(selector, str)
+    required = [[ending] for ending in selector] if is_list_of_endings else [selector]
+    for part in required:
+        if not matching(part):
+            endings = ", ".join(dict.fromkeys(target.name.rpartition(".")[2] for target in candidates))
+            raise ValueError(f"targets={part!r} matches no weight; give a list, with names such as {endings}")
+    return matching(selector)
+
+
+def _attached_adapters(targets: Mapping[str, LoRATarget]) -> dict[str, LoRAWeights]:
+    """Return the model's adapters by the names of their targets. Raise if it has none."""
+    adapters = {name: target.adapter for name, target in targets.items() if target.adapter is not None}
+    if not adapters:
         raise ValueError("the model has no adapter; call lora.add or lora.load first")
     return adapters
 
 
-def _without_adapters(model: nn.Module) -> dict[str, LoRATarget]:
-    sites = find_targets(model)
-    if any(site.adapter is not None for site in sites.values()):
+def _find_unadapted_targets(model: nn.Module) -> dict[str, LoRATarget]:
+    """Return the model's targets by name. Raise if any of them has an adapter already."""
+    targets = find_targets(model)
+    if any(target.adapter is not None for target in targets.values()):
         raise ValueError("the model already has an adapter; call lora.merge first, or load the model again")
-    return sites
+    return targets
 
 
-def _new(site: LoRATarget, rank: int, scale: float) -> Factors:
-    """As in PEFT: A as a new `nn.Linear`, and B zero."""
-    *experts, outputs, inputs = site.weight.shape
-    a = site.weight.new_empty(*experts, rank, inputs, dtype=_trained_dtype(site))
-    return Factors(a.uniform_(-(inputs**-0.5), inputs**-0.5), a.new_zeros(*experts, outputs, rank), scale)
+def _initial_factors(target: LoRATarget, rank: int, scale: float) -> Factors:
+    """Return new factors as PEFT makes them: A is random like the weight of a new `nn.Linear`, and B is zero."""
+    *experts, out_features, in_features = target.weight.shape
+    bound = in_features**-0.5
+    a = target.weight.new_empty(*experts, rank, in_features, dtype=_adapter_dtype(target)).uniform_(-bound, bound)
+    b = a.new_zeros(*experts, out_features, rank)
+    return Factors(a, b, scale)
 
 
-def _trained_dtype(site: LoRATarget) -> torch.dtype:
-    """In 16 bits, small updates would be lost."""
-    return wide_dtype(site.weight.dtype)
+def _adapter_dtype(target: LoRATarget) -> torch.dtype:
+    """Return the dtype in which an adapter trains. It is at least fp32, since 16 bits would lose small updates."""
+    return wide_dtype(target.weight.dtype)
 
 
-def _attach(model: Model, sites: Mapping[str, LoRATarget], factors: Mapping[str, Factors], config: Config) -> Model:
+def _attach(
+    model: nn.Module, targets: Mapping[str, LoRATarget], factors: Mapping[str, Factors], config: AdapterConfig
+) -> None:
+    """Freeze the model, and give each target that `factors` names a trainable adapter with those values."""
+    # All adapters are made before the model is touched, so that running out of memory leaves it as it was.
     adapters = {}
-    for name, (a, b, scale, _) in factors.items():
-        a, b = (own.to(sites[name].weight.device, _trained_dtype(sites[name])).contiguous() for own in (a, b))
-        adapters[name] = LoRAWeights(a, b, float(scale), config.lora_dropout, config.use_rslora)
+    for name, target_factors in factors.items():
+        device = targets[name].weight.device
+        dtype = _adapter_dtype(targets[name])
+        adapters[name] = LoRAWeights(
+            a=target_factors.a.to(device, dtype).contiguous(),
+            b=target_factors.b.to(device, dtype).contiguous(),
+            scale=float(target_factors.scale),
+            dropout=config.lora_dropout,
+            rslora=config.use_rslora,
+        )
     model.requires_grad_(False)
     for name, adapter in adapters.items():
-        sites[name].attach(adapter)
-    return model
+        targets[name].attach(adapter)

@@ -1,4 +1,17 @@
-"""The layouts in which adapter files store their factors."""
+"""The names and shapes under which adapter files store their factors.
+
+A file holds pairs of tensors, with the keys `base_model.model.<stem>.lora_A.weight` and `...lora_B.weight`. A dense
+weight has one layout, and the weights of E experts have three:
+
+| Layout     | Written by                  | Stem                          | A             | B              |
+|------------|-----------------------------|-------------------------------|---------------|----------------|
+| dense      | all                         | `self_attn.q_proj`            | `[r, in]`     | `[out, r]`     |
+| stacked    | PEFT on transformers 5, us  | `mlp.experts`, and see below  | `[E * r, in]` | `[out, r * E]` |
+| per expert | PEFT on transformers 4      | `mlp.experts.3.down_proj`     | `[r, in]`     | `[out, r]`     |
+| fused      | qwen3_moe_fused             | `mlp.down_proj`               | `[E, r, in]`  | `[E, out, r]`  |
+
+If both stacked weights are adapted, `gate_up_proj` has the stem `mlp.experts.base_layer`.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -6,73 +19,109 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from .config import Config, matches
+from .config import AdapterConfig, matches
 from .targets import LoRATarget
 
-PREFIX = "base_model.model."
-ENDINGS = (".lora_A.weight", ".lora_B.weight")
+KEY_PREFIX = "base_model.model."
+A_SUFFIX = ".lora_A.weight"
+B_SUFFIX = ".lora_B.weight"
 
 
-class Entry(NamedTuple):
-    """A pair of tensors in a file. Stacked ones are PEFT's, and fused ones those of qwen3_moe_fused."""
+class StoredPair(NamedTuple):
+    """Where a file stores one A and its B, and which weight of the model they adapt."""
 
-    stem: str  # of their keys
-    site: LoRATarget
+    stem: str  # what their keys have between the prefix and the suffix
+    target: LoRATarget
     layout: Literal["dense", "stacked", "per expert", "fused"]
-    name: str  # which the config's patterns see
-    expert: int = 0
+    config_name: str  # the name by which the config's `rank_pattern` and `alpha_pattern` know the weight
+    expert: int = 0  # which expert they adapt, in the layout "per expert"
 
     def shapes(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        *experts, outputs, inputs = self.site.weight.shape
+        """Return the shapes that A and B have in the file."""
+        *experts, out_features, in_features = self.target.weight.shape
         if self.layout == "fused":
-            return (*experts, rank, inputs), (*experts, outputs, rank)
-        rank *= experts[0] if self.layout == "stacked" else 1
-        return (rank, inputs), (outputs, rank)
+            return (*experts, rank, in_features), (*experts, out_features, rank)
+        stored_rank = experts[0] * rank if self.layout == "stacked" else rank
+        return (stored_rank, in_features), (out_features, stored_rank)
 
 
 def from_stacked(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Views `[E, r, in]` and `[E, out, r]`. A's row is `e * r + j`, and B's column is `j * E + e`."""
+    """Return PEFT's stacked `a[E * r, in]` and `b[out, r * E]` as views `[E, r, in]` and `[E, out, r]`.
+
+    The two are ordered differently: component j of expert e is row `e * r + j` of A, and column `j * E + e` of B.
+    """
     return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
 
 
 def to_stacked(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `a[E, r, in]` and `b[E, out, r]` in PEFT's stacked layout, `[E * r, in]` and `[out, r * E]`."""
     return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
 
 
-def stacked_stem(site: LoRATarget, both: bool) -> str:
-    """PEFT wraps the experts once for each adapted weight, first for gate_up."""
-    experts = site.name.rpartition(".")[0]
-    return f"{experts}.base_layer" if both and site.part == "gate_up_proj" else experts
+def stacked_stem(target: LoRATarget, both_adapted: bool) -> str:
+    """Return the stem of the experts' `gate_up_proj` or `down_proj` in the stacked layout.
 
-
-def expected(sites: Mapping[str, LoRATarget], config: Config, stems: Collection[str]) -> Iterator[Entry]:
-    """What a file with this config must hold, given the stems that it has.
-
-    Whether `target_modules` reached routers and experts depends on the library that trained them, so those count
-    only in a layout that the file uses.
+    PEFT wraps the experts' module once for each adapted weight, and first for `gate_up_proj`. So if both are adapted,
+    that one's wrapper is the `base_layer` of the other's.
     """
-    used = {_kind(stem) for stem in stems}
-    unlike_ours = {_kind(stem) for stem in stems if stem not in sites}  # a dense MLP has the fused layout's names
-    for name, site in sites.items():
-        if site.part:
-            experts = name.rpartition(".")[0]
-            weights = [f"{experts}.{part}" for part in ("gate_up_proj", "down_proj")]
-            stacked = [own for own in weights if matches(config.target_parameters, own)]
-            if name in stacked:
-                yield Entry(stacked_stem(site, len(stacked) == 2), site, "stacked", name)
-            fused = ".".join([*experts.split(".")[:-1], site.part])
-            if _kind(fused) in unlike_ours and config.targets_module(fused):
-                yield Entry(fused, site, "fused", fused)
-            for expert in range(len(site.weight)) if _kind(f"{experts}.0.{site.part}") in unlike_ours else ():
-                if config.targets_module(stem := f"{experts}.{expert}.{site.part}"):
-                    yield Entry(stem, site, "per expert", stem, expert)
-        elif matches(config.target_parameters, f"{name}.weight"):
-            yield Entry(name, site, "dense", f"{name}.weight")
+    if both_adapted and target.part == "gate_up_proj":
+        return f"{target.experts_name}.base_layer"
+    return target.experts_name
+
+
+def expected_pairs(
+    targets: Mapping[str, LoRATarget], config: AdapterConfig, stored_stems: Collection[str]
+) -> Iterator[StoredPair]:
+    """Yield the pairs that a file with this config must hold for this model, given the stems that it does hold.
+
+    Whether `target_modules` reached the routers and the experts depends on the library that trained the adapter. So
+    they are expected only in a layout that the file uses for some layer.
+    """
+    stored_forms = {_without_numbers(stem) for stem in stored_stems}
+    # A dense MLP has the same names as experts in the fused layout, so its stems are no sign of that layout.
+    stored_expert_forms = {_without_numbers(stem) for stem in stored_stems if stem not in targets}
+    for target in targets.values():
+        if target.part:
+            yield from _expert_pairs(target, config, stored_expert_forms)
         else:
-            for stem in (name, f"{name}.layer") if site.is_router else (name,):  # the second was Granite's
-                if config.targets_module(stem) and (not site.is_router or _kind(stem) in used):
-                    yield Entry(stem, site, "dense", stem)
+            yield from _dense_pairs(target, config, stored_forms)
 
 
-def _kind(stem: str) -> str:
+def _expert_pairs(target: LoRATarget, config: AdapterConfig, stored_forms: Collection[str]) -> Iterator[StoredPair]:
+    """Yield the pairs that are expected for one projection of a layer's experts, in each of the three layouts."""
+    experts_name = target.experts_name
+    stacked_names = [f"{experts_name}.gate_up_proj", f"{experts_name}.down_proj"]
+    adapted_names = [name for name in stacked_names if matches(config.target_parameters, name)]
+    if target.name in adapted_names:
+        stem = stacked_stem(target, both_adapted=len(adapted_names) == 2)
+        yield StoredPair(stem, target, "stacked", config_name=target.name)
+
+    *sublayer_path, _ = experts_name.split(".")
+    stem = ".".join([*sublayer_path, target.part])
+    if _without_numbers(stem) in stored_forms and config.targets_module(stem):
+        yield StoredPair(stem, target, "fused", config_name=stem)
+
+    if _without_numbers(f"{experts_name}.0.{target.part}") in stored_forms:
+        for expert in range(len(target.weight)):
+            stem = f"{experts_name}.{expert}.{target.part}"
+            if config.targets_module(stem):
+                yield StoredPair(stem, target, "per expert", config_name=stem, expert=expert)
+
+
+def _dense_pairs(target: LoRATarget, config: AdapterConfig, stored_forms: Collection[str]) -> Iterator[StoredPair]:
+    """Yield the pairs that are expected for a dense projection or a router."""
+    parameter_name = f"{target.name}.weight"
+    if matches(config.target_parameters, parameter_name):
+        yield StoredPair(target.name, target, "dense", config_name=parameter_name)
+    elif target.is_router:
+        # In transformers 4, Granite's router kept its projection in a submodule named `layer`.
+        for stem in (target.name, f"{target.name}.layer"):
+            if config.targets_module(stem) and _without_numbers(stem) in stored_forms:
+                yield StoredPair(stem, target, "dense", config_name=stem)
+    elif config.targets_module(target.name):
+        yield StoredPair(target.name, target, "dense", config_name=target.name)
+
+
+def _without_numbers(stem: str) -> str:
+    """Return the form that a stem shares with those of other layers and experts."""
     return re.sub(r"\d+", "#", stem)

@@ -1,8 +1,8 @@
-"""Reading an adapter, and checking it whole against a model."""
+"""Reading an adapter's files. All of it is checked against the model before any of it is used."""
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -14,21 +14,22 @@ from ..models.checkpoint.files import describe_mismatches
 from ..models.checkpoint.source import download
 from ..ops import Factors
 from ..ops.runtime.backend import wide, wide_dtype
-from .config import CONFIG, Config
-from .layouts import ENDINGS, PREFIX, Entry, expected, from_stacked
+from .config import CONFIG, AdapterConfig
+from .layouts import A_SUFFIX, B_SUFFIX, KEY_PREFIX, StoredPair, expected_pairs, from_stacked
 from .targets import LoRATarget
 
 WEIGHTS = "adapter_model.safetensors"
 
 
 def find_folder(name: str | os.PathLike[str]) -> Path:
-    """A folder, or a hub id, which is downloaded."""
+    """Return the folder that has an adapter's two files, given that folder or a hub id, which is downloaded."""
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"an adapter must be a folder or a hub id, not {type(name).__name__}")
     folder = Path(name).expanduser()
     if folder.is_file():
         raise ValueError(f"{name} is a file; give the adapter's folder, which holds {CONFIG}")
-    folder = folder if folder.is_dir() else download(str(name), [CONFIG, WEIGHTS])
+    if not folder.is_dir():
+        folder = download(str(name), [CONFIG, WEIGHTS])
     if not (folder / CONFIG).is_file():
         raise FileNotFoundError(f"{name} has no {CONFIG}; give an adapter saved by PEFT or twinpass.lora.save")
     if not (folder / WEIGHTS).is_file():
@@ -36,48 +37,84 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
     return folder.resolve()
 
 
-def read(folder: Path, sites: Mapping[str, LoRATarget]) -> tuple[Config, dict[str, Factors]]:
-    """The factors by site, on the CPU."""
-    config = Config.read(folder)
+def read(folder: Path, targets: Mapping[str, LoRATarget]) -> tuple[AdapterConfig, dict[str, Factors]]:
+    """Return an adapter's config, and its factors on the CPU by the names of the targets that they adapt.
+
+    Whatever their layout in the file, the experts' factors come as `[E, r, in]` and `[E, out, r]`.
+    """
+    config = AdapterConfig.read(folder)
+    tensors = _read_tensors(folder / WEIGHTS)
+    stems = {key.removesuffix(suffix) for key in tensors for suffix in (A_SUFFIX, B_SUFFIX) if key.endswith(suffix)}
+    pairs = list(expected_pairs(targets, config, stems))
+    _check_tensors(tensors, pairs, config, folder)
+
+    stored_by_target: defaultdict[str, list[tuple[StoredPair, Factors]]] = defaultdict(list)
+    for pair in pairs:
+        a = tensors[pair.stem + A_SUFFIX]
+        b = tensors[pair.stem + B_SUFFIX]
+        if pair.layout == "stacked":
+            a, b = from_stacked(a, b, experts=len(pair.target.weight))
+        _, scale = config.rank_and_scale([pair.config_name])
+        stored_by_target[pair.target.name].append((pair, Factors(a, b, scale)))
+
+    factors = {}
+    for name, stored in stored_by_target.items():
+        if all(pair.layout == "per expert" for pair, _ in stored):
+            factors[name] = _stack_experts(targets[name], {pair.expert: values for pair, values in stored})
+        elif len(stored) == 1:
+            _, factors[name] = stored[0]
+        else:
+            raise ValueError(f"the adapter in {folder} stores {name} in two layouts")
+    return config, factors
+
+
+def _read_tensors(file: Path) -> dict[str, Tensor]:
+    """Return the tensors of a safetensors file, by their keys without PEFT's prefix."""
     try:
-        tensors = {key.removeprefix(PREFIX): value for key, value in load((folder / WEIGHTS).read_bytes()).items()}
+        tensors = load(file.read_bytes())
     except SafetensorError as error:
-        raise ValueError(f"{folder / WEIGHTS} is not a whole safetensors file ({error}); save it again") from None
-    stems = {key[: -len(ENDINGS[0])] for key in tensors if key.endswith(ENDINGS)}
-    entries = [(entry, *config.rank_and_scale(entry.name)) for entry in expected(sites, config, stems)]
-    shapes = {
-        entry.stem + ending: shape
-        for entry, rank, _ in entries
-        for ending, shape in zip(ENDINGS, entry.shapes(rank), strict=True)
-    }
-    if faults := describe_mismatches({key: tuple(tensor.shape) for key, tensor in tensors.items()}, shapes):
-        base = f", and was made for {config.base_model_name_or_path}" if config.base_model_name_or_path else ""
-        raise ValueError(f"the adapter in {folder} does not fit this model{base}; {faults}")
+        raise ValueError(f"{file} is not a whole safetensors file ({error}); save it again") from None
+    return {key.removeprefix(KEY_PREFIX): tensor for key, tensor in tensors.items()}
+
+
+def _check_tensors(
+    tensors: Mapping[str, Tensor], pairs: Sequence[StoredPair], config: AdapterConfig, folder: Path
+) -> None:
+    """Raise unless the file's tensors are exactly the expected pairs, with the right shapes and finite values."""
+    expected_shapes = {}
+    for pair in pairs:
+        rank, _ = config.rank_and_scale([pair.config_name])
+        a_shape, b_shape = pair.shapes(rank)
+        expected_shapes[pair.stem + A_SUFFIX] = a_shape
+        expected_shapes[pair.stem + B_SUFFIX] = b_shape
+    stored_shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+    mismatches = describe_mismatches(stored_shapes, expected_shapes)
+    if mismatches:
+        base_model = config.base_model_name_or_path
+        made_for = f", and was made for {base_model}" if base_model else ""
+        raise ValueError(f"the adapter in {folder} does not fit this model{made_for}; {mismatches}")
     if not tensors:
         raise ValueError(f"the adapter in {folder} holds no tensors")
     for key, tensor in tensors.items():
         if not tensor.is_floating_point() or tensor.itemsize < 2 or not tensor.isfinite().all():
             raise ValueError(f"tensor {key} in {folder} must hold finite floats of 16 bits or more")
-    found: defaultdict[str, list[tuple[Entry, Factors]]] = defaultdict(list)
-    for entry, _, scale in entries:
-        a, b = (tensors[entry.stem + ending] for ending in ENDINGS)
-        a, b = from_stacked(a, b, len(entry.site.weight)) if entry.layout == "stacked" else (a, b)
-        found[entry.site.name].append((entry, Factors(a, b, scale)))
-    return config, {name: _joined(own, folder) for name, own in found.items()}
 
 
-def _joined(parts: list[tuple[Entry, Factors]], folder: Path) -> Factors:
-    """Experts that are stored one by one may differ in rank and scale, and some may have no adapter."""
-    entry, first = parts[0]
-    if len(parts) > 1 and any(own.layout != "per expert" for own, _ in parts):
-        raise ValueError(f"the adapter in {folder} stores {entry.site.name} in two layouts")
-    if entry.layout != "per expert":
-        return first
-    (experts, outputs, inputs), rank = entry.site.weight.shape, max(len(own.a) for _, own in parts)
-    scale, dtype = max((float(own.scale) for _, own in parts), key=abs), wide_dtype(first.a.dtype)
-    a: Tensor = torch.zeros(experts, rank, inputs, dtype=dtype, device="cpu")
-    b = a.new_zeros(experts, outputs, rank)
-    for entry, own in parts:
-        a[entry.expert, : len(own.a)] = own.a
-        b[entry.expert, :, : len(own.a)] = wide(own.b) * (own.scale / scale if scale else 0)
-    return Factors(a, b, scale)
+def _stack_experts(target: LoRATarget, factors_by_expert: Mapping[int, Factors]) -> Factors:
+    """Join the factors `[r, in]` and `[out, r]` of single experts into `[E, r, in]` and `[E, out, r]`.
+
+    The experts may differ in rank and scale, and some may have no adapter. The result has the largest rank, with zeros
+    as padding, and the largest scale. The B of an expert with a smaller scale is shrunk to make up for that.
+    """
+    experts, out_features, in_features = target.weight.shape
+    all_factors = list(factors_by_expert.values())
+    max_rank = max(len(factors.a) for factors in all_factors)
+    max_scale = max((float(factors.scale) for factors in all_factors), key=abs)
+    a = torch.zeros(experts, max_rank, in_features, dtype=wide_dtype(all_factors[0].a.dtype), device="cpu")
+    b = a.new_zeros(experts, out_features, max_rank)
+    for expert, factors in factors_by_expert.items():
+        rank = len(factors.a)
+        relative_scale = factors.scale / max_scale if max_scale else 0
+        a[expert, :rank] = factors.a
+        b[expert, :, :rank] = wide(factors.b) * relative_scale
+    return Factors(a, b, max_scale)

@@ -10,66 +10,98 @@ from ..layers.lora import LoRAWeights
 from ..layers.moe import Experts, Router
 from ..ops import ExpertLora, Factors
 
-HEAD = "lm_head"
+GATE_AND_UP = ("gate_proj", "up_proj")  # the halves of the experts' `gate_up_proj`, which can be adapted alone
+_LM_HEAD = "lm_head"
 
 
 class LoRATarget(NamedTuple):
-    """A dense projection or a router, named as its module, or a projection of experts, as `experts.down_proj`."""
+    """One weight that can take an adapter: that of a dense projection or a router, or one projection of the experts."""
 
-    name: str
+    name: str  # the module's, with the part after it if there is one: `model.layers.0.mlp.experts.down_proj`
     module: Linear | Experts
-    part: str = ""  # one of `Experts.ADAPTABLE`
+    part: str = ""  # for experts, one of `Experts.ADAPTABLE`
 
     @property
     def weight(self) -> Tensor:
-        """A view `[out, in]` or `[E, out, in]`, without gradients."""
+        """A view of the weight without gradients, `[out, in]` or for experts `[E, out, in]`."""
         if isinstance(self.module, Linear):
             return self.module.weight.detach()
-        weight = (self.module.down_proj if self.part == "down_proj" else self.module.gate_up_proj).detach()
-        return weight.chunk(2, 1)[self.part == "up_proj"] if self.part in ("gate_proj", "up_proj") else weight
+        if self.part == "down_proj":
+            return self.module.down_proj.detach()
+        gate_up = self.module.gate_up_proj.detach()
+        if self.part not in GATE_AND_UP:
+            return gate_up
+        gate, up = gate_up.chunk(2, 1)
+        return gate if self.part == "gate_proj" else up
 
     @property
     def is_router(self) -> bool:
+        """Whether the weight is that of an MoE layer's router."""
         return isinstance(self.module, Router)
 
     @property
+    def aliases(self) -> tuple[str, ...]:
+        """The names by which a user may mean this weight. PEFT names a router as a parameter, so that name counts."""
+        return (self.name, f"{self.name}.weight") if self.is_router else (self.name,)
+
+    @property
+    def experts_name(self) -> str:
+        """For a projection of the experts, the name of their module."""
+        return self.name.rpartition(".")[0]
+
+    @property
     def adapter(self) -> LoRAWeights | None:
-        found = getattr(self.module.lora, self.part, None) if self.part else self.module.lora
-        return found if isinstance(found, LoRAWeights) else None
+        """The trainable adapter that this weight has, if any."""
+        adapter = getattr(self.module.lora, self.part, None) if self.part else self.module.lora
+        return adapter if isinstance(adapter, LoRAWeights) else None
 
     def attach(self, adapter: LoRAWeights) -> None:
+        """Make the adapter a submodule of the weight's module, in the same mode of training or evaluation."""
         adapter.train(self.module.training)
         if isinstance(self.module, Linear):
             self.module.lora = adapter
-        else:
-            self.module.lora = self.module.lora or nn.ModuleDict()
-            self.module.lora[self.part] = adapter
+            return
+        if not self.module.lora:
+            self.module.lora = nn.ModuleDict()
+        self.module.lora[self.part] = adapter
 
 
 def find_targets(model: nn.Module) -> dict[str, LoRATarget]:
-    sites = []
-    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+    """Return, by name, every weight of the model that can take an adapter. The LM head cannot."""
+    targets = []
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    for name, module in modules:
         if isinstance(module, Experts):
-            sites += [LoRATarget(f"{name}.{part}".lstrip("."), module, part) for part in module.ADAPTABLE]
-        elif isinstance(module, Linear) and name != HEAD:
-            sites.append(LoRATarget(name, module))
-    if not sites:
+            targets += [LoRATarget(f"{name}.{part}".lstrip("."), module, part) for part in module.ADAPTABLE]
+        elif isinstance(module, Linear) and name != _LM_HEAD:
+            targets.append(LoRATarget(name, module))
+    if not targets:
         raise ValueError(
             f"a {type(model).__name__} has none of twinpass's layers; give a model from load_model, or for a "
             "transformers model use PEFT and twinpass.hf.fuse"
         )
-    return {site.name: site for site in sites}
+    return {target.name: target for target in targets}
 
 
-def whole_weights(sites: Mapping[str, LoRATarget], factors: Mapping[str, Factors]) -> dict[str, Factors]:
-    """With the adapters of the experts' gate and up joined into one of `gate_up_proj`."""
-    found = {}
-    for name, own in factors.items():
-        experts = name.removesuffix(sites[name].part)
-        if sites[name].part in ("", "down_proj"):
-            found[name] = own
-        elif f"{experts}gate_up_proj" not in found:
-            joined = ExpertLora(*(factors.get(experts + part) for part in Experts.ADAPTABLE)).stacked()
-            assert joined is not None
-            found[f"{experts}gate_up_proj"] = joined
-    return found
+def whole_weights(targets: Mapping[str, LoRATarget], factors: Mapping[str, Factors]) -> dict[str, Factors]:
+    """Return the factors with each layer's adapters of the experts' gate and up joined into one of `gate_up_proj`.
+
+    Every entry then adapts a whole parameter, as PEFT's files and the engine need. The ranks of joined adapters add up.
+    """
+    joined = {}
+    for name, target_factors in factors.items():
+        part = targets[name].part
+        if part in ("", "down_proj"):
+            joined[name] = target_factors
+            continue
+        prefix = name.removesuffix(part)
+        gate_up_name = f"{prefix}gate_up_proj"
+        if gate_up_name not in joined:
+            gate_up = ExpertLora(
+                gate=factors.get(f"{prefix}gate_proj"),
+                up=factors.get(f"{prefix}up_proj"),
+                gate_up=factors.get(gate_up_name),
+            ).stacked()
+            assert gate_up is not None
+            joined[gate_up_name] = gate_up
+    return joined

@@ -1,70 +1,106 @@
-"""Writing an adapter in the layout that PEFT loads."""
+"""Writing an adapter in the files and the layout that PEFT loads."""
 
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from statistics import mode
 
 from safetensors.torch import save_file
+from torch import Tensor
 
 from ..layers.lora import LoRAWeights
 from ..ops import Factors
-from .config import CONFIG, Config
-from .layouts import ENDINGS, PREFIX, stacked_stem, to_stacked
+from .config import CONFIG, AdapterConfig
+from .layouts import A_SUFFIX, B_SUFFIX, KEY_PREFIX, stacked_stem, to_stacked
 from .reader import WEIGHTS
 from .targets import LoRATarget, whole_weights
 
 
-def write(sites: Mapping[str, LoRATarget], adapters: Mapping[str, LoRAWeights], base: str | None, folder: Path) -> None:
-    """Files are written beside their places and then moved, so a failed write spoils no earlier adapter."""
+def write(
+    folder: Path, targets: Mapping[str, LoRATarget], adapters: Mapping[str, LoRAWeights], base_model: str | None
+) -> None:
+    """Write the adapters, which are given by the names of their targets, and a config that describes them.
+
+    Both files are written in a temporary folder and then moved, so that a failed write spoils no earlier adapter.
+    """
     if folder.is_file():
         raise ValueError(f"{folder} is a file; give a folder")
-    factors = whole_weights(sites, {name: adapter.factors() for name, adapter in adapters.items()})
-    tensors = {
-        PREFIX + stem + ending: tensor.detach().to("cpu").contiguous()
-        for stem, *pair in _stored(sites, factors)
-        for ending, tensor in zip(ENDINGS, pair, strict=True)
-    }
-    config = asdict(_config(sites, factors, next(iter(adapters.values())), base))
+    factors = whole_weights(targets, {name: adapter.factors() for name, adapter in adapters.items()})
+    tensors = _stored_tensors(targets, factors)
+    any_adapter = next(iter(adapters.values()))  # All adapters of a model have the same dropout and rule of scaling.
+    config = _describe(targets, factors, dropout=any_adapter.dropout, rslora=any_adapter.rslora, base_model=base_model)
+    stored_config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | asdict(config)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-        save_file(tensors, Path(scratch, WEIGHTS), {"format": "pt"})
-        Path(scratch, CONFIG).write_text(json.dumps({"peft_type": "LORA", "task_type": "CAUSAL_LM"} | config, indent=2))
+        save_file(tensors, Path(scratch, WEIGHTS), metadata={"format": "pt"})
+        Path(scratch, CONFIG).write_text(json.dumps(stored_config, indent=2))
         for name in (WEIGHTS, CONFIG):
             Path(scratch, name).replace(folder / name)
 
 
-def _stored(sites: Mapping[str, LoRATarget], factors: Mapping[str, Factors]) -> Iterator[tuple]:
-    for name, (a, b, *_) in factors.items():
-        if sites[name].part:
-            both = f"{name.rpartition('.')[0]}.down_proj" in factors
-            yield stacked_stem(sites[name], both), *to_stacked(a, b)
+def _stored_tensors(targets: Mapping[str, LoRATarget], factors: Mapping[str, Factors]) -> dict[str, Tensor]:
+    """Return the file's tensors on the CPU, by their keys, with the experts' in PEFT's stacked layout."""
+    tensors = {}
+    for name, target_factors in factors.items():
+        target = targets[name]
+        stem = name
+        a, b = target_factors.a, target_factors.b
+        if target.part:
+            # Only the stem of `gate_up_proj` depends on whether the other weight is adapted too.
+            stem = stacked_stem(target, both_adapted=f"{target.experts_name}.down_proj" in factors)
+            a, b = to_stacked(a, b)
+        tensors[KEY_PREFIX + stem + A_SUFFIX] = a.detach().to("cpu").contiguous()
+        tensors[KEY_PREFIX + stem + B_SUFFIX] = b.detach().to("cpu").contiguous()
+    return tensors
+
+
+def _describe(
+    targets: Mapping[str, LoRATarget],
+    factors: Mapping[str, Factors],
+    *,
+    dropout: float,
+    rslora: bool,
+    base_model: str | None,
+) -> AdapterConfig:
+    """Return the config with which PEFT adapts exactly these weights, each at its rank and scale.
+
+    Every weight is named in full. Experts and routers are named as parameters. In a model with experts, so is the
+    projection of a dense MLP, because PEFT would take its module's name for that of the experts.
+    """
+    expert_endings = tuple(f".{target.part}" for target in targets.values() if target.part)
+    target_modules = []
+    target_parameters = []
+    ranks = {}
+    alphas = {}
+    for name, target_factors in factors.items():
+        target = targets[name]
+        if target.is_router or name.endswith(expert_endings):
+            config_name = name if target.part else f"{name}.weight"
+            target_parameters.append(config_name)
         else:
-            yield name, a, b
-
-
-def _config(
-    sites: Mapping[str, LoRATarget], factors: Mapping[str, Factors], like: LoRAWeights, base: str | None
-) -> Config:
-    """Every weight is named in full, and as a parameter where PEFT would take its module's name for the experts'."""
-    taken = tuple(f".{site.part}" for site in sites.values() if site.part)
-    modules = [name for name in factors if not sites[name].is_router and not name.endswith(taken)]
-    named = {name if name in modules or sites[name].part else f"{name}.weight": own for name, own in factors.items()}
-    ranks = {name: own.a.shape[-2] for name, own in named.items()}
-    alphas = {name: float(f"{named[name].scale * r ** (0.5 if like.rslora else 1):.14g}") for name, r in ranks.items()}
-    rank, alpha = mode(ranks.values()), mode(alphas.values())
-    parameters = [name for name in named if name not in modules]
-    return Config(
-        r=rank,
-        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
-        lora_dropout=0.0 if parameters else like.dropout,  # PEFT refuses dropout beside parameters
-        use_rslora=like.rslora,
-        rank_pattern={re.escape(name): own for name, own in ranks.items() if own != rank},
-        alpha_pattern={re.escape(name): own for name, own in alphas.items() if own != alpha},
-        target_modules=modules,
-        target_parameters=parameters or None,
-        base_model_name_or_path=base,
+            config_name = name
+            target_modules.append(config_name)
+        ranks[config_name] = target_factors.a.shape[-2]
+        alphas[config_name] = _alpha(float(target_factors.scale), ranks[config_name], rslora)
+    usual_rank = mode(ranks.values())
+    usual_alpha = mode(alphas.values())
+    return AdapterConfig(
+        r=usual_rank,
+        lora_alpha=int(usual_alpha) if usual_alpha.is_integer() else usual_alpha,
+        lora_dropout=0.0 if target_parameters else dropout,  # PEFT refuses dropout beside parameters.
+        use_rslora=rslora,
+        rank_pattern={re.escape(name): rank for name, rank in ranks.items() if rank != usual_rank},
+        alpha_pattern={re.escape(name): alpha for name, alpha in alphas.items() if alpha != usual_alpha},
+        target_modules=target_modules,
+        target_parameters=target_parameters or None,
+        base_model_name_or_path=base_model,
     )
+
+
+def _alpha(scale: float, rank: int, rslora: bool) -> float:
+    """Return the alpha that gives this scale. It is rounded to 14 digits, so that it is the one that the user gave."""
+    alpha = scale * (rank**0.5 if rslora else rank)
+    return float(f"{alpha:.14g}")
