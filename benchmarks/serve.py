@@ -15,7 +15,7 @@ from typer import Option
 from twinpass import LLM
 from twinpass.children import Child
 from twinpass.server import host
-from twinpass.server.messages import Settings
+from twinpass.server.messages import ServerSettings
 
 from .engine import add_rate_row, tokens_per_second, warm_engine
 from .models import Workload, many_requests
@@ -78,5 +78,5 @@ def measure(llm: LLM, workload: Workload, repeats: int, soak_requests: int) -> N
 
     with ThreadPoolExecutor(1) as pool:
         directing = pool.submit(direct_clients)
-        host.serve(llm, listener, Settings("model"))
+        host.serve(llm, listener, ServerSettings("model"))
         directing.result()

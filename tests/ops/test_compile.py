@@ -9,12 +9,14 @@ import pytest
 from tests.support.kernels import launched_kernels
 
 SHARED_MEMORY = 232_448
+# The bytes of registers that a kernel may spill, where that makes it faster.
 SPILLS = {
-    "_side": 128,
-    "_key_gradients": 128,
-    "_scan": 64,
+    "_wkv7_reader_gradients": 128,
+    "_wkv7_writer_gradients": 128,
+    "_wkv7_scan": 64,
+    "_moba_key_gradients": 128,
     "_keys_backward": 64,
-}  # bytes, in kernels that are faster so
+}
 
 
 def compile_all(*arch):

@@ -8,7 +8,7 @@ import torch
 
 from twinpass import parity
 from twinpass.ops.runtime.backend import KERNEL_DTYPES
-from twinpass.parity.op_rule import hold_to_rule
+from twinpass.parity.kernels.error_rule import apply_error_rule
 
 # Triton's interpreter computes bfloat16 wrongly.
 CPU = [
@@ -38,7 +38,7 @@ def error(value, truth):
 
 def assert_rule(fast, plain, truth, dtype, name=""):
     """Assert the rule, given the results of the kernel (`fast`) and its twin (`plain`) in `dtype`, and the truth."""
-    measure = hold_to_rule(*(torch.as_tensor(x).cpu().double() for x in (fast, plain, truth)), dtype)
+    measure = apply_error_rule(*(torch.as_tensor(x).cpu().double() for x in (fast, plain, truth)), dtype)
     assert not measure.reason, (name, measure)
 
 

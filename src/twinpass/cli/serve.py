@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..server.messages import Settings
+from ..server.messages import ServerSettings
 from .options import (
     Backend,
     CpuOffload,
@@ -30,9 +30,9 @@ def serve(
     lora: Annotated[
         list[str] | None, Option(metavar="NAME=FOLDER", help="Serve an adapter under a name. May be repeated.")
     ] = None,
-    max_body_bytes: Annotated[int, Option(help="Larger requests get 413.")] = Settings.max_body_bytes,
-    max_queue: Annotated[int, Option(help="Choices that run or wait. More get 429.")] = Settings.max_queue,
-    drain_seconds: Annotated[float, Option(help="How long SIGTERM waits for open requests.")] = Settings.drain_seconds,
+    max_body_bytes: Annotated[int, Option(help="Larger requests get 413.")] = ServerSettings.max_body_bytes,
+    max_queue: Annotated[int, Option(help="Choices that run or wait. More get 429.")] = ServerSettings.max_queue,
+    drain_seconds: Annotated[float, Option(help="How long SIGTERM waits for open requests.")] = ServerSettings.drain_seconds,
     dtype: Dtype = "auto",
     device: Device = "auto",
     backend: Backend = "auto",
@@ -58,7 +58,7 @@ def serve(
     """Serve a model through OpenAI's HTTP API."""
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
         raise ValueError(f"serving needs {' and '.join(missing)}; run pip install 'twinpass[serve]'")
-    settings = Settings(
+    settings = ServerSettings(
         name=model if served_model_name is None else served_model_name,
         adapters=_read_adapters(lora or []),
         api_key=api_key,

@@ -50,13 +50,13 @@ class Attention(Sublayer):
         """Return the sublayer's output `[T, hidden]` for the normalised hidden states `h[T, hidden]`."""
         fused_norms = self._fusable_norms()
         calls_norms = self.qk_norm and fused_norms is None
-        q = self._heads(self.q_proj(h))
+        q = self._split_heads(self.q_proj(h))
         if calls_norms:
             q = self.q_norm(q)
-        k = self._heads(self.k_proj(h))
+        k = self._split_heads(self.k_proj(h))
         if calls_norms:
             k = self.k_norm(k)
-        v = self._heads(self.v_proj(h))
+        v = self._split_heads(self.v_proj(h))
         dropout = self.dropout if self.training else 0.0
         attended = seqs.attend(self.state, q, k, v, fused_norms, rope, dropout)
         return self.o_proj(attended.flatten(1))
@@ -75,7 +75,7 @@ class Attention(Sublayer):
         """Attend, given q, k and v side by side as `[T, (q_heads + 2 * kv_heads) * D]`, and then `seqs` and `rope`."""
         seqs, rope = args
         norms = (self.q_norm, self.k_norm) if self.qk_norm else None
-        attended = seqs.attend_stacked(self.state, self._heads(projected), norms, rope)
+        attended = seqs.attend_stacked(self.state, self._split_heads(projected), norms, rope)
         return project_split_k(self.o_proj, attended.flatten(1))
 
     def _fusable_norms(self) -> Norms:
@@ -87,6 +87,6 @@ class Attention(Sublayer):
             return q_norm, k_norm
         return None
 
-    def _heads(self, x: Tensor) -> Tensor:
+    def _split_heads(self, x: Tensor) -> Tensor:
         """View `x[T, heads * D]` as `[T, heads, D]`."""
         return x.view(x.shape[0], -1, self.state.dim)

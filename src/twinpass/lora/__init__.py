@@ -20,7 +20,7 @@ from ..layers.lora import LoRAWeights
 from ..ops import Factors
 from ..ops.runtime.backend import wide_dtype
 from .config import AdapterConfig, NameSelector, matches
-from .reader import find_folder, read
+from .reader import find_folder, read_adapter
 from .targets import GATE_AND_UP, LoRATarget, find_targets
 from .writer import write
 
@@ -76,7 +76,7 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     The file may hold the experts' factors stacked as PEFT does, one expert at a time, or as qwen3_moe_fused does.
     """
     targets = _find_unadapted_targets(model)
-    config, factors = read(find_folder(folder), targets)
+    config, factors = read_adapter(find_folder(folder), targets)
     _attach(model, targets, factors, config)
     return model
 

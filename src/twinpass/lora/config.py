@@ -9,7 +9,7 @@ from typing import Any
 
 from ..models.checkpoint.source import read_json
 
-CONFIG = "adapter_config.json"
+CONFIG_NAME = "adapter_config.json"
 
 # PEFT's keys that do not change what a saved adapter computes.
 _IGNORED_KEYS = {
@@ -86,7 +86,7 @@ class AdapterConfig:
     @classmethod
     def read(cls, folder: Path) -> "AdapterConfig":
         """Read the config in an adapter's folder. Raise if it turns on a feature that we lack or do not know."""
-        stored = read_json(folder / CONFIG)
+        stored = read_json(folder / CONFIG_NAME)
         field_names = {config_field.name for config_field in fields(cls)}
         try:
             for key, value in stored.items():

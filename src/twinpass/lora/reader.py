@@ -14,11 +14,11 @@ from ..models.checkpoint.files import describe_mismatches
 from ..models.checkpoint.source import download
 from ..ops import Factors
 from ..ops.runtime.backend import wide, wide_dtype
-from .config import CONFIG, AdapterConfig
+from .config import CONFIG_NAME, AdapterConfig
 from .layouts import A_SUFFIX, B_SUFFIX, KEY_PREFIX, StoredPair, expected_pairs, from_stacked
 from .targets import LoRATarget
 
-WEIGHTS = "adapter_model.safetensors"
+WEIGHTS_NAME = "adapter_model.safetensors"
 
 
 def find_folder(name: str | os.PathLike[str]) -> Path:
@@ -29,21 +29,21 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
     if folder.is_file():
         raise ValueError(f"{name} is a file; give the adapter's folder, which holds {CONFIG}")
     if not folder.is_dir():
-        folder = download(str(name), [CONFIG, WEIGHTS])
-    if not (folder / CONFIG).is_file():
+        folder = download(str(name), [CONFIG_NAME, WEIGHTS_NAME])
+    if not (folder / CONFIG_NAME).is_file():
         raise FileNotFoundError(f"{name} has no {CONFIG}; give an adapter saved by PEFT or twinpass.lora.save")
-    if not (folder / WEIGHTS).is_file():
+    if not (folder / WEIGHTS_NAME).is_file():
         raise FileNotFoundError(f"{name} has no {WEIGHTS}; pickled weights (.bin) are never read, so convert them")
     return folder.resolve()
 
 
-def read(folder: Path, targets: Mapping[str, LoRATarget]) -> tuple[AdapterConfig, dict[str, Factors]]:
+def read_adapter(folder: Path, targets: Mapping[str, LoRATarget]) -> tuple[AdapterConfig, dict[str, Factors]]:
     """Return an adapter's config, and its factors on the CPU by the names of the targets that they adapt.
 
     Whatever their layout in the file, the experts' factors come as `[E, r, in]` and `[E, out, r]`.
     """
     config = AdapterConfig.read(folder)
-    tensors = _read_tensors(folder / WEIGHTS)
+    tensors = _read_tensors(folder / WEIGHTS_NAME)
     stems = {key.removesuffix(suffix) for key in tensors for suffix in (A_SUFFIX, B_SUFFIX) if key.endswith(suffix)}
     pairs = list(expected_pairs(targets, config, stems))
     _check_tensors(tensors, pairs, config, folder)

@@ -83,7 +83,7 @@ def find_targets(model: nn.Module) -> dict[str, LoRATarget]:
     return {target.name: target for target in targets}
 
 
-def whole_weights(targets: Mapping[str, LoRATarget], factors: Mapping[str, Factors]) -> dict[str, Factors]:
+def join_gate_and_up(targets: Mapping[str, LoRATarget], factors: Mapping[str, Factors]) -> dict[str, Factors]:
     """Return the factors with each layer's adapters of the experts' gate and up joined into one of `gate_up_proj`.
 
     Every entry then adapts a whole parameter, as PEFT's files and the engine need. The ranks of joined adapters add up.

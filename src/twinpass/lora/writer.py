@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ..layers.lora import LoRAWeights
 from ..ops import Factors
-from .config import CONFIG, AdapterConfig
+from .config import CONFIG_NAME, AdapterConfig
 from .layouts import A_SUFFIX, B_SUFFIX, KEY_PREFIX, stacked_stem, to_stacked
-from .reader import WEIGHTS
-from .targets import LoRATarget, whole_weights
+from .reader import WEIGHTS_NAME
+from .targets import LoRATarget, join_gate_and_up
 
 
 def write(
@@ -28,16 +28,16 @@ def write(
     """
     if folder.is_file():
         raise ValueError(f"{folder} is a file; give a folder")
-    factors = whole_weights(targets, {name: adapter.factors() for name, adapter in adapters.items()})
+    factors = join_gate_and_up(targets, {name: adapter.factors() for name, adapter in adapters.items()})
     tensors = _stored_tensors(targets, factors)
     any_adapter = next(iter(adapters.values()))  # All adapters of a model have the same dropout and rule of scaling.
     config = _describe(targets, factors, dropout=any_adapter.dropout, rslora=any_adapter.rslora, base_model=base_model)
     stored_config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | asdict(config)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-        save_file(tensors, Path(scratch, WEIGHTS), metadata={"format": "pt"})
-        Path(scratch, CONFIG).write_text(json.dumps(stored_config, indent=2))
-        for name in (WEIGHTS, CONFIG):
+        save_file(tensors, Path(scratch, WEIGHTS_NAME), metadata={"format": "pt"})
+        Path(scratch, CONFIG_NAME).write_text(json.dumps(stored_config, indent=2))
+        for name in (WEIGHTS_NAME, CONFIG_NAME):
             Path(scratch, name).replace(folder / name)
 
 

@@ -12,12 +12,12 @@ from ..children import Child
 from ..engine.llm import LLM
 from ..lora.reader import find_folder
 from .engine_process.loop import EngineLoop
-from .messages import Settings
+from .messages import ServerSettings
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-def serve(llm: LLM, listener: socket.socket, settings: Settings) -> None:
+def serve(llm: LLM, listener: socket.socket, settings: ServerSettings) -> None:
     """Serve `llm` on a listening socket until SIGTERM or Ctrl-C has drained the open requests.
 
     The calling process becomes the engine process, and a child takes the socket over. Call this on the main thread,
@@ -50,7 +50,7 @@ def serve(llm: LLM, listener: socket.socket, settings: Settings) -> None:
             signal.signal(number, handler)
 
 
-def _start_http_process(llm: LLM, listener: socket.socket, settings: Settings) -> Child:
+def _start_http_process(llm: LLM, listener: socket.socket, settings: ServerSettings) -> Child:
     """Start the HTTP process, hand it the socket, and close this process's copy of the socket."""
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

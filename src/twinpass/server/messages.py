@@ -20,7 +20,7 @@ MAX_HIDDEN_VALUES = 1 << 24
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """The options of `twinpass serve` that concern the server and not the engine."""
 
     name: str  # what clients send as `model`

@@ -237,6 +237,15 @@ def test_gradients_of_the_input_and_frozen_parameters():
     assert failing(Apply(lambda _, x: x.detach().sin()), Apply(lambda _, x: x.sin()), X, backward=True) == ["(input)"]
 
 
+def test_a_module_that_detaches_its_output_fails_in_the_backward_pass_alone():
+    first, last = nn.Linear(8, 8), nn.Linear(8, 8)
+    candidate = nn.Sequential(first, Apply(lambda _, x: x.sin().detach()), last)
+    reference = copy.deepcopy(nn.Sequential(first, Apply(lambda _, x: x.sin()), last))
+    report = parity.align(candidate, reference, torch.randn(3, 5, 8), backward=True)
+    assert (report.first_failure.name, report.first_failure.phase) == ("1", "backward")
+    assert all(row.phase == "backward" for row in report.failures)
+
+
 @pytest.mark.parametrize(("slope", "expected"), [(1, []), (1.1, ["gain"])])
 def test_a_gradient_of_one_number_that_nearly_cancels(slope, expected):
     def gated(scale):

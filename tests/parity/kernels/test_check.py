@@ -7,7 +7,8 @@ from tests.support.bugs import with_gradient_of
 from tests.support.kernels import launched_kernels
 from tests.support.rule import each_device
 from twinpass import ops, parity
-from twinpass.parity import op_cases
+from twinpass.ops.activation import cases as activation_cases
+from twinpass.ops.norm import cases as norm_cases
 from twinpass.parity.kernels import check as check_module
 
 
@@ -26,7 +27,7 @@ def test_check_passes_and_runs_every_kernel(device, monkeypatch):
     monkeypatch.setattr(kernel_class, "run", run_and_note)
     report = parity.check(device)
     report.raise_if_failed()
-    too_large_to_interpret = {"_link"} if device == "cpu" else set()  # it needs 1,025 tokens
+    too_large_to_interpret = {"_wkv7_chain_pieces"} if device == "cpu" else set()  # it needs 1,025 tokens
     assert launched_kernels() - kernels_run == too_large_to_interpret
     assert any("bfloat16" in row.name for row in report.rows) == (device == "cuda")
     assert torch.__version__ in report.notes[0]
@@ -42,7 +43,7 @@ def test_a_wrong_kernel_and_one_that_does_not_compile_are_rows(device, monkeypat
     def wrong_swiglu(*tensors, backend):
         return swiglu(*tensors, backend=backend) * (1.02 if backend == "triton" else 1)
 
-    monkeypatch.setattr(check_module, "FAMILIES", op_cases.FAMILIES[:2])
+    monkeypatch.setattr(check_module, "case_modules", lambda: [norm_cases, activation_cases])
     monkeypatch.setattr(ops, "rms_norm", broken)
     monkeypatch.setattr(ops, "swiglu", wrong_swiglu)
     failures = parity.check(device).failures

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ...lora.config import CONFIG
-from ...lora.reader import WEIGHTS, find_folder, read
-from ...lora.targets import LoRATarget, find_targets, whole_weights
+from ...lora.config import CONFIG_NAME
+from ...lora.reader import WEIGHTS_NAME, find_folder, read_adapter
+from ...lora.targets import LoRATarget, find_targets, join_gate_and_up
 from ...models import CausalLM
 from ..scheduling.request import Adapter
 
@@ -61,16 +61,16 @@ class AdapterCache:
 
 def _version_key(folder: Path) -> bytes:
     """Return a name for the adapter in a folder that changes whenever one of its files does."""
-    stats = [(folder / name).stat() for name in (CONFIG, WEIGHTS)]
+    stats = [(folder / name).stat() for name in (CONFIG_NAME, WEIGHTS_NAME)]
     versions = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     return sha256(repr((folder, versions)).encode()).digest()
 
 
 def _read_factors(folder: Path, targets: Mapping[str, LoRATarget], dtype: torch.dtype) -> dict[str, Any]:
     """Return an adapter's factors in the model's dtype, by the name of the weight that they adapt."""
-    _, stored_factors = read(folder, targets)
+    _, stored_factors = read_adapter(folder, targets)
     converted = {}
-    for name, factors in whole_weights(targets, stored_factors).items():
+    for name, factors in join_gate_and_up(targets, stored_factors).items():
         a = factors.a.to(dtype)
         b = factors.b.to(dtype)
         # Adapters share their products, in which an infinity would reach other requests.

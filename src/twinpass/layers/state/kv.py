@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops.attention import MAX_HEAD_DIM, attention_packed, reference
+from ...ops.attention import MAX_HEAD_DIM, packed_causal_attention, reference
 from ...ops.attention import batch as attention_batch
 from ...ops.attention.batch import AttentionShape
 from ...ops.runtime.backend import EXACT
@@ -76,7 +76,7 @@ class KVState(StateSpec):
         q, k = normalise_and_rotate(q, k, norms, rope, layout.backend)
         needs_our_kernel = layout.backend == EXACT or (layout.repeatable and self.dim <= MAX_HEAD_DIM)
         if needs_our_kernel and not dropout:
-            return attention_packed(q, k, v, layout.lengths, self.scale, layout.backend)
+            return packed_causal_attention(q, k, v, layout.lengths, self.scale, layout.backend)
         return reference.packed_attention(q, k, v, layout.lengths, self.scale, dropout)
 
     def run_cached(

@@ -32,7 +32,7 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gated_backward(grad_output: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def silu_and_mul_backward(grad_output: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return the gradients of `silu(gate) * up` for the tiles gate and up. `grad_output` and `gate` must be fp32."""
     sigmoid = tl.sigmoid(gate)
     grad_gate = grad_output * up * sigmoid * (1 + gate * (1 - sigmoid))
@@ -83,7 +83,7 @@ def _swiglu_backward(
     grad_output = tl.load(GradOutput + row * width + columns, mask=mask, other=0.0).to(tl.float32)
     gate = tl.load(Gate + row * gate_stride + columns, mask=mask, other=0.0).to(tl.float32)
     up = tl.load(Up + row * up_stride + columns, mask=mask, other=0.0).to(tl.float32)
-    grad_gate, grad_up = gated_backward(grad_output, gate, up)
+    grad_gate, grad_up = silu_and_mul_backward(grad_output, gate, up)
     tl.store(GradGate + row * width + columns, grad_gate, mask=mask)
     tl.store(GradUp + row * width + columns, grad_up, mask=mask)
 

@@ -52,11 +52,11 @@ def causal_attention(
     expect("k", k, (batch_size, tokens, k.shape[2], head_dim), q, q.dtype)
     expect("v", v, k.shape, q, q.dtype)
     lengths = sequence_lengths(batch_size, tokens, cu_seqlens)
-    out = attention_packed(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), lengths, scale, backend)
+    out = packed_causal_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), lengths, scale, backend)
     return out.view(q.shape)
 
 
-def attention_packed(
+def packed_causal_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], scale: float | None, backend: str
 ) -> Tensor:
     """Attend within sequences of these `lengths`, packed in `q[T, q_heads, D]` and `k` and `v` `[T, kv_heads, D]`.

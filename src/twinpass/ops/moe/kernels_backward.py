@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import gated, gated_backward
+from ..activation.kernels import gated, silu_and_mul_backward
 from ..runtime.backend import ceil_div
 from ..runtime.launch import compilable, join, launch, touch
 from . import sizes
@@ -95,7 +95,7 @@ def _moe_activations_backward(
         grad_activations = slices[i].to(tl.float32)
         gate = tl.load(Projected + gate_offsets, channel_mask, other=0.0).to(tl.float32)
         up = tl.load(Projected + gate_offsets + INNER, channel_mask, other=0.0)
-        grad_gate, grad_up = gated_backward(grad_activations * routing_weights, gate, up)
+        grad_gate, grad_up = silu_and_mul_backward(grad_activations * routing_weights, gate, up)
         tl.store(GradProjected + gate_offsets, grad_gate, row_mask & channel_mask)
         tl.store(GradProjected + gate_offsets + INNER, grad_up, row_mask & channel_mask)
         swiglu = gated(gate, up)

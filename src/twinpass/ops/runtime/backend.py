@@ -72,7 +72,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], beside: Tensor, dtype: torch.dtype | None) -> None:
+def expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], same_device_as: Tensor, dtype: torch.dtype | None) -> None:
     """Raise unless the argument `name` has this shape and dtype, and is on the device of `beside`.
 
     Kernels trust their pointers, so every op checks its tensors first. A tensor of None passes, and a `dtype` of None
@@ -82,18 +82,18 @@ def expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], beside: Ten
         return
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
-    if tensor.device != beside.device:
-        raise ValueError(f"{name} must be on {beside.device}, not {tensor.device}")
+    if tensor.device != same_device_as.device:
+        raise ValueError(f"{name} must be on {same_device_as.device}, not {tensor.device}")
     if dtype is not None and tensor.dtype != dtype:
         raise ValueError(f"{name} must be {dtype}, not {tensor.dtype}")
 
 
-def expect_floats(name: str, tensor: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:
+def expect_floats(name: str, tensor: Tensor, shape: tuple[int, ...], same_device_as: Tensor) -> None:
     """Raise unless the argument `name` is a tensor of this shape in any floating dtype, on the device of `beside`."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         actual_type = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
         raise ValueError(f"{name} must be a floating tensor of shape {list(shape)}, not {actual_type}")
-    expect(name, tensor, shape, beside, None)
+    expect(name, tensor, shape, same_device_as, None)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -210,11 +210,12 @@ class ErrorTracer(Tracer):
         if not self._isolated:
             return None if gradient_hook is None else straight_through(tensor, tensor, gradient_hook)
 
+        was_expanded = expanded is not tensor
         if gradient_hook is not None and not probe.point.is_input and not tensor.requires_grad:
             # The module has detached its output. Rejoin the graph, so that only this module misses its gradient.
             tensor = tensor.detach().requires_grad_()
         truth = (probe.override or probe.truth).in_place_of(expanded, self.rows)
-        return straight_through(tensor, truth if expanded is tensor else truth[:1], gradient_hook)
+        return straight_through(tensor, truth[:1] if was_expanded else truth, gradient_hook)
 
     def _expand_to_truth(self, probe: Probe, tensor: Tensor) -> Tensor:
         """Repeat a table `[1, T, D]` over the batch, if the truth holds the same table for every sequence."""

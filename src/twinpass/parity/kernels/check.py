@@ -13,14 +13,11 @@ from rich.progress import track
 from ... import __version__
 from ...models.load import find_device
 from ...ops.runtime.backend import KERNEL_DTYPES, resolve_backend
-from ...ops.runtime.cases import Case, TensorMaker
+from ...ops.runtime.cases import Case, TensorMaker, case_modules
 from ..common.model_state import seeded
 from ..common.precision import dtype_name
-from ..op_cases import FAMILIES
 from ..report import Report, Row
 from .error_rule import check_op
-
-CaseGenerator = Callable[[TensorMaker], Iterable[Case]]
 
 _MAX_MESSAGE_LENGTH = 300  # of an exception in a row; a compiler's message has its cause at the end
 
@@ -33,22 +30,17 @@ def check(device: str | torch.device = "auto", *, use_tqdm: bool = False) -> Rep
 
     # Triton's interpreter computes bfloat16 wrongly.
     dtypes = [dtype for dtype in KERNEL_DTYPES if not (INTERPRETED and dtype == torch.bfloat16)]
-    jobs = [(generate_cases, dtype) for generate_cases in _case_generators() for dtype in dtypes]
+    jobs = [(cases, dtype) for cases in case_modules() for dtype in dtypes]
     if device.type == "cuda":
         torch.cuda.init()  # or its generators would not be seeded
     rows: list[Row] = []
     with seeded(0):
         progress = track(jobs, "check", console=Console(stderr=True), transient=True, disable=not use_tqdm)
-        for generate_cases, dtype in progress:
-            for case in generate_cases(TensorMaker(device, dtype)):
+        for cases, dtype in progress:
+            for case in cases.check_cases(TensorMaker(device, dtype)):
                 rows.extend(_check_case(case, dtype))
     hardware = "Triton's interpreter" if INTERPRETED else _describe_gpu(device)
     return Report("check, kernels against their twins", rows, notes=[f"{hardware}; {_describe_software()}."])
-
-
-def _case_generators() -> Sequence[CaseGenerator]:
-    """Return the functions that give the ops' cases."""
-    return cast(Sequence[CaseGenerator], FAMILIES)
 
 
 def _check_case(case: Case, dtype: torch.dtype) -> Iterator[Row]:

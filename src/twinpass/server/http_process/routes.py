@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..messages import INTERNAL_ERROR, Failure, Job, Settings
+from ..messages import INTERNAL_ERROR, Failure, Job, ServerSettings
 from .engine_client import CLIENT_GONE, ApiError, EngineClient, JobHandle
 from .request_bodies import ChatBody, CompletionBody, RequestBody
 from .responses import ResponseWriter, error_json
@@ -22,7 +22,7 @@ _JSON = "application/json"
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def make_app(engine: EngineClient, settings: Settings, max_model_len: int) -> FastAPI:
+def make_app(engine: EngineClient, settings: ServerSettings, max_model_len: int) -> FastAPI:
     """Return the application. The routes under /v1 need the API key, and /health and /metrics do not."""
 
     @asynccontextmanager
@@ -59,7 +59,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
 class Routes:
     """The handlers of the routes. They refuse a request by raising `ApiError`."""
 
-    def __init__(self, engine: EngineClient, settings: Settings, max_model_len: int) -> None:
+    def __init__(self, engine: EngineClient, settings: ServerSettings, max_model_len: int) -> None:
         self._engine = engine
         self._settings = settings
         self._disconnect_watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
