@@ -32,9 +32,9 @@ def samples(page, language):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(own, marks=[pytest.mark.gpu] * (own.stem == "rl"), id=own.stem)
-        for own in PAGES
-        if samples(own, "python")
+        pytest.param(page, marks=[pytest.mark.gpu] if page.stem == "rl" else [], id=page.stem)
+        for page in PAGES
+        if samples(page, "python")
     ],
 )
 def test_the_samples_run(page, written, tiny, tmp_path, monkeypatch):
@@ -60,11 +60,11 @@ def test_the_samples_run(page, written, tiny, tmp_path, monkeypatch):
         runpy.run_path(str(tmp_path / "sample.py"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda own: own.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         file = page.parent / target if target else page
         assert file.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings], target
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], target

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from twinpass.ops.mhc import kernels, kernels_backward, kernels_sinkhorn, sizes
+from twinpass.ops.mhc.arguments import MHCSettings
 from twinpass.ops.mhc.sizes import MHCTile
-from twinpass.ops.mhc.types import MHCSettings
 
 __all__ = ["SEARCH", "calls", "sizes"]
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from . import ops
 from .lora.layouts import from_stacked
-from .ops.moe.types import side_by_side
+from .ops.moe.arguments import side_by_side
 from .ops.runtime.backend import autocast_dtype, resolve_backend
 
 __all__ = ["fuse", "unfuse"]

@@ -8,7 +8,7 @@ import torch
 
 from twinpass import ops
 from twinpass.ops.mhc import fused
-from twinpass.ops.mhc.types import MHCSettings, MHCWeights
+from twinpass.ops.mhc.arguments import MHCSettings, MHCWeights
 
 
 def gates(n, c, device="cpu", dtype=torch.float32):

@@ -32,7 +32,9 @@ def serve(
     ] = None,
     max_body_bytes: Annotated[int, Option(help="Larger requests get 413.")] = ServerSettings.max_body_bytes,
     max_queue: Annotated[int, Option(help="Choices that run or wait. More get 429.")] = ServerSettings.max_queue,
-    drain_seconds: Annotated[float, Option(help="How long SIGTERM waits for open requests.")] = ServerSettings.drain_seconds,
+    drain_seconds: Annotated[
+        float, Option(help="How long SIGTERM waits for open requests.")
+    ] = ServerSettings.drain_seconds,
     dtype: Dtype = "auto",
     device: Device = "auto",
     backend: Backend = "auto",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops.mhc import fused
-from ..ops.mhc.types import MHCSettings, MHCWeights
+from ..ops.mhc.arguments import MHCSettings, MHCWeights
 from ..ops.runtime.backend import EXACT, expect_floats, use_triton
 from .hooks import is_unmodified
 from .mhc import HyperConnectionBase

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops.mhc import fused
-from ..ops.mhc.checks import MAX_STREAMS, check_settings
-from ..ops.mhc.layout import flatten_tokens
-from ..ops.mhc.types import MHCSettings, MHCWeights
+from ..ops.mhc.arguments import MAX_STREAMS, MHCSettings, MHCWeights, check_settings, flatten_tokens
 from ..ops.runtime.backend import expect_floats
 
 _INITIAL_ALPHA = 0.01
@@ -70,11 +68,11 @@ class HyperConnectionBase(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Start close to a plain residual connection, with a small random phi."""
-        for parameter, value in zip(self.gates, self.initial(), strict=True):
+        for parameter, value in zip(self.gates, self.initial_weights(), strict=True):
             parameter.copy_(value)
         self.phi.normal_(0, 0.02)
 
-    def initial(self) -> MHCWeights:
+    def initial_weights(self) -> MHCWeights:
         """Return values of the parameters, on the CPU, with which this acts as a plain residual connection."""
         alpha = torch.full(self.alpha_pre.shape, _INITIAL_ALPHA, device="cpu")
         return MHCWeights(

@@ -94,7 +94,7 @@ class AdapterConfig:
                     _check_supported(key, value)
             return cls(**{key: value for key, value in stored.items() if key in field_names and value is not None})
         except ValueError as error:
-            raise ValueError(f"{folder / CONFIG}: {error}") from None
+            raise ValueError(f"{folder / CONFIG_NAME}: {error}") from None
 
     def targets_module(self, name: str) -> bool:
         """Return whether PEFT would adapt the module of this name, by the rules for modules alone."""

@@ -27,13 +27,13 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
         raise ValueError(f"an adapter must be a folder or a hub id, not {type(name).__name__}")
     folder = Path(name).expanduser()
     if folder.is_file():
-        raise ValueError(f"{name} is a file; give the adapter's folder, which holds {CONFIG}")
+        raise ValueError(f"{name} is a file; give the adapter's folder, which holds {CONFIG_NAME}")
     if not folder.is_dir():
         folder = download(str(name), [CONFIG_NAME, WEIGHTS_NAME])
     if not (folder / CONFIG_NAME).is_file():
-        raise FileNotFoundError(f"{name} has no {CONFIG}; give an adapter saved by PEFT or twinpass.lora.save")
+        raise FileNotFoundError(f"{name} has no {CONFIG_NAME}; give an adapter saved by PEFT or twinpass.lora.save")
     if not (folder / WEIGHTS_NAME).is_file():
-        raise FileNotFoundError(f"{name} has no {WEIGHTS}; pickled weights (.bin) are never read, so convert them")
+        raise FileNotFoundError(f"{name} has no {WEIGHTS_NAME}; pickled weights (.bin) are never read, so convert them")
     return folder.resolve()
 
 

@@ -158,6 +158,6 @@ def _initial_connections(model: CausalLM) -> dict[str, Tensor]:
     values = {}
     for module_name, module in model.named_modules():
         if isinstance(module, HyperConnection):
-            for name, value in module.initial()._asdict().items():
+            for name, value in module.initial_weights()._asdict().items():
                 values[f"{module_name}.{name}"] = value
     return values

@@ -7,7 +7,7 @@ from .matmul import linear, linear_parts, norm_linear
 from .mhc import mhc_coeffs, mhc_post_res, mhc_pre
 from .moba import ChunkBatch, moba, paged_moba
 from .moe import moe_experts, moe_route
-from .moe.types import ExpertLora, Factors
+from .moe.arguments import ExpertLora, Factors
 from .norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .rotary import rope, rope_cache
 from .sampling import cutoff, penalize, sample

@@ -25,7 +25,6 @@ docs/parity.md is the manual.
 """
 
 from .alignment.align import align
-from .gradients import finite_differences as slope_check  # noqa: F401 (tests/models/test_rwkv.py imports this name)
 from .gradients.gradcheck import gradcheck
 from .kernels.check import check
 from .kernels.error_rule import check_op

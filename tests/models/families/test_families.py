@@ -23,7 +23,7 @@ from twinpass.models.families.common import ConfigFeatures
 from twinpass.models.tokenizer import load_tokenizer
 
 IDS = torch.arange(24).view(2, 12)
-MANUAL = Path(__file__).parents[3] / "docs" / "models.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "extending.md"
 
 
 class PlainBlock(nn.Module):

@@ -8,7 +8,7 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from tests.support.rwkv_models import save_random, world_vocabulary
 from twinpass import LLM, SamplingParams
-from twinpass.engine.scheduling.detokenizer import Text
+from twinpass.engine.scheduling.detokenizer import Detokenizer
 from twinpass.models.tokenizer.world import world_tokenizer
 
 
@@ -33,12 +33,12 @@ def test_ids_are_the_authors(ours, theirs):
 
 def test_streaming_and_ids_without_text(ours, theirs):
     ids = [18815, 3266, 150, 19052]
-    text = Text(ours.backend_tokenizer, [], ())
+    text = Detokenizer(ours.backend_tokenizer, [], ())
     for token in [*ids, 0, 65535]:
         text.add(token)
-        assert "\ufffd" not in text.value
+        assert "\ufffd" not in text.text
     text.flush()
-    assert text.value == theirs.decode(ids)
+    assert text.text == theirs.decode(ids)
     assert ours.decode([0, 65535], skip_special_tokens=True) == ""
 
 

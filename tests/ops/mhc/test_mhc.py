@@ -9,7 +9,7 @@ from tests.support.mhc import apart, coeffs, gates, streams, two_sublayers
 from tests.support.rule import check_op, each_device, error, everywhere, on_gpu
 from twinpass import ops
 from twinpass.ops.mhc import fused, sizes
-from twinpass.ops.mhc.types import MHCSettings
+from twinpass.ops.mhc.arguments import MHCSettings
 
 SHAPES = [(37, 4, 64), (3, 3, 50), (127, 1, 24), (5, 8, 33), (3, 16, 8)]  # tokens, n, C
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")

@@ -9,10 +9,9 @@ import pkgutil
 
 from .common import Config, Family
 from .llama import llama  # This rebinds the name from the submodule to the function, which is what users import.
-from .rwkv import MODEL_TYPES as _RWKV_TYPES
 from .rwkv.pth import infer_pth_config
 
-__all__ = ["FAMILIES", "Config", "Family", "family_of", "infer_pth_config", "is_rwkv", "llama"]
+__all__ = ["FAMILIES", "Config", "Family", "family_of", "infer_pth_config", "llama"]
 
 # The error for an unknown `model_type` lists these first, and the others in the order of their files' names.
 _LISTED_FIRST = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
@@ -36,8 +35,3 @@ FAMILIES = _discover_families()
 def family_of(config: Config) -> Family:
     """Return the family that runs this config."""
     return FAMILIES[config.model_type]
-
-
-def is_rwkv(config: Config) -> bool:
-    """Return whether the config is that of an RWKV-7 or an RWKV-X."""
-    return config.model_type in _RWKV_TYPES

@@ -25,7 +25,7 @@ SQUARED_RELU_BLOCK = 2048
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+def silu_and_mul(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     """Return `silu(gate) * up` in fp32, for two tiles of one shape. The matmul and MoE kernels end with it too."""
     gate = gate.to(tl.float32)
     return gate * tl.sigmoid(gate) * up.to(tl.float32)
@@ -55,7 +55,7 @@ def _swiglu_forward(
     mask = columns < width
     gate = tl.load(Gate + row * gate_stride + columns, mask=mask, other=0.0)
     up = tl.load(Up + row * up_stride + columns, mask=mask, other=0.0)
-    tl.store(Output + row * width + columns, gated(gate, up), mask=mask)
+    tl.store(Output + row * width + columns, silu_and_mul(gate, up), mask=mask)
 
 
 def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from ..activation.kernels import gated as swiglu
+from ..activation.kernels import silu_and_mul
 from ..norm.kernels import inverse_rms, touch_weight
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch, prefetch, release
@@ -38,7 +38,7 @@ def _store_tile(
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(y, [2, BLOCK_N // 2, BLOCK_M]), 1, 2, 0))
         column = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[:, None]
-        tl.store(YRows + column, swiglu(gate, up), row_mask & (column < out_features))
+        tl.store(YRows + column, silu_and_mul(gate, up), row_mask & (column < out_features))
     else:
         column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
         tl.store(YRows + column, y, row_mask & (column < out_features))

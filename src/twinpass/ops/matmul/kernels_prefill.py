@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import gated as swiglu
+from ..activation.kernels import silu_and_mul
 from ..moe.kernels_tiles import accumulate
 from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch
@@ -59,7 +59,7 @@ def _many_rows(
     y = product.to(Y.dtype.element_ty)
     if GATED:
         gate, up = tl.split(tl.reshape(y, [BLOCK_M, tile_outputs, 2]))
-        y = swiglu(gate, up)
+        y = silu_and_mul(gate, up)
     column = first_output + tl.arange(0, tile_outputs)[None, :]
     y_pointers = Y + row.to(tl.int64)[:, None] * out_features + column
     tl.store(y_pointers, y, (row[:, None] < rows) & (column < out_features))

@@ -9,9 +9,15 @@ from torch import Tensor
 
 from ..runtime.backend import EXACT, expect_floats, use_triton
 from . import reference
-from .checks import check_gates, check_settings, check_streams
-from .layout import flatten_tokens, gates_for_kernels
-from .types import MHCSettings, MHCWeights
+from .arguments import (
+    MHCSettings,
+    MHCWeights,
+    check_gates,
+    check_settings,
+    check_streams,
+    flatten_tokens,
+    gates_for_kernels,
+)
 
 
 def mhc_coeffs(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from . import fused, mhc_coeffs, mhc_post_res, mhc_pre
-from .types import MHCSettings, MHCWeights
+from .arguments import MHCSettings, MHCWeights
 
 
 def check_cases(new: TensorMaker) -> Iterator[Case]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .arguments import MHCSettings
 from .kernels import mhc_post, mhc_post_project, mhc_pre, mhc_project
 from .kernels_backward import (
     mhc_h_pre_backward,
@@ -20,7 +21,6 @@ from .kernels_backward import (
     mhc_weights_backward,
 )
 from .kernels_sinkhorn import mhc_coefficients, mhc_coefficients_backward
-from .types import MHCSettings
 
 
 class MHCCoeffsFunction(torch.autograd.Function):

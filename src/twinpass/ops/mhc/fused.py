@@ -11,9 +11,7 @@ from torch import Tensor
 
 from ..runtime.backend import EXACT, expect_floats, use_triton, wide
 from . import reference
-from .checks import check_gates
-from .layout import flatten_tokens, gates_for_kernels
-from .types import MHCSettings, MHCWeights
+from .arguments import MHCSettings, MHCWeights, check_gates, flatten_tokens, gates_for_kernels
 
 
 class PendingMix(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.backend import wide
-from .types import MHCSettings, MHCWeights
+from .arguments import MHCSettings, MHCWeights
 
 
 def coeffs(x: Tensor, gates: MHCWeights, settings: MHCSettings) -> tuple[Tensor, Tensor, Tensor]:

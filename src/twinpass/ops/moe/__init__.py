@@ -10,8 +10,7 @@ from torch import Tensor
 from ..runtime.backend import EXACT, autocast_dtype, needs_grad, use_triton
 from ..runtime.choice import announce_choice
 from . import reference, sizes
-from .checks import check_experts, check_lora, check_route
-from .types import ExpertLora, flatten_lora
+from .arguments import ExpertLora, check_experts, check_lora, check_route, flatten_lora
 
 
 def moe_route(logits: Tensor, k: int, *, normalize: bool = True, backend: str = "auto") -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from . import moe_experts, moe_route
-from .types import ExpertLora, Factors
+from .arguments import ExpertLora, Factors
 
 
 def check_cases(new: TensorMaker) -> Iterator[Case]:

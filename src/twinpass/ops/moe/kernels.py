@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import gated
+from ..activation.kernels import silu_and_mul
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
 from . import sizes
@@ -100,7 +100,7 @@ def _moe_gate_up(
     if Projected is not None:
         tl.store(Projected + row * (2 * INNER) + channel, gate, mask)
         tl.store(Projected + row * (2 * INNER) + INNER + channel, up, mask)
-    tl.store(Activations + row * INNER + channel, gated(gate, up) * routing_weights, mask)
+    tl.store(Activations + row * INNER + channel, silu_and_mul(gate, up) * routing_weights, mask)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import gated, silu_and_mul_backward
+from ..activation.kernels import silu_and_mul, silu_and_mul_backward
 from ..runtime.backend import ceil_div
 from ..runtime.launch import compilable, join, launch, touch
 from . import sizes
@@ -98,7 +98,7 @@ def _moe_activations_backward(
         grad_gate, grad_up = silu_and_mul_backward(grad_activations * routing_weights, gate, up)
         tl.store(GradProjected + gate_offsets, grad_gate, row_mask & channel_mask)
         tl.store(GradProjected + gate_offsets + INNER, grad_up, row_mask & channel_mask)
-        swiglu = gated(gate, up)
+        swiglu = silu_and_mul(gate, up)
         if Activations is not None:
             tl.store(Activations + row * INNER + channel, swiglu * routing_weights, row_mask & channel_mask)
         Partial = TopkWeightPartials + (pair * column_blocks + block) * SLICES + i

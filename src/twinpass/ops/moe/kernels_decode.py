@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import gated
+from ..activation.kernels import silu_and_mul
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
 from . import sizes
@@ -40,7 +40,9 @@ def _moe_decode_gate_up(
     gate = tl.sum(gate_terms, 1, keep_dims=True)
     up = tl.sum(up_terms, 1, keep_dims=True)
     ActivationsTile = Activations + pair * INNER + channel
-    swiglu = gated(gate.to(X.dtype.element_ty), up.to(X.dtype.element_ty))  # rounded as the grouped kernel rounds them
+    swiglu = silu_and_mul(
+        gate.to(X.dtype.element_ty), up.to(X.dtype.element_ty)
+    )  # rounded as the grouped kernel rounds them
     tl.store(ActivationsTile, swiglu * routing_weight, mask)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..activation.reference import swiglu
 from ..runtime.backend import wide
-from .types import Factors
+from .arguments import Factors
 
 
 def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:

@@ -72,7 +72,9 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def expect(name: str, tensor: Tensor | None, shape: tuple[int, ...], same_device_as: Tensor, dtype: torch.dtype | None) -> None:
+def expect(
+    name: str, tensor: Tensor | None, shape: tuple[int, ...], same_device_as: Tensor, dtype: torch.dtype | None
+) -> None:
     """Raise unless the argument `name` has this shape and dtype, and is on the device of `beside`.
 
     Kernels trust their pointers, so every op checks its tensors first. A tensor of None passes, and a `dtype` of None

@@ -11,7 +11,7 @@ from ..common.precision import dtype_name
 from ..report import Measurement
 from .frozen_loss import FrozenLoss
 
-WHOLE = 256  # a parameter of up to this many elements has all of them checked, and a larger one is sampled
+MAX_UNSAMPLED_SIZE = 256  # a parameter of up to this many elements has all of them checked, and a larger one is sampled
 
 # Steps are relative to the root mean square of the parameter.
 _USUAL_STEP = 1e-4
@@ -227,7 +227,7 @@ def _sample_elements(
     They are taken in turn from four rankings: the largest elements, those that differ most from the twin's own
     backward pass, random ones that are not zero, and random ones.
     """
-    if len(gradient) <= max(WHOLE, samples):
+    if len(gradient) <= max(MAX_UNSAMPLED_SIZE, samples):
         return list(range(len(gradient)))
     random_scores = torch.rand(len(gradient), generator=generator, device=gradient.device)
     if twin_gradient is None:

@@ -2,9 +2,8 @@
 
 import dataclasses
 import platform
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from importlib.metadata import version
-from typing import cast
 
 import torch
 from rich.console import Console

@@ -30,7 +30,7 @@ def gradcheck_params():
 @pytest.mark.parametrize(("case", "device", "backend", "whole_vectors"), list(gradcheck_params()))
 def test_every_gradient_against_finite_differences(tmp_path, monkeypatch, case, device, backend, whole_vectors):
     if not whole_vectors:
-        monkeypatch.setattr(finite_differences, "WHOLE", 0)
+        monkeypatch.setattr(finite_differences, "MAX_UNSAMPLED_SIZE", 0)
     sizes, rank, tokens, ignored = CASES[case]
     config = dict(zip(SIZES, sizes, strict=True)) | dict.fromkeys(RANKS, rank)
     model = load_model(save_random(tmp_path, **config, moba_layers=1, moba_chunk_size=2), "float32", device, backend)

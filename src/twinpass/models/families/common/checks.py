@@ -5,9 +5,8 @@ Types are compared exactly, since `True` would pass for an integer.
 
 import math
 
-from ....ops.mhc.checks import MAX_STREAMS
-from ....ops.mhc.types import MHCSettings
-from ....ops.moe.checks import MAX_EXPERTS
+from ....ops.mhc.arguments import MAX_STREAMS, MHCSettings
+from ....ops.moe.arguments import MAX_EXPERTS
 from .defaults import Entries
 
 _SIZES = (

@@ -1,11 +1,38 @@
-"""Checks of the arguments of the mHC ops. Each raises a `ValueError` that names the argument."""
+"""The arguments of the mHC ops: their types, their checks, and the form in which the kernels take them."""
 
 import math
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..runtime.backend import expect_floats
-from .types import MHCSettings, MHCWeights
+
+
+class MHCWeights(NamedTuple):
+    """The learned weights of a hyper-connection between n streams of width C.
+
+    A token has `M = n * (n + 2)` coefficients, in this order: n of `h_pre`, n of `h_post` and `n * n` of `h_res`.
+    Their logits are `alpha * mix + b`, where `mix` is the token's RMS-normalised streams, flattened, times phi.
+    """
+
+    phi: Tensor  # [n * C, M]
+    b: Tensor  # [M]
+    alpha_pre: Tensor  # each alpha is [] or [1]
+    alpha_post: Tensor
+    alpha_res: Tensor
+
+
+class MHCSettings(NamedTuple):
+    """The constants with which a hyper-connection turns logits into coefficients."""
+
+    tmax: int = 20  # the number of Sinkhorn's iterations
+    rms_eps: float = 1e-6  # added to the mean square of the streams
+    pre_eps: float = 0.0  # added to `h_pre`
+    sinkhorn_eps: float = 1e-6  # added to the matrix that the iteration starts from, and to each sum it divides by
+    post_mult: float = 2.0  # multiplies `h_post`
+    transpose: bool = False  # `h_res` comes transposed, ready to be applied as `h_res[o, i]`
+
 
 MAX_STREAMS = 16
 
@@ -55,3 +82,21 @@ def _non_negative_float(name: str, value: float) -> float:
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}")
     return float(value)
+
+
+def flatten_tokens(tensor: Tensor, kept: int) -> Tensor:
+    """Return the tensor contiguous, with all but its last `kept` dimensions merged into one of tokens."""
+    if tensor.ndim != kept + 1:
+        tensor = tensor.reshape(-1, *tensor.shape[-kept:])
+    return tensor.contiguous()
+
+
+def gates_for_kernels(gates: MHCWeights) -> MHCWeights:
+    """Return the weights contiguous, and in dtypes that the kernels can read."""
+    phi, b, alpha_pre, alpha_post, alpha_res = gates
+    if phi.dtype == torch.float64:
+        phi = phi.to(torch.float32)
+    if alpha_pre.dtype != alpha_post.dtype:  # a kernel selects between their pointers, which must be of one type
+        alpha_pre = alpha_pre.to(torch.float32)
+        alpha_post = alpha_post.to(torch.float32)
+    return MHCWeights(phi.contiguous(), b.contiguous(), alpha_pre, alpha_post, alpha_res)
