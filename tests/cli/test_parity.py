@@ -12,8 +12,6 @@ from transformers import AutoTokenizer
 from tests.support.checkpoints import SMOLLM
 from tests.support.rule import default_backends, each_device
 from twinpass import ops
-from twinpass.ops.activation import cases as activation_cases
-from twinpass.parity.kernels import check as check_module
 from twinpass.parity.needle import needle_prompt
 
 CPU = ["--device", "cpu"]
@@ -83,9 +81,10 @@ def test_gradcheck_on_a_checkpoint_and_on_a_config(twinpass, tiny, monkeypatch):
 
 
 @each_device
-def test_check_prints_every_row(twinpass, device, monkeypatch):
-    monkeypatch.setattr(check_module, "case_modules", lambda: [activation_cases])
-    code, out, _ = twinpass("check")
+def test_check_prints_every_row(twinpass, device):
+    code, _, error = twinpass("check", "--only", "swiglu")
+    assert (code, "there is no op 'swiglu'; the ops are activation, attention" in error) == (2, True)
+    code, out, _ = twinpass("check", "--only", "activation")
     assert (code, out.count("| swiglu"), "Triton 3" in out) == (0, 6 if device == "cuda" else 4, True)
 
 

@@ -80,3 +80,18 @@ def test_a_stream_that_outlives_a_change_publishes_nothing(tiny):
     llm.generate([*old.token_ids, 1], greedy(1), use_tqdm=False)
     list(stream)
     assert_matches(llm.generate(old.token_ids, greedy(2, logprobs=0), use_tqdm=False), reference)
+
+
+def test_a_sibling_that_forks_after_a_change_publishes_nothing(tiny):
+    llm, reference = LLM(tiny(), device="cpu", block_size=4), reference_model(tiny())
+    (prompt,) = random_prompts(12)
+    requests = llm._make_requests([prompt], [greedy(6, n=2)], None)
+    llm.engine.add(requests)
+    llm.engine.step()
+    for model in (llm.model, reference):
+        model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    llm.reset_prefix_cache()
+    while not requests[0].done:
+        llm.engine.step()
+    for later_prompt in (prompt[:9], [*prompt, 20]):
+        assert_matches(llm.generate(later_prompt, greedy(2, logprobs=0), use_tqdm=False), reference)

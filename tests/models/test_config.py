@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from tests.support.checkpoints import EXPERTS, TEMPLATE, TINY, edit_json
+from tests.support.checkpoints import FAMILY_ENTRIES, TEMPLATE, TINY, edit_json
 from tests.support.oracle import assert_matches, everything, random_prompts, reference_model
 from tests.support.rule import error
 from twinpass import LLM, load_model
@@ -26,7 +26,7 @@ SCALINGS = {
 def write_tiny_config(folder, family, **changes):
     """Write a config as the hub has them, with none of the entries that transformers 5 derives."""
     file = folder / "config.json"
-    file.write_text(json.dumps({"model_type": family} | TINY | EXPERTS.get(family, {}) | changes))
+    file.write_text(json.dumps({"model_type": family} | TINY | FAMILY_ENTRIES.get(family, {}) | changes))
     return file
 
 

@@ -19,6 +19,7 @@ TINY = {
     "head_dim": 32,  # not hidden / heads
     "max_position_embeddings": 512,
     "bos_token_id": None,
+    "pad_token_id": None,
     "eos_token_id": EOS,
 }
 MULTIPLIERS = {
@@ -27,7 +28,8 @@ MULTIPLIERS = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
-EXPERTS = {
+# What a family's tiny config needs beyond TINY. Give each entry a value that has an effect, or its loss goes unseen.
+FAMILY_ENTRIES = {
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "norm_topk_prob": True},
     "granitemoe": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 20, **MULTIPLIERS},
 }
@@ -49,7 +51,7 @@ def byte_tokenizer():
 
 def save_tiny(folder, family, shard=None, tokenizer=True, **config):
     """Save a seeded model of transformers' with the `TINY` sizes. `shard` is the largest size of a file."""
-    entries = TINY | EXPERTS.get(family, {}) | config
+    entries = TINY | FAMILY_ENTRIES.get(family, {}) | config
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **entries))

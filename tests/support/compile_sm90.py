@@ -1,7 +1,7 @@
 """Compile every kernel for an H100 on a machine without one, and print a JSON report.
 
 Each op's `cases.py` calls its real launchers on meta tensors of real shapes, where any wait for the device raises. Run
-this without the interpreter. An argument names another compute capability.
+this without the interpreter. Its arguments may name ops, and another compute capability.
 """
 
 import json
@@ -51,12 +51,14 @@ def describe(kernel):
 
 
 def main():
-    triton.runtime.driver.set_active(Hopper(*map(int, sys.argv[1:])))
+    capability = [int(argument) for argument in sys.argv[1:] if argument.isdigit()]
+    ops = case_modules([argument for argument in sys.argv[1:] if not argument.isdigit()])
+    triton.runtime.driver.set_active(Hopper(*capability))
     with compile_only() as kernels:
-        for cases in case_modules():
+        for cases in ops:
             cases.launch_at_real_shapes()
     with compile_only() as at_other_lengths:
-        for cases in case_modules():
+        for cases in ops:
             if hasattr(cases, "launch_at_other_lengths"):
                 cases.launch_at_other_lengths()
     recompiled = {id(kernel) for kernel in at_other_lengths} - {id(kernel) for kernel in kernels}

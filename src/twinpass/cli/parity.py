@@ -95,12 +95,18 @@ def gradcheck(
     return _print_and_save(report, files, quiet=quiet, all_rows=all_rows)
 
 
-def check(device: Device = "auto", plot: PlotFile = None, json: JsonFile = None, quiet: Quiet = False) -> int:
+def check(
+    device: Device = "auto",
+    plot: PlotFile = None,
+    json: JsonFile = None,
+    quiet: Quiet = False,
+    only: Annotated[list[str] | None, Option(help="Check this op alone, such as attention. May be repeated.")] = None,
+) -> int:
     """Compare every kernel with its twin on this GPU, and print a table for a bug report."""
     files = _checked_files(json=json, plot=plot)
     from .. import parity
 
-    report = parity.check(device, use_tqdm=True)
+    report = parity.check(device, use_tqdm=True, only=only or ())
     return _print_and_save(report, files, quiet=quiet, all_rows=True)
 
 

@@ -22,7 +22,10 @@ _NOT_FINITE = "the logits are not finite; check the weights, or use bfloat16 or 
 
 
 class Engine:
-    """Whoever calls `step` advances every request, so calls from several threads or generators share batches."""
+    """Holds the requests in progress, and advances them by one scheduled batch at each call of `step`.
+
+    Whoever calls `step` advances every request, so calls from several threads or generators share batches.
+    """
 
     def __init__(self, model: CausalLM, config: EngineConfig, *, enforce_eager: bool, prefix_caching: bool) -> None:
         self.model = model

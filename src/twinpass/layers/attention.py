@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..ops.runtime.backend import wide_dtype
 from .hooks import is_unmodified
 from .linear import Linear, project_split_k
 from .norm import RMSNorm
@@ -16,7 +18,8 @@ class Attention(Sublayer):
     """Causal grouped-query attention with RoPE, from `[T, hidden]` to `[T, hidden]`.
 
     `state` gives the number and size of the heads, and declares the KV cache that this layer needs. A `qk_norm_eps`
-    adds Qwen3's RMSNorm of each query and key head. The layer owns the projections, and `seqs` does the attending.
+    adds Qwen3's RMSNorm of each query and key head. With `use_rope=False` the layer ignores `rope`, as SmolLM3's NoPE
+    layers do. The layer owns the projections, and `seqs` does the attending.
     """
 
     INPUT_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
@@ -30,11 +33,13 @@ class Attention(Sublayer):
         o_bias: bool = False,
         qk_norm_eps: float | None = None,
         dropout: float = 0.0,
+        use_rope: bool = True,
         backend: str = "auto",
     ) -> None:
         super().__init__(backend)
         self.state = state
         self.dropout = dropout
+        self.use_rope = use_rope
         self.qk_norm = qk_norm_eps is not None
         q_width = state.q_heads * state.dim
         kv_width = state.kv_heads * state.dim
@@ -45,6 +50,10 @@ class Attention(Sublayer):
         if qk_norm_eps is not None:
             self.q_norm = RMSNorm(state.dim, qk_norm_eps, backend=backend)
             self.k_norm = RMSNorm(state.dim, qk_norm_eps, backend=backend)
+
+    def state_specs(self) -> tuple[KVState]:
+        """Declare the keys and values that this layer keeps."""
+        return (self.state,)
 
     def forward(self, h: Tensor, seqs: Sequences, rope: Rope) -> Tensor:
         """Return the sublayer's output `[T, hidden]` for the normalised hidden states `h[T, hidden]`."""
@@ -58,7 +67,7 @@ class Attention(Sublayer):
             k = self.k_norm(k)
         v = self._split_heads(self.v_proj(h))
         dropout = self.dropout if self.training else 0.0
-        attended = seqs.attend(self.state, q, k, v, fused_norms, rope, dropout)
+        attended = seqs.attend(self.state, q, k, v, fused_norms, self._rotation(h, rope), dropout)
         return self.o_proj(attended.flatten(1))
 
     def can_fuse(self) -> bool:
@@ -75,7 +84,7 @@ class Attention(Sublayer):
         """Attend, given q, k and v side by side as `[T, (q_heads + 2 * kv_heads) * D]`, and then `seqs` and `rope`."""
         seqs, rope = args
         norms = (self.q_norm, self.k_norm) if self.qk_norm else None
-        attended = seqs.attend_stacked(self.state, self._split_heads(projected), norms, rope)
+        attended = seqs.attend_stacked(self.state, self._split_heads(projected), norms, self._rotation(projected, rope))
         return project_split_k(self.o_proj, attended.flatten(1))
 
     def _fusable_norms(self) -> Norms:
@@ -86,6 +95,13 @@ class Attention(Sublayer):
         if is_unmodified(q_norm, RMSNorm) and is_unmodified(k_norm, RMSNorm) and q_norm.eps == k_norm.eps:
             return q_norm, k_norm
         return None
+
+    def _rotation(self, x: Tensor, rope: Rope) -> Rope:
+        """Return `rope`, or for a layer without RoPE, a rotation by zero of each row of `x[T, ...]`."""
+        if self.use_rope:
+            return rope
+        cos = x.new_ones(x.shape[0], self.state.dim, dtype=wide_dtype(x.dtype))
+        return Rope(cos, torch.zeros_like(cos))
 
     def _split_heads(self, x: Tensor) -> Tensor:
         """View `x[T, heads * D]` as `[T, heads, D]`."""

@@ -134,6 +134,10 @@ class ChannelMix(nn.Module):
         self.key = Linear(hidden, intermediate, backend=backend)
         self.value = Linear(intermediate, hidden, backend=backend)
 
+    def state_specs(self) -> tuple[ShiftState]:
+        """Declare the previous token's input, which this layer keeps."""
+        return (self.state,)
+
     def forward(self, h: Tensor, seqs: Sequences) -> Tensor:
         """Return the sublayer's output `[T, hidden]` for the normalised hidden states `h[T, hidden]`."""
         (mixed,) = seqs.shift(self.state, h, (self.x_k,))
@@ -154,6 +158,10 @@ class ChunkAttention(nn.Module):
         self.key = Linear(hidden, hidden, backend=backend)
         self.value = Linear(hidden, hidden, backend=backend)
         self.output = Linear(hidden, hidden, backend=backend)
+
+    def state_specs(self) -> tuple[ChunkState]:
+        """Declare the keys, values and mean keys that this layer keeps."""
+        return (self.state,)
 
     def forward(self, h: Tensor, seqs: Sequences, first: FirstValues) -> Tensor:
         """Return the sublayer's output for `h[T, hidden]`. It takes `first` only so that it can replace a `TimeMix`."""

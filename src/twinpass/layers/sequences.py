@@ -26,7 +26,7 @@ class Sequences:
     positions: Tensor  # [T], each token's place in its sequence
     backend: str
 
-    def run(self, state: StateSpec, *inputs: Any) -> Any:
+    def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
         """Compute the op that belongs to `state` within each sequence."""
         raise NotImplementedError(f"{type(self).__name__} cannot run a {type(state).__name__}")
 
@@ -70,5 +70,5 @@ class Packed(Sequences):
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
         self._layout = PackedLayout(tuple(lengths), backend, repeatable=repeatable or len(set(lengths)) > 1)
 
-    def run(self, state: StateSpec, *inputs: Any) -> Any:
-        return state.run_packed(self._layout, *inputs)
+    def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
+        return state.run_packed(self._layout, *inputs, **options)

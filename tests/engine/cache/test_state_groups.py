@@ -11,7 +11,7 @@ from torch import nn
 from tests.support.oracle import assert_idle, everything, greedy, ids, random_prompts, run
 from tests.support.rule import default_backends, error
 from twinpass import LLM, load_model
-from twinpass.layers import Attention, Linear, RMSNorm, RotaryEmbedding
+from twinpass.layers import MLP, Attention, Block, Linear, RMSNorm, RotaryEmbedding
 from twinpass.layers.state import KVState, Retention, StateSpec, StateTensor, StepPlan, declared_states
 from twinpass.models.families import FAMILIES, Family
 
@@ -60,6 +60,9 @@ class RecurrentBlock(nn.Module):
         super().__init__()
         self.state = RunningSumState(layer, HIDDEN)
         self.projection = Linear(HIDDEN, HIDDEN, backend=backend)
+
+    def state_specs(self):
+        return [self.state]
 
     def forward(self, x, seqs, shared):
         means = seqs.run(self.state, x) / (seqs.positions[:, None] + 1)
@@ -179,7 +182,7 @@ def test_mistakes_in_declaring_state_are_named(write_model):
     layers[2].state = replace(layers[2].state, layer=7)
     with pytest.raises(ValueError, match=r"no layer had declared RunningSumState\(layer=7"):
         run(llm, [1, 2], greedy())
-    layers[4].attention.state = layers[0].attention.state
+    layers[4].attention.state = replace(layers[0].attention.state)
     with pytest.raises(ValueError, match=r"layers.0.attention and model.layers.4.attention both declare"):
         declared_states(llm.model)
 
@@ -192,3 +195,34 @@ def test_offload_refuses_pages_that_it_cannot_stream(write_model):
     folder = write_model(lambda config, layer, backend: AttentionBlock(LatentState(layer, 2, 1, 16), backend))
     with pytest.raises(ValueError, match="enable_cpu_offload cannot stream a LatentState"):
         engine(folder, "cpu", enable_cpu_offload=True)
+
+
+def test_a_subclass_of_the_kv_spec_runs_its_own_op(write_model):
+    @dataclass(frozen=True)
+    class HalvedState(KVState):
+        def run_packed(self, *inputs):
+            return super().run_packed(*inputs) / 2
+
+        def run_cached(self, *inputs):
+            return super().run_cached(*inputs) / 2
+
+    def block(config, layer, backend):
+        attention = Attention(HIDDEN, HalvedState(layer, 2, 1, config.head_dim), backend=backend)
+        return Block(attention, MLP(HIDDEN, 32, backend=backend), HIDDEN, 1e-6, backend=backend)
+
+    folder = write_model(block)
+    assert_is_the_training_forward(run(engine(folder, "cpu"), random_prompts(9), greedy(logprobs=0)), folder, "cpu")
+
+
+def test_a_layer_written_for_the_first_release_holds_its_spec_under_any_name(write_model):
+    class BareAttention(nn.Module):
+        def __init__(self, config, layer, backend):
+            super().__init__()
+            self.kv = KVState(layer, 2, 2, config.head_dim)
+
+        def forward(self, x, seqs, rope):
+            heads = x.view(len(x), 2, -1)
+            return x + seqs.attend(self.kv, heads, heads, heads, None, rope).flatten(1)
+
+    folder = write_model(BareAttention)
+    assert_is_the_training_forward(run(engine(folder, "cpu"), random_prompts(9), greedy(logprobs=0)), folder, "cpu")

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.adapters import loaded_by_peft, save_adapter
-from tests.support.checkpoints import in_layout
+from tests.support.checkpoints import edit_json, in_layout
 from tests.support.oracle import (
     assert_idle,
     assert_matches,
@@ -29,6 +29,7 @@ from twinpass.engine.parallel.communicator import Communicator
 from twinpass.engine.parallel.sharding import shard_model
 from twinpass.engine.parallel.worker_pool import RankError
 from twinpass.models.checkpoint import files as checkpoints
+from twinpass.models.families import FAMILIES, Family
 from twinpass.models.load import ModelLoader
 
 SMALL = {"block_size": 8, "num_kv_blocks": 14, "max_num_seqs": 4, "max_num_batched_tokens": 32}
@@ -85,8 +86,16 @@ def test_uneven_heads_offload_an_interrupt_and_a_dead_rank(tiny):
     llm.close()
 
 
-def test_one_kv_head_random_weights_and_streams(tiny):
-    folder, options = tiny("qwen2", num_key_value_heads=1), {"load_format": "dummy"}
+def test_one_kv_head_random_weights_and_streams(copy, monkeypatch):
+    """The family is also one that this program registers, which the other rank does not know."""
+    folder, options = copy("qwen2", num_key_value_heads=1), {"load_format": "dummy"}
+    edit_json(folder / "config.json", model_type="registered")
+    monkeypatch.setitem(
+        FAMILIES, "registered", Family(lambda *args: FAMILIES["qwen2"].block(*args), FAMILIES["qwen2"].defaults, ())
+    )
+    with pytest.raises(ValueError, match="other processes import the family's block"):
+        parallel(folder, **options)
+    monkeypatch.setitem(FAMILIES, "registered", FAMILIES["qwen2"])
     options["config_overrides"] = {"hc_streams": 2, "initializer_range": 0.2}
     llm = parallel(folder, **options)
     for two, one in zip(

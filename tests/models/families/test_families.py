@@ -146,3 +146,15 @@ def test_a_feature_is_refused_unless_the_family_names_it(load_new_family, entrie
 def test_a_misspelt_switch_is_refused():
     with pytest.raises(ValueError, match="unknown switch windows"):
         ConfigFeatures(switches=("windows",))
+
+
+def test_a_feature_that_transformers_class_turns_on_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "glm", Family(llama, FAMILIES["llama"].defaults, ()))
+    (tmp_path / "config.json").write_text('{"model_type": "glm", "hidden_size": 64, "num_hidden_layers": 1}')
+    with pytest.raises(ValueError, match="partial_rotary_factor is not supported"):
+        load_model(tmp_path, load_format="dummy")
+
+
+def test_a_window_that_overrides_turn_on_is_refused_whatever_the_file_derived(tiny):
+    with pytest.raises(ValueError, match="a sliding window"):
+        load_model(tiny("qwen3"), use_sliding_window=True, sliding_window=2, max_window_layers=0)

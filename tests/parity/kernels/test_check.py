@@ -8,8 +8,6 @@ from tests.support.kernels import launched_kernels
 from tests.support.rule import each_device
 from twinpass import ops, parity
 from twinpass.ops.activation import cases as activation_cases
-from twinpass.ops.norm import cases as norm_cases
-from twinpass.parity.kernels import check as check_module
 
 
 @each_device
@@ -43,10 +41,9 @@ def test_a_wrong_kernel_and_one_that_does_not_compile_are_rows(device, monkeypat
     def wrong_swiglu(*tensors, backend):
         return swiglu(*tensors, backend=backend) * (1.02 if backend == "triton" else 1)
 
-    monkeypatch.setattr(check_module, "case_modules", lambda: [norm_cases, activation_cases])
     monkeypatch.setattr(ops, "rms_norm", broken)
-    monkeypatch.setattr(ops, "swiglu", wrong_swiglu)
-    failures = parity.check(device).failures
+    monkeypatch.setattr(activation_cases, "swiglu", wrong_swiglu)
+    failures = parity.check(device, only=["norm", "activation"]).failures
     assert {row.name.partition(",")[0] for row in failures} == {"rms_norm", "swiglu"}
     assert failures[0].reason == "RuntimeError: out of shared memory"
 

@@ -23,11 +23,13 @@ class CachedSequences(Sequences):
     plans: Mapping[StateGroup, StepPlan]
     batches: Mapping[StateGroup, Any]  # what each group's spec made of its plan
 
-    def run(self, state: StateSpec, *inputs: Any) -> Any:
-        return state.run_cached(self.layer_cache(state), *inputs)
+    def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
+        return state.run_cached(self.layer_cache(state), *inputs, **options)
 
     def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
         """The kernel that stores keys and values reads them stacked, so they are not taken apart first."""
+        if type(state).run_cached is not KVState.run_cached:  # a subclass's own op must not be skipped
+            return super().attend_stacked(state, qkv, norms, rope)
         return state.run_stacked(self.layer_cache(state), qkv, norms, rope)
 
     def layer_cache(self, state: StateSpec) -> LayerCache:
@@ -40,7 +42,6 @@ class CachedSequences(Sequences):
         group = self.cache.group_of.get(state)
         if group is None:
             raise ValueError(
-                f"no layer had declared {state} when the engine started; keep it in the layer's attribute `state`, or "
-                "return it from a method `state_specs()`"
+                f"no layer had declared {state} when the engine started; return it from the layer's `state_specs()`"
             )
         return group

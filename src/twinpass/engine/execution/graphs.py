@@ -48,7 +48,10 @@ class DecodeGraph(NamedTuple):
 
 
 def bucket_sizes(max_sequences: int) -> list[int]:
-    """Return the batch sizes to capture. They are few, since padding costs attention nothing and a tile is 64 rows."""
+    """Return the batch sizes to capture.
+
+    They are few because padding is cheap: a padding row attends to one key, and a matmul's tile has 64 rows anyway.
+    """
     largest = min(max_sequences, LARGEST_BUCKET)
     sizes = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, largest, 64))
     return [*(size for size in sizes if size < largest), largest]

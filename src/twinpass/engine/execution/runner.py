@@ -35,7 +35,8 @@ class ForwardPass:
     # `[len(step.sampling_chunks), vocabulary]`, or None if that is empty. A change in place is sampled from.
     logits: Tensor | None
     readouts: Readouts
-    graph: DecodeGraph | None  # whose sampling graph reads these logits, if that will do for the step
+    # The graphs whose first was replayed. It is None if the step had none, or needs more than their plain sampling.
+    graph: DecodeGraph | None
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ class ModelRunner:
             bucket = self.graphs.bucket_for(step.num_tokens)
         lora_pool = self._lora_pool_for(step)
         readouts = Readouts(step, self.model, tempered=self.config.logprobs_mode == "tempered")
-        beyond_graph = self.sampler.filter_and_penalty_arrays(step) | _sampling_rows(step)
-        inputs = self.upload_step(step, bucket, lora_pool, beyond_graph | readouts.arrays)
+        eager_sampling_arrays = self.sampler.filter_and_penalty_arrays(step) | _sampling_rows(step)
+        inputs = self.upload_step(step, bucket, lora_pool, eager_sampling_arrays | readouts.arrays)
         self.cache.copy(step.page_copies, step.slot_copies)
 
         graph = None
@@ -91,7 +92,9 @@ class ModelRunner:
             outputs, graph = self._run_bucket(bucket, inputs, lora_pool)
         logits = self._sampling_logits(step, outputs)
         readouts.launch_for_rows(outputs.hidden, outputs.layer_inputs, self.inputs)
-        return ForwardPass(step, logits, readouts, graph=None if beyond_graph else graph)
+        if eager_sampling_arrays:  # the sampling graph takes every row, and has no filters or penalties
+            graph = None
+        return ForwardPass(step, logits, readouts, graph)
 
     @torch.no_grad()
     def sample(self, forward: ForwardPass) -> PendingStep:

@@ -75,7 +75,7 @@ def _compile_kernels(runner: ModelRunner) -> None:
     steps = _steps_to_compile(runner)
     decoder = runner.model.model
     all_layers = decoder.layers
-    # The first layer has no residual to add. The rest launch the same kernels if their parameters and states are alike.
+    # The first layer has no residual to add. The rest launch the same kernels if they are built alike.
     distinct_layers = {_layer_signature(runner, layer): layer for layer in all_layers[1:]}
     try:
         decoder.layers = nn.ModuleList([all_layers[0], *distinct_layers.values()])
@@ -90,7 +90,8 @@ def _compile_kernels(runner: ModelRunner) -> None:
 def _layer_signature(runner: ModelRunner, layer: nn.Module) -> tuple[object, ...]:
     shapes = [(name, parameter.shape) for name, parameter in layer.named_parameters()]
     groups = [runner.cache.group_of[spec] for spec in declared_states(layer)]
-    return (*shapes, *groups)
+    classes = [type(module) for module in layer.modules()]
+    return (*shapes, *groups, *classes)
 
 
 def _steps_to_compile(runner: ModelRunner) -> list[Step]:

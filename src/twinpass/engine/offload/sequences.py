@@ -26,13 +26,13 @@ class OffloadedSequences(CachedSequences):
 
     _transfers: dict[OffloadedGroup, list[Transfer]] = field(default_factory=dict, init=False)
 
-    def run(self, state: StateSpec, *inputs: Any) -> Any:
+    def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
         if isinstance(state, KVState):
-            return self._attend(state, *inputs)
+            return self._attend(state, *inputs, **options)
         if isinstance(state, ChunkState):
             group = self._offloaded_group(state)
-            return OffloadedMoba(group, self.plans[group], self.layer_cache(state)).attend(*inputs)
-        return super().run(state, *inputs)
+            return OffloadedMoba(group, self.plans[group], self.layer_cache(state)).attend(*inputs, **options)
+        return super().run(state, *inputs, **options)
 
     def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
         q, k, v = state.split(qkv)

@@ -3,13 +3,16 @@
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...models import CausalLM
+from ...models.families import family_of
 from ...models.load import ModelLoader
 from ..config import EngineConfig
 from ..core import Engine
@@ -36,6 +39,16 @@ def rank_devices(first_device: torch.device, size: int) -> list[torch.device]:
     return [torch.device("cuda", first_device.index + rank) for rank in range(size)]
 
 
+def _check_importable(block: Callable[..., Any]) -> None:
+    """Raise unless a worker, which does not run the user's script, can import a family's block by its name."""
+    name = getattr(block, "__qualname__", "")
+    if block.__module__ == "__main__" or "<" in name:
+        raise ValueError(
+            f"with tensor_parallel_size above 1 other processes import the family's block {name}; "
+            "define it at the top level of a module other than the script"
+        )
+
+
 class ParallelEngine(Engine):
     """An engine over several ranks. It has no CUDA graphs, so a step's tokens are on the host before the next one."""
 
@@ -44,6 +57,7 @@ class ParallelEngine(Engine):
         devices = rank_devices(loader.device, size)
         whole_model = loader.skeleton().to(loader.dtype)
         self._slices_by_rank = [weight_slices(whole_model, rank, size) for rank in range(size)]
+        _check_importable(family_of(loader.config).block)
         if not loader.dummy:
             loader.source.fetch_weights()
         communicator = Communicator(0, devices)
@@ -75,7 +89,10 @@ class ParallelEngine(Engine):
     def _load_on_all_ranks(self, loader: ModelLoader, devices: list[torch.device]) -> CausalLM:
         """Have every rank read its slices at the same time, and return rank 0's part of the model."""
         num_threads = max(torch.get_num_threads() // len(devices), 1)
-        args = [(replace(loader, device=device), rank, devices, num_threads) for rank, device in enumerate(devices)]
+        family = family_of(loader.config)
+        args = [
+            (replace(loader, device=device), family, rank, devices, num_threads) for rank, device in enumerate(devices)
+        ]
         self.workers.run(partial(self.workers.request_each, "load", args))
         model = loader.build(partial(shard_model, communicator=self.workers.communicator))
         self.workers.run(partial(self.workers.replies, timeout=None))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...children import parent
+from ...models.families import FAMILIES, Family
 from ...models.load import ModelLoader
 from ..config import EngineConfig
 from ..execution.inputs import DecoderInputs
@@ -26,8 +27,11 @@ from .worker_pool import WorkerCall, WorkerReply
 class Worker:
     """One rank's part of the model. The driver calls these methods by name."""
 
-    def load(self, loader: ModelLoader, rank: int, devices: list[torch.device], num_threads: int) -> None:
-        """Read this rank's slices of the weights."""
+    def load(
+        self, loader: ModelLoader, family: Family, rank: int, devices: list[torch.device], num_threads: int
+    ) -> None:
+        """Read this rank's slices of the weights. The family comes along, since a program may have registered it."""
+        FAMILIES[loader.config.model_type] = family
         self.communicator = Communicator(rank, devices)
         self.device = loader.device
         torch.set_num_threads(num_threads)

@@ -124,7 +124,9 @@ class PageManager:
         shared_pages = self._cached_prefix(sequence)
         num_computed = min(map(len, shared_pages), default=0) * self.block_size
         fork_position = len(sequence.request.prompt) - 1
+        may_publish = True
         if sibling is not None and fork_position > num_computed:
+            may_publish = sibling.may_publish
             num_computed = fork_position
             shared_pages = [table.tolist() for table in sibling.page_tables]
         num_shared = num_computed // self.block_size
@@ -144,6 +146,7 @@ class PageManager:
         ]
         sequence.num_computed = num_computed
         sequence.num_published_pages = num_shared
+        sequence.may_publish = may_publish
         if sibling is None or num_computed % self.block_size == 0:
             return []
         tables = zip(sibling.page_tables, sequence.page_tables, strict=True)
@@ -163,7 +166,7 @@ class PageManager:
     def publish(self, sequence: TokenSequence) -> None:
         """Offer the prefix cache those of a sequence's pages that have become full of tokens that the host knows."""
         num_full = min(sequence.num_computed, len(sequence.token_ids)) // self.block_size
-        if self.prefix_caching:
+        if self.prefix_caching and sequence.may_publish:
             for index in range(sequence.num_published_pages, num_full):
                 for pool, table in zip(self.pools, sequence.page_tables, strict=True):
                     pool.publish(table[index], self._key(sequence, index))

@@ -95,6 +95,7 @@ class TokenSequence:
         self.page_tables: list[array[int]] = []  # while it runs, its pages in each paged group
         self.page_keys: list[bytes] = []  # the names of its full pages in the prefix cache
         self.num_published_pages = 0  # offered to the prefix cache
+        self.may_publish = True  # False while its pages rest on some that the prefix cache was told to forget
         self.num_computed = 0  # tokens whose state is written, or will be by a step that is already scheduled
         self.num_pending = 0  # tokens sampled on the device that the host has not seen yet
         self.pending_row = -1  # the row of the newest pending token among its step's sampled tokens

@@ -38,7 +38,7 @@ class Step:
 
     @property
     def is_decode(self) -> bool:
-        """Whether every sequence brings one token."""
+        """Whether every sequence brings one token, which may also be a token of its prompt."""
         return self.num_tokens == len(self.chunks)
 
 
@@ -77,7 +77,7 @@ class Scheduler:
         """Empty the prefix cache, and keep running sequences from adding pages that rest on the forgotten ones."""
         self.pages.forget_prefixes()
         for sequence in self.running:
-            sequence.num_published_pages = sequence.request.max_len
+            sequence.may_publish = False
 
     def restart(self) -> None:
         """Forget all that the weights have computed. Running sequences keep their tokens and are recomputed."""

@@ -110,8 +110,9 @@ def refuse_dropout(dropout: float) -> None:
 def normalise_and_rotate(q: Tensor, k: Tensor, norms: Norms, rope: Rope, backend: str) -> tuple[Tensor, Tensor]:
     """Apply the norms, if there are any, and then RoPE to `q[T, q_heads, dim]` and `k[T, kv_heads, dim]`."""
     q_weight, k_weight, eps = _norm_weights(norms)
-    q = ops.rope(q, rope.cos, rope.sin, q_weight, eps, backend=backend)
-    k = ops.rope(k, rope.cos, rope.sin, k_weight, eps, backend=backend)
+    cos, sin = rope
+    q = ops.rope(q, cos, sin, q_weight, eps, backend=backend)
+    k = ops.rope(k, cos, sin, k_weight, eps, backend=backend)
     return q, k
 
 

@@ -1,13 +1,13 @@
 """How a layer tells the engine what it remembers between tokens.
 
-A layer whose output depends on earlier tokens keeps a `StateSpec` in `self.state`, or lists several in a method
+A layer whose output depends on earlier tokens returns a `StateSpec` for each of its states from a method
 `state_specs()`, and computes with `seqs.run(spec, *inputs)`. The spec says which tensors hold the state, for how long,
 how a step's work is planned, and how the layer runs with and without a cache. The engine allocates, schedules, copies
 and captures any spec through this interface alone, so a new kind of state is a new subclass.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
@@ -143,18 +143,24 @@ class StateSpec(ABC):
 
 
 def declared_states(model: nn.Module) -> list[StateSpec]:
-    """Return the specs that the model's modules declare, in the order of the modules."""
-    owners: dict[StateSpec, str] = {}
+    """Return the specs that the model's modules declare, in the order of the modules.
+
+    Several modules may declare one object, as a wrapper does with its layer's. Two equal objects are a mistake, since
+    their layers would overwrite each other's state.
+    """
+    declared: dict[StateSpec, tuple[str, StateSpec]] = {}
     for name, module in model.named_modules():
         for spec in _specs_of(module):
-            if spec in owners:
-                raise ValueError(f"{owners[spec]} and {name} both declare {spec}; give each its own layer number")
-            owners[spec] = name
-    return list(owners)
+            first_name, first_spec = declared.setdefault(spec, (name, spec))
+            if first_spec is not spec:
+                raise ValueError(f"{first_name} and {name} both declare {spec}; give each its own layer number")
+    return list(declared)
 
 
-def _specs_of(module: Any) -> tuple[StateSpec, ...]:
+def _specs_of(module: Any) -> Iterable[StateSpec]:
     if hasattr(module, "state_specs"):
-        return tuple(module.state_specs())
-    state = getattr(module, "state", None)
-    return (state,) if isinstance(state, StateSpec) else ()
+        return module.state_specs()
+    if type(module).__module__.startswith(("twinpass.", "torch.")):
+        return ()
+    # Users' layers that were written for release 215acac hold their specs as attributes, under any name.
+    return [value for value in module.__dict__.values() if isinstance(value, StateSpec)]

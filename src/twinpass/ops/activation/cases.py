@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ... import ops
 from ..runtime.cases import Case, TensorMaker, meta_tensor
+from . import squared_relu, swiglu
 
 
 def check_cases(new: TensorMaker) -> Iterator[Case]:
@@ -12,8 +12,8 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     width = new.size(real=3072, small=80)
     gate = new(tokens, width, std=3)  # wide enough to reach both tails of the sigmoid
     up = new(tokens, width, std=3)
-    yield Case("swiglu", ops.swiglu, [gate, up])
-    yield Case("squared_relu", ops.squared_relu, [new(tokens, width)])
+    yield Case("swiglu", swiglu, [gate, up])
+    yield Case("squared_relu", squared_relu, [new(tokens, width)])
 
 
 def launch_at_real_shapes() -> None:
@@ -32,9 +32,9 @@ def launch_at_other_lengths() -> None:
 def _launch_swiglu(tokens: int) -> None:
     gate = meta_tensor(tokens, 4096).requires_grad_()
     up = meta_tensor(tokens, 4096).requires_grad_()
-    ops.swiglu(gate, up, backend="triton").sum().backward()
+    swiglu(gate, up, backend="triton").sum().backward()
 
 
 def _launch_squared_relu(tokens: int) -> None:
     x = meta_tensor(tokens, 768).requires_grad_()
-    ops.squared_relu(x, backend="triton").sum().backward()
+    squared_relu(x, backend="triton").sum().backward()

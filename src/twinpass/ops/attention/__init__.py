@@ -24,8 +24,8 @@ __all__ = [
     "PagedBatch",
     "Partial",
     "WindowBatch",
-    "attention_packed",
     "causal_attention",
+    "packed_causal_attention",
     "paged_attention",
     "partial_attention",
 ]

@@ -22,7 +22,7 @@ class Case(NamedTuple):
     """One call of an op, to be made on each back end."""
 
     name: str
-    op: Callable[..., Any]  # takes the tensors by position, and `backend` by keyword
+    op: Callable[..., Any]  # takes the tensors by position and `backend` by keyword; bind the rest with `partial`
     tensors: Sequence[Tensor | None]
     grad: bool = True  # whether the gradients of the floating tensors are checked too
 
@@ -52,9 +52,12 @@ def meta_tensor(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def case_modules() -> list[ModuleType]:
-    """Import and return the `cases.py` of every op, in the order of the ops' names."""
+def case_modules(only: Sequence[str] = ()) -> list[ModuleType]:
+    """Import and return the `cases.py` of every op, or of those whose folders are named in `only`."""
     here = Path(__file__).parent
+    op_names = sorted(file.parent.name for file in here.parent.glob("*/cases.py") if file.parent != here)
+    for name in only:
+        if name not in op_names:
+            raise ValueError(f"there is no op {name!r}; the ops are {', '.join(op_names)}")
     ops_package = __name__.rsplit(".", 2)[0]
-    folders = sorted(file.parent for file in here.parent.glob("*/cases.py") if file.parent != here)
-    return [import_module(f"{ops_package}.{folder.name}.cases") for folder in folders]
+    return [import_module(f"{ops_package}.{name}.cases") for name in only or op_names]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
 import torch
@@ -21,15 +21,18 @@ from .error_rule import check_op
 _MAX_MESSAGE_LENGTH = 300  # of an exception in a row; a compiler's message has its cause at the end
 
 
-def check(device: str | torch.device = "auto", *, use_tqdm: bool = False) -> Report:
-    """Compare every kernel with its twin, in each dtype. Without a GPU this needs TRITON_INTERPRET=1."""
+def check(device: str | torch.device = "auto", *, use_tqdm: bool = False, only: Sequence[str] = ()) -> Report:
+    """Compare every kernel with its twin, in each dtype. Without a GPU this needs TRITON_INTERPRET=1.
+
+    `only` names the ops to check, by their folders under `ops/`, such as "attention".
+    """
     device = find_device(device)
     resolve_backend("triton", device, torch.float32)  # raises with the reason if kernels cannot run here
     from ...ops.runtime.launch import INTERPRETED  # imports Triton, which is now known to be installed
 
     # Triton's interpreter computes bfloat16 wrongly.
     dtypes = [dtype for dtype in KERNEL_DTYPES if not (INTERPRETED and dtype == torch.bfloat16)]
-    jobs = [(cases, dtype) for cases in case_modules() for dtype in dtypes]
+    jobs = [(cases, dtype) for cases in case_modules(only) for dtype in dtypes]
     if device.type == "cuda":
         torch.cuda.init()  # or its generators would not be seeded
     rows: list[Row] = []

@@ -18,6 +18,9 @@ def check_op(op: Callable[..., Any], tensors: Sequence[Tensor | None], grad: boo
     With `grad`, each floating input gets a row too, for its gradient under a random grad_output that follows from
     `seed`. The first tensor's dtype sets the floor of the budget.
     """
+    for value in tensors:
+        if not isinstance(value, Tensor | None):
+            raise ValueError(f"{value!r} is not a tensor; bind such arguments to the op with functools.partial")
     if not tensors or tensors[0] is None or tensors[0].dtype not in ERROR_FLOOR:
         raise ValueError("the first of the tensors must be floating")
     dtype = tensors[0].dtype

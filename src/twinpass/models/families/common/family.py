@@ -11,13 +11,15 @@ from ....layers import Block, RMSNorm, RotaryEmbedding
 from ...checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertLayout, find_destinations
 from ...checkpoint.files import Destination
 from ...checkpoint.source import Source
-from .checks import complete_hyper_connections, complete_transformer
+from .checks import check_positive_numbers, complete_hyper_connections, complete_transformer
 from .defaults import Config, Entries
 from .features import LLAMA_FEATURES, ConfigFeatures
 from .rope import override_rope, rope_context_length, rope_frequencies
 from .weights import WeightPlan, random_weights, read_weights
 
 UNLIMITED_CONTEXT = 2**30  # the context length of a model that has no positions
+_DECIDE_LAYER_TYPES = {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
+_MULTIPLIERS = ("embedding_multiplier", "logits_scaling")  # that the model applies if a family's defaults have them
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Family:
         features: The config features that the family implements. A config that turns on any other is refused.
         in_transformers: False keeps the family from transformers' classes even if those have its `model_type`.
         new_shared: For a family with no RoPE, makes the `shared` of one forward pass. Without either, that is None.
-        fused_block: The class of the layers whose `advance` the decoder calls, to fuse their last addition with the
-            next layer's norm.
+        fused_block: The exact class of the layers whose `advance` the decoder calls, to fuse their last addition with
+            the next layer's norm.
         expert_layouts: The ways in which a checkpoint may store the experts.
         optimiser: The recipe that `train.Optimiser` follows.
     """
@@ -70,10 +72,12 @@ class Family:
         merged = entries | overrides
         merged.pop("rope_scaling", None)
         merged["rope_parameters"] = override_rope(entries, overrides)
-        if "num_hidden_layers" in overrides and "layer_types" not in overrides:
-            merged.pop("layer_types", None)  # the file's list has the old length
+        if overrides.keys() & _DECIDE_LAYER_TYPES and "layer_types" not in overrides:
+            merged.pop("layer_types", None)  # the file's list follows from the old values
         self.features.refuse_others(merged, self.has_sliding_window)
-        return complete_hyper_connections(complete_transformer(merged))
+        merged = complete_hyper_connections(complete_transformer(merged))
+        check_positive_numbers(merged, *(name for name in _MULTIPLIERS if name in self.defaults))
+        return merged
 
     def has_sliding_window(self, entries: Entries) -> bool:
         """Return whether any layer has a window. Many configs name one that no layer uses."""
@@ -85,8 +89,9 @@ class Family:
         return first_windowed_layer < entries["num_hidden_layers"] and bool(entries.get("sliding_window"))
 
     def check_config(self, config: Config) -> None:
-        """Refuse what shows only once transformers' class has brought the entries to one spelling."""
+        """Refuse what shows only once transformers' class has brought the entries to one spelling, or added some."""
         if self.features.rope_types:
+            self.features.refuse_others(config.to_dict(), self.has_sliding_window)
             frequencies, _ = rope_frequencies(config)
             if not frequencies.isfinite().all():
                 raise ValueError(f"the RoPE parameters {config.rope_parameters} give no finite frequencies")
