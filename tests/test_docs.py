@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.checkpoints import GRANITE, SMOLLM
 from tests.support.server import serving
@@ -25,18 +26,21 @@ def samples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "written",
-    [pytest.param(False, id="tiny"), pytest.param(True, marks=[pytest.mark.slow, pytest.mark.hub], id="written")],
-)
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=[pytest.mark.gpu] if page.stem == "rl" else [], id=page.stem)
-        for page in PAGES
-        if samples(page, "python")
-    ],
-)
+def sample_runs():
+    """Yield each page that has Python twice: with tiny models, and as it is written, which downloads real ones."""
+    for page in PAGES:
+        if not samples(page, "python"):
+            continue
+        tiny_marks = []
+        written_marks = [pytest.mark.slow, pytest.mark.hub]
+        if page.stem == "rl":  # exact mode needs a GPU, and the mark `gpu` promises that nothing is downloaded
+            tiny_marks.append(pytest.mark.gpu)
+            written_marks.append(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
+        yield pytest.param(page, False, marks=tiny_marks, id=f"{page.stem}-tiny")
+        yield pytest.param(page, True, marks=written_marks, id=f"{page.stem}-written")
+
+
+@pytest.mark.parametrize(("page", "written"), list(sample_runs()))
 def test_the_samples_run(page, written, tiny, tmp_path, monkeypatch):
     """With tiny models in place of the named ones, only the server's command and the Python run."""
     monkeypatch.chdir(shutil.copy(ROOT / "README.md", tmp_path).removesuffix("README.md"))

@@ -242,7 +242,7 @@ def test_a_module_that_detaches_its_output_fails_in_the_backward_pass_alone():
     candidate = nn.Sequential(first, Apply(lambda _, x: x.sin().detach()), last)
     reference = copy.deepcopy(nn.Sequential(first, Apply(lambda _, x: x.sin()), last))
     report = parity.align(candidate, reference, torch.randn(3, 5, 8), backward=True)
-    assert (report.first_failure.name, report.first_failure.phase) == ("1", "backward")
+    assert (report.failures[0].name, report.failures[0].phase) == ("1", "backward")
     assert all(row.phase == "backward" for row in report.failures)
 
 
