@@ -2,13 +2,15 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..checks import integer, real
 
 PathOrName = str | os.PathLike[str]  # a path, a hub id or the name of a shipped config
+# A path, a glob pattern, a hub id, a `datasets.Dataset`, a list of records, or a list of any of these.
+Data = PathOrName | Iterable[Any]
 
 # run.json stores these settings, and a resumed run must repeat them.
 FIXED_ON_RESUME = (
@@ -33,9 +35,9 @@ class Settings:
     """The arguments of `train`. Where one is None, its default depends on the model or on the kind of run."""
 
     model: PathOrName
-    data: PathOrName
+    data: Data
     out: PathOrName
-    steps: int
+    steps: int | None = None  # exactly one of `steps` and `epochs` is needed
     batch_size: int = 8  # rows in a step, over all micro-batches and processes
     seq_len: int | None = None  # tokens in a row
     accumulate: int = 1  # micro-batches in a step, on each process
@@ -64,9 +66,23 @@ class Settings:
     resume: bool = False
     overwrite: bool = False
     quiet: bool = False
+    epochs: float | None = None  # passes over the data
+    eval_data: Data | None = None  # takes the place of the held-out share
+    column: Mapping[str, str] = field(default_factory=dict)  # the data's name for a field, as in {"prompt": "Question"}
+    chat_template: PathOrName | None = None  # a .jinja file, or a model whose template replaces the tokenizer's
+    revision: str | None = None  # of a model on the hub
+    keep_checkpoints: int = 2
+    keep_best: bool = False  # also keep the checkpoint with the lowest held-out loss
+    eval_split: str | None = None  # the split of `eval_data`, or without that of `data`, to evaluate on
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "accumulate", "eval_every", "save_every"):
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give steps or epochs" + ("" if self.steps is None else ", not both"))
+        if self.steps is not None:
+            integer("steps", self.steps, low=1)
+        if self.epochs is not None:
+            real("epochs", self.epochs, low=0, high=1e4, above=True)
+        for name in ("batch_size", "accumulate", "eval_every", "save_every", "keep_checkpoints"):
             integer(name, getattr(self, name), low=1)
         if self.seq_len is not None:
             integer("seq_len", self.seq_len, low=2)
@@ -91,13 +107,19 @@ class Settings:
         """Whether the run trains a LoRA adapter, new or saved, in place of the model's weights."""
         return bool(self.lora_rank) or self.adapter is not None
 
-    def rate(self, step: int, pretraining: bool) -> float:
-        """Return the learning rate of a step, counted from 1: a linear warm-up, then a cosine decay."""
+    def rate(self, step: int, pretraining: bool, *, num_steps: int | None = None) -> float:
+        """Return the learning rate of a step, counted from 1: a linear warm-up, then a cosine decay.
+
+        A run that is given `epochs` must pass `num_steps`, the number of steps that they come to.
+        """
+        num_steps = num_steps or self.steps
+        if num_steps is None:
+            raise ValueError("the schedule of a run with epochs needs num_steps")
         peak = self._peak_lr(pretraining)
-        warmup = self.steps // 20 if self.warmup is None else self.warmup
+        warmup = num_steps // 20 if self.warmup is None else self.warmup
         if step <= warmup:
             return peak * step / warmup
-        decay_steps = max(self.steps - warmup - 1, 1)
+        decay_steps = max(num_steps - warmup - 1, 1)
         cosine = math.cos(math.pi * (step - warmup - 1) / decay_steps)
         return peak * (self.decay_to + (1 - self.decay_to) * (1 + cosine) / 2)
 
