@@ -104,7 +104,9 @@ class InputProcessor:
             self._check_params(request_params)
         return [self._make_request(*entry) for entry in zip(prompt_ids, params, adapters, strict=True)]
 
-    def render_chat(self, messages: Conversation, template_kwargs: Mapping[str, Any] | None) -> str:
+    def render_chat(
+        self, messages: Conversation, template_kwargs: Mapping[str, Any] | None, adapter: Adapter | None = None
+    ) -> str:
         """Return the text of a conversation, up to the start of the assistant's turn."""
         from jinja2 import TemplateError
 

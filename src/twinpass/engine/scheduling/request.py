@@ -27,6 +27,8 @@ class Adapter:
     key: bytes  # sets its pages apart from those of other adapters in the prefix cache
     factors: dict[str, Any]  # `ops.Factors` on the host, by the name of the weight that they adapt
     superseded: bool = False  # its folder has been read again since
+    tokenizer: Any = None  # with its chat template, if the folder has a tokenizer or a template
+    eos_token_ids: frozenset[int] = frozenset()  # the end tokens that its folder names
 
 
 class Request:

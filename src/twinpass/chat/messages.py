@@ -1,0 +1,86 @@
+"""Checks messages, and brings their several spellings into the one that chat templates read."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+Message = dict[str, Any]
+
+MAX_MESSAGES = 2048
+# The fields in which templates and data sets keep an assistant's reasoning.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+def normalise_messages(messages: Any) -> list[Message]:
+    """Return a checked copy of a conversation, or raise a ValueError that names the message, counted from 0.
+
+    In the copy each role is in lower case, each content is a string, and the arguments of each tool call are a dict.
+    Fields that are None are left out, since a table gives every message the fields of all the others.
+    """
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError("a conversation must be a non-empty list of {'role': ..., 'content': ...} messages")
+    if len(messages) > MAX_MESSAGES:
+        raise ValueError(f"the conversation has {len(messages)} messages, and the limit is {MAX_MESSAGES}; shorten it")
+    return [_normalise_message(message, f"message {number}") for number, message in enumerate(messages)]
+
+
+def _normalise_message(message: Any, name: str) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"].strip():
+        raise ValueError(f"{name} must be a dict with a 'role' and a 'content'")
+    fields = {key: value for key, value in message.items() if value is not None}
+    fields["role"] = fields["role"].strip().lower()
+
+    tool_calls = fields.pop("tool_calls", [])
+    if not isinstance(tool_calls, list | tuple):
+        raise ValueError(f"the 'tool_calls' of {name} must be a list")
+    if tool_calls:
+        fields["tool_calls"] = [
+            _normalise_tool_call(call, f"tool call {number} of {name}") for number, call in enumerate(tool_calls)
+        ]
+
+    for field in REASONING_FIELDS:
+        if not isinstance(fields.get(field, ""), str):
+            raise ValueError(f"the '{field}' of {name} must be a string")
+    if fields.get("weight", 1) not in (0, 1):
+        raise ValueError(f"the 'weight' of {name} must be 0 or 1, not {fields['weight']!r}")
+
+    # OpenAI's API lets an assistant's content be null, or absent beside tool calls.
+    may_be_empty = fields["role"] == "assistant" and ("content" in message or bool(tool_calls))
+    fields["content"] = _content_text(fields.get("content", "" if may_be_empty else None), name)
+    return fields
+
+
+def _content_text(content: Any, name: str) -> str:
+    """Return a content as one string. Text parts are joined by line breaks, as vLLM joins them."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise ValueError(f"the 'content' of {name} must be a string, or a list of text parts")
+    for number, part in enumerate(content):
+        if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(
+                f"the 'content' of {name} must be a string, or a list of text parts, and its part {number} is not "
+                "{'type': 'text', 'text': ...}"
+            )
+    return "\n".join(part["text"] for part in content)
+
+
+def _normalise_tool_call(call: Any, name: str) -> dict[str, Any]:
+    """Return a call as {"type": "function", "function": {"name": ..., "arguments": {...}}}, with its id if any."""
+    if not isinstance(call, Mapping):
+        raise ValueError(f"{name} must be a dict with a 'function'")
+    fields = {key: value for key, value in call.items() if value is not None}
+    if "function" not in fields:
+        fields["function"] = {key: fields.pop(key) for key in ("name", "arguments") if key in fields}
+    function = fields["function"]
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"{name} must have a 'function' with a 'name'")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the 'arguments' of {name} are not valid JSON: {error}") from None
+    if not isinstance(arguments, Mapping):
+        raise ValueError(f"the 'arguments' of {name} must be a JSON object, not {type(arguments).__name__}")
+    return {"type": "function", **fields, "function": {**function, "arguments": dict(arguments)}}
