@@ -9,14 +9,18 @@ A function that changes its model does so in place, or if it raises, not at all.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from ..layers.lora import LoRAWeights
+from ..models import CausalLM
+from ..models.checkpoint.saving import ADAPTER, save_folder
+from ..models.tokenizer.writer import SaveHistory, TextFiles
 from ..ops import Factors
 from ..ops.runtime.backend import wide_dtype
 from .config import AdapterConfig, NameSelector, matches
@@ -76,16 +80,41 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     The file may hold the experts' factors stacked as PEFT does, one expert at a time, or as qwen3_moe_fused does.
     """
     targets = _find_unadapted_targets(model)
-    config, factors = read_adapter(find_folder(folder), targets)
+    adapter_folder = find_folder(folder)
+    config, factors = read_adapter(adapter_folder, targets)
     _attach(model, targets, factors, config)
+    if isinstance(model, CausalLM):
+        model.adapter_folder = adapter_folder
     return model
 
 
-def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write the model's adapter into a folder, in the files and layout of PEFT."""
+def save(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    eos_token_ids: Iterable[int] | None = None,
+) -> list[Path]:
+    """Write the model's adapter as PEFT does, in place of any adapter in the folder. Return the files' paths.
+
+    The adapter carries `tokenizer`, with its chat template, and `eos_token_ids`, at which generation stops. An adapter
+    from `lora.load` keeps those that it came with, unless others are given.
+    """
+    destination = Path(folder).expanduser()
     targets = find_targets(model)
     adapters = _attached_adapters(targets)
-    write(Path(folder).expanduser(), targets, adapters, base_model=getattr(model, "name_or_path", None))
+    history = getattr(model, "saves", None) or SaveHistory()
+    text_files = _choose_text_files(model, tokenizer, eos_token_ids)
+    text_files = history.keep_users_tokenizer(text_files, destination)
+
+    def write_files(scratch: Path) -> None:
+        base_model = getattr(model, "name_or_path", None)
+        write(scratch, targets, adapters, base_model=base_model, revision=getattr(model, "commit", None))
+        text_files.write(scratch)
+
+    files = save_folder(destination, ADAPTER, write_files)
+    history.record(destination)
+    return files
 
 
 @torch.no_grad()
@@ -103,6 +132,19 @@ def merge(model: Model) -> Model:
     for name in adapters:
         targets[name].module.lora = None
     return model
+
+
+def _choose_text_files(model: nn.Module, tokenizer: Any, eos_token_ids: Iterable[int] | None) -> TextFiles:
+    """Return what an adapter carries besides its weights. It repeats no tokenizer of the base model's unasked."""
+    adapter_folder = getattr(model, "adapter_folder", None)
+    adapter_folders = [] if adapter_folder is None else [adapter_folder]
+    # A generation config stands alone, so a new one starts from the base model's settings for sampling.
+    base_folder = getattr(model, "folder", None)
+    is_given = tokenizer is not None or eos_token_ids is not None
+    origins = [base_folder, *adapter_folders] if is_given and base_folder is not None else adapter_folders
+    config = getattr(model, "config", None)
+    text_files = TextFiles.choose(config, origins, tokenizer=tokenizer, eos_token_ids=eos_token_ids)
+    return replace(text_files, tokenizer_folders=adapter_folders)
 
 
 def _select(candidates: Sequence[LoRATarget], selector: NameSelector) -> list[LoRATarget]:

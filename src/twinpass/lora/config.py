@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..models.checkpoint.source import read_json
+from ..models.checkpoint.names import ADAPTER_CONFIG
+from ..models.checkpoint.small_files import read_json
 
-CONFIG_NAME = "adapter_config.json"
+CONFIG_NAME = ADAPTER_CONFIG
 
 # PEFT's keys that do not change what a saved adapter computes.
 _IGNORED_KEYS = {
@@ -21,7 +22,6 @@ _IGNORED_KEYS = {
     "megatron_core",
     "peft_version",
     "qalora_group_size",
-    "revision",
     "runtime_config",
     "task_type",
 }
@@ -58,6 +58,7 @@ class AdapterConfig:
     exclude_modules: NameSelector = None
     layers_to_transform: int | Sequence[int] | None = None
     base_model_name_or_path: str | None = None
+    revision: str | None = None  # of the base model
 
     def __post_init__(self) -> None:
         self._check_numbers()

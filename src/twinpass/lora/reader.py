@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from ..models.checkpoint.files import describe_mismatches
+from ..models.checkpoint.files import describe_mismatches, explaining_damage
+from ..models.checkpoint.names import GENERATION_CONFIG, TOKENIZER_PATTERNS
+from ..models.checkpoint.saving import finish_interrupted_save
 from ..models.checkpoint.source import download
 from ..ops import Factors
 from ..ops.runtime.backend import wide, wide_dtype
@@ -22,14 +23,16 @@ WEIGHTS_NAME = "adapter_model.safetensors"
 
 
 def find_folder(name: str | os.PathLike[str]) -> Path:
-    """Return the folder that has an adapter's two files, given that folder or a hub id, which is downloaded."""
+    """Return the folder that has an adapter's files, given that folder or a hub id, which is downloaded."""
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"an adapter must be a folder or a hub id, not {type(name).__name__}")
     folder = Path(name).expanduser()
     if folder.is_file():
         raise ValueError(f"{name} is a file; give the adapter's folder, which holds {CONFIG_NAME}")
-    if not folder.is_dir():
-        folder = download(str(name), [CONFIG_NAME, WEIGHTS_NAME])
+    if folder.is_dir():
+        finish_interrupted_save(folder)
+    else:
+        folder = download(str(name), [CONFIG_NAME, WEIGHTS_NAME, GENERATION_CONFIG, *TOKENIZER_PATTERNS])
     if not (folder / CONFIG_NAME).is_file():
         raise FileNotFoundError(f"{name} has no {CONFIG_NAME}; give an adapter saved by PEFT or twinpass.lora.save")
     if not (folder / WEIGHTS_NAME).is_file():
@@ -70,10 +73,8 @@ def read_adapter(folder: Path, targets: Mapping[str, LoRATarget]) -> tuple[Adapt
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:
     """Return the tensors of a safetensors file, by their keys without PEFT's prefix."""
-    try:
+    with explaining_damage(file):
         tensors = load(file.read_bytes())
-    except SafetensorError as error:
-        raise ValueError(f"{file} is not a whole safetensors file ({error}); save it again") from None
     return {key.removeprefix(KEY_PREFIX): tensor for key, tensor in tensors.items()}
 
 

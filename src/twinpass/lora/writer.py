@@ -2,7 +2,6 @@
 
 import json
 import re
-import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -20,25 +19,21 @@ from .targets import LoRATarget, join_gate_and_up
 
 
 def write(
-    folder: Path, targets: Mapping[str, LoRATarget], adapters: Mapping[str, LoRAWeights], base_model: str | None
+    folder: Path,
+    targets: Mapping[str, LoRATarget],
+    adapters: Mapping[str, LoRAWeights],
+    *,
+    base_model: str | None,
+    revision: str | None,
 ) -> None:
-    """Write the adapters, which are given by the names of their targets, and a config that describes them.
-
-    Both files are written in a temporary folder and then moved, so that a failed write spoils no earlier adapter.
-    """
-    if folder.is_file():
-        raise ValueError(f"{folder} is a file; give a folder")
+    """Write the adapters, which are given by the names of their targets, and a config that describes them."""
     factors = join_gate_and_up(targets, {name: adapter.factors() for name, adapter in adapters.items()})
     tensors = _stored_tensors(targets, factors)
     any_adapter = next(iter(adapters.values()))  # All adapters of a model have the same dropout and rule of scaling.
     config = _describe(targets, factors, dropout=any_adapter.dropout, rslora=any_adapter.rslora, base_model=base_model)
-    stored_config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | asdict(config)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-        save_file(tensors, Path(scratch, WEIGHTS_NAME), metadata={"format": "pt"})
-        Path(scratch, CONFIG_NAME).write_text(json.dumps(stored_config, indent=2))
-        for name in (WEIGHTS_NAME, CONFIG_NAME):
-            Path(scratch, name).replace(folder / name)
+    stored_config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | asdict(config) | {"revision": revision}
+    save_file(tensors, folder / WEIGHTS_NAME, metadata={"format": "pt"})
+    (folder / CONFIG_NAME).write_text(json.dumps(stored_config, indent=2))
 
 
 def _stored_tensors(targets: Mapping[str, LoRATarget], factors: Mapping[str, Factors]) -> dict[str, Tensor]:

@@ -1,10 +1,9 @@
 """The decoder with its head, behind a transformers-like interface."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,8 @@ from ..layers.moe import Router, Routing, load_balancing_loss
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from ..ops.runtime.backend import EXACT, wide_dtype
 from .batches import FlatBatch, check_temperatures, flatten
-from .checkpoint.files import EMBEDDING, HEAD, write_checkpoint
+from .checkpoint.files import EMBEDDING, HEAD, write_tensors
+from .checkpoint.saving import MODEL, save_folder
 from .checkpoint.slices import WeightSlice
 from .checkpoint.source import Source
 from .config import write_config
@@ -28,6 +28,7 @@ from .decoder import Decoder
 from .families import Config, family_of
 from .families.common import MHC_SUFFIX
 from .tokenizer.token_ids import check_token_ids
+from .tokenizer.writer import SaveHistory, TextFiles
 
 
 @dataclass
@@ -49,7 +50,10 @@ class CausalLM(nn.Module):
         self.backend = backend
         self.exact = exact
         self.folder = None if source is None else source.folder  # from which saving copies the tokenizer
-        self.name_or_path = None if source is None else source.hub_id or str(source.folder)
+        self.name_or_path = None if source is None else source.name
+        self.commit = None if source is None else source.commit  # of a model from the hub
+        self.adapter_folder: Path | None = None  # set by `lora.load`; its tokenizer and end tokens win over the model's
+        self.saves = SaveHistory()
         self.logits_scaling = family_of(config).logits_scaling(config)
         self.weight_slices: dict[str, WeightSlice] = {}  # by weight, if this is one rank's part of a model
         self.model = Decoder(config, self.op_backend)
@@ -149,24 +153,37 @@ class CausalLM(nn.Module):
         *,
         max_shard_size: int | str = "5GB",
         state_dict: dict[str, Tensor] | None = None,
-    ) -> None:
-        """Write a folder that transformers and twinpass load, with the tokenizer that came with the model.
+        tokenizer: Any = None,
+        eos_token_ids: Iterable[int] | None = None,
+    ) -> list[Path]:
+        """Write a folder that transformers and twinpass load, in place of any model there. Return the files' paths.
 
         `state_dict` is saved in place of the model's weights. Its head is tied if it is the embedding's own tensor.
+        `tokenizer`, with its chat template, and `eos_token_ids`, at which generation stops, take the place of those
+        that came with the model or with its merged adapter.
         """
+        destination = Path(folder).expanduser()
         weights = state_dict or self._weights_to_save()
+        origins = [origin for origin in (self.folder, self.adapter_folder) if origin is not None]
+        text_files = TextFiles.choose(self.config, origins, tokenizer=tokenizer, eos_token_ids=eos_token_ids)
+        text_files = self.saves.keep_users_tokenizer(text_files, destination)
         is_tied = weights[HEAD] is weights[EMBEDDING]
         config_changes: dict[str, Any] = {"dtype": weights[EMBEDDING].dtype, "tie_word_embeddings": is_tied}
         if getattr(self.config, "hc_streams", None):
             config_changes |= {"model_type": self.config.model_type + MHC_SUFFIX, "architectures": None}
+        if eos_token_ids is not None:  # twinpass also stops at the config's, and some tools read nothing else
+            end_ids = text_files.generation_config["eos_token_id"]
+            config_changes["eos_token_id"] = end_ids if len(end_ids) > 1 else end_ids[0]
         distinct_weights = {name: weight.detach() for name, weight in weights.items() if name != HEAD or not is_tied}
-        write_checkpoint(
-            Path(folder),
-            family_of(self.config).saved_tensors(distinct_weights),
-            max_shard_size=max_shard_size,
-            write_config=partial(write_config, self.config, **config_changes),
-            tokenizer_folder=self.folder,
-        )
+
+        def write_files(scratch: Path) -> None:
+            write_tensors(scratch, family_of(self.config).saved_tensors(distinct_weights), max_shard_size)
+            write_config(self.config, scratch, **config_changes)
+            text_files.write(scratch)
+
+        files = save_folder(destination, MODEL, write_files)
+        self.saves.record(destination)
+        return files
 
     def save_pth(self, file: str | os.PathLike[str]) -> None:
         """Write an RWKV model as its authors' code reads it."""

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .checkpoint.source import read_json
+from .checkpoint.names import MODEL_CONFIG
+from .checkpoint.small_files import read_json, write_json
 from .families import FAMILIES, Config, family_of, infer_pth_config
 from .families.common import MHC_SUFFIX, UNLIMITED_CONTEXT
 
@@ -54,7 +55,8 @@ def write_config(config: Config, folder: str | Path, **changes: Any) -> None:
     """Write `config.json` into a folder, with the entries in `changes` replaced.
 
     transformers' class for the family would refuse to save some configs that twinpass runs, and would write its own
-    `model_type` whatever the config's is. So the file is written through a generic config.
+    `model_type` whatever the config's is. So the file is written through a generic config. It also gets the names that
+    transformers 4 reads, which would otherwise take its defaults for RoPE without a word.
     """
     from .config_class import GenericConfig
 
@@ -63,6 +65,9 @@ def write_config(config: Config, folder: str | Path, **changes: Any) -> None:
         # transformers' class derives this list, and a user who removes layers does not know to shorten it.
         entries["layer_types"] = ["full_attention"] * entries["num_hidden_layers"]
     GenericConfig(**entries).save_pretrained(folder)
+    file = Path(folder, MODEL_CONFIG)
+    written = read_json(file)
+    write_json(file, written | _older_spellings(written))
 
 
 def context_length(config: Config) -> int:
@@ -91,6 +96,16 @@ def config_differences(stored: dict[str, Any], config: Config) -> dict[str, tupl
         normalised = earlier | _normalised(earlier, type(config))
         changed = [name for name in changed if normalised[name] != current[name]]
     return {name: (earlier[name], current[name]) for name in changed}
+
+
+def _older_spellings(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the dtype and the RoPE parameters under the names that they have in transformers 4."""
+    older = {"torch_dtype": entries["dtype"]} if entries.get("dtype") else {}
+    if rope := dict(entries.get("rope_parameters") or {}):
+        older["rope_theta"] = rope.pop("rope_theta")
+        if rope["rope_type"] != "default":
+            older["rope_scaling"] = rope
+    return older
 
 
 def _config_class(model_type: str) -> Any:

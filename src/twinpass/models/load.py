@@ -39,12 +39,14 @@ def load_model(
     backend: str = "auto",
     exact: bool = False,
     load_format: str = "auto",
+    *,
+    revision: str | None = None,
     **config_overrides: Any,
 ) -> CausalLM:
     """Load a differentiable model, in eval mode. Further keywords replace entries of its config.
 
     `dtype="auto"` is the checkpoint's on a GPU and float32 elsewhere. `load_format="dummy"` draws seeded random
-    weights from the config alone.
+    weights from the config alone. `revision` is a branch, a tag or a commit of a hub id.
     """
     loader = ModelLoader.read(
         path_or_hub_id,
@@ -54,6 +56,7 @@ def load_model(
         exact=exact,
         load_format=load_format,
         overrides=config_overrides,
+        revision=revision,
     )
     return loader.build()
 
@@ -81,6 +84,8 @@ class ModelLoader:
         exact: bool = False,
         load_format: str = "auto",
         overrides: dict[str, Any] | None = None,
+        *,
+        revision: str | None = None,
     ) -> "ModelLoader":
         """Check the arguments of `load_model`, read the config, and settle all that was left as "auto"."""
         if exact not in (True, False) or backend == EXACT:
@@ -90,7 +95,7 @@ class ModelLoader:
         if dtype not in ("auto", *DTYPES, *DTYPES.values()):
             raise ValueError(f"dtype must be auto, bfloat16, float16, float32 or float64, not {dtype!r}")
         device = find_device(device)
-        source = Source.find(name)
+        source = Source.find(name, revision)
         config = read_config(source.config_file, overrides or {})
         if dtype == "auto":
             dtype = config.dtype if device.type == "cuda" and config.dtype in DTYPES.values() else torch.float32

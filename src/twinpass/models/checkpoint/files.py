@@ -1,7 +1,7 @@
 """Reading and writing safetensors checkpoints, whole or in shards, as transformers lays out their files."""
 
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .slices import Index, WeightSlice
-from .source import TOKENIZER_FILES, copy_for_transformers, read_json
+from .small_files import read_json, refuse_lfs_pointer
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -20,6 +20,7 @@ _FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
 # A decoder that was saved without its head has names that begin so, with no "model." before them.
 _DECODER_PREFIXES = ("embed_tokens.", "embeddings.", "layers.", "norm.")
 _MAX_NAMES_SHOWN = 4
+_HEADER_START_BYTES = 16  # eight for the length of the header, and the first eight of its JSON
 
 
 class TensorHeader(NamedTuple):
@@ -104,35 +105,26 @@ def read_tensors(
                     weights[parameter][target_index].copy_(shard.get_slice(header.key)[source_index])
 
 
-def write_checkpoint(
-    folder: Path,
-    tensors: Mapping[str, Tensor],
-    *,
-    max_shard_size: int | str,
-    write_config: Callable[[Path], None],
-    tokenizer_folder: Path | None,
-) -> None:
-    """Write the tensors and a config, and copy the tokenizer and the generation config from `tokenizer_folder`.
-
-    The files are written aside and then moved, so a failed write spoils no earlier model. `write_config` is given the
-    folder to write into. Shards of an earlier model are removed.
-    """
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor], max_shard_size: int | str) -> None:
+    """Write the tensors into one file, or into shards with an index."""
     from huggingface_hub import save_torch_state_dict
 
-    if folder.is_file():
-        raise ValueError(f"{folder} is a file; give a folder")
     standalone = {name: _with_own_storage(tensor) for name, tensor in tensors.items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch_name:
-        scratch = Path(scratch_name)
-        save_torch_state_dict(standalone, scratch, max_shard_size=max_shard_size)
-        write_config(scratch)
-        if tokenizer_folder is not None:
-            copy_for_transformers(tokenizer_folder, ("generation_config.json", *TOKENIZER_FILES), scratch)
-        written = {file.replace(folder / file.name) for file in sorted(scratch.iterdir())}
-    weight_files = {folder / SINGLE_FILE, folder / INDEX, *folder.glob("model-*-of-*.safetensors")}
-    for stale_file in weight_files - written:
-        stale_file.unlink(missing_ok=True)
+    save_torch_state_dict(standalone, folder, max_shard_size=max_shard_size)
+
+
+@contextmanager
+def explaining_damage(file: Path) -> Iterator[None]:
+    """Turn safetensors' refusal to read a file into a `ValueError` that names the cause and the remedy."""
+    try:
+        yield
+    except SafetensorError as error:
+        refuse_lfs_pointer(file)
+        with file.open("rb") as stream:
+            start = stream.read(_HEADER_START_BYTES)
+        is_zeroed = len(start) == _HEADER_START_BYTES and not (any(start[:8]) and any(start[8:]))
+        cause = "its header is zeroed, as after a crash or an unfinished copy" if is_zeroed else error
+        raise ValueError(f"{file} is not a whole safetensors file ({cause}); download or save it again") from None
 
 
 def _with_own_storage(tensor: Tensor) -> Tensor:
@@ -162,12 +154,9 @@ def _find_shards(folder: Path) -> list[Path]:
 
 def _read_shapes_and_dtypes(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:
     """Return the shape and safetensors' name of the dtype for each tensor in one file."""
-    try:
-        with safe_open(file, "pt") as shard:
-            unread = {key: shard.get_slice(key) for key in shard.keys()}  # noqa: SIM118 (not a dict)
-            return {key: (tuple(tensor.get_shape()), tensor.get_dtype()) for key, tensor in unread.items()}
-    except SafetensorError as error:
-        raise ValueError(f"{file} is not a whole safetensors file ({error}); download it again") from None
+    with explaining_damage(file), safe_open(file, "pt") as shard:
+        unread = {key: shard.get_slice(key) for key in shard.keys()}  # noqa: SIM118 (not a dict)
+        return {key: (tuple(tensor.get_shape()), tensor.get_dtype()) for key, tensor in unread.items()}
 
 
 def _abbreviate(names: list[str]) -> str:

@@ -9,9 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .saving import explaining_write_errors, flush_to_disk
+from .small_files import refuse_lfs_pointer
+
 
 def read(file: Path) -> dict[str, Tensor]:
     """Return the file's tensors by name. torch's restricted reader maps the file, and does not load it."""
+    refuse_lfs_pointer(file)
     try:
         stored = torch.load(file, "cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
@@ -35,8 +39,11 @@ def write(tensors: Mapping[str, Tensor], file: Path) -> None:
     if file.suffix != ".pth" or file.is_dir():
         raise ValueError(f"{file} must be the name of a file that ends in .pth")
     copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".saving-") as scratch:
-        unfinished = Path(scratch, file.name)
-        torch.save(copies, unfinished)
-        unfinished.replace(file)
+    with explaining_write_errors(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".saving-") as scratch:
+            unfinished = Path(scratch, file.name)
+            with unfinished.open("wb") as stream:  # given a path, torch would not say why a write failed
+                torch.save(copies, stream)
+            flush_to_disk(unfinished)
+            unfinished.replace(file)

@@ -1,26 +1,14 @@
 """Where a model's files are: a folder, a config file, a `.pth` file or a hub id."""
 
-import codecs
-import json
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-WORLD_VOCABULARY = "rwkv_vocab_v20230424.txt"
+from .names import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_CONFIG, TOKENIZER_FILES, TOKENIZER_PATTERNS
+from .saving import finish_interrupted_save
+from .small_files import copy_for_transformers, read_json
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    WORLD_VOCABULARY,
-)
+__all__ = ["TOKENIZER_FILES", "Source", "copy_for_transformers", "download", "read_json"]
 
 
 @dataclass(frozen=True)
@@ -29,32 +17,37 @@ class Source:
 
     config_file: Path  # or a `.pth` file, whose shapes imply a config
     hub_id: str | None = None
+    commit: str | None = None  # of the hub repository; every file of the model comes from this one
 
     @classmethod
-    def find(cls, name: str | os.PathLike[str]) -> "Source":
-        """Find the model that a path or a hub id names.
+    def find(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Source":
+        """Find the model that a path or a hub id names. `revision` is a branch, a tag or a commit on the hub.
 
         For a hub id this downloads the small files only, so that a model is refused before its weights come.
         """
         path = Path(name).expanduser()
+        if revision is not None and (not isinstance(revision, str) or not revision):
+            raise ValueError(f"revision must be the name of a branch, a tag or a commit, not {revision!r}")
+        if revision is not None and path.exists():
+            raise ValueError(f"{name} is on this machine, and only a hub id has revisions; leave out {revision!r}")
         if path.is_file():
             if path.suffix not in (".json", ".pth"):
                 raise ValueError(f"{name} is a file; give the model's folder, which holds config.json, or a .pth file")
+            if path.name == ADAPTER_CONFIG:
+                raise _adapter_error(path.parent, path)
             return cls(path.absolute())
-        if path.suffix == ".pth" and not path.is_dir():
+        if path.is_dir():
+            finish_interrupted_save(path)
+            return cls(_find_config(path.absolute(), name))
+        if path.suffix == ".pth":
             raise FileNotFoundError(f"{name} does not exist; give a .pth file that is on this machine")
-        if path.is_dir() and not (path / "config.json").is_file():
-            pth_files = sorted(path.glob("*.pth"))
-            if len(pth_files) > 1:
-                raise ValueError(f"{name} holds {len(pth_files)} .pth files; name one, such as {pth_files[0]}")
-            if pth_files:
-                return cls(pth_files[0].absolute())
-        hub_id = None if path.is_dir() else str(name)
-        if hub_id is not None:
-            path = download(hub_id, ["config.json", "generation_config.json", *TOKENIZER_FILES])
-        if not (path / "config.json").is_file():
-            raise FileNotFoundError(f"{name} has no config.json; give a model saved by transformers")
-        return cls(path.absolute() / "config.json", hub_id)
+        snapshot = download(str(name), [MODEL_CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *TOKENIZER_PATTERNS], revision)
+        return cls(_find_config(snapshot.absolute(), name), hub_id=str(name), commit=snapshot.name)
+
+    @property
+    def name(self) -> str:
+        """The hub id or the absolute path by which the model can be found again."""
+        return self.hub_id or str(self.config_file if self.is_pth else self.folder)
 
     @property
     def folder(self) -> Path:
@@ -70,41 +63,51 @@ class Source:
         """Download the weights if they are on the hub, and return the folder that holds them."""
         if self.hub_id is None:
             return self.folder
-        return download(self.hub_id, ["model*.safetensors", "model.safetensors.index.json"])
+        return download(self.hub_id, ["model*.safetensors", "model.safetensors.index.json"], self.commit)
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """Read a JSON object from a file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    try:
-        value = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{file} must hold a JSON object")
-    return value
+def download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Download the files of a hub repository that match the patterns, or find them in the cache when offline.
 
-
-def copy_for_transformers(origin: Path, names: Iterable[str | Path], target: Path) -> None:
-    """Copy those files that exist. A byte order mark is dropped: transformers refuses it, or keeps it as text."""
-    for name in names:
-        if (origin / name).is_file():
-            content = (origin / name).read_bytes().removeprefix(codecs.BOM_UTF8)
-            (target / name).parent.mkdir(exist_ok=True)
-            (target / name).write_bytes(content)
-
-
-def download(hub_id: str, patterns: list[str]) -> Path:
-    """Download the files of a hub repository that match the patterns, and return their folder in the cache."""
+    Return their folder in the cache, whose name is the commit that the revision stands for.
+    """
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=patterns))
+        return Path(snapshot_download(hub_id, allow_patterns=patterns, revision=revision))
     except HFValidationError:
         raise FileNotFoundError(f"{hub_id} is neither a folder nor a hub id; check the path") from None
+    except RevisionNotFoundError:
+        raise FileNotFoundError(f"{hub_id} has no branch, tag or commit {revision!r}; check the revision") from None
     except OSError as error:
         reason = str(error).strip().partition("\n")[0]
+        at_revision = f" at revision {revision}" if revision else ""
         raise FileNotFoundError(
-            f"{hub_id} is not a folder and could not be downloaded ({reason}); "
+            f"{hub_id} is not a folder and could not be downloaded{at_revision} ({reason}); "
             "check the name, or run `hf auth login` for a gated model"
         ) from error
+
+
+def _find_config(folder: Path, name: str | os.PathLike[str]) -> Path:
+    """Return a folder's `config.json`, or else its one `.pth` file. `name` is what the user calls the folder."""
+    if (folder / MODEL_CONFIG).is_file():
+        return folder / MODEL_CONFIG
+    if (folder / ADAPTER_CONFIG).is_file():  # before the .pth files, since transformers' Trainer leaves rng_state.pth
+        raise _adapter_error(name, folder / ADAPTER_CONFIG)
+    pth_files = sorted(folder.glob("*.pth"))
+    if len(pth_files) > 1:
+        raise ValueError(f"{name} holds {len(pth_files)} .pth files; name one, such as {pth_files[0]}")
+    if not pth_files:
+        raise FileNotFoundError(f"{name} has no config.json; give a model saved by transformers")
+    return pth_files[0]
+
+
+def _adapter_error(name: str | os.PathLike[str], adapter_config: Path) -> FileNotFoundError:
+    """Return the error for an adapter that was given in place of a model."""
+    base = read_json(adapter_config).get("base_model_name_or_path")
+    base_model = f"its base model, {base}," if base else "its base model"
+    return FileNotFoundError(
+        f"{name} is a LoRA adapter, with no config.json; load {base_model} and pass the adapter as lora= (--lora in "
+        f"a command) or to lora.load, or make a model of it with `twinpass merge {name} --out FOLDER`"
+    )

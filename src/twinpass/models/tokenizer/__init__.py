@@ -5,12 +5,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.source import TOKENIZER_FILES, WORLD_VOCABULARY, copy_for_transformers, download, read_json
+from ..checkpoint.names import (
+    CHAT_TEMPLATE_FILE,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    TOKENIZER_PATTERNS,
+    VOCABULARY_FILES,
+    WORLD_VOCABULARY,
+)
+from ..checkpoint.small_files import copy_for_transformers, read_json, read_optional_json, refuse_lfs_pointer
+from ..checkpoint.source import download
 from ..config import transformers_has_model_type
 from ..families import Config, family_of
-from .world import world_tokenizer
-
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # transformers needs one of these
+from .world import EXTRA_EOS_IDS, world_tokenizer
 
 
 def named_tokenizer(name: str | os.PathLike[str], config: Config) -> Any:
@@ -25,7 +32,7 @@ def named_tokenizer(name: str | os.PathLike[str], config: Config) -> Any:
     elif path.is_dir():
         folder = path
     else:
-        folder = download(str(name), list(TOKENIZER_FILES))
+        folder = download(str(name), list(TOKENIZER_PATTERNS))
     tokenizer = load_tokenizer(folder, config)
     if tokenizer is None:
         raise FileNotFoundError(f"{name} has no tokenizer.json or {WORLD_VOCABULARY}")
@@ -33,49 +40,85 @@ def named_tokenizer(name: str | os.PathLike[str], config: Config) -> Any:
 
 
 def load_tokenizer(folder: Path, config: Config) -> Any:
-    """Return a folder's tokenizer as transformers has it, or None if there is none. No code of the model's is run."""
-    settings_file = folder / "tokenizer_config.json"
-    settings = read_json(settings_file) if settings_file.is_file() else {}
-    if any((folder / name).is_file() for name in _VOCABULARY_FILES):
+    """Return the tokenizer in a model's or an adapter's folder, or None if there is none. No code from it is run."""
+    settings = read_optional_json(folder / TOKENIZER_CONFIG)
+    if any((folder / name).is_file() for name in VOCABULARY_FILES):
         return _load_with_transformers(folder, settings.get("tokenizer_class"), config)
     if not (folder / WORLD_VOCABULARY).is_file():
         return None
-    template_file = folder / "chat_template.jinja"
+    template_file = folder / CHAT_TEMPLATE_FILE
     chat_template = template_file.read_text("utf-8-sig") if template_file.is_file() else settings.get("chat_template")
-    return world_tokenizer(folder / WORLD_VOCABULARY, chat_template)
+    eos_token = (read_optional_json(folder / "special_tokens_map.json") | settings).get("eos_token")
+    if isinstance(eos_token, dict):
+        eos_token = eos_token.get("content")
+    return world_tokenizer(folder / WORLD_VOCABULARY, chat_template, eos_token)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Return whether a folder has a vocabulary."""
+    return any((folder / name).is_file() for name in (*VOCABULARY_FILES, WORLD_VOCABULARY))
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """Return the paths, within a folder, of its tokenizer's files and chat templates."""
+    return [file.relative_to(folder) for pattern in TOKENIZER_PATTERNS for file in sorted(folder.glob(pattern))]
 
 
 def eos_token_ids(folder: Path, config: Config, tokenizer: Any) -> set[int]:
-    """Return the end-of-text ids of the config, the tokenizer and the generation config together.
+    """Return the end-of-text ids of the config, the tokenizer and the folder's generation config together.
 
-    Chat models often list theirs in only one of the three.
+    Chat models often list theirs in only one of the three. The folder is a model's or an adapter's.
     """
-    generation_file = folder / "generation_config.json"
-    generation_config = read_json(generation_file) if generation_file.is_file() else {}
+    try:
+        return set(stated_eos_token_ids(read_optional_json(folder / GENERATION_CONFIG), config, tokenizer))
+    except ValueError as error:
+        raise ValueError(f"{folder}: {error}") from None
+
+
+def stated_eos_token_ids(generation_config: dict[str, Any], config: Config, tokenizer: Any) -> list[int]:
+    """Return the end-of-text ids that any of the three states, each once, with the generation config's first."""
     token_ids = []
     for stated in (
-        config.eos_token_id,
-        getattr(tokenizer, "eos_token_id", None),
         generation_config.get("eos_token_id"),
+        getattr(tokenizer, "eos_token_id", None),
+        getattr(tokenizer, "init_kwargs", {}).get(EXTRA_EOS_IDS),
+        config.eos_token_id,
     ):
         if isinstance(stated, list):
             token_ids += stated
         elif stated is not None:
             token_ids.append(stated)
     if not all(isinstance(token_id, int) for token_id in token_ids):
-        raise ValueError(f"eos_token_id in {folder} must be an integer or a list of integers, not {token_ids}")
-    return set(token_ids)
+        raise ValueError(f"eos_token_id must be an integer or a list of integers, not {token_ids}")
+    return list(dict.fromkeys(token_ids))
+
+
+def _is_mislabelled_byte_level(folder: Path, class_name: Any) -> bool:
+    """Return whether a byte-level vocabulary is labelled as Llama 2's, as in DeepSeek's R1-Distill-Llama.
+
+    That class would put its own handling of spaces in place of the file's, and so lose every space.
+    """
+    if class_name not in ("LlamaTokenizer", "LlamaTokenizerFast") or not (folder / "tokenizer.json").is_file():
+        return False
+    decoder = read_json(folder / "tokenizer.json").get("decoder") or {}
+    return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
 
 
 def _load_with_transformers(folder: Path, class_name: Any, config: Config) -> Any:
     """Have transformers load a copy of the tokenizer's files alone, in which they have no byte order marks."""
     import transformers
 
-    templates = [file.relative_to(folder) for file in folder.glob("additional_chat_templates/*.jinja")]
+    names = tokenizer_files(folder)
+    is_in_one_file = (folder / "tokenizer.json").is_file()
+    for name in names:
+        if not (is_in_one_file and name.name in ("tokenizer.model", "vocab.json", "merges.txt")):  # those go unread
+            refuse_lfs_pointer(folder / name)
     try:
         with tempfile.TemporaryDirectory() as clean_folder:
-            copy_for_transformers(folder, (*TOKENIZER_FILES, *templates), Path(clean_folder))
-            if class_name in family_of(config).tokenizers:  # AutoTokenizer would import torch's compiler
+            copy_for_transformers(folder, names, Path(clean_folder))
+            if _is_mislabelled_byte_level(folder, class_name):
+                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(clean_folder)
+            elif class_name in family_of(config).tokenizers:  # AutoTokenizer would import torch's compiler
                 tokenizer = getattr(transformers, class_name).from_pretrained(clean_folder)
             else:
                 if transformers_has_model_type(config):  # then the type alone, and no other entry, picks the class

@@ -1,11 +1,17 @@
 """RWKV's World tokenizer, a greedy longest match on bytes, as a transformers tokenizer."""
 
 import ast
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.small_files import refuse_lfs_pointer
+
+logger = logging.getLogger(__name__)
+
 END_OF_TEXT = "<|rwkv_tokenizer_end_of_text|>"  # id 0, which the vocabulary's file leaves out
+EXTRA_EOS_IDS = "extra_eos_ids"  # a setting of the tokenizer: the ids of ordinary tokens that end a text too
 MAX_TOKEN_BYTES = 256
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}"
@@ -19,8 +25,12 @@ _VOCABULARY_LINE = re.compile(r"(\d{1,9}) (b?['\"].*['\"]) (\d{1,9})\s*")
 _TOKEN_ENDS = ""  # the key that marks a node of the trie at which a token ends
 
 
-def world_tokenizer(file: Path, chat_template: str | None = None) -> Any:
-    """Build a fast tokenizer from a vocabulary file. A regular expression splits a text into whole tokens."""
+def world_tokenizer(file: Path, chat_template: str | None = None, eos_token: str | None = None) -> Any:
+    """Build a fast tokenizer from a vocabulary file. A regular expression splits a text into whole tokens.
+
+    `eos_token` ends a text as id 0 does. fla-hub's folders name a blank line. It stays an ordinary token, because a
+    special one would be cut out of the longer tokens that hold it, and dropped from decoded text.
+    """
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -38,11 +48,19 @@ def world_tokenizer(file: Path, chat_template: str | None = None) -> Any:
     backend.normalizer = normalizers.ByteLevel()
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(_longest_match(trie)), "isolated")
     backend.decoder = decoders.ByteLevel()
+    settings = {}
+    if eos_token not in (None, END_OF_TEXT):
+        eos_ids = backend.encode(str(eos_token)).ids
+        if len(eos_ids) == 1:
+            settings[EXTRA_EOS_IDS] = eos_ids
+        else:
+            logger.warning("The end token %r is not one token of %s, so only id 0 ends a text", eos_token, file)
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         eos_token=END_OF_TEXT,
         chat_template=chat_template or CHAT_TEMPLATE,
         name_or_path=str(file),
+        **settings,
     )
 
 
@@ -59,6 +77,7 @@ def _longest_match(node: dict[str, Any]) -> str:
 
 def _read_vocabulary(file: Path) -> dict[bytes, int]:
     """Return the id of each token in a vocabulary file."""
+    refuse_lfs_pointer(file)
     vocabulary: dict[bytes, int] = {}
     lines = file.read_text("utf-8-sig", errors="replace").split("\n")
     for line_number, line in enumerate(lines, 1):

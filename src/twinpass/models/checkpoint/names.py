@@ -1,0 +1,21 @@
+"""The names of the files, other than weights, in the folder of a model or an adapter."""
+
+MODEL_CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
+TEMPLATES_FOLDER = "additional_chat_templates"  # with a .jinja file for each named template
+WORLD_VOCABULARY = "rwkv_vocab_v20230424.txt"
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # transformers needs one of these
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    TOKENIZER_CONFIG,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    CHAT_TEMPLATE_FILE,
+    WORLD_VOCABULARY,
+)
+TOKENIZER_PATTERNS = (*TOKENIZER_FILES, f"{TEMPLATES_FOLDER}/*.jinja")
