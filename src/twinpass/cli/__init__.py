@@ -4,12 +4,17 @@ Each subcommand is a function whose signature typer turns into flags. It imports
 been checked, so that `--help` and a mistyped flag answer at once.
 """
 
+import logging
 import sys
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 import typer
 
+from .. import __version__
 from .generate import generate
+from .merge import merge
 from .parity import align, check, gradcheck
 from .serve import serve
 from .train import train
@@ -17,13 +22,44 @@ from .train import train
 _UsageError: Any = typer.BadParameter.__base__  # typer does not export it
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (generate, serve, train, align, gradcheck, check):
+for _command in (generate, serve, train, merge, align, gradcheck, check):
     app.command()(_command)
 
 
+class _StderrHandler(logging.Handler):
+    """Writes to whatever `sys.stderr` is at the time, so that a progress bar can keep the lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        try:
+            print(level + self.format(record), file=sys.stderr, flush=True)
+        except Exception:  # as in logging's own handlers, a message that cannot be shown stops no work
+            self.handleError(record)
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """Show the library's messages, from the level INFO up, while a command runs."""
+    logger = logging.getLogger("twinpass")
+    handler = _StderrHandler()
+    earlier_level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.setLevel(earlier_level)
+        logger.removeHandler(handler)
+
+
 @app.callback(invoke_without_command=True)
-def _show_help_without_command(context: typer.Context) -> None:
+def _show_help_without_command(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
     """LLM training and inference on fused Triton kernels, and the checks that they are right."""
+    if version:
+        print(f"twinpass {__version__}")
+        raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
 
@@ -31,7 +67,8 @@ def _show_help_without_command(context: typer.Context) -> None:
 def main() -> None:
     """Run the command. A user's mistake ends in one line on standard error and exit code 2, with no traceback."""
     try:
-        sys.exit(app(standalone_mode=False) or 0)
+        with _logging_to_stderr():
+            sys.exit(app(standalone_mode=False) or 0)
     except _UsageError as error:
         message = f"{error.format_message().rstrip('.')}; see --help"
     except (ValueError, FloatingPointError, OSError) as error:

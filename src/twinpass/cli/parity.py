@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, echo
 
-from .options import Backend, Device, Dtype, Model, Overrides, PromptFile, read_overrides, read_prompt
+from .options import Backend, Device, Dtype, Model, Overrides, PromptFile, Revision, read_overrides, read_prompt
 
 if TYPE_CHECKING:
     from ..parity import Report
@@ -39,6 +39,7 @@ def align(
     json: JsonFile = None,
     quiet: Quiet = False,
     all_rows: AllRows = False,
+    revision: Revision = None,
 ) -> int:
     """Compare the engine with transformers, layer by layer, through prefill and decode."""
     if sum(source is not None for source in (prompt, prompt_file, needle)) > 1:
@@ -60,6 +61,7 @@ def align(
         backend=backend,
         overrides=read_overrides(overrides),
         offload=offload,
+        revision=revision,
     )
     return _print_and_save(report, files, quiet=quiet, all_rows=all_rows)
 
@@ -77,6 +79,7 @@ def gradcheck(
     json: JsonFile = None,
     quiet: Quiet = False,
     all_rows: AllRows = False,
+    revision: Revision = None,
 ) -> int:
     """Compare a model's gradients with finite differences in fp64."""
     files = _checked_files(json=json, plot=plot)
@@ -91,6 +94,7 @@ def gradcheck(
         device=device,
         backend=backend,
         overrides=read_overrides(overrides),
+        revision=revision,
     )
     return _print_and_save(report, files, quiet=quiet, all_rows=all_rows)
 

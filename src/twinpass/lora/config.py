@@ -62,6 +62,9 @@ class AdapterConfig:
 
     def __post_init__(self) -> None:
         self._check_numbers()
+        for name in ("base_model_name_or_path", "revision"):
+            if not isinstance(getattr(self, name), str | None):
+                raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
         for selector in (self.target_modules, self.target_parameters, self.exclude_modules):
             _check_selector(selector)
         self._layer_numbers = _layer_numbers(self.layers_to_transform)

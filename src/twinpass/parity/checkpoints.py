@@ -41,6 +41,8 @@ def align_checkpoint(
     backend: str,
     overrides: dict[str, Any] | None = None,
     offload: bool = False,
+    *,
+    revision: str | None = None,
 ) -> Report:
     """Align the engine with transformers, over a prompt and `steps` decode steps.
 
@@ -48,7 +50,7 @@ def align_checkpoint(
     batches, and the prompt is prefilled in chunks beside its decode steps. With `offload`, the device holds a quarter
     of the prompt.
     """
-    loader = ModelLoader.read(name, dtype=dtype, device=device, backend=backend, overrides=overrides)
+    loader = ModelLoader.read(name, dtype=dtype, device=device, backend=backend, overrides=overrides, revision=revision)
     tokenizer = load_tokenizer(loader.source.folder, loader.config)
     if tokenizer is None and (text is not None or needle is not None):
         raise ValueError(f"{name} has no tokenizer; leave out the prompt, and random token ids are used")
@@ -114,6 +116,8 @@ def gradcheck_checkpoint(
     device: str,
     backend: str,
     overrides: dict[str, Any] | None = None,
+    *,
+    revision: str | None = None,
 ) -> Report:
     """Check a model's gradients against finite differences, on the cross-entropy of `tokens` random ids.
 
@@ -122,7 +126,13 @@ def gradcheck_checkpoint(
     is_config_alone = _is_config_alone(Path(name).expanduser())
     load_format = "dummy" if is_config_alone else "auto"
     loader = ModelLoader.read(
-        name, dtype=dtype, device=device, backend=backend, load_format=load_format, overrides=overrides
+        name,
+        dtype=dtype,
+        device=device,
+        backend=backend,
+        load_format=load_format,
+        overrides=overrides,
+        revision=revision,
     )
     config = loader.config
     family_of(config).avoid_zero_weights(config)  # zero matrices would leave most gradients zero

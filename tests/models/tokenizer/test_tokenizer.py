@@ -1,5 +1,6 @@
 """Loading a model's tokenizer through transformers."""
 
+import json
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from benchmarks.models import write_tokenizer
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import byte_tokenizer, edit_json
 from twinpass import LLM
 from twinpass.models.families import FAMILIES
 
@@ -57,3 +58,27 @@ def test_the_cpu_needs_neither_triton_nor_the_compiler_of_torch(tiny):
         "print('torch._dynamo' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tiny("llama")], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_byte_level_vocabulary_that_is_labelled_as_llama_2s(copy, tmp_path, family):
+    folder = copy(family)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", legacy=True)
+    text = "Hello big world"
+    expected = byte_tokenizer().encode(text).ids
+    llm = LLM(folder, device="cpu")
+    llm.model.save_pretrained(tmp_path / "copied")
+    llm.model.save_pretrained(tmp_path / "given", tokenizer=llm.tokenizer)
+    for tokenizer in (llm.tokenizer, *(AutoTokenizer.from_pretrained(tmp_path / name) for name in ("copied", "given"))):
+        assert tokenizer.encode(text) == expected
+        assert tokenizer.decode(expected) == text
+
+
+def test_a_saved_tokenizer_has_the_settings_that_transformers_4_reads(tiny, tmp_path):
+    llm = LLM(tiny("llama"), device="cpu")
+    llm.tokenizer.add_special_tokens({"extra_special_tokens": ["<|turn|>"]})
+    llm.model.save_pretrained(tmp_path, tokenizer=llm.tokenizer)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert "extra_special_tokens" not in settings
+    assert AutoTokenizer.from_pretrained(tmp_path).all_special_tokens == llm.tokenizer.all_special_tokens

@@ -1,9 +1,11 @@
 """RWKV's World tokenizer, against its authors' own."""
 
 import codecs
+import json
 import random
 
 import pytest
+import torch
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from tests.support.rwkv_models import save_random, world_vocabulary
@@ -66,3 +68,21 @@ def test_a_cut_vocabulary_is_refused(tmp_path):
     (tmp_path / "words.txt").write_text("1 'a' 1\n")
     with pytest.raises(ValueError, match="not a whole World vocabulary"):
         world_tokenizer(tmp_path / "words.txt")
+
+
+def test_a_blank_line_as_the_end_token(tmp_path, theirs):
+    """As fla-hub's folders have it. Only the vocabulary's first 3,400 tokens are kept."""
+    folder = save_random(tmp_path / "model", vocab_size=3401)
+    lines = world_vocabulary().read_bytes().splitlines(keepends=True)
+    (folder / world_vocabulary().name).write_bytes(b"".join(lines[:3400]))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "RwkvTokenizer", "eos_token": "\n\n"}))
+    (blank_line,) = theirs.encode("\n\n")
+    llm = LLM(folder, device="cpu")
+    llm.model.save_pretrained(tmp_path / "saved", tokenizer=llm.tokenizer)
+    for llm in (LLM(folder, device="cpu"), LLM(tmp_path / "saved", device="cpu")):
+        llm.model.lm_head.register_forward_hook(
+            lambda _, __, logits: logits.index_fill(1, torch.tensor(blank_line), 99)
+        )
+        answer = llm.generate("a", SamplingParams(temperature=0, max_tokens=4))[0].outputs[0]
+        assert (answer.token_ids, answer.finish_reason) == ([blank_line], "stop")
+        assert llm.tokenizer.encode("a\n\n\nb") == theirs.encode("a\n\n\nb")

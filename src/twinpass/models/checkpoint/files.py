@@ -1,10 +1,12 @@
 """Reading and writing safetensors checkpoints, whole or in shards, as transformers lays out their files."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -16,7 +18,7 @@ HEAD = "lm_head.weight"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-_FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
+_FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 # A decoder that was saved without its head has names that begin so, with no "model." before them.
 _DECODER_PREFIXES = ("embed_tokens.", "embeddings.", "layers.", "norm.")
 _MAX_NAMES_SHOWN = 4
@@ -24,11 +26,12 @@ _HEADER_START_BYTES = 16  # eight for the length of the header, and the first ei
 
 
 class TensorHeader(NamedTuple):
-    """Where a tensor is stored, and its shape."""
+    """Where a tensor is stored, its shape and its dtype."""
 
     file: Path
     key: str
     shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Destination(NamedTuple):
@@ -50,8 +53,16 @@ def read_headers(folder: Path) -> dict[str, TensorHeader]:
                 raise ValueError(f"tensor {key} is stored twice, in {headers[name].file.name} and {file.name}")
             if dtype not in _FLOAT_DTYPES:
                 raise ValueError(f"tensor {key} in {file} is {dtype}; quantised weights are not supported")
-            headers[name] = TensorHeader(file, key, shape)
+            headers[name] = TensorHeader(file, key, shape, _FLOAT_DTYPES[dtype])
     return headers
+
+
+def read_dtype(folder: Path) -> torch.dtype:
+    """Return the dtype of a checkpoint's largest tensor."""
+    headers = read_headers(folder).values()
+    if not headers:
+        raise ValueError(f"the weights in {folder} hold no tensors; download or save them again")
+    return max(headers, key=lambda header: math.prod(header.shape)).dtype
 
 
 def check_shapes(

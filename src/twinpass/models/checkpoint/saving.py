@@ -9,6 +9,7 @@ A save goes through three hidden subfolders, whose names say how far it has come
 No loader takes a folder without a config. After a kill in step 2 or 3, the next load or save finishes the steps.
 """
 
+import errno
 import filecmp
 import logging
 import os
@@ -133,7 +134,7 @@ def explaining_write_errors(destination: Path) -> Iterator[None]:
         code = _system_error_code(error)
         if code is None:
             raise
-        remedy = "free some space or give another place" if "space" in os.strerror(code) else "give another place"
+        remedy = "free some space or save elsewhere" if code in (errno.ENOSPC, errno.EDQUOT) else "save elsewhere"
         raise OSError(code, f"could not save {destination}: {os.strerror(code)}; {remedy}") from error
 
 

@@ -93,7 +93,7 @@ def stated_eos_token_ids(generation_config: dict[str, Any], config: Config, toke
     return list(dict.fromkeys(token_ids))
 
 
-def _is_mislabelled_byte_level(folder: Path, class_name: Any) -> bool:
+def is_mislabelled_byte_level(folder: Path, class_name: Any) -> bool:
     """Return whether a byte-level vocabulary is labelled as Llama 2's, as in DeepSeek's R1-Distill-Llama.
 
     That class would put its own handling of spaces in place of the file's, and so lose every space.
@@ -116,7 +116,7 @@ def _load_with_transformers(folder: Path, class_name: Any, config: Config) -> An
     try:
         with tempfile.TemporaryDirectory() as clean_folder:
             copy_for_transformers(folder, names, Path(clean_folder))
-            if _is_mislabelled_byte_level(folder, class_name):
+            if is_mislabelled_byte_level(folder, class_name):
                 tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(clean_folder)
             elif class_name in family_of(config).tokenizers:  # AutoTokenizer would import torch's compiler
                 tokenizer = getattr(transformers, class_name).from_pretrained(clean_folder)

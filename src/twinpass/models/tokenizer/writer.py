@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.names import GENERATION_CONFIG, TOKENIZER_CONFIG
-from ..checkpoint.saving import ADAPTER, MODEL
+from ..checkpoint.names import GENERATION_CONFIG, TOKENIZER_CONFIG, WORLD_VOCABULARY
+from ..checkpoint.saving import ADAPTER, MODEL, finish_interrupted_save
 from ..checkpoint.small_files import copy_for_transformers, read_json, read_optional_json, write_json
 from ..families import Config
-from . import has_tokenizer, stated_eos_token_ids, tokenizer_files
+from . import has_tokenizer, is_mislabelled_byte_level, stated_eos_token_ids, tokenizer_files
 from .token_ids import check_token_ids
 
 
@@ -58,6 +58,7 @@ class TextFiles:
         else:
             for origin in self.tokenizer_folders:
                 copy_for_transformers(origin, tokenizer_files(origin), folder)
+            _correct_label(folder)
         if self.generation_config:
             write_json(folder / GENERATION_CONFIG, self.generation_config)
 
@@ -77,7 +78,9 @@ class SaveHistory:
 
         So it is if the folder holds no model yet. So it is too if it holds this one, which came with no tokenizer.
         """
-        if not has_tokenizer(folder):
+        finish_interrupted_save(folder)
+        is_tokenizer = any((folder / name).is_file() for name in (TOKENIZER_CONFIG, "tokenizer.json", WORLD_VOCABULARY))
+        if not (has_tokenizer(folder) and is_tokenizer):  # a vocab.json alone could be anything
             return text_files
         is_vacant = not (MODEL.is_in(folder) or ADAPTER.is_in(folder))
         holds_this_model = bool(self._stamps & _config_stamps(folder))
@@ -95,6 +98,13 @@ def _config_stamps(folder: Path) -> set[tuple[int, int]]:
             status = (folder / kind.config_name).stat()
             stamps.add((status.st_ino, status.st_mtime_ns))
     return stamps
+
+
+def _correct_label(folder: Path) -> None:
+    """Name the class that reads a copied vocabulary rightly, so that transformers gives the ids that we did."""
+    settings = read_optional_json(folder / TOKENIZER_CONFIG)
+    if is_mislabelled_byte_level(folder, settings.get("tokenizer_class")):
+        write_json(folder / TOKENIZER_CONFIG, settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
 
 def _respell_for_transformers_4(settings_file: Path) -> None:

@@ -156,7 +156,7 @@ def check_destination(file: str | os.PathLike[str], suffixes: tuple[str, ...]) -
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise PermissionError(f"{file} cannot be written: permission denied")
     if path.suffix.lower() in PLOT_SUFFIXES and find_spec("matplotlib") is None:
-        raise ValueError("plots need matplotlib; run pip install 'twinpass[plot]'")
+        raise ValueError("plots need matplotlib; run pip install matplotlib")
     return path
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.rwkv_models import SPARSE, TINY, authors_tensors, save_random, world_vocabulary, write_config
 from twinpass import load_model
@@ -133,3 +133,18 @@ def test_what_a_pth_cannot_say_is_not_exported(tmp_path, config, message):
     with pytest.raises(ValueError, match=message):
         load_model(write_config(tmp_path, **config), device="cpu", load_format="dummy").save_pth(tmp_path / "a.pth")
     assert not (tmp_path / "a.pth").exists()
+
+
+def test_the_fused_mixes_of_early_folders(tmp_path):
+    """The order of the rows is that of `RWKV7ForCausalLM.load_state_dict` in flash-linear-attention."""
+    expected = load_model(save_random(tmp_path), device="cpu").state_dict()
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    for prefix in ("model.layers.0.attn.", "model.layers.1.attn."):
+        rows = [tensors.pop(prefix + name).flatten() for name in ("x_r", "x_w", "x_k", "x_v", "x_a", "x_g")]
+        tensors[prefix + "x_x"] = torch.stack(rows)
+    save_file(tensors, tmp_path / "model.safetensors")
+    torch.testing.assert_close(load_model(tmp_path, device="cpu").state_dict(), expected, rtol=0, atol=0)
+    tensors["model.layers.1.attn.x_x"] = torch.zeros(5, 32)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"x_x is \[5, 32\], not \[6, 32\]"):
+        load_model(tmp_path, device="cpu")

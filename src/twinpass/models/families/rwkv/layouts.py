@@ -22,6 +22,7 @@ _FLA_SUBSTITUTIONS = (
     (r"\.att\.", ".attn."),
     (r"\.embed_tokens\.", ".embeddings."),
 )
+_FUSED_MIXES = "rwkvag"  # the order of the rows of `attn.x_x`
 _PTH_NAMES = {EMBEDDING: "emb.weight", HEAD: "head.weight"}
 
 
@@ -37,6 +38,14 @@ def as_fla(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
             stored_name = re.sub(pattern, replacement, stored_name)
         views[stored_name] = weight.detach()[None, None] if ".att.x_" in name else weight.detach()
     return views
+
+
+def fused_mix_rows(name: str) -> list[str]:
+    """Return the names of the mixes that early versions of flash-linear-attention stack as `attn.x_x [6, hidden]`.
+
+    The list is empty for a tensor of any other name.
+    """
+    return [name.removesuffix("x") + letter for letter in _FUSED_MIXES] if name.endswith(".attn.x_x") else []
 
 
 def as_pth(weights: Mapping[str, Tensor], moba_layers: Sequence[int]) -> dict[str, Tensor]:

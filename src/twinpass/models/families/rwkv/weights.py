@@ -12,7 +12,7 @@ from ...checkpoint.files import HEAD, Destination
 from ...checkpoint.source import Source, read_json
 from ..common.weights import WeightPlan
 from .initialisation import initial_weights
-from .layouts import as_fla, as_pth, without_attention
+from .layouts import as_fla, as_pth, fused_mix_rows, without_attention
 from .pth import expect_interleave, read_pth
 
 
@@ -60,10 +60,26 @@ def _read_fla(plan: WeightPlan, source: Source) -> tuple[dict[str, Tensor], dict
     def stored_views(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return as_fla(weights if stores_attention else without_attention(weights, plan.config.moba_layers))
 
-    _check_fit({name: header.shape for name, header in stored.items()}, stored_views(parameters), folder)
+    fused_mixes = {
+        name: torch.empty(len(rows), plan.config.hidden_size, dtype=plan.dtype, device="cpu")
+        for name in stored
+        if (rows := fused_mix_rows(name))
+    }
+
+    def with_fused_mixes(views: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Put each stored `x_x` in the place of its rows, if the model has them."""
+        replacing = {name: mixes for name, mixes in fused_mixes.items() if fused_mix_rows(name)[0] in views}
+        replaced = {row_name for name in replacing for row_name in fused_mix_rows(name)}
+        return {name: view for name, view in views.items() if name not in replaced} | replacing
+
+    stored_shapes = {name: header.shape for name, header in stored.items()}
+    _check_fit(stored_shapes, with_fused_mixes(stored_views(parameters)), folder)
     weights = _allocate(plan, parameters)
     views = stored_views(weights)
-    files.read_tensors(stored, {name: Destination(name) for name in stored}, views, sliced={})
+    files.read_tensors(stored, {name: Destination(name) for name in stored}, with_fused_mixes(views), sliced={})
+    for name, mixes in fused_mixes.items():
+        for row_name, row in zip(fused_mix_rows(name), mixes, strict=True):
+            views[row_name].copy_(row)
     return weights, views
 
 

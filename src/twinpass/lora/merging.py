@@ -1,0 +1,112 @@
+"""Making a model's folder from the files of an adapter and its base model."""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..layers.hyper_residual import HyperConnection
+from ..models import CausalLM
+from ..models.checkpoint import pth
+from ..models.checkpoint.files import read_dtype
+from ..models.checkpoint.names import GENERATION_CONFIG
+from ..models.checkpoint.saving import MODEL, check_destination
+from ..models.checkpoint.small_files import read_optional_json
+from ..models.checkpoint.source import Source
+from ..models.load import ModelLoader
+from ..models.tokenizer import load_tokenizer, stated_eos_token_ids
+from .attach import load, merge
+from .config import AdapterConfig
+from .reader import find_folder, read_adapter
+from .targets import find_targets
+
+logger = logging.getLogger(__name__)
+
+
+def merge_and_save(
+    adapter: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    model: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    dtype: str | torch.dtype = "auto",
+    overwrite: bool = False,
+) -> list[Path]:
+    """Add a saved adapter into its base model on the CPU, and save that in `out`. Return the files' paths.
+
+    The base is `model` at `revision`, by default as the adapter's config names them. The adapter's tokenizer, chat
+    template and end tokens win over the base's. `dtype="auto"` is that of the base's files. A model that is already in
+    `out` is replaced only with `overwrite`.
+    """
+    destination = Path(out).expanduser()
+    check_destination(destination, MODEL)
+    if MODEL.is_in(destination) and not overwrite:
+        raise ValueError(f"{out} holds a model; give another folder, or pass --overwrite to replace it")
+    adapter_folder = find_folder(adapter)
+    loader = _find_base(AdapterConfig.read(adapter_folder), model=model, revision=revision, dtype=dtype)
+    read_adapter(adapter_folder, find_targets(loader.skeleton()))  # a misfit is refused before the weights come
+    end_ids = _end_token_ids(adapter_folder, loader)
+
+    base_dtype = _stored_dtype(loader.source)
+    saved_dtype = base_dtype if dtype == "auto" else loader.dtype
+    # The sum is formed in a dtype that holds both, so that each weight is rounded once.
+    base = replace(loader, dtype=torch.promote_types(base_dtype, saved_dtype)).build()
+    merged = merge(load(base, adapter_folder))
+    _round_weights(merged, saved_dtype)
+    files = merged.save_pretrained(destination, eos_token_ids=end_ids)
+    dtype_name = str(saved_dtype).removeprefix("torch.")
+    logger.info("Merged %s into %s, and saved the model in %s as %s", adapter, loader.source.name, out, dtype_name)
+    return files
+
+
+def _find_base(
+    config: AdapterConfig, *, model: str | os.PathLike[str] | None, revision: str | None, dtype: str | torch.dtype
+) -> ModelLoader:
+    """Read the config of the base model that the user names, or else the adapter."""
+    name = config.base_model_name_or_path if model is None else os.fspath(model)
+    if not name:
+        raise ValueError("the adapter's config does not name its base model; name it with --model")
+    is_recorded_hub_id = name == config.base_model_name_or_path and not Path(name).expanduser().exists()
+    if revision is None and is_recorded_hub_id:
+        revision = config.revision
+    try:
+        return ModelLoader.read(name, dtype=dtype, device="cpu", backend="torch", revision=revision)
+    except FileNotFoundError as error:
+        if model is not None:
+            raise
+        raise FileNotFoundError(f"the adapter's base model: {error}, or name the base with --model") from error
+
+
+def _end_token_ids(adapter_folder: Path, loader: ModelLoader) -> list[int] | None:
+    """Return the ids at which the merged model stops, or None if the adapter has nothing to say about them.
+
+    transformers' Trainer saves a tokenizer with an adapter, and no generation config. Its end token joins the base's.
+    """
+    tokenizer = load_tokenizer(adapter_folder, loader.config)
+    stated = read_optional_json(adapter_folder / GENERATION_CONFIG).get("eos_token_id")
+    if stated is not None:
+        return stated if isinstance(stated, list) else [stated]
+    if tokenizer is None:
+        return None
+    base_generation_config = read_optional_json(loader.source.folder / GENERATION_CONFIG)
+    return stated_eos_token_ids(base_generation_config, loader.config, tokenizer) or None
+
+
+def _stored_dtype(source: Source) -> torch.dtype:
+    """Return the dtype of a model's largest stored tensor. A config may state another, or none."""
+    if source.is_pth:
+        return max(pth.read(source.config_file).values(), key=torch.numel).dtype
+    return read_dtype(source.fetch_weights())
+
+
+def _round_weights(model: CausalLM, dtype: torch.dtype) -> None:
+    """Convert the weights in place, but for the vectors of hyper-connections, which are always stored wide."""
+    for module_name, module in model.named_modules():
+        for name, weight in module.named_parameters(module_name, recurse=False):
+            if isinstance(module, HyperConnection) and weight.ndim == 1:
+                continue
+            weight.data = weight.data.to(dtype)
+            if not weight.isfinite().all():
+                raise ValueError(f"the merged {name} is not finite in {dtype}; try --dtype bfloat16 or float32")
