@@ -58,11 +58,12 @@ def kill_at(monkeypatch, moment):
         monkeypatch.setattr(os, name, partial(counted, getattr(os, name)))
 
 
-def test_a_kill_at_any_operation_on_files(tiny, tmp_path, prose, monkeypatch):
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_kill_at_any_operation_on_files(tiny, tmp_path, prose, monkeypatch, stride):
     folder = tiny(num_hidden_layers=1)
     options = SMALL | {"lora_rank": 2, "lora_dropout": 0.3, "save_every": 1, "quiet": True}
     train(folder, prose, tmp_path / "whole", 3, **options)
-    for moment in range(200):
+    for moment in range(0, 200, stride):
         out = tmp_path / str(moment)
         with monkeypatch.context() as patch:
             kill_at(patch, moment)
@@ -74,6 +75,8 @@ def test_a_kill_at_any_operation_on_files(tiny, tmp_path, prose, monkeypatch):
         train(folder, prose, out, 3, resume=True, **options)
         assert logged(out) == logged(tmp_path / "whole"), moment
         assert torch.equal(weights(out), weights(tmp_path / "whole"))
+    else:
+        pytest.fail("the run has more operations than were tried")
     assert 20 < moment < 199
 
 
@@ -141,8 +144,8 @@ def test_a_damaged_or_newer_checkpoint_is_named(tiny, tmp_path, prose):
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(ValueError, match="cut short"):
         train(tiny(), prose, tmp_path, 4, resume=True, **SMALL)
-    edit_json(file.with_name("state.json"), format=2)
-    with pytest.raises(ValueError, match="has format 2"):
+    edit_json(file.with_name("state.json"), format=3)
+    with pytest.raises(ValueError, match="has format 3"):
         train(tiny(), prose, tmp_path, 4, resume=True, **SMALL)
 
 

@@ -1,118 +1,249 @@
-"""A run's checkpoints: torch's distributed format in safetensors, so that none is ever unpickled.
+"""The files of one checkpoint: torch's distributed format in safetensors, so that none is ever unpickled.
 
-A checkpoint is a folder `step-N` with the optimiser's tensors and a `state.json`. It is written under another name and
-then renamed, so one that exists is whole.
+A checkpoint is a folder `step-N` with the optimiser's tensors, a folder `setup` with the model's config and tokenizer,
+and a `state.json` that has the checksums of the rest. `folder.RunFolder` decides where and how long it is kept.
 """
 
+import hashlib
 import json
-import os
+import math
 import re
-import shutil
+import shlex
+import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from ..models.checkpoint.files import describe_mismatches
-from ..models.checkpoint.source import read_json
-from .data.packing import DataCursor
+from ..models.checkpoint.small_files import read_json
 from .optimiser import Optimiser
+from .provenance import HASHING_THREADS, Provenance, file_checksum
 from .ranks import Ranks
 
-FORMAT_VERSION = 1  # of state.json and run.json
-UNFINISHED_PREFIX = ".unfinished"  # begins the name of whatever is being written or removed
-_STATE_FILE = "state.json"
-_CHECKPOINTS_KEPT = 2
-_REMEDY = "remove that checkpoint to resume from the one before"
+FORMAT_VERSION = 2  # of state.json and run.json
+CHECKPOINTS_FOLDER = "checkpoints"
+STATE_FILE = "state.json"
+SETUP_FOLDER = "setup"
+_SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
+_WEIGHT_PREFIX = "weight/"  # of the weights' names in `Optimiser.tensors`
 
 
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Return the checkpoints in a folder, oldest first."""
-    checkpoints = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(checkpoints, key=lambda path: int(path.name.removeprefix("step-")))
+class DamagedCheckpointError(ValueError):
+    """A checkpoint's files are not as they were written."""
 
 
-def save(folder: Path, step: int, cursor: DataCursor, optimiser: Optimiser, ranks: Ranks) -> None:
-    """Write the checkpoint of a step into `folder`, and remove all but the newest ones. Every rank must call this.
+@dataclass(frozen=True)
+class AdapterSettings:
+    """What an adapter's tensors do not say about it."""
 
-    `cursor` is where the next step's batch begins.
-    """
+    scales: dict[str, float]  # by the name of the adapted weight
+    dropout: float
+    rslora: bool
+
+
+@dataclass(frozen=True)
+class CheckpointState:
+    """The content of `state.json`. Format 1 has the first four fields only."""
+
+    step: int
+    cursor: dict[str, Any]  # where the next step's batch begins
+    files: dict[str, int] = field(default_factory=dict)  # the size of each, by its name within the checkpoint
+    format: int = FORMAT_VERSION
+    checksums: dict[str, str] = field(default_factory=dict)
+    run_id: str | None = None
+    provenance: Provenance | None = None
+    held_out_loss: float | None = None
+    eos_token_ids: list[int] = field(default_factory=list)
+    adapter: AdapterSettings | None = None
+
+
+def step_folders(parent: Path) -> dict[int, Path]:
+    """Return the folders that are named as checkpoints are, by their steps, oldest first."""
+    folders = [path for path in parent.glob("step-*") if re.fullmatch(r"step-[1-9][0-9]*", path.name)]
+    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in folders))
+
+
+def is_checkpoint_file(name: str) -> bool:
+    """Return whether a checkpoint gives this name to its state or to a file of its tensors."""
+    return name == STATE_FILE or _SHARD.fullmatch(name) is not None
+
+
+def check_format(file: Path, version: Any) -> None:
+    """Refuse a file from a later release."""
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"{file} has format {version!r}, and this release reads up to {FORMAT_VERSION}; upgrade twinpass"
+        )
+
+
+def write_tensors(folder: Path, optimiser: Optimiser, ranks: Ranks) -> None:
+    """Write the weights and the optimiser's moments into a folder, a file for each rank. Every rank must call this."""
     from torch.distributed import checkpoint as dcp
 
-    non_finite = [name for name, master in optimiser.masters.items() if not master.isfinite().all()]
-    for names in ranks.all_gather(non_finite):
-        if names:
-            raise FloatingPointError(f"step {step} left {names[0]} not finite, so it is not saved; lower lr")
-
-    scratch = folder / UNFINISHED_PREFIX
-    with ranks.failing_together():
-        if ranks.is_main:
-            if scratch.exists():
-                shutil.rmtree(scratch)
-            scratch.mkdir(parents=True)
-    writer = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
+    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     with _calling_dcp():
         dcp.save(optimiser.tensors(), storage_writer=writer, no_dist=ranks.size == 1)
-    with ranks.failing_together():
-        if ranks.is_main:
-            file_sizes = {file.name: file.stat().st_size for file in scratch.iterdir()}
-            write_versioned_json(scratch / _STATE_FILE, {"step": step, "cursor": cursor._asdict(), "files": file_sizes})
-            scratch.rename(folder / f"step-{step}")
-            _fsync(folder)
-            for outdated in list_checkpoints(folder)[:-_CHECKPOINTS_KEPT]:
-                outdated.rename(scratch)  # so that a kill leaves no half of a checkpoint
-                shutil.rmtree(scratch)
 
 
-def load(checkpoint: Path, optimiser: Optimiser, ranks: Ranks) -> tuple[int, DataCursor]:
-    """Restore the weights and the optimiser, and return the checkpoint's step and its place in the data.
+def write_state(folder: Path, state: CheckpointState) -> None:
+    """Complete a checkpoint with its `state.json`, which gets the size and the checksum of every file in the folder."""
+    names = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
+    sizes = {name: (folder / name).stat().st_size for name in names}
+    content = asdict(replace(state, files=sizes, checksums=_checksums(folder, names)))
+    (folder / STATE_FILE).write_text(json.dumps(content | {"checksum": _state_checksum(content)}, indent=2))
 
-    Every rank must call this. Any number of processes may have saved the checkpoint.
+
+def read_state(folder: Path) -> CheckpointState:
+    """Return a checkpoint's state, without looking at its other files."""
+    file = folder / STATE_FILE
+    try:
+        content = read_json(file)
+        version = content["format"]
+    except (FileNotFoundError, ValueError, KeyError):
+        raise DamagedCheckpointError(f"{file} is missing or damaged") from None
+    check_format(file, version)
+    if version == 1:
+        try:
+            state = CheckpointState(int(content["step"]), dict(content["cursor"]), dict(content["files"]), format=1)
+        except (KeyError, TypeError, ValueError):
+            raise DamagedCheckpointError(f"{file} is incomplete") from None
+        if not all(map(is_checkpoint_file, state.files)):
+            raise DamagedCheckpointError(f"{file} is damaged: it lists a file that is no checkpoint's")
+        return state
+    if content.pop("checksum", None) != _state_checksum(content):
+        raise DamagedCheckpointError(f"{file} is damaged: its checksum is not the one that was saved")
+    content["provenance"] = Provenance.from_json(content["provenance"])
+    content["adapter"] = content["adapter"] and AdapterSettings(**content["adapter"])
+    return CheckpointState(**content)
+
+
+def try_read_state(folder: Path) -> CheckpointState | None:
+    """Return a checkpoint's state, or None if it cannot be read."""
+    try:
+        return read_state(folder)
+    except ValueError:
+        return None
+
+
+def verify(folder: Path) -> CheckpointState:
+    """Check every file of a checkpoint, and return its state. The error for damage offers the newest whole one."""
+    try:
+        return _check_files(folder)
+    except DamagedCheckpointError as damage:
+        raise DamagedCheckpointError(f"{damage}. {_remedy(folder)}") from None
+
+
+def find_best(folders: Sequence[Path]) -> Path | None:
+    """Return the checkpoint with the lowest held-out loss, and the earliest of equals. None if none was evaluated."""
+    losses = {}
+    for folder in folders:
+        state = try_read_state(folder)
+        if state is not None and state.held_out_loss is not None and math.isfinite(state.held_out_loss):
+            losses[folder] = state.held_out_loss
+    return min(losses, key=losses.__getitem__, default=None)
+
+
+def load(folder: Path, state: CheckpointState, optimiser: Optimiser, ranks: Ranks) -> None:
+    """Restore the weights and the optimiser. Every rank must call this. Any number of processes may have saved them."""
+    from torch.distributed import checkpoint as dcp
+
+    with _open_reader(folder, state) as (reader, stored):
+        stored_shapes = {name: tuple(entry.size) for name, entry in stored.items()}
+        expected_shapes = {name: tuple(tensor.shape) for name, tensor in optimiser.tensors().items()}
+        if mismatches := describe_mismatches(stored_shapes, expected_shapes):
+            raise ValueError(f"{folder} does not fit the model; {mismatches}")
+        with _calling_dcp():
+            dcp.load(optimiser.tensors(), storage_reader=reader, no_dist=ranks.size == 1)
+    optimiser.restored(state.step)
+
+
+def read_weights(folder: Path, state: CheckpointState) -> dict[str, Tensor]:
+    """Return the trained weights whole, on the CPU, by their names in the model. The moments are not read."""
+    from torch.distributed import checkpoint as dcp
+
+    with _open_reader(folder, state) as (reader, stored), _calling_dcp():
+        weights = {
+            name: torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+            for name, entry in stored.items()
+            if name.startswith(_WEIGHT_PREFIX)
+        }
+        dcp.load(weights, storage_reader=reader, no_dist=True)
+    return {name.removeprefix(_WEIGHT_PREFIX): weight for name, weight in weights.items()}
+
+
+def _check_files(folder: Path) -> CheckpointState:
+    """Return a checkpoint's state, or raise `DamagedCheckpointError` for the first file that differs from it."""
+    state = read_state(folder)
+    for name, size in state.files.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise DamagedCheckpointError(f"{folder / name} is missing or cut short")
+    for name, checksum in _checksums(folder, list(state.checksums)).items():
+        if checksum != state.checksums[name]:
+            raise DamagedCheckpointError(f"{folder / name} is damaged: its checksum is not the one that was saved")
+    for name in filter(_SHARD.fullmatch, state.files):  # format 1 has no checksums, but a header can be checked
+        try:
+            with safe_open(folder / name, "pt"):
+                pass
+        except SafetensorError as error:
+            raise DamagedCheckpointError(f"{folder / name} is damaged ({error})") from None
+    return state
+
+
+def _remedy(damaged: Path) -> str:
+    """Say how to go on from a whole checkpoint beside a damaged one, and delete nothing."""
+    set_aside = [damaged]
+    for folder in reversed(step_folders(damaged.parent).values()):
+        if folder == damaged:
+            continue
+        try:
+            _check_files(folder)
+        except ValueError:
+            set_aside.append(folder)
+            continue
+        moves = " && ".join(shlex.join(["mv", str(path), str(_unused_name(path))]) for path in set_aside)
+        return (
+            f"The checkpoint {folder.name} is whole: to resume from it, run `{moves}` and resume again; "
+            f"to use its weights, run `twinpass export {shlex.quote(str(folder))} --out DIR`"
+        )
+    return "No other checkpoint beside it is whole; restore it from a copy, or start another run"
+
+
+def _unused_name(folder: Path) -> Path:
+    candidates = (folder.with_name(f"damaged-{number}-{folder.name}") for number in count(1))
+    return next(path for path in candidates if not path.exists())
+
+
+def _checksums(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        return dict(zip(names, pool.map(file_checksum, [folder / name for name in names]), strict=True))
+
+
+def _state_checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def _open_reader(folder: Path, state: CheckpointState) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield torch's reader for a checkpoint's tensors, and the shape and dtype of each by name.
+
+    That reader takes every safetensors file in a folder, even a user's, so it is given a folder of links to ours.
     """
     from torch.distributed import checkpoint as dcp
 
-    state = read_versioned_json(checkpoint / _STATE_FILE)
-    try:
-        step = int(state["step"])
-        cursor = DataCursor(**state["cursor"])
-        file_sizes = dict(state["files"])
-    except (KeyError, TypeError, ValueError):
-        raise ValueError(f"{checkpoint / _STATE_FILE} is incomplete; {_REMEDY}") from None
-    for name, size in file_sizes.items():
-        file = checkpoint / name
-        if not file.is_file() or file.stat().st_size != size:
-            raise ValueError(f"{file} is missing or cut short; {_REMEDY}")
-
-    reader: Any = dcp.HuggingFaceStorageReader(str(checkpoint))
-    stored_shapes = {name: tuple(entry.size) for name, entry in reader.read_metadata().state_dict_metadata.items()}
-    expected_shapes = {name: tuple(tensor.shape) for name, tensor in optimiser.tensors().items()}
-    if mismatches := describe_mismatches(stored_shapes, expected_shapes):
-        raise ValueError(f"{checkpoint} does not fit the model; {mismatches}")
-    with _calling_dcp():
-        dcp.load(optimiser.tensors(), storage_reader=reader, no_dist=ranks.size == 1)
-    optimiser.restored(step)
-    return step, cursor
-
-
-def read_versioned_json(file: Path) -> dict[str, Any]:
-    """Return the content of a JSON file, and refuse one of another format version."""
-    content = read_json(file)
-    version = content.get("format")
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{file} has format {version!r}, and this release reads {FORMAT_VERSION}; upgrade twinpass")
-    return content
-
-
-def write_versioned_json(file: Path, content: dict[str, Any]) -> None:
-    """Write `content` with the format version, so that a kill leaves either the old file or the whole new one."""
-    scratch = file.with_name(UNFINISHED_PREFIX + file.name)
-    scratch.write_text(json.dumps({"format": FORMAT_VERSION} | content, indent=2))
-    _fsync(scratch)
-    scratch.replace(file)
-    _fsync(file.parent)
+    with tempfile.TemporaryDirectory() as links:
+        for name in filter(_SHARD.fullmatch, state.files):
+            Path(links, name).symlink_to((folder / name).absolute())
+        reader: Any = dcp.HuggingFaceStorageReader(links)
+        yield reader, reader.read_metadata().state_dict_metadata
 
 
 @contextmanager
@@ -130,12 +261,3 @@ def _calling_dcp() -> Iterator[None]:
     except CheckpointException as wrapper:
         first_error, _traceback = next(iter(wrapper.failures.values()))
         raise first_error from None
-
-
-def _fsync(path: Path) -> None:
-    """Wait until a file's content, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

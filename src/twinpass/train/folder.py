@@ -1,160 +1,187 @@
-"""The folder of a run: whether a run may write there, whether it may resume, and the model that it leaves there."""
+"""The folder of a run. All that a run puts there or removes goes through `RunFolder`, which keeps the record of it."""
 
-import hashlib
-import json
+import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor
+from ..models.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG, TEMPLATES_FOLDER
+from ..models.checkpoint.saving import ADAPTER, MODEL
+from . import checkpoint
+from .checkpoint import CHECKPOINTS_FOLDER, STATE_FILE
+from .run_record import LOG_FILE, MODEL_FILES, RunRecord, fsync
 
-from .. import lora
-from ..models import CausalLM
-from ..models.checkpoint.source import TOKENIZER_FILES
-from ..models.config import config_differences
-from .checkpoint import UNFINISHED_PREFIX, read_versioned_json, write_versioned_json
-from .ranks import is_sharded
-from .settings import FIXED_ON_RESUME, Settings
-from .trainer import Trainer
-
-CHECKPOINTS_FOLDER = "checkpoints"
 TENSORBOARD_FOLDER = "tensorboard"
-LOG_FILE = "log.jsonl"
-_RUN_FILE = "run.json"  # marks the folder as a run's, and holds what a resumed run must repeat
-_LOCK_FILE = ".lock"
-_CONFIG_PREFIX = "config."  # of the keys in run.json that hold the model's config
-
-# All that a run may write besides run.json. Overwriting a run removes these and nothing else.
-_OUTPUT_PATTERNS = (
-    CHECKPOINTS_FOLDER,
-    TENSORBOARD_FOLDER,
-    LOG_FILE,
-    "config.json",
-    "generation_config.json",
-    "model*.safetensors*",
-    ".saving-*",
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    *TOKENIZER_FILES,
-)
+LOCK_FILE = ".lock"
+# Without its file of these, nothing opens a checkpoint, a model or an adapter. So they come last and go first.
+_KEY_FILES = (STATE_FILE, MODEL_CONFIG, ADAPTER_CONFIG)
 
 
-def check_may_write(out: Path, settings: Settings) -> None:
-    """Raise `ValueError` if a run in `out` would replace what the user has not asked it to, or its own inputs."""
-    if out.exists() and not out.is_dir():
-        raise ValueError(f"{out} is a file; give a folder")
-    if not (out / _RUN_FILE).is_file():
-        for pattern in _OUTPUT_PATTERNS:
-            for path in out.glob(pattern):
-                raise ValueError(
-                    f"{out} is not a run's folder, and this run would replace its {path.name}; give another"
+class RunFolder:
+    """A folder and the record of the run in it. Only the main rank changes it, and only while it holds the lock."""
+
+    def __init__(self, path: Path, record: RunRecord) -> None:
+        self.path = path
+        self.record = record
+
+    @classmethod
+    def find(cls, path: Path) -> "RunFolder | None":
+        """Return the run in a folder, or None if the folder is absent or has no `run.json`."""
+        record = RunRecord.read(path)
+        return None if record is None else cls(path, record)
+
+    @property
+    def curves_suffix(self) -> str:
+        """The ending that marks an event file as this run's. TensorBoard chooses the rest of the name."""
+        return f".{self.record.run_id}"
+
+    def written_files(self) -> list[str]:
+        """Return the names of all files that the run has written and not yet removed, apart from `run.json`."""
+        curves = self.path.glob(f"{TENSORBOARD_FOLDER}/events.out.tfevents.*{self.curves_suffix}")
+        names = [*self.record.files, *self.record.discarded, *map(self._name_of, curves)]
+        return [name for name in names if (self.path / name).is_file()]
+
+    def result_files(self) -> list[str]:
+        """Return the names of the files of the model or adapter that the run has left."""
+        return [name for name in self.record.files if name != LOG_FILE and not name.startswith(CHECKPOINTS_FOLDER)]
+
+    def checkpoints(self) -> list[Path]:
+        """Return the checkpoints, oldest first, without any that a kill left half written or half removed."""
+        found = []
+        for step, folder in checkpoint.step_folders(self.path / CHECKPOINTS_FOLDER).items():
+            if (folder / STATE_FILE).exists():
+                is_checkpoint = self._name_of(folder / STATE_FILE) not in self.record.discarded
+            else:  # one that was saved whole and has lost its state is damaged, and not to be passed over
+                is_checkpoint = step == self.record.saved_step and any(
+                    (self.path / name).exists() for name in self._files_under(folder)
                 )
-        return
+            if is_checkpoint:
+                found.append(folder)
+        return found
 
-    if not (settings.resume or settings.overwrite):
-        raise ValueError(f"{out} holds a run; pass --resume to continue it or --overwrite to replace it")
-    inputs = {"model": settings.model, "adapter": settings.adapter, "tokenizer": settings.tokenizer}
-    for name, location in inputs.items():
-        if location is None:
-            continue
-        path = Path(location).expanduser().resolve()
-        input_folder = path.parent if path.is_file() else path
-        if input_folder == out.resolve():
-            raise ValueError(f"the {name} is in {out}, which this run would write to; give another folder")
+    def has_recorded(self, file: Path) -> bool:
+        """Return whether the record lists this file as the run's."""
+        return self._name_of(file) in self.record.files
+
+    def replace_run(self, record: RunRecord) -> None:
+        """Make this the folder of a new run. One write of `run.json` ends the old run, whose files are then removed."""
+        self.remove_scratch()
+        record.discarded = self.written_files()
+        self.record = record
+        self.start(step=0)
+
+    def start(self, step: int) -> None:
+        """Go on after `step`: clear what a kill has left half done, and forget the files that the user has removed."""
+        self.record.saved_step = step
+        present = [name for name in self.record.files if name != LOG_FILE and (self.path / name).is_file()]
+        self.record.files = [LOG_FILE, *present]
+        later = checkpoint.step_folders(self.path / CHECKPOINTS_FOLDER)
+        self._discard([name for number in later if number > step for name in self._files_under(later[number])])
+        self.remove_scratch()
+
+    def make_scratch(self, subfolder: str = "") -> Path:
+        """Make a folder to write into before publishing. It is beside the destination, so on the same file system."""
+        scratch = self._scratch(subfolder)
+        scratch.mkdir(parents=True)
+        return scratch
+
+    def remove_scratch(self) -> None:
+        """Remove what was written and not published."""
+        for scratch in (self._scratch(""), self._scratch(CHECKPOINTS_FOLDER)):
+            if scratch.exists():
+                shutil.rmtree(scratch)
+
+    def publish_checkpoint(self, scratch: Path, step: int) -> None:
+        """Make the files in a scratch folder the checkpoint of a step."""
+        self._publish(scratch, self.path / CHECKPOINTS_FOLDER / f"step-{step}")
+        self.record.saved_step = step
+        self.record.write(self.path)
+
+    def publish_result(self, scratch: Path) -> None:
+        """Make the files in a scratch folder the run's model or adapter, in place of an earlier one."""
+        self._publish(scratch, self.path, replacing=self.result_files())
+
+    def prune_checkpoints(self, keep_newest: int, keep_best: bool) -> None:
+        """Remove the run's checkpoints but for the newest ones and, if asked, the one with the lowest held-out loss."""
+        checkpoints = self.checkpoints()
+        best = checkpoint.find_best(checkpoints) if keep_best else None
+        outdated = [folder for folder in checkpoints[:-keep_newest] if folder != best]
+        if names := [name for folder in outdated for name in self._files_under(folder)]:
+            self._discard(names)
+
+    def _publish(self, scratch: Path, destination: Path, replacing: Collection[str] = ()) -> None:
+        """Record the files in `scratch` and move them, after removing the run's files that they are `replacing`."""
+        staged = sorted((file for file in scratch.rglob("*") if file.is_file()), key=_is_key_file)
+        targets = {file: destination / file.relative_to(scratch) for file in staged}
+        for file, target in targets.items():
+            if os.path.lexists(target) and self._name_of(target) not in replacing:
+                raise ValueError(f"{target} is in the way, and this run did not write it; move it, and pass --resume")
+            fsync(file)
+        if replacing:
+            self._discard(replacing)
+        self.record.files += map(self._name_of, targets.values())
+        self.record.write(self.path)
+        if destination.exists():
+            for file, target in targets.items():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.rename(target)
+            self.remove_scratch()
+        else:
+            scratch.rename(destination)
+        for folder in {scratch.parent, *(target.parent for target in targets.values())}:
+            fsync(folder)
+
+    def _discard(self, names: Collection[str]) -> None:
+        """Remove these recorded files, any whose removal a kill interrupted, and the folders that this leaves empty."""
+        self.record.files = [name for name in self.record.files if name not in names]
+        self.record.discarded += names
+        self.record.write(self.path)
+        if not self.record.discarded:
+            return
+        for name in sorted(self.record.discarded, key=lambda name: not _is_key_file(Path(name))):
+            # `checkpoints` may be a link to a larger disk. A link further down leads to what the user has put away.
+            subfolders = [self.path / parent for parent in Path(name).parents[:-2]]
+            if (self.path / name).is_dir() or any(folder.is_symlink() for folder in subfolders):
+                continue
+            (self.path / name).unlink(missing_ok=True)
+            for folder in subfolders:
+                with suppress(OSError):  # it holds more files
+                    folder.rmdir()
+        self.record.discarded = []
+        self.record.write(self.path)
+
+    def _scratch(self, subfolder: str) -> Path:
+        return self.path / subfolder / f".unfinished-{self.record.run_id}"
+
+    def _files_under(self, folder: Path) -> list[str]:
+        prefix = self._name_of(folder) + "/"
+        return [name for name in self.record.files if name.startswith(prefix)]
+
+    def _name_of(self, file: Path) -> str:
+        return file.relative_to(self.path).as_posix()
 
 
 @contextmanager
-def claim(out: Path, settings: Settings, model: CausalLM, tokenizer: Any) -> Iterator[None]:
-    """Lock the folder for this run. Then check that the run matches the one it resumes, or else clear the folder."""
+def locked(path: Path) -> Iterator[None]:
+    """Make the folder if need be, and keep other runs out of it."""
     from filelock import FileLock, Timeout
 
-    out.mkdir(parents=True, exist_ok=True)
+    path.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(out / _LOCK_FILE).acquire(timeout=0)
+        lock = FileLock(path / LOCK_FILE).acquire(timeout=0)
     except Timeout:
-        raise ValueError(f"another process is training in {out}; stop it or give another folder") from None
+        raise ValueError(f"another process is training in {path}; stop it or give another folder") from None
     with lock:
-        check_may_write(out, settings)  # another run may have used the folder while this one was loading
-        fixed_settings = _fixed_settings(settings, tokenizer)
-        if settings.resume and (out / _RUN_FILE).is_file():
-            _check_same_run(out, fixed_settings, model)
-        else:
-            for pattern in _OUTPUT_PATTERNS:
-                for path in sorted(out.glob(pattern)):
-                    _remove(path)
-            write_versioned_json(out / _RUN_FILE, fixed_settings | _config_entries(model))
         yield
 
 
-def save_adapter(out: Path, trainer: Trainer) -> None:
-    """Leave the trained adapter in `out`. Every rank must call this. Adapters are not sharded, so one rank writes."""
-    with trainer.ranks.failing_together():
-        if trainer.ranks.is_main:
-            lora.save(trainer.model, out)
+def find_model_files(path: Path) -> list[Path]:
+    """Return what a folder holds that would be read as a part of a model or an adapter that was saved there."""
+    named = [path / name for name in (*MODEL_FILES, ADAPTER_CONFIG) if os.path.lexists(path / name)]
+    templates = sorted(path.glob(f"{TEMPLATES_FOLDER}/*.jinja"))
+    return named + templates + MODEL.weight_files(path) + ADAPTER.weight_files(path)
 
 
-def save_model(out: Path, trainer: Trainer, tokenizer: Any) -> None:
-    """Leave the trained model and its tokenizer in `out`. Every rank must call this."""
-    state_dict = _gather_state_dict(trainer)
-    with trainer.ranks.failing_together():
-        if trainer.ranks.is_main:
-            trainer.model.save_pretrained(out, state_dict=state_dict)
-            if trainer.model.folder is None:  # otherwise `save_pretrained` has copied the tokenizer's files from there
-                tokenizer.save_pretrained(out)
-
-
-def _gather_state_dict(trainer: Trainer) -> dict[str, Tensor]:
-    """Return the whole weights on the CPU, where tied weights stay one tensor. Only the main rank keeps them."""
-    gathered: dict[int, Any] = {}  # by the id of the weight
-    for weight in trainer.weights.values():
-        if id(weight) not in gathered:
-            whole = weight.full_tensor() if is_sharded(weight) else weight  # type: ignore[attr-defined]
-            gathered[id(weight)] = whole.detach().cpu() if trainer.ranks.is_main else None
-    return {name: gathered[id(weight)] for name, weight in trainer.weights.items()}
-
-
-def _fixed_settings(settings: Settings, tokenizer: Any) -> dict[str, Any]:
-    """Return the settings that a resumed run must repeat, and a digest of the vocabulary, as run.json holds them."""
-    entries = {name: getattr(settings, name) for name in FIXED_ON_RESUME}
-    vocabulary = repr(sorted(tokenizer.get_vocab().items()))
-    entries["tokenizer"] = hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
-    return json.loads(json.dumps(entries))  # so that a tuple equals the list that it is stored as
-
-
-def _config_entries(model: CausalLM) -> dict[str, Any]:
-    """Return the model's config under the keys that run.json has for it."""
-    config = model.config.to_dict()
-    return {_CONFIG_PREFIX + key: value for key, value in config.items() if key != "transformers_version"}
-
-
-def _check_same_run(out: Path, fixed_settings: dict[str, Any], model: CausalLM) -> None:
-    """Raise `ValueError` for the first setting or config entry that differs from run.json.
-
-    An entry that run.json lacks is not compared, so that a run from before the entry existed can be resumed.
-    """
-    stored = read_versioned_json(out / _RUN_FILE)
-    differences = {
-        name: (stored[name], value)
-        for name, value in fixed_settings.items()
-        if name in stored and stored[name] != value
-    }
-    stored_config = {
-        name.removeprefix(_CONFIG_PREFIX): value for name, value in stored.items() if name.startswith(_CONFIG_PREFIX)
-    }
-    for key, old_and_new in config_differences(stored_config, model.config).items():
-        differences[_CONFIG_PREFIX + key] = old_and_new
-    if differences:
-        name, (old, new) = next(iter(differences.items()))
-        raise ValueError(f"the run in {out} has {name}={old}, not {new}; resume it as it began")
-
-
-def _remove(path: Path) -> None:
-    """Remove a file or a folder. A folder is moved aside first, so that a kill leaves no half of a checkpoint."""
-    if path.is_dir() and not path.is_symlink():
-        with tempfile.TemporaryDirectory(prefix=UNFINISHED_PREFIX, dir=path.parent) as scratch:
-            shutil.move(path, scratch)
-    else:
-        path.unlink()
+def _is_key_file(file: Path) -> bool:
+    return file.name in _KEY_FILES and file.parent.name != checkpoint.SETUP_FOLDER

@@ -1,11 +1,10 @@
 """`train`: a whole run, from its settings to the saved model."""
 
+import logging
 import math
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,57 +12,72 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import checkpoint, folder
-from .data.documents import read_documents
-from .data.loader import PackedDataLoader
-from .data.packing import DataCursor
+from . import checkpoint, guards
+from .checkpoint import FORMAT_VERSION, CheckpointState
+from .data import open_training_data
+from .data.packing import PackedRow
+from .folder import RunFolder, locked
 from .logger import Record, open_logger
 from .model_setup import ModelSetup
+from .provenance import Provenance
 from .ranks import Ranks
-from .settings import PathOrName, Settings
+from .saver import RunSaver
+from .settings import Data, PathOrName, Settings
 from .trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 _MAX_HELD_OUT_BATCHES = 8  # that an evaluation reads
 
 
-def train(model: PathOrName, data: PathOrName, out: PathOrName, steps: int, **options: Any) -> list[Record]:
+def train(
+    model: PathOrName,
+    data: Data,
+    out: PathOrName,
+    steps: int | None = None,
+    epochs: float | None = None,
+    eval_data: Data | None = None,
+    **options: Any,
+) -> list[Record]:
     """Train a model or an adapter, leave it in the folder `out`, and return a record of each step of this call.
 
-    `options` are the other fields of `Settings`. Under torchrun, every process makes the same call.
+    Give `steps` or `epochs`. `options` are the other fields of `Settings`. Under torchrun, every process makes the same
+    call.
     """
-    settings = Settings(model, data, out, steps, **options)
-    out_folder = Path(out).expanduser()
-    if missing := [name for name in ("datasets", "tensorboard") if find_spec(name) is None]:
-        raise ValueError(f"training needs {' and '.join(missing)}; run pip install 'twinpass[train]'")
+    settings = Settings(model, data, out, steps, epochs=epochs, eval_data=eval_data, **options)
+    if missing := [name for name in ("datasets", "tensorboard", "xxhash") if find_spec(name) is None]:
+        raise ValueError(f"training needs {' and '.join(missing)}; run pip install {' '.join(missing)}")
 
     with Ranks.join(settings.device) as ranks, torch.enable_grad(), ExitStack() as resources:
         # The run seeds torch's default generator, and gives the caller its state back at the end.
         resources.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
-        run = TrainingRun(settings, out_folder, ranks, resources)
+        run = TrainingRun(settings, ranks, resources)
         log_step = None
         with ranks.failing_together():
             if ranks.is_main:
-                log_step = resources.enter_context(open_logger(out_folder, run.start_step, settings))
+                log_step = resources.enter_context(
+                    open_logger(run.folder, settings, completed_steps=run.start_step, num_steps=run.num_steps)
+                )
 
         records = []
         for record, cursor in run.steps():
             records.append(record)
             if log_step is not None:
                 log_step(record)
-            if record.step % settings.save_every == 0 or record.step == steps:
-                run.save_checkpoint(record.step, cursor)
-        run.save_result()
+            if record.step % settings.save_every == 0 or record.step == run.num_steps or run.saver.is_new_best(record):
+                run.saver.save_checkpoint(record, cursor)
+        run.saver.save_result()
     return records
 
 
 class TrainingRun:
     """The model, the data and the folder of one run, ready for its next step.
 
-    The constructor writes nothing until it has read the model and the first of the data, so a mistake in either leaves
-    the folder as it was. The folder stays locked until `resources` is closed.
+    The constructor changes nothing in the folder until it has read the model, the data and the checkpoint to resume
+    from, so a mistake in any of them leaves the folder as it was. The folder stays locked until `resources` is closed.
     """
 
-    def __init__(self, settings: Settings, out: Path, ranks: Ranks, resources: ExitStack) -> None:
+    def __init__(self, settings: Settings, ranks: Ranks, resources: ExitStack) -> None:
         if settings.batch_size < settings.accumulate * ranks.size:
             raise ValueError(
                 f"batch_size={settings.batch_size} counts all rows of a step, and leaves none for some of "
@@ -71,23 +85,20 @@ class TrainingRun:
             )
         self.start_step = 0  # how many steps an earlier run has made
         self._settings = settings
-        self._out = out
         self._ranks = ranks
+        self._next_batch: list[PackedRow] = []
+        out = Path(settings.out).expanduser()
 
+        earlier_run = ranks.on_main(lambda: guards.check_may_write(out, settings))
+        run_format = earlier_run.record.began_in_format if earlier_run and settings.resume else FORMAT_VERSION
         with ranks.failing_together():
-            folder.check_may_write(out, settings)
             self._setup = ModelSetup.from_settings(settings, ranks.device)
-            self._data = PackedDataLoader(
-                partial(read_documents, settings.data, settings.subset, settings.split),
-                self._setup.tokenizer,
-                seq_len=self._setup.seq_len,
-                held_out_share=settings.held_out,
-                seed=settings.seed,
-            )
-            self._held_out_rows = self._data.held_out_rows(_MAX_HELD_OUT_BATCHES * settings.batch_size)
-            self._next_batch = self._data.next_batch(settings.batch_size)
+            self._open_data(run_format, resources)
+            eos_token_ids = self._setup.end_token_ids(self._data.has_conversations)
             self._seed_torch(step=0, rank=0)  # every rank must draw the same new adapter
             model = self._setup.build_model(settings)
+        source = None if self._setup.is_pretraining else self._setup.loader.source
+        provenance = ranks.on_main(lambda: Provenance.identify(source, self._setup.tokenizer, self._data.fingerprint))
 
         weight_decay = settings.weight_decay
         if weight_decay is None:
@@ -98,20 +109,25 @@ class TrainingRun:
 
         with ranks.failing_together():
             if ranks.is_main:
-                resources.enter_context(folder.claim(out, settings, model, self._setup.tokenizer))
-        # Unless the run resumes, claiming the folder has removed its checkpoints.
-        if checkpoints := checkpoint.list_checkpoints(out / folder.CHECKPOINTS_FOLDER):
-            self._resume_from(checkpoints[-1])
-        if ranks.is_main and not settings.quiet:
-            print(self._summary(), file=sys.stderr)
+                resources.enter_context(locked(out))
+        self.folder = self._open_folder(out, provenance)
+        self.saver = RunSaver(
+            self.folder,
+            self._trainer,
+            settings,
+            tokenizer=self._setup.tokenizer,
+            eos_token_ids=eos_token_ids,
+            provenance=provenance,
+        )
+        self._announce(self._summary())
 
-    def steps(self) -> Iterator[tuple[Record, DataCursor]]:
+    def steps(self) -> Iterator[tuple[Record, dict[str, Any]]]:
         """Make the remaining steps. After each, yield its record and the place in the data where the next begins."""
         settings = self._settings
-        for step in range(self.start_step + 1, settings.steps + 1):
+        for step in range(self.start_step + 1, self.num_steps + 1):
             start_time = time.perf_counter()
-            is_last = step == settings.steps
-            lr = settings.rate(step, self._setup.is_pretraining)
+            is_last = step == self.num_steps
+            lr = settings.rate(step, self._setup.is_pretraining, num_steps=self.num_steps)
             batch = self._next_batch
             cursor_after_batch = self._data.cursor
 
@@ -135,25 +151,51 @@ class TrainingRun:
                 held_out_loss = self._trainer.evaluate(self._held_out_rows, settings.batch_size)
             yield Record(step, loss, grad_norm, lr, tokens_per_second, held_out_loss), cursor_after_batch
 
-    def save_checkpoint(self, step: int, cursor: DataCursor) -> None:
-        """Save the state after `step`, with the cursor that `steps` gave for it."""
-        checkpoint.save(self._out / folder.CHECKPOINTS_FOLDER, step, cursor, self._trainer.optimiser, self._ranks)
-
-    def save_result(self) -> None:
-        """Leave the trained adapter or model in the run's folder."""
-        if self._settings.adapts:
-            folder.save_adapter(self._out, self._trainer)
-        else:
-            folder.save_model(self._out, self._trainer, self._setup.tokenizer)
-
-    def _resume_from(self, checkpoint_folder: Path) -> None:
-        """Restore the weights, the optimiser and the place in the data."""
+    def _open_data(self, run_format: int, resources: ExitStack) -> None:
+        """Read the data, settle the number of steps, and pack the held-out rows and the first batch."""
         settings = self._settings
-        self.start_step, cursor = checkpoint.load(checkpoint_folder, self._trainer.optimiser, self._ranks)
-        if self.start_step > settings.steps:
-            raise ValueError(f"the run in {self._out} is at step {self.start_step}, beyond steps={settings.steps}")
-        self._data.seek(cursor)
+        self._data = open_training_data(settings, self._setup.tokenizer, self._setup.seq_len, run_format=run_format)
+        resources.callback(self._data.close)
+        self._announce(self._data.summary())
+        self.num_steps = settings.steps or self._data.count_steps(settings.epochs or 0, settings.batch_size)
+        self._held_out_rows = self._data.held_out_rows(_MAX_HELD_OUT_BATCHES * settings.batch_size)
+        if settings.keep_best and not self._held_out_rows:
+            raise ValueError("keep_best needs a held-out loss, and no record is held out; give eval_data or held_out")
         self._next_batch = self._data.next_batch(settings.batch_size)
+
+    def _open_folder(self, out: Path, provenance: Provenance) -> RunFolder:
+        """Resume the run in the locked folder, replace it, or begin the first there."""
+        ranks = self._ranks
+        config = self._trainer.model.config
+        new_record = ranks.on_main(lambda: guards.describe_run(self._settings, self._setup.tokenizer, config))
+        # Another run may have used the folder while this one was loading.
+        earlier_run = ranks.on_main(lambda: guards.check_may_write(out, self._settings))
+        if earlier_run is not None and self._settings.resume:
+            guards.check_same_run(earlier_run, new_record, config)
+            if resume_point := ranks.on_main(lambda: guards.find_resume_point(earlier_run, provenance)):
+                self._resume_from(*resume_point)
+            ranks.on_main(lambda: earlier_run.start(self.start_step))
+            return earlier_run
+        if earlier_run is not None:
+            ranks.on_main(lambda: earlier_run.replace_run(new_record))
+            earlier_run.record = new_record
+            return earlier_run
+        folder = RunFolder(out, new_record)
+        ranks.on_main(lambda: folder.start(step=0))
+        return folder
+
+    def _resume_from(self, folder: Path, state: CheckpointState) -> None:
+        """Restore the weights, the optimiser and the place in the data from a checkpoint."""
+        if state.step > self.num_steps:
+            raise ValueError(f"the run in {self._settings.out} is at step {state.step}, beyond steps={self.num_steps}")
+        checkpoint.load(folder, state, self._trainer.optimiser, self._ranks)
+        self.start_step = state.step
+        self._data.seek(state.cursor)
+        self._next_batch = self._data.next_batch(self._settings.batch_size)
+
+    def _announce(self, text: str) -> None:
+        if self._ranks.is_main and not self._settings.quiet:
+            logger.info("%s", text)
 
     def _summary(self) -> str:
         """Return the line that tells the user what is about to be trained."""
@@ -164,10 +206,8 @@ class TrainingRun:
             kind = "adapter weights"
         else:
             kind = "weights"
-        return (
-            f"Training {num_weights:,} {kind} on {self._ranks.device} from step {self.start_step}; "
-            f"{len(self._data.held_out)} records are held out."
-        )
+        steps = f"from step {self.start_step} to step {self.num_steps}"
+        return f"Training {num_weights:,} {kind} on {self._ranks.device} {steps}."
 
     def _seed_torch(self, step: int, rank: int) -> None:
         """Seed the device's default generator from the step and the rank, so a checkpoint needs no random state."""

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import lora
+from ..chat import set_chat_template, turn_end_token_ids
+from ..lora.reader import find_folder
 from ..models import CausalLM
 from ..models.config import context_length
 from ..models.load import ModelLoader
-from ..models.tokenizer import load_tokenizer, named_tokenizer
+from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from .data.encoding import byte_tokenizer
 from .settings import Settings
 
@@ -28,6 +30,7 @@ class ModelSetup(NamedTuple):
     tokenizer: Any
     tokenizer_is_bundled: bool  # its files came with the model
     seq_len: int
+    adapter_folder: Path | None = None  # of the saved adapter that is trained further
 
     @classmethod
     def from_settings(cls, settings: Settings, device: torch.device) -> "ModelSetup":
@@ -53,13 +56,17 @@ class ModelSetup(NamedTuple):
             backend=settings.backend,
             load_format="dummy" if is_new else "auto",
             overrides=dict(settings.config_overrides),
+            revision=settings.revision,
         )
         loader = replace(loader, seed=settings.seed)
         if loader.dtype == torch.float16:
             raise ValueError("training takes bfloat16 or float32; in float16 small gradients would vanish")
 
         config = loader.config
-        tokenizer, tokenizer_is_bundled = _choose_tokenizer(settings, loader, is_new)
+        adapter_folder = None if settings.adapter is None else find_folder(settings.adapter)
+        tokenizer, tokenizer_is_bundled = _choose_tokenizer(settings, loader, adapter_folder)
+        if settings.chat_template is not None:
+            set_chat_template(tokenizer, settings.chat_template)
         num_token_ids = max(tokenizer.get_vocab().values()) + 1
         if shipped_config is not None and "vocab_size" not in settings.config_overrides:
             config.vocab_size = math.ceil(num_token_ids / _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
@@ -75,20 +82,28 @@ class ModelSetup(NamedTuple):
         seq_len = settings.seq_len or min(_DEFAULT_SEQ_LEN, max_seq_len)
         if seq_len > max_seq_len:
             raise ValueError(f"seq_len={seq_len} exceeds the model's context of {max_seq_len}; lower it")
-        return cls(loader, tokenizer, tokenizer_is_bundled, seq_len)
+        return cls(loader, tokenizer, tokenizer_is_bundled, seq_len, adapter_folder)
 
     @property
     def is_pretraining(self) -> bool:
         """Whether the model starts from random weights."""
         return self.loader.dummy
 
+    def end_token_ids(self, has_conversations: bool) -> list[int]:
+        """Return the tokens at which the trained model must stop: those that it had, and what ends a learnt turn."""
+        token_ids = eos_token_ids(self.loader.source.folder, self.loader.config, self.tokenizer)
+        if self.adapter_folder is not None:
+            token_ids |= eos_token_ids(self.adapter_folder, self.loader.config, self.tokenizer)
+        turn_ends = turn_end_token_ids(self.tokenizer) if has_conversations else []
+        return list(dict.fromkeys([*turn_ends, *sorted(token_ids)]))
+
     def build_model(self, settings: Settings) -> CausalLM:
         """Read or draw the weights, and add the adapter and the activation checkpointing that the settings ask for."""
         model = self.loader.build()
         if not self.tokenizer_is_bundled:
             model.folder = None  # or saving would copy the files of another tokenizer from there
-        if settings.adapter is not None:
-            lora.load(model, settings.adapter)
+        if self.adapter_folder is not None:
+            lora.load(model, self.adapter_folder)
         elif settings.lora_rank:
             alpha = 2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha
             lora.add(model, settings.lora_rank, alpha, settings.lora_targets or None, dropout=settings.lora_dropout)
@@ -97,16 +112,19 @@ class ModelSetup(NamedTuple):
         return model
 
 
-def _choose_tokenizer(settings: Settings, loader: ModelLoader, is_new: bool) -> tuple[Any, bool]:
+def _choose_tokenizer(settings: Settings, loader: ModelLoader, adapter_folder: Path | None) -> tuple[Any, bool]:
     """Return the tokenizer, and whether it came with the model.
 
-    The one that the settings name comes first, and then the model's. A new model with neither gets the byte tokenizer.
+    The one that the settings name comes first, then that of a saved adapter, and then the model's. A new model with
+    none gets the byte tokenizer.
     """
     if settings.tokenizer is not None:
         return named_tokenizer(settings.tokenizer, loader.config), False
+    if adapter_folder is not None and (adapters := load_tokenizer(adapter_folder, loader.config)) is not None:
+        return adapters, False
     bundled = load_tokenizer(loader.source.folder, loader.config)
     if bundled is not None:
         return bundled, True
-    if not is_new:
+    if not loader.dummy:
         raise FileNotFoundError(f"{settings.model} has no tokenizer; name one with --tokenizer")
     return byte_tokenizer(), False

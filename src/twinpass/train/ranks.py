@@ -1,10 +1,10 @@
 """The processes of a run under torchrun, or the one process without it, and how FSDP shards a model over them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from ..layers.lora import LoRAWeights
 from ..models import CausalLM
 from ..models.load import find_device
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,15 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def on_main(self, function: Callable[[], Result]) -> Result:
+        """Call a function in the main process alone. Each process gets its picklable result, or its error."""
+        result = None
+        with self.failing_together():
+            if self.is_main:
+                result = function()
+        gathered = self.all_gather(result)
+        return result if self.is_main else gathered[0]  # type: ignore[return-value]
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..models import CausalLM
 from .data.packing import PackedRow
 from .optimiser import Optimiser
-from .ranks import Ranks
+from .ranks import Ranks, is_sharded
 
 
 class _ModelWithLoss(nn.Module):
@@ -71,9 +71,9 @@ class Trainer:
         self.optimiser.zero_grad()
         num_targets = sum(row.num_targets for row in batch)
         weighted_losses = []
-        for micro_batch in self._micro_batches(batch):
+        for micro_batch, weight in self._micro_batches(batch):
             objective, cross_entropy = self._model_with_loss(micro_batch)
-            share = micro_batch.num_targets / num_targets
+            share = weight / num_targets
             # The ranks' gradients are averaged, and the factor `size` makes that a sum.
             (objective * (share * self.ranks.size)).backward()
             self.optimiser.accumulate()
@@ -122,7 +122,7 @@ class Trainer:
             for name, module in self.model.named_modules():
                 if module is not self.model:
                     hooks.enter_context(module.register_forward_hook(partial(check_output, name)))
-            for micro_batch in self._micro_batches(batch):
+            for micro_batch, _ in self._micro_batches(batch):
                 self._model_with_loss(micro_batch)
         bad_gradients = [
             name
@@ -136,8 +136,27 @@ class Trainer:
                     return f"the {kind} of {names[0]}"
         return "the norm of the gradients"
 
-    def _micro_batches(self, batch: Sequence[PackedRow]) -> Iterator[PackedRow]:
-        """Yield this rank's micro-batches. The rows are dealt out in turn among the micro-batches of all ranks."""
-        num_micro_batches = self._micro_batches_per_rank * self.ranks.size
-        for index in range(self.ranks.rank, num_micro_batches, self.ranks.size):
-            yield PackedRow.concatenate(batch[index::num_micro_batches])
+    def gather_state_dict(self) -> dict[str, Tensor]:
+        """Return the whole weights on the CPU, where tied weights stay one tensor. Only the main rank keeps them."""
+        gathered: dict[int, Any] = {}  # by the id of the weight
+        for weight in self.weights.values():
+            if id(weight) not in gathered:
+                whole = weight.full_tensor() if is_sharded(weight) else weight  # type: ignore[attr-defined]
+                gathered[id(weight)] = whole.detach().cpu() if self.ranks.is_main else None
+        return {name: gathered[id(weight)] for name, weight in self.weights.items()}
+
+    def _micro_batches(self, batch: Sequence[PackedRow]) -> Iterator[tuple[PackedRow, int]]:
+        """Yield this rank's micro-batches, each with its weight in the loss: the number of its targets.
+
+        The rows are dealt out in turn among the micro-batches of all ranks. The last batch of an epoch may have too few
+        for all. FSDP needs every rank to make as many passes, so one that has run out repeats a row with no weight.
+        """
+        num_ranks = self.ranks.size
+        num_passes = min(self._micro_batches_per_rank, math.ceil(len(batch) / num_ranks))
+        num_micro_batches = num_passes * num_ranks
+        for index in range(self.ranks.rank, num_micro_batches, num_ranks):
+            if index < len(batch):
+                micro_batch = PackedRow.concatenate(batch[index::num_micro_batches])
+                yield micro_batch, micro_batch.num_targets
+            else:
+                yield batch[0], 0

@@ -1,0 +1,114 @@
+"""Which base model, tokenizer and data a checkpoint belongs to. Each is known by its content, so it may be moved."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from ..models.checkpoint.files import TensorHeader, read_headers
+from ..models.checkpoint.source import Source
+
+HASHING_THREADS = 8
+# Two tokenizers with one vocabulary may still normalise or split a text differently.
+_PROBE_TEXT = "It's 12345.60 \u20ac,  na\u00efve Cafe\u0301 \ufb01\n\n\tdef f(x): \u4f60\u597d"
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """The model whose weights a run began with."""
+
+    name: str  # a hub id or an absolute path, as a hint for finding it again
+    revision: str | None  # the commit, if it came from the hub
+    weights: str  # a checksum
+
+    @classmethod
+    def identify(cls, source: Source) -> "BaseModel":
+        """Read a model's weights once, to take their checksum."""
+        if source.is_pth:
+            return cls(str(source.config_file), None, file_checksum(source.config_file))
+        return cls(source.name, source.commit, _weights_checksum(source.fetch_weights()))
+
+    def __str__(self) -> str:
+        return self.name if self.revision is None else f"{self.name} at --revision {self.revision}"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """All that a checkpoint was trained from."""
+
+    base_model: BaseModel | None  # None if the run began with random weights
+    tokenizer: str  # a digest, as are the next two
+    chat_template: str
+    data: str
+
+    @classmethod
+    def identify(cls, source: Source | None, tokenizer: Any, data_fingerprint: str) -> "Provenance":
+        """Describe a run's inputs. `source` is None for a model with random weights."""
+        behaviour = [vocabulary_digest(tokenizer), tokenizer.eos_token_id, tokenizer.encode(_PROBE_TEXT)]
+        return cls(
+            base_model=None if source is None else BaseModel.identify(source),
+            tokenizer=_digest(json.dumps(behaviour)),
+            chat_template=_digest(json.dumps(tokenizer.chat_template, sort_keys=True)),
+            data=data_fingerprint,
+        )
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Provenance":
+        """Undo `dataclasses.asdict`."""
+        base_model = content["base_model"] and BaseModel(**content["base_model"])
+        return cls(base_model, content["tokenizer"], content["chat_template"], content["data"])
+
+    def check_base_model(self, given: BaseModel | None, checkpoint: Path) -> None:
+        """Raise `ValueError` unless `given` has the weights from which the checkpoint was trained."""
+        if (self.base_model and self.base_model.weights) != (given and given.weights):
+            raise ValueError(
+                f"{checkpoint} belongs to another base model: it was trained from {self.base_model or 'a config'} as "
+                f"that was then, and {given or 'a config'} has other weights; name the right one with --model"
+            )
+
+    def check_same(self, given: "Provenance", checkpoint: Path) -> None:
+        """Raise `ValueError` for the first input of a resumed run that is not the one that the checkpoint had."""
+        self.check_base_model(given.base_model, checkpoint)
+        for name in ("tokenizer", "chat_template", "data"):
+            if getattr(self, name) != getattr(given, name):
+                raise ValueError(
+                    f"the {name.replace('_', ' ')} has changed since {checkpoint} was saved; give the one that the run "
+                    "began with, or start another run from the result of `twinpass export`"
+                )
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    """Return the digest of a tokenizer's tokens and their ids that `run.json` holds."""
+    return _digest(repr(sorted(tokenizer.get_vocab().items())))
+
+
+def file_checksum(file: Path) -> str:
+    """Return a file's XXH3, a hash that keeps up with a disk. It detects accidents, and is no signature."""
+    from xxhash import xxh3_128
+
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxh3_128).hexdigest()
+
+
+def _weights_checksum(folder: Path) -> str:
+    """Return a checksum of the tensors in a model's folder, which is the same however they are divided into shards."""
+    headers = read_headers(folder)
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        checksums = dict(zip(headers, pool.map(_tensor_checksum, headers.values()), strict=True))
+    return _digest(json.dumps(checksums, sort_keys=True))
+
+
+def _tensor_checksum(header: TensorHeader) -> str:
+    from xxhash import xxh3_128_hexdigest
+
+    with safe_open(header.file, "pt") as shard:
+        return xxh3_128_hexdigest(shard.get_tensor(header.key).flatten().view(torch.uint8).numpy().data)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

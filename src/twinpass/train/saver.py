@@ -1,0 +1,147 @@
+"""Saving a run's checkpoints, and at its end the model or the adapter."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .. import lora
+from ..lora.targets import find_targets
+from ..models import CausalLM
+from ..models.checkpoint.saving import explaining_write_errors
+from ..models.config import write_config
+from ..models.tokenizer.writer import TextFiles
+from . import checkpoint
+from .checkpoint import CHECKPOINTS_FOLDER, SETUP_FOLDER, AdapterSettings, CheckpointState
+from .folder import RunFolder
+from .logger import Record
+from .provenance import Provenance
+from .settings import Settings
+from .trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class RunSaver:
+    """Writes into a scratch folder, and has the run's folder publish what is whole. Every rank must make each call."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        trainer: Trainer,
+        settings: Settings,
+        *,
+        tokenizer: Any,
+        eos_token_ids: list[int],
+        provenance: Provenance,
+    ) -> None:
+        self._folder = folder
+        self._trainer = trainer
+        self._ranks = trainer.ranks
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._eos_token_ids = eos_token_ids
+        self._provenance = provenance
+        self._best_loss = self._ranks.on_main(self._lowest_saved_loss)
+
+    def is_new_best(self, record: Record) -> bool:
+        """Return whether the run keeps its best checkpoint, and this step's held-out loss is the lowest so far."""
+        return self._settings.keep_best and record.held_out_loss is not None and record.held_out_loss < self._best_loss
+
+    def save_checkpoint(self, record: Record, cursor: dict[str, Any]) -> None:
+        """Save the state after a step, and remove outdated checkpoints. `cursor` is where the next batch begins."""
+        optimiser = self._trainer.optimiser
+        non_finite = [name for name, master in optimiser.masters.items() if not master.isfinite().all()]
+        for names in self._ranks.all_gather(non_finite):
+            if names:
+                raise FloatingPointError(f"step {record.step} left {names[0]} not finite, so it is not saved; lower lr")
+
+        state = CheckpointState(
+            step=record.step,
+            cursor=cursor,
+            run_id=self._folder.record.run_id,
+            provenance=self._provenance,
+            held_out_loss=record.held_out_loss,
+            eos_token_ids=self._eos_token_ids,
+            adapter=_adapter_settings(self._trainer.model) if self._settings.adapts else None,
+        )
+        with self._writing(f"the checkpoint of step {record.step}"):
+            scratch = self._ranks.on_main(lambda: self._folder.make_scratch(CHECKPOINTS_FOLDER))
+            checkpoint.write_tensors(scratch, optimiser, self._ranks)
+            self._ranks.on_main(lambda: self._finish_checkpoint(scratch, state))
+        if record.held_out_loss is not None and self.is_new_best(record):
+            self._best_loss = record.held_out_loss
+
+    def save_result(self) -> None:
+        """Leave the adapter or the model in the run's folder: that of the last step, or with `keep_best` the best."""
+        if self._settings.keep_best:
+            self._restore_best()
+        # Adapters are not sharded, so the main rank has all of one.
+        state_dict = None if self._settings.adapts else self._trainer.gather_state_dict()
+        with self._writing("the result"):
+            self._ranks.on_main(lambda: self._write_result(state_dict))
+
+    def _finish_checkpoint(self, scratch: Path, state: CheckpointState) -> None:
+        """Add all that an export needs besides the weights, publish the checkpoint, and only then remove older ones."""
+        model = self._trainer.model
+        setup_folder = scratch / SETUP_FOLDER
+        write_config(model.config, setup_folder)
+        origins = [origin for origin in (model.folder, model.adapter_folder) if origin is not None]
+        text_files = TextFiles.choose(
+            model.config, origins, tokenizer=self._tokenizer, eos_token_ids=self._eos_token_ids
+        )
+        with explaining_write_errors(setup_folder):
+            text_files.write(setup_folder)
+        checkpoint.write_state(scratch, state)
+        self._folder.publish_checkpoint(scratch, state.step)
+        self._folder.prune_checkpoints(self._settings.keep_checkpoints, self._settings.keep_best)
+
+    def _write_result(self, state_dict: dict[str, Any] | None) -> None:
+        scratch = self._folder.make_scratch()
+        model = self._trainer.model
+        if state_dict is None:
+            lora.save(model, scratch, tokenizer=self._tokenizer, eos_token_ids=self._eos_token_ids)
+        else:
+            model.save_pretrained(
+                scratch, state_dict=state_dict, tokenizer=self._tokenizer, eos_token_ids=self._eos_token_ids
+            )
+        self._folder.publish_result(scratch)
+
+    def _restore_best(self) -> None:
+        """Give the model the weights of the checkpoint with the lowest held-out loss."""
+        best = self._ranks.on_main(lambda: checkpoint.find_best(self._folder.checkpoints()))
+        if best is None:
+            raise ValueError(f"no checkpoint in {self._folder.path} has a held-out loss; resume with more steps")
+        state = self._ranks.on_main(lambda: checkpoint.verify(best))
+        checkpoint.load(best, state, self._trainer.optimiser, self._ranks)
+        if self._ranks.is_main and not self._settings.quiet:
+            logger.info("The result is step %d, with the lowest held-out loss: %.4f.", state.step, self._best_loss)
+
+    def _lowest_saved_loss(self) -> float:
+        best = checkpoint.find_best(self._folder.checkpoints())
+        loss = None if best is None else checkpoint.read_state(best).held_out_loss
+        return math.inf if loss is None else loss
+
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        """If the disk refuses a write, give back the space that was taken, and say what the user still has."""
+        try:
+            yield
+        except OSError as error:
+            self._ranks.on_main(self._folder.remove_scratch)
+            cause = os.strerror(error.errno) if error.errno else error
+            raise OSError(
+                error.errno,
+                f"{what} could not be written to {self._folder.path}: {cause}. "
+                "The checkpoints that were saved are whole: put that right, and pass --resume",
+            ) from error
+
+
+def _adapter_settings(model: CausalLM) -> AdapterSettings:
+    adapters = {name: target.adapter for name, target in find_targets(model).items() if target.adapter is not None}
+    any_adapter = next(iter(adapters.values()))  # all have the same dropout and rule of scaling
+    scales = {name: adapter.scale for name, adapter in adapters.items()}
+    return AdapterSettings(scales, any_adapter.dropout, any_adapter.rslora)
