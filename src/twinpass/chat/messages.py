@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 Message = dict[str, Any]
 
-MAX_MESSAGES = 2048
+MAX_MESSAGES = 4096
+_STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 # The fields in which templates and data sets keep an assistant's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
@@ -14,8 +16,9 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 def normalise_messages(messages: Any) -> list[Message]:
     """Return a checked copy of a conversation, or raise a ValueError that names the message, counted from 0.
 
-    In the copy each role is in lower case, each content is a string, and the arguments of each tool call are a dict.
-    Fields that are None are left out, since a table gives every message the fields of all the others.
+    In the copy the standard roles are in lower case, each content is a string, reasoning is in "reasoning_content", and
+    tool arguments that were a JSON object in a string are a dict. Fields that are None are left out, since a table
+    gives every message the fields of all the others.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("a conversation must be a non-empty list of {'role': ..., 'content': ...} messages")
@@ -28,9 +31,12 @@ def _normalise_message(message: Any, name: str) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"].strip():
         raise ValueError(f"{name} must be a dict with a 'role' and a 'content'")
     fields = {key: value for key, value in message.items() if value is not None}
-    fields["role"] = fields["role"].strip().lower()
+    if (role := fields["role"].strip().lower()) in _STANDARD_ROLES:
+        fields["role"] = role
 
     tool_calls = fields.pop("tool_calls", [])
+    if not tool_calls and "function_call" in fields:  # OpenAI's older spelling
+        tool_calls = [fields.pop("function_call")]
     if not isinstance(tool_calls, list | tuple):
         raise ValueError(f"the 'tool_calls' of {name} must be a list")
     if tool_calls:
@@ -41,8 +47,11 @@ def _normalise_message(message: Any, name: str) -> Message:
     for field in REASONING_FIELDS:
         if not isinstance(fields.get(field, ""), str):
             raise ValueError(f"the '{field}' of {name} must be a string")
-    if fields.get("weight", 1) not in (0, 1):
-        raise ValueError(f"the 'weight' of {name} must be 0 or 1, not {fields['weight']!r}")
+    reasonings = {fields.pop(field, "") for field in REASONING_FIELDS} - {""}
+    if len(reasonings) > 1:
+        raise ValueError(f"{name} has different texts in {', '.join(REASONING_FIELDS)}; keep one of them")
+    if reasonings:
+        fields["reasoning_content"] = reasonings.pop()
 
     # OpenAI's API lets an assistant's content be null, or absent beside tool calls.
     may_be_empty = fields["role"] == "assistant" and ("content" in message or bool(tool_calls))
@@ -75,12 +84,26 @@ def _normalise_tool_call(call: Any, name: str) -> dict[str, Any]:
     function = fields["function"]
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"{name} must have a 'function' with a 'name'")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
+    arguments = function.get("arguments")
+    if arguments is None or arguments == "":
+        arguments = {}
+    elif isinstance(arguments, str):
+        # A model may have written arguments that are not JSON, and a prompt repeats those as they are.
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(arguments)
+            arguments = parsed if isinstance(parsed, dict) else arguments
+    return {"type": "function", **fields, "function": {**function, "arguments": arguments}}
+
+
+def normalise_tools(tools: Any) -> list[Any] | None:
+    """Return a list of tools, given as one or as a string of JSON, or None if there are none."""
+    if isinstance(tools, str) and tools:
         try:
-            arguments = json.loads(arguments)
+            tools = json.loads(tools)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"the 'arguments' of {name} are not valid JSON: {error}") from None
-    if not isinstance(arguments, Mapping):
-        raise ValueError(f"the 'arguments' of {name} must be a JSON object, not {type(arguments).__name__}")
-    return {"type": "function", **fields, "function": {**function, "arguments": dict(arguments)}}
+            raise ValueError(f"'tools' is a string that is not valid JSON: {error}") from None
+    if not tools:
+        return None
+    if not isinstance(tools, list | tuple) or not all(isinstance(tool, dict) or callable(tool) for tool in tools):
+        raise ValueError("'tools' must be a list of JSON schemas or functions")
+    return list(tools)

@@ -14,6 +14,7 @@ from .options import (
     Model,
     Overrides,
     PromptFile,
+    Revision,
     TensorParallelSize,
     Tokenizer,
     read_overrides,
@@ -26,7 +27,7 @@ def generate(
     prompt: Annotated[str | None, Argument(help="The text to continue, or with --chat the user's message.")] = None,
     prompt_option: Annotated[str | None, Option("--prompt", help="The prompt, as an option.")] = None,
     prompt_file: PromptFile = None,
-    chat: Annotated[bool, Option("--chat", help="Go through the model's chat template.")] = False,
+    chat: Annotated[bool, Option("--chat", help="Go through the adapter's or the model's chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message. Implies --chat.")] = None,
     max_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0,
@@ -36,7 +37,7 @@ def generate(
     repetition_penalty: Annotated[float, Option(help="1 is off.")] = 1.0,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(help="End at this text. May be repeated.")] = None,
-    lora: Annotated[str | None, Option(help="The folder of a LoRA adapter.")] = None,
+    lora: Annotated[str | None, Option(help="The folder or hub id of a LoRA adapter.")] = None,
     dtype: Dtype = "auto",
     device: Device = "auto",
     backend: Backend = "auto",
@@ -45,6 +46,7 @@ def generate(
     tensor_parallel_size: TensorParallelSize = 1,
     tokenizer: Tokenizer = None,
     overrides: Overrides = None,
+    revision: Revision = None,
 ) -> None:
     """Stream a model's answer to standard output."""
     prompt_sources = [source for source in (prompt, prompt_option, prompt_file) if source is not None]
@@ -80,6 +82,7 @@ def generate(
         enable_cpu_offload=enable_cpu_offload,
         tensor_parallel_size=tensor_parallel_size,
         config_overrides=read_overrides(overrides),
+        revision=revision,
     ) as llm:
         for new_text in llm.stream(messages if is_chat else text, params, lora=lora):
             echo(new_text.encode(), nl=False)  # as bytes, so that the output is UTF-8 in any locale

@@ -3,10 +3,11 @@
 import dataclasses
 import random
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from numbers import Number
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+from ..chat import render_prompt
 from ..models.families import Config
 from ..models.tokenizer.token_ids import check_token_ids
 from .cache.memory import GIB
@@ -18,6 +19,9 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 # A text with more characters than this for each token of the context may be refused without being tokenised.
 _USUAL_CHARACTERS_PER_TOKEN = 8
+# A longer text than this is counted in pieces before it is tokenised whole.
+_PIECE_CHARACTERS = 16384
+_TOKENS_PER_CUT = 128  # an ample allowance for the tokens that cutting a word in two may add
 
 
 def as_batch(prompts: Any) -> list[Any]:
@@ -87,6 +91,7 @@ class InputProcessor:
         self._max_model_len = max_model_len
         self._capacity = capacity
         self._seeds = random.Random(seed)  # for requests that have none
+        self._longest_tokens: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # in characters, by tokenizer
 
     def make_requests(
         self,
@@ -98,64 +103,71 @@ class InputProcessor:
     ) -> list[Request]:
         """Return a request for each prompt. The text of a chat template has its special tokens already."""
         prompt_ids = [
-            self._token_ids(prompt, f"prompt {number}", add_special_tokens) for number, prompt in enumerate(prompts)
+            self._token_ids(prompt, f"prompt {number}", adapter, add_special_tokens)
+            for number, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True))
         ]
-        for request_params in params:
-            self._check_params(request_params)
+        for request_params, adapter in zip(params, adapters, strict=True):
+            self._check_params(request_params, adapter)
         return [self._make_request(*entry) for entry in zip(prompt_ids, params, adapters, strict=True)]
 
     def render_chat(
         self, messages: Conversation, template_kwargs: Mapping[str, Any] | None, adapter: Adapter | None = None
     ) -> str:
         """Return the text of a conversation, up to the start of the assistant's turn."""
-        from jinja2 import TemplateError
-
-        self._require_tokenizer("chat")
-        if not self._tokenizer.chat_template:
+        tokenizer = self._require_tokenizer("chat", adapter)
+        if not tokenizer.chat_template:
             raise ValueError("this model has no chat template; use generate with a plain prompt")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise ValueError("a conversation must be a non-empty list of {'role': ..., 'content': ...} messages")
-        for number, message in enumerate(messages):
-            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-                raise ValueError(f"message {number} must be a dict with a 'role' and a 'content'")
-            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-                raise ValueError(f"the 'content' of message {number} must be a string")
-        options = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
-        try:
-            return self._tokenizer.apply_chat_template(list(messages), **options)
-        except TemplateError as error:
-            raise ValueError(f"the model's chat template refused the conversation: {error}") from None
+        return render_prompt(tokenizer, messages, template_kwargs=template_kwargs)
+
+    def tokenizer_for(self, adapter: Adapter | None) -> Any:
+        """Return the tokenizer of the requests that name this adapter: the one it carries, or else the model's."""
+        return self._tokenizer if adapter is None or adapter.tokenizer is None else adapter.tokenizer
 
     def _make_request(self, prompt: list[int], params: SamplingParams, adapter: Adapter | None) -> Request:
+        tokenizer = self.tokenizer_for(adapter)
         return Request(
             prompt,
             params,
             max_len=min(self._max_model_len, self._capacity.tokens + 1),  # the last token needs no KV
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            eos_token_ids=self._eos_token_ids,
+            eos_token_ids=self._eos_token_ids if adapter is None else self._eos_token_ids | adapter.eos_token_ids,
             hidden_layers=[number % (self._config.num_hidden_layers + 1) for number in params.hidden_states],
-            tokenizer=None if self._tokenizer is None else self._tokenizer.backend_tokenizer,
+            tokenizer=None if tokenizer is None else tokenizer.backend_tokenizer,
             lora=adapter,
         )
 
-    def _token_ids(self, prompt: Any, name: str, add_special_tokens: bool) -> list[int]:
+    def _token_ids(self, prompt: Any, name: str, adapter: Adapter | None, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self._encode(prompt, name, add_special_tokens)
+            prompt = self._encode(prompt, name, adapter, add_special_tokens)
         if isinstance(prompt, list | tuple) or getattr(prompt, "ndim", None) == 1:
             self._check_length(len(prompt), name)
         return check_token_ids(prompt, self._config.vocab_size, name)
 
-    def _encode(self, text: str, name: str, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, name: str, adapter: Adapter | None, add_special_tokens: bool) -> list[int]:
         if not text:
             return []
-        self._require_tokenizer("a text prompt")
+        tokenizer = self._require_tokenizer("a text prompt", adapter)
         if len(text) > _USUAL_CHARACTERS_PER_TOKEN * self._max_model_len:
-            self._check_length(len(text) // self._longest_token, name, is_lower_bound=True)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{name} is not valid Unicode at character {error.start}; decode it as UTF-8") from None
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+            self._check_length(len(text) // self._longest_token(tokenizer), name, is_lower_bound=True)
+        if len(text) > _PIECE_CHARACTERS:
+            self._check_length_in_pieces(text, name, tokenizer)
+        _check_unicode(text, name)
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _check_length_in_pieces(self, text: str, name: str, tokenizer: Any) -> None:
+        """Count a long text's tokens a piece at a time, and refuse it as soon as there are too many.
+
+        The tokenizer needs some 200 bytes for each character that it is given at once.
+        """
+        limit = min(self._max_model_len, self._capacity.tokens + 1)
+        if text.isascii() and len(text) < limit:  # no character is more than one token
+            return
+        num_tokens = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            _check_unicode(piece, name, start)
+            num_tokens += len(tokenizer.encode(piece, add_special_tokens=False, verbose=False)) - _TOKENS_PER_CUT
+            self._check_length(num_tokens, name, is_lower_bound=True)
 
     def _check_length(self, num_tokens: int, name: str, is_lower_bound: bool = False) -> None:
         length = f"at least {num_tokens} tokens" if is_lower_bound else f"{num_tokens} tokens"
@@ -177,12 +189,12 @@ class InputProcessor:
                 f"({needed_gib:.3g} GiB against {capacity_gib:.3g}); shorten it, or raise {remedy}"
             )
 
-    def _check_params(self, params: SamplingParams) -> None:
+    def _check_params(self, params: SamplingParams, adapter: Adapter | None) -> None:
         """Check what `SamplingParams` cannot, because it depends on the model."""
         vocab_size = self._config.vocab_size
         layers = self._config.num_hidden_layers
         if params.stop:
-            self._require_tokenizer("a stop string")
+            self._require_tokenizer("a stop string", adapter)
         if params.stop_token_ids:
             check_token_ids(params.stop_token_ids, vocab_size, "stop_token_ids")
         if max(params.logprobs or 0, params.prompt_logprobs or 0) > vocab_size:
@@ -191,13 +203,26 @@ class InputProcessor:
             if not -layers - 1 <= number <= layers:
                 raise ValueError(f"hidden_states must be from {-layers - 1} to {layers} for this model, not {number}")
 
-    def _require_tokenizer(self, feature: str) -> None:
-        if self._tokenizer is None:
+    def _require_tokenizer(self, feature: str, adapter: Adapter | None) -> Any:
+        tokenizer = self.tokenizer_for(adapter)
+        if tokenizer is None:
             raise ValueError(
                 f"{feature} needs a tokenizer, and the model has none or skip_tokenizer_init is set; name one with "
                 "tokenizer= (--tokenizer), or work with token ids"
             )
+        return tokenizer
 
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self._tokenizer.get_vocab()))
+    def _longest_token(self, tokenizer: Any) -> int:
+        if tokenizer not in self._longest_tokens:
+            self._longest_tokens[tokenizer] = max(map(len, tokenizer.get_vocab()))
+        return self._longest_tokens[tokenizer]
+
+
+def _check_unicode(text: str, name: str, offset: int = 0) -> None:
+    """Refuse a text with half a surrogate pair. `offset` is the place of the text in its prompt."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{name} is not valid Unicode at character {offset + error.start}; decode it as UTF-8"
+        ) from None

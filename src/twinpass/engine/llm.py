@@ -23,7 +23,7 @@ from .outputs import RequestOutput, make_request_output
 from .parallel.driver import ParallelEngine
 from .progress import progress_bar
 from .sampling.params import SamplingParams
-from .scheduling.request import Request
+from .scheduling.request import Adapter, Request
 from .weights import NamedTensors
 
 Prompt = str | Sequence[int]
@@ -61,6 +61,7 @@ class LLM:
         skip_tokenizer_init: bool = False,
         load_format: str = "auto",
         config_overrides: Mapping[str, Any] | None = None,
+        revision: str | None = None,
     ) -> None:
         if enable_cpu_offload not in (True, False) or (num_host_blocks is not None and not enable_cpu_offload):
             raise ValueError("enable_cpu_offload must be True or False, and num_host_blocks needs it to be True")
@@ -77,6 +78,7 @@ class LLM:
             exact=exact,
             load_format=load_format,
             overrides=dict(config_overrides or {}),
+            revision=revision,
         )
         if max_num_batched_tokens is None:
             max_num_batched_tokens = 16384 if loader.device.type == "cuda" else 1024
@@ -117,7 +119,7 @@ class LLM:
             capacity=_kv_capacity(engine),
             seed=seed,
         )
-        self.adapters = AdapterCache(capacity=2 * max_loras)
+        self.adapters = AdapterCache(2 * max_loras, tokenizer=self.tokenizer, read_tokenizers=not skip_tokenizer_init)
 
     @property
     def engine(self) -> Engine:
@@ -160,11 +162,15 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         sampling_params: Params = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation or many, through the model's chat template."""
+        """Answer one conversation or many, through the chat template of its adapter, or else of the model."""
         conversations = as_batch(messages) or [[]]  # an empty list is one empty conversation, which is refused
-        texts = [self.input_processor.render_chat(conversation, chat_template_kwargs) for conversation in conversations]
+        adapters = self._resolve_adapters(lora, len(conversations))
+        texts = [
+            self.input_processor.render_chat(conversation, chat_template_kwargs, adapter)
+            for conversation, adapter in zip(conversations, adapters, strict=True)
+        ]
         params = params_for_each(params, len(texts), sampling_params)
-        requests = self._make_requests(texts, params, lora, add_special_tokens=False)
+        requests = self.input_processor.make_requests(texts, params, adapters, add_special_tokens=False)
         return self._run_to_completion(texts, requests, use_tqdm)
 
     def stream(
@@ -184,12 +190,15 @@ class LLM:
         checked_params = params_for_each(params, 1)
         if len(batch) > 1 or checked_params[0].n > 1:
             raise ValueError("stream takes one prompt and n=1; use generate for more")
-        if self.tokenizer is None:
+        (adapter,) = self._resolve_adapters(lora, 1)
+        if self.input_processor.tokenizer_for(adapter) is None:
             raise ValueError("stream yields text, so it needs a tokenizer; use generate for token ids")
         is_chat = _is_conversation(batch[0])
         if is_chat:
-            batch = [self.input_processor.render_chat(batch[0], chat_template_kwargs)]
-        (request,) = self._make_requests(batch, checked_params, lora, add_special_tokens=not is_chat)
+            batch = [self.input_processor.render_chat(batch[0], chat_template_kwargs, adapter)]
+        (request,) = self.input_processor.make_requests(
+            batch, checked_params, [adapter], add_special_tokens=not is_chat
+        )
         return _stream_text(engine, request)
 
     def reset_prefix_cache(self) -> None:
@@ -226,11 +235,11 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make_requests(
-        self, prompts: list[Any], params: list[SamplingParams], lora: AdapterNames, add_special_tokens: bool = True
-    ) -> list[Request]:
-        adapters = self.adapters.resolve(lora, len(prompts), self.engine.whole_model)
-        return self.input_processor.make_requests(prompts, params, adapters, add_special_tokens=add_special_tokens)
+    def _resolve_adapters(self, lora: AdapterNames, num_prompts: int) -> list[Adapter | None]:
+        return self.adapters.resolve(lora, num_prompts, self.engine.whole_model)
+
+    def _make_requests(self, prompts: list[Any], params: list[SamplingParams], lora: AdapterNames) -> list[Request]:
+        return self.input_processor.make_requests(prompts, params, self._resolve_adapters(lora, len(prompts)))
 
     def _run_to_completion(self, prompts: list[Any], requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         """Step the engine until all these requests have finished. If one fails, the others are aborted."""
