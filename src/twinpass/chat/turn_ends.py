@@ -17,6 +17,8 @@ from .rendering import (
 
 logger = logging.getLogger(__name__)
 
+_EXTRA_EOS_IDS = "extra_eos_ids"  # the setting in which RWKV's World tokenizer names a blank line as an end token
+
 
 class Ending(NamedTuple):
     """How a conversation's last turn ends in a template's rendering, and how it ends when the model writes it."""
@@ -131,12 +133,14 @@ def _tool_call_ending(template: ChatTemplate, answer: Ending) -> Ending:
 
 
 def _markers(tokenizer: Any, text: str) -> list[_Marker]:
-    """Return the added tokens of a text in order. Some vocabularies add runs of blanks, which mark nothing."""
+    """Return the added and end tokens of a text in order. Some vocabularies add runs of blanks, which mark nothing."""
     tokens = {
         token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()
     }
     if tokenizer.eos_token_id is not None:
         tokens[tokenizer.eos_token_id] = tokenizer.eos_token
+    for token_id in tokenizer.init_kwargs.get(_EXTRA_EOS_IDS, ()):
+        tokens[token_id] = tokenizer.decode([token_id])
     markers = []
     position = 0
     for token_id in tokenizer.encode(text, add_special_tokens=False):
