@@ -151,6 +151,8 @@ def _choose_text_files(model: nn.Module, tokenizer: Any, eos_token_ids: Iterable
     is_given = tokenizer is not None or eos_token_ids is not None
     origins = [base_folder, *adapter_folders] if is_given and base_folder is not None else adapter_folders
     config = getattr(model, "config", None)
+    if is_given and config is None:
+        raise ValueError(f"a {type(model).__name__} has no vocabulary, so it takes no tokenizer or eos_token_ids")
     text_files = TextFiles.choose(config, origins, tokenizer=tokenizer, eos_token_ids=eos_token_ids)
     return replace(text_files, tokenizer_folders=adapter_folders)
 

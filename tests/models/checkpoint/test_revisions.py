@@ -46,6 +46,27 @@ def test_a_branch_or_a_commit_is_named_and_works_offline(tiny, hub, monkeypatch)
         load_model(NAME, revision="v3")
 
 
+def test_a_lost_connection_is_named_unless_the_files_are_cached(tiny, hub, monkeypatch):
+    class TransportError(Exception):
+        """As in httpx."""
+
+    commit = hub.push(NAME, tiny())
+    loader = ModelLoader.read(NAME, device="cpu")
+
+    def unreachable(*_, local_files_only=False, **__):
+        if not local_files_only:
+            raise TransportError("no route to host")
+        return loader.source.folder
+
+    with monkeypatch.context() as patches:
+        patches.setattr("huggingface_hub.snapshot_download", unreachable)
+        with pytest.raises(FileNotFoundError, match=r"could not be downloaded.*no route to host"):
+            loader.build()
+    loader.source.fetch_weights()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
+    assert is_same(load_model(NAME, device="cpu", revision=commit), tiny())
+
+
 def test_a_folder_has_no_revisions(tiny):
     with pytest.raises(ValueError, match="only a hub id has revisions"):
         load_model(tiny(), revision="v2")

@@ -125,6 +125,14 @@ def test_saving_where_it_came_from_keeps_the_templates_and_end_tokens(copy, tmp_
     assert {name for name in before if after[name] != before[name]} <= {"model/config.json", "model/model.safetensors"}
 
 
+def test_a_tokenizer_that_can_no_longer_be_copied_is_missed_aloud(copy, tmp_path, caplog):
+    folder = copy()
+    model = load_model(folder, device="cpu")
+    shutil.rmtree(folder)
+    model.save_pretrained(tmp_path / "out")
+    assert f"{folder} is gone" in caplog.text
+
+
 def test_saving_beside_the_pth_that_it_came_from(tmp_path):
     load_model(save_random(tmp_path / "fla", group_norm_eps=64e-5), device="cpu").save_pth(tmp_path / "pth/model.pth")
     shutil.copy(world_vocabulary(), tmp_path / "pth")

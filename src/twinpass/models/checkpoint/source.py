@@ -1,6 +1,7 @@
 """Where a model's files are: a folder, a config file, a `.pth` file or a hub id."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,11 +72,10 @@ def download(hub_id: str, patterns: list[str], revision: str | None = None) -> P
 
     Return their folder in the cache, whose name is the commit that the revision stands for.
     """
-    from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=patterns, revision=revision))
+        return _snapshot(hub_id, patterns, revision)
     except HFValidationError:
         raise FileNotFoundError(f"{hub_id} is neither a folder nor a hub id; check the path") from None
     except RevisionNotFoundError:
@@ -87,6 +87,26 @@ def download(hub_id: str, patterns: list[str], revision: str | None = None) -> P
             f"{hub_id} is not a folder and could not be downloaded{at_revision} ({reason}); "
             "check the name, or run `hf auth login` for a gated model"
         ) from error
+
+
+def _snapshot(hub_id: str, patterns: list[str], revision: str | None) -> Path:
+    """Call the hub's client, and turn to its cache if the hub cannot be reached.
+
+    huggingface_hub 1 does that itself for a branch, but for a commit it raises the error of the connection.
+    """
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=patterns, revision=revision))
+    except Exception as error:
+        # Its HTTP library, and so the class of a failed connection, depends on its version.
+        if not {"ConnectionError", "TransportError"} & {base.__name__ for base in type(error).__mro__}:
+            raise
+        with suppress(OSError):
+            cached = Path(snapshot_download(hub_id, allow_patterns=patterns, revision=revision, local_files_only=True))
+            if any(any(cached.glob(pattern)) for pattern in patterns):
+                return cached
+        raise ConnectionError(str(error)) from error
 
 
 def _find_config(folder: Path, name: str | os.PathLike[str]) -> Path:

@@ -1,5 +1,6 @@
 """Writing the tokenizer, the chat template and the end tokens that go with a saved model or adapter."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +13,8 @@ from ..checkpoint.small_files import copy_for_transformers, read_json, read_opti
 from ..families import Config
 from . import has_tokenizer, is_mislabelled_byte_level, stated_eos_token_ids, tokenizer_files
 from .token_ids import check_token_ids
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class TextFiles:
             raise ValueError(f"tokenizer must be a tokenizer of transformers, not {type(tokenizer).__name__}")
         generation_config: dict[str, Any] = {}
         for origin in origins:
+            if tokenizer is None and not origin.is_dir():
+                logger.warning("%s is gone, so no tokenizer is copied from there; pass tokenizer= to save one", origin)
             generation_config |= read_optional_json(origin / GENERATION_CONFIG)
 
         if eos_token_ids is not None:
