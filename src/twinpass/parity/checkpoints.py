@@ -12,7 +12,7 @@ from torch import nn
 from ..checks import integer
 from ..engine.llm import LLM
 from ..models.checkpoint.files import INDEX
-from ..models.checkpoint.source import copy_for_transformers
+from ..models.checkpoint.small_files import copy_for_transformers
 from ..models.config import context_length, read_config, transformers_has_model_type, write_config
 from ..models.families import family_of
 from ..models.load import ModelLoader

@@ -5,11 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .names import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_CONFIG, TOKENIZER_FILES, TOKENIZER_PATTERNS
+from .names import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_CONFIG, TOKENIZER_PATTERNS
 from .saving import finish_interrupted_save
-from .small_files import copy_for_transformers, read_json
-
-__all__ = ["TOKENIZER_FILES", "Source", "copy_for_transformers", "download", "read_json"]
+from .small_files import read_json
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from ....ops.runtime.backend import wide_dtype
 from ...checkpoint import files
 from ...checkpoint.files import EMBEDDING, HEAD, Destination
 from ...checkpoint.slices import WeightSlice
-from ...checkpoint.source import Source, read_json
+from ...checkpoint.small_files import read_json
+from ...checkpoint.source import Source
 from .defaults import Config
 from .features import MHC_SUFFIX
 

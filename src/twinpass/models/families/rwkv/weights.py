@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...checkpoint import files
 from ...checkpoint.files import HEAD, Destination
-from ...checkpoint.source import Source, read_json
+from ...checkpoint.small_files import read_json
+from ...checkpoint.source import Source
 from ..common.weights import WeightPlan
 from .initialisation import initial_weights
 from .layouts import as_fla, as_pth, fused_mix_rows, without_attention
