@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from twinpass.train.data.documents import read_documents
 
 from tests.support.adapters import loaded_by_peft, save_adapter
 from tests.support.checkpoints import SMOLLM
@@ -17,7 +18,6 @@ from tests.support.rule import default_backends, error
 from twinpass import LLM, load_model
 from twinpass.models.tokenizer import load_tokenizer
 from twinpass.train import CONFIGS, Optimiser, Settings, train
-from twinpass.train.data.documents import read_documents
 from twinpass.train.data.loader import PackedDataLoader
 
 SMALL = {"batch_size": 4, "seq_len": 24, "device": "cpu", "quiet": True}

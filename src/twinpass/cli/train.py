@@ -1,23 +1,35 @@
 """`twinpass train`, whose flags are the fields of `twinpass.train.Settings`."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from .options import Backend, Device, Overrides, Tokenizer, read_overrides
+from .train_config import apply_config_file, settle_flags_and_file
 
 _MODEL_HELP = (
     "A folder, a hub id or a .pth file to fine-tune. To pretrain, a config file or one of small-qwen3, small-moe, "
     "small-mhc and small-rwkv-x."
 )
+_DATA_HELP = "A file (JSON, JSON Lines, CSV, TSV, Parquet, Arrow, text), folder, pattern or hub id. May be repeated."
+_COLUMN_HELP = "The data's name for a field, as in user=Question, assistant=Answer or text=Body. May be repeated."
+_CONFIG_HELP = "A YAML file with any of these options, as in 'lr: 2e-4'. Flags override it."
 
 
 def train(
+    context: Context,
     model: Annotated[str, Option(help=_MODEL_HELP)],
-    data: Annotated[str, Option(help="A .txt, .jsonl or .parquet file, or a hub id, with text or messages.")],
-    out: Annotated[str, Option(help="The folder for checkpoints, curves and the result.")],
+    data: Annotated[list[str], Option(help=_DATA_HELP)],
+    out: Annotated[str | None, Option(help="The folder for checkpoints, curves and the result.")] = None,
     steps: Annotated[int | None, Option(help="Optimiser steps. Give this or --epochs.")] = None,
     epochs: Annotated[float | None, Option(help="Passes over the data. Give this or --steps.")] = None,
+    config: Annotated[Path | None, Option(help=_CONFIG_HELP, is_eager=True, callback=apply_config_file)] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be learnt from the data, and stop.")] = False,
+    column: Annotated[list[str] | None, Option(metavar="FIELD=NAME", help=_COLUMN_HELP)] = None,
+    delimiter: Annotated[str | None, Option(help="Between the cells of a table, such as ';'.")] = None,
+    eval_data: Annotated[list[str] | None, Option(help="Evaluate on this, and hold nothing out. As --data.")] = None,
+    eval_split: Annotated[str | None, Option(help="Evaluate on this split of --eval-data, or else of --data.")] = None,
     chat_template: Annotated[str | None, Option(help="A .jinja file, or a model to take the template from.")] = None,
     revision: Annotated[str | None, Option(help="The branch, tag or commit of a model on the hub.")] = None,
     keep_checkpoints: Annotated[int, Option(help="How many of the newest checkpoints to keep.")] = 2,
@@ -41,8 +53,8 @@ def train(
     held_out: Annotated[float, Option(help="The share of records that is kept for evaluation.")] = 0.02,
     eval_every: Annotated[int, Option(help="Steps between evaluations.")] = 100,
     save_every: Annotated[int, Option(help="Steps between checkpoints.")] = 500,
-    subset: Annotated[str | None, Option(help="The subset of a dataset on the hub.")] = None,
-    split: Annotated[str, Option(help="The split of a dataset on the hub.")] = "train",
+    subset: Annotated[str | None, Option(help="The subset of a dataset on the hub or in a folder.")] = None,
+    split: Annotated[str, Option(help="The split of a dataset on the hub or in a folder.")] = "train",
     tokenizer: Tokenizer = None,
     overrides: Overrides = None,
     dtype: Annotated[str, Option(help="bfloat16 or float32. Auto is the first on a GPU.")] = "auto",
@@ -55,8 +67,36 @@ def train(
 ) -> None:
     """Pretrain or fine-tune a model, or train a LoRA adapter. Runs under torchrun too."""
     arguments = dict(locals())  # this must stay the first statement, so that it holds the parameters alone
+    for name in ("context", "config", "dry_run"):
+        del arguments[name]
+    settle_flags_and_file(context, arguments)
     arguments["config_overrides"] = read_overrides(arguments.pop("overrides"))
+    arguments["column"] = _read_columns(arguments["column"] or [])
+    arguments["eval_data"] = eval_data or None
+    if delimiter == r"\t":  # a tab is hard to type
+        arguments["delimiter"] = "\t"
+
+    if dry_run:
+        from ..train.preview import describe_data
+
+        print(describe_data(**arguments))
+        return
+    if out is None:
+        raise ValueError("give --out, the folder for the result, or --dry-run")
+    if steps is None and epochs is None:
+        raise ValueError("give --steps or --epochs")
 
     from ..train import train as run_training
 
     run_training(**arguments)
+
+
+def _read_columns(entries: list[str]) -> dict[str, str]:
+    """Return the FIELD=NAME entries of `--column` as a dict."""
+    columns = {}
+    for entry in entries:
+        field, _, name = entry.partition("=")
+        if not name:
+            raise ValueError(f"--column takes FIELD=NAME, as in user=Question, not {entry!r}")
+        columns[field.strip()] = name
+    return columns

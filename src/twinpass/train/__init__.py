@@ -4,7 +4,7 @@
 `trainer` make each step with the `optimiser`. `guards` says whether a run may write to its folder or resume there.
 `saver` and `logger` write the run's files, and `folder` puts them in place and lists them in the `run_record`.
 `checkpoint` and `provenance` say what a checkpoint holds, and `exporting` makes a model of one. `ranks` joins the
-processes of a run under torchrun.
+processes of a run under torchrun. `preview` shows what a run would learn from its data.
 """
 
 from .exporting import export
@@ -12,6 +12,7 @@ from .logger import Record
 from .loop import train
 from .model_setup import CONFIGS
 from .optimiser import Optimiser
+from .preview import Preview, PreviewExample, preview
 from .settings import Settings
 
-__all__ = ["CONFIGS", "Optimiser", "Record", "Settings", "export", "train"]
+__all__ = ["CONFIGS", "Optimiser", "Preview", "PreviewExample", "Record", "Settings", "export", "preview", "train"]

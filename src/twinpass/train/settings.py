@@ -68,12 +68,13 @@ class Settings:
     quiet: bool = False
     epochs: float | None = None  # passes over the data
     eval_data: Data | None = None  # takes the place of the held-out share
-    column: Mapping[str, str] = field(default_factory=dict)  # the data's name for a field, as in {"prompt": "Question"}
+    column: Mapping[str, str] = field(default_factory=dict)  # the data's name for a field, as in {"user": "Question"}
     chat_template: PathOrName | None = None  # a .jinja file, or a model whose template replaces the tokenizer's
     revision: str | None = None  # of a model on the hub
     keep_checkpoints: int = 2
     keep_best: bool = False  # also keep the checkpoint with the lowest held-out loss
     eval_split: str | None = None  # the split of `eval_data`, or without that of `data`, to evaluate on
+    delimiter: str | None = None  # between the cells of a .csv or .tsv file
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
@@ -95,6 +96,10 @@ class Settings:
             if getattr(self, name) is not None:
                 real(name, getattr(self, name), low=0, high=high)
 
+        if self.delimiter is not None and (not isinstance(self.delimiter, str) or len(self.delimiter) != 1):
+            raise ValueError(f"delimiter must be one character, not {self.delimiter!r}")
+        if not isinstance(self.column, Mapping) or not all(isinstance(name, str) for name in self.column.values()):
+            raise ValueError(f"column must map fields to names, as in {{'user': 'Question'}}, not {self.column!r}")
         if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets or self.lora_dropout):
             raise ValueError("lora_alpha, lora_targets and lora_dropout need a lora_rank")
         if self.lora_rank and self.adapter is not None:

@@ -1,13 +1,17 @@
 """From documents to token ids and labels."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...chat import encode_conversation
 from ...models.batches import IGNORED_LABEL
-from .documents import Conversation, Document
+from .conversations import Conversation
+from .report import DataReport
+from .shapes import Completion, Document, Text, Tokens
 
 _END_TOKEN = "<|end|>"
 _TURN_TOKEN = "<|turn|>"
@@ -15,15 +19,21 @@ _BYTE_CHAT_TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
-_PLACEHOLDER = "\ue000"  # a private-use character, which no template writes
+# The fields of a message that `twinpass.chat` reads or checks, whether or not the template names them.
+_MESSAGE_FIELDS = {"role", "content", "tool_calls", "weight", "reasoning_content", "reasoning", "thinking"}
 
 
 class Example(NamedTuple):
-    """One tokenised document. As in transformers, the labels are not shifted."""
+    """One sequence to learn from. As in transformers, the labels are not shifted."""
 
     token_ids: NDArray[np.int64]  # [tokens]
     labels: NDArray[np.int64]  # [tokens]: the token id, or IGNORED_LABEL where there is no loss
-    splittable: bool  # a text may continue in another row, and a conversation may not
+    splittable: bool  # a text may continue in another row, and an answer may not
+
+    @property
+    def num_targets(self) -> int:
+        """The number of tokens that have a loss. Nothing predicts the first token, so it has none."""
+        return int(np.count_nonzero(self.labels[1:] != IGNORED_LABEL))
 
 
 def byte_tokenizer() -> Any:
@@ -40,80 +50,131 @@ def byte_tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END_TOKEN, chat_template=_BYTE_CHAT_TEMPLATE)
 
 
-def encode(documents: Sequence[Document], tokenizer: Any) -> list[Example]:
-    """Return an example for each document.
+class Encoder:
+    """Gives documents their examples, cut to the length of a row, and counts in `report` what that costs."""
 
-    A text ends with the end token, and all its tokens have labels. In a conversation only the assistant's turns do.
-    """
-    # The texts go through the tokenizer in one call, which it spreads over threads.
-    texts = [document.content for document in documents if isinstance(document.content, str)]
-    tokenised_texts = iter(tokenizer(texts, verbose=False).input_ids if texts else ())
-    examples = []
-    for document in documents:
-        if isinstance(document.content, str):
-            examples.append(_text_example(next(tokenised_texts), tokenizer.eos_token_id))
-        else:
-            examples.append(_conversation_example(document.content, document.location, tokenizer))
-    return examples
+    def __init__(self, tokenizer: Any, seq_len: int, report: DataReport) -> None:
+        self._tokenizer = tokenizer
+        self._seq_len = seq_len
+        self._report = report
+        self._num_token_ids = max(tokenizer.get_vocab().values()) + 1
+        with_special_tokens = tokenizer("a").input_ids
+        self._adds_bos = with_special_tokens[:1] == [tokenizer.bos_token_id]
+        self._adds_eos = with_special_tokens[-1:] == [tokenizer.eos_token_id]
+
+    def encode(self, documents: Sequence[Document]) -> list[list[Example]]:
+        """Return the examples of each document. A conversation may have several, and a dropped document has none."""
+        # The texts go through the tokenizer in one call, which it spreads over threads.
+        texts = [document.content.text for document in documents if isinstance(document.content, Text)]
+        tokenised_texts = iter(self._tokenise(texts))
+        examples_by_document = []
+        for location, content, _ in documents:
+            try:
+                if isinstance(content, Text):
+                    token_ids = self._with_end_token(next(tokenised_texts))
+                    examples = [make_example(token_ids, labels=None)]
+                elif isinstance(content, Completion):
+                    examples = [self._completion_example(content)]
+                elif isinstance(content, Tokens):
+                    examples = [self._ready_example(content)]
+                else:
+                    examples = self._conversation_examples(content, location)
+            except ValueError as error:
+                raise ValueError(f"{location}: {error}") from None
+            examples_by_document.append(self._fit(examples, location))
+        return examples_by_document
+
+    def _tokenise(self, texts: list[str]) -> list[list[int]]:
+        """Return each text's ids, with no second BOS token and with no end token added."""
+        tokenised = self._tokenizer(texts, verbose=False).input_ids if texts else []
+        for token_ids in tokenised:
+            if self._adds_eos:
+                del token_ids[-1]
+            if self._adds_bos and token_ids[1:2] == token_ids[:1]:
+                del token_ids[0]
+        return tokenised
+
+    def _with_end_token(self, token_ids: list[int]) -> list[int]:
+        eos_token_id = self._tokenizer.eos_token_id
+        return token_ids if eos_token_id is None or token_ids[-1:] == [eos_token_id] else [*token_ids, eos_token_id]
+
+    def _completion_example(self, content: Completion) -> Example:
+        """Label the completion and the end token, after the very tokens that the prompt has when it stands alone."""
+        if self._tokenizer.chat_template:
+            self._report.note(
+                "A prompt and a completion that are strings are joined without the chat template. To learn them as a "
+                "chat, name their columns: --column user=prompt --column assistant=completion"
+            )
+        prompt_ids, token_ids = self._tokenise([content.prompt, content.prompt + content.completion])
+        if token_ids[: len(prompt_ids)] != prompt_ids:  # a token spans the joint
+            apart = prompt_ids + self._tokenizer(content.completion, add_special_tokens=False, verbose=False).input_ids
+            # Some tokenizers put a space before every text. With those the spanning token stays, and is learnt.
+            if self._tokenizer.decode(apart) == self._tokenizer.decode(token_ids):
+                token_ids = apart
+        num_shared = next(
+            (index for index, (a, b) in enumerate(zip(prompt_ids, token_ids, strict=False)) if a != b), len(prompt_ids)
+        )
+        token_ids = self._with_end_token(token_ids)
+        return make_example(token_ids, labels=[IGNORED_LABEL] * num_shared + token_ids[num_shared:])
+
+    def _ready_example(self, content: Tokens) -> Example:
+        labels = [label for label in content.labels or () if label != IGNORED_LABEL]
+        for name, values in (("input_ids", content.token_ids), ("labels", labels)):
+            for value in (min(values, default=0), max(values, default=0)):
+                if not 0 <= value < self._num_token_ids:
+                    raise ValueError(
+                        f"{name!r} has {value}, and the tokenizer's ids are 0 to {self._num_token_ids - 1}"
+                    )
+        pairs = zip(content.token_ids, content.labels or (), strict=False)
+        if any(label not in (token_id, IGNORED_LABEL) for token_id, label in pairs):
+            self._report.note(
+                "Some labels differ from their input_ids. Labels must not be shifted: the loss does that."
+            )
+        return make_example(content.token_ids, content.labels)
+
+    def _conversation_examples(self, content: Conversation, location: str) -> list[Example]:
+        template = self._tokenizer.chat_template
+        if not template:
+            raise ValueError("a conversation needs a chat template, and the tokenizer has none; give --chat-template")
+        fields = dict.fromkeys(field for message in content.messages for field in message)
+        for field in fields:
+            if field not in _MESSAGE_FIELDS and not re.search(rf"[.'\"]{re.escape(str(field))}\b", str(template)):
+                self._report.count(f"Not used by the chat template, the messages' field {field!r}", location)
+        for name in content.template_kwargs or ():
+            if name not in str(template):
+                self._report.count(f"Not used by the chat template, the argument {name!r}", location)
+        labelled = encode_conversation(
+            self._tokenizer, content.messages, tools=content.tools, template_kwargs=content.template_kwargs
+        )
+        return [make_example(tokens.token_ids, tokens.labels) for tokens in labelled]
+
+    def _fit(self, examples: list[Example], location: str) -> list[Example]:
+        """Cut a document's examples to the length of a row, and leave out those in which nothing is left to learn."""
+        report = self._report
+        kept = []
+        num_targets = 0
+        for example in examples:
+            num_targets += example.num_targets
+            if not example.splittable:
+                report.longest = max(report.longest, len(example.token_ids))
+                example = Example(example.token_ids[: self._seq_len], example.labels[: self._seq_len], splittable=False)
+            if example.num_targets:
+                kept.append(example)
+        num_kept_targets = sum(example.num_targets for example in kept)
+        if not num_targets:
+            report.count("Dropped, no token to learn", location)
+        elif not kept:
+            report.count(f"Dropped, the answer lies beyond seq_len={self._seq_len}", location)
+        elif num_kept_targets < num_targets:
+            report.count(f"Cut, an answer ends beyond seq_len={self._seq_len}", location)
+        report.num_examples += len(kept)
+        report.num_tokens += sum(len(example.token_ids) for example in kept)
+        report.num_targets += num_kept_targets
+        report.num_lost_targets += num_targets - num_kept_targets
+        return kept
 
 
-def _text_example(text_ids: list[int], eos_token_id: int | None) -> Example:
-    """Return a text's example, with the end token added if the tokenizer has one and has not added it."""
-    if eos_token_id is not None and text_ids[-1:] != [eos_token_id]:
-        text_ids = [*text_ids, eos_token_id]
-    token_ids = np.array(text_ids, np.int64)
-    return Example(token_ids, labels=token_ids, splittable=True)
-
-
-def _conversation_example(messages: Conversation, location: str, tokenizer: Any) -> Example:
-    """Render a conversation with the chat template, and label the tokens that overlap an assistant's turn."""
-    from jinja2 import TemplateError
-
-    if not tokenizer.chat_template:
-        raise ValueError(f"{location}: 'messages' need a chat template, and the tokenizer has none; name another")
-    try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False)
-        spans = list(_assistant_spans(messages, text, tokenizer))
-    except (TemplateError, TypeError, ValueError) as error:
-        raise ValueError(f"{location}: the chat template does not suit the conversation: {error}") from None
-
-    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    token_ids = np.array(encoding.input_ids, np.int64)
-    token_starts, token_ends = np.array(encoding.offset_mapping).T  # in characters
-    has_label = np.zeros(len(token_ids), bool)
-    for span_start, span_end in spans:
-        # Some tokenizers trim a token of blanks to no characters, so that it may both start and end at `span_start`.
-        reaches_span = (token_ends > span_start) | (token_starts >= span_start)
-        has_label |= reaches_span & (token_starts < span_end)
-    return Example(token_ids, labels=np.where(has_label, token_ids, IGNORED_LABEL), splittable=False)
-
-
-def _assistant_spans(messages: Conversation, text: str, tokenizer: Any) -> Iterator[tuple[int, int]]:
-    """Yield the start and end of each range of characters in `text`, the rendered messages, that the model would write.
-
-    A range goes from the end of a generation prompt to the end of that turn. A first message answers nothing, so it has
-    no range.
-    """
-
-    def render(conversation: Conversation, add_generation_prompt: bool = False) -> str:
-        return tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=add_generation_prompt)
-
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant" or index == 0:
-            continue
-        history = messages[:index]
-        prompt = render(history, add_generation_prompt=True)
-        prompt_and_answer = render([*history, message])
-        if not text.startswith(prompt):
-            raise ValueError(f"its generation prompt before message {index + 1} is not the start of the whole text")
-        if text.startswith(prompt_and_answer):
-            yield len(prompt), len(prompt_and_answer)
-            continue
-        # Some templates, such as Qwen3's, write a turn differently when it is the last. The turn then ends at the
-        # marker that follows every answer, which a placeholder answer reveals.
-        with_placeholder = render([*history, {"role": "assistant", "content": _PLACEHOLDER}])
-        end_marker = with_placeholder.rpartition(_PLACEHOLDER)[2]
-        marker_start = text.find(end_marker, len(prompt))
-        if not end_marker or marker_start < 0:
-            raise ValueError(f"it does not mark the end of message {index + 1}")
-        yield len(prompt), marker_start + len(end_marker)
+def make_example(token_ids: Sequence[int], labels: Sequence[int] | None) -> Example:
+    """Return an example. Without labels it is a text, all of which is learnt."""
+    ids = np.array(token_ids, np.int64)
+    return Example(ids, ids if labels is None else np.array(labels, np.int64), splittable=labels is None)

@@ -37,13 +37,15 @@ class DataCursor(NamedTuple):
 
     epoch: int = 0
     block: int = 0  # which of the blocks that the loader shuffles one at a time
-    document: int = 0  # in the shuffled block
-    offset: int = 0  # of a token in that document
+    document: int = 0  # which example of the shuffled block
+    offset: int = 0  # of a token in that example
     digest: str = ""  # of the block, to notice on resuming that the data has changed
 
 
-def pack(examples: Iterator[tuple[DataCursor, Example]], seq_len: int) -> Iterator[tuple[PackedRow, DataCursor]]:
-    """Yield rows of up to `seq_len` tokens, each with the place where the next row begins.
+def pack(
+    examples: Iterator[tuple[DataCursor, Example]], seq_len: int, end: DataCursor | None = None
+) -> Iterator[tuple[PackedRow, DataCursor]]:
+    """Yield rows of up to `seq_len` tokens, each with the place where the next row begins, or the last with `end`.
 
     Each example comes with its place, whose offset says where in a text to begin. A text fills the row, and its next
     part starts with the token that ended this one, so that every token is predicted once. A conversation is cut at
@@ -69,9 +71,9 @@ def pack(examples: Iterator[tuple[DataCursor, Example]], seq_len: int) -> Iterat
                 sequences = []
                 room = seq_len
             length = min(room, len(token_ids) - start)
-            end = start + length
-            sequences.append(PackedRow(token_ids[start:end], labels[start:end], positions=np.arange(length)))
+            stop = start + length
+            sequences.append(PackedRow(token_ids[start:stop], labels[start:stop], positions=np.arange(length)))
             room -= length
-            start = end - 1
+            start = stop - 1
     if sequences:
-        yield PackedRow.concatenate(sequences), DataCursor()
+        yield PackedRow.concatenate(sequences), end or DataCursor()

@@ -1,0 +1,113 @@
+"""`twinpass train --config FILE`: a YAML file whose entries become the defaults of the command's flags."""
+
+import json
+import re
+from difflib import get_close_matches
+from pathlib import Path
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from typer import Context
+
+_ALIASES = {"config_overrides": "overrides"}  # from a keyword of `train` to the command's parameter
+_MAPPINGS = ("overrides", "column")  # whose flags take KEY=VALUE
+_EXCLUSIVE_PAIRS = (("steps", "epochs"), ("resume", "overwrite"), ("lora_rank", "adapter"))
+
+
+def apply_config_file(context: Context, file: Path | None) -> Path | None:
+    """Check the file, and make its entries the command's defaults. This runs before the other flags are read."""
+    if file is None:
+        return None
+    flags = {str(option.name): option.opts for option in context.command.params if option.name != "config"}
+    names = {flag.lstrip("-").replace("-", "_"): name for name in flags for flag in flags[name]}
+    names |= {name: name for name in flags} | _ALIASES
+
+    annotations = get_type_hints(context.command.callback)
+    defaults = {}
+    seen = set()
+    for key, value, line in _read_entries(file):
+        location = f"{file}, line {line}"
+        name = names.get(key.replace("-", "_"))
+        if name is None:
+            hints = [f"; did you mean {match}?" for match in get_close_matches(key, names, n=1)] or ["; see --help"]
+            raise ValueError(f"{location}: there is no option {key!r}{hints[0]}")
+        if name in seen:
+            raise ValueError(f"{location}: {key} is set twice")
+        seen.add(name)
+        if value is None:
+            continue
+        try:
+            defaults[name] = _to_option_value(value, name, annotations[name])
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{location}: {key}: {error}") from None
+    context.default_map = defaults
+    return file
+
+
+def settle_flags_and_file(context: Context, arguments: dict[str, Any]) -> None:
+    """Add the file's keys to those of `--set` and `--column`, and let a flag displace an entry that excludes it."""
+    defaults = context.default_map or {}
+    sources = {name: getattr(context.get_parameter_source(name), "name", None) for name in arguments}
+    for name in _MAPPINGS:
+        if sources[name] == "COMMANDLINE":
+            arguments[name] = [*defaults.get(name, ()), *arguments[name]]
+    for pair in _EXCLUSIVE_PAIRS:
+        for flag, entry in (pair, pair[::-1]):
+            if sources[flag] == "COMMANDLINE" and sources[entry] == "DEFAULT_MAP":
+                arguments[entry] = next(option.default for option in context.command.params if option.name == entry)
+
+
+def _read_entries(file: Path) -> list[tuple[str, Any, int]]:
+    """Return the key, the value and the line of each entry, with a key that comes twice listed twice."""
+    import yaml
+
+    try:
+        text = file.expanduser().read_bytes()
+        values = yaml.safe_load(text)
+        root = yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        reason = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise ValueError(f"{file} is not YAML in UTF-8: {reason}") from None
+    if values is None:
+        return []
+    if not isinstance(values, dict):
+        raise ValueError(f"{file} must have an option on each line, as in 'lr: 2e-4'")
+    return [(str(key.value), values.get(key.value), key.start_mark.line + 1) for key, _ in root.value]
+
+
+def _to_option_value(value: Any, name: str, annotation: Any) -> Any:
+    """Check a value against the type of the command's parameter, and return it as its flag would give it."""
+    kind = get_args(annotation)[0] if isinstance(annotation, UnionType) else annotation  # without "| None"
+    if isinstance(value, dict) and name == "overrides":
+        return [f"{key}={json.dumps(_with_numbers(item))}" for key, item in value.items()]
+    if isinstance(value, dict) and name == "column":
+        return [f"{key}={_check_string(item)}" for key, item in value.items()]
+    if get_origin(kind) is list:
+        return [_check_string(item) for item in (value if isinstance(value, list) else [value])]
+    if kind is str:
+        return _check_string(value)
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError(f"{value!r} is neither true nor false")
+        return value
+    try:
+        return kind(str(value))  # this reads 2e-4, which YAML takes for a string, and refuses 2.5 for an integer
+    except ValueError:
+        raise ValueError(f"{value!r} is not a valid {kind.__name__}") from None
+
+
+def _check_string(value: Any) -> str:
+    """Refuse what YAML has taken for a number, a date or a truth value, since its spelling is lost."""
+    if isinstance(value, list | dict):
+        raise ValueError(f"a name is needed, not a {type(value).__name__}")
+    if not isinstance(value, str):
+        raise ValueError(f"YAML reads this name as the {type(value).__name__} {value}; put it in quotes")
+    return value
+
+
+def _with_numbers(value: Any) -> Any:
+    """Return a config's value with strings such as "1e-6" as the numbers that they are in JSON."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    is_number = isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d*)?[eE][-+]?\d+", value)
+    return float(value) if is_number else value

@@ -1,0 +1,105 @@
+"""One pass over the sources: each record is checked, tokenised and stored, and some are held out."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+import numpy as np
+
+from .conversations import Conversation
+from .encoding import Encoder, Example
+from .files import RawRecord
+from .loader import Block, choose_held_out
+from .report import DataReport
+from .shapes import Document, DocumentReader
+from .sources import Source
+from .store import Selection, StoredExamples
+
+logger = logging.getLogger(__name__)
+
+BLOCK_CHARACTERS = 1 << 26  # of a stream, that are shuffled together
+_ENCODE_BATCH = 256  # documents that are tokenised together
+_PROGRESS_EVERY = 200  # such batches
+
+
+class BlockReader:
+    """Reads the sources once, as one block, or if they may be streamed and are large, as several."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        tokenizer: Any,
+        report: DataReport,
+        *,
+        seq_len: int,
+        named_columns: Mapping[str, str],
+        may_stream: bool,
+    ) -> None:
+        self._encoder = Encoder(tokenizer, seq_len, report)
+        self._reader = DocumentReader(named_columns, report)
+        self._is_streamed = may_stream and any(source.is_streamed for source in sources)
+        # A stream may never end, so the sources take turns.
+        passes = [source.read() for source in sources]
+        records = _take_turns(passes) if self._is_streamed else chain.from_iterable(passes)
+        self._documents = filter(None, map(self._reader.read, records))
+        self._next_document = next(self._documents, None)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every record has been read."""
+        return self._next_document is None
+
+    @property
+    def fields_found(self) -> set[str]:
+        """The fields whose named column some record has had."""
+        return self._reader.fields_found
+
+    def skip_block(self) -> None:
+        """Pass over a block without tokenising it."""
+        for _ in self._block_documents():
+            pass
+
+    def read_block(self, held_out_share: float = 0, seed: int = 0) -> Block:
+        """Return the next block. A record is held out with all its examples."""
+        digest = hashlib.sha256()
+        kinds: set[type] = set()
+
+        def examples_by_record() -> Iterator[list[Example]]:
+            documents = self._block_documents()
+            num_batches = 0
+            while batch := list(islice(documents, _ENCODE_BATCH)):
+                for document in batch:
+                    digest.update(document.serialised.encode())
+                    kinds.add(type(document.content))
+                yield from self._encoder.encode(batch)
+                num_batches += 1
+                if num_batches % _PROGRESS_EVERY == 0:
+                    logger.info("Tokenised up to %s", batch[-1].location)
+
+        stored = StoredExamples(examples_by_record())
+        held_out_records = choose_held_out(stored.num_records, held_out_share, seed)
+        is_held_out = np.isin(stored.record_numbers, list(held_out_records))
+        return Block(
+            examples=Selection(stored, np.flatnonzero(~is_held_out)),
+            held_out=Selection(stored, np.flatnonzero(is_held_out)),
+            num_held_out=len(held_out_records),
+            digest=digest.hexdigest(),
+            has_conversations=Conversation in kinds,
+            is_last=self.is_finished,
+        )
+
+    def _block_documents(self) -> Iterator[Document]:
+        num_characters = 0
+        while self._next_document is not None and not (self._is_streamed and num_characters >= BLOCK_CHARACTERS):
+            document = self._next_document
+            self._next_document = next(self._documents, None)
+            num_characters += len(document.serialised)
+            yield document
+
+
+def _take_turns(passes: list[Iterator[RawRecord]]) -> Iterator[RawRecord]:
+    """Yield a record of each source in turn, until all have run out."""
+    for records in zip_longest(*passes):
+        yield from filter(None, records)

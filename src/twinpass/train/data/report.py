@@ -1,0 +1,75 @@
+"""The account of a dataset: what was read, and all that was cut, dropped or not used."""
+
+from collections import Counter
+
+BLANK = "Skipped, blank"
+_MAX_LISTED = 5  # names in a line
+_MAX_KINDS = 50  # of omission, since data can have any number of column names
+
+
+class DataReport:
+    """Counts that the readers add to, and that `lines` puts into words."""
+
+    def __init__(self) -> None:
+        self.records_by_origin: Counter[str] = Counter()  # by file or dataset
+        self.records_by_shape: Counter[str] = Counter()
+        self.num_examples = 0
+        self.num_tokens = 0
+        self.num_targets = 0  # tokens that have a loss
+        self.num_lost_targets = 0  # tokens that would have a loss, but lie beyond the end of a row
+        self.longest = 0  # of the examples that cannot be split over rows, before any cut
+        self.notes: list[str] = []
+        self._omissions: Counter[str] = Counter()
+        self._first_locations: dict[str, str] = {}
+
+    def count(self, omission: str, location: str) -> None:
+        """Count one case of an omission, such as "Skipped, blank", and remember where the first was."""
+        if omission not in self._omissions and len(self._omissions) >= _MAX_KINDS and omission.startswith("Not used"):
+            omission = "Not used, further fields"
+        self._omissions[omission] += 1
+        self._first_locations.setdefault(omission, location)
+
+    def note(self, sentence: str) -> None:
+        """Add a sentence to the report, unless it is there."""
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    def omissions(self) -> list[str]:
+        """Return a line for each kind of omission, with its count and its first place."""
+        lines = [
+            f"{omission}: {count:,} (first at {self._first_locations[omission]})"
+            for omission, count in self._omissions.items()
+        ]
+        if self.num_lost_targets:
+            lines.append(
+                f"That loses {counted(self.num_lost_targets, 'token')} of answers; seq_len={self.longest} keeps all."
+            )
+        return lines
+
+    def warnings(self) -> list[str]:
+        """Return the omissions and the notes, except for blank records, with which nothing is lost."""
+        return [line for line in (*self.omissions(), *self.notes) if not line.startswith(BLANK)]
+
+    def lines(self) -> list[str]:
+        """Return the whole report."""
+        shapes = ", ".join(f"{count:,} {shape}" for shape, count in self.records_by_shape.items())
+        totals = (
+            f"Read {counted(self.records_by_origin.total(), 'record')} from {listed(list(self.records_by_origin))}"
+            + (f" ({shapes})." if shapes else ".")
+        )
+        tokens = (
+            f"{counted(self.num_examples, 'example')} with {counted(self.num_tokens, 'token')}, "
+            f"of which {self.num_targets:,} are learnt."
+        )
+        return [totals, tokens, *self.omissions(), *self.notes]
+
+
+def counted(count: int, noun: str) -> str:
+    """Return "1 record" or "2 records"."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def listed(names: list[str]) -> str:
+    """Return the first few names, and how many more there are."""
+    num_more = len(names) - _MAX_LISTED
+    return (", ".join(names[:_MAX_LISTED]) or "nothing") + (f" and {num_more:,} more" if num_more > 0 else "")

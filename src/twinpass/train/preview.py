@@ -1,0 +1,114 @@
+"""`preview`: what a run would learn from its data, without the run."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby, islice
+from typing import Any
+
+import torch
+
+from ..models.batches import IGNORED_LABEL
+from .data import TrainingData, open_training_data
+from .data.report import counted
+from .model_setup import ModelSetup
+from .settings import Data, PathOrName, Settings
+
+_NUM_SHOWN = 3  # examples
+_MAX_SHOWN_CHARACTERS = 600  # of a stretch of tokens that are all learnt, or all not
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
+
+
+@dataclass(frozen=True)
+class PreviewExample:
+    """One sequence that a run would learn from. As a string it is the text, with the learnt tokens in ⟦ and ⟧."""
+
+    token_ids: list[int]
+    labels: list[int]  # as many, and not shifted: the token's id, or -100 where there is no loss
+    tokenizer: Any = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        stretches = []
+        start = 0
+        for is_learnt, labels in groupby(self.labels, key=lambda label: label != IGNORED_LABEL):
+            stop = start + len(list(labels))
+            text = _printable(self._decode(start, stop))
+            stretches.append(f"⟦{text}⟧" if is_learnt else text)
+            start = stop
+        return "".join(stretches)
+
+    def _decode(self, start: int, stop: int) -> str:
+        """Decode a stretch after the token before it, since some tokenizers drop a space at the start of a text."""
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        context_start = max(start - 1, 0)
+        context = decode(self.token_ids[context_start:start])
+        return decode(self.token_ids[context_start:stop]).removeprefix(context)
+
+
+class Preview(list[PreviewExample]):
+    """A list of examples in the data's order. As a string it is the first few, and then the `summary`."""
+
+    def __init__(self, examples: Iterable[PreviewExample], summary: str) -> None:
+        super().__init__(examples)
+        self.summary = summary  # the counts of records and tokens, and of all that is cut, dropped or not used
+
+    def __str__(self) -> str:
+        shown = []
+        for number, example in enumerate(self[:_NUM_SHOWN], 1):
+            num_learnt = sum(label != IGNORED_LABEL for label in example.labels[1:])
+            heading = f"Example {number}: {counted(len(example.token_ids), 'token')}, {num_learnt:,} learnt ⟦like this⟧"
+            shown.append(f"{heading}\n{example}")
+        return "\n\n".join([*shown, self.summary])
+
+
+def preview(
+    model: PathOrName, data: Data, seq_len: int | None = None, tokenizer: PathOrName | None = None, **options: Any
+) -> Preview:
+    """Return all the examples that `train` would learn from, before they are shuffled and packed.
+
+    `options` are those of `train`, but no record is held out unless `held_out` is given. This reads no weights and
+    leaves no file.
+    """
+    options = {"held_out": 0} | options
+    return _preview(None, model=model, data=data, seq_len=seq_len, tokenizer=tokenizer, **options)
+
+
+def describe_data(**arguments: Any) -> str:
+    """Return the text of a preview for the arguments of `train`, without holding all the examples in memory."""
+    return str(_preview(_NUM_SHOWN, **arguments))
+
+
+def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
+    arguments["out"] = arguments.get("out") or ""
+    if arguments.get("steps") is None and arguments.get("epochs") is None:
+        arguments["steps"] = 1  # so that a large stream is not read whole
+    settings = Settings(**arguments)
+    setup = ModelSetup.from_settings(settings, torch.device("cpu"))
+    data = open_training_data(settings, setup.tokenizer, setup.seq_len, run_format=2)
+    examples = (
+        PreviewExample(example.token_ids.tolist(), example.labels.tolist(), setup.tokenizer)
+        for example in islice(data.examples(), max_examples)
+    )
+    return Preview(examples, _escape(_summary(data, settings)))
+
+
+def _summary(data: TrainingData, settings: Settings) -> str:
+    if settings.epochs is None:
+        return data.summary()
+    num_steps = data.count_steps(settings.epochs, settings.batch_size)
+    length = f"epochs={settings.epochs:g} with batch_size={settings.batch_size} is {counted(num_steps, 'step')}."
+    return f"{data.summary()}\n{length}"
+
+
+def _printable(text: str) -> str:
+    """Return a text with its middle left out if it is long, and its control characters escaped."""
+    num_hidden = len(text) - _MAX_SHOWN_CHARACTERS
+    if num_hidden > 100:
+        half = _MAX_SHOWN_CHARACTERS // 2
+        text = f"{text[:half]} … {num_hidden:,} more characters … {text[-half:]}"
+    return _escape(text)
+
+
+def _escape(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
