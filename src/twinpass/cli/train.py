@@ -1,5 +1,6 @@
 """`twinpass train`, whose flags are the fields of `twinpass.train.Settings`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -79,7 +80,8 @@ def train(
     if dry_run:
         from ..train.preview import describe_data
 
-        print(describe_data(**arguments))
+        encoding = sys.stdout.encoding or "utf-8"  # which may lack some of the data's characters
+        print(describe_data(**arguments).encode(encoding, "backslashreplace").decode(encoding))
         return
     if out is None:
         raise ValueError("give --out, the folder for the result, or --dry-run")

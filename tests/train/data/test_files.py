@@ -173,6 +173,12 @@ def test_a_cell_may_be_longer_than_the_csv_module_allows_by_default(tmp_path):
     assert contents(tmp_path / "a.csv") == ["x" * 140_000]
 
 
+def test_a_blank_after_a_comma_is_part_of_the_cell_unless_the_header_has_one_too(tmp_path, marked):
+    (tmp_path / "a.csv").write_text("prompt,completion\nIt is, Paris\n")
+    (tmp_path / "b.csv").write_text('prompt, completion\n2+2=, "4, of course"\n')
+    assert marked(tmp_path) == ["It is⟦ Paris<|end|>⟧", "2+2=⟦4, of course<|end|>⟧"]
+
+
 def test_a_spreadsheet_with_its_own_names_and_semicolons(tmp_path, open_data, marked):
     table = pd.DataFrame(
         {"Question ": ["Hi; you?", "", "Unanswered"], "Answer": ["Ahoy", "", ""], "Note": ["x", "", ""]}

@@ -120,7 +120,7 @@ def _read_lines(file: File) -> Iterator[str]:
         # A bad byte becomes a lone surrogate, so that the error can name its line.
         lines = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline="")
         for number, line in enumerate(lines, 1):
-            is_utf_16 = number == 1 and "\0" in line  # whose ASCII letters would pass for UTF-8
+            is_utf_16 = number == 1 and "\0" in line[:2]  # whose ASCII letters would pass for UTF-8
             if is_utf_16 or has_surrogate(line):
                 raise ValueError(f"{file}, line {number}: this is not UTF-8; save the file as UTF-8")
             if number == 1 and line.startswith("version https://git-lfs.github.com/spec/"):
@@ -195,7 +195,13 @@ def _not_json(file: File, line: int, error: Exception) -> ValueError:
 def _read_csv(file: File, delimiter: str) -> Iterator[RawRecord]:
     """Yield each row after the header, with every cell as a string."""
     csv.field_size_limit(2**31 - 1)  # the default would refuse a cell of 128 KiB
-    rows = csv.reader(_read_lines(file), delimiter=delimiter, strict=True)
+    lines = _read_lines(file)
+    first_line = next(lines, None)
+    if first_line is None:
+        return
+    # In a table typed as "Question, Answer" the blank belongs to the separator. Elsewhere it belongs to the cell.
+    has_blanks = 0 < first_line.count(delimiter) == first_line.count(delimiter + " ")
+    rows = csv.reader(chain([first_line], lines), delimiter=delimiter, skipinitialspace=has_blanks, strict=True)
     header: list[str] = []
     line = 1  # on which the next row begins
     try:

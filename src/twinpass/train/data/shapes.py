@@ -287,9 +287,11 @@ class DocumentReader:
                 return f"Dropped, {fields.columns[shape.learnt]!r} is empty"
             if fields.has(shape.learnt) and fields.columns.keys() & set(shape.context):
                 return "Dropped, the prompt is empty"
-        has_empty_shape = any(shape.learnt in fields.columns and not fields.has(shape.learnt) for shape in shapes)
-        if has_empty_shape or all(map(_is_blank, fields.record.fields.values())):
+        if all(map(_is_blank, fields.record.fields.values())):
             return BLANK
+        for shape in shapes:
+            if shape.learnt in fields.columns and not fields.has(shape.learnt):
+                return f"Dropped, {fields.columns[shape.learnt]!r} is empty"
         columns = ", ".join(f"{column!s:.60}" for column in islice(fields.record.fields, 30))
         missing = [repr(column) for field, column in self._named_columns.items() if field not in fields.named]
         if missing:

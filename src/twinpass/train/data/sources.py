@@ -88,20 +88,29 @@ def _open_name(name: str, options: SourceOptions, report: DataReport) -> Source:
             )
         if options.subset is not None or "train" not in options.splits:
             report.note(f"{path} is read whole: a file has no subsets or splits.")
-        return _open_files([path], options)
+        return _open_files([path], options, report)
     if any(character in name for character in "*?["):
         matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
         files = {file: None for match in matches for file in (_walk(match) if match.is_dir() else [match])}
         if not files:
             raise FileNotFoundError(f"the data {name} does not exist, and matches no file")
-        return _open_files(_keep_data_files(list(files), name, options, report), options)
+        return _open_files(_keep_data_files(list(files), name, options, report), options, report)
     if format_suffix(path) in SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise FileNotFoundError(f"the data {name} does not exist")
     return _open_with_card(name, options, report)
 
 
-def _open_files(files: Sequence[File], options: SourceOptions, is_streamed: bool = False) -> Source:
-    return Source(lambda: (record for file in files for record in read_file(file, options.delimiter)), is_streamed)
+def _open_files(files: Sequence[File], options: SourceOptions, report: DataReport, is_streamed: bool = False) -> Source:
+    def read() -> Iterator[RawRecord]:
+        for file in files:
+            is_empty = True
+            for record in read_file(file, options.delimiter):
+                is_empty = False
+                yield record
+            if is_empty:
+                report.count("Skipped, a file without records", str(file))
+
+    return Source(read, is_streamed)
 
 
 def _walk(folder: Path) -> list[Path]:
@@ -148,7 +157,7 @@ def _open_folder(folder: Path, options: SourceOptions, report: DataReport) -> So
     for other, files in files_by_split.items():
         if other != split:
             report.note(f"Not read, being named as the split {other!r}: {listed(list(map(str, files)))}")
-    return _open_files(files_by_split[split], options)
+    return _open_files(files_by_split[split], options, report)
 
 
 def _split_of(file: Path) -> str:
@@ -169,13 +178,15 @@ def _choose_split(available: Iterable[str], name: str, options: SourceOptions) -
 
 def _open_with_card(name: str, options: SourceOptions, report: DataReport) -> Source:
     """Open a dataset on the hub, or a folder that is laid out as one. `datasets` finds the subset's files."""
-    from datasets import load_dataset_builder
+    from datasets import load_dataset, load_dataset_builder
 
     try:
         builder = load_dataset_builder(name, options.subset)
     except Exception as error:  # the hub's clients share no narrower class
         reason = " ".join(str(error).split())
         raise FileNotFoundError(f"{name} is not a file, and cannot be read as a dataset: {reason}") from error
+    if not builder.config.data_files:  # the hub is out of reach, and `datasets` has found a copy in its cache
+        return _open_dataset(load_dataset(name, options.subset), name, options, report)
     split = _choose_split(builder.config.data_files, name, options)
     addresses = builder.config.data_files[split]
     is_local = Path(name).is_dir()
@@ -190,7 +201,7 @@ def _open_with_card(name: str, options: SourceOptions, report: DataReport) -> So
 
     is_plain = all(getattr(builder.config, option, default) == default for option, default in _PARSING_OPTIONS.items())
     if is_plain and all(format_suffix(file) in LINE_SUFFIXES for file in files):
-        return _open_files(files, options, is_streamed=not is_local)
+        return _open_files(files, options, report, is_streamed=not is_local)
     records = builder.as_streaming_dataset(split)
     return Source(partial(_number_records, records, name, from_arrow=True), is_streamed=not is_local)
 

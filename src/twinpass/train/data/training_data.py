@@ -185,10 +185,8 @@ def _open_eval_sources(settings: Settings, report: DataReport) -> list[Source]:
 def _check_not_empty(block: Block, report: DataReport, name: str) -> None:
     if len(block.examples):
         return
-    if not report.records_by_origin:
-        raise ValueError(f"{name} has no records")
     advice = "; raise seq_len" if report.num_lost_targets else ""
-    raise ValueError(f"{name} has no records with a token to learn{advice}. " + " ".join(report.omissions()))
+    raise ValueError(" ".join([f"{name} has no records with a token to learn{advice}.", *report.omissions()]))
 
 
 def _in_order(examples: Examples) -> Iterator[Example]:
