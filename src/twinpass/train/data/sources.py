@@ -136,7 +136,7 @@ def _keep_data_files(files: list[Path], name: str, options: SourceOptions, repor
             f"{name} has no data file to read ({', '.join(SUFFIXES)}); it has {listed(list(map(str, files)))}"
         )
     for reason, names in left_out.items():
-        report.note(f"Not read, being {reason}: {listed(names)}")
+        report.note(f"Left out, being {reason}: {listed(names)}")
     return kept
 
 
@@ -156,7 +156,7 @@ def _open_folder(folder: Path, options: SourceOptions, report: DataReport) -> So
     split = _choose_split(files_by_split, str(folder), options)
     for other, files in files_by_split.items():
         if other != split:
-            report.note(f"Not read, being named as the split {other!r}: {listed(list(map(str, files)))}")
+            report.note(f"Left out, being named as the split {other!r}: {listed(list(map(str, files)))}")
     return _open_files(files_by_split[split], options, report)
 
 
@@ -197,7 +197,7 @@ def _open_with_card(name: str, options: SourceOptions, report: DataReport) -> So
     else:
         others = [f"the split {str(other)!r}" for other in builder.config.data_files if other != split]
     if others:
-        report.note(f"Not read, being outside the split {split!r} of {name}: {listed(others)}")
+        report.note(f"Left out, being outside the split {split!r} of {name}: {listed(others)}")
 
     is_plain = all(getattr(builder.config, option, default) == default for option, default in _PARSING_OPTIONS.items())
     if is_plain and all(format_suffix(file) in LINE_SUFFIXES for file in files):
@@ -213,7 +213,7 @@ def _open_dataset(dataset: Any, name: str, options: SourceOptions, report: DataR
     if isinstance(dataset, Mapping):
         split = _choose_split(dataset, name, options)
         if others := [repr(str(other)) for other in dataset if other != split]:
-            report.note(f"Not read, being other splits of {name}: {listed(others)}")
+            report.note(f"Left out, being other splits of {name}: {listed(others)}")
         dataset = dataset[split]
     records = dataset.with_format(None)  # Python's values, even if the caller has asked it for tensors
     if not isinstance(dataset, IterableDataset) and dataset.format["type"] == "custom":

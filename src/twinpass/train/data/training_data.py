@@ -118,7 +118,7 @@ class TrainingData:
             _check_not_empty(self._eval_block, self._eval_report, "the evaluation data")
             fields_found |= reader.fields_found
             if not self._eval_block.is_last:
-                self._eval_report.note("Not read: the rest of the stream.")
+                self._eval_report.note("Left out: the rest of the stream.")
             if self._eval_block.digest == block.digest:
                 self._eval_report.note("These are the very records that the run trains on.")
         for field, column in settings.column.items():
