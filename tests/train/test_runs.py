@@ -2,14 +2,12 @@
 
 import json
 import math
-from functools import partial
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from twinpass.train.data.documents import read_documents
 
 from tests.support.adapters import loaded_by_peft, save_adapter
 from tests.support.checkpoints import SMOLLM
@@ -18,7 +16,7 @@ from tests.support.rule import default_backends, error
 from twinpass import LLM, load_model
 from twinpass.models.tokenizer import load_tokenizer
 from twinpass.train import CONFIGS, Optimiser, Settings, train
-from twinpass.train.data.loader import PackedDataLoader
+from twinpass.train.data import open_training_data
 
 SMALL = {"batch_size": 4, "seq_len": 24, "device": "cpu", "quiet": True}
 IDS = torch.arange(60, 80)[None]
@@ -33,14 +31,8 @@ def train_reference(model, folder, data, steps, lr, weight_decay=0.0):
 
     Each packed sequence gets a padded row to itself.
     """
-    settings = Settings(model="", data="", out="", steps=steps, lr=lr, warmup=2)
-    loader = PackedDataLoader(
-        partial(read_documents, data, subset=None, split="train"),
-        load_tokenizer(folder, model.config),
-        seq_len=SMALL["seq_len"],
-        held_out_share=0.02,
-        seed=0,
-    )
+    settings = Settings(model="", data=data, out="", steps=steps, lr=lr, warmup=2)
+    loader = open_training_data(settings, load_tokenizer(folder, model.config), SMALL["seq_len"], run_format=2)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     groups = []
     for name, weight in weights.items():

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from itertools import groupby, islice
 from typing import Any
 
@@ -83,7 +84,10 @@ def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
     arguments["out"] = arguments.get("out") or ""
     if arguments.get("steps") is None and arguments.get("epochs") is None:
         arguments["steps"] = 1  # so that a large stream is not read whole
+    arguments["backend"] = "auto"  # the run's own back end may need a GPU
     settings = Settings(**arguments)
+    if find_spec("datasets") is None:
+        raise ValueError("a preview needs datasets; run pip install datasets")
     setup = ModelSetup.from_settings(settings, torch.device("cpu"))
     data = open_training_data(settings, setup.tokenizer, setup.seq_len, run_format=2)
     examples = (

@@ -31,7 +31,10 @@ def texts(marked):
 def test_every_file_of_a_folder_is_read_or_named(tmp_path, texts, open_data):
     folder = tmp_path / "my [data]"
     write(folder, {"train.txt": "one", "more.txt": "two", "sub/x.csv": "text\n007", "test.txt": "kept back"})
-    write(folder, {"README.md": "About", "photo.png": "", "empty.csv": "", "run/log.jsonl": "{}", "mine.txt": "for evaluation"})
+    write(
+        folder,
+        {"README.md": "About", "photo.png": "", "empty.csv": "", "run/log.jsonl": "{}", "mine.txt": "for evaluation"},
+    )
     options = {"out": folder / "run", "eval_data": folder / "mine.txt"}
     assert texts(folder, **options) == ["two", "007", "one"]
     summary = open_data(folder, **options).summary()
