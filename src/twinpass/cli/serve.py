@@ -31,7 +31,7 @@ def serve(
         list[str] | None, Option(metavar="NAME=FOLDER", help="Serve an adapter under a name. May be repeated.")
     ] = None,
     max_body_bytes: Annotated[int, Option(help="Larger requests get 413.")] = ServerSettings.max_body_bytes,
-    max_queue: Annotated[int, Option(help="Choices that run or wait. More get 429.")] = ServerSettings.max_queue,
+    max_queue: Annotated[int, Option(help="Choices not yet answered. More get 429.")] = ServerSettings.max_queue,
     drain_seconds: Annotated[
         float, Option(help="How long SIGTERM waits for open requests.")
     ] = ServerSettings.drain_seconds,
@@ -56,10 +56,13 @@ def serve(
     tokenizer: Tokenizer = None,
     load_format: Annotated[str, Option(help="dummy draws random weights.")] = "auto",
     overrides: Overrides = None,
+    client_timeout: Annotated[
+        float, Option(help="Seconds that a client may take to send a request, or leave an answer unread.")
+    ] = ServerSettings.client_timeout,
 ) -> None:
     """Serve a model through OpenAI's HTTP API."""
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
-        raise ValueError(f"serving needs {' and '.join(missing)}; run pip install 'twinpass[serve]'")
+        raise ValueError(f"serving needs {' and '.join(missing)}; in twinpass's checkout, run pip install '.[serve]'")
     settings = ServerSettings(
         name=model if served_model_name is None else served_model_name,
         adapters=_read_adapters(lora or []),
@@ -67,6 +70,7 @@ def serve(
         max_body_bytes=max_body_bytes,
         max_queue=max_queue,
         drain_seconds=drain_seconds,
+        client_timeout=client_timeout,
     )
     config_overrides = read_overrides(overrides)
 

@@ -1,6 +1,7 @@
 """Starting the server's two processes around an engine, and ending them."""
 
 import gc
+import logging
 import signal
 import socket
 import subprocess
@@ -12,8 +13,9 @@ from ..children import Child
 from ..engine.llm import LLM
 from ..lora.reader import find_folder
 from .engine_process.loop import EngineLoop
-from .messages import ServerSettings
+from .messages import READY, ServerSettings
 
+_log = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -26,6 +28,7 @@ def serve(llm: LLM, listener: socket.socket, settings: ServerSettings) -> None:
     adapter_folders = {name: str(find_folder(folder)) for name, folder in settings.adapters.items()}
     for folder in adapter_folders.values():  # a bad adapter fails now, and not at its first request
         llm.adapters.resolve(folder, 1, llm.engine.whole_model)
+    url = _base_url(listener)
     http = _start_http_process(llm, listener, settings)
     received_signals = []
 
@@ -37,7 +40,9 @@ def serve(llm: LLM, listener: socket.socket, settings: ServerSettings) -> None:
     previous_handlers = {number: signal.signal(number, forward_signal) for number in _STOP_SIGNALS}
     gc.freeze()  # or the collector would stall steps to scan the model and the vocabulary
     try:
-        EngineLoop(llm, http, adapter_folders).run()
+        if _becomes_ready(http):
+            _log.info("Serving %s at %s", settings.name, url)
+            EngineLoop(llm, http, adapter_folders).run()
         if not received_signals:
             raise RuntimeError(f"the HTTP process ended with exit code {http.process.wait()}")
     finally:
@@ -48,6 +53,21 @@ def serve(llm: LLM, listener: socket.socket, settings: ServerSettings) -> None:
         gc.unfreeze()
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
+
+
+def _base_url(listener: socket.socket) -> str:
+    """Return the URL that OpenAI's clients take as `base_url`."""
+    host, port = listener.getsockname()[:2]
+    address = f"[{host}]" if listener.family == socket.AF_INET6 else host
+    return f"http://{address}:{port}/v1"
+
+
+def _becomes_ready(http: Child) -> bool:
+    """Wait until the HTTP process has started or ended, and return whether it has started."""
+    try:
+        return http.receive() == READY
+    except EOFError:
+        return False
 
 
 def _start_http_process(llm: LLM, listener: socket.socket, settings: ServerSettings) -> Child:

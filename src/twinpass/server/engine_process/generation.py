@@ -11,8 +11,30 @@ from ...engine.llm import LLM
 from ...engine.outputs import hidden_state_tensors
 from ...engine.sampling.params import SamplingParams
 from ...engine.scheduling.request import Adapter, Request, TokenSequence
-from ..messages import MAX_ECHOED_LOGPROBS, MAX_HIDDEN_VALUES, ChoiceDelta, HiddenStates, Job, TokenLogprob
+from ..messages import MAX_ECHOED_CHARACTERS, MAX_ECHOED_LOGPROBS, MAX_HIDDEN_VALUES, ChoiceDelta, HiddenStates, Job, TokenLogprob
 from .logprobs import LogprobFormatter, TokenBytes
+
+
+class _Echo:
+    """A prompt as its choices repeat it. All of them share the entries for its logprobs."""
+
+    def __init__(self, request: Request, text: str, token_bytes: TokenBytes) -> None:
+        self.text = text
+        self.logprobs: list[TokenLogprob] = []
+        self._request = request
+        self._formatter = LogprobFormatter(token_bytes)
+
+    def format_new_logprobs(self) -> None:
+        """Add an entry for each token scored since the last call, so that a long prompt's work is spread over steps."""
+        scored = self._request.prompt_logprobs
+        if scored is None:
+            return
+        prompt = self._request.prompt
+        if not self.logprobs:  # nothing predicts the first token, so it has no logprob
+            self.logprobs += self._formatter.format(prompt[:1], [None], [None], self.text)
+        start = len(self.logprobs) - 1  # in `scored`, which begins at the second token
+        token_ids = prompt[start + 1 : len(scored.values) + 1]
+        self.logprobs += self._formatter.format(token_ids, scored.values[start:], scored.top[start:], self.text)
 
 
 @dataclass
@@ -21,7 +43,7 @@ class _ChoiceProgress:
 
     index: int  # among the job's choices
     sequence: TokenSequence
-    unsent_echo: str | None  # the prompt's text, until the first delta has carried it
+    unsent_echo: _Echo | None  # until the first delta has carried it
     formatter: LogprobFormatter
     sent_tokens: int  # of `sequence.token_ids`, where the prompt counts as sent
     sent_characters: int = 0  # of the generated text
@@ -35,8 +57,7 @@ class Generation:
 
     def __init__(self, job: Job, llm: LLM, adapter: Adapter | None, token_bytes: TokenBytes) -> None:
         self._model = llm.engine.model
-        self._token_bytes = token_bytes
-        # The engine always samples a token. With `max_tokens=0`, which only scores the prompt, it is thrown away.
+        # The engine always samples a token. With `max_tokens=0`, it is thrown away.
         self._prompt_only = job.params["max_tokens"] == 0
         arguments: dict[str, Any] = job.params | {"max_tokens": 1} if self._prompt_only else job.params
         params = SamplingParams(**arguments)
@@ -44,23 +65,26 @@ class Generation:
         prompts = job.prompts
         if job.chat:
             _check_template_kwargs(job, llm)
-            prompts = [llm.input_processor.render_chat(prompts[0], job.template_kwargs)]
+            prompts = [llm.input_processor.render_chat(prompts[0], job.template_kwargs, adapter)]
         num_prompts = len(prompts)
         self.requests = llm.input_processor.make_requests(
             prompts, [params] * num_prompts, [adapter] * num_prompts, add_special_tokens=not job.chat
         )
-        self.prompt_tokens = sum(len(request.prompt) for request in self.requests)
+        self._echoes: dict[Request, _Echo] = {}
+        if job.echo:
+            for request, prompt in zip(self.requests, prompts, strict=True):
+                self._echoes[request] = _Echo(request, _prompt_text(prompt, request, llm), token_bytes)
         self._check_response_size(params)
 
         self.unfinished: list[_ChoiceProgress] = []
-        for request, prompt in zip(self.requests, prompts, strict=True):
-            echo = _prompt_text(prompt, request, llm) if job.echo else None
+        for request in self.requests:
+            echo = self._echoes.get(request)
             for sequence in request.sequences:
                 choice = _ChoiceProgress(
                     index=len(self.unfinished),
                     sequence=sequence,
                     unsent_echo=echo,
-                    formatter=LogprobFormatter(token_bytes, offset=len(echo or "")),
+                    formatter=LogprobFormatter(token_bytes, offset=0 if echo is None else len(echo.text)),
                     sent_tokens=len(request.prompt),
                 )
                 self.unfinished.append(choice)
@@ -72,6 +96,8 @@ class Generation:
 
     def take_deltas(self) -> Iterator[ChoiceDelta]:
         """Yield a delta for each choice that has new tokens, and then drop the finished choices from `unfinished`."""
+        for echo in self._echoes.values():
+            echo.format_new_logprobs()
         any_finished = False
         for choice in self.unfinished:
             if len(choice.sequence.token_ids) > choice.sent_tokens:
@@ -111,9 +137,9 @@ class Generation:
             finish_reason = "length"
 
         if choice.unsent_echo is not None:
-            text = choice.unsent_echo + text
+            text = choice.unsent_echo.text + text
             if logprobs is not None:
-                logprobs = self._prompt_logprobs(request, choice.unsent_echo) + logprobs
+                logprobs = choice.unsent_echo.logprobs + logprobs
             choice.unsent_echo = None
 
         hidden_states = self._hidden_states(sequence) if finish_reason and request.hidden_layers else None
@@ -121,13 +147,6 @@ class Generation:
         if generated_before == 0 and sequence.index == 0:  # so that usage counts each prompt once
             cached_tokens = request.num_cached_tokens or 0
         return ChoiceDelta(choice.index, text, token_ids, logprobs, finish_reason, hidden_states, cached_tokens)
-
-    def _prompt_logprobs(self, request: Request, prompt_text: str) -> list[TokenLogprob]:
-        """Return an entry for each token of an echoed prompt. Nothing predicts the first, so it has no logprob."""
-        logprobs = request.prompt_logprobs
-        assert logprobs is not None
-        formatter = LogprobFormatter(self._token_bytes)
-        return formatter.format(request.prompt, [None, *logprobs.values], [None, *logprobs.top], prompt_text)
 
     def _hidden_states(self, sequence: TokenSequence) -> dict[int, HiddenStates]:
         """Return a finished sequence's hidden states by the client's layer numbers, which may be negative."""
@@ -137,9 +156,15 @@ class Generation:
         }
 
     def _check_response_size(self, params: SamplingParams) -> None:
-        """Raise `ValueError` if the prompts' logprobs or the hidden states could make the response too large."""
+        """Raise `ValueError` if the echoes or the hidden states could make the response too large."""
+        num_characters = sum(len(echo.text) for echo in self._echoes.values()) * params.n
+        if num_characters > MAX_ECHOED_CHARACTERS:
+            raise ValueError(
+                f"echo would return {num_characters:,} characters, and the limit is {MAX_ECHOED_CHARACTERS:,}"
+            )
         if params.prompt_logprobs is not None:
-            num_logprobs = self.prompt_tokens * params.n * (params.prompt_logprobs + 1)
+            prompt_tokens = sum(len(request.prompt) for request in self.requests)
+            num_logprobs = prompt_tokens * params.n * (params.prompt_logprobs + 1)
             if num_logprobs > MAX_ECHOED_LOGPROBS:
                 raise ValueError(
                     f"echo would return {num_logprobs:,} logprobs, and the limit is {MAX_ECHOED_LOGPROBS:,}"

@@ -67,8 +67,10 @@ class LogprobFormatter:
                 logprob = max(logprob, _LOWEST_LOGPROB)
             alternatives = None
             if top is not None:
-                alternatives = [(bytes_of(top_id), max(value, _LOWEST_LOGPROB)) for top_id, value in top.items()]
-            entries.append(TokenLogprob(bytes_of(token_id), logprob, alternatives, self._offset))
+                alternatives = [
+                    (top_id, bytes_of(top_id), max(value, _LOWEST_LOGPROB)) for top_id, value in top.items()
+                ]
+            entries.append(TokenLogprob(token_id, bytes_of(token_id), logprob, alternatives, self._offset))
             self._advance_offset(token_id, prompt_text)
         return entries
 

@@ -17,7 +17,7 @@ from ..messages import INTERNAL_ERROR, Accepted, EngineStats, Failure, Job, JobE
 from .generation import Generation
 from .logprobs import TokenBytes
 
-_log = logging.getLogger("twinpass.server")
+_log = logging.getLogger(__name__)
 _PREPARING_THREADS = 4
 
 
@@ -26,6 +26,7 @@ class EngineLoop:
 
     Only the thread that calls `run` steps the engine. Another thread receives commands, and a pool prepares jobs, so
     that chat templates, tokenising and reading adapters never hold up a step. Both hand their results to the inbox.
+    Large jobs have a thread to themselves, since a few of them would fill the pool for seconds.
     """
 
     def __init__(self, llm: LLM, http: Channel, adapter_folders: Mapping[str, str]) -> None:
@@ -55,24 +56,31 @@ class EngineLoop:
                 self._send_report()
 
     def _receive_commands(self) -> None:
-        """Pass new jobs to the pool and cancellations to the inbox, until the HTTP process ends."""
-        with ThreadPoolExecutor(_PREPARING_THREADS) as pool, suppress(EOFError):
+        """Pass new jobs to the pools and cancellations to the inbox, until the HTTP process ends."""
+        small_jobs = ThreadPoolExecutor(_PREPARING_THREADS)
+        large_jobs = ThreadPoolExecutor(1)
+        with suppress(EOFError):
             while True:
                 job_id, job = self._http.receive()
                 if job is None:
                     self._inbox.put((job_id, None))
                 else:
                     self._preparing.add(job_id)
+                    pool = large_jobs if job.is_large else small_jobs
                     pool.submit(self._prepare, job_id, job)
+        self._preparing.clear()  # so that the pools skip the jobs that still wait
+        small_jobs.shutdown()
+        large_jobs.shutdown()
         self._inbox.put(None)
 
     def _prepare(self, job_id: int, job: Job) -> None:
         """Put the job in the inbox, either ready for the engine or as a failure."""
+        if job_id not in self._preparing:  # cancelled while it waited for a thread
+            return
         try:
             # Even a `ValueError` from an adapter counts as internal: it names a folder, which clients must not see.
-            adapter = self._llm.adapters.resolve(self._adapter_folders.get(job.model), 1, self._llm.engine.whole_model)[
-                0
-            ]
+            folder = self._adapter_folders.get(job.model)
+            (adapter,) = self._llm.adapters.resolve(folder, 1, self._llm.engine.whole_model)
             prepared = self._make_generation(job, adapter)
         except Exception:
             _log.exception("A request could not be prepared")
@@ -117,7 +125,8 @@ class EngineLoop:
         if admitted:
             self._generations |= admitted
             for job_id, generation in admitted.items():
-                self._unsent_events.append((job_id, Accepted(generation.prompt_tokens)))
+                prompt_lengths = [len(request.prompt) for request in generation.requests]
+                self._unsent_events.append((job_id, Accepted(prompt_lengths)))
             self._llm.engine.add([request for generation in admitted.values() for request in generation.requests])
         return True
 

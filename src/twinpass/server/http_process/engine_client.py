@@ -2,14 +2,17 @@
 
 import asyncio
 import itertools
+import logging
 import threading
 import time
 from contextlib import suppress
 from queue import SimpleQueue
 
 from ...children import Channel
-from ..messages import Accepted, ChoiceDelta, Command, Failure, Job, JobEvent, StepReport
+from ..messages import SHUTTING_DOWN, Accepted, ChoiceDelta, Command, Failure, Job, JobEvent, StepReport
 from .metrics import ServerMetrics
+
+_log = logging.getLogger(__name__)
 
 CLIENT_GONE = Failure(499, "the client has closed the connection")
 
@@ -33,7 +36,7 @@ class JobHandle:
         self.job = job
         self.start_time = time.perf_counter()
         self.unfinished_choices = job.num_choices  # 0 once the job has finished or failed
-        self.prompt_tokens: int | None = None  # None until the engine has accepted the job
+        self.prompt_lengths: list[int] = []  # empty until the engine has accepted the job
         self.completion_tokens = 0
         self.cached_tokens = 0
         self._failure: Failure | None = None
@@ -49,7 +52,7 @@ class JobHandle:
             if event.finish_reason is not None:
                 self.unfinished_choices -= 1
         elif isinstance(event, Accepted):
-            self.prompt_tokens = event.prompt_tokens
+            self.prompt_lengths = event.prompt_lengths
         else:
             self._failure = event
             self.unfinished_choices = 0
@@ -94,10 +97,12 @@ class EngineClient:
 
     def __init__(self, channel: Channel, num_pages: int) -> None:
         self.metrics = ServerMetrics(num_pages)
-        self.queued_choices = 0  # all the choices of the open jobs
+        self.queued_choices = 0  # of all jobs from `submit` to `release`, since a finished one still holds its answer
+        self.metrics.open_choices.set_function(lambda: self.queued_choices)
+        self.is_shut_down = False
         self._channel = channel
         self._job_ids = itertools.count()
-        self._open_jobs: dict[int, JobHandle] = {}
+        self._open_jobs: dict[int, JobHandle] = {}  # those that have not finished or failed
         self._outbox: SimpleQueue[Command] = SimpleQueue()
 
     def start(self) -> None:
@@ -107,18 +112,31 @@ class EngineClient:
         threading.Thread(target=self._receive_reports, args=(event_loop,), daemon=True).start()
 
     def submit(self, job: Job) -> JobHandle:
-        """Send a job to the engine, and return the handle at which its events will arrive."""
+        """Send a job to the engine, and return the handle at which its events will arrive. `release` it later."""
         handle = JobHandle(next(self._job_ids), job)
         self._open_jobs[handle.job_id] = handle
         self.queued_choices += job.num_choices
         self._outbox.put((handle.job_id, job))
         return handle
 
-    def cancel(self, handle: JobHandle) -> None:
-        """Stop a job whose client has left. This does nothing if the job has ended."""
+    def release(self, handle: JobHandle) -> None:
+        """Free a job's room in the queue once its response is sent or its client has left, and stop it if it runs."""
+        self.queued_choices -= handle.job.num_choices
+        self._cancel(handle, CLIENT_GONE)
+
+    def shut_down(self) -> None:
+        """Fail every open job. The caller must submit none after this."""
+        self.is_shut_down = True
+        if self._open_jobs:
+            _log.warning("The drain has ended, and unfinished requests get an error: %d", len(self._open_jobs))
+        for handle in list(self._open_jobs.values()):
+            self._cancel(handle, SHUTTING_DOWN)
+
+    def _cancel(self, handle: JobHandle, failure: Failure) -> None:
+        """Take a job out of the engine and end it with the failure. This does nothing if the job has ended."""
         if handle.unfinished_choices:
             self._outbox.put((handle.job_id, None))
-            self._deliver_event(handle, CLIENT_GONE)
+            self._deliver_event(handle, failure)
 
     def _send_commands(self) -> None:
         with suppress(OSError):  # the engine process has ended, and this one ends with it
@@ -144,7 +162,7 @@ class EngineClient:
                 if event.token_ids and not handle.completion_tokens:
                     self.metrics.time_to_first_token.observe(time.perf_counter() - handle.start_time)
             elif isinstance(event, Accepted):
-                self.metrics.prompt_tokens.inc(event.prompt_tokens)
+                self.metrics.prompt_tokens.inc(sum(event.prompt_lengths))
             self._deliver_event(handle, event)
         self.metrics.generated_tokens.inc(generated_tokens)
 
@@ -153,7 +171,6 @@ class EngineClient:
         handle.add_event(event)
         if not handle.unfinished_choices:
             del self._open_jobs[handle.job_id]
-            self.queued_choices -= handle.job.num_choices
             status = event.status if isinstance(event, Failure) else 200
             self.metrics.requests.labels(status).inc()
             self.metrics.request_duration.observe(time.perf_counter() - handle.start_time)

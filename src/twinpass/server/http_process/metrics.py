@@ -28,6 +28,7 @@ class ServerMetrics:
         self.request_duration = histogram("request_seconds", "From a request's arrival to its end.")
 
         gauge("kv_pages", "KV pages in all.").set(num_pages)
+        self.open_choices = gauge("choices_open", "Choices that count against --max-queue, finished or not.")
         running = gauge("choices_running", "Choices that have a place in the batch.")
         waiting = gauge("choices_waiting", "Choices that wait for one.")
         pages_held = gauge("kv_pages_held", "KV pages that running choices hold.")

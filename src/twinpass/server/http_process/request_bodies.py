@@ -6,12 +6,14 @@ engine process.
 
 import json
 from dataclasses import fields
-from typing import Annotated, Any, Literal, Self
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from ...chat.messages import MAX_MESSAGES
 from ...engine.sampling.params import SamplingParams
-from ..messages import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS, Failure, Job
+from ..messages import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TEMPLATE_KWARGS, MAX_TOP_LOGPROBS, Failure, Job
 from .engine_client import ApiError
 
 # These parameters of OpenAI's have no bearing on the answer.
@@ -25,10 +27,10 @@ _IGNORED_PARAMS = {
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "prediction",  # a guess at the answer, which may only make it come sooner
 }
 # These are not supported, but are accepted with the listed values, which ask for nothing.
 _NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "logit_bias": [{}],
     "suffix": [""],
     "modalities": [["text"]],
     "tools": [[]],
@@ -36,12 +38,22 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "response_format": [{"type": "text"}],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
+    "verbosity": ["medium"],
+    # The rest are the defaults of vLLM's extensions, which its clients often send.
+    "min_tokens": [0],
+    "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True],
+    "include_stop_str_in_output": [False],
+    "return_tokens_as_token_ids": [False],
+    "use_beam_search": [False],
+    "length_penalty": [1],
+    "priority": [0],
 }
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 
 _TopLogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _IntegerList = Annotated[list[int], Field(max_length=1024, fail_fast=True)]
-_StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
 def _is_unset(value: Any) -> bool:
@@ -57,16 +69,37 @@ class _StrictModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_unset_values(cls, entries: Any) -> Any:
+        """Drop unset values, and all unknown keys but the first, since pydantic would describe each of a million."""
         if not isinstance(entries, dict):
             return entries
-        return {key: value for key, value in entries.items() if not _is_unset(value)}
+        names = cls.model_fields
+        known = {key: entries[key] for key in names if not _is_unset(entries.get(key))}
+        unknown = ((key, value) for key, value in entries.items() if key not in names and not _is_unset(value))
+        return known | dict(islice(unknown, 1))
 
 
 class StreamOptions(_StrictModel):
     """OpenAI's `stream_options`."""
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's extension: each chunk has its choice's usage so far
     include_obfuscation: bool = False  # accepted, and has no effect
+
+
+class CalledFunction(_StrictModel):
+    """The function of a tool call."""
+
+    name: str
+    arguments: str = ""  # a JSON object, as text
+
+
+class ToolCall(_StrictModel):
+    """A call that the assistant made in an earlier turn."""
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = Field(None, exclude=True)  # its place in the list, which a call joined from a stream keeps
 
 
 class Message(_StrictModel):
@@ -76,19 +109,34 @@ class Message(_StrictModel):
     content: str
     name: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_assistant_content(cls, message: Any) -> Any:
+        """An assistant's content may be null or absent. A refusal is what the assistant said, so it is the content."""
+        if not isinstance(message, dict) or message.get("role") != "assistant":
+            return message
+        message = dict(message)
+        if _is_unset(message.get("content")):
+            message["content"] = ""
+        if message["content"] == "" and isinstance(message.get("refusal"), str):
+            message["content"] = message.pop("refusal")
+        return message
 
     @field_validator("content", mode="before")
     @classmethod
     def _join_text_parts(cls, content: Any) -> Any:
-        """Turn a list of text parts into one string, and refuse parts of any other type."""
+        """Turn a list of text and refusal parts into one string, and refuse parts of any other type."""
         if not isinstance(content, list):
             return content
         for part in content:
             part_type = part.get("type") if isinstance(part, dict) else None
-            if part_type != "text" or not isinstance(part.get("text"), str):
+            # Each of the two types keeps its string under the type's name.
+            if part_type not in ("text", "refusal") or not isinstance(part.get(part_type), str):
                 raise ValueError(f"parts must have the type 'text' and a string 'text'; one has the type {part_type!r}")
-        return "\n".join(part["text"] for part in content)
+        return "\n".join(part[part["type"]] for part in content)
 
     def for_template(self) -> dict[str, Any]:
         """Return the message as a chat template takes it. Templates know "developer" by its older name, "system"."""
@@ -101,13 +149,15 @@ class Message(_StrictModel):
 class RequestBody(_StrictModel):
     """The parameters that completions and chat completions share."""
 
+    neutral_values: ClassVar[dict[str, list[Any]]] = _NEUTRAL_VALUES
+
     model: str
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     temperature: float = 1.0
-    top_p: float = 1.0
+    top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = None
     stop: list[_StopString] = Field([], max_length=MAX_STOPS, fail_fast=True)
     presence_penalty: float = 0.0
@@ -135,27 +185,47 @@ class RequestBody(_StrictModel):
             raise ApiError(Failure(400, f"the body is not JSON: {error}")) from None
         if not isinstance(params, dict):
             raise ApiError(Failure(400, "the body must be a JSON object"))
-        params = _without_idle_params(params)
+        supported = {}
         for name, value in params.items():
-            if name not in cls.model_fields and not _is_unset(value):
+            if name in cls.model_fields:
+                supported[name] = value
+            elif not cls._asks_for_nothing(name, params):
                 message = f"{name} is not supported; leave it out"
                 raise ApiError(Failure(400, message, param=name, code="unsupported_parameter"))
         try:
-            return cls.model_validate(params)
+            return cls.model_validate(supported)
         except ValidationError as error:
             raise ApiError(_validation_failure(error)) from None
+
+    @classmethod
+    def _asks_for_nothing(cls, name: str, params: dict[str, Any]) -> bool:
+        """Return whether the answer would be the same if the unsupported parameter `name` were supported."""
+        value = params[name]
+        if name in _IGNORED_PARAMS or _is_unset(value):
+            return True
+        if name == "best_of":
+            return value == (params.get("n") or 1)
+        if name == "logit_bias":
+            return isinstance(value, dict) and all(bias == 0 for bias in value.values())
+        return value in cls.neutral_values.get(name, ())
 
     def to_job(self) -> Job:
         """Return the job for the engine, or raise `ApiError` if the parameters do not go together."""
         raise NotImplementedError
 
     def _sampling_arguments(self, **overrides: Any) -> dict[str, Any]:
-        """Return the fields that `SamplingParams` takes under the same names, with `overrides` applied."""
-        return self.model_dump(include=_SAMPLING_FIELDS) | overrides
+        """Return the arguments of `SamplingParams`, most of which have our fields' names, with `overrides` applied."""
+        arguments = self.model_dump(include=_SAMPLING_FIELDS)
+        arguments["stop"] = [stop_string for stop_string in self.stop if stop_string]
+        if self.top_p == 0:  # the smallest nucleus is the likeliest token alone
+            arguments |= {"top_p": 1.0, "top_k": 1}
+        return arguments | overrides
 
 
 class CompletionBody(RequestBody):
     """The body of POST /v1/completions."""
+
+    neutral_values = _NEUTRAL_VALUES | {"add_special_tokens": [True]}
 
     prompt: Any  # a string, a list of token ids, or a list of those
     max_tokens: int = Field(16, ge=0)
@@ -165,14 +235,12 @@ class CompletionBody(RequestBody):
     def to_job(self) -> Job:
         is_batch = isinstance(self.prompt, list) and isinstance(self.prompt[0], str | list)
         prompts: list[Any] = list(self.prompt) if is_batch else [self.prompt]
-        if not all(_is_prompt(prompt) for prompt in prompts):
-            message = "prompt must be a string, a list of token ids or a list of those"
-            raise ApiError(Failure(400, message, param="prompt"))
         if len(prompts) * self.n > MAX_CHOICES:
             message = f"{len(prompts)} prompts times n={self.n} exceed {MAX_CHOICES} choices"
             raise ApiError(Failure(400, message, param="n"))
-        if not self.max_tokens and not self.echo:
-            raise ApiError(Failure(400, "max_tokens must be at least 1 without echo", param="max_tokens"))
+        if not all(_is_prompt(prompt) for prompt in prompts):
+            message = "prompt must be a string, a list of token ids or a list of those"
+            raise ApiError(Failure(400, message, param="prompt"))
         params = self._sampling_arguments(prompt_logprobs=self.logprobs if self.echo else None)
         return Job(self.model, prompts, params, chat=False, echo=self.echo, template_kwargs={})
 
@@ -180,12 +248,28 @@ class CompletionBody(RequestBody):
 class ChatBody(RequestBody):
     """The body of POST /v1/chat/completions."""
 
+    neutral_values = _NEUTRAL_VALUES | {
+        "add_generation_prompt": [True],
+        "continue_final_message": [False],
+        "add_special_tokens": [False],
+        "echo": [False],
+    }
+
     messages: list[Message] = Field(fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)  # OpenAI's newer name for `max_tokens`
     logprobs: bool = False
     top_logprobs: _TopLogprobCount = 0
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
+
+    @field_validator("messages", "chat_template_kwargs", mode="before")
+    @classmethod
+    def _check_length_first(cls, entries: Any, info: ValidationInfo) -> Any:
+        """Refuse too many entries before any of them is looked at."""
+        limit = MAX_MESSAGES if info.field_name == "messages" else MAX_TEMPLATE_KWARGS
+        if isinstance(entries, list | dict) and len(entries) > limit:
+            raise ValueError(f"there are {len(entries):,}, and the limit is {limit:,}")
+        return entries
 
     def to_job(self) -> Job:
         if self.top_logprobs and not self.logprobs:
@@ -199,16 +283,6 @@ class ChatBody(RequestBody):
             logprobs=self.top_logprobs if self.logprobs else None,
         )
         return Job(self.model, [conversation], params, chat=True, echo=False, template_kwargs=self.chat_template_kwargs)
-
-
-def _without_idle_params(params: dict[str, Any]) -> dict[str, Any]:
-    """Return a body without the parameters that are ignored, and without those whose value asks for nothing."""
-    neutral_values = _NEUTRAL_VALUES | {"best_of": [params.get("n") or 1]}
-    return {
-        name: value
-        for name, value in params.items()
-        if name not in _IGNORED_PARAMS and value not in neutral_values.get(name, ())
-    }
 
 
 def _validation_failure(error: ValidationError) -> Failure:

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import chain
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -13,12 +14,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..messages import INTERNAL_ERROR, Failure, Job, ServerSettings
+from ..messages import INTERNAL_ERROR, LARGE_BODY_BYTES, SHUTTING_DOWN, Failure, Job, ServerSettings
 from .engine_client import CLIENT_GONE, ApiError, EngineClient, JobHandle
+from .json_pieces import BLOCK_SIZE
 from .request_bodies import ChatBody, CompletionBody, RequestBody
-from .responses import ResponseWriter, error_json
+from .responses import ResponseWriter, error_json, paced
 
 _JSON = "application/json"
+# The JSON parser holds the GIL, so other clients would starve if it ran on one body after another without a pause.
+_SECONDS_BETWEEN_LARGE_BODIES = 0.01
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -63,6 +67,7 @@ class Routes:
         self._engine = engine
         self._settings = settings
         self._disconnect_watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+        self._large_body_lock = asyncio.Lock()
         card = {"object": "model", "created": int(time.time()), "owned_by": "twinpass", "max_model_len": max_model_len}
         self._model_cards = {settings.name: {"id": settings.name, **card}}
         for name in settings.adapters:
@@ -105,16 +110,15 @@ class Routes:
     async def _generate(self, request: Request, body_class: type[RequestBody]) -> Response:
         """Check a request, submit it to the engine, and respond with a stream or with the whole result."""
         try:
-            body = body_class.parse(await self._read_body(request))
-            self._check_model_exists(body.model)
-            job = body.to_job()
+            body, job = await self._parse(await self._read_body(request), body_class)
+            self._check_not_shut_down()
             self._check_queue_has_room(job)
         except ApiError as error:
             self._engine.metrics.requests.labels(error.failure.status).inc()
             raise
 
         handle = self._engine.submit(job)
-        watcher = asyncio.create_task(self._cancel_on_disconnect(request, handle))
+        watcher = asyncio.create_task(self._release_on_disconnect(request, handle))
         self._disconnect_watchers.add(watcher)
         watcher.add_done_callback(self._disconnect_watchers.discard)
 
@@ -125,9 +129,27 @@ class Routes:
             return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
         while handle.unfinished_choices:
             await handle.wait_for_event()
-        # A large response takes long to encode, and the other streams must go on meanwhile.
-        content = await asyncio.to_thread(ResponseWriter(handle, body).whole)
-        return Response(content, media_type=_JSON)
+        blocks = ResponseWriter(handle, body).whole()
+        first_block = next(blocks)
+        if len(first_block) < BLOCK_SIZE:
+            return Response(first_block, media_type=_JSON)
+        return StreamingResponse(paced(chain([first_block], blocks)), media_type=_JSON)
+
+    async def _parse(self, raw_body: bytes, body_class: type[RequestBody]) -> tuple[RequestBody, Job]:
+        """Return the checked body and its job. Large bodies take turns on a thread, while the event loop goes on."""
+        is_large = len(raw_body) > LARGE_BODY_BYTES
+
+        def parse() -> tuple[RequestBody, Job]:
+            body = body_class.parse(raw_body)
+            self._check_model_exists(body.model)
+            return body, body.to_job()._replace(is_large=is_large)
+
+        if not is_large:
+            return parse()
+        async with self._large_body_lock:
+            self._check_not_shut_down()
+            await asyncio.sleep(_SECONDS_BETWEEN_LARGE_BODIES)
+            return await asyncio.to_thread(parse)
 
     async def _read_body(self, request: Request) -> bytes:
         """Return the request's body. One that exceeds the limit is refused before all of it has been read."""
@@ -150,6 +172,10 @@ class Routes:
             message = f"there is no model {name!r}; /v1/models lists them"
             raise ApiError(Failure(404, message, param="model", code="model_not_found"))
 
+    def _check_not_shut_down(self) -> None:
+        if self._engine.is_shut_down:
+            raise ApiError(SHUTTING_DOWN)
+
     def _check_queue_has_room(self, job: Job) -> None:
         """Refuse a job with 400 if it could never fit in the queue, and with 429 if it does not fit now."""
         limit = self._settings.max_queue
@@ -160,11 +186,11 @@ class Routes:
             message = f"the queue holds {queued} choices, and the limit is {limit}; try again soon"
             raise ApiError(Failure(429, message, code="rate_limit_exceeded"))
 
-    async def _cancel_on_disconnect(self, request: Request, handle: JobHandle) -> None:
-        """Cancel the job when its client leaves.
+    async def _release_on_disconnect(self, request: Request, handle: JobHandle) -> None:
+        """Release the job when its client leaves.
 
         ASGI also reports a disconnection once the response is complete, so this task always ends.
         """
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self._engine.cancel(handle)
+        self._engine.release(handle)
