@@ -10,6 +10,7 @@ import openai
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
+from transformers import AutoTokenizer, GenerationConfig
 
 from tests.support.adapters import loaded_by_peft, save_adapter
 from tests.support.oracle import greedy, reference_model, run
@@ -18,6 +19,10 @@ from tests.support.server import serving, until
 from twinpass import LLM, SamplingParams
 
 WITH_IDS = {"return_token_ids": True, "ignore_eos": True}
+USER = {"role": "user", "content": "a"}
+# What the adapter "team/a" carries. Its template writes out each message whole.
+TUNED_TEMPLATE = "{% for m in messages %}{{ m | tojson(sort_keys=true) }}{% endfor %}>"
+TUNED_END_TOKENS = list(range(0, 256, 3))
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +37,13 @@ def adapters(folder, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def server(folder, adapters, request, tmp_path_factory):
+    tuned = shutil.copytree(adapters[0], tmp_path_factory.mktemp("tuned") / "adapter")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = TUNED_TEMPLATE
+    tokenizer.save_pretrained(tuned)
+    GenerationConfig(eos_token_id=TUNED_END_TOKENS).save_pretrained(tuned)
     doomed = shutil.copytree(adapters[1], tmp_path_factory.mktemp("secret") / "doomed")
-    lora_options = [f"--lora=team/a={adapters[0]}", f"--lora=b={adapters[1]}", f"--lora=doomed={doomed}"]
+    lora_options = [f"--lora=team/a={tuned}", f"--lora=b={adapters[1]}", f"--lora=doomed={doomed}"]
     options = ["--device", request.param, "--dtype", "float32", "--num-kv-blocks", 6000, "--max-num-seqs", 32]
     with serving(folder, *options, *lora_options) as server:
         server.doomed = doomed  # an adapter's folder that a test deletes
@@ -158,6 +168,87 @@ def test_adapters_by_name_share_batches(server, folder, adapters):
         assert until(lambda: server.gauge("choices_running") == 1)
 
 
+def assert_chat_is_completion(server, messages, prompt):
+    """Assert that the adapter with a template answers the messages as it continues the text."""
+    options = {"model": "team/a", "max_tokens": 2, "temperature": 0, "extra_body": WITH_IDS}
+    chat = server.openai.chat.completions.create(messages=messages, logprobs=True, **options)
+    completion = server.complete(prompt, logprobs=0, **options)
+    assert chat.usage.prompt_tokens == completion.usage.prompt_tokens
+    logprobs = [entry.logprob for entry in chat.choices[0].logprobs.content]
+    assert error(logprobs, completion.choices[0].logprobs.token_logprobs) < 1e-4
+
+
+def test_an_adapter_is_served_with_its_template_and_end_tokens(server):
+    assert_chat_is_completion(server, [USER], '{"content": "a", "role": "user"}>')
+    options = {"messages": [USER], "max_tokens": 40, "n": 4, "seed": 0, "extra_body": {"return_token_ids": True}}
+    for choice in server.openai.chat.completions.create(model="team/a", **options).choices:
+        assert choice.finish_reason == "stop"
+        assert not set(choice.token_ids[:-1]) & set(TUNED_END_TOKENS)
+    plain = server.openai.chat.completions.create(model="b", **options)
+    assert plain.usage.prompt_tokens == len("user:aassistant:") + 3
+    assert set(plain.choices[0].token_ids[:-1]) & set(TUNED_END_TOKENS)
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+RENDERED_CALL = CALL | {"function": {"name": "f", "arguments": {"x": 1}}}
+
+
+@pytest.mark.parametrize(
+    ("sent", "rendered"),
+    [
+        ({"content": None}, {"content": ""}),
+        ({}, {"content": ""}),
+        ({"content": None, "refusal": "No"}, {"content": "No"}),
+        ({"content": [{"type": "refusal", "refusal": "No"}]}, {"content": "No"}),
+        ({"content": None, "tool_calls": [CALL | {"index": 0}]}, {"content": "", "tool_calls": [RENDERED_CALL]}),
+    ],
+)
+def test_the_assistant_messages_that_openai_allows(server, sent, rendered):
+    assistant = {"role": "assistant"}
+    prompt = "".join(json.dumps(message, sort_keys=True) for message in (USER, assistant | rendered, USER)) + ">"
+    assert_chat_is_completion(server, [USER, assistant | sent, USER], prompt)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"temperature": 1.5, "top_p": 0},
+        {"stop": ""},
+        {"stop": ["", "never"]},
+        {"logit_bias": {"5": 0}, "verbosity": "medium", "prediction": {"type": "content", "content": "a"}},
+        {"min_tokens": 0, "skip_special_tokens": True, "length_penalty": 1.0, "include_stop_str_in_output": False},
+    ],
+    ids=lambda values: repr(values)[:30],
+)
+def test_values_that_leave_the_greedy_answer_as_it_is(server, llm, values):
+    options = {"max_tokens": 6, "temperature": 0}
+    completion = server.complete("a", **options, extra_body=WITH_IDS | values)
+    assert completion.choices[0].token_ids == run(llm, ["a"], greedy(6))[0].outputs[0].token_ids
+    chat_defaults = {"add_generation_prompt": True, "continue_final_message": False, "echo": False}
+    chat = server.chat(messages=[USER], **options, extra_body=WITH_IDS | values | chat_defaults)
+    assert chat.choices[0].token_ids == llm.chat([USER], greedy(6), use_tqdm=False)[0].outputs[0].token_ids
+
+
+def test_a_completion_of_no_tokens(server):
+    reply = server.complete("abc", max_tokens=0)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.total_tokens) == ("", "length", 3)
+
+
+def test_each_chunk_can_carry_its_choices_usage(server):
+    stream_options = {"include_usage": True, "continuous_usage_stats": True}
+    options = {"n": 2, "max_tokens": 5, "stream": True, "stream_options": stream_options, "extra_body": WITH_IDS}
+    *chunks, last = server.complete(["a", "bcd"], **options)
+    streamed = [0] * 4
+    for chunk in chunks:
+        (choice,) = chunk.choices
+        streamed[choice.index] += len(choice.token_ids)
+        expected = ([1, 1, 3, 3][choice.index], streamed[choice.index])
+        assert (chunk.usage.prompt_tokens, chunk.usage.completion_tokens) == expected
+        assert chunk.usage.total_tokens == sum(expected)
+    assert streamed == [5] * 4
+    assert (last.choices, last.usage.prompt_tokens, last.usage.completion_tokens) == ([], 4, 20)
+
+
 def test_clients_name_no_paths_and_see_none(server, folder, adapters):
     for path in (folder, adapters[0], "../b"):
         with pytest.raises(openai.NotFoundError, match="there is no model"):
@@ -177,7 +268,6 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
     assert server.pages_held() == server.gauge("choices_running") == 0
 
 
-USER = {"role": "user", "content": "a"}
 # Each faulty body, with the parameter that the error must name.
 BAD_BODIES = [
     ({"logit_bias": {"1": 2}}, "logit_bias"),
@@ -188,8 +278,11 @@ BAD_BODIES = [
     ({"prompt": ["a"] * 65, "n": 2}, "n"),
     ({"temperature": float("nan")}, "temperature"),
     ({"temperature": "hot"}, "temperature"),
-    ({"top_p": 0}, "top_p"),
-    ({"max_tokens": 0}, "max_tokens"),
+    ({"top_p": -0.1}, "top_p"),
+    ({"max_tokens": -1}, "max_tokens"),
+    ({"min_tokens": 1}, "min_tokens"),
+    ({"skip_special_tokens": False}, "skip_special_tokens"),
+    ({"prompt": "a" * 140_000, "echo": True, "n": 128}, "echo"),
     ({"logprobs": 21}, "logprobs"),
     ({"stop": ["a"] * 17}, "stop"),
     ({"prompt": None}, "prompt"),
@@ -211,6 +304,9 @@ BAD_BODIES = [
     ({"messages": [USER | {"role": "king"}]}, "messages.0.role"),
     ({"messages": [USER | {"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]}, "messages.0.content"),
     ({"messages": []}, "messages"),
+    ({"messages": [USER], "add_generation_prompt": False}, "add_generation_prompt"),
+    ({"messages": [USER | {"content": None}]}, "messages.0.content"),
+    ({"messages": [USER | {"mood": 1}]}, "messages.0.mood"),
 ]
 
 

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import openai
 import psutil
@@ -15,14 +17,31 @@ from safetensors.torch import load_file, save_file
 from tests.support.server import serving, until
 
 CPU = ("--device", "cpu")
-LONG = {"max_tokens": 500, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
-ENDLESS_STREAM = LONG | {"max_tokens": 300_000, "stream": True}
+SHORT = {"max_tokens": 20, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
+ENDLESS_STREAM = SHORT | {"max_tokens": 300_000, "stream": True}
 
 
 def refused(port):
     """Return whether the server has stopped listening on its port."""
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+def assert_the_drains_end_is_reported(server, stream):
+    """Interrupt a server that has an endless stream, a request for a whole answer and half a request open."""
+    endless = SHORT | {"max_tokens": 300_000, "temperature": 0}
+    with ThreadPoolExecutor(1) as pool, closing(HTTPConnection("127.0.0.1", server.port, timeout=60)) as half_sent:
+        half_sent.request("POST", "/v1/completions", b"{", {"Authorization": "Bearer sesame", "Content-Length": "9"})
+        whole = pool.submit(server.complete, [1], **endless)
+        until(lambda: server.gauge("choices_running") == 2)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shut down") as in_stream:
+            list(stream)
+        with pytest.raises(openai.InternalServerError, match="503") as in_response:
+            whole.result()
+        fault = json.load(half_sent.getresponse())["error"]
+    assert in_stream.value.body == in_response.value.body == fault
+    assert (fault["type"], fault["code"]) == ("server_error", "shutting_down")
 
 
 def test_the_key_the_limits_and_a_request_that_breaks_the_model(copy):
@@ -59,8 +78,8 @@ def test_the_key_the_limits_and_a_request_that_breaks_the_model(copy):
             until(lambda: server.gauge("choices_running") == 1)
             assert server.complete("a", max_tokens=2, temperature=0).usage.prompt_tokens == 1
             assert next(stream).choices[0].finish_reason is None
-            server.process.send_signal(signal.SIGINT)
-            assert server.process.wait(60) == 0  # the stream is cut after the drain's time
+            assert_the_drains_end_is_reported(server, stream)
+            assert server.process.wait(60) == 0
 
 
 def test_the_pool_is_reported_before_any_request(tiny):
@@ -69,15 +88,19 @@ def test_the_pool_is_reported_before_any_request(tiny):
 
 
 def test_sigterm_drains(tiny):
-    with serving(tiny(), *CPU) as server, ThreadPoolExecutor(1) as pool:
+    """An endless stream fills the batch until the port has closed, so the other requests cannot finish too early."""
+    folder = tiny(max_position_embeddings=400_000)
+    with serving(folder, *CPU, "--max-num-seqs", 3) as server, ThreadPoolExecutor(1) as pool:
         http_process = psutil.Process(server.process.pid).children()[0]
-        whole = pool.submit(server.complete, "a", n=2, **LONG)
-        stream = server.complete("b", stream=True, **LONG)
-        until(lambda: server.gauge("choices_running") == 3)
-        server.process.terminate()
-        until(lambda: refused(server.port))
-        assert sum(len(chunk.choices[0].token_ids) for chunk in stream) == 500
-        assert whole.result().usage.completion_tokens == 1000
+        with server.complete("c", n=3, **ENDLESS_STREAM):
+            until(lambda: server.gauge("choices_running") == 3)
+            whole = pool.submit(server.complete, "a", n=2, **SHORT)
+            stream = server.complete("b", stream=True, **SHORT)
+            until(lambda: server.gauge("choices_waiting") == 3)
+            server.process.terminate()
+            until(lambda: refused(server.port))
+        assert sum(len(chunk.choices[0].token_ids) for chunk in stream) == 20
+        assert whole.result().usage.completion_tokens == 40
         assert server.process.wait(60) == 0
         assert not http_process.is_running()
         assert server.log.read_text().count("\n") == 1
@@ -87,11 +110,13 @@ def test_sigterm_drains(tiny):
 def test_neither_process_outlives_the_other(tiny, end):
     with serving(tiny(max_position_embeddings=400_000), *CPU, "--max-num-seqs", 1) as server:
         http_process = psutil.Process(server.process.pid).children()[0]
-        with server.complete("a", **ENDLESS_STREAM):
+        with server.complete("a", **ENDLESS_STREAM) as stream:
             if end == "two interrupts":
                 server.process.send_signal(signal.SIGINT)
                 until(lambda: refused(server.port))
                 server.process.send_signal(signal.SIGINT)
+                with pytest.raises(openai.APIError, match="shut down"):
+                    list(stream)
             elif end == "HTTP dies":
                 http_process.kill()
             else:
