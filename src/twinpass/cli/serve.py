@@ -1,5 +1,6 @@
 """`twinpass serve`, which starts the OpenAI-compatible server."""
 
+import logging
 import socket
 from importlib.util import find_spec
 from typing import Annotated
@@ -74,6 +75,8 @@ def serve(
     )
     config_overrides = read_overrides(overrides)
 
+    _show_server_log()
+
     # The socket comes first, so that a port that is taken fails before the model has loaded.
     with _listen(host, port) as listener:
         from ..engine.llm import LLM
@@ -104,6 +107,14 @@ def serve(
             config_overrides=config_overrides,
         ) as llm:
             run_server(llm, listener, settings)
+
+
+def _show_server_log() -> None:
+    """Send the server's log, which begins with its address, to standard error."""
+    logger = logging.getLogger("twinpass.server")
+    logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
 
 
 def _read_adapters(entries: list[str]) -> dict[str, str]:

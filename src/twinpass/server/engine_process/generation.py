@@ -11,7 +11,15 @@ from ...engine.llm import LLM
 from ...engine.outputs import hidden_state_tensors
 from ...engine.sampling.params import SamplingParams
 from ...engine.scheduling.request import Adapter, Request, TokenSequence
-from ..messages import MAX_ECHOED_CHARACTERS, MAX_ECHOED_LOGPROBS, MAX_HIDDEN_VALUES, ChoiceDelta, HiddenStates, Job, TokenLogprob
+from ..messages import (
+    MAX_ECHOED_CHARACTERS,
+    MAX_ECHOED_LOGPROBS,
+    MAX_HIDDEN_VALUES,
+    ChoiceDelta,
+    HiddenStates,
+    Job,
+    TokenLogprob,
+)
 from .logprobs import LogprobFormatter, TokenBytes
 
 

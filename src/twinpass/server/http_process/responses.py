@@ -117,8 +117,7 @@ class ResponseWriter:
             choice["token_ids"] = tuple(delta.token_ids)  # which `json_pieces` encodes at once
         if delta.hidden_states is not None:
             choice["hidden_states"] = {
-                layer: {"shape": states.shape, "data": states.data}
-                for layer, states in delta.hidden_states.items()
+                layer: {"shape": states.shape, "data": states.data} for layer, states in delta.hidden_states.items()
             }
         return choice
 
