@@ -69,14 +69,19 @@ def test_no_candidate_is_lost_to_another_with_its_text(server, folder):
 @pytest.mark.parametrize(
     ("body", "param", "cause"),
     [
-        ({"messages": [{"role": "king"}] * 230_000}, "messages", f"230,000, and the limit is {MAX_MESSAGES:,}"),
+        (
+            {"messages": [{"role": "king"}] * 230_000},
+            "messages",
+            f"230,000 messages, and the limit is {MAX_MESSAGES:,}",
+        ),
         ({"messages": [{"role": "king"}] * (MAX_MESSAGES + 1)}, "messages", "the limit is"),
         ({"messages": [USER], "chat_template_kwargs": dict.fromkeys(range(257))}, "chat_template_kwargs", "is 256"),
+        ({"messages": [{"tool_calls": [1] * 1025}] * 2}, "messages", "2,050 tool calls"),
         ({"prompt": [["a"]] * 100_000}, "n", "exceed 128 choices"),
         ({"prompt": "a " * 500_000}, "prompt", "at least"),
         ({"messages": [USER | {"content": "a " * 500_000}]}, "messages", "at least"),
     ],
-    ids=["many messages", "one message too many", "variables", "prompts", "a long prompt", "a long message"],
+    ids=["many messages", "one message too many", "variables", "calls", "prompts", "a long prompt", "a long message"],
 )
 def test_too_much_is_refused_before_it_is_examined(server, body, param, cause):
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"

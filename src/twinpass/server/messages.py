@@ -20,6 +20,7 @@ MAX_ECHOED_LOGPROBS = 1 << 18
 MAX_ECHOED_CHARACTERS = 1 << 24
 MAX_HIDDEN_VALUES = 1 << 24
 MAX_TEMPLATE_KWARGS = 256
+MAX_TOOL_CALLS = 2048  # in all the messages together
 
 # Larger bodies are parsed and tokenised one at a time, so that they wait for each other and hold up no smaller one.
 LARGE_BODY_BYTES = 1 << 17

@@ -9,11 +9,20 @@ from dataclasses import fields
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ...chat.messages import MAX_MESSAGES
 from ...engine.sampling.params import SamplingParams
-from ..messages import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TEMPLATE_KWARGS, MAX_TOP_LOGPROBS, Failure, Job
+from ..messages import (
+    MAX_CHOICES,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TEMPLATE_KWARGS,
+    MAX_TOOL_CALLS,
+    MAX_TOP_LOGPROBS,
+    Failure,
+    Job,
+)
 from .engine_client import ApiError
 
 # These parameters of OpenAI's have no bearing on the answer.
@@ -262,14 +271,24 @@ class ChatBody(RequestBody):
     top_logprobs: _TopLogprobCount = 0
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
 
-    @field_validator("messages", "chat_template_kwargs", mode="before")
+    # These two count entries before pydantic validates any of them.
+
+    @field_validator("messages", mode="before")
     @classmethod
-    def _check_length_first(cls, entries: Any, info: ValidationInfo) -> Any:
-        """Refuse too many entries before any of them is looked at."""
-        limit = MAX_MESSAGES if info.field_name == "messages" else MAX_TEMPLATE_KWARGS
-        if isinstance(entries, list | dict) and len(entries) > limit:
-            raise ValueError(f"there are {len(entries):,}, and the limit is {limit:,}")
-        return entries
+    def _count_messages(cls, messages: Any) -> Any:
+        if isinstance(messages, list):
+            _check_count(len(messages), MAX_MESSAGES, "messages")
+            call_lists = (message.get("tool_calls") for message in messages if isinstance(message, dict))
+            num_calls = sum(len(calls) for calls in call_lists if isinstance(calls, list))
+            _check_count(num_calls, MAX_TOOL_CALLS, "tool calls")
+        return messages
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _count_template_kwargs(cls, variables: Any) -> Any:
+        if isinstance(variables, dict):
+            _check_count(len(variables), MAX_TEMPLATE_KWARGS, "variables")
+        return variables
 
     def to_job(self) -> Job:
         if self.top_logprobs and not self.logprobs:
@@ -283,6 +302,11 @@ class ChatBody(RequestBody):
             logprobs=self.top_logprobs if self.logprobs else None,
         )
         return Job(self.model, [conversation], params, chat=True, echo=False, template_kwargs=self.chat_template_kwargs)
+
+
+def _check_count(count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise ValueError(f"there are {count:,} {things}, and the limit is {limit:,}")
 
 
 def _validation_failure(error: ValidationError) -> Failure:

@@ -1,6 +1,7 @@
 """The FastAPI application and the handlers of its routes."""
 
 import asyncio
+import gc
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -149,7 +150,14 @@ class Routes:
         async with self._large_body_lock:
             self._check_not_shut_down()
             await asyncio.sleep(_SECONDS_BETWEEN_LARGE_BODIES)
-            return await asyncio.to_thread(parse)
+            gc.disable()  # JSON has no cycles, and collecting among millions of new lists takes longer than parsing
+            try:
+                return await asyncio.to_thread(parse)
+            except ApiError as error:
+                failure = error.failure  # the error itself would keep all that was parsed alive, in its traceback
+            finally:
+                gc.enable()
+        raise ApiError(failure)
 
     async def _read_body(self, request: Request) -> bytes:
         """Return the request's body. One that exceeds the limit is refused before all of it has been read."""
