@@ -21,12 +21,13 @@ from twinpass.chat.messages import MAX_MESSAGES
 
 # As in Llama 2's vocabulary, each printable character is a token, and so is its byte.
 VOCABULARY = [f"<0x{byte:02X}>" for byte in range(128)] + [chr(byte) for byte in range(32, 127)]
+VOCABULARY.append("=" * 400)  # so that a text's length alone does not show that it cannot fit
 USER = {"role": "user", "content": "a"}
 
 
 @pytest.fixture(scope="module")
 def folder(tiny, tmp_path_factory):
-    folder = shutil.copytree(tiny(max_position_embeddings=4096), tmp_path_factory.mktemp("limits") / "model")
+    folder = shutil.copytree(tiny(max_position_embeddings=60_000), tmp_path_factory.mktemp("limits") / "model")
     token_ids = {token: token_id for token_id, token in enumerate(VOCABULARY)}
     tokenizer = Tokenizer(models.BPE(token_ids, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
@@ -122,6 +123,8 @@ def test_half_a_request_is_closed(server):
         b"nonsense\r\n\r\n": [400],
     }
     with ExitStack() as stack:
+        patient = {"prompt": "a", "max_tokens": 50_000, "ignore_eos": True}
+        stack.enter_context(server.send("/v1/completions", patient))
         clients = {}
         for request in statuses_by_request:
             clients[request] = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), timeout=60))
@@ -132,3 +135,4 @@ def test_half_a_request_is_closed(server):
             assert [int(status) for status in re.findall(rb"HTTP/1.1 (\d+)", received)] == statuses
             if statuses:
                 assert json.loads(received.rpartition(b"\r\n\r\n")[2])["error"]["message"]
+        assert server.gauge("choices_running") == 1  # a client that waits for the model is not timed out

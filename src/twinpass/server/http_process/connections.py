@@ -25,10 +25,16 @@ class TimedConnection(H11Protocol):
         """Whether the server is waiting for a request, or for the rest of one."""
         return self.conn.their_state in (h11.IDLE, h11.SEND_BODY)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no byte of the next request has arrived."""
+        unparsed_bytes, _ = self.conn.trailing_data
+        return self.conn.their_state is h11.IDLE and not unparsed_bytes
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(high=0)  # so that `pause_writing` reports even a last unsent byte
-        self._update_request_timer()
+        self._start_request_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -38,7 +44,12 @@ class TimedConnection(H11Protocol):
 
     def handle_events(self) -> None:
         super().handle_events()
-        self._update_request_timer()
+        if self._request_timer is None:
+            if self.is_receiving and not self.is_idle:  # between requests, uvicorn's keep-alive timer runs
+                self._start_request_timer()
+        elif not self.is_receiving:
+            self._request_timer.cancel()
+            self._request_timer = None
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -54,10 +65,8 @@ class TimedConnection(H11Protocol):
 
     def close_with(self, failure: Failure) -> None:
         """Close the connection, after answering with the failure if a request has begun and has no response yet."""
-        unparsed_bytes, _ = self.conn.trailing_data
-        is_idle = self.conn.their_state is h11.IDLE and not unparsed_bytes
         may_respond = self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE) and not self.transport.is_closing()
-        if may_respond and not is_idle:
+        if may_respond and not self.is_idle:
             body = error_json(failure).encode()
             header = (
                 f"HTTP/1.1 {failure.status} {HTTPStatus(failure.status).phrase}\r\n"
@@ -66,12 +75,7 @@ class TimedConnection(H11Protocol):
             self.transport.write(header.encode() + body)
         self.transport.close()
 
-    def _update_request_timer(self) -> None:
-        """Start the timer when a request becomes due, and stop it when the request is whole."""
-        if self.is_receiving and self._request_timer is None:
-            message = f"the request did not arrive whole within {self._timeout:g} seconds"
-            failure = Failure(408, message, code="request_timeout")
-            self._request_timer = self.loop.call_later(self._timeout, self.close_with, failure)
-        elif not self.is_receiving and self._request_timer is not None:
-            self._request_timer.cancel()
-            self._request_timer = None
+    def _start_request_timer(self) -> None:
+        message = f"the request did not arrive whole within {self._timeout:g} seconds"
+        failure = Failure(408, message, code="request_timeout")
+        self._request_timer = self.loop.call_later(self._timeout, self.close_with, failure)
