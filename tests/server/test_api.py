@@ -40,6 +40,7 @@ def server(folder, adapters, request, tmp_path_factory):
     tuned = shutil.copytree(adapters[0], tmp_path_factory.mktemp("tuned") / "adapter")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.chat_template = TUNED_TEMPLATE
+    tokenizer.add_tokens(["<tuned>"])
     tokenizer.save_pretrained(tuned)
     GenerationConfig(eos_token_id=TUNED_END_TOKENS).save_pretrained(tuned)
     doomed = shutil.copytree(adapters[1], tmp_path_factory.mktemp("secret") / "doomed")
@@ -184,6 +185,8 @@ def test_an_adapter_is_served_with_its_template_and_end_tokens(server):
     for choice in server.openai.chat.completions.create(model="team/a", **options).choices:
         assert choice.finish_reason == "stop"
         assert not set(choice.token_ids[:-1]) & set(TUNED_END_TOKENS)
+    echoed = server.complete([258], model="team/a", max_tokens=0, echo=True, logprobs=0).choices[0]
+    assert (echoed.text, echoed.logprobs.tokens) == ("<tuned>", ["<tuned>"])
     plain = server.openai.chat.completions.create(model="b", **options)
     assert plain.usage.prompt_tokens == len("user:aassistant:") + 3
     assert set(plain.choices[0].token_ids[:-1]) & set(TUNED_END_TOKENS)

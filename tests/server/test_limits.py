@@ -17,7 +17,7 @@ from tests.support.checkpoints import TEMPLATE
 from tests.support.oracle import reference_model
 from tests.support.rule import error
 from tests.support.server import serving, until
-from twinpass.chat.messages import MAX_MESSAGES
+from twinpass.chat import MAX_MESSAGES
 
 # As in Llama 2's vocabulary, each printable character is a token, and so is its byte.
 VOCABULARY = [f"<0x{byte:02X}>" for byte in range(128)] + [chr(byte) for byte in range(32, 127)]
@@ -77,7 +77,7 @@ def test_no_candidate_is_lost_to_another_with_its_text(server, folder):
         ),
         ({"messages": [{"role": "king"}] * (MAX_MESSAGES + 1)}, "messages", "the limit is"),
         ({"messages": [USER], "chat_template_kwargs": dict.fromkeys(range(257))}, "chat_template_kwargs", "is 256"),
-        ({"messages": [{"tool_calls": [1] * 1025}] * 2}, "messages", "2,050 tool calls"),
+        ({"messages": [{"tool_calls": [1] * MAX_MESSAGES}] * 2}, "messages", "tool calls, and the limit"),
         ({"prompt": [["a"]] * 100_000}, "n", "exceed 128 choices"),
         ({"prompt": "a " * 500_000}, "prompt", "at least"),
         ({"messages": [USER | {"content": "a " * 500_000}]}, "messages", "at least"),

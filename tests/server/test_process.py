@@ -1,5 +1,6 @@
 """Keys, limits, signals and failures."""
 
+import importlib
 import json
 import signal
 import socket
@@ -13,8 +14,10 @@ import openai
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from tests.support.server import serving, until
+from twinpass.cli import app
 
 CPU = ("--device", "cpu")
 SHORT = {"max_tokens": 20, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
@@ -137,6 +140,22 @@ def test_a_dead_rank_fails_the_requests_and_ends_the_server(tiny):
         assert server.process.wait(60) == 1
         assert "rank 1 died" in server.log.read_text()
         assert not any(child.is_running() for child in children)
+
+
+def test_the_hint_names_packages_that_are_on_the_index(monkeypatch):
+    command = importlib.import_module("twinpass.cli.serve")
+    monkeypatch.setattr(command, "find_spec", {"fastapi": True}.get)
+    with pytest.raises(ValueError, match=r"run pip install uvicorn prometheus_client$"):
+        command.serve("unused")
+
+
+def test_the_revision_reaches_the_engine(monkeypatch):
+    def refuse(_llm, model, *, revision, **_options):
+        raise ValueError(f"{model} has no revision {revision}")
+
+    monkeypatch.setattr("twinpass.engine.llm.LLM.__init__", refuse)
+    result = CliRunner().invoke(app, ["serve", "team/model", "--port", "0", "--revision", "v2"])
+    assert str(result.exception) == "team/model has no revision v2"
 
 
 def test_mistakes_end_in_one_line(tiny, tmp_path):

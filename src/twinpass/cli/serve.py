@@ -1,6 +1,5 @@
 """`twinpass serve`, which starts the OpenAI-compatible server."""
 
-import logging
 import socket
 from importlib.util import find_spec
 from typing import Annotated
@@ -16,6 +15,7 @@ from .options import (
     MaxModelLen,
     Model,
     Overrides,
+    Revision,
     TensorParallelSize,
     Tokenizer,
     read_overrides,
@@ -60,10 +60,11 @@ def serve(
     client_timeout: Annotated[
         float, Option(help="Seconds that a client may take to send a request, or leave an answer unread.")
     ] = ServerSettings.client_timeout,
+    revision: Revision = None,
 ) -> None:
     """Serve a model through OpenAI's HTTP API."""
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
-        raise ValueError(f"serving needs {' and '.join(missing)}; in twinpass's checkout, run pip install '.[serve]'")
+        raise ValueError(f"serving needs {' and '.join(missing)}; run pip install {' '.join(missing)}")
     settings = ServerSettings(
         name=model if served_model_name is None else served_model_name,
         adapters=_read_adapters(lora or []),
@@ -74,8 +75,6 @@ def serve(
         client_timeout=client_timeout,
     )
     config_overrides = read_overrides(overrides)
-
-    _show_server_log()
 
     # The socket comes first, so that a port that is taken fails before the model has loaded.
     with _listen(host, port) as listener:
@@ -105,16 +104,9 @@ def serve(
             tokenizer=tokenizer,
             load_format=load_format,
             config_overrides=config_overrides,
+            revision=revision,
         ) as llm:
             run_server(llm, listener, settings)
-
-
-def _show_server_log() -> None:
-    """Send the server's log, which begins with its address, to standard error."""
-    logger = logging.getLogger("twinpass.server")
-    logger.setLevel(logging.INFO)
-    if not logger.hasHandlers():
-        logger.addHandler(logging.StreamHandler())
 
 
 def _read_adapters(entries: list[str]) -> dict[str, str]:

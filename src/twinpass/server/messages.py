@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..checks import integer, real
 
-# Limits on one HTTP request.
+# Limits on one HTTP request. That on its messages is `chat.MAX_MESSAGES`.
 MAX_CHOICES = 128  # prompts times n
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 16
@@ -20,7 +20,6 @@ MAX_ECHOED_LOGPROBS = 1 << 18
 MAX_ECHOED_CHARACTERS = 1 << 24
 MAX_HIDDEN_VALUES = 1 << 24
 MAX_TEMPLATE_KWARGS = 256
-MAX_TOOL_CALLS = 2048  # in all the messages together
 
 # Larger bodies are parsed and tokenised one at a time, so that they wait for each other and hold up no smaller one.
 LARGE_BODY_BYTES = 1 << 17

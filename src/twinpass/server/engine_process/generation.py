@@ -70,9 +70,10 @@ class Generation:
         arguments: dict[str, Any] = job.params | {"max_tokens": 1} if self._prompt_only else job.params
         params = SamplingParams(**arguments)
 
+        tokenizer = llm.input_processor.tokenizer_for(adapter)
         prompts = job.prompts
         if job.chat:
-            _check_template_kwargs(job, llm)
+            _check_template_kwargs(job, tokenizer)
             prompts = [llm.input_processor.render_chat(prompts[0], job.template_kwargs, adapter)]
         num_prompts = len(prompts)
         self.requests = llm.input_processor.make_requests(
@@ -81,7 +82,7 @@ class Generation:
         self._echoes: dict[Request, _Echo] = {}
         if job.echo:
             for request, prompt in zip(self.requests, prompts, strict=True):
-                self._echoes[request] = _Echo(request, _prompt_text(prompt, request, llm), token_bytes)
+                self._echoes[request] = _Echo(request, _prompt_text(prompt, request, tokenizer), token_bytes)
         self._check_response_size(params)
 
         self.unfinished: list[_ChoiceProgress] = []
@@ -187,20 +188,20 @@ class Generation:
             )
 
 
-def _prompt_text(prompt: str | list[int], request: Request, llm: LLM) -> str:
+def _prompt_text(prompt: str | list[int], request: Request, tokenizer: Any) -> str:
     """Return the text that `echo` puts before a choice: the prompt as it was sent, or else its tokens decoded."""
     if isinstance(prompt, str):
         return prompt
-    if llm.tokenizer is None:
+    if tokenizer is None:
         return ""
-    return llm.tokenizer.backend_tokenizer.decode(request.prompt, skip_special_tokens=False)
+    return tokenizer.backend_tokenizer.decode(request.prompt, skip_special_tokens=False)
 
 
-def _check_template_kwargs(job: Job, llm: LLM) -> None:
+def _check_template_kwargs(job: Job, tokenizer: Any) -> None:
     """Let clients set a template's variables, but not the template itself or how it is applied."""
-    if not job.template_kwargs or llm.tokenizer is None:
+    if not job.template_kwargs or tokenizer is None:
         return
-    reserved = {"self", "messages", "conversations", *inspect.signature(llm.tokenizer.apply_chat_template).parameters}
+    reserved = {"self", "messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
     for name in job.template_kwargs:
         if name in reserved:
             raise ValueError(f"chat_template_kwargs may not set {name}")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -33,7 +34,8 @@ class EngineLoop:
         self._llm = llm
         self._http = http
         self._adapter_folders = adapter_folders
-        self._token_bytes = TokenBytes(llm.tokenizer)
+        self._model_token_bytes = TokenBytes(llm.tokenizer)
+        self._adapter_token_bytes: WeakKeyDictionary[Adapter, TokenBytes] = WeakKeyDictionary()
         # A job's id with the prepared job, with its failure, or with None to cancel it. A bare None ends the loop.
         self._inbox: SimpleQueue[tuple[int, Generation | Failure | None] | None] = SimpleQueue()
         self._preparing: set[int] = set()  # ids of the jobs that are being prepared and have not been cancelled
@@ -90,7 +92,7 @@ class EngineLoop:
     def _make_generation(self, job: Job, adapter: Adapter | None) -> Generation | Failure:
         """Return the job's generation, or a failure with status 400 if the client has made a mistake."""
         try:
-            return Generation(job, self._llm, adapter, self._token_bytes)
+            return Generation(job, self._llm, adapter, self._token_bytes(adapter))
         except PromptTooLong as error:
             param = "messages" if job.chat else "prompt"
             return Failure(400, str(error), param=param, code="context_length_exceeded")
@@ -99,6 +101,14 @@ class EngineLoop:
             first_word = str(error).partition(" ")[0]
             param_names = {*job.params, "prompt", "echo", "chat_template_kwargs"}
             return Failure(400, str(error), param=first_word if first_word in param_names else None)
+
+    def _token_bytes(self, adapter: Adapter | None) -> TokenBytes:
+        """Return the bytes of the tokens in an adapter's vocabulary, which is the model's unless it carries one."""
+        if adapter is None or adapter.tokenizer is None:
+            return self._model_token_bytes
+        if adapter not in self._adapter_token_bytes:
+            self._adapter_token_bytes[adapter] = TokenBytes(adapter.tokenizer)
+        return self._adapter_token_bytes[adapter]
 
     def _process_inbox(self) -> bool:
         """Add and cancel jobs as the inbox says, and return whether the loop should go on.

@@ -11,14 +11,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ...chat.messages import MAX_MESSAGES
+from ...chat import MAX_MESSAGES
 from ...engine.sampling.params import SamplingParams
 from ..messages import (
     MAX_CHOICES,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TEMPLATE_KWARGS,
-    MAX_TOOL_CALLS,
     MAX_TOP_LOGPROBS,
     Failure,
     Job,
@@ -280,7 +279,7 @@ class ChatBody(RequestBody):
             _check_count(len(messages), MAX_MESSAGES, "messages")
             call_lists = (message.get("tool_calls") for message in messages if isinstance(message, dict))
             num_calls = sum(len(calls) for calls in call_lists if isinstance(calls, list))
-            _check_count(num_calls, MAX_TOOL_CALLS, "tool calls")
+            _check_count(num_calls, MAX_MESSAGES, "tool calls")  # since a message answers each
         return messages
 
     @field_validator("chat_template_kwargs", mode="before")
