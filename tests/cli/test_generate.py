@@ -24,6 +24,19 @@ def test_a_prompt_and_a_chat(twinpass, tiny):
         assert twinpass("generate", tiny(), "[red]你好", *options, *GREEDY) == (0, expected, "")
 
 
+def test_a_revision_and_the_template_of_an_adapter(twinpass, tiny, tmp_path, monkeypatch):
+    adapter = save_adapter(tiny(), tmp_path)
+    (adapter / "chat_template.jinja").write_text("Asked: {{ messages[0].content }}")
+    expected = "".join(LLM(tiny(), device="cpu").stream("Asked: Hi", PARAMS, lora=adapter)) + "\n"
+    revisions = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda name, revision, **_: revisions.append(revision) or tiny()
+    )
+    options = ["--chat", "--lora", adapter, "--revision", "v2", *GREEDY]
+    assert twinpass("generate", "someone/model", "Hi", *options) == (0, expected, "")
+    assert revisions[0] == "v2"
+
+
 def test_a_named_tokenizer_and_config_overrides(twinpass, tiny, tmp_path):
     folder = save_random(tmp_path, **SPARSE, vocab_size=1000)
     answers = []

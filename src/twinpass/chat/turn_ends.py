@@ -85,7 +85,7 @@ def _answer_ending(template: ChatTemplate) -> Ending:
     if markers:
         shared = [marker for marker in markers if in_middle.startswith(at_end[: marker.end])]
         # Where the two differ, the template adds a suffix to every rendering, which may begin as the next turn does.
-        last = shared[-1] if shared == markers else markers[0]
+        last = markers[-1] if in_middle.startswith(at_end.rstrip()) else markers[0]
         last = next((marker for marker in shared if marker.token_id == tokenizer.eos_token_id), last)
         return Ending(last.token_id, last.token, surplus=at_end[last.end :], is_rendered=True)
 

@@ -7,7 +7,7 @@ whose prompt is not the start of that rendering, or which leave reasoning out of
 from . import thinking
 from .marks import REASONING_MARK, mark_parts
 from .messages import Message
-from .rendering import ANSWER, ANSWER_MARK, QUESTION, ChatTemplate
+from .rendering import ANSWER, ANSWER_MARK, QUESTION, QUESTION_MARK, ChatTemplate
 from .turn_ends import TurnEnds
 
 _THINKING_IS_OFF = (
@@ -78,10 +78,9 @@ class TurnWriter:
     def _continuation(self, message: Message, block: thinking.Block | None) -> str | None:
         """Return the text after the prompt, as the template ends it, or None if the message cannot follow it."""
         turn = self._continuation_in_place(message, block)
-        if turn is not None or self._history == [QUESTION]:
+        if turn is not None:
             return turn
-        # The template rewrites the history once the turn is there, as gpt-oss's does, so a single question stands in.
-        stand_in = TurnWriter(self._template, self._ends, [QUESTION])
+        stand_in = _StandInWriter(self._template, self._ends)
         return stand_in._continuation_in_place(message, block) if stand_in._tags == self._tags else None
 
     def _continuation_in_place(self, message: Message, block: thinking.Block | None) -> str | None:
@@ -102,7 +101,7 @@ class TurnWriter:
         elif not rendered.startswith(stem) and not has_reasoning:
             # The prompt may add something that a finished turn lacks, such as Gemma 4's empty thought.
             header, mark, _ = self._render_with(ANSWER).rpartition(ANSWER_MARK)
-            stem = header if mark and self.prompt.startswith(header) else stem
+            stem = header if mark and header in self.prompt else stem
         if not rendered.startswith(stem):
             return None
         turn = rendered[len(stem) :]
@@ -112,3 +111,17 @@ class TurnWriter:
 
     def _render_with(self, message: Message) -> str:
         return self._template.render_finished([*self._history, message])
+
+
+class _StandInWriter(TurnWriter):
+    """Writes a turn after a single question, and looks only at what follows that question.
+
+    It is for templates that rewrite the history once the turn is there, as gpt-oss's does with earlier reasoning.
+    """
+
+    def __init__(self, template: ChatTemplate, ends: TurnEnds) -> None:
+        super().__init__(template, ends, [QUESTION])
+        self.prompt = self.prompt.rpartition(QUESTION_MARK)[2]
+
+    def _render_with(self, message: Message) -> str:
+        return super()._render_with(message).rpartition(QUESTION_MARK)[2]

@@ -21,7 +21,6 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 _USUAL_CHARACTERS_PER_TOKEN = 8
 # A longer text than this is counted in pieces before it is tokenised whole.
 _PIECE_CHARACTERS = 16384
-_TOKENS_PER_CUT = 128  # an ample allowance for the tokens that cutting a word in two may add
 
 
 def as_batch(prompts: Any) -> list[Any]:
@@ -162,11 +161,12 @@ class InputProcessor:
         limit = min(self._max_model_len, self._capacity.tokens + 1)
         if text.isascii() and len(text) < limit:  # no character is more than one token
             return
+        tokens_per_cut = 2 * self._longest_token(tokenizer) + 16  # more than cutting a word in two can add
         num_tokens = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             piece = text[start : start + _PIECE_CHARACTERS]
             _check_unicode(piece, name, start)
-            num_tokens += len(tokenizer.encode(piece, add_special_tokens=False, verbose=False)) - _TOKENS_PER_CUT
+            num_tokens += len(tokenizer.encode(piece, add_special_tokens=False, verbose=False)) - tokens_per_cut
             self._check_length(num_tokens, name, is_lower_bound=True)
 
     def _check_length(self, num_tokens: int, name: str, is_lower_bound: bool = False) -> None:
