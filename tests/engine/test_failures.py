@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import weakref
 from unittest.mock import patch
 
@@ -218,3 +219,49 @@ def test_an_engine_made_and_used_in_inference_mode(tiny):
         llm = LLM(tiny(), device="cpu")
         inside = ids(llm.generate("Hello", greedy(), use_tqdm=False))
     assert inside == ids(llm.generate("Hello", greedy(), use_tqdm=False))
+
+
+def test_a_stream_that_is_collected_between_any_two_lines_of_another_call(make):
+    llm, prompts = make(max_num_batched_tokens=16), random_prompts(17, 14)
+    expected = ids(llm.generate(prompts, greedy(4), use_tqdm=False))
+    collected = 0
+    for countdown in range(1, 10_000, 37):
+        streams = [llm.stream("Hello", greedy(200))]
+        next(streams[0])
+
+        def trace(frame, event, _, streams=streams):
+            nonlocal countdown
+            if "/twinpass/engine/" not in frame.f_code.co_filename:
+                return None
+            countdown -= event == "line"
+            if countdown == 0:
+                streams.clear()  # as the collector does to a stream in a reference cycle
+            return trace
+
+        sys.settrace(trace)
+        try:
+            outputs = llm.generate(prompts, greedy(4), use_tqdm=False)
+        finally:
+            sys.settrace(None)
+        assert ids(outputs) == expected
+        if streams:
+            break
+        collected += 1
+        assert_idle(llm)
+    assert collected > 30
+
+
+def test_a_stream_that_is_dropped_by_a_thread_for_which_a_step_waits(make):
+    llm = make()
+    streams = [llm.stream("Hello", greedy(200))]
+    next(streams[0])
+
+    def drop_on_another_thread(_):
+        thread = threading.Thread(target=streams.clear, daemon=True)
+        thread.start()
+        thread.join(10)
+        assert not thread.is_alive()
+
+    llm.engine.observer = drop_on_another_thread
+    llm.generate([1, 2], greedy(3), use_tqdm=False)
+    assert_idle(llm)

@@ -8,6 +8,7 @@ from torch import nn
 from tests.support.oracle import assert_matches, greedy, random_prompts, reference_model
 from tests.support.rule import default_backends, error
 from twinpass import LLM
+from twinpass.train import Optimiser
 
 
 def outputs_of(model, names):
@@ -95,3 +96,48 @@ def test_a_sibling_that_forks_after_a_change_publishes_nothing(tiny):
         llm.engine.step()
     for later_prompt in (prompt[:9], [*prompt, 20]):
         assert_matches(llm.generate(later_prompt, greedy(2, logprobs=0), use_tqdm=False), reference)
+
+
+def step_with(optimiser_class):
+    def step(model):
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        if optimiser_class is Optimiser:
+            Optimiser(model).step(0.02)
+        else:
+            optimiser_class(model.parameters(), lr=0.02, fused=True).step()
+
+    return step
+
+
+def swap_two_heads(model):
+    weight = model.model.layers[0].self_attn.v_proj.weight.data
+    weight.copy_(weight.roll(32, 0))
+
+
+def change_one_bit(model):
+    model.model.layers[0].self_attn.q_proj.weight.data.view(torch.int32)[3, 5] ^= 1
+
+
+@default_backends
+@pytest.mark.parametrize("change", [step_with(torch.optim.AdamW), step_with(Optimiser), swap_two_heads, change_one_bit])
+def test_a_write_that_torch_does_not_record_empties_the_prefix_cache(tiny, device, change):
+    llm, reference = LLM(tiny(), device=device, block_size=8, num_kv_blocks=32), reference_model(tiny())
+    assert [check(llm, reference), check(llm, reference)] == [0, 16]
+    model = llm.model
+    assert check(llm, reference) == 16
+    change(model)
+    reference.load_state_dict(model.state_dict())
+    assert [check(llm, reference), check(llm, reference)] == [0, 16]
+
+
+def test_a_change_that_is_undone_during_a_stream_leaves_nothing_cached(tiny):
+    llm = LLM(tiny(), device="cpu", block_size=4)
+    weight = llm.model.model.layers[0].self_attn.v_proj.weight.data
+    stream = llm.stream("Hello, wor", greedy(40))
+    next(stream)
+    (sequence,) = llm.engine.scheduler.running
+    weight.neg_()
+    list(stream)
+    weight.neg_()
+    assert_matches(llm.generate(sequence.token_ids, greedy(2, logprobs=0), use_tqdm=False), reference_model(tiny()))

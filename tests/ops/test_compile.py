@@ -21,6 +21,7 @@ SPILLS = {
 
 def compile_all(*arch):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["TRITON_DEFAULT_FP_FUSION"] = "0"  # which is to become the default
     command = [sys.executable, "-m", "tests.support.compile_sm90", *arch]
     return json.loads(subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2]))
 
@@ -41,6 +42,10 @@ def test_kernels_fit_the_chip(report):
         assert kernel["waits"], kernel
         if kernel["name"] in ("_prefill", "_decode", "_few_rows"):
             assert kernel["tensor_cores"] == (kernel["dtype"] != "*fp32"), kernel  # and fp32 is never TF32
+
+
+def test_no_kernel_depends_on_tritons_default_for_fp_fusion(report):
+    assert all(kernel["fp_fusion"] for kernel in report["kernels"])
 
 
 def test_a_new_length_compiles_nothing(report):

@@ -45,6 +45,7 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "registers": registers,
         "stack": stack,
+        "fp_fusion": kernel.metadata.enable_fp_fusion,
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
         "tensor_cores": "mma" in kernel.asm["ptx"],
     }

@@ -54,6 +54,7 @@ class LLM:
     @property
     def model_runner(self) -> ModelRunner:
         """The runner that holds the model. As in nano-vllm, `model_runner.model.model.layers[i]` takes hooks."""
+        self._llm.engine.share_model()
         return self._llm.engine.runner
 
     def generate(

@@ -19,6 +19,7 @@ class EngineConfig:
     num_kv_blocks: int | None
     gpu_memory_utilization: float
     max_loras: int = 1
+    max_lora_rank: int | None = None
     logprobs_mode: str = "raw"
     enable_cpu_offload: bool = False
     num_host_blocks: int | None = None
@@ -35,6 +36,8 @@ class EngineConfig:
             integer("num_host_blocks", self.num_host_blocks, 1)
         integer("tensor_parallel_size", self.tensor_parallel_size, 1, 64)
         integer("max_loras", self.max_loras, 1, 64)
+        if self.max_lora_rank is not None:
+            integer("max_lora_rank", self.max_lora_rank, 1, 1024)
         real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.logprobs_mode not in ("raw", "tempered"):
             raise ValueError(f"logprobs_mode must be 'raw' or 'tempered', not {self.logprobs_mode!r}")

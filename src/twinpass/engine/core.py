@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,9 +17,17 @@ from .execution.warm_up import start_runner
 from .scheduling.pages import PageManager
 from .scheduling.request import Request
 from .scheduling.scheduler import Scheduler, Step
-from .weights import ModelFingerprint, NamedTensors, check_new_weights, move_weights, move_weights_to_host
+from .weights import (
+    ModelFingerprint,
+    NamedTensors,
+    check_new_weights,
+    checksum_weights,
+    move_weights,
+    move_weights_to_host,
+)
 
 _NOT_FINITE = "the logits are not finite; check the weights, or use bfloat16 or float32 if float16 overflows"
+_INTERRUPTED = "the request was dropped when the engine was interrupted by"
 
 
 class Engine:
@@ -58,12 +67,39 @@ class Engine:
         self._graphs_are_stale = False
         self._in_flight: PendingStep | None = None
         self._unfinished: set[Request] = set()
+        self._model_is_shared = False
+        self._checksum: Tensor | None = None  # of the weights as of the last `add`, once the model is shared
+        self._was_paused = False  # since the last `add`
+        self._abandoned: deque[Request] = deque()
         self._lock = threading.RLock()
+        self._is_busy = False  # the lock's holder is in the middle of a change
 
     @property
     def whole_model(self) -> CausalLM:
         """A model with the names and shapes that users' weights and adapters have."""
         return self.model
+
+    def share_model(self) -> CausalLM:
+        """Return the model for a user, who may change its weights in ways that torch does not record.
+
+        From then on `add` reads all the weights to see whether the prefix cache is still right.
+        """
+        with self._exclusive():
+            if not self._model_is_shared:
+                self._model_is_shared = True
+                if self.scheduler.pages.prefix_caching and not self.asleep:
+                    self._checksum = checksum_weights(self.model)
+            return self.model
+
+    def resume_after_pause(self) -> None:
+        """Take note that the user's code has run between two steps, as it does between the pieces of a stream.
+
+        It may have changed a shared model, and may undo that before `add` looks. So the prefix cache rests until then.
+        """
+        with self._exclusive():
+            if self._model_is_shared:
+                self._was_paused = True
+                self.scheduler.pages.prefix_caching = False
 
     def add(self, requests: Iterable[Request]) -> None:
         """Queue requests, which later calls of `step` advance."""
@@ -80,14 +116,21 @@ class Engine:
     def abort(self, requests: Iterable[Request], error: BaseException | None = None) -> None:
         """End those of the requests that have not ended, and free their pages."""
         with self._fail_all_on_error():
-            for request in self._unfinished.intersection(requests):
-                request.error = error
-                for sequence in request.sequences:
-                    sequence.finish_reason = sequence.finish_reason or "abort"
-                    self.scheduler.remove(sequence)
-                self._unfinished.remove(request)
-            if not self._unfinished:
-                self.scheduler.waiting.clear()
+            self._abort(requests, error)
+
+    def abandon(self, request: Request) -> None:
+        """Abort a request now if the engine is free, and otherwise as soon as it is.
+
+        Python's collector closes a dropped stream between any two lines of any thread, even one that is in the middle
+        of a step or that a step waits for. So this never waits, and never changes what a step is using.
+        """
+        self._abandoned.append(request)
+        if self._lock.acquire(blocking=False):
+            try:
+                with self._fail_all_on_error():
+                    pass  # leaving it aborts what was abandoned, unless this thread was inside already
+            finally:
+                self._lock.release()
 
     def step(self) -> None:
         """Schedule and launch one step. Then take its tokens, or with overlap, those of the step before."""
@@ -104,12 +147,12 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         """Empty the prefix cache."""
-        with self._lock:
+        with self._exclusive():
             self.scheduler.forget_prefixes()
 
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite weights in place, and have running sequences recomputed with them."""
-        with self._lock:
+        with self._exclusive():
             values = check_new_weights(self.whole_model, named_tensors)
             with self._fail_all_on_error(), torch.no_grad():
                 self._finish_in_flight()
@@ -118,19 +161,20 @@ class Engine:
 
     def sleep(self) -> None:
         """Drop the cache and the graphs, and move the weights to the host."""
-        with self._lock:
+        with self._exclusive():
             if self._unfinished:
                 raise ValueError(f"{len(self._unfinished)} requests are running; finish or close them before sleep()")
             if not self.asleep:
                 self._fail_all(RuntimeError("the engine fell asleep"))
                 self.asleep = True
                 del self.runner
+                self._checksum = None
                 self._free_device()
 
     @torch.inference_mode(False)
     def wake_up(self) -> None:
         """Undo `sleep`. If that fails, the engine stays asleep."""
-        with self._lock, torch.cuda.device(self._gpu_index):
+        with self._exclusive(), torch.cuda.device(self._gpu_index):
             if not self.asleep:
                 return
             try:
@@ -145,10 +189,11 @@ class Engine:
 
     def close(self) -> None:
         """Fail the requests that are left, and let go of the model and the runner."""
-        with self._lock:
+        with self._exclusive():
             self._fail_all(RuntimeError("the engine was closed"))
             self.asleep = False
             vars(self).pop("runner", None)
+            self._checksum = None
             del self.model
 
     # An engine over several ranks overrides the next three.
@@ -162,6 +207,28 @@ class Engine:
 
     def _free_device(self) -> None:
         move_weights_to_host(self.model)
+
+    def _abort(self, requests: Iterable[Request], error: BaseException | None) -> None:
+        for request in self._unfinished.intersection(requests):
+            request.error = error
+            for sequence in request.sequences:
+                sequence.finish_reason = sequence.finish_reason or "abort"
+                self.scheduler.remove(sequence)
+            self._unfinished.remove(request)
+        if not self._unfinished:
+            self.scheduler.waiting.clear()
+
+    def _abort_abandoned(self) -> None:
+        while self._abandoned:
+            self._abort([self._abandoned.popleft()], None)
+
+    def _update_checksum(self) -> bool:
+        """Read the weights of a shared model, and return whether they differ from what the prefix cache rests on."""
+        earlier, self._checksum = self._checksum, None
+        if not (self._model_is_shared and self.scheduler.pages.prefix_caching):
+            return False
+        self._checksum = checksum_weights(self.model)
+        return earlier is None or not torch.equal(earlier, self._checksum)
 
     def _launch(self, step: Step) -> PendingStep:
         if self.observer is not None:
@@ -182,7 +249,7 @@ class Engine:
             if sequence.finish_reason:  # it ended while this step was in flight
                 continue
             if token_id < 0:
-                self.abort([sequence.request], FloatingPointError(_NOT_FINITE))
+                self._abort([sequence.request], FloatingPointError(_NOT_FINITE))
                 continue
             sequence.append(token_id)
             if sequence.finish_reason:
@@ -193,13 +260,17 @@ class Engine:
     def _follow_model_changes(self) -> None:
         """Drop whatever the user's changes to the model have made stale: prefixes, adapters or the use of graphs."""
         fingerprint = ModelFingerprint.of(self.model)
-        if fingerprint != self._fingerprint:
+        # A hook must see every token, and may answer the same prompt differently each time.
+        self.scheduler.pages.prefix_caching = self._prefix_caching and not fingerprint.has_hooks
+        values_changed = self._update_checksum()
+        if values_changed or fingerprint != self._fingerprint:
             self.scheduler.forget_prefixes()
+        elif self._was_paused:
+            self.scheduler.stop_publishing()
+        self._was_paused = False
         if fingerprint.structure != self._fingerprint.structure:
             self.runner.drop_adapters()
         self._fingerprint = fingerprint
-        # A hook must see every token, and may answer the same prompt differently each time.
-        self.scheduler.pages.prefix_caching = self._prefix_caching and not fingerprint.has_hooks
         differs_from_graphs = fingerprint.has_hooks or fingerprint.structure != self._captured_fingerprint.structure
         self._graphs_are_stale = self.runner.graphs is not None and differs_from_graphs
         if self._graphs_are_stale:
@@ -207,13 +278,33 @@ class Engine:
             warnings.warn(f"CUDA graphs are off while the model {cause}; pass enforce_eager=True", stacklevel=5)
 
     @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Hold the lock. The outermost use aborts abandoned requests before and after its work."""
+        with self._lock:
+            if self._is_busy:
+                yield
+                return
+            try:
+                self._is_busy = True
+                self._abort_abandoned()
+                yield
+                self._abort_abandoned()
+            finally:
+                self._is_busy = False
+
+    @contextmanager
     def _fail_all_on_error(self) -> Iterator[None]:
         """Hold the lock. An exception or Ctrl-C can strike with pages published and not written, so it drops all."""
         with self._lock:
             try:
-                yield
+                with self._exclusive():
+                    yield
             except BaseException as error:
-                self._fail_all(RuntimeError(f"the request was dropped when the engine was interrupted by {error!r}"))
+                self._is_busy = True
+                try:
+                    self._fail_all(RuntimeError(f"{_INTERRUPTED} {error!r}"))
+                finally:
+                    self._is_busy = False
                 raise
 
     def _fail_all(self, error: BaseException) -> None:

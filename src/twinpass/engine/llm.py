@@ -62,6 +62,7 @@ class LLM:
         load_format: str = "auto",
         config_overrides: Mapping[str, Any] | None = None,
         revision: str | None = None,
+        max_lora_rank: int | None = None,
     ) -> None:
         if enable_cpu_offload not in (True, False) or (num_host_blocks is not None and not enable_cpu_offload):
             raise ValueError("enable_cpu_offload must be True or False, and num_host_blocks needs it to be True")
@@ -93,6 +94,7 @@ class LLM:
             num_kv_blocks=num_kv_blocks,
             gpu_memory_utilization=gpu_memory_utilization,
             max_loras=max_loras,
+            max_lora_rank=max_lora_rank,
             logprobs_mode=logprobs_mode,
             enable_cpu_offload=enable_cpu_offload,
             num_host_blocks=num_host_blocks,
@@ -119,7 +121,9 @@ class LLM:
             capacity=_kv_capacity(engine),
             seed=seed,
         )
-        self.adapters = AdapterCache(2 * max_loras, tokenizer=self.tokenizer, read_tokenizers=not skip_tokenizer_init)
+        self.adapters = AdapterCache(
+            2 * max_loras, tokenizer=self.tokenizer, read_tokenizers=not skip_tokenizer_init, max_rank=max_lora_rank
+        )
 
     @property
     def engine(self) -> Engine:
@@ -133,7 +137,7 @@ class LLM:
         """The model that the engine runs, of the same class as `load_model` returns."""
         if self.engine.config.tensor_parallel_size > 1:
             raise ValueError("with tensor_parallel_size above 1 no process holds the whole model; use load_model")
-        return self.engine.model
+        return self.engine.share_model()
 
     def generate(
         self,
@@ -202,7 +206,7 @@ class LLM:
         return _stream_text(engine, request)
 
     def reset_prefix_cache(self) -> None:
-        """Forget cached prompts. The engine does so itself when weights change, unless that is through `.data`."""
+        """Forget cached prompts. The engine does so itself when the weights change."""
         self.engine.forget_prefixes()
 
     def update_weights(self, named_tensors: NamedTensors) -> None:
@@ -325,5 +329,6 @@ def _stream_text(engine: Engine, request: Request) -> Iterator[str]:
             num_yielded += len(piece)
             if piece:
                 yield piece
+                engine.resume_after_pause()
     finally:
-        engine.abort([request])
+        engine.abandon(request)

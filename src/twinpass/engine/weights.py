@@ -15,6 +15,7 @@ from ..models.checkpoint.files import describe_mismatches
 from ..ops.runtime import private
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+_CHECKSUM_COLUMNS = 1021
 
 
 class ModelFingerprint(NamedTuple):
@@ -22,7 +23,7 @@ class ModelFingerprint(NamedTuple):
 
     has_hooks: bool
     structure: list[object]  # the modules, and the addresses of their weights
-    write_counts: list[int]  # of the weights. torch counts writes in place, except those through `.data`.
+    write_counts: list[int]  # of the weights. torch misses writes through `.data` and by fused optimisers.
 
     @classmethod
     def of(cls, model: CausalLM) -> "ModelFingerprint":
@@ -35,6 +36,25 @@ class ModelFingerprint(NamedTuple):
             structure=[*map(weakref.ref, modules), *(weight.data_ptr() for weight in weights)],
             write_counts=[private.write_count(weight) for weight in weights if not weight.is_inference()],
         )
+
+
+def checksum_weights(model: CausalLM) -> Tensor:
+    """Return bytes that depend on every bit of the model's parameters and buffers. It reads each of them once.
+
+    Each tensor is laid out in rows of a prime number of 64-bit words, and the columns are summed. So moving rows or
+    heads within a weight changes the result too.
+    """
+    parts = []
+    for tensor in (*model.parameters(), *model.buffers()):
+        data = tensor.detach().contiguous().flatten().view(torch.uint8)
+        if data.storage_offset() % torch.int64.itemsize:
+            data = data.clone()
+        folded_bytes = len(data) - len(data) % (_CHECKSUM_COLUMNS * torch.int64.itemsize)
+        if folded_bytes:
+            words = data[:folded_bytes].view(torch.int64).view(-1, _CHECKSUM_COLUMNS)
+            parts.append(words.sum(0).view(torch.uint8))
+        parts.append(data[folded_bytes:])
+    return torch.cat([part.to(model.device) for part in parts])
 
 
 def check_new_weights(model: CausalLM, named_tensors: NamedTensors) -> dict[str, Tensor]:

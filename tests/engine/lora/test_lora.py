@@ -1,12 +1,16 @@
 """Adapters for each request."""
 
-import pytest
+import gc
 
+import pytest
+import torch
+
+from benchmarks.models import write_config
 from tests.support.adapters import ATTENTION, loaded_by_peft, save_adapter
 from tests.support.checkpoints import edit_json
 from tests.support.oracle import assert_idle, assert_matches, everything, greedy, ids, random_prompts, reference_model
 from tests.support.rule import default_backends, error
-from twinpass import LLM, lora
+from twinpass import LLM, load_model, lora
 
 SMALL = {"block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 16, "num_kv_blocks": 64}
 
@@ -103,3 +107,45 @@ def test_a_bad_adapter_refuses_the_batch_and_harms_nothing(tiny, folder, adapter
         with pytest.raises((ValueError, FileNotFoundError), match=cause):
             generate(llm, prompts, greedy(), adapter)
     assert ids(generate(llm, prompts, greedy(), adapters[0])) == before
+
+
+@default_backends
+def test_with_max_lora_rank_every_pool_has_the_same_shapes(folder, adapters, device):
+    oracles = {adapter: loaded_by_peft(folder, adapter) for adapter in adapters}
+    shapes = []
+    with LLM(folder, "float32", device, **SMALL, max_loras=2, max_lora_rank=32) as llm:
+        for chosen in ([adapters[0]], adapters[1:], [adapters[0], adapters[2]]):
+            outputs = generate(llm, random_prompts(*[9] * len(chosen)), everything(3), chosen)
+            for output, adapter in zip(outputs, chosen, strict=True):
+                assert_matches([output], oracles[adapter])
+            shapes.append([(pooled.a.shape, pooled.b.shape) for pooled in llm.engine.runner.lora_pool._pooled])
+    assert shapes[0] == shapes[1] == shapes[2]
+    with pytest.raises(ValueError, match=r"has rank \d+ at model.layers.*max_lora_rank=1"):
+        generate(LLM(folder, device="cpu", **SMALL, max_lora_rank=1), [[1]], greedy(), adapters[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("exact", [False, True])
+def test_with_max_lora_rank_adapters_compile_nothing(folder, adapters, exact, monkeypatch):
+    import triton
+
+    llm = LLM(folder, "bfloat16", block_size=16, num_kv_blocks=128, max_lora_rank=32, max_loras=3, exact=exact)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda repr, **_: compiled.append(repr))
+    for chosen in ([adapters[0]], adapters[:2] * 2, [*adapters, None] * 5):
+        generate(llm, random_prompts(*range(20, 20 + len(chosen))), greedy(4), chosen)
+    assert compiled == []
+
+
+@pytest.mark.gpu
+def test_with_max_lora_rank_adapters_stay_inside_the_memory_budget(tmp_path):
+    folder = write_config(tmp_path / "model", "0.6B", num_hidden_layers=14)
+    lora.save(lora.add(load_model(folder, load_format="dummy"), 256), tmp_path / "adapter")
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    options = {"max_num_batched_tokens": 256, "max_num_seqs": 16, "max_loras": 8, "max_lora_rank": 256}
+    with LLM(folder, load_format="dummy", gpu_memory_utilization=0.05, **options) as llm:
+        torch.cuda.reset_peak_memory_stats()
+        generate(llm, random_prompts(*range(100, 116)), greedy(4), tmp_path / "adapter")
+        used = torch.cuda.max_memory_allocated() - before
+    assert 0.04 < used / torch.cuda.mem_get_info()[1] < 0.05

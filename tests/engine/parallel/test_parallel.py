@@ -4,6 +4,8 @@ import gc
 import os
 import signal
 import threading
+from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,7 +26,7 @@ from tests.support.oracle import (
 from tests.support.rule import default_backends, error
 from tests.support.rwkv_models import write_config
 from twinpass import LLM, SamplingParams, load_model
-from twinpass.engine.parallel import driver
+from twinpass.engine.parallel import communicator, driver
 from twinpass.engine.parallel.communicator import Communicator
 from twinpass.engine.parallel.sharding import shard_model
 from twinpass.engine.parallel.worker_pool import RankError
@@ -165,3 +167,29 @@ def test_nccl_with_one_rank_and_too_few_gpus(tiny, tmp_path):
     with group.connected():
         assert torch.equal(group.all_gather(group.all_reduce(group.broadcast(x.clone())))[0], x)
     group.leave()
+
+
+def test_a_nccl_group_is_bound_to_its_gpu_and_spares_the_process(tmp_path, monkeypatch):
+    class FakeGroup:
+        Options = SimpleNamespace
+
+        def __init__(self, store, rank, size, options):
+            self.error_handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+            self.timeout = options._timeout
+
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", FakeGroup, raising=False)
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    group = communicator._new_nccl_group(None, 0, 2, torch.device("cuda", 4))
+    assert group.bound_device_id == torch.device("cuda", 4)
+    assert (group.error_handling, os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == ("2", "1")
+    assert group.timeout > 10 * communicator.TIMEOUT  # so the driver's own limit comes first
+
+
+def test_a_rank_that_hangs_is_an_error_of_the_call(tiny, monkeypatch):
+    with parallel(tiny()) as llm:
+        process = llm.engine.workers.children[0].process
+        process.send_signal(signal.SIGSTOP)
+        monkeypatch.setattr(driver, "TIMEOUT", timedelta(seconds=0.5))
+        with pytest.raises(RankError, match=r"did not finish a step within 0\.5 s"):
+            run(llm, PROMPTS, greedy())
+        assert process.poll() == -signal.SIGKILL

@@ -1,5 +1,6 @@
 """A request's result does not depend on what else the engine has done or is doing."""
 
+import sys
 import threading
 from unittest.mock import patch
 
@@ -16,7 +17,7 @@ from tests.support.oracle import (
     reference_model,
     run,
 )
-from twinpass import SamplingParams
+from twinpass import LLM, SamplingParams
 
 
 @pytest.mark.parametrize("length", [8, 16, 17])
@@ -159,3 +160,24 @@ def test_two_engines_take_turns(make, tiny):
     for turn in range(26):
         texts[turn % 2] += next(streams[turn % 2], "")
     assert texts == expected
+
+
+def test_the_work_for_n_answers_is_linear(tiny):
+    llm = LLM(tiny(num_hidden_layers=1), device="cpu", max_num_seqs=16, num_kv_blocks=32)
+
+    def count_lines(n):
+        lines = 0
+
+        def trace(frame, event, _):
+            nonlocal lines
+            lines += event == "line"
+            return trace if "/twinpass/engine/" in frame.f_code.co_filename else None
+
+        sys.settrace(trace)
+        try:
+            run(llm, [1, 2, 3], greedy(1, n=n, logprobs=0, hidden_states=[-1]))
+        finally:
+            sys.settrace(None)
+        return lines
+
+    assert count_lines(1000) < 11 * count_lines(100)

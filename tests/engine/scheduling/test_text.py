@@ -1,9 +1,12 @@
 """Streaming, stop conditions and chat."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import decoders
 
 from tests.support.checkpoints import EOS, VOCAB, byte_tokenizer, edit_json, sentencepiece
 from tests.support.oracle import assert_idle, greedy, ids
@@ -143,3 +146,99 @@ def test_any_bytes_decode_as_they_do_at_once(tokens, text):
     tokenizer = byte_tokenizer()
     tokens += tokenizer.encode(text).ids
     assert decoded(tokenizer, [0], tokens) == tokenizer.decode(tokens)
+
+
+def stopped(text, *stop_strings):
+    """Feed the tokens of a text until a stop string matches. Return that, the final text and what could be streamed."""
+    tokenizer = byte_tokenizer()
+    detokenizer = Detokenizer(tokenizer, [0], stop_strings)
+    streamed = ""
+    for token in tokenizer.encode(text).ids:
+        if stop_string := detokenizer.add(token):
+            return stop_string, detokenizer.text, streamed
+        streamed = detokenizer.settled_text()
+    return None, detokenizer.text, streamed
+
+
+@pytest.mark.parametrize(
+    ("stop_string", "expected"),
+    [
+        ("<|turn|>", ("<|turn|>", "one\n", "one\n")),
+        ("\n<|turn|>user", ("\n<|turn|>user", "one", "one")),
+        ("<|end|><|turn|>", ("<|end|><|turn|>", "one\nuser:two", "one\nuser:two")),
+        ("<|turn|>other", (None, "one\nuser:two!", "one\nuser:two!")),
+        ("turn", (None, "one\nuser:two!", "one\nuser:two!")),  # a part of a special token is no text
+        ("\nuser", ("\nuser", "one", "one")),
+    ],
+)
+def test_a_stop_string_may_spell_out_special_tokens(stop_string, expected):
+    assert stopped("one\n<|turn|>user:two<|end|><|turn|>!", stop_string) == expected
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_a_request_stops_at_the_spelling_of_its_end_token(tiny, ignore_eos):
+    llm = LLM(tiny(), device="cpu")
+    llm.model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(1, torch.tensor(EOS), 1e4))
+    answer = llm.generate("a", greedy(stop="<|end|>", ignore_eos=ignore_eos), use_tqdm=False)[0].outputs[0]
+    assert (answer.token_ids, answer.text, answer.finish_reason, answer.stop_reason) == ([EOS], "", "stop", "<|end|>")
+
+
+def straddling_tokenizer():
+    """Token 258 is the end of one character and the start of the next, so no token ever completes the text."""
+    tokenizer = byte_tokenizer()
+    first, second, third = tokenizer.encode("世").tokens
+    tokenizer.add_tokens([third + first + second])
+    return tokenizer
+
+
+LONG_RUNS = {
+    "special": lambda tokenizer: [EOS] * 3000,
+    "unknown": lambda tokenizer: [VOCAB - 1] * 3000,
+    "invalid": lambda tokenizer: tokenizer.encode("世").ids[1:2] * 3000,
+    "truncated": lambda tokenizer: tokenizer.encode("😀").ids[:3] * 1000 + tokenizer.encode("😀").ids,
+    "straddling": lambda tokenizer: [*tokenizer.encode("世").ids[:2], *[258] * 3000, tokenizer.encode("世").ids[2]],
+}
+
+
+@pytest.mark.parametrize("kind", LONG_RUNS)
+def test_a_long_run_without_a_whole_character_takes_linear_work(kind, monkeypatch):
+    tokenizer = straddling_tokenizer()
+    tokens = LONG_RUNS[kind](tokenizer) + tokenizer.encode(" end").ids
+    work = []
+
+    class CountedStream:
+        """The real one decodes all that it holds at each step."""
+
+        def __init__(self, *args, stream_class=decoders.DecodeStream, **kwargs):
+            self.stream = stream_class(*args, **kwargs)
+            self.held = 0
+
+        def step(self, _, token):
+            self.held += 1
+            work.append(self.held)
+            piece = self.stream.step(tokenizer, token)
+            self.held = self.held if piece is None else 0
+            return piece
+
+    def decode(token_ids, **options):
+        work.append(len(token_ids))
+        return tokenizer.decode(token_ids, **options)
+
+    monkeypatch.setattr(decoders, "DecodeStream", CountedStream)
+    counted = SimpleNamespace(decode=decode, id_to_token=tokenizer.id_to_token)
+    assert decoded(counted, [0], tokens) == tokenizer.decode(tokens)
+    assert sum(work) < 20 * len(tokens)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from([*"世😀a".encode(), 0xFF, EOS]), st.integers(1, 40)), max_size=12))
+def test_long_runs_of_any_bytes_decode_as_they_do_at_once(runs):
+    tokenizer = byte_tokenizer()
+    ids_of_bytes = dict(zip("世😀a".encode(), tokenizer.encode("世😀a").ids, strict=True))
+    ids_of_bytes |= {0xFF: tokenizer.token_to_id("ÿ"), EOS: EOS}
+    tokens = [ids_of_bytes[byte] for byte, count in runs for _ in range(count if count > 20 else 1)]
+    assert decoded(tokenizer, [0], tokens) == tokenizer.decode(tokens)
+
+
+def test_sentencepiece_goes_on_after_a_long_run_of_invalid_bytes():
+    assert decoded(sentencepiece(), [256], [*[0xFF] * 100, 257, 258]) == "\ufffd" * 100 + " world!"

@@ -11,7 +11,7 @@ import torch
 
 from tests.support.rule import assert_rule
 from twinpass import ops
-from twinpass.ops.runtime import launch
+from twinpass.ops.runtime import backend, launch
 
 X = torch.ones(2, 4)
 WEIGHT = torch.ones(4)
@@ -91,3 +91,28 @@ def test_launchers_are_built_in_parallel_and_loaded_in_turn(monkeypatch):
     launch.load_kernels([Kernel()] * 3)
     assert threading.current_thread() not in building_threads
     assert loads == [(threading.current_thread(), 3)] * 3
+
+
+@pytest.mark.parametrize(
+    ("hip", "capability", "has_triton", "cause"),
+    [
+        ("6.4", (9, 4), True, "built for ROCm"),
+        (None, (7, 5), True, "compute capability 8.0, and it has 7.5"),
+        (None, (9, 0), False, "Triton is not installed"),
+        (None, (8, 0), True, None),
+    ],
+)
+def test_auto_takes_the_twins_on_a_gpu_that_cannot_run_the_kernels(hip, capability, has_triton, cause, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(backend, "find_spec", lambda _: has_triton or None)
+    monkeypatch.setattr(backend, "_gpu_obstacles", {})
+    gpu = torch.device("cuda", 7)
+    if cause is None:
+        assert backend.resolve_backend("auto", gpu, torch.float16) == "triton"
+        return
+    with pytest.warns(RuntimeWarning, match=cause) as warned:
+        assert [backend.resolve_backend("auto", gpu, torch.float16) for _ in range(2)] == ["torch", "torch"]
+    assert len(warned) == 1
+    with pytest.raises(ValueError, match=cause):
+        backend.resolve_backend("triton", gpu, torch.float16)

@@ -209,7 +209,8 @@ class ModelRunner:
         if not all(adapter in loaded for adapter in needed):
             earlier = [adapter for adapter in loaded if not adapter.superseded]
             self.drop_adapters()
-            self.lora_pool = LoRAPool(self.model, list(dict.fromkeys([*needed, *earlier]))[: self.config.max_loras])
+            kept = list(dict.fromkeys([*needed, *earlier]))[: self.config.max_loras]
+            self.lora_pool = LoRAPool(self.model, kept, self.config)
         return self.lora_pool
 
 

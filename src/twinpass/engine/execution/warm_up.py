@@ -11,12 +11,13 @@ from ...models import CausalLM
 from ..cache.memory import MemoryUse, count_device_pages, count_host_pages
 from ..config import EngineConfig
 from ..sampling.params import SamplingParams
-from ..scheduling.request import Request
+from ..scheduling.request import Adapter, Request
 from ..scheduling.scheduler import Chunk, Step
 from .graphs import LARGEST_BUCKET, DecodeGraphs, bucket_sizes
 from .runner import ModelRunner
 
 _PLAIN = SamplingParams()
+_BLANK_ADAPTER = Adapter(key=b"", factors={})  # with `max_lora_rank`, its pool is as large as any other
 # Between them, these launch every kernel of the sampler and the readouts.
 _SAMPLING_VARIANTS = (
     SamplingParams(top_k=1),
@@ -39,22 +40,27 @@ def warm_up(runner: ModelRunner, *, use_graphs: bool, compile_kernels: bool) -> 
     on_gpu = runner.device.type == "cuda"
     if compile_kernels and on_gpu and runner.model.backend == "triton":
         _compile_kernels(runner)
+    use = MemoryUse()
+    if on_gpu and not runner.config.enable_cpu_offload:
+        use = MemoryUse(_resident_bytes(runner), _peak_step_bytes(runner, use_graphs))
+    runner.drop_adapters()
     if runner.config.enable_cpu_offload:
         return count_host_pages(runner.config, runner.cache.page_bytes)
-    use = MemoryUse(_resident_bytes(runner), _peak_step_bytes(runner, use_graphs)) if on_gpu else MemoryUse()
     if not runner.cache.paged_groups:
         return 0
     return count_device_pages(runner.config, runner.cache.page_bytes, runner.device, use)
 
 
-def dummy_step(runner: ModelRunner, tokens: int, sequences: int, params: SamplingParams = _PLAIN) -> Step:
+def dummy_step(
+    runner: ModelRunner, tokens: int, sequences: int, params: SamplingParams = _PLAIN, lora: Adapter | None = None
+) -> Step:
     """Return a step of up to `tokens` tokens in `sequences` new sequences, all in the scratch page."""
     config = runner.config
     step = Step()
     base_size, num_longer = divmod(tokens, sequences)
     for index in range(sequences):
         size = min(base_size + 1 if index < num_longer else base_size, config.max_model_len)
-        sequence = Request([0] * size, params, max_len=size + 1, seed=0).sequences[0]
+        sequence = Request([0] * size, params, max_len=size + 1, seed=0, lora=lora).sequences[0]
         sequence.slot = index
         page_table = array("i", [runner.cache.num_pages] * -(-size // config.block_size))
         sequence.page_tables = [page_table] * len(runner.cache.paged_groups)
@@ -84,6 +90,7 @@ def _compile_kernels(runner: ModelRunner) -> None:
                 _run(runner, step)
     finally:
         decoder.layers = all_layers
+        runner.drop_adapters()  # they were for those few layers
     load_kernels(kernels)
 
 
@@ -104,11 +111,20 @@ def _steps_to_compile(runner: ModelRunner) -> list[Step]:
         largest = max(largest, max_tokens)
     row_counts = [1 << power for power in range(largest.bit_length() + 1)]
     sizes = dict.fromkeys((min(rows, max_tokens), min(rows, max_sequences)) for rows in row_counts)
-    steps = [dummy_step(runner, tokens, sequences) for tokens, sequences in sizes]
-    steps.append(dummy_step(runner, min(3, max_tokens), min(2, max_sequences)))  # prefill beside decode
+    sizes[min(3, max_tokens), min(2, max_sequences)] = None  # prefill beside decode
+    steps = [
+        dummy_step(runner, tokens, sequences, lora=lora)
+        for lora in _adapter_variants(runner)
+        for tokens, sequences in sizes
+    ]
     if _needs_long_sequence(runner):
         steps.append(dummy_step(runner, max_tokens, 1))
     return steps + [dummy_step(runner, 1, 1, params) for params in _SAMPLING_VARIANTS]
+
+
+def _adapter_variants(runner: ModelRunner) -> list[Adapter | None]:
+    """Return the adapters with which to warm up: none, and a blank one if the engine keeps room for adapters."""
+    return [None] if runner.config.max_lora_rank is None else [None, _BLANK_ADAPTER]
 
 
 def _needs_long_sequence(runner: ModelRunner) -> bool:
@@ -122,18 +138,20 @@ def _resident_bytes(runner: ModelRunner) -> int:
 
 
 def _peak_step_bytes(runner: ModelRunner, use_graphs: bool) -> int:
-    """Measure the largest step, and add the hidden states and logits that a step and the graphs may keep."""
+    """Measure the largest step with its adapters, and add the hidden states and logits that steps and graphs keep."""
     model = runner.model
     config = runner.config
     torch.cuda.reset_peak_memory_stats(runner.device)
     before = torch.cuda.memory_allocated(runner.device)
-    _run(runner, dummy_step(runner, config.max_step_tokens, config.max_step_sequences))
+    for lora in _adapter_variants(runner):
+        _run(runner, dummy_step(runner, config.max_step_tokens, config.max_step_sequences, lora=lora))
     if _needs_long_sequence(runner) and runner.cache.paged_groups:
         _run(runner, dummy_step(runner, config.max_step_tokens, 1))
     measured = torch.cuda.max_memory_allocated(runner.device) - before
 
     vocab_size = model.config.vocab_size
-    graph_rows = sum(bucket_sizes(config.max_step_sequences)) if use_graphs else 0
+    graph_sets = len(_adapter_variants(runner)) if use_graphs else 0
+    graph_rows = graph_sets * sum(bucket_sizes(config.max_step_sequences))
     hidden_per_row = (model.config.num_hidden_layers + 1) * model.config.hidden_size * (model.model.streams or 1)
     kept_values = (config.max_step_tokens + graph_rows) * hidden_per_row + graph_rows * vocab_size
     scored_rows = max(config.max_step_sequences, min(model.rows_at_once, config.max_step_tokens))

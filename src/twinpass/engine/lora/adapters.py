@@ -19,6 +19,7 @@ from ...models import CausalLM
 from ...models.families import Config
 from ...models.tokenizer import eos_token_ids, load_tokenizer, tokenizer_files
 from ..scheduling.request import Adapter
+from .pool import max_rank_of
 
 AdapterName = str | os.PathLike[str] | None  # a folder or a hub id, or None for the base model
 AdapterNames = AdapterName | Sequence[AdapterName]
@@ -28,10 +29,14 @@ class AdapterCache:
     """Keeps the `capacity` adapters that were used last.
 
     `tokenizer` is the model's, which may be None. With `read_tokenizers` off, those that adapters carry are not read.
+    An adapter whose rank exceeds `max_rank` is refused.
     """
 
-    def __init__(self, capacity: int, *, tokenizer: Any = None, read_tokenizers: bool = True) -> None:
+    def __init__(
+        self, capacity: int, *, tokenizer: Any = None, read_tokenizers: bool = True, max_rank: int | None = None
+    ) -> None:
         self._capacity = capacity
+        self._max_rank = max_rank
         self._tokenizer = tokenizer
         self._read_tokenizers = read_tokenizers
         self._hub_folders: dict[str, Path] = {}  # the download of each hub id, which stands for it from then on
@@ -69,6 +74,7 @@ class AdapterCache:
         cached = self._adapters.get(folder)
         if cached is None or cached.key != key:
             factors = _read_factors(folder, targets, model.dtype)
+            _check_ranks(folder, factors, self._max_rank)
             tokenizer = self._read_tokenizer(folder, model.config) if self._read_tokenizers else None
             end_ids = frozenset(eos_token_ids(folder, model.config, tokenizer))
             self._adapters[folder] = Adapter(key, factors, tokenizer=tokenizer, eos_token_ids=end_ids)
@@ -111,3 +117,15 @@ def _read_factors(folder: Path, targets: Mapping[str, LoRATarget], dtype: torch.
             raise ValueError(f"the adapter in {folder} overflows {dtype}; serve it in bfloat16 or float32")
         converted[name] = factors._replace(a=a, b=b)
     return converted
+
+
+def _check_ranks(folder: Path, factors_by_weight: Mapping[str, Any], max_lora_rank: int | None) -> None:
+    """Refuse an adapter that does not fit the room which the engine keeps for one."""
+    if max_lora_rank is None:
+        return
+    for name, factors in factors_by_weight.items():
+        rank = factors.a.shape[-2]
+        if rank > max_rank_of(name, max_lora_rank):
+            raise ValueError(
+                f"the adapter in {folder} has rank {rank} at {name}, beyond max_lora_rank={max_lora_rank}; raise that"
+            )

@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...layers.moe import Experts
-from ...lora.targets import LoRATarget, find_targets
+from ...lora.targets import GATE_AND_UP, LoRATarget, find_targets
 from ...models import CausalLM
 from ...ops import ExpertLora, Factors
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.packing import Ints
+from ..config import EngineConfig
 from ..execution.graphs import DecodeGraphs
 from ..scheduling.request import Adapter
 from ..scheduling.scheduler import Chunk
@@ -38,15 +39,25 @@ class _PooledFactors(NamedTuple):
 
 
 class LoRAPool:
-    """A fixed set of adapters, each in a numbered slot, and the graphs that have been captured with them."""
+    """A fixed set of adapters, each in a numbered slot, and the graphs that have been captured with them.
 
-    def __init__(self, model: CausalLM, adapters: Sequence[Adapter]) -> None:
+    Without a `max_lora_rank` in the config, it holds just the adapters' columns. With one, every weight is padded with
+    zeros to the same columns whatever the adapters are, so every pool takes the memory and the kernels of the one with
+    which the engine warmed up.
+    """
+
+    def __init__(self, model: CausalLM, adapters: Sequence[Adapter], config: EngineConfig) -> None:
         self.slots = {adapter: slot for slot, adapter in enumerate(adapters, BASE_MODEL_SLOT + 1)}
         self.graphs = DecodeGraphs() if model.device.type == "cuda" else None
         self._pooled: list[_PooledFactors] = []
         self._scale_tables: dict[_RanksAndScales, Tensor] = {}  # weights with equal ranks and scales share one
         for name, target in find_targets(model).items():
             factors_of_each = [_served_factors(model, adapter, name, target) for adapter in adapters]
+            # The experts' gate and up are served together, as the target "gate_up_proj".
+            if config.max_lora_rank is not None and target.part not in GATE_AND_UP:
+                used_rank = sum(rank for rank, _ in map(_rank_and_scale, factors_of_each))
+                reserved_rank = config.max_loras * _round_rank(max_rank_of(name, config.max_lora_rank), model.dtype)
+                factors_of_each.append(_zero_factors(target, reserved_rank - used_rank))  # in a slot that no row has
             present = [factors for factors in factors_of_each if factors is not None]
             if not present:
                 continue
@@ -78,6 +89,24 @@ class LoRAPool:
                 pooled.target.module.served_lora = None
 
 
+def max_rank_of(weight_name: str, max_lora_rank: int) -> int:
+    """Return the rank that one adapter may have at a weight. The experts' gate and up may each bring the limit."""
+    return 2 * max_lora_rank if weight_name.endswith("gate_up_proj") else max_lora_rank
+
+
+def _zero_factors(target: LoRATarget, rank: int) -> Factors:
+    *experts, out_features, in_features = target.weight.shape
+    a = target.weight.new_zeros(*experts, rank, in_features)
+    b = target.weight.new_zeros(*experts, out_features, rank)
+    return Factors(a, b, 0.0)
+
+
+def _round_rank(rank: int, dtype: torch.dtype) -> int:
+    """Round a rank up to whole steps of a product's depth."""
+    depth_step = 16 if dtype.itemsize == 2 else 32
+    return -(-rank // depth_step) * depth_step
+
+
 def _serve(target: LoRATarget, factors: Factors) -> None:
     """Have the target's module apply these factors. A module of experts has two weights, and so two targets."""
     module = target.module
@@ -101,8 +130,8 @@ def _served_factors(model: CausalLM, adapter: Adapter, name: str, target: LoRATa
 
 def _pad_rank(factors: Factors) -> Factors:
     """Pad the rank to whole steps of a product's depth, so that its sums are grouped as they would be alone."""
-    depth_step = 16 if factors.a.itemsize == 2 else 32
-    missing = -factors.a.shape[-2] % depth_step
+    rank = factors.a.shape[-2]
+    missing = _round_rank(rank, factors.a.dtype) - rank
     return factors._replace(a=F.pad(factors.a, (0, 0, 0, missing)), b=F.pad(factors.b, (0, missing)))
 
 

@@ -1,5 +1,6 @@
 """The collectives of one engine's ranks. They use no default process group, so a program may have its own."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -11,6 +12,10 @@ from torch import Tensor
 from ...ops.runtime import private
 
 TIMEOUT = timedelta(minutes=5)  # for a rank that lives and does not answer
+# The driver ends a step after TIMEOUT. NCCL's own limit must not come first, since a step that it cuts gives garbage.
+_NCCL_TIMEOUT = timedelta(days=1)
+_NCCL_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_ABORT_COLLECTIVES_ONLY = "2"
 
 
 class Communicator:
@@ -31,8 +36,7 @@ class Communicator:
         store.set_timeout(TIMEOUT)
         device = self.devices[self.rank]
         if device.type == "cuda" and len(set(self.devices)) == self.size:
-            options = private.nccl_options(TIMEOUT)
-            self._process_group = distributed.ProcessGroupNCCL(store, self.rank, self.size, options)
+            self._process_group = _new_nccl_group(store, self.rank, self.size, device)
         else:
             options = private.loopback_gloo_options(TIMEOUT)
             self._process_group = distributed.ProcessGroupGloo(store, self.rank, self.size, options)
@@ -87,3 +91,22 @@ class Communicator:
             yield
         finally:
             self._is_connected = None
+
+
+def _new_nccl_group(store: Any, rank: int, size: int, device: torch.device) -> Any:
+    """Return a NCCL group that is bound to its GPU, and whose errors do not abort the process.
+
+    Without the binding torch guesses the GPU from the rank, which is wrong where the ranks do not start at GPU 0.
+    Rank 0 is the user's process, and torch takes the handling of errors from the environment, as a group is made.
+    """
+    distributed: Any = torch.distributed
+    users_setting = os.environ.get(_NCCL_ERROR_HANDLING)
+    os.environ[_NCCL_ERROR_HANDLING] = _ABORT_COLLECTIVES_ONLY
+    try:
+        group = distributed.ProcessGroupNCCL(store, rank, size, private.nccl_options(_NCCL_TIMEOUT))
+    finally:
+        del os.environ[_NCCL_ERROR_HANDLING]
+        if users_setting is not None:
+            os.environ[_NCCL_ERROR_HANDLING] = users_setting
+    group.bound_device_id = device
+    return group

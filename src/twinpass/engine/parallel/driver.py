@@ -22,7 +22,7 @@ from ..execution.runner import ForwardPass, ModelRunner
 from ..execution.warm_up import warm_up
 from ..lora.pool import LoRAPool
 from ..scheduling.scheduler import Step
-from .communicator import Communicator
+from .communicator import TIMEOUT, Communicator
 from .sharding import shard_model, weight_slices
 from .worker_pool import WorkerPool
 
@@ -82,7 +82,7 @@ class ParallelEngine(Engine):
         return self._whole_model
 
     def close(self) -> None:
-        with self._lock:
+        with self._exclusive():
             self.workers.close()
             super().close()
 
@@ -152,7 +152,7 @@ class DriverRunner(ModelRunner):
     def forward(self, step: Step, use_graphs: bool = True) -> ForwardPass:
         if not self.is_warmed_up:
             return super().forward(step)
-        return self._workers.run(partial(self._forward_on_all_ranks, step))
+        return self._workers.run(partial(self._forward_on_all_ranks, step), timeout=TIMEOUT)
 
     def upload_step(
         self, step: Step, bucket: int | None, lora_pool: LoRAPool | None, last_arrays: Arrays

@@ -57,7 +57,7 @@ class Worker:
     def load_adapters(self, adapters: list[Adapter]) -> None:
         """Replace the adapters on the device by these, in the driver's order of slots."""
         self.runner.drop_adapters()
-        self.runner.lora_pool = LoRAPool(self.model, adapters)
+        self.runner.lora_pool = LoRAPool(self.model, adapters, self.runner.config)
 
     def run_decoder(self, inputs: DecoderInputs, page_copies: list[PageCopy]) -> None:
         """Take part in a step's forward pass."""

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
+from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -58,15 +59,17 @@ class WorkerPool:
             self.children.append(child)
             threading.Thread(target=_listen, args=(rank, child, replies, self._failure), daemon=True).start()
 
-    def run(self, function: Callable[[], _Result]) -> _Result:
+    def run(self, function: Callable[[], _Result], timeout: timedelta | None = None) -> _Result:
         """Run work that involves the workers, on a thread of its own, so that Ctrl-C cannot leave them halfway.
 
-        If it fails or a worker dies, all workers end and `RankError` is raised.
+        If it fails, outlasts `timeout` or a worker dies, all workers end and `RankError` is raised.
         """
         outcome: Future[Any] = Future()
         if not self._failure.done():
             self._tasks.put(_Task(function, outcome))
-            wait([outcome, self._failure], return_when=FIRST_COMPLETED)
+            seconds = None if timeout is None else timeout.total_seconds()
+            if not wait([outcome, self._failure], seconds, return_when=FIRST_COMPLETED).done:
+                _record_failure(self._failure, f"the ranks did not finish a step within {seconds:g} s")
         error = outcome.exception() if outcome.done() else None
         if error is not None:
             wait([self._failure], timeout=1)  # a dead worker breaks a collective before its listener has noticed

@@ -66,11 +66,17 @@ class Request:
         self.num_cached_tokens: int | None = None  # found in the prefix cache when the request first ran
         self.error: BaseException | None = None
         self.sequences = [TokenSequence(self, index, seed, tokenizer) for index in range(params.n)]
+        self._first_unfinished = 0
 
     @property
     def done(self) -> bool:
         """Whether every sequence has finished or been aborted."""
-        return all(sequence.finish_reason for sequence in self.sequences)
+        # A sequence never starts again, so the search goes on from where it last stopped.
+        index = self._first_unfinished
+        while index < len(self.sequences) and self.sequences[index].finish_reason:
+            index += 1
+        self._first_unfinished = index
+        return index == len(self.sequences)
 
 
 class TokenSequence:
@@ -124,7 +130,9 @@ class TokenSequence:
         self.token_ids.append(token_id)
         is_stop_token = token_id in self.request.stop_token_ids
         stop_string = None
-        if self.detokenizer is not None and not is_stop_token:
+        if self.detokenizer is not None and is_stop_token:
+            stop_string = self.detokenizer.add_stop_token(token_id)
+        elif self.detokenizer is not None:
             stop_string = self.detokenizer.add(token_id)
         if is_stop_token or stop_string is not None or len(self.token_ids) >= self.request.max_len:
             self._finish(is_stop_token, stop_string)

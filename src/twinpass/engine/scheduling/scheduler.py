@@ -76,6 +76,10 @@ class Scheduler:
     def forget_prefixes(self) -> None:
         """Empty the prefix cache, and keep running sequences from adding pages that rest on the forgotten ones."""
         self.pages.forget_prefixes()
+        self.stop_publishing()
+
+    def stop_publishing(self) -> None:
+        """Keep the pages of the running sequences, and of any that fork from them, out of the prefix cache."""
         for sequence in self.running:
             sequence.may_publish = False
 

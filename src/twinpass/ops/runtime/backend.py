@@ -3,6 +3,7 @@
 An op's twin is its plain PyTorch version, in `reference.py`.
 """
 
+import warnings
 from functools import cache
 from importlib.util import find_spec
 from typing import TypeVar
@@ -13,6 +14,9 @@ from torch import Tensor
 
 EXACT = "exact"  # This back end is the Triton kernels without the forms whose bits depend on the batch.
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_MIN_COMPUTE_CAPABILITY = 8  # Ampere. Older cards, such as the T4, give a kernel 64 to 96 KB of shared memory.
+_gpu_obstacles: dict[torch.device, str] = {}
 
 _IntOrArray = TypeVar("_IntOrArray", int, np.ndarray)
 
@@ -31,16 +35,54 @@ _warm_up_mkl()
 
 
 def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Return "triton" or "torch". A back end that cannot serve this device and dtype raises."""
+    """Return "triton" or "torch". A back end that cannot serve this device and dtype raises.
+
+    "auto" is the kernels on a GPU that can run them. On any other GPU it is the twins, with a warning.
+    """
     if backend not in ("auto", "triton", "torch", EXACT):
         raise ValueError(f"backend must be 'auto', 'triton', 'torch' or 'exact', not {backend!r}")
     if backend == "torch" or (backend == "auto" and device.type != "cuda"):
         return "torch"
+    obstacle = _gpu_obstacle(device) if device.type == "cuda" else ""
+    if obstacle and backend == "auto":
+        if not torch.compiler.is_compiling():
+            _announce_torch_backend(device, obstacle)
+        return "torch"
+    if obstacle:
+        raise ValueError(f"the Triton kernels cannot run on {device}: {obstacle}; use backend='torch'")
     if dtype not in KERNEL_DTYPES:
         raise ValueError(f"the Triton kernels take float32, float16 or bfloat16, not {dtype}; use backend='torch'")
     if not torch.compiler.is_compiling():
         _check_triton(device, dtype)
     return "triton"
+
+
+def _gpu_obstacle(device: torch.device) -> str:
+    """Return why the kernels cannot run on a GPU, or "" if they can."""
+    if torch.version.hip is not None:
+        return "they are written for NVIDIA's GPUs, and this torch is built for ROCm"
+    if device not in _gpu_obstacles:
+        if torch.compiler.is_compiling():  # a trace cannot search for a package, and torch.compile needs Triton itself
+            return ""
+        _gpu_obstacles[device] = _find_nvidia_obstacle(device)
+    return _gpu_obstacles[device]
+
+
+def _find_nvidia_obstacle(device: torch.device) -> str:
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < _MIN_COMPUTE_CAPABILITY:
+        return (
+            f"they need the shared memory of compute capability {_MIN_COMPUTE_CAPABILITY}.0, and it has {major}.{minor}"
+        )
+    return ""
+
+
+@cache
+def _announce_torch_backend(device: torch.device, obstacle: str) -> None:
+    message = f"the Triton kernels cannot run on {device}: {obstacle}. twinpass uses the slower torch back end"
+    warnings.warn(f"{message}; pass backend='torch' to choose it yourself", RuntimeWarning, stacklevel=3)
 
 
 @cache
@@ -75,7 +117,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 def expect(
     name: str, tensor: Tensor | None, shape: tuple[int, ...], same_device_as: Tensor, dtype: torch.dtype | None
 ) -> None:
-    """Raise unless the argument `name` has this shape and dtype, and is on the device of `beside`.
+    """Raise unless the argument `name` has this shape and dtype, and is on the other tensor's device.
 
     Kernels trust their pointers, so every op checks its tensors first. A tensor of None passes, and a `dtype` of None
     allows any.
@@ -91,7 +133,7 @@ def expect(
 
 
 def expect_floats(name: str, tensor: Tensor, shape: tuple[int, ...], same_device_as: Tensor) -> None:
-    """Raise unless the argument `name` is a tensor of this shape in any floating dtype, on the device of `beside`."""
+    """Raise unless the argument `name` is a tensor of this shape in any float dtype, on the other tensor's device."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         actual_type = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
         raise ValueError(f"{name} must be a floating tensor of shape {list(shape)}, not {actual_type}")

@@ -110,7 +110,8 @@ def _chip_options(device: torch.device) -> dict[str, Any]:
         if target.backend == "cuda":
             capability = int(target.arch)
     has_pdl = capability >= 90
-    options: dict[str, Any] = {"PDL": has_pdl, "launch_pdl": has_pdl}
+    # Fusing a product with a sum changes the last bits, so it is asked for, whatever Triton's default is.
+    options: dict[str, Any] = {"PDL": has_pdl, "launch_pdl": has_pdl, "enable_fp_fusion": True}
     if capability not in (90, 100):  # Launch sizes count on the 227 KB of shared memory that only these have.
         options["num_stages"] = 2
     return options

@@ -363,7 +363,7 @@ def bind_direct_launch(
 # The probe is a kernel of `launch.py`. After its output it takes one argument of each kind that Triton treats apart.
 _PROBE_GRID = (2, 3, 4)
 _PROBE_ARGUMENTS = (None, 1, 7, 0.5)
-_PROBE_CONSTANTS = {"CONSTANT": 9}
+_PROBE_CONSTANTS = {"CONSTANT": 9, "enable_fp_fusion": True}  # Triton 3.9 warns if that option is left to its default.
 _PROBE_OUTPUT = [value for program in product(*map(range, _PROBE_GRID)) for value in (*program, 1, 7, 0.5, 9)]
 
 
