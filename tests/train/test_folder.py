@@ -12,10 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.checkpoints import TEMPLATE, edit_json, save_tiny
 from tests.train.test_resume import Killed, kill_at, logged, weights
 from twinpass.train import train
+from twinpass.train.trainer import Trainer
 
 OPTIONS = {"batch_size": 2, "seq_len": 16, "lr": 3e-3, "save_every": 1, "device": "cpu", "quiet": True}
 RELEASE = Path(__file__).parents[1] / "release/215acac"
@@ -283,6 +285,11 @@ def test_a_checkpoint_knows_its_inputs_by_content(base, text, run, tmp_path):
     assert len(train(**arguments | {"model": moved_and_sharded, "data": shutil.copy(text, tmp_path)})) == 1
 
 
+def test_a_checkpoint_given_as_the_model_is_pointed_to_export(text, finished, tmp_path):
+    with pytest.raises(ValueError, match=r"is a checkpoint; .* `twinpass export`"):
+        train(finished / "checkpoints/step-3", text, tmp_path, 1, **OPTIONS)
+
+
 def test_another_runs_checkpoint_is_refused(base, text, run, tmp_path):
     train(base, text, tmp_path / "other", 4, **OPTIONS)
     shutil.copytree(tmp_path / "other/checkpoints/step-4", run / "checkpoints/step-4")
@@ -290,17 +297,31 @@ def test_another_runs_checkpoint_is_refused(base, text, run, tmp_path):
         train(base, text, run, 5, resume=True, **OPTIONS)
 
 
-def test_a_disk_that_takes_no_more_is_named_and_the_run_goes_on_later(base, text, run):
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize(("max_bytes", "save_every", "what"), [(100_000, 1, "step 4"), (4000, 99, "the log")])
+def test_a_disk_that_takes_no_more_is_named_and_the_run_goes_on_later(
+    base, text, run, monkeypatch, max_bytes, save_every, what
+):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-    try:
-        with pytest.raises(OSError, match=r"checkpoint of step 4 could not be written .* --resume") as raised:
-            train(base, text, run, 4, resume=True, **OPTIONS)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    train_step = Trainer.train_step
+
+    def step_on_a_full_disk(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, limits[1]))
+        return train_step(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "train_step", step_on_a_full_disk)
+        try:
+            with pytest.raises(OSError, match=rf"{what} could not be written .* --resume") as raised:
+                train(base, text, run, 60, resume=True, **OPTIONS | {"save_every": save_every})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert raised.value.errno == errno.EFBIG
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-2", "step-3"]
-    assert len(train(base, text, run, 4, resume=True, **OPTIONS)) == 1
+    (record,) = train(base, text, run, 4, resume=True, **OPTIONS)
+    assert logged(run)[3:] == [record.loss]
+    curves = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [point.value for point in curves.Scalars("loss")] == pytest.approx(logged(run))
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from .run_record import LOG_FILE, MODEL_FILES, RunRecord, fsync
 
 TENSORBOARD_FOLDER = "tensorboard"
 LOCK_FILE = ".lock"
+_CURVES_PREFIX = "events.out.tfevents."
 # Without its file of these, nothing opens a checkpoint, a model or an adapter. So they come last and go first.
 _KEY_FILES = (STATE_FILE, MODEL_CONFIG, ADAPTER_CONFIG)
 
@@ -31,14 +33,27 @@ class RunFolder:
         record = RunRecord.read(path)
         return None if record is None else cls(path, record)
 
-    @property
-    def curves_suffix(self) -> str:
-        """The ending that marks an event file as this run's. TensorBoard chooses the rest of the name."""
-        return f".{self.record.run_id}"
+    def new_curves_file(self) -> Path:
+        """Return the path for a new event file. The run's id marks it as the run's, and the time sorts it last."""
+        (self.path / TENSORBOARD_FOLDER).mkdir(exist_ok=True)
+        return self.path / TENSORBOARD_FOLDER / f"{_CURVES_PREFIX}{time.time():.6f}.{self.record.run_id}"
+
+    @contextmanager
+    def explaining_write_errors(self, what: str) -> Iterator[None]:
+        """If the system refuses a write, as on a full disk, say what failed and what the user still has."""
+        try:
+            yield
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else error
+            raise OSError(
+                error.errno,
+                f"{what} could not be written to {self.path}: {cause}. "
+                "The checkpoints that were saved are whole: put that right, and pass --resume",
+            ) from error
 
     def written_files(self) -> list[str]:
         """Return the names of all files that the run has written and not yet removed, apart from `run.json`."""
-        curves = self.path.glob(f"{TENSORBOARD_FOLDER}/events.out.tfevents.*{self.curves_suffix}")
+        curves = self.path.glob(f"{TENSORBOARD_FOLDER}/{_CURVES_PREFIX}*.{self.record.run_id}")
         names = [*self.record.files, *self.record.discarded, *map(self._name_of, curves)]
         return [name for name in names if (self.path / name).is_file()]
 
@@ -64,11 +79,11 @@ class RunFolder:
         """Return whether the record lists this file as the run's."""
         return self._name_of(file) in self.record.files
 
-    def replace_run(self, record: RunRecord) -> None:
-        """Make this the folder of a new run. One write of `run.json` ends the old run, whose files are then removed."""
-        self.remove_scratch()
-        record.discarded = self.written_files()
-        self.record = record
+    def begin(self, replacing: "RunFolder | None") -> None:
+        """Begin a new run. One write of `run.json` ends one that it is `replacing`, whose files are then removed."""
+        if replacing is not None:
+            replacing.remove_scratch()
+            self.record.discarded = replacing.written_files()
         self.start(step=0)
 
     def start(self, step: int) -> None:

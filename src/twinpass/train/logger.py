@@ -2,11 +2,12 @@
 
 import json
 import logging
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO, NamedTuple
 
-from .folder import TENSORBOARD_FOLDER, RunFolder
+from .folder import RunFolder
 from .run_record import LOG_FILE
 from .settings import Settings
 
@@ -34,7 +35,6 @@ def open_logger(
     """
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-    from torch.utils.tensorboard import SummaryWriter
 
     progress = Progress(
         "Training",
@@ -45,32 +45,45 @@ def open_logger(
         console=Console(stderr=True, quiet=settings.quiet, highlight=False),
         redirect_stdout=False,
     )
-    with (
-        open(folder.path / LOG_FILE, "a+b", buffering=0) as log_file,
-        SummaryWriter(
-            folder.path / TENSORBOARD_FOLDER,
-            purge_step=completed_steps + 1,
-            flush_secs=10,
-            filename_suffix=folder.curves_suffix,
-        ) as tensorboard,
-        progress,
-    ):
-        log_file.seek(0)
-        kept_lines = log_file.read().splitlines(keepends=True)[:completed_steps]
-        log_file.truncate(sum(len(line) for line in kept_lines))
+    with ExitStack() as files, progress:
+        with folder.explaining_write_errors("the log"):
+            log_file = files.enter_context(open(folder.path / LOG_FILE, "a+b", buffering=0))
+            log_file.seek(0)
+            kept_lines = log_file.read().splitlines(keepends=True)[:completed_steps]
+            log_file.truncate(sum(len(line) for line in kept_lines))
+            curves = _Curves(files.enter_context(open(folder.new_curves_file(), "xb", buffering=0)), completed_steps)
         task = progress.add_task("", total=num_steps, completed=completed_steps)
 
         def log_step(record: Record) -> None:
             metrics = {name: value for name, value in record._asdict().items() if value is not None}
-            log_file.write(json.dumps(metrics).encode() + b"\n")
-            for name, value in metrics.items():
-                if name != "step":
-                    tensorboard.add_scalar(name, value, record.step)
+            with folder.explaining_write_errors("the log"):
+                log_file.write(json.dumps(metrics).encode() + b"\n")
+                curves.add(record.step, {name: value for name, value in metrics.items() if name != "step"})
             summary = f"loss {record.loss:.4f}, {record.tokens_per_second:,.0f} tok/s"
             progress.update(task, completed=record.step, description=summary)
             if record.held_out_loss is not None and not settings.quiet:
                 logger.info("step %d: %s, held-out loss %.4f", record.step, summary, record.held_out_loss)
-            if record.step % settings.save_every == 0:  # so that the curves reach as far as the checkpoint
-                tensorboard.flush()
 
         yield log_step
+
+
+class _Curves:
+    """An event file of TensorBoard's. torch's `SummaryWriter` would meet a full disk in a thread, with a traceback."""
+
+    def __init__(self, file: BinaryIO, completed_steps: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event_class = Event
+        self._writer = RecordWriter(file)
+        self._write(file_version="brain.Event:2")
+        # At the start of a session, TensorBoard drops what earlier files hold from that step on.
+        self._write(step=completed_steps + 1, session_log={"status": "START"})
+
+    def add(self, step: int, metrics: dict[str, float]) -> None:
+        """Add a point to the curve of each metric."""
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
+        self._write(step=step, summary={"value": values})
+
+    def _write(self, **fields: Any) -> None:
+        self._writer.write(self._event_class(wall_time=time.time(), **fields).SerializeToString())

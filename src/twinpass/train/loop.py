@@ -176,12 +176,8 @@ class TrainingRun:
                 self._resume_from(*resume_point)
             ranks.on_main(lambda: earlier_run.start(self.start_step))
             return earlier_run
-        if earlier_run is not None:
-            ranks.on_main(lambda: earlier_run.replace_run(new_record))
-            earlier_run.record = new_record
-            return earlier_run
         folder = RunFolder(out, new_record)
-        ranks.on_main(lambda: folder.start(step=0))
+        ranks.on_main(lambda: folder.begin(replacing=earlier_run))
         return folder
 
     def _resume_from(self, folder: Path, state: CheckpointState) -> None:

@@ -11,9 +11,11 @@ from .. import lora
 from ..chat import set_chat_template, turn_end_token_ids
 from ..lora.reader import find_folder
 from ..models import CausalLM
+from ..models.checkpoint.names import MODEL_CONFIG
 from ..models.config import context_length
 from ..models.load import ModelLoader
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
+from .checkpoint import STATE_FILE
 from .data.encoding import byte_tokenizer
 from .settings import Settings
 
@@ -39,6 +41,8 @@ class ModelSetup(NamedTuple):
         A config file, or the name of a shipped config, stands for a new model with random weights.
         """
         path = Path(settings.model).expanduser()
+        if (path / STATE_FILE).is_file() and not (path / MODEL_CONFIG).exists():
+            raise ValueError(f"{path} is a checkpoint; pass --resume to go on with its run, or use `twinpass export`")
         shipped_config = None if path.exists() else CONFIGS.get(str(settings.model))
         is_new = shipped_config is not None or (path.is_file() and path.suffix == ".json")
         if is_new and settings.adapts:

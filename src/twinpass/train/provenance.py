@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from ..models.checkpoint.files import TensorHeader, read_headers
+from ..models.checkpoint.files import read_headers
 from ..models.checkpoint.source import Source
 
 HASHING_THREADS = 8
@@ -97,17 +97,26 @@ def file_checksum(file: Path) -> str:
 
 def _weights_checksum(folder: Path) -> str:
     """Return a checksum of the tensors in a model's folder, which is the same however they are divided into shards."""
-    headers = read_headers(folder)
+    shards: dict[Path, dict[str, str]] = {}  # for each file, the key under which it stores each tensor
+    for name, header in read_headers(folder).items():
+        shards.setdefault(header.file, {})[name] = header.key
+    checksums: dict[str, str] = {}
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
-        checksums = dict(zip(headers, pool.map(_tensor_checksum, headers.values()), strict=True))
+        for shard_checksums in pool.map(_tensor_checksums, shards.keys(), shards.values()):
+            checksums |= shard_checksums
     return _digest(json.dumps(checksums, sort_keys=True))
 
 
-def _tensor_checksum(header: TensorHeader) -> str:
+def _tensor_checksums(file: Path, keys: dict[str, str]) -> dict[str, str]:
+    """Return the checksum of each tensor in one file, by the names that `keys` maps to the file's."""
     from xxhash import xxh3_128_hexdigest
 
-    with safe_open(header.file, "pt") as shard:
-        return xxh3_128_hexdigest(shard.get_tensor(header.key).flatten().view(torch.uint8).numpy().data)
+    checksums = {}
+    with safe_open(file, "pt") as shard:
+        for name, key in keys.items():
+            stored_bytes = shard.get_tensor(key).flatten().view(torch.uint8)
+            checksums[name] = xxh3_128_hexdigest(stored_bytes.numpy().data)
+    return checksums
 
 
 def _digest(text: str) -> str:

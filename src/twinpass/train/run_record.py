@@ -11,6 +11,7 @@ from typing import Any
 from ..lora.reader import WEIGHTS_NAME as ADAPTER_WEIGHTS
 from ..models.checkpoint.files import INDEX, SINGLE_FILE
 from ..models.checkpoint.names import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_CONFIG, TOKENIZER_FILES
+from ..models.checkpoint.saving import explaining_write_errors
 from ..models.checkpoint.small_files import read_json
 from . import checkpoint
 from .checkpoint import CHECKPOINTS_FOLDER, FORMAT_VERSION
@@ -70,8 +71,10 @@ class RunRecord:
     def write(self, folder: Path) -> None:
         """Write `run.json`, so that a kill leaves either the old file or the whole new one."""
         scratch = folder / f".unfinished-{_WRITER}-{RUN_FILE}"
-        scratch.write_text(json.dumps({"written_by": _WRITER, "format": FORMAT_VERSION} | asdict(self), indent=2))
-        fsync(scratch)
+        content = {"written_by": _WRITER, "format": FORMAT_VERSION} | asdict(self)
+        with explaining_write_errors(folder / RUN_FILE):
+            scratch.write_text(json.dumps(content, indent=2))
+            fsync(scratch)
         scratch.replace(folder / RUN_FILE)
         fsync(folder)
 

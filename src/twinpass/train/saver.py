@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -128,16 +127,12 @@ class RunSaver:
     @contextmanager
     def _writing(self, what: str) -> Iterator[None]:
         """If the disk refuses a write, give back the space that was taken, and say what the user still has."""
-        try:
-            yield
-        except OSError as error:
-            self._ranks.on_main(self._folder.remove_scratch)
-            cause = os.strerror(error.errno) if error.errno else error
-            raise OSError(
-                error.errno,
-                f"{what} could not be written to {self._folder.path}: {cause}. "
-                "The checkpoints that were saved are whole: put that right, and pass --resume",
-            ) from error
+        with self._folder.explaining_write_errors(what):
+            try:
+                yield
+            except OSError:
+                self._ranks.on_main(self._folder.remove_scratch)
+                raise
 
 
 def _adapter_settings(model: CausalLM) -> AdapterSettings:
