@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from tests.support.checkpoints import edit_json
 from tests.support.rule import default_backends, error
 from tests.support.rwkv_models import SPARSE, write_config
-from twinpass.train import train
+from twinpass.train import export, train
 
 SMALL = {"batch_size": 4, "seq_len": 24, "lr": 3e-3, "save_every": 2, "eval_every": 3, "device": "cpu"}
 
@@ -198,6 +198,13 @@ def test_two_processes_continue_every_architecture(tiny, tmp_path, prose):
     script = tmp_path / "script.py"
     script.write_text(TWO_PROCESSES)
     jobs = [options | {"out": tmp_path / f"{name}-two", "resume": True} for name, options in runs.items()]
+    # Each epoch of these five rows ends in a batch of one, which leaves a process with none.
+    chats = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": w}]} for w in "abcde"]
+    runs["best"] = SMALL | {"model": tiny(), "data": chats, "eval_data": prose, "epochs": 2, "keep_best": True}
+    train(out=tmp_path / "best", **runs["best"])
+    jobs.append(runs["best"] | {"out": tmp_path / "best-two"})
     torchrun(script, json.dumps(jobs, default=str))
     for name in runs:
         assert_same(tmp_path / f"{name}-two", tmp_path / name)
+        exported = export(tmp_path / f"{name}-two", tmp_path / f"{name}-exported")
+        assert torch.equal(weights(exported), weights(tmp_path / f"{name}-two"))
