@@ -139,6 +139,7 @@ def test_a_run_never_removes_its_inputs(base, text, run, tmp_path):
         ("tokenizer", run / "checkpoints/step-3/setup"),
         ("chat_template", run / "chat_template.jinja"),
         ("data", [text, run / "log.jsonl"]),
+        ("data", run / "checkpoints"),
         ("eval_data", run / "*.jsonl"),
     ]:
         with pytest.raises(ValueError, match=f"the {name.replace('_', ' ')} is in"):
@@ -164,7 +165,7 @@ def test_a_checkpoint_that_was_put_away_or_put_back_is_not_removed(base, text, r
     assert saved_steps(run) == [2, 3, 5, 6]
 
 
-@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_while_overwriting_harms_nothing(base, text, finished, tmp_path, monkeypatch, stride):
     options = OPTIONS | {"lora_rank": 2, "keep_checkpoints": 1}
     train(base, text, tmp_path / "whole", 2, **options)

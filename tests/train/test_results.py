@@ -161,6 +161,8 @@ def test_the_best_checkpoint_outlives_newer_ones_and_is_the_result(tiny, tmp_pat
 
     with pytest.raises(ValueError, match="keep_best=True, not False"):
         train(out=run, steps=13, resume=True, **arguments | {"keep_best": False})
+    with pytest.raises(ValueError, match="evaluation data has changed"):
+        train(out=run, steps=13, resume=True, **arguments | {"eval_data": TEXT})
     shutil.rmtree(run / f"checkpoints/step-{best_step}")
     train(out=run, steps=13, resume=True, **arguments)
     assert 13 in saved_steps(run)
@@ -198,6 +200,6 @@ def test_a_run_logs_and_does_not_print(tiny, tmp_path, caplog, capsys, quiet):
         assert (lines, printed.err) == ([], "")
     else:
         data_summary, start, evaluation = lines
-        assert "held out" in data_summary
+        assert "Held out: 1 record" in data_summary
         assert start.endswith("weights on cpu from step 0 to step 1.")
         assert evaluation.startswith("step 1: loss")

@@ -58,7 +58,7 @@ def kill_at(monkeypatch, moment):
         monkeypatch.setattr(os, name, partial(counted, getattr(os, name)))
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_at_any_operation_on_files(tiny, tmp_path, prose, monkeypatch, stride):
     folder = tiny(num_hidden_layers=1)
     options = SMALL | {"lora_rank": 2, "lora_dropout": 0.3, "save_every": 1, "quiet": True}
@@ -200,7 +200,7 @@ def test_two_processes_continue_every_architecture(tiny, tmp_path, prose):
     jobs = [options | {"out": tmp_path / f"{name}-two", "resume": True} for name, options in runs.items()]
     # Each epoch of these five rows ends in a batch of one, which leaves a process with none.
     chats = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": w}]} for w in "abcde"]
-    runs["best"] = SMALL | {"model": tiny(), "data": chats, "eval_data": prose, "epochs": 2, "keep_best": True}
+    runs["best"] = SMALL | {"model": tiny(), "data": chats, "eval_data": chats[:3], "epochs": 2, "keep_best": True}
     train(out=tmp_path / "best", **runs["best"])
     jobs.append(runs["best"] | {"out": tmp_path / "best-two"})
     torchrun(script, json.dumps(jobs, default=str))

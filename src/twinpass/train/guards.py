@@ -125,7 +125,8 @@ def _check_inputs_survive(settings: Settings, out: Path, written: set[Path]) -> 
         for location in given if isinstance(given, list | tuple) else [given]:
             if not isinstance(location, str | os.PathLike):
                 continue
-            for file in _files_read_from(Path(location).expanduser(), with_tokenizer=name in ("model", "tokenizer")):
+            path = Path(location).expanduser()
+            for file in _files_read_from(path, out, with_tokenizer=name in ("model", "tokenizer")):
                 if file.resolve() in real_paths:
                     raise ValueError(
                         f"the {name.replace('_', ' ')} is in {out}, where this run would remove or replace {file}; "
@@ -133,10 +134,10 @@ def _check_inputs_survive(settings: Settings, out: Path, written: set[Path]) -> 
                     )
 
 
-def _files_read_from(location: Path, with_tokenizer: bool) -> Iterator[Path]:
+def _files_read_from(location: Path, out: Path, with_tokenizer: bool) -> Iterator[Path]:
     """Yield the files that a file, a folder or a glob stands for. A model's file comes with the tokenizer beside it."""
     if location.is_dir():
-        yield from location.iterdir()
+        yield from location.rglob("*") if location.resolve().is_relative_to(out.resolve()) else location.iterdir()
     elif location.is_file():
         yield location
         if with_tokenizer:

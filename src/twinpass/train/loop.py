@@ -27,7 +27,7 @@ from .trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-_MAX_HELD_OUT_BATCHES = 8  # that an evaluation reads
+_MAX_HELD_OUT_BATCHES = 8  # that an evaluation reads of the held-out share
 
 
 def train(
@@ -97,8 +97,7 @@ class TrainingRun:
             eos_token_ids = self._setup.end_token_ids(self._data.has_conversations)
             self._seed_torch(step=0, rank=0)  # every rank must draw the same new adapter
             model = self._setup.build_model(settings)
-        source = None if self._setup.is_pretraining else self._setup.loader.source
-        provenance = ranks.on_main(lambda: Provenance.identify(source, self._setup.tokenizer, self._data.fingerprint))
+        provenance = ranks.on_main(self._identify_inputs)
 
         weight_decay = settings.weight_decay
         if weight_decay is None:
@@ -162,6 +161,14 @@ class TrainingRun:
         if settings.keep_best and not self._held_out_rows:
             raise ValueError("keep_best needs a held-out loss, and no record is held out; give eval_data or held_out")
         self._next_batch = self._data.next_batch(settings.batch_size)
+
+    def _identify_inputs(self) -> Provenance:
+        return Provenance.identify(
+            None if self._setup.is_pretraining else self._setup.loader.source,
+            self._setup.tokenizer,
+            data_fingerprint=self._data.fingerprint,
+            ranking_rows=self._held_out_rows if self._settings.keep_best else [],
+        )
 
     def _open_folder(self, out: Path, provenance: Provenance) -> RunFolder:
         """Resume the run in the locked folder, replace it, or begin the first there."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors import safe_open
 
 from ..models.checkpoint.files import read_headers
 from ..models.checkpoint.source import Source
+from .data.packing import PackedRow
 
 HASHING_THREADS = 8
 # Two tokenizers with one vocabulary may still normalise or split a text differently.
@@ -42,26 +44,36 @@ class Provenance:
     """All that a checkpoint was trained from."""
 
     base_model: BaseModel | None  # None if the run began with random weights
-    tokenizer: str  # a digest, as are the next two
+    tokenizer: str  # a digest, as are the rest
     chat_template: str
     data: str
+    evaluation_data: str
 
     @classmethod
-    def identify(cls, source: Source | None, tokenizer: Any, data_fingerprint: str) -> "Provenance":
-        """Describe a run's inputs. `source` is None for a model with random weights."""
+    def identify(
+        cls, source: Source | None, tokenizer: Any, *, data_fingerprint: str, ranking_rows: Sequence[PackedRow]
+    ) -> "Provenance":
+        """Describe a run's inputs. `source` is None for a model with random weights.
+
+        `ranking_rows` are the held-out rows if the run ranks its checkpoints by them, and otherwise empty.
+        """
         behaviour = [vocabulary_digest(tokenizer), tokenizer.eos_token_id, tokenizer.encode(_PROBE_TEXT)]
+        row_digests = (_digest(json.dumps([row.token_ids.tolist(), row.labels.tolist()])) for row in ranking_rows)
         return cls(
             base_model=None if source is None else BaseModel.identify(source),
             tokenizer=_digest(json.dumps(behaviour)),
             chat_template=_digest(json.dumps(tokenizer.chat_template, sort_keys=True)),
             data=data_fingerprint,
+            evaluation_data=_digest("".join(row_digests)),
         )
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Provenance":
         """Undo `dataclasses.asdict`."""
         base_model = content["base_model"] and BaseModel(**content["base_model"])
-        return cls(base_model, content["tokenizer"], content["chat_template"], content["data"])
+        return cls(
+            base_model, content["tokenizer"], content["chat_template"], content["data"], content["evaluation_data"]
+        )
 
     def check_base_model(self, given: BaseModel | None, checkpoint: Path) -> None:
         """Raise `ValueError` unless `given` has the weights from which the checkpoint was trained."""
@@ -74,7 +86,7 @@ class Provenance:
     def check_same(self, given: "Provenance", checkpoint: Path) -> None:
         """Raise `ValueError` for the first input of a resumed run that is not the one that the checkpoint had."""
         self.check_base_model(given.base_model, checkpoint)
-        for name in ("tokenizer", "chat_template", "data"):
+        for name in ("tokenizer", "chat_template", "data", "evaluation_data"):
             if getattr(self, name) != getattr(given, name):
                 raise ValueError(
                     f"the {name.replace('_', ' ')} has changed since {checkpoint} was saved; give the one that the run "
