@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -210,6 +211,13 @@ def test_the_assistant_messages_that_openai_allows(server, sent, rendered):
     assistant = {"role": "assistant"}
     prompt = "".join(json.dumps(message, sort_keys=True) for message in (USER, assistant | rendered, USER)) + ">"
     assert_chat_is_completion(server, [USER, assistant | sent, USER], prompt)
+
+
+def test_a_template_that_ignores_tool_calls_is_reported_once(server):
+    messages = [USER, {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "2"}]
+    for model in ("tiny", "tiny", "team/a"):
+        server.openai.chat.completions.create(model=model, messages=messages, max_tokens=1)
+    assert re.findall(r"template of (\S+) ignores tool_calls", server.log.read_text()) == ["tiny"]
 
 
 @pytest.mark.parametrize(

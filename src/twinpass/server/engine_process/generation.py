@@ -1,8 +1,10 @@
 """From a job to the engine's requests, and from their sequences to the deltas of the response."""
 
 import inspect
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ from ..messages import (
     TokenLogprob,
 )
 from .logprobs import LogprobFormatter, TokenBytes
+
+_log = logging.getLogger(__name__)
 
 
 class _Echo:
@@ -75,6 +79,8 @@ class Generation:
         if job.chat:
             _check_template_kwargs(job, tokenizer)
             prompts = [llm.input_processor.render_chat(prompts[0], job.template_kwargs, adapter)]
+            if _template_drops_tool_calls(job, prompts[0], llm, adapter):
+                _warn_of_dropped_tool_calls(job.model)
         num_prompts = len(prompts)
         self.requests = llm.input_processor.make_requests(
             prompts, [params] * num_prompts, [adapter] * num_prompts, add_special_tokens=not job.chat
@@ -195,6 +201,23 @@ def _prompt_text(prompt: str | list[int], request: Request, tokenizer: Any) -> s
     if tokenizer is None:
         return ""
     return tokenizer.backend_tokenizer.decode(request.prompt, skip_special_tokens=False)
+
+
+def _template_drops_tool_calls(job: Job, prompt: str, llm: LLM, adapter: Adapter | None) -> bool:
+    """Return whether the job's conversation has tool calls, and would give the same prompt without them."""
+    (messages,) = job.prompts
+    if not any("tool_calls" in message for message in messages):
+        return False
+    without_calls = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
+    try:
+        return llm.input_processor.render_chat(without_calls, job.template_kwargs, adapter) == prompt
+    except ValueError:  # the template insists on the calls, so it reads them
+        return False
+
+
+@cache  # once for each served name
+def _warn_of_dropped_tool_calls(model: str) -> None:
+    _log.warning("The chat template of %s ignores tool_calls, so the model does not see those in messages", model)
 
 
 def _check_template_kwargs(job: Job, tokenizer: Any) -> None:
