@@ -44,7 +44,7 @@ class Ranks:
             device = find_device(f"cuda:{local_rank}")
             torch.cuda.set_device(device)
         if not has_callers_group:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            _join_process_group(device)
         try:
             yield cls(device, dist.get_rank(), dist.get_world_size())
             dist.barrier()  # or one may close its sockets while another still reads
@@ -125,3 +125,11 @@ def is_sharded(tensor: Tensor) -> bool:
 def local(tensor: Any) -> Tensor:
     """Return this process's shard of a tensor, or all of an unsharded one. It is detached and shares the memory."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def _join_process_group(device: torch.device) -> None:
+    """Join torchrun's processes. NCCL is told the GPU, which it would otherwise guess from the rank."""
+    if device.type == "cuda":
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        dist.init_process_group("gloo")

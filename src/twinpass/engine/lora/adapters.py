@@ -99,7 +99,8 @@ class AdapterCache:
 
 def _version_key(folder: Path) -> bytes:
     """Return a name for the adapter in a folder that changes whenever one of its files does."""
-    files = [folder / name for name in (CONFIG_NAME, WEIGHTS_NAME, *tokenizer_files(folder))]
+    names: list[str | Path] = [CONFIG_NAME, WEIGHTS_NAME, *tokenizer_files(folder)]
+    files = [folder / name for name in names]
     stats = [file.stat() for file in (*files, *folder.glob("generation_config.json"))]
     versions = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     return sha256(repr((folder, versions)).encode()).digest()
