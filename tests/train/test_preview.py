@@ -118,13 +118,34 @@ def test_a_config_file_gives_the_settings_and_flags_override_it(settings_of):
         ("batch_size: 2", "line 13: batch_size is set twice"),
         ("seed: 2.5", "line 13: seed: 2.5 is not a valid int"),
         ("revision: 1.10", "put it in quotes"),
+        ("seed: 1:30", "line 13: seed: 1:30 is not a valid int"),
+        ("seed:\u00a01", "line 13 has a no-break space"),
         ("seed: [1", "is not YAML"),
         ("seed: !!python/name:os.getcwd", "is not YAML"),
         ("steps: 3", "steps or epochs, not both"),
     ],
 )
 def test_a_mistake_in_a_config_file_is_named(command, tmp_path, line, message):
-    (tmp_path / "job.yaml").write_text(JOB + line)
+    (tmp_path / "job.yaml").write_text(JOB + line, "utf-8")
+    code, output = command("--config", "job.yaml")
+    assert code == 2
+    assert message in output
+
+
+def test_a_number_in_a_config_file_is_read_as_its_flag_is(settings_of):
+    assert settings_of(JOB + "seed: 010").seed == 10
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("column:\n  user: Question\n  user: Answer", "line 3: user is set twice"),
+        ("set:\n  rope_parameters:\n    factor: 2\n    factor: 4", "line 4: factor is set twice"),
+        ("column:\n  user:", "line 1: column: a name is missing"),
+    ],
+)
+def test_a_mistake_within_an_entry_is_named(command, tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
     code, output = command("--config", "job.yaml")
     assert code == 2
     assert message in output

@@ -5,13 +5,22 @@ import re
 from difflib import get_close_matches
 from pathlib import Path
 from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from typer import Context
 
 _ALIASES = {"config_overrides": "overrides"}  # from a keyword of `train` to the command's parameter
 _MAPPINGS = ("overrides", "column")  # whose flags take KEY=VALUE
 _EXCLUSIVE_PAIRS = (("steps", "epochs"), ("resume", "overwrite"), ("lora_rank", "adapter"))
+
+
+class _Entry(NamedTuple):
+    """One key at the top level of the file."""
+
+    key: str
+    value: Any
+    spelling: str | None  # of a value that is no list or mapping, as it was typed
+    line: int
 
 
 def apply_config_file(context: Context, file: Path | None) -> Path | None:
@@ -25,8 +34,9 @@ def apply_config_file(context: Context, file: Path | None) -> Path | None:
     annotations = get_type_hints(context.command.callback)
     defaults = {}
     seen = set()
-    for key, value, line in _read_entries(file):
-        location = f"{file}, line {line}"
+    for entry in _read_entries(file):
+        key = entry.key
+        location = f"{file}, line {entry.line}"
         name = names.get(key.replace("-", "_"))
         if name is None:
             hints = [f"; did you mean {match}?" for match in get_close_matches(key, names, n=1)] or ["; see --help"]
@@ -34,10 +44,10 @@ def apply_config_file(context: Context, file: Path | None) -> Path | None:
         if name in seen:
             raise ValueError(f"{location}: {key} is set twice")
         seen.add(name)
-        if value is None:
+        if entry.value is None:
             continue
         try:
-            defaults[name] = _to_option_value(value, name, annotations[name])
+            defaults[name] = _to_option_value(entry, name, annotations[name])
         except (ValueError, TypeError) as error:
             raise ValueError(f"{location}: {key}: {error}") from None
     context.default_map = defaults
@@ -57,8 +67,8 @@ def settle_flags_and_file(context: Context, arguments: dict[str, Any]) -> None:
                 arguments[entry] = next(option.default for option in context.command.params if option.name == entry)
 
 
-def _read_entries(file: Path) -> list[tuple[str, Any, int]]:
-    """Return the key, the value and the line of each entry, with a key that comes twice listed twice."""
+def _read_entries(file: Path) -> list[_Entry]:
+    """Return the file's entries, with a key that comes twice listed twice."""
     import yaml
 
     try:
@@ -67,16 +77,42 @@ def _read_entries(file: Path) -> list[tuple[str, Any, int]]:
         root = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         reason = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        for number, line in enumerate(text.splitlines(), 1):
+            if ":\N{NO-BREAK SPACE}".encode() in line:  # as in text that was copied from a web page
+                reason += f"; line {number} has a no-break space after a colon"
         raise ValueError(f"{file} is not YAML in UTF-8: {reason}") from None
     if values is None:
         return []
     if not isinstance(values, dict):
         raise ValueError(f"{file} must have an option on each line, as in 'lr: 2e-4'")
-    return [(str(key.value), values.get(key.value), key.start_mark.line + 1) for key, _ in root.value]
+    entries = []
+    for key, node in root.value:
+        _refuse_repeated_keys(node, file)
+        spelling = node.value if node.id == "scalar" else None
+        entries.append(_Entry(str(key.value), values.get(key.value), spelling, line=key.start_mark.line + 1))
+    return entries
 
 
-def _to_option_value(value: Any, name: str, annotation: Any) -> Any:
+def _refuse_repeated_keys(node: Any, file: Path) -> None:
+    """Raise if a mapping within a YAML node has a key twice, since YAML keeps only the last value."""
+    pending = [node]
+    visited = set()  # an alias can make a node its own child
+    while pending:
+        mapping = pending.pop()
+        if mapping.id != "mapping" or mapping in visited:
+            continue
+        visited.add(mapping)
+        seen = set()
+        for key, child in mapping.value:
+            if key.value in seen:
+                raise ValueError(f"{file}, line {key.start_mark.line + 1}: {key.value} is set twice")
+            seen.add(key.value)
+            pending.append(child)
+
+
+def _to_option_value(entry: _Entry, name: str, annotation: Any) -> Any:
     """Check a value against the type of the command's parameter, and return it as its flag would give it."""
+    value = entry.value
     kind = get_args(annotation)[0] if isinstance(annotation, UnionType) else annotation  # without "| None"
     if isinstance(value, dict) and name == "overrides":
         return [f"{key}={json.dumps(_with_numbers(item))}" for key, item in value.items()]
@@ -90,14 +126,17 @@ def _to_option_value(value: Any, name: str, annotation: Any) -> Any:
         if not isinstance(value, bool):
             raise ValueError(f"{value!r} is neither true nor false")
         return value
+    spelling = entry.spelling or str(value)  # YAML takes 2e-4 for a string, 010 for 8, and 1:30 for 90
     try:
-        return kind(str(value))  # this reads 2e-4, which YAML takes for a string, and refuses 2.5 for an integer
+        return kind(spelling)
     except ValueError:
-        raise ValueError(f"{value!r} is not a valid {kind.__name__}") from None
+        raise ValueError(f"{spelling} is not a valid {kind.__name__}") from None
 
 
 def _check_string(value: Any) -> str:
     """Refuse what YAML has taken for a number, a date or a truth value, since its spelling is lost."""
+    if value is None:
+        raise ValueError("a name is missing")
     if isinstance(value, list | dict):
         raise ValueError(f"a name is needed, not a {type(value).__name__}")
     if not isinstance(value, str):
