@@ -216,6 +216,12 @@ NO_SYSTEM = template(body="{% if m.role != 'system' %}{{ m.content }}{% endif %}
         (NO_SYSTEM, [{"role": "system", "content": "a"}, *TWO_EXCHANGES], {}, "message 0, whose role is 'system'"),
         ("plain", [user("Q"), assistant("A", reasoning_content="Hm.")], {}, "drops its reasoning"),
         ("adds to the prompt", [user("Q"), assistant("A", reasoning="Hm.")], {}, "drops its reasoning"),
+        (
+            template().replace("<|turn|>assistant", " <|turn|>assistant"),
+            TWO_EXCHANGES,
+            {},
+            r"the prompt has ' <\|turn.* where the rendering has '<\|turn",
+        ),
         ("plain", [user("Q"), assistant("A", weight=0.5)], {}, "'weight' of message 1 must be 0 or 1"),
         ("plain", [user("Q"), assistant("", tool_calls=[tool_call("{oops")])], {}, "not a JSON object"),
         ("plain", [user("\ud83d"), assistant("A")], {}, "not valid Unicode"),

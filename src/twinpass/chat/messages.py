@@ -8,7 +8,7 @@ from typing import Any
 Message = dict[str, Any]
 
 MAX_MESSAGES = 4096
-_STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 # The fields in which templates and data sets keep an assistant's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
@@ -31,7 +31,7 @@ def _normalise_message(message: Any, name: str) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"].strip():
         raise ValueError(f"{name} must be a dict with a 'role' and a 'content'")
     fields = {key: value for key, value in message.items() if value is not None}
-    if (role := fields["role"].strip().lower()) in _STANDARD_ROLES:
+    if (role := fields["role"].strip().lower()) in STANDARD_ROLES:
         fields["role"] = role
 
     tool_calls = fields.pop("tool_calls", [])
@@ -63,6 +63,8 @@ def _content_text(content: Any, name: str) -> str:
     """Return a content as one string. Text parts are joined by line breaks, as vLLM joins them."""
     if isinstance(content, str):
         return content
+    if content is None:
+        raise ValueError(f"the 'content' of {name} is missing or null; it must be a string, or a list of text parts")
     if not isinstance(content, list | tuple):
         raise ValueError(f"the 'content' of {name} must be a string, or a list of text parts")
     for number, part in enumerate(content):

@@ -4,12 +4,15 @@ For most templates that is the rendering with the message, less the prompt. The 
 whose prompt is not the start of that rendering, or which leave reasoning out of it.
 """
 
+from os.path import commonprefix
+
 from . import thinking
 from .marks import REASONING_MARK, mark_parts
 from .messages import Message
 from .rendering import ANSWER, ANSWER_MARK, QUESTION, QUESTION_MARK, ChatTemplate
 from .turn_ends import TurnEnds
 
+_MAX_QUOTED_CHARACTERS = 40  # of a rendering, in an error
 _THINKING_IS_OFF = (
     "the chat template drops its reasoning, or its prompt leaves no room for any; remove the reasoning, turn thinking "
     "on in chat_template_kwargs if the template has such a switch (often enable_thinking), or name another template"
@@ -34,7 +37,7 @@ class TurnWriter:
         if turn is None:
             raise ValueError(
                 "the chat template's prompt is not the start of its rendering of the turn, and the two cannot be "
-                "joined; name another template"
+                f"joined ({self._describe_difference(message)}); correct the template, or name another"
             )
         ending = self._ends.tool_call if "tool_calls" in message else self._ends.answer
 
@@ -46,6 +49,13 @@ class TurnWriter:
                 if mark not in before_end:
                     raise ValueError(f"the chat template drops its {part}; remove that, or name another template")
         return ending.finish(turn)
+
+    def _describe_difference(self, message: Message) -> str:
+        """Quote the prompt, and the rendering with the message, from where they first differ."""
+        rendered = self._render_with(message)
+        start = len(commonprefix([self.prompt, rendered]))  # noqa: RUF071, since these are not paths
+        excerpt = slice(start, start + _MAX_QUOTED_CHARACTERS)
+        return f"the prompt has {self.prompt[excerpt]!r} where the rendering has {rendered[excerpt]!r}"
 
     def _take_reasoning(self, message: Message) -> tuple[Message, thinking.Block | None]:
         """Return the message with its reasoning in the field if the template writes that, and else as a block."""

@@ -97,6 +97,24 @@ def test_a_named_column_chooses_the_shape_and_the_rest_is_counted(marked, open_d
         open_data(records, column={"reply": "output"})
 
 
+def test_a_role_that_is_not_standard_is_counted(marked, open_data):
+    records = [{"messages": [HI, AHOY]}, {"messages": [HI, AHOY | {"role": "asistant"}, HI, AHOY]}]
+    assert marked(records)[1] == ASKED.replace("assistant", "asistant") + "Ahoy<|end|>" + EXCHANGE
+    summary = open_data(records).summary()
+    assert "Not learnt, messages with the unknown role 'asistant': 1 (first at the list, record 2)" in summary
+    speakers = [{"messages": [HI | {"role": f"speaker {number}"}, AHOY]} for number in range(60)]
+    assert "further unknown roles: 10" in open_data(speakers).summary()
+
+
+@pytest.mark.parametrize(
+    ("messages", "role"),
+    [([HI | {"content": " "}, AHOY], "user"), ([HI, AHOY | {"content": None}], "assistant")],
+)
+def test_an_empty_message_is_counted(open_data, messages, role):
+    summary = open_data([{"messages": [HI, AHOY]}, {"messages": messages}]).summary()
+    assert f"Kept, an empty message from the {role}: 1 (first at the list, record 2)" in summary
+
+
 def test_answers_beyond_a_row_are_counted(open_data, caplog):
     too_late = {"messages": [HI | {"content": "x" * 100}, AHOY]}
     too_long = {"messages": [HI, AHOY | {"content": "y" * 19}]}

@@ -64,7 +64,10 @@ def test_parquet_and_a_dataset_that_is_streamed_by_name(tmp_path, chat):
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         (b'{"text": "' + b"a" * 101 + b'"}', "101 characters exceed"),
         (b'{"messages": "a"}', "must be a list"),
-        (b'{"messages": [{"role": "user"}]}', "'content' of message 0"),
+        (b'{"messages": [{"role": "user"}]}', "'content' of message 0 is missing or null"),
+        (b'{"conversations": [{"from": "human", "text": "a"}]}', "'value' of message 0 is missing or null"),
+        (b"```json", "not JSON .Expecting value, at '```json'"),
+        (b'{"text": "a",}', "not JSON .a comma before '}'"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "nothing to learn"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -132,6 +135,7 @@ def test_the_same_records_give_the_same_tokens_from_every_format(tmp_path, open_
     expected = marked(records, **options)
     assert expected[:7] == [f"{value}⟦{value}<|end|>⟧".replace("\r", "\\r") for value in AWKWARD[:7]]
     assert expected[-2].startswith(json.dumps(records[-2]["tools"]))
+    assert "an empty message" not in open_data(records, **options).summary()  # a tool call needs no content
     assert expected[-2].endswith('⟦{"name": "weather", "arguments": {"city": "007"}}<|end|>⟧')
     fingerprint = open_data(records, **options).fingerprint
     for data in every_form(records, tmp_path):
@@ -148,6 +152,8 @@ def test_the_same_records_give_the_same_tokens_from_every_format(tmp_path, open_
         ("a.csv", b"text,text\na,b\n", "line 1: 2 columns are called 'text'"),
         ("a.csv", b"text,id\na,1\ntext,id\n", "line 3: the header comes again"),
         ("a.csv", b"Question,Answer\na,b\n", "line 2: .*has Question, Answer; .*--column user="),
+        ("a.csv", b"Report,\ntext,id\na,1\n", "line 2: .*has Report, column 2; .*remove any title"),
+        ("a.json", b'[\n{"text": "a"},\n]', "line 3: not JSON .a comma before ']'"),
         ("a.csv", b"text\ncaf\xe9\n", "line 2: this is not UTF-8"),
         ("a.csv", b"prompt,completion\n\"[{'role': 'user'}]\",b\n", "line 2: .*json.dumps"),
         ("a.txt", "plain".encode("utf-16-le"), "line 1: this is not UTF-8"),

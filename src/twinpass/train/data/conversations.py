@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...chat import normalise_messages
+from ...chat import STANDARD_ROLES, normalise_messages
 from .files import RawRecord, parse_json
-from .report import DataReport
+from .report import UNKNOWN_ROLE, DataReport
 
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
@@ -71,6 +71,8 @@ def from_sharegpt(turns: list[Any]) -> list[dict[str, Any]]:
             message["tool_calls"] = calls if isinstance(calls, list) else [calls]
         elif turn.get("value") is not None:
             message["content"] = turn["value"]
+        elif message.get("content") is None and not (message.get("tool_calls") or message.get("function_call")):
+            raise ValueError(f"the 'value' of message {number} is missing or null")
         messages.append(message)
     return messages
 
@@ -120,8 +122,7 @@ def read_conversation(
         raise ValueError(
             f"no message with the role 'assistant' answers another, so there is nothing to learn; the roles are {roles}"
         )
-    if messages[-1]["role"] != "assistant":
-        report.count("Not learnt, messages after the last answer", record.location)
+    _count_doubtful_messages(messages, record.location, report)
 
     template_kwargs = parse_cell(template_kwargs, "chat_template_kwargs") or {}
     if not isinstance(template_kwargs, Mapping):
@@ -131,6 +132,22 @@ def read_conversation(
         tools=tools or None,
         template_kwargs={key: value for key, value in template_kwargs.items() if value is not None} or None,
     )
+
+
+def _count_doubtful_messages(messages: list[dict[str, Any]], location: str, report: DataReport) -> None:
+    """Count, once for a conversation, each kind of message that a template accepts but that is often a mistake."""
+    if messages[-1]["role"] != "assistant":
+        report.count("Not learnt, messages after the last answer", location)
+    for role in dict.fromkeys(message["role"] for message in messages):
+        if role not in STANDARD_ROLES:
+            report.count(f"{UNKNOWN_ROLE} {role!r}", location)
+    for role in ("user", "assistant"):
+        if any(message["role"] == role and _is_empty(message) for message in messages):
+            report.count(f"Kept, an empty message from the {role}", location)
+
+
+def _is_empty(message: dict[str, Any]) -> bool:
+    return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
 
 
 def _respell(message: Any) -> Any:

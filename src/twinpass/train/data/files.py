@@ -34,6 +34,7 @@ COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 
 _BYTE_ORDER_MARK = "\ufeff"
 _JSON_BLANKS = re.compile(r"[ \t\r\n]*")
+_MAX_QUOTED_CHARACTERS = 30  # of a file's text, in an error
 
 File = Path | str  # a string is the address of a file on the hub
 
@@ -188,8 +189,17 @@ def _read_json_array(file: File, text: str, first_line: int) -> Iterator[RawReco
 
 
 def _not_json(file: File, line: int, error: Exception) -> ValueError:
-    reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
+    reason = _describe_syntax_error(error) if isinstance(error, json.JSONDecodeError) else error
     return ValueError(f"{file}, line {line}: not JSON ({reason}); put one object on each line, or all in one array")
+
+
+def _describe_syntax_error(error: json.JSONDecodeError) -> str:
+    """Return the parser's complaint with the text at which it stopped, since a line may be very long."""
+    found = error.doc[error.pos : error.pos + _MAX_QUOTED_CHARACTERS].partition("\n")[0].rstrip()
+    if found.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
+        return f"a comma before {found[0]!r}"
+    complaint = error.msg.removesuffix(" at")
+    return f"{complaint}, at {found!r}" if found else complaint
 
 
 def _read_csv(file: File, delimiter: str) -> Iterator[RawRecord]:

@@ -3,8 +3,9 @@
 from collections import Counter
 
 BLANK = "Skipped, blank"
+UNKNOWN_ROLE = "Not learnt, messages with the unknown role"
 _MAX_LISTED = 5  # names in a line
-_MAX_KINDS = 50  # of omission, since data can have any number of column names
+_MAX_KINDS = 50  # of omission, since data can have any number of column names and roles
 
 
 class DataReport:
@@ -24,8 +25,11 @@ class DataReport:
 
     def count(self, omission: str, location: str) -> None:
         """Count one case of an omission, such as "Skipped, blank", and remember where the first was."""
-        if omission not in self._omissions and len(self._omissions) >= _MAX_KINDS and omission.startswith("Not used"):
-            omission = "Not used, further fields"
+        if omission not in self._omissions and len(self._omissions) >= _MAX_KINDS:
+            if omission.startswith("Not used"):
+                omission = "Not used, further fields"
+            elif omission.startswith(UNKNOWN_ROLE):
+                omission = "Not learnt, messages with further unknown roles"
         self._omissions[omission] += 1
         self._first_locations.setdefault(omission, location)
 

@@ -19,7 +19,7 @@ from .conversations import (
     to_message_list,
     wrap_bare_tools,
 )
-from .files import RawRecord, has_surrogate
+from .files import DELIMITERS, RawRecord, format_suffix, has_surrogate
 from .report import BLANK, DataReport, listed
 
 MAX_CHARACTERS = 1 << 24  # of one record
@@ -294,10 +294,12 @@ class DocumentReader:
                 return f"Dropped, {fields.columns[shape.learnt]!r} is empty"
         columns = ", ".join(f"{column!s:.60}" for column in islice(fields.record.fields, 30))
         missing = [repr(column) for field, column in self._named_columns.items() if field not in fields.named]
+        is_table = format_suffix(fields.record.origin) in DELIMITERS
+        table_hint = "; the first row must name the columns, so remove any title above it" if is_table else ""
         if missing:
-            raise ValueError(f"no column {listed(missing)}; the record has {columns}")
+            raise ValueError(f"no column {listed(missing)}; the record has {columns}{table_hint}")
         raise ValueError(
             "no 'text', 'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or "
             f"'input_ids'; the record has {columns}; name its columns, as in --column user=Question --column "
-            "assistant=Answer, or --column text=Body"
+            f"assistant=Answer, or --column text=Body{table_hint}"
         )
