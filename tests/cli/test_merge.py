@@ -108,6 +108,16 @@ def test_the_end_token_of_a_tokenizer_saved_with_pefts_adapter(twinpass, tiny, t
     assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [EOS, EOS + 1]
 
 
+@pytest.mark.parametrize("flags", [[], ["--overwrite"]])
+def test_a_tokenizer_in_the_destination_does_not_take_the_adapters_place(twinpass, tiny, tmp_path, flags):
+    adapter = save_adapter(tiny(), tmp_path / "adapter")
+    AutoTokenizer.from_pretrained(tiny(), chat_template="another model's").save_pretrained(tmp_path / "out")
+    before = contents(tmp_path)
+    code, _, stderr = twinpass("merge", adapter, "--out", tmp_path / "out", *flags)
+    assert (code, contents(tmp_path)) == (2, before)
+    assert "holds a tokenizer" in stderr
+
+
 def test_mistakes_end_in_one_line_and_change_nothing(twinpass, tiny, copy, tmp_path):
     base = copy()
     adapter = save_adapter(base, tmp_path / "adapter")

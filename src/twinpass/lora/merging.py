@@ -16,7 +16,7 @@ from ..models.checkpoint.saving import MODEL, check_destination
 from ..models.checkpoint.small_files import read_optional_json
 from ..models.checkpoint.source import Source
 from ..models.load import ModelLoader
-from ..models.tokenizer import load_tokenizer, stated_eos_token_ids
+from ..models.tokenizer import has_tokenizer, load_tokenizer, stated_eos_token_ids
 from .attach import load, merge
 from .config import AdapterConfig
 from .reader import find_folder, read_adapter
@@ -44,6 +44,11 @@ def merge_and_save(
     check_destination(destination, MODEL)
     if MODEL.is_in(destination) and not overwrite:
         raise ValueError(f"{out} holds a model; give another folder, or pass --overwrite to replace it")
+    if has_tokenizer(destination) and not MODEL.is_in(destination):  # `save_pretrained` would keep it
+        raise ValueError(
+            f"{out} holds a tokenizer, which may not be the one that the adapter was trained with; "
+            "move it away or give another folder"
+        )
     adapter_folder = find_folder(adapter)
     loader = _find_base(AdapterConfig.read(adapter_folder), model=model, revision=revision, dtype=dtype)
     read_adapter(adapter_folder, find_targets(loader.skeleton()))  # a misfit is refused before the weights come
