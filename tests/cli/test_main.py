@@ -2,6 +2,7 @@
 
 import logging
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,19 @@ def test_only_linux_installs_what_needs_triton(system):
     need_triton = {"triton", "liger-kernel", "flash-linear-attention"}
     assert installed & need_triton == (need_triton if system == "Linux" else set())
     assert installed >= {"torch", "peft"}
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "packages"),
+    [
+        ("loop", ["train", "--model", "m", "--data", "d", "--out", "o", "--steps", 1], "datasets tensorboard xxhash"),
+        ("preview", ["train", "--model", "m", "--data", "d", "--dry-run"], "datasets"),
+        ("exporting", ["export", "run", "--out", "o"], "xxhash"),
+    ],
+)
+def test_what_training_lacks_is_installed_by_its_own_name(twinpass, monkeypatch, module, arguments, packages):
+    monkeypatch.setattr(import_module(f"twinpass.train.{module}"), "find_spec", lambda name: None)
+    assert twinpass(*arguments)[2].endswith(f"run pip install {packages}\n")
 
 
 def test_a_missing_matplotlib_is_installed_by_its_own_name(twinpass, tmp_path, monkeypatch):
