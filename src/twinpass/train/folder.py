@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..models.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG, TEMPLATES_FOLDER
+from ..models.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
 from ..models.checkpoint.saving import ADAPTER, MODEL
 from . import checkpoint
 from .checkpoint import CHECKPOINTS_FOLDER, STATE_FILE
-from .run_record import LOG_FILE, MODEL_FILES, RunRecord, fsync
+from .run_record import LOG_FILE, RunRecord, fsync
 
 TENSORBOARD_FOLDER = "tensorboard"
 LOCK_FILE = ".lock"
@@ -193,9 +193,7 @@ def locked(path: Path) -> Iterator[None]:
 
 def find_model_files(path: Path) -> list[Path]:
     """Return what a folder holds that would be read as a part of a model or an adapter that was saved there."""
-    named = [path / name for name in (*MODEL_FILES, ADAPTER_CONFIG) if os.path.lexists(path / name)]
-    templates = sorted(path.glob(f"{TEMPLATES_FOLDER}/*.jinja"))
-    return named + templates + MODEL.weight_files(path) + ADAPTER.weight_files(path)
+    return list(dict.fromkeys(MODEL.files(path) + ADAPTER.files(path)))
 
 
 def _is_key_file(file: Path) -> bool:

@@ -18,7 +18,7 @@ from .checkpoint import CHECKPOINTS_FOLDER, FORMAT_VERSION
 
 RUN_FILE = "run.json"
 LOG_FILE = "log.jsonl"
-MODEL_FILES = (MODEL_CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX, *TOKENIZER_FILES)
+_MODEL_FILES = (MODEL_CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX, *TOKENIZER_FILES)
 _MODEL_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 _WRITER = "twinpass"  # other tools write a run.json too
@@ -119,5 +119,5 @@ def _format_1_result(folder: Path, record: RunRecord) -> list[Path]:
         return [folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS]
     if (folder / INDEX).is_file():
         shards = set(map(str, read_json(folder / INDEX).get("weight_map", {}).values()))
-        return [folder / name for name in (*MODEL_FILES, *sorted(filter(_MODEL_SHARD.fullmatch, shards)))]
-    return [folder / name for name in MODEL_FILES] if (folder / SINGLE_FILE).is_file() else []
+        return [folder / name for name in (*_MODEL_FILES, *sorted(filter(_MODEL_SHARD.fullmatch, shards)))]
+    return [folder / name for name in _MODEL_FILES] if (folder / SINGLE_FILE).is_file() else []

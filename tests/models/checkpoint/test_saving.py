@@ -100,6 +100,16 @@ def test_a_users_file_with_the_name_of_a_models_is_not_replaced(tiny, tmp_path, 
     assert contents(tmp_path) == {name: b'{"mine": 1}'}
 
 
+@pytest.mark.parametrize("name", ["generation_config.json", "tekken.json"])
+def test_a_users_file_beside_a_tokenizer_is_not_lost(tiny, tmp_path, name):
+    AutoTokenizer.from_pretrained(tiny()).save_pretrained(tmp_path)
+    (tmp_path / name).write_text('{"temperature": 0.1}')
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=f"{name} is no part of a model"):
+        load_model(tiny(), device="cpu").save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("is_saved_first", [True, False])
 def test_a_tokenizer_that_the_user_saves_beside_the_model_stays(tiny, tmp_path, is_saved_first):
     model = load_model(tiny(tokenizer=False), device="cpu")

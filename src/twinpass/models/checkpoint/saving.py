@@ -54,6 +54,14 @@ class SavedKind:
         """Return the files in a folder that hold or list weights of this kind."""
         return [file for file in sorted(folder.glob("*")) if re.fullmatch(self.weights_pattern, file.name)]
 
+    def files(self, folder: Path) -> list[Path]:
+        """Return the files in a folder that a loader would take for parts of this kind, the config first."""
+        names = (self.config_name, GENERATION_CONFIG, *TOKENIZER_FILES, *_OTHER_TOKENIZER_FILES)
+        named_files = [folder / name for name in names if os.path.lexists(folder / name)]
+        templates = folder / TEMPLATES_FOLDER
+        template_files = [templates] if templates.is_symlink() else sorted(templates.glob("*.jinja"))
+        return named_files + template_files + self.weight_files(folder)
+
     def has_config(self, folder: Path) -> bool:
         """Return whether a folder has a config of this kind."""
         try:
@@ -192,8 +200,9 @@ def _check_nothing_is_lost(folder: Path, kind: SavedKind, scratch: Path) -> None
     if kind.is_in(folder):
         return
     has_tokenizer = (folder / TOKENIZER_CONFIG).is_file()
+    protected_names = (kind.config_name, GENERATION_CONFIG, *_OTHER_TOKENIZER_FILES)
     for file in _earlier_files(folder, kind):
-        if has_tokenizer and file.name != kind.config_name:
+        if has_tokenizer and file.name not in protected_names:  # the caller has chosen to keep or to replace it
             continue
         new_file = scratch / file.relative_to(folder)
         if not (new_file.is_file() and filecmp.cmp(file, new_file, shallow=False)):
@@ -204,14 +213,11 @@ def _check_nothing_is_lost(folder: Path, kind: SavedKind, scratch: Path) -> None
 
 
 def _earlier_files(folder: Path, kind: SavedKind) -> list[Path]:
-    """Return the files in a folder that a loader would take for parts of a model or an adapter, the config first."""
-    names = [kind.config_name, GENERATION_CONFIG, *TOKENIZER_FILES, *_OTHER_TOKENIZER_FILES]
+    """Return the files that must go before a save is moved in, the config first."""
+    files = kind.files(folder)
     if any(folder.glob("*.pth")):  # the vocabulary is that file's, which stays
-        names.remove(WORLD_VOCABULARY)
-    files = [folder / name for name in names if os.path.lexists(folder / name)]
-    templates = folder / TEMPLATES_FOLDER
-    template_files = [templates] if templates.is_symlink() else sorted(templates.glob("*.jinja"))
-    return files + template_files + kind.weight_files(folder)
+        return [file for file in files if file.name != WORLD_VOCABULARY]
+    return files
 
 
 def _move_in(folder: Path, kind: SavedKind) -> None:
