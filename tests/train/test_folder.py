@@ -117,7 +117,9 @@ def test_another_tools_folder_is_refused(base, text, tmp_path, content, mode):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("name", ["adapter_config.json", "vocab.json", "checkpoints/step-9/state.json"])
+@pytest.mark.parametrize(
+    "name", ["adapter_config.json", "vocab.json", "chat_template.json", "checkpoints/step-9/state.json"]
+)
 def test_a_users_file_with_one_of_our_names_stops_the_run_at_once(base, text, run, name):
     (run / name).parent.mkdir(exist_ok=True)
     (run / name).write_text("mine")
@@ -145,6 +147,21 @@ def test_a_run_never_removes_its_inputs(base, text, run, tmp_path):
         with pytest.raises(ValueError, match=f"the {name.replace('_', ' ')} is in"):
             train(**{"model": base, "data": text, "out": run, "steps": 1, name: location}, overwrite=True, **OPTIONS)
     assert contents(run) == before
+
+
+def test_a_run_resumes_though_its_datas_pattern_matches_its_log(base, tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"text": "The quick brown fox"}\n' * 5)
+    pattern = tmp_path / "**/*.jsonl"
+    train(base, pattern, tmp_path / "run", 1, **OPTIONS)
+    assert [record.step for record in train(base, pattern, tmp_path / "run", 2, resume=True, **OPTIONS)] == [2]
+
+
+@pytest.mark.parametrize("last_line", [b'{"step": 4, "loss": 1.0}\n', b'{"step": 4, "lo', b"\0\0\n"])
+def test_a_log_without_its_first_lines_gets_no_step_twice(base, text, run, last_line):
+    lines = (run / "log.jsonl").read_bytes().splitlines(keepends=True)
+    (run / "log.jsonl").write_bytes(lines[-1] + last_line)
+    train(base, text, run, 4, resume=True, **OPTIONS)
+    assert logged(run, "step") == [3, 4]
 
 
 def test_a_model_that_the_user_keeps_among_the_checkpoints_can_be_the_base(base, text, run):

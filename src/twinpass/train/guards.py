@@ -126,6 +126,8 @@ def _check_inputs_survive(settings: Settings, out: Path, written: set[Path]) -> 
             if not isinstance(location, str | os.PathLike):
                 continue
             path = Path(location).expanduser()
+            if name == "data" and not path.exists() and not path.resolve().is_relative_to(out.resolve()):
+                continue  # the reader leaves the run's folder out of a pattern that begins outside it
             for file in _files_read_from(path, out, with_tokenizer=name in ("model", "tokenizer")):
                 if file.resolve() in real_paths:
                     raise ValueError(

@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from .folder import RunFolder
@@ -48,9 +48,7 @@ def open_logger(
     with ExitStack() as files, progress:
         with folder.explaining_write_errors("the log"):
             log_file = files.enter_context(open(folder.path / LOG_FILE, "a+b", buffering=0))
-            log_file.seek(0)
-            kept_lines = log_file.read().splitlines(keepends=True)[:completed_steps]
-            log_file.truncate(sum(len(line) for line in kept_lines))
+            _drop_later_steps(log_file, completed_steps)
             curves = _Curves(files.enter_context(open(folder.new_curves_file(), "xb", buffering=0)), completed_steps)
         task = progress.add_task("", total=num_steps, completed=completed_steps)
 
@@ -65,6 +63,18 @@ def open_logger(
                 logger.info("step %d: %s, held-out loss %.4f", record.step, summary, record.held_out_loss)
 
         yield log_step
+
+
+def _drop_later_steps(log_file: BinaryIO, completed_steps: int) -> None:
+    """Cut the log after its last whole line of a completed step. The user may have removed earlier lines."""
+    log_file.seek(0)
+    lines = log_file.read().splitlines(keepends=True)
+    while lines:
+        with suppress(ValueError, KeyError, TypeError):  # a kill or a full disk has damaged the line
+            if lines[-1].endswith(b"\n") and json.loads(lines[-1])["step"] <= completed_steps:
+                break
+        lines.pop()
+    log_file.truncate(sum(map(len, lines)))
 
 
 class _Curves:
