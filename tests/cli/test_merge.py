@@ -123,6 +123,9 @@ def test_mistakes_end_in_one_line_and_change_nothing(twinpass, tiny, copy, tmp_p
     adapter = save_adapter(base, tmp_path / "adapter")
     base = shutil.move(base, tmp_path / "moved")
     out = tmp_path / "out"
+    other = shutil.copytree(base, tmp_path / "other")
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "run.json").write_text("{}")
     before = contents(tmp_path)
 
     def refusal(*arguments):
@@ -133,12 +136,14 @@ def test_mistakes_end_in_one_line_and_change_nothing(twinpass, tiny, copy, tmp_p
     assert "name the base with --model" in refusal(adapter, "--out", out)
     assert "does not fit this model" in refusal(adapter, "--out", out, "--model", tiny(hidden_size=96))
     assert "holds an adapter" in refusal(adapter, "--out", adapter, "--model", base, "--overwrite")
-    assert "pass --overwrite" in refusal(adapter, "--out", base, "--model", base)
+    assert "pass --overwrite" in refusal(adapter, "--out", other, "--model", base)
+    assert "is the base model" in refusal(adapter, "--out", base, "--model", base, "--overwrite")
+    assert "holds a training run" in refusal(adapter, "--out", tmp_path / "run", "--model", base, "--overwrite")
     assert "dtype must be" in refusal(adapter, "--out", out, "--model", base, "--dtype", "int8")
     assert "has no adapter_config.json" in refusal(base, "--out", out)
     with file_size_limit(100_000):
         assert f"could not save {out}" in refusal(adapter, "--out", out, "--model", base)
 
     expected = lora.load(load_model(base, device="cpu"), adapter)(PROMPT).logits
-    assert twinpass("merge", adapter, "--out", base, "--model", base, "--overwrite")[0] == 0
-    assert error(load_model(base, device="cpu")(PROMPT).logits, expected) < 1e-5
+    assert twinpass("merge", adapter, "--out", other, "--model", base, "--overwrite")[0] == 0
+    assert error(load_model(other, device="cpu")(PROMPT).logits, expected) < 1e-5

@@ -284,7 +284,7 @@ def _load_tokenizer(loader: ModelLoader, name: str | os.PathLike[str] | None) ->
     """Return the named tokenizer, or without a name the model's, which may be None."""
     if name is None:
         return load_tokenizer(loader.source.folder, loader.config)
-    return named_tokenizer(name, loader.config)
+    return named_tokenizer(loader.source.pin(name), loader.config)
 
 
 def _kv_capacity(engine: Engine) -> KVCapacity:

@@ -38,10 +38,12 @@ def merge_and_save(
 
     The base is `model` at `revision`, by default as the adapter's config names them. The adapter's tokenizer, chat
     template and end tokens win over the base's. `dtype="auto"` is that of the base's files. A model that is already in
-    `out` is replaced only with `overwrite`.
+    `out` is replaced only with `overwrite`, and the base never is.
     """
     destination = Path(out).expanduser()
     check_destination(destination, MODEL)
+    if (destination / "run.json").exists():
+        raise ValueError(f"{out} holds a training run, whose next result would replace the model; give another folder")
     if MODEL.is_in(destination) and not overwrite:
         raise ValueError(f"{out} holds a model; give another folder, or pass --overwrite to replace it")
     if has_tokenizer(destination) and not MODEL.is_in(destination):  # `save_pretrained` would keep it
@@ -51,6 +53,8 @@ def merge_and_save(
         )
     adapter_folder = find_folder(adapter)
     loader = _find_base(AdapterConfig.read(adapter_folder), model=model, revision=revision, dtype=dtype)
+    if destination.resolve() == loader.source.folder.resolve():
+        raise ValueError(f"{out} is the base model, without which the adapter is of no use; give another folder")
     read_adapter(adapter_folder, find_targets(loader.skeleton()))  # a misfit is refused before the weights come
     end_ids = _end_token_ids(adapter_folder, loader)
 

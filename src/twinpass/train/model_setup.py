@@ -123,7 +123,7 @@ def _choose_tokenizer(settings: Settings, loader: ModelLoader, adapter_folder: P
     none gets the byte tokenizer.
     """
     if settings.tokenizer is not None:
-        return named_tokenizer(settings.tokenizer, loader.config), False
+        return named_tokenizer(loader.source.pin(settings.tokenizer), loader.config), False
     if adapter_folder is not None and (adapters := load_tokenizer(adapter_folder, loader.config)) is not None:
         return adapters, False
     bundled = load_tokenizer(loader.source.folder, loader.config)

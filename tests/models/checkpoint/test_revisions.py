@@ -8,7 +8,7 @@ from peft import PeftConfig
 
 from tests.support.adapters import randomise
 from tests.support.files import FakeHub, contents
-from twinpass import load_model, lora
+from twinpass import LLM, load_model, lora
 from twinpass.models.load import ModelLoader
 
 IDS = torch.arange(8)[None]
@@ -44,6 +44,14 @@ def test_a_branch_or_a_commit_is_named_and_works_offline(tiny, hub, monkeypatch)
         assert is_same(loader.build(), tiny("llama"))
     with pytest.raises(FileNotFoundError, match="could not be downloaded at revision v3"):
         load_model(NAME, revision="v3")
+
+
+def test_a_tokenizer_that_is_named_as_the_model_comes_from_its_commit(tiny, copy, hub):
+    older = copy()
+    (older / "chat_template.jinja").write_text("older")
+    commit = hub.push(NAME, older)
+    hub.push(NAME, tiny())
+    assert LLM(NAME, device="cpu", revision=commit, tokenizer=NAME).tokenizer.chat_template == "older"
 
 
 def test_a_lost_connection_is_named_unless_the_files_are_cached(tiny, hub, monkeypatch):

@@ -84,11 +84,14 @@ class Detokenizer:
 
     def _start_of_unfinished_stop(self, text: str) -> int:
         """Return where the longest ending of a text begins that is the start of a stop string, or else its length."""
-        for start in range(max(len(text) - self._longest_stop, 0), len(text)):
-            ending = text[start:]
-            if any(stop_string.startswith(ending) for stop_string in self._stop_strings):
-                return start
-        return len(text)
+        earliest = len(text)
+        for stop_string in self._stop_strings:
+            start = text.find(stop_string[0], max(len(text) - len(stop_string), 0), earliest)
+            while start >= 0 and not stop_string.startswith(text[start:]):
+                start = text.find(stop_string[0], start + 1, earliest)
+            if start >= 0:
+                earliest = start
+        return earliest
 
 
 def _find_stops(text: str, stop_strings: Iterable[str], searched: int) -> list[_Match]:

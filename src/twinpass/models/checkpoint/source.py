@@ -58,6 +58,10 @@ class Source:
         """Whether the model is one `.pth` file."""
         return self.config_file.suffix == ".pth"
 
+    def pin(self, name: str | os.PathLike[str]) -> str | os.PathLike[str]:
+        """Return the folder of this model's commit if `name` is its hub id, and any other name as it is."""
+        return self.folder if name == self.hub_id else name
+
     def fetch_weights(self) -> Path:
         """Download the weights if they are on the hub, and return the folder that holds them."""
         if self.hub_id is None:
