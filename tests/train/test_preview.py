@@ -149,3 +149,17 @@ def test_a_mistake_within_an_entry_is_named(command, tmp_path, text, message):
     code, output = command("--config", "job.yaml")
     assert code == 2
     assert message in output
+
+
+def test_a_preview_counts_an_opening_answer_and_a_typed_end_token(tiny):
+    end_token = AutoTokenizer.from_pretrained(tiny()).eos_token
+    greeting = {"role": "assistant", "content": "Welcome"}
+    typed_end = {"role": "assistant", "content": f"Ahoy{end_token}"}
+    summary = preview(tiny(), [{"messages": [greeting, *CHAT]}, {"messages": [CHAT[0], typed_end]}]).summary
+    assert "Not learnt, an answer that opens its conversation: 1 (" in summary
+    assert "Kept, an answer whose own text ends with an end token: 1 (" in summary
+
+
+def test_a_preview_refuses_targets_that_the_run_would_refuse(tiny):
+    with pytest.raises(ValueError, match="the LM head and the embedding take no adapter"):
+        preview(tiny(), [{"text": "hello"}], lora_rank=4, lora_targets=["lm_head"])

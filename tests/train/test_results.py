@@ -15,7 +15,8 @@ from tests.support.oracle import greedy
 from tests.support.rwkv_models import SPARSE, write_config
 from tests.train.test_folder import OPTIONS, RELEASE, contents, release_run, saved_steps
 from tests.train.test_resume import logged, weights
-from twinpass import LLM
+from twinpass import LLM, load_model
+from twinpass.chat import turn_end_token_ids
 from twinpass.cli import app
 from twinpass.train import train
 
@@ -41,6 +42,19 @@ def assert_same_result(exported, run):
             torch.testing.assert_close(load_file(exported / name), load_file(run / name), rtol=0, atol=0)
         elif name.endswith(".json") and name != "tokenizer_config.json":  # which notes how it was loaded
             assert json.loads(content) == json.loads(expected[name]), name
+
+
+@pytest.mark.parametrize(("is_trained", "lora_rank"), [(False, 4), (True, 4), (False, 0)])
+def test_an_adapter_that_cannot_learn_its_end_token_is_warned_of(tiny, tmp_path, caplog, is_trained, lora_rank):
+    model = load_model(tiny(), device="cpu")
+    if not is_trained:
+        head = model.lm_head.weight.detach()
+        head[turn_end_token_ids(AutoTokenizer.from_pretrained(tiny()))] = 1.01 * head[7]
+    model.save_pretrained(tmp_path / "base")
+    train(
+        tmp_path / "base", [{"messages": CHAT}], tmp_path / "run", 1, lora_rank=lora_rank, **OPTIONS | {"seq_len": 64}
+    )
+    assert ("seems never to have been trained" in caplog.text) == (lora_rank and not is_trained)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 8])

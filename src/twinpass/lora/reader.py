@@ -34,7 +34,10 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
     else:
         folder = download(str(name), [CONFIG_NAME, WEIGHTS_NAME, GENERATION_CONFIG, *TOKENIZER_PATTERNS])
     if not (folder / CONFIG_NAME).is_file():
-        raise FileNotFoundError(f"{name} has no {CONFIG_NAME}; give an adapter saved by PEFT or twinpass.lora.save")
+        raise FileNotFoundError(
+            f"{name} has no {CONFIG_NAME}; give an adapter saved by PEFT or twinpass.lora.save, or make one from a "
+            "run's checkpoint with `twinpass export`"
+        )
     if not (folder / WEIGHTS_NAME).is_file():
         raise FileNotFoundError(f"{name} has no {WEIGHTS_NAME}; pickled weights (.bin) are never read, so convert them")
     return folder.resolve()

@@ -97,6 +97,8 @@ class TrainingRun:
             eos_token_ids = self._setup.end_token_ids(self._data.has_conversations)
             self._seed_torch(step=0, rank=0)  # every rank must draw the same new adapter
             model = self._setup.build_model(settings)
+            if ranks.is_main and settings.adapts and self._data.has_conversations:
+                self._setup.warn_of_untrained_turn_ends(model)
         provenance = ranks.on_main(self._identify_inputs)
 
         weight_decay = settings.weight_decay
@@ -202,6 +204,8 @@ class TrainingRun:
 
     def _summary(self) -> str:
         """Return the line that tells the user what is about to be trained."""
+        if self.start_step == self.num_steps:
+            return f"The run has made its {self.num_steps} steps already. To go on, give it more steps or epochs."
         num_weights = sum(weight.numel() for weight in self._trainer.optimiser.weights.values())
         if self._setup.is_pretraining:
             kind = "new weights"

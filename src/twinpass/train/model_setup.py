@@ -1,5 +1,6 @@
 """Choosing, checking and building the model that a run trains, and its tokenizer."""
 
+import logging
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +20,15 @@ from .checkpoint import STATE_FILE
 from .data.encoding import byte_tokenizer
 from .settings import Settings
 
+logger = logging.getLogger(__name__)
+
 # The configs that come with twinpass, by the names that `model` takes.
 CONFIGS = {file.stem: file for file in sorted(Path(__file__).with_name("configs").glob("*.json"))}
 _DEFAULT_SEQ_LEN = 512
 _VOCAB_MULTIPLE = 64  # to which a shipped config's vocabulary is padded
+# The head's rows of tokens that pretraining never saw all move alike. They end within this share of their length of
+# each other: the row of <|im_end|> is 1.4% from its neighbour in SmolLM2-135M, and 14% in its instruct model.
+_UNTRAINED_ROW_DISTANCE = 0.05
 
 
 class ModelSetup(NamedTuple):
@@ -109,11 +115,35 @@ class ModelSetup(NamedTuple):
         if self.adapter_folder is not None:
             lora.load(model, self.adapter_folder)
         elif settings.lora_rank:
-            alpha = 2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha
-            lora.add(model, settings.lora_rank, alpha, settings.lora_targets or None, dropout=settings.lora_dropout)
+            _add_adapter(model, settings)
         if settings.checkpoint_activations:
             model.gradient_checkpointing_enable()
         return model
+
+    def check_new_adapter(self, settings: Settings) -> None:
+        """Raise if the adapter that the settings describe does not fit the model. No weight is read."""
+        if self.adapter_folder is None and settings.lora_rank:
+            _add_adapter(self.loader.skeleton(), settings)
+
+    def warn_of_untrained_turn_ends(self, model: CausalLM) -> None:
+        """Warn if the LM head, which an adapter leaves as it is, cannot tell a turn's end from some other token."""
+        head = model.lm_head.weight.detach()
+        for token_id in turn_end_token_ids(self.tokenizer):
+            row = head[token_id]
+            distances = torch.cat([(rows - row).norm(dim=1) for rows in head.split(4096)])
+            distances[token_id] = math.inf
+            if distances.min() <= _UNTRAINED_ROW_DISTANCE * row.norm():
+                logger.warning(
+                    "Turns end with %s, which seems never to have been trained in this model. An adapter does not "
+                    "change the LM head, so sampled answers may not stop. Start from the instruct model, tune all "
+                    "weights, or give a --chat-template that ends turns with the model's own end token.",
+                    self.tokenizer.decode([token_id]),
+                )
+
+
+def _add_adapter(model: CausalLM, settings: Settings) -> None:
+    alpha = 2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha
+    lora.add(model, settings.lora_rank, alpha, settings.lora_targets or None, dropout=settings.lora_dropout)
 
 
 def _choose_tokenizer(settings: Settings, loader: ModelLoader, adapter_folder: Path | None) -> tuple[Any, bool]:

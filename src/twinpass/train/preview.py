@@ -89,6 +89,7 @@ def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
     if find_spec("datasets") is None:
         raise ValueError("a preview needs datasets; run pip install datasets")
     setup = ModelSetup.from_settings(settings, torch.device("cpu"))
+    setup.check_new_adapter(settings)
     data = open_training_data(settings, setup.tokenizer, setup.seq_len, run_format=2)
     examples = (
         PreviewExample(example.token_ids.tolist(), example.labels.tolist(), setup.tokenizer)

@@ -90,7 +90,7 @@ class Provenance:
             if getattr(self, name) != getattr(given, name):
                 raise ValueError(
                     f"the {name.replace('_', ' ')} has changed since {checkpoint} was saved; give the one that the run "
-                    "began with, or start another run from the result of `twinpass export`"
+                    "began with, or start another run from its result, which `twinpass export` makes of any checkpoint"
                 )
 
 

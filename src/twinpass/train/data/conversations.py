@@ -136,6 +136,8 @@ def read_conversation(
 
 def _count_doubtful_messages(messages: list[dict[str, Any]], location: str, report: DataReport) -> None:
     """Count, once for a conversation, each kind of message that a template accepts but that is often a mistake."""
+    if messages[0]["role"] == "assistant":
+        report.count("Not learnt, an answer that opens its conversation", location)
     if messages[-1]["role"] != "assistant":
         report.count("Not learnt, messages after the last answer", location)
     for role in dict.fromkeys(message["role"] for message in messages):

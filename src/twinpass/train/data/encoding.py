@@ -143,6 +143,9 @@ class Encoder:
         for name in content.template_kwargs or ():
             if name not in str(template):
                 self._report.count(f"Not used by the chat template, the argument {name!r}", location)
+        answers = [message["content"].rstrip() for message in content.messages if message["role"] == "assistant"]
+        if self._tokenizer.eos_token and any(answer.endswith(self._tokenizer.eos_token) for answer in answers):
+            self._report.count("Kept, an answer whose own text ends with an end token", location)
         labelled = encode_conversation(
             self._tokenizer, content.messages, tools=content.tools, template_kwargs=content.template_kwargs
         )
