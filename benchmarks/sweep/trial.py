@@ -18,7 +18,6 @@ import triton
 from tests.support.compile_sm90 import Hopper
 from twinpass import SamplingParams, load_model
 from twinpass.engine.config import EngineConfig
-from twinpass.engine.execution.graphs import record_graph
 from twinpass.engine.execution.runner import ModelRunner
 from twinpass.engine.scheduling.request import Request
 from twinpass.engine.scheduling.scheduler import Chunk, Step
@@ -26,6 +25,7 @@ from twinpass.models import CausalLM
 from twinpass.models.config import read_config
 from twinpass.ops.attention import sizes as attention_sizes
 from twinpass.ops.matmul import sizes as matmul_sizes
+from twinpass.ops.runtime.capture import record_graph
 from twinpass.ops.runtime.launch import compile_only
 
 from ..models import write_config

@@ -14,9 +14,9 @@ from ..models import CausalLM
 from ..models.config import UNLIMITED_CONTEXT, context_length
 from ..models.load import ModelLoader
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
+from ..ops.runtime.capture import garbage_collector_paused
 from .config import EngineConfig
 from .core import Engine
-from .execution.graphs import garbage_collector_paused
 from .input_processor import Conversation, InputProcessor, KVCapacity, Params, as_batch, params_for_each
 from .lora.adapters import AdapterCache, AdapterName, AdapterNames
 from .outputs import RequestOutput, make_request_output

@@ -1,30 +1,16 @@
 """CUDA graphs of decode steps, for each bucket of batch sizes."""
 
-import gc
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...ops.runtime.capture import record_graph
+
 LARGEST_BUCKET = 512  # beyond this a step is long enough to hide its launches
-
-_Result = TypeVar("_Result")
-
-
-@contextmanager
-def garbage_collector_paused() -> Iterator[None]:
-    """Pause Python's collector, which would rescan imports and vocabularies and could free a graph during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class ModelOutputs(NamedTuple):
@@ -83,23 +69,3 @@ class DecodeGraphs:
         sampling_graph, token_ids = record_graph(partial(sample, outputs.logits), self._memory_pool)
         self._graphs[size] = DecodeGraph(forward_graph, outputs, sampling_graph, token_ids)
         self._sizes = sorted(self._graphs)
-
-
-@garbage_collector_paused()
-def record_graph(function: Callable[[], _Result], memory_pool: Any = None) -> tuple[torch.cuda.CUDAGraph, _Result]:
-    """Return a graph of a function's launches, and the result that each replay fills in."""
-    graph = torch.cuda.CUDAGraph()
-    stream = _capture_stream(torch.cuda.current_device())
-    with torch.cuda.graph(graph, pool=memory_pool, stream=stream, capture_error_mode="thread_local"):
-        result = function()
-    return graph, result
-
-
-@cache
-def _capture_stream(device_index: int) -> torch.cuda.Stream:
-    """Return the stream for captures. Its lasting cuBLAS workspace is made here, outside any graph's memory."""
-    stream = torch.cuda.Stream(device_index)
-    with torch.cuda.stream(stream):
-        matrix = torch.zeros(16, 16, device=f"cuda:{device_index}")
-        torch.nn.functional.linear(matrix @ matrix, matrix, matrix[0])
-    return stream

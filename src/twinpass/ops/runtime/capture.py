@@ -1,0 +1,43 @@
+"""Recording a function's launches as a CUDA graph, for the engine and the trainer."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+_Result = TypeVar("_Result")
+
+
+@contextmanager
+def garbage_collector_paused() -> Iterator[None]:
+    """Pause Python's collector, which would rescan imports and vocabularies and could free a graph during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@garbage_collector_paused()
+def record_graph(function: Callable[[], _Result], memory_pool: Any = None) -> tuple[torch.cuda.CUDAGraph, _Result]:
+    """Return a graph of a function's launches, and the result that each replay fills in."""
+    graph = torch.cuda.CUDAGraph()
+    stream = _capture_stream(torch.cuda.current_device())
+    with torch.cuda.graph(graph, pool=memory_pool, stream=stream, capture_error_mode="thread_local"):
+        result = function()
+    return graph, result
+
+
+@cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    """Return the stream for captures. Its lasting cuBLAS workspace is made here, outside any graph's memory."""
+    stream = torch.cuda.Stream(device_index)
+    with torch.cuda.stream(stream):
+        matrix = torch.zeros(16, 16, device=f"cuda:{device_index}")
+        torch.nn.functional.linear(matrix @ matrix, matrix, matrix[0])
+    return stream
