@@ -1,5 +1,6 @@
 """The attention kernels against their twins, the twins against the formula, and the plans of their work."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,8 +11,8 @@ from hypothesis import strategies as st
 
 from tests.support.rule import check_op, error, everywhere, on_gpu
 from twinpass import ops
-from twinpass.ops.attention import sizes
-from twinpass.ops.attention.batch import AttentionShape, plan, plan_size
+from twinpass.ops.attention import packed_causal_attention, sizes
+from twinpass.ops.attention.batch import AttentionShape, PackedBatch, plan, plan_size
 from twinpass.ops.runtime.backend import ceil_div
 
 
@@ -115,6 +116,12 @@ def test_a_plan_covers_every_key_once_and_fits_its_bound(sequences, kv_heads):
     geometry = AttentionShape(3 * kv_heads, kv_heads, dim=128, block_size=16, dtype=torch.bfloat16)
     tiles, parts, merges = plan(geometry, counts, lengths)
     assert tiles.size + parts.size + merges.size <= plan_size(geometry, counts.sum(), len(counts))
+    tokens = int(counts.sum())
+    for exact in (False, True):
+        padded = plan(geometry, counts, lengths, exact, max_sequences=70)
+        lone_prompt = plan(geometry, np.array([tokens]), np.array([tokens]), exact, max_sequences=70)
+        assert [table.shape for table in padded] == [table.shape for table in lone_prompt]
+        assert sum(table.size for table in padded) <= plan_size(geometry, tokens, 70)
     for row, count, length in zip(counts.cumsum() - counts, counts, lengths, strict=True):
         spans = sorted(parts[(parts[:, 0] == row) & (parts[:, 3] > 0), 2:4].tolist())
         if count == 1:
@@ -123,6 +130,18 @@ def test_a_plan_covers_every_key_once_and_fits_its_bound(sequences, kv_heads):
             assert merges[merges[:, 0] == row, 2].sum() == (len(spans) if len(spans) > 1 else 0)
         else:
             assert sorted(tiles[tiles[:, 0] == row, 4]) == list(range(0, 3 * count, sizes.prefill(128, 2).pairs))
+
+
+@everywhere
+@pytest.mark.parametrize("counts", [[3, 1], [4], [1, 1, 1, 1]])
+def test_padding_rows_change_nothing_in_paged_attention(device, dtype, counts):
+    lengths = [70, 131, 5, 1][: len(counts)]
+    q, cache, pages, _ = paged_inputs(counts, lengths, (2, 1, 32, 64), device, dtype)
+    batch = ops.PagedBatch.build(q, cache, counts, lengths, pages)
+    padded = plan(batch.geometry, batch.counts, batch.lengths, max_sequences=5)
+    tiles, parts, merges = (torch.from_numpy(table).to(device) for table in padded)
+    out = ops.paged_attention(q, cache, replace(batch, tiles=tiles, parts=parts, merges=merges), backend="triton")
+    assert torch.equal(out, ops.paged_attention(q, cache, batch, backend="triton"))
 
 
 def packed_inputs(cu_seqlens, shape, device, dtype):
@@ -140,6 +159,26 @@ def test_packed_sequences_and_their_gradients(device, dtype, shape):
     cu_seqlens = [0, 1, 1, 71, 90] if device == "cpu" else [0, 1, 1, 300, 321]
     op = partial(ops.causal_attention, cu_seqlens=cu_seqlens, scale=0.7 * shape[2] ** -0.5)
     check_op(op, packed_inputs(cu_seqlens, shape, device, dtype))
+
+
+@everywhere
+def test_padded_tables_of_a_packed_batch_can_be_refilled_in_place(device, dtype):
+    geometry = AttentionShape(q_heads=2, kv_heads=1, dim=32, block_size=0, dtype=dtype)
+    qkv = [x[0].requires_grad_() for x in packed_inputs([0, 70], geometry[:3], device, dtype)]
+    grad_output = torch.randn_like(qkv[0])
+    first_tables = PackedBatch.plan(geometry, [70], max_sequences=4)
+    batch = PackedBatch(geometry, {name: torch.from_numpy(table).to(device) for name, table in first_tables.items()})
+
+    def both_passes(sequences):
+        out = packed_causal_attention(*qkv, sequences, None, "triton")
+        return out, *torch.autograd.grad(out, qkv, grad_output)
+
+    for lengths in [(70,), (1, 0, 66, 3)]:
+        for name, table in PackedBatch.plan(geometry, lengths, max_sequences=4).items():
+            batch.tables[name].copy_(torch.from_numpy(table))
+        assert all(map(torch.equal, both_passes(batch), both_passes(lengths)))
+    with pytest.raises(ValueError, match="max_sequences is 1"):
+        PackedBatch.plan(geometry, [1, 69], max_sequences=1)
 
 
 @pytest.mark.gpu

@@ -21,6 +21,7 @@ from .batch import AttentionShape, PackedBatch, PagedBatch, Partial, WindowBatch
 
 __all__ = [
     "MAX_HEAD_DIM",
+    "PackedBatch",
     "PagedBatch",
     "Partial",
     "WindowBatch",
@@ -57,21 +58,27 @@ def causal_attention(
 
 
 def packed_causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], scale: float | None, backend: str
+    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...] | PackedBatch, scale: float | None, backend: str
 ) -> Tensor:
     """Attend within sequences of these `lengths`, packed in `q[T, q_heads, D]` and `k` and `v` `[T, kv_heads, D]`.
 
-    This is `causal_attention` without its checks, for callers whose shapes are known to fit.
+    This is `causal_attention` without its checks, for callers whose shapes are known to fit. The kernels also
+    take a `PackedBatch` in place of the lengths, planned for the dtype that autocast gives, if it is on.
     """
     _, q_heads, head_dim = q.shape
     scale = _resolve_scale(scale, head_dim)
     if not use_triton(backend, q):
+        if isinstance(lengths, PackedBatch):
+            raise ValueError("a PackedBatch is for the Triton kernels; give the torch back end the lengths")
         return reference.packed_attention(q, k, v, lengths, scale)
     _check_head_dim(head_dim)
     dtype = autocast_dtype(q) or q.dtype
     q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
     geometry = AttentionShape(q_heads, kv_heads=k.shape[1], dim=head_dim, block_size=0, dtype=dtype)
-    return PackedAttentionFunction.apply(q, k, v, _cached_packed_batch(geometry, lengths, q.device), scale)
+    batch = lengths if isinstance(lengths, PackedBatch) else _cached_packed_batch(geometry, lengths, q.device)
+    if batch.geometry != geometry:
+        raise ValueError(f"the batch was planned for {batch.geometry}, and the tensors have {geometry}")
+    return PackedAttentionFunction.apply(q, k, v, batch, scale)
 
 
 class PackedAttentionFunction(torch.autograd.Function):
@@ -83,7 +90,8 @@ class PackedAttentionFunction(torch.autograd.Function):
 
         out = torch.empty_like(q)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        prefill(q, k, v, out, page_table=None, tiles=batch.tiles, geometry=batch.geometry, scale=scale, lse=lse)
+        tiles = batch.tables["tiles"]
+        prefill(q, k, v, out, page_table=None, tiles=tiles, geometry=batch.geometry, scale=scale, lse=lse)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.batch = batch
         ctx.scale = scale

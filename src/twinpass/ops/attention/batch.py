@@ -2,10 +2,11 @@
 
 The host plans the work as tables of int32, and each program of a kernel reads one row. Throughout, a sequence's `row`
 is the index in `q` of its first query, its `count` is how many queries it has, and its `length` how many keys. A pair
-is one query head of one token. A sequence's pairs for a KV head are numbered token by token.
+is one query head of one token. A sequence's pairs for a KV head are numbered token by token. A row of zeros in a table
+is padding, and its programs exit at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -126,33 +127,59 @@ class PagedBatch:
 
 
 class PackedBatch(NamedTuple):
-    """A batch of whole sequences whose keys are packed as the queries are, with the tiles of both passes."""
+    """A batch of whole sequences whose keys are packed as the queries are, with the work tables of both passes.
+
+    `tables` holds those of `plan` on the device. Nothing on the host depends on their values, so a CUDA graph that was
+    captured with them serves any lengths whose tables, of the same shapes, are then copied into them.
+    """
 
     geometry: AttentionShape
-    tiles: Tensor  # for the forward pass, with the columns that `plan` describes
-    query_tiles: Tensor  # for the gradient of q, with those columns too
-    key_tiles: Tensor  # for the gradients of k and v: (row, length, first key)
+    tables: Mapping[str, Tensor]
 
     @classmethod
     @torch.inference_mode(False)  # A batch is cached, so one built during inference may later serve training.
     def build(cls, geometry: AttentionShape, lengths: tuple[int, ...], device: torch.device) -> "PackedBatch":
-        """Plan a batch of sequences of these lengths."""
+        """Plan a batch of sequences of these lengths, and put its tables on the device."""
+        return cls(geometry, {name: upload(table, device) for name, table in cls.plan(geometry, lengths).items()})
+
+    @staticmethod
+    def plan(geometry: AttentionShape, lengths: Sequence[int], max_sequences: int | None = None) -> dict[str, Ints]:
+        """Return the int32 work tables for sequences of these lengths, by name.
+
+        - `tiles` is for the forward pass, with the columns that the function `plan` describes.
+        - `query_tiles` is for the gradient of q, with those columns too.
+        - `key_tiles` is for the gradients of k and v: (row, length, first key).
+
+        With `max_sequences`, the tables are padded to shapes that depend only on it and on the sum of the lengths.
+        """
         counts = np.array(lengths)
         rows = starts(counts)
         itemsize = geometry.dtype.itemsize
+        group_size = geometry.q_heads // geometry.kv_heads
+        tokens = int(counts.sum())
+        _check_sequence_count(len(counts), max_sequences)
+
+        def finish(table: Ints, items: int, tile_size: int) -> Ints:
+            """Return as int32, with any padding, a table that divides this many pairs or keys into tiles."""
+            if max_sequences is None:
+                return table.astype(np.int32)
+            return _pad_rows(table, _max_tiles(items, tile_size, min(max_sequences, tokens)))
 
         def plan_pairs(tile_pairs: int) -> Ints:
             # There are no pages, and the kernels do not read that column.
-            return _plan_prefill(geometry, tile_pairs, rows=rows, counts=counts, lengths=counts, first_pages=rows)
+            tiles = _plan_prefill(geometry, tile_pairs, rows=rows, counts=counts, lengths=counts, first_pages=rows)
+            return finish(tiles, tokens * group_size, tile_pairs)
 
-        tiles = plan_pairs(sizes.prefill(geometry.dim, itemsize).pairs)
-        query_tiles = plan_pairs(sizes.queries_backward(geometry.dim, itemsize).held_rows)
         tile_keys = sizes.keys_backward(geometry.dim, itemsize).held_rows
         sequence, tile_index = spread(ceil_div(counts, tile_keys))
         first_key = tile_index * tile_keys
         costliest_first = np.argsort(first_key - counts[sequence])
         key_tiles = np.stack([rows[sequence], counts[sequence], first_key], 1)[costliest_first]
-        return cls(geometry, upload(tiles, device), upload(query_tiles, device), upload(key_tiles, device))
+        return {
+            "tiles": plan_pairs(sizes.prefill(geometry.dim, itemsize).pairs),
+            "query_tiles": plan_pairs(sizes.queries_backward(geometry.dim, itemsize).held_rows),
+            "key_tiles": finish(key_tiles, tokens, tile_keys),
+        }
 
 
 class Window(NamedTuple):
@@ -235,7 +262,9 @@ def _are_in(pages: Sequence[int], cache_pages: int) -> bool:
     return all(0 <= page < cache_pages for page in pages)
 
 
-def plan(geometry: AttentionShape, counts: Ints, lengths: Ints, exact: bool = False) -> tuple[Ints, Ints, Ints]:
+def plan(
+    geometry: AttentionShape, counts: Ints, lengths: Ints, exact: bool = False, max_sequences: int | None = None
+) -> tuple[Ints, Ints, Ints]:
     """Return the kernels' three work tables, each with its costliest rows first so that no long program starts last.
 
     - `tiles` is for sequences with several queries: (row, count, length, first page, first pair).
@@ -246,7 +275,15 @@ def plan(geometry: AttentionShape, counts: Ints, lengths: Ints, exact: bool = Fa
     A first page is an index into the page table. `parts` and `merges` are padded with zeros to sizes that the number
     of sequences alone sets, as CUDA graphs need. With `exact` no sequence is split, since the split depends on the
     batch and changes bits.
+
+    With `max_sequences`, all three are padded to shapes that depend only on it and on the sum of the counts, so that
+    one CUDA graph serves every mix of prompts and decoding sequences.
     """
+    if max_sequences is not None:
+        _check_sequence_count(len(counts), max_sequences)
+        table_rows = _max_table_rows(geometry, int(counts.sum()), max_sequences, exact)
+        tiles, parts, merges = map(_pad_rows, plan(geometry, counts, lengths, exact), table_rows)
+        return tiles, parts, merges
     rows = starts(counts)
     first_pages = starts(ceil_div(lengths, geometry.block_size))
     decoding = counts == 1
@@ -268,11 +305,38 @@ def plan(geometry: AttentionShape, counts: Ints, lengths: Ints, exact: bool = Fa
 
 def plan_size(geometry: AttentionShape, tokens: int, sequences: int) -> int:
     """Return an upper bound on the integers in a `plan` of up to this many query tokens and sequences."""
+    tiles, parts, merges = _max_table_rows(geometry, tokens, sequences, exact=False)
+    return _TILE_COLUMNS * tiles + _PART_COLUMNS * parts + _MERGE_COLUMNS * merges
+
+
+def _max_table_rows(geometry: AttentionShape, tokens: int, sequences: int, exact: bool) -> tuple[int, int, int]:
+    """Return the most rows that `tiles`, `parts` and `merges` need for up to this many query tokens and sequences."""
     tile_pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).pairs
     group_size = geometry.q_heads // geometry.kv_heads
-    max_tiles = tokens * group_size // tile_pairs + sequences
-    max_parts = max(decoding + _target_parts(geometry, decoding) for decoding in range(1, sequences + 1))
-    return _TILE_COLUMNS * max_tiles + (_PART_COLUMNS + _MERGE_COLUMNS) * max_parts
+    prefilling = min(sequences, tokens // 2)
+    tiles = _max_tiles(tokens * group_size, tile_pairs, prefilling) if prefilling else 0
+    decoding = min(sequences, tokens)
+    if exact:
+        return tiles, decoding, 0
+    target_parts = _target_parts(geometry, decoding)
+    return tiles, decoding + target_parts, min(decoding, target_parts)
+
+
+def _max_tiles(items: int, tile_size: int, sequences: int) -> int:
+    """Return the most tiles that `items` pairs or keys take, if each of the sequences may end in a partial tile."""
+    return (items + sequences * (tile_size - 1)) // tile_size
+
+
+def _pad_rows(table: Ints, rows: int) -> Ints:
+    """Return a table as int32, with rows of zeros after its own up to this many."""
+    padded = np.zeros((rows, table.shape[1]), np.int32)
+    padded[: len(table)] = table
+    return padded
+
+
+def _check_sequence_count(sequences: int, max_sequences: int | None) -> None:
+    if max_sequences is not None and sequences > max_sequences:
+        raise ValueError(f"the batch has {sequences} sequences, and max_sequences is {max_sequences}")
 
 
 def _plan_prefill(

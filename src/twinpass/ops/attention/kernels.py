@@ -9,9 +9,20 @@ import triton
 import triton.language as tl
 
 from ..runtime.backend import next_pow2
+from ..runtime.launch import join
 from .batch import AttentionShape
 
 LOG2_E = 1.4426950408889634
+
+
+@triton.jit
+def skip_padding(PDL: tl.constexpr) -> None:
+    """Do all that a program must do before it exits, if its row of the work table is padding.
+
+    The next kernel waits for this one alone, so this one must outlast its predecessor even if every row is padding.
+    """
+    if tl.program_id(0) == 0:
+        join(PDL)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..runtime.launch import join, launch
 from . import sizes
 from .batch import PackedBatch
-from .kernels import LOG2_E, accumulate, load_kv_tile, scores, shape_constants
+from .kernels import LOG2_E, accumulate, load_kv_tile, scores, shape_constants, skip_padding
 
 LN_2 = tl.constexpr(0.6931471805599453)  # It takes LOG2_E out of the kernels' scale again.
 
@@ -40,6 +40,9 @@ def _queries_backward(
     row = tl.load(tile).to(tl.int64)
     length = tl.load(tile + 1)
     first_pair = tl.load(tile + 4)
+    if length == 0:
+        skip_padding(PDL)
+        return
 
     pair = first_pair + tl.arange(0, BLOCK_M)
     channel = tl.arange(0, BLOCK_D)[None, :]
@@ -91,6 +94,9 @@ def _keys_backward(
     row = tl.load(tile).to(tl.int64)
     length = tl.load(tile + 1)
     first_key = tl.load(tile + 2)
+    if length == 0:
+        skip_padding(PDL)
+        return
 
     key = first_key + tl.arange(0, BLOCK_M)[:, None]
     channel = tl.arange(0, BLOCK_D)[None, :]
@@ -139,17 +145,19 @@ def backward(
     delta = torch.empty_like(lse)
     _, kv_heads, head_dim = k.shape
     constants = shape_constants(batch.geometry)
+    query_tiles = batch.tables["query_tiles"]
+    key_tiles = batch.tables["key_tiles"]
 
     size = sizes.queries_backward(head_dim, q.itemsize)
     launch(
-        _queries_backward, (len(batch.query_tiles) * kv_heads,),
-        q, k, v, grad_output, lse, delta, out, grad_q, batch.query_tiles, scale * LOG2_E,
+        _queries_backward, (len(query_tiles) * kv_heads,),
+        q, k, v, grad_output, lse, delta, out, grad_q, query_tiles, scale * LOG2_E,
         BLOCK_M=size.held_rows, BLOCK_N=size.loop_rows, **constants, num_warps=size.warps, num_stages=size.stages,
     )  # fmt: skip
     size = sizes.keys_backward(head_dim, q.itemsize)
     launch(
-        _keys_backward, (len(batch.key_tiles) * kv_heads,),
-        q, k, v, grad_output, lse, delta, grad_k, grad_v, batch.key_tiles, scale * LOG2_E,
+        _keys_backward, (len(key_tiles) * kv_heads,),
+        q, k, v, grad_output, lse, delta, grad_k, grad_v, key_tiles, scale * LOG2_E,
         BLOCK_M=size.held_rows, BLOCK_N=size.loop_rows, **constants, num_warps=size.warps, num_stages=size.stages,
     )  # fmt: skip
     return grad_q, grad_k, grad_v

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..runtime.launch import join, launch, prefetch
 from . import sizes
 from .batch import PagedBatch
-from .kernels import LOG2_E, accumulate, load_kv_tile, padded_head_dim, scores, shape_constants
+from .kernels import LOG2_E, accumulate, load_kv_tile, padded_head_dim, scores, shape_constants, skip_padding
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def _decode(
     start_key = tl.load(part + 2)
     end_key = tl.load(part + 3)
     slot = tl.load(part + 4).to(tl.int64)
-    if end_key > 0:  # The first part is never padding, so some program always joins.
+    if end_key > 0:
         start_key = tl.multiple_of(start_key, BLOCK_N)
         keys = Keys + kv_head * (PAGE * D)
         values = Values + kv_head * (PAGE * D)
@@ -75,6 +75,8 @@ def _decode(
             slot_row = (slot * KV_HEADS + kv_head) * GROUP + head_in_group
             tl.store(PartOut + slot_row * D + channel, numerator / weight_sum, q_mask)
             tl.store(PartLse + slot_row, head_max[None, :] + tl.log2(weight_sum), head_in_group < GROUP)
+    else:
+        skip_padding(PDL)
 
 
 @triton.jit
@@ -102,8 +104,8 @@ def _merge(
         weights = tl.exp2(part_lse - tl.max(part_lse, 0, keep_dims=True))
         out = tl.sum(part_out * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
         tl.store(Out + (row * HEADS + head) * D + channel, out, channel < D)
-    elif tl.program_id(0) == 0:
-        join(PDL)  # The next kernel waits for this one alone, so this one must outlast its predecessor.
+    else:
+        skip_padding(PDL)
 
 
 def decode(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, out: Tensor) -> None:

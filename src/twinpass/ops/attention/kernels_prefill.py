@@ -7,7 +7,7 @@ from torch import Tensor
 from ..runtime.launch import join, launch
 from . import sizes
 from .batch import AttentionShape
-from .kernels import LOG2_E, accumulate, load_kv_tile, scores, shape_constants
+from .kernels import LOG2_E, accumulate, load_kv_tile, scores, shape_constants, skip_padding
 
 
 @triton.jit
@@ -61,6 +61,9 @@ def _prefill(
     length = tl.load(tile + 2)
     pages = None if Pages is None else Pages + tl.load(tile + 3)
     first_pair = tl.load(tile + 4)
+    if count == 0:
+        skip_padding(PDL)
+        return
 
     pair = first_pair + tl.arange(0, BLOCK_M)[:, None]
     channel = tl.arange(0, BLOCK_D)[None, :]
