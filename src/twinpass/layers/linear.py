@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .hooks import is_unmodified
-from .lora import LoRAWeights, add_lora
+from .lora import LoRAWeights, as_dense_lora
 
 
 class Linear(nn.Linear):
@@ -21,28 +21,34 @@ class Linear(nn.Linear):
         super().__init__(in_features, out_features, bias)
         self.backend = backend
         self.lora: LoRAWeights | None = None
-        self.served_lora: ops.Factors | None = None
+        self.served_lora: ops.DenseLora | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         """Project `input[..., in_features]` to `[..., out_features]`."""
         x = input if input.ndim == 2 else input.reshape(-1, self.in_features)
-        output = ops.linear(x, self.weight, self.bias, backend=self.backend)
-        adapter = self.lora
-        factors = self.served_lora if adapter is None else adapter.factors(adapter.dropout_mask(x.shape[0]))
-        if factors is not None:
-            output = add_lora(output, x, factors, self.backend)
+        output = ops.linear(x, self.weight, self.bias, lora=self.served_lora, backend=self.backend)
+        if self.lora is not None:
+            keep = self.lora.dropout_mask(x.shape[0])
+            adapter_input = (x if keep is None else x * keep).to(output.dtype)
+            lora = as_dense_lora(self.lora.factors(keep), output.dtype)
+            output = ops.add_lora(output, adapter_input, lora, backend=self.backend)
         return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
 
 
 def is_plain_linear(linear: nn.Module) -> bool:
     """Return whether the module is exactly a `Linear`, with no hooks and no adapter, so that its weights say it all."""
-    return is_unmodified(linear, Linear) and linear.lora is None and linear.served_lora is None
+    return _can_skip_call(linear) and linear.served_lora is None
+
+
+def _can_skip_call(linear: nn.Module) -> bool:
+    """Return whether `ops.linear` of the module's weights and its `served_lora` equals calling it."""
+    return is_unmodified(linear, Linear) and linear.lora is None
 
 
 def project_split_k(linear: nn.Module, x: Tensor) -> Tensor:
     """Return `linear(x)` as `[T, out]`, or where that is faster, as fp32 split-K parts `[S, T, out]` that sum to it."""
-    if isinstance(linear, Linear) and is_plain_linear(linear):
-        return ops.linear_parts(x, linear.weight, linear.bias, backend=linear.backend)
+    if isinstance(linear, Linear) and _can_skip_call(linear):
+        return ops.linear_parts(x, linear.weight, linear.bias, lora=linear.served_lora, backend=linear.backend)
     return linear(x)
 
 
@@ -50,20 +56,23 @@ class StackedProjections:
     """The weights of several projections of one input, as one matrix `[sum of out_features, in_features]`.
 
     Making it moves the weights there, and turns each projection's own into a view. So it takes no more memory, and a
-    write to either shows in both. The same goes for the biases.
+    write to either shows in both. The same goes for the biases. While the engine serves adapters, it sets
+    `served_lora` to those of all the projections together.
     """
 
     def __init__(self, linears: Sequence[Linear]) -> None:
         self.weight = _stack_and_share([linear.weight for linear in linears])
         self.bias = None if linears[0].bias is None else _stack_and_share([linear.bias for linear in linears])
+        self.served_lora: ops.DenseLora | None = None
 
     def can_replace(self, linears: Sequence[nn.Module]) -> bool:
         """Return whether one product with the stacked weight equals calling these projections.
 
-        That ends once a projection is hooked, adapted, replaced, moved or copied. It is never so while gradients are
-        on, since they would not reach the projections' parameters.
+        That ends once a projection is hooked, replaced, moved, copied or given an adapter of its own. It is never so
+        while gradients are on, since they would not reach the projections' parameters.
         """
-        if torch.is_grad_enabled() or not all(map(is_plain_linear, linears)):
+        is_covered = is_plain_linear if self.served_lora is None else _can_skip_call
+        if torch.is_grad_enabled() or not all(map(is_covered, linears)):
             return False
         return _are_views_of(self.weight, linears, "weight") and _are_views_of(self.bias, linears, "bias")
 

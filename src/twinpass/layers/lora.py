@@ -1,11 +1,12 @@
-"""The weights of a LoRA adapter, and how a dense layer applies them. `twinpass.lora` adds, loads and saves them."""
+"""The weights of a LoRA adapter, in the forms that the ops take. `twinpass.lora` adds, loads and saves them."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import Factors, linear
-from ..ops.runtime.backend import EXACT
+from ..ops import DenseLora, Factors
+from ..ops.lora import RANK_MULTIPLE
+from ..ops.runtime.backend import wide_dtype
 
 
 class LoRAWeights(nn.Module):
@@ -39,18 +40,12 @@ class LoRAWeights(nn.Module):
         return f"rank={self.A.shape[-2]}, scale={self.scale:g}, dropout={self.dropout}"
 
 
-def add_lora(y: Tensor, x: Tensor, lora: Factors, backend: str) -> Tensor:
-    """Return `y[T, out]`, a dense projection of `x[T, in]`, plus the adapter's term. It may overwrite y."""
-    a, b, scale, keep = lora
-    if keep is not None:
-        x = x * keep
-    x = x.to(y.dtype)
-    a = a.to(y.dtype)
-    b = b.to(y.dtype)
-    if backend == EXACT:  # cuBLAS would give a token bits that depend on the batch.
-        low_rank = linear(x, a, backend=EXACT).mul_(scale)
-        return y + linear(low_rank, b, backend=EXACT)
-    low_rank = F.linear(x, a)
-    if isinstance(scale, Tensor):  # It is [T, r], and picks each token's adapter from several that lie side by side.
-        return y.addmm_(low_rank.mul_(scale), b.T)
-    return y.addmm_(low_rank, b.T, alpha=scale)
+def as_dense_lora(factors: Factors, dtype: torch.dtype) -> DenseLora:
+    """Return the adapter of one dense projection as `ops.add_lora` takes it, for inputs of this dtype."""
+    a = factors.a.to(dtype)
+    b = factors.b.to(dtype)
+    if padding := -len(a) % RANK_MULTIPLE:
+        a = F.pad(a, (0, 0, 0, padding))
+        b = F.pad(b, (0, padding))
+    scales = a.new_full((1, 1), float(factors.scale), dtype=wide_dtype(dtype))
+    return DenseLora(a.contiguous()[None], b.contiguous()[None], scales, widths=(len(b),))

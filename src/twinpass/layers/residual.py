@@ -90,6 +90,7 @@ def add_branch(stream: ResidualStream, norm: RMSNorm | LayerNorm, sublayer: nn.M
             stacked.weight,
             bias=stacked.bias,
             gated=sublayer.GATED,
+            lora=stacked.served_lora,
             backend=sublayer.backend,
         )
         return ResidualStream(total, sublayer.forward_projected(projected, *args))

@@ -3,6 +3,7 @@
 from .activation import squared_relu, swiglu
 from .attention import PagedBatch, Partial, WindowBatch, causal_attention, paged_attention, partial_attention
 from .logprobs import head_loss, logprobs
+from .lora import DenseLora, add_lora
 from .matmul import linear, linear_parts, norm_linear
 from .mhc import mhc_coeffs, mhc_post_res, mhc_pre
 from .moba import ChunkBatch, moba, paged_moba
@@ -17,6 +18,7 @@ from .wkv7 import StateBatch, wkv7, wkv7_slots
 
 __all__ = [
     "ChunkBatch",
+    "DenseLora",
     "ExpertLora",
     "Factors",
     "PagedBatch",
@@ -24,6 +26,7 @@ __all__ = [
     "StateBatch",
     "WindowBatch",
     "add_layer_norm",
+    "add_lora",
     "add_rms_norm",
     "causal_attention",
     "cutoff",

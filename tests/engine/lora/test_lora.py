@@ -110,16 +110,16 @@ def test_a_bad_adapter_refuses_the_batch_and_harms_nothing(tiny, folder, adapter
 
 
 @default_backends
-def test_with_max_lora_rank_every_pool_has_the_same_shapes(folder, adapters, device):
+def test_with_max_lora_rank_one_pool_serves_every_adapter(folder, adapters, device):
     oracles = {adapter: loaded_by_peft(folder, adapter) for adapter in adapters}
-    shapes = []
+    pools = []
     with LLM(folder, "float32", device, **SMALL, max_loras=2, max_lora_rank=32) as llm:
         for chosen in ([adapters[0]], adapters[1:], [adapters[0], adapters[2]]):
             outputs = generate(llm, random_prompts(*[9] * len(chosen)), everything(3), chosen)
             for output, adapter in zip(outputs, chosen, strict=True):
                 assert_matches([output], oracles[adapter])
-            shapes.append([(pooled.a.shape, pooled.b.shape) for pooled in llm.engine.runner.lora_pool._pooled])
-    assert shapes[0] == shapes[1] == shapes[2]
+            pools.append(llm.engine.runner.lora_pool)
+    assert pools[0] is pools[1] is pools[2]
     with pytest.raises(ValueError, match=r"has rank \d+ at model.layers.*max_lora_rank=1"):
         generate(LLM(folder, device="cpu", **SMALL, max_lora_rank=1), [[1]], greedy(), adapters[0])
 

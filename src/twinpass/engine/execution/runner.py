@@ -16,7 +16,7 @@ from ..cache.groups import Cache, group_states
 from ..cache.memory import check_slots_fit, count_ring_pages
 from ..cache.sequences import CachedSequences
 from ..config import EngineConfig
-from ..lora.pool import LoRAPool
+from ..lora.pool import LoRAPool, PoolShape
 from ..offload.groups import offload_paged_groups
 from ..offload.sequences import OffloadedSequences
 from ..sampling.readouts import Readouts, start_copy_to_host
@@ -200,17 +200,20 @@ class ModelRunner:
         return self.lora_pool.applied(self.inputs["lora_slots"])
 
     def _lora_pool_for(self, step: Step) -> LoRAPool | None:
-        """Return a pool with the step's adapters. A new adapter makes a new pool, which keeps earlier ones that fit."""
+        """Return a pool with the step's adapters. If they do not fit the one that there is, a new one replaces it."""
         adapters = dict.fromkeys(chunk.sequence.request.lora for chunk in step.chunks)
         needed = [adapter for adapter in adapters if adapter is not None]
         if not needed:
             return None
-        loaded = {} if self.lora_pool is None else self.lora_pool.slots
-        if not all(adapter in loaded for adapter in needed):
-            earlier = [adapter for adapter in loaded if not adapter.superseded]
-            self.drop_adapters()
+        if self.lora_pool is None or not self.lora_pool.try_load(needed):
+            loaded = {} if self.lora_pool is None else self.lora_pool.slots
+            earlier = [adapter for adapter in reversed(loaded) if not adapter.superseded]
             kept = list(dict.fromkeys([*needed, *earlier]))[: self.config.max_loras]
-            self.lora_pool = LoRAPool(self.model, kept, self.config)
+            self.drop_adapters()
+            self.lora_pool = LoRAPool(
+                self.model, PoolShape.holding(kept, self.model, self.config), self.config.max_loras
+            )
+            self.lora_pool.try_load(kept)
         return self.lora_pool
 
 

@@ -1,92 +1,127 @@
-"""Several adapters on the device at once.
+"""The adapters that are on the device, and the choice of the slot that a new one takes."""
 
-Their factors lie side by side along the rank, so one product serves them all. Each token has a row of scales, which is
-its adapter's scale in that adapter's columns and zero in the others.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...layers.moe import Experts
+from ...layers.linear import StackedProjections
+from ...layers.residual import Sublayer
 from ...lora.targets import GATE_AND_UP, LoRATarget, find_targets
 from ...models import CausalLM
-from ...ops import ExpertLora, Factors
-from ...ops.runtime.backend import wide_dtype
+from ...ops import Factors
+from ...ops.lora.arguments import MAX_PARTS, NO_ADAPTER, RANK_MULTIPLE
+from ...ops.runtime.backend import ceil_div, next_pow2
 from ...ops.runtime.packing import Ints
 from ..config import EngineConfig
 from ..execution.graphs import DecodeGraphs
 from ..scheduling.request import Adapter
 from ..scheduling.scheduler import Chunk
-
-BASE_MODEL_SLOT = 0
-
-_RanksAndScales = tuple[tuple[int, float], ...]  # of each adapter at one weight, with rank 0 where it has none
+from .storage import DenseSlots, ExpertScales, ExpertSlots
 
 
-class _PooledFactors(NamedTuple):
-    """The factors of all the pool's adapters for one weight."""
+class PoolShape(NamedTuple):
+    """What a pool has room for."""
 
-    target: LoRATarget
-    a: Tensor  # [..., summed ranks, in]
-    b: Tensor  # [..., out, summed ranks]
-    ranks_and_scales: _RanksAndScales
+    num_slots: int
+    ranks: dict[str, int]  # by the name of the weight; one that is absent takes no adapter
+    shares_scales: bool  # each adapter has one scale for the experts' gate and up in all layers, and one for down
+
+    @classmethod
+    def holding(cls, adapters: Sequence[Adapter], model: CausalLM, config: EngineConfig) -> "PoolShape":
+        """Return the smallest shape for these adapters, or with `max_lora_rank`, the one that the engine reserved."""
+        shares_scales = all(map(_has_uniform_expert_scales, adapters))
+        if config.max_lora_rank is not None:
+            # The experts' gate and up are served together, as the target "gate_up_proj".
+            names = [name for name, target in find_targets(model).items() if target.part not in GATE_AND_UP]
+            reserved_ranks = {name: max_rank_of(name, config.max_lora_rank) for name in names}
+            return cls(config.max_loras, reserved_ranks, shares_scales)
+        ranks: dict[str, int] = {}
+        for adapter in adapters:
+            for name, factors in adapter.factors.items():
+                ranks[name] = max(ranks.get(name, 0), factors.a.shape[-2])
+        return cls(min(next_pow2(len(adapters)), config.max_loras), ranks, shares_scales)
+
+    def takes(self, adapter: Adapter) -> bool:
+        """Return whether the adapter fits a slot."""
+        if self.shares_scales and not _has_uniform_expert_scales(adapter):
+            return False
+        return all(factors.a.shape[-2] <= self.ranks.get(name, 0) for name, factors in adapter.factors.items())
 
 
 class LoRAPool:
-    """A fixed set of adapters, each in a numbered slot, and the graphs that have been captured with them.
+    """Slots of a fixed shape for adapters, and the graphs that have been captured with them.
 
-    Without a `max_lora_rank` in the config, it holds just the adapters' columns. With one, every weight is padded with
-    zeros to the same columns whatever the adapters are, so every pool takes the memory and the kernels of the one with
-    which the engine warmed up.
+    A new adapter is written over an old one, so the graphs stay valid. The device runs steps in order, so that may be
+    done while an earlier step still reads the slot.
     """
 
-    def __init__(self, model: CausalLM, adapters: Sequence[Adapter], config: EngineConfig) -> None:
-        self.slots = {adapter: slot for slot, adapter in enumerate(adapters, BASE_MODEL_SLOT + 1)}
+    def __init__(self, model: CausalLM, shape: PoolShape, max_loras: int) -> None:
+        self.shape = shape
+        self.slots: dict[Adapter, int] = {}  # the least recently used first
         self.graphs = DecodeGraphs() if model.device.type == "cuda" else None
-        self._pooled: list[_PooledFactors] = []
-        self._scale_tables: dict[_RanksAndScales, Tensor] = {}  # weights with equal ranks and scales share one
-        for name, target in find_targets(model).items():
-            factors_of_each = [_served_factors(model, adapter, name, target) for adapter in adapters]
-            # The experts' gate and up are served together, as the target "gate_up_proj".
-            if config.max_lora_rank is not None and target.part not in GATE_AND_UP:
-                used_rank = sum(rank for rank, _ in map(_rank_and_scale, factors_of_each))
-                reserved_rank = config.max_loras * _round_rank(max_rank_of(name, config.max_lora_rank), model.dtype)
-                factors_of_each.append(_zero_factors(target, reserved_rank - used_rank))  # in a slot that no row has
-            present = [factors for factors in factors_of_each if factors is not None]
-            if not present:
-                continue
-            a = torch.cat([factors.a.to(model.device) for factors in present], -2)
-            b = torch.cat([factors.b.to(model.device) for factors in present], -1)
-            ranks_and_scales = tuple(map(_rank_and_scale, factors_of_each))
-            self._pooled.append(_PooledFactors(target, a.contiguous(), b.contiguous(), ranks_and_scales))
-            if ranks_and_scales not in self._scale_tables:
-                table = _scale_table(ranks_and_scales)
-                self._scale_tables[ranks_and_scales] = table.to(model.device, wide_dtype(a.dtype))
+        self._model = model
+        self._may_grow = shape.num_slots < max_loras
+        targets = find_targets(model)
+        self._dense = _dense_slots(model, targets, shape)
+        self._experts = _expert_slots(model, targets, shape)
+
+    def try_load(self, needed: Sequence[Adapter]) -> bool:
+        """Give these adapters slots. Return False, and change nothing, if that takes a pool of another shape."""
+        missing = [adapter for adapter in needed if adapter not in self.slots]
+        if missing:
+            free_slots = self._free_slots(needed)
+            if len(missing) > len(free_slots) or not all(map(self.shape.takes, missing)):
+                return False
+            for adapter, slot in zip(missing, free_slots, strict=False):
+                self.write(slot, adapter)
+        for adapter in needed:
+            self.slots[adapter] = self.slots.pop(adapter)
+        return True
+
+    def write(self, slot: int, adapter: Adapter) -> None:
+        """Put an adapter in a slot, in place of any that is there."""
+        self.slots = {earlier: its_slot for earlier, its_slot in self.slots.items() if its_slot != slot}
+        factors_by_target = _factors_of_this_rank(self._model, adapter)
+        for dense in self._dense:
+            dense.write(slot, factors_by_target)
+        for experts in self._experts:
+            experts.write(slot, factors_by_target)
+        self.slots[adapter] = slot
 
     def slots_of_rows(self, chunks: Sequence[Chunk], padding: int) -> Ints:
-        """Return the slot of each row of a step. Padding rows take the base model's."""
+        """Return the slot of each row of a step. Padding rows take no adapter."""
         adapters = [chunk.sequence.request.lora for chunk in chunks]
-        slots = [BASE_MODEL_SLOT if adapter is None else self.slots[adapter] for adapter in adapters]
+        slots = [NO_ADAPTER if adapter is None else self.slots[adapter] for adapter in adapters]
         sizes = [chunk.size for chunk in chunks]
-        return np.repeat([*slots, BASE_MODEL_SLOT], [*sizes, padding])
+        return np.repeat([*slots, NO_ADAPTER], [*sizes, padding])
 
     @contextmanager
-    def applied(self, slots: Tensor) -> Iterator[None]:
-        """Inside, the model adapts row t with the adapter in `slots[t]`."""
-        scales = {key: table.index_select(0, slots) for key, table in self._scale_tables.items()}
+    def applied(self, row_slots: Tensor) -> Iterator[None]:
+        """Inside, the model adapts row t with the adapter in `row_slots[t]`."""
+        scale_tables = dict.fromkeys(experts.scales for experts in self._experts)
+        row_scales = {table: table.of_rows(row_slots) for table in scale_tables}
         try:
-            for target, a, b, ranks_and_scales in self._pooled:
-                _serve(target, Factors(a, b, scales[ranks_and_scales]))
+            for dense in self._dense:
+                dense.serve(row_slots)
+            for experts in self._experts:
+                experts.serve(row_scales[experts.scales])
             yield
         finally:
-            for pooled in self._pooled:
-                pooled.target.module.served_lora = None
+            for dense in self._dense:
+                dense.serve(None)
+            for experts in self._experts:
+                experts.serve(None)
+
+    def _free_slots(self, needed: Sequence[Adapter]) -> list[int]:
+        """Return the slots that may be overwritten, best first. A pool that may still grow evicts no live adapter."""
+        idle = [adapter for adapter in self.slots if adapter not in needed]
+        outdated = [self.slots[adapter] for adapter in idle if adapter.superseded]
+        empty = [slot for slot in range(self.shape.num_slots) if slot not in self.slots.values()]
+        evictable = [] if self._may_grow else [self.slots[adapter] for adapter in idle if not adapter.superseded]
+        return [*outdated, *empty, *evictable]
 
 
 def max_rank_of(weight_name: str, max_lora_rank: int) -> int:
@@ -94,53 +129,60 @@ def max_rank_of(weight_name: str, max_lora_rank: int) -> int:
     return 2 * max_lora_rank if weight_name.endswith("gate_up_proj") else max_lora_rank
 
 
-def _zero_factors(target: LoRATarget, rank: int) -> Factors:
-    *experts, out_features, in_features = target.weight.shape
-    a = target.weight.new_zeros(*experts, rank, in_features)
-    b = target.weight.new_zeros(*experts, out_features, rank)
-    return Factors(a, b, 0.0)
+def _dense_slots(model: CausalLM, targets: Mapping[str, LoRATarget], shape: PoolShape) -> list[DenseSlots]:
+    """Allocate the slots of the dense projections. Those whose weights are stacked get stacked adapters."""
+    unstacked = {target.module: target for target in targets.values() if not target.part}
+    groups: list[tuple[list[LoRATarget], StackedProjections | None]] = []
+    for sublayer in model.modules():
+        if isinstance(sublayer, Sublayer) and sublayer.stacked is not None:
+            linears = [getattr(sublayer, name) for name in sublayer.INPUT_PROJECTIONS]
+            if len(linears) <= MAX_PARTS and all(linear in unstacked for linear in linears):
+                groups.append(([unstacked.pop(linear) for linear in linears], sublayer.stacked))
+    groups += [([target], None) for target in unstacked.values()]
+
+    allocated = []
+    for members, stacked in groups:
+        rank = max(shape.ranks.get(target.name, 0) for target in members)
+        if rank:
+            allocated.append(DenseSlots(members, stacked, shape.num_slots, _round_up(rank, RANK_MULTIPLE)))
+    return allocated
 
 
-def _round_rank(rank: int, dtype: torch.dtype) -> int:
-    """Round a rank up to whole steps of a product's depth."""
-    depth_step = 16 if dtype.itemsize == 2 else 32
-    return -(-rank // depth_step) * depth_step
+def _expert_slots(model: CausalLM, targets: Mapping[str, LoRATarget], shape: PoolShape) -> list[ExpertSlots]:
+    """Allocate the slots of the experts' weights."""
+    # In exact mode a slot is whole steps of a product's depth, so that its sums are grouped as they would be alone.
+    depth_step = 16 if model.dtype.itemsize == 2 else 32
+    scale_tables: dict[tuple[str, int], ExpertScales] = {}
+    allocated = []
+    for name, rank in shape.ranks.items():
+        target = targets[name]
+        if not target.part:
+            continue
+        slot_rank = _round_up(rank, depth_step) if model.exact else rank
+        key = (target.part if shape.shares_scales else name, slot_rank)
+        if key not in scale_tables:
+            scale_tables[key] = ExpertScales(target.weight, shape.num_slots, slot_rank)
+        allocated.append(ExpertSlots(target, scale_tables[key], shape.num_slots, slot_rank))
+    return allocated
 
 
-def _serve(target: LoRATarget, factors: Factors) -> None:
-    """Have the target's module apply these factors. A module of experts has two weights, and so two targets."""
-    module = target.module
-    if not isinstance(module, Experts):
-        module.served_lora = factors
-        return
-    both = module.served_lora or ExpertLora()
-    module.served_lora = both._replace(down=factors) if target.part == "down_proj" else both._replace(gate_up=factors)
+def _has_uniform_expert_scales(adapter: Adapter) -> bool:
+    scale_by_part: dict[str, float | Tensor] = {}
+    for name, factors in adapter.factors.items():
+        is_of_experts = factors.a.ndim == 3
+        if is_of_experts and scale_by_part.setdefault(name.rpartition(".")[2], factors.scale) != factors.scale:
+            return False
+    return True
 
 
-def _served_factors(model: CausalLM, adapter: Adapter, name: str, target: LoRATarget) -> Factors | None:
-    """Return an adapter's factors for one weight, sliced for this rank and padded for exact mode."""
-    factors = adapter.factors.get(name)
-    if factors is None:
-        return None
-    weight_slice = model.weight_slices.get(name if target.part else f"{name}.weight")
-    if weight_slice is not None:
-        factors = weight_slice.of_adapter(factors)
-    return _pad_rank(factors) if model.exact else factors
+def _factors_of_this_rank(model: CausalLM, adapter: Adapter) -> dict[str, Factors]:
+    """Return an adapter's factors, sliced as the model's weights are under tensor parallelism."""
+    sliced = {}
+    for name, factors in adapter.factors.items():
+        weight_slice = model.weight_slices.get(name) or model.weight_slices.get(f"{name}.weight")
+        sliced[name] = factors if weight_slice is None else weight_slice.of_adapter(factors)
+    return sliced
 
 
-def _pad_rank(factors: Factors) -> Factors:
-    """Pad the rank to whole steps of a product's depth, so that its sums are grouped as they would be alone."""
-    rank = factors.a.shape[-2]
-    missing = _round_rank(rank, factors.a.dtype) - rank
-    return factors._replace(a=F.pad(factors.a, (0, 0, 0, missing)), b=F.pad(factors.b, (0, missing)))
-
-
-def _rank_and_scale(factors: Factors | None) -> tuple[int, float]:
-    return (0, 0.0) if factors is None else (factors.a.shape[-2], float(factors.scale))
-
-
-def _scale_table(ranks_and_scales: _RanksAndScales) -> Tensor:
-    """Return `[slots, summed ranks]`: each slot's scale in its adapter's columns, and zero elsewhere."""
-    with_base_model = ((0, 0.0), *ranks_and_scales)
-    blocks = [torch.full((1, rank), scale, dtype=torch.float64, device="cpu") for rank, scale in with_base_model]
-    return torch.block_diag(*blocks)
+def _round_up(rank: int, multiple: int) -> int:
+    return ceil_div(rank, multiple) * multiple

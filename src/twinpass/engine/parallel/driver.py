@@ -21,6 +21,7 @@ from ..execution.inputs import DecoderInputs
 from ..execution.runner import ForwardPass, ModelRunner
 from ..execution.warm_up import warm_up
 from ..lora.pool import LoRAPool
+from ..scheduling.request import Adapter
 from ..scheduling.scheduler import Step
 from .communicator import TIMEOUT, Communicator
 from .sharding import shard_model, weight_slices
@@ -148,6 +149,7 @@ class DriverRunner(ModelRunner):
         self.is_warmed_up = False  # until then it runs alone
         self._workers = workers
         self._sent_lora_pool: LoRAPool | None = None
+        self._sent_adapters: dict[Adapter, int] = {}  # with their slots
 
     def forward(self, step: Step, use_graphs: bool = True) -> ForwardPass:
         if not self.is_warmed_up:
@@ -159,11 +161,21 @@ class DriverRunner(ModelRunner):
     ) -> DecoderInputs:
         inputs = super().upload_step(step, bucket, lora_pool, last_arrays)
         if self.is_warmed_up:
-            if lora_pool is not None and lora_pool is not self._sent_lora_pool:
-                self._workers.notify("load_adapters", list(lora_pool.slots))
-                self._sent_lora_pool = lora_pool
+            if lora_pool is not None:
+                self._mirror_adapters(lora_pool)
             self._workers.notify("run_decoder", inputs, step.page_copies)
         return inputs
+
+    def _mirror_adapters(self, lora_pool: LoRAPool) -> None:
+        """Give the workers a pool of the same shape, and the adapters that they lack."""
+        if lora_pool is not self._sent_lora_pool:
+            self._workers.notify("new_lora_pool", lora_pool.shape)
+            self._sent_lora_pool = lora_pool
+            self._sent_adapters = {}
+        for adapter, slot in lora_pool.slots.items():
+            if self._sent_adapters.get(adapter) != slot:
+                self._workers.notify("write_adapter", slot, adapter)
+        self._sent_adapters = dict(lora_pool.slots)
 
     def _forward_on_all_ranks(self, step: Step) -> ForwardPass:
         with self._workers.communicator.connected():

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...layers import Linear
-from ...layers.lora import add_lora
 from ...layers.moe import Experts
 from .communicator import Communicator
 
@@ -21,9 +20,7 @@ class RowParallelLinear(Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         bias = self.bias if self.communicator.rank == 0 else None
-        partial_sum = ops.linear(input, self.weight, bias, backend=self.backend)
-        if self.served_lora is not None:
-            partial_sum = add_lora(partial_sum, input, self.served_lora, self.backend)
+        partial_sum = ops.linear(input, self.weight, bias, lora=self.served_lora, backend=self.backend)
         return self.communicator.all_reduce(partial_sum)
 
 

@@ -15,7 +15,7 @@ from ..config import EngineConfig
 from ..execution.inputs import DecoderInputs
 from ..execution.runner import ModelRunner
 from ..execution.warm_up import warm_up
-from ..lora.pool import LoRAPool
+from ..lora.pool import LoRAPool, PoolShape
 from ..scheduling.pages import PageCopy
 from ..scheduling.request import Adapter
 from ..weights import move_weights, move_weights_to_host
@@ -54,10 +54,15 @@ class Worker:
         """Give the cache the size on which the ranks have agreed."""
         self.runner.cache.allocate_pages(num_pages)
 
-    def load_adapters(self, adapters: list[Adapter]) -> None:
-        """Replace the adapters on the device by these, in the driver's order of slots."""
+    def new_lora_pool(self, shape: PoolShape) -> None:
+        """Replace the adapters on the device by empty slots."""
         self.runner.drop_adapters()
-        self.runner.lora_pool = LoRAPool(self.model, adapters, self.runner.config)
+        self.runner.lora_pool = LoRAPool(self.model, shape, self.runner.config.max_loras)
+
+    def write_adapter(self, slot: int, adapter: Adapter) -> None:
+        """Put this rank's slices of an adapter in the slot that the driver chose."""
+        assert self.runner.lora_pool is not None
+        self.runner.lora_pool.write(slot, adapter)
 
     def run_decoder(self, inputs: DecoderInputs, page_copies: list[PageCopy]) -> None:
         """Take part in a step's forward pass."""

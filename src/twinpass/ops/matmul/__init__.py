@@ -11,29 +11,46 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation import swiglu
+from ..lora import DenseLora, add_lora
+from ..lora.arguments import check_lora
 from ..norm import add_rms_norm, expect_residual, rms_norm
 from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, expect, needs_grad, use_triton
 from . import reference, sizes
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, backend: str = "auto"
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    gated: bool = False,
+    lora: DenseLora | None = None,
+    backend: str = "auto",
 ) -> Tensor:
     """Return `x[T, K] @ weight[N, K].T + bias[N]`. It is differentiable.
 
     If `gated`, the weight is a gate's rows and then an up projection's, and the result is their SwiGLU, `[T, N / 2]`.
     A weight that is an `nn.Parameter` must be at rest, because it is read while the previous kernel may still run.
+    The term of a `lora` is added before the SwiGLU.
     """
+    if lora is not None:
+        y = _project(x, weight, bias, gated=False, allow_split_k=False, backend=backend)
+        return _adapt(y, x, lora, gated, backend)
     return _project(x, weight, bias, gated=gated, allow_split_k=False, backend=backend)
 
 
-def linear_parts(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str = "auto") -> Tensor:
+def linear_parts(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, lora: DenseLora | None = None, backend: str = "auto"
+) -> Tensor:
     """Return `x[T, K] @ weight[N, K].T + bias[N]`, or where that is faster, fp32 parts `[S, T, N]` that sum to it.
 
     A weight with few rows fills the GPU only with split-K, and the next `add_rms_norm` adds the parts at no cost. It is
     differentiable.
     """
-    return _project(x, weight, bias, gated=False, allow_split_k=True, backend=backend)
+    if lora is None:
+        return _project(x, weight, bias, gated=False, allow_split_k=True, backend=backend)
+    y = _project(x, weight, bias, gated=False, allow_split_k=not needs_grad(lora.a, lora.b), backend=backend)
+    return _adapt(y, x, lora, gated=False, backend=backend)
 
 
 def norm_linear(
@@ -45,6 +62,7 @@ def norm_linear(
     bias: Tensor | None = None,
     *,
     gated: bool = False,
+    lora: DenseLora | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Return `linear(rms_norm(total))` and `total[T, K]`, which is `x + residual`, or without a residual, `x`.
@@ -54,28 +72,58 @@ def norm_linear(
     _check_operands(x, weight, bias, gated)
     expect_residual(residual, x)
     expect("norm_weight", norm_weight, x.shape[1:], x, None)
-    if not use_triton(backend, x):
+    uses_kernels = use_triton(backend, x)
+    if not uses_kernels and lora is None:
         return reference.norm_linear(x, residual, norm_weight, eps, weight=weight, bias=bias, gated=gated)
     residual_is_split = residual is not None and residual.ndim != 2
-    suits_one_row = not residual_is_split and backend != EXACT and _is_one_row(x)
-    if suits_one_row and _can_fuse(x, weight, bias, residual, norm_weight):
+    suits_one_row = uses_kernels and not residual_is_split and backend != EXACT and _is_one_row(x)
+    if suits_one_row and _can_fuse(x, weight, bias, residual, norm_weight) and (lora is None or _is_served(lora)):
         from . import kernels
 
-        return kernels.one_row(
+        y, total = kernels.one_row(
             x.contiguous(),
             weight,
             contiguous_or_none(bias),
-            gated,
+            gated and lora is None,
             residual=contiguous_or_none(residual),
             norm_weight=norm_weight.contiguous(),
             eps=eps,
         )
+        if lora is not None:
+            y = _adapt_one_row(y, total, lora, gated, norm_weight=norm_weight.contiguous(), eps=eps)
+        return y, total
     if residual is None:
         normed = rms_norm(x, norm_weight, eps, backend=backend)
         total = x
     else:
         normed, total = add_rms_norm(x, residual, norm_weight, eps, backend=backend)
-    return linear(normed, weight, bias, gated=gated, backend=backend), total
+    return linear(normed, weight, bias, gated=gated, lora=lora, backend=backend), total
+
+
+def _adapt(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, backend: str) -> Tensor:
+    """Compute `add_lora` for y, the projection of x, by the route that suits the back end and the rows."""
+    x = x.to(autocast_dtype(x) or x.dtype)
+    if _is_one_row(x) and _is_served(lora) and not needs_grad(x, y) and backend != EXACT and use_triton(backend, x):
+        return _adapt_one_row(y, x.contiguous(), lora, gated)
+    return add_lora(y, x, lora, gated=gated, backend=backend)
+
+
+def _adapt_one_row(
+    y: Tensor, x: Tensor, lora: DenseLora, gated: bool, norm_weight: Tensor | None = None, eps: float = 0.0
+) -> Tensor:
+    """Compute `add_lora` for one row, or for its RMS norm. The one-row kernel shrinks it, with the norm included."""
+    from ..lora.kernels import expand
+    from .kernels import one_row
+
+    check_lora(lora, x, gated)
+    expect("the projection", y, (1, sum(lora.widths)), x, x.dtype)
+    low_rank, _ = one_row(x, lora.a, bias=None, gated=False, norm_weight=norm_weight, eps=eps, slot=lora.slots)
+    return expand(y, low_rank[:, None], lora, gated)
+
+
+def _is_served(lora: DenseLora) -> bool:
+    """Return whether the adapters are at rest in slots, and need no gradient."""
+    return lora.slots is not None and not needs_grad(lora.a, lora.b)
 
 
 def _project(

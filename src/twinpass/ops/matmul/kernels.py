@@ -47,7 +47,7 @@ def _store_tile(
 @triton.jit
 def _one_row(
     X: tl.tensor, Residual: tl.tensor, NormWeight: tl.tensor, Weight: tl.tensor, Bias: tl.tensor,
-    Y: tl.tensor, Total: tl.tensor, out_features: tl.tensor, eps: tl.tensor,
+    Y: tl.tensor, Total: tl.tensor, Slot: tl.tensor, out_features: tl.tensor, eps: tl.tensor, slot_stride: tl.tensor,
     K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     GATED: tl.constexpr, AT_REST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -55,7 +55,10 @@ def _one_row(
 
     With a `NormWeight[K]`, X is RMS-normalised first. Any `Residual[1, K]` is added before that, and the sum goes to
     `Total[1, K]`. AT_REST says that no running kernel writes the weight, so it is loaded before the wait for them.
+    With a `Slot[1]`, the weight is the one of that number among several. A negative number takes the first.
     """
+    if Slot is not None:
+        Weight += tl.maximum(tl.load(Slot), 0).to(tl.int64) * slot_stride
     tile_n = tl.program_id(0)
     feature = tl.arange(0, BLOCK_K)[None, :]
     weight_row = _weight_rows(tile_n, tl.arange(0, BLOCK_N)[:, None], out_features, BLOCK_N, GATED)
@@ -143,22 +146,24 @@ def one_row(
     residual: Tensor | None = None,
     norm_weight: Tensor | None = None,
     eps: float = 0.0,
+    slot: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the projection `[1, out_features]` of `x[1, K]`, and `x + residual`, or without a residual, `x`.
 
     With a `norm_weight`, it is the RMS norm of that second result that is projected. A residual needs a norm. All the
-    tensors are contiguous.
+    tensors are contiguous. With a `slot[1]`, the weight is `[slots, N, K]` and at rest, and that slot's is used.
     """
-    weight_rows, in_features = weight.shape
+    weight_rows, in_features = weight.shape[-2:]
+    slot_stride = None if slot is None else weight.stride(0)
     out_features = weight_rows // 2 if gated else weight_rows
     tiles = sizes.one_row(weight_rows, in_features, gated)
     y = x.new_empty(1, out_features)
     total = x if residual is None else torch.empty_like(x)
     launch(
         _one_row, (ceil_div(weight_rows, tiles.block_n),),
-        x, residual, norm_weight, weight, bias, y, total, out_features, eps,
+        x, residual, norm_weight, weight, bias, y, total, slot, out_features, eps, slot_stride,
         K=in_features, BLOCK_N=tiles.block_n, BLOCK_K=next_pow2(in_features),
-        GATED=gated, AT_REST=isinstance(weight, nn.Parameter), num_warps=tiles.warps,
+        GATED=gated, AT_REST=isinstance(weight, nn.Parameter) or slot is not None, num_warps=tiles.warps,
     )  # fmt: skip
     return y, total
 

@@ -1,0 +1,105 @@
+"""The device's tensors for the adapters of one product, in numbered slots that are overwritten in place."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from ...layers.linear import StackedProjections
+from ...lora.targets import LoRATarget
+from ...ops import DenseLora, ExpertLora, Factors
+from ...ops.runtime.backend import wide_dtype
+
+
+class DenseSlots:
+    """The adapters of one dense projection, or of several that are `stacked`. A row pays for its own adapter alone."""
+
+    def __init__(
+        self, targets: Sequence[LoRATarget], stacked: StackedProjections | None, num_slots: int, rank: int
+    ) -> None:
+        self._targets = targets
+        self._stacked = stacked
+        weight = targets[0].weight
+        widths = tuple(len(target.weight) for target in targets)
+        self._lora = DenseLora(
+            a=weight.new_zeros(num_slots, len(targets) * rank, weight.shape[1]),
+            b=weight.new_zeros(num_slots, sum(widths), rank),
+            scales=weight.new_zeros(num_slots, len(targets), dtype=wide_dtype(weight.dtype)),
+            widths=widths,
+        )
+        self._parts = [self._lora.part(index) for index in range(len(targets))]
+
+    def write(self, slot: int, factors_by_target: Mapping[str, Factors]) -> None:
+        """Overwrite a slot with an adapter's factors. Where it has none, the slot adds nothing."""
+        for target, part in zip(self._targets, self._parts, strict=True):
+            factors = factors_by_target.get(target.name)
+            _write_padded(part.a[slot], part.b[slot], factors)
+            part.scales[slot].fill_(0.0 if factors is None else factors.scale)
+
+    def serve(self, row_slots: Tensor | None) -> None:
+        """Have the projections adapt row t with the slot `row_slots[t]`, or with None, no longer adapt anything."""
+        for target, part in zip(self._targets, self._parts, strict=True):
+            target.module.served_lora = None if row_slots is None else part._replace(slots=row_slots)
+        if self._stacked is not None:
+            self._stacked.served_lora = None if row_slots is None else self._lora._replace(slots=row_slots)
+
+
+class ExpertScales:
+    """The scales of expert adapters that lie side by side. Weights at which every adapter has one scale share it."""
+
+    def __init__(self, like: Tensor, num_slots: int, rank: int) -> None:
+        self._rank = rank
+        # Row s has the scale of slot s in that slot's columns. The last row, which -1 selects, is all zeros.
+        self._table = like.new_zeros(num_slots + 1, num_slots * rank, dtype=wide_dtype(like.dtype))
+
+    def write(self, slot: int, scale: float) -> None:
+        """Set the scale of a slot."""
+        self._table[slot, slot * self._rank : (slot + 1) * self._rank].fill_(scale)
+
+    def of_rows(self, row_slots: Tensor) -> Tensor:
+        """Return `[T, slots * rank]`: for each row, its adapter's scale in that adapter's columns, and else zero."""
+        return self._table[row_slots]
+
+
+class ExpertSlots:
+    """The adapters of one weight of the experts.
+
+    They lie side by side along the rank, so one product serves them all, and every row pays for every slot.
+    """
+
+    def __init__(self, target: LoRATarget, scales: ExpertScales, num_slots: int, rank: int) -> None:
+        self._target = target
+        self.scales = scales
+        self._rank = rank
+        experts, out_features, in_features = target.weight.shape
+        self._a = target.weight.new_zeros(experts, num_slots * rank, in_features)
+        self._b = target.weight.new_zeros(experts, out_features, num_slots * rank)
+
+    def write(self, slot: int, factors_by_target: Mapping[str, Factors]) -> None:
+        """Overwrite a slot with an adapter's factors. Where it has none, the slot adds nothing."""
+        factors = factors_by_target.get(self._target.name)
+        columns = slice(slot * self._rank, (slot + 1) * self._rank)
+        _write_padded(self._a[:, columns], self._b[:, :, columns], factors)
+        if factors is not None:
+            self.scales.write(slot, float(factors.scale))
+
+    def serve(self, row_scales: Tensor | None) -> None:
+        """Have the experts apply these adapters with the scales from `ExpertScales.of_rows`, or with None, none."""
+        module = self._target.module
+        if row_scales is None:
+            module.served_lora = None
+            return
+        factors = Factors(self._a, self._b, row_scales)
+        both = module.served_lora if isinstance(module.served_lora, ExpertLora) else ExpertLora()
+        is_down = self._target.part == "down_proj"
+        module.served_lora = both._replace(down=factors) if is_down else both._replace(gate_up=factors)
+
+
+def _write_padded(a: Tensor, b: Tensor, factors: Factors | None) -> None:
+    """Copy factors into `a[..., r, in]` and `b[..., out, r]`, and zero the part of the rank that they leave."""
+    rank = 0 if factors is None else factors.a.shape[-2]
+    if factors is not None:
+        a[..., :rank, :].copy_(factors.a)
+        b[..., :rank].copy_(factors.b)
+    if rank < b.shape[-1]:
+        a[..., rank:, :].zero_()
+        b[..., rank:].zero_()

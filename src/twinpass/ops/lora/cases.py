@@ -1,0 +1,73 @@
+"""The inputs on which the LoRA kernels are checked and compiled. `runtime/cases.py` describes these functions."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..matmul import linear, linear_parts, norm_linear
+from ..runtime.backend import EXACT, wide_dtype
+from ..runtime.cases import Case, TensorMaker, meta_tensor
+from .arguments import NO_ADAPTER, RANK_MULTIPLE, DenseLora
+
+_NUM_SLOTS = 4
+
+
+def check_cases(new: TensorMaker) -> Iterator[Case]:
+    """Yield q, k and v and a gated projection, with an adapter for each row, and one adapter with its gradients."""
+    hidden = new.size(1024, 200)
+    qkv_widths = new.size(2048, 40), new.size(1024, 24), new.size(1024, 24)
+    gate_up_widths = (new.size(3072, 72),) * 2
+    for label, widths, gated in (("q, k and v", qkv_widths, False), ("gated", gate_up_widths, True)):
+        weight = new(sum(widths), hidden, std=hidden**-0.5)
+        a = new(_NUM_SLOTS, len(widths) * RANK_MULTIPLE, hidden, std=hidden**-0.5)
+        b = new(_NUM_SLOTS, sum(widths), RANK_MULTIPLE, std=0.25)
+        project = partial(_adapted_linear, widths=widths, gated=gated)
+        slots = new.integers(_NUM_SLOTS + 1, 33) + NO_ADAPTER
+        yield Case(f"linear with adapters, {label}", project, [new(33, hidden), weight, a, b, slots], grad=False)
+        yield Case(f"linear with one adapter, {label}", project, [new(20, hidden), weight, a[:1], b[:1], None])
+
+
+def _adapted_linear(
+    x: Tensor, weight: Tensor, a: Tensor, b: Tensor, slots: Tensor | None, *,
+    widths: tuple[int, ...], gated: bool, backend: str,
+) -> Tensor:  # fmt: skip
+    """Project with adapters whose every part has another scale."""
+    scales = torch.linspace(0.5, 2, len(a) * len(widths), device=x.device).to(wide_dtype(x.dtype))
+    lora = DenseLora(a, b, scales.view(len(a), -1), widths, slots)
+    return linear(x, weight, gated=gated, lora=lora, backend=backend)
+
+
+def launch_at_real_shapes() -> None:
+    """Launch the kernels for Qwen3-4B, at the counts of rows that have their own launch sizes."""
+    for rows in (1, 32, 8192):
+        _launch_layer(rows, "triton")
+    _launch_layer(8192, EXACT)
+
+
+def launch_at_other_lengths() -> None:
+    """Launch the kernels on counts of rows that are no powers of two."""
+    for rows in (17, 5001):
+        _launch_layer(rows, "triton")
+
+
+def _launch_layer(rows: int, backend: str) -> None:
+    """Launch the gated projection of an MLP and then its down projection, with adapters in slots."""
+    hidden = 2560
+    intermediate = 9728
+
+    def adapters(in_features: int, *widths: int) -> DenseLora:
+        return DenseLora(
+            a=meta_tensor(_NUM_SLOTS, len(widths) * RANK_MULTIPLE, in_features),
+            b=meta_tensor(_NUM_SLOTS, sum(widths), RANK_MULTIPLE),
+            scales=meta_tensor(_NUM_SLOTS, len(widths), dtype=torch.float32),
+            widths=widths,
+            slots=meta_tensor(rows, dtype=torch.int32),
+        )
+
+    x = meta_tensor(rows, hidden)
+    gate_up = meta_tensor(2 * intermediate, hidden)
+    lora = adapters(hidden, intermediate, intermediate)
+    activations, _ = norm_linear(x, x, meta_tensor(hidden), 1e-6, gate_up, gated=True, lora=lora, backend=backend)
+    linear_parts(activations, meta_tensor(hidden, intermediate), lora=adapters(intermediate, hidden), backend=backend)

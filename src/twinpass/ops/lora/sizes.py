@@ -1,0 +1,60 @@
+"""Launch sizes of the LoRA kernels. Rows count only by their next power of two, so an engine can compile every size."""
+
+from typing import NamedTuple
+
+from ..runtime.backend import ceil_div, next_pow2
+
+FEW_ROWS = 512  # Up to here the kernels are bound by latency, so they take small tiles and fetch their factors early.
+_SPAN_MULTIPLE = 128
+
+
+class ShrinkTiles(NamedTuple):
+    """The launch sizes of the kernel that projects to the rank."""
+
+    block_m: int  # rows of the input
+    block_r: int  # rows of a
+    block_k: int
+    warps: int
+    stages: int
+
+
+class ExpandTiles(NamedTuple):
+    """The launch sizes of the kernel that projects to the output."""
+
+    block_m: int
+    block_n: int
+    warps: int
+
+
+def shrink_span(rows: int, in_features: int, exact: bool) -> int:
+    """Return how many features one program sums. It changes bits, so if `exact` it does not depend on the rows."""
+    splits = 8 if exact or next_pow2(rows) <= 2048 else 2
+    return ceil_div(in_features, splits * _SPAN_MULTIPLE) * _SPAN_MULTIPLE
+
+
+def shrink(rows: int, summed_ranks: int, itemsize: int) -> ShrinkTiles:
+    """Return the launch sizes for an `a` of `summed_ranks` rows in each slot."""
+    block_r = min(next_pow2(summed_ranks), 64)
+    if itemsize > 2:  # In fp32 each step of `block_k` is summed apart, so it must be the same for every batch.
+        return ShrinkTiles(block_m=16, block_r=block_r, block_k=32, warps=4, stages=2)
+    if rows <= FEW_ROWS:
+        block_m = 32 if next_pow2(rows) in (32, 512) else 16
+        return ShrinkTiles(block_m, block_r, block_k=128, warps=4, stages=4)
+    return ShrinkTiles(block_m=64, block_r=block_r, block_k=128, warps=4, stages=3)
+
+
+def expand(rows: int, gated: bool, itemsize: int) -> ExpandTiles:
+    """Return the launch sizes. If `gated`, a program takes `block_n` columns of the gate and as many of up."""
+    if itemsize > 2:
+        return ExpandTiles(block_m=16, block_n=64, warps=4)
+    if rows <= FEW_ROWS:
+        block_m = 16 if rows <= 16 else 32
+        return ExpandTiles(block_m, block_n=128 if gated or rows <= 16 else 256, warps=4)
+    return ExpandTiles(block_m=64, block_n=128 if gated else 256, warps=8)
+
+
+def slot_lanes(rows: int, num_slots: int) -> int:
+    """Return among how many programs the adapters of one tile are dealt. In a long prompt, a tile has only one."""
+    if rows > FEW_ROWS:
+        return 1
+    return min(rows, num_slots, 16 if rows <= 64 else 4)
