@@ -63,11 +63,10 @@ class Sublayer(nn.Module):
 def add_and_normalise(stream: ResidualStream, norm: nn.Module) -> tuple[Tensor, Tensor]:
     """Return `norm(total)` and the stream's `total`, both `[T, hidden]`. One op does both if the norm is unmodified."""
     base, update = stream
-    if update is not None:
-        if isinstance(norm, RMSNorm) and is_unmodified(norm, RMSNorm):
-            return ops.add_rms_norm(base, update, norm.weight, norm.eps, backend=norm.backend)
-        if isinstance(norm, LayerNorm) and is_unmodified(norm, LayerNorm):
-            return ops.add_layer_norm(base, update, norm.weight, norm.bias, norm.eps, backend=norm.backend)
+    if isinstance(norm, RMSNorm) and is_unmodified(norm, RMSNorm):
+        return ops.add_rms_norm(base, update, norm.weight, norm.eps, backend=norm.backend)
+    if isinstance(norm, LayerNorm) and is_unmodified(norm, LayerNorm):
+        return ops.add_layer_norm(base, update, norm.weight, norm.bias, norm.eps, backend=norm.backend)
     total = stream.total()
     return norm(total), total
 

@@ -30,6 +30,13 @@ def test_add_rms_norm(device, dtype, shape):
 
 
 @everywhere
+def test_a_frozen_weight_and_no_residual(device, dtype):
+    x = torch.randn(37, 100, device=device, dtype=dtype)
+    weight = torch.randn(100, device=device, dtype=dtype)
+    check_op(partial(ops.add_rms_norm, residual=None, weight=weight, eps=0.1), [x])
+
+
+@everywhere
 def test_a_residual_in_parts(device, dtype):
     x = torch.randn(37, 100, device=device, dtype=dtype)
     parts = torch.randn(3, 37, 100, device=device, dtype=dtype)

@@ -8,6 +8,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from tests.support.rule import check_op, everywhere, on_gpu
 from twinpass import ops
+from twinpass.ops.rotary import kernels_backward, rope_stacked
 
 
 def random_cos_and_sin(tokens, dim, device="cpu"):
@@ -43,6 +44,20 @@ def test_rope_cache(device, dtype, norm, q_heads, kv_heads, dim, block):
     check_op(rope_into_empty_cache, [qkv, q_weight, k_weight], grad=False)
 
 
+@everywhere
+@pytest.mark.parametrize("norm", [False, True])
+def test_rope_stacked(device, dtype, norm, monkeypatch):
+    monkeypatch.setattr(kernels_backward, "MAX_SUMMING_PROGRAMS", 2)  # so that one program takes two tokens
+    cos, sin = random_cos_and_sin(3, 80, device)
+    qkv = torch.randn(3, 9 + 2 * 3, 80, device=device, dtype=dtype)
+    q_weight, k_weight = torch.randn(2, 80, device=device, dtype=dtype) if norm else (None, None)
+
+    def rotate(qkv, q_weight, k_weight, backend):
+        return rope_stacked(qkv, cos, sin, 3, q_weight, k_weight, eps=0.1, backend=backend)
+
+    check_op(rotate, [qkv, q_weight, k_weight])
+
+
 def test_twin_against_transformers_and_finite_differences():
     x = torch.randn(3, 2, 8, dtype=torch.float64, requires_grad=True)
     cos, sin = random_cos_and_sin(3, 8)
@@ -65,3 +80,6 @@ def test_the_fused_norm_has_the_same_bits_with_and_without_the_cache(device, dty
     cached_k = cache[0].transpose(1, 2).flatten(0, 1)
     assert torch.equal(rotated_q, ops.rope(q, cos, sin, weight, eps=1e-6))
     assert torch.equal(cached_k, ops.rope(k, cos, sin, weight, eps=1e-6))
+    stacked_q, stacked_k, _ = rope_stacked(qkv, cos, sin, 2, weight, weight, eps=1e-6)
+    assert torch.equal(stacked_q, rotated_q)
+    assert torch.equal(stacked_k, cached_k)

@@ -16,12 +16,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, backend: str = "auto") ->
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, *, backend: str = "auto"
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
     """Return `rms_norm(total)` and `total = x + residual`, both `[..., C]` in x's dtype. It is differentiable.
 
     The residual has x's shape, or is the split-K parts `[S, ..., C]` that `linear_parts` returns. Parts are summed
-    and rounded to x's dtype before they are added, as if the projection had returned its whole result.
+    and rounded to x's dtype before they are added, as if the projection had returned its whole result. Without a
+    residual, the total equals x.
     """
     expect("weight", weight, x.shape[-1:], x, None)
     expect_residual(residual, x)
@@ -45,17 +46,14 @@ def add_layer_norm(
     """Return `layer_norm(total)` and `total = x + residual`, both `[..., C]` in x's dtype. It is differentiable.
 
     The residual has x's shape, or is the split-K parts `[S, ..., C]` that `linear_parts` returns. Without one, the
-    total is x itself.
+    total equals x.
     """
     expect("weight", weight, x.shape[-1:], x, None)
     expect("bias", bias, x.shape[-1:], x, None)
     expect_residual(residual, x)
     if not use_triton(backend, x):
         return reference.add_layer_norm(x, residual, weight, bias, eps)
-    output, total = _norm_with_kernels(x, residual, weight, contiguous_or_none(bias), eps, subtract_mean=True)
-    if residual is None:
-        return output, x
-    return output, total
+    return _norm_with_kernels(x, residual, weight, contiguous_or_none(bias), eps, subtract_mean=True)
 
 
 def expect_residual(residual: Tensor | None, x: Tensor) -> None:
@@ -72,7 +70,7 @@ def expect_residual(residual: Tensor | None, x: Tensor) -> None:
 def _norm_with_kernels(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, subtract_mean: bool
 ) -> tuple[Tensor, Tensor]:
-    """Return the norm of `x + residual`, and that sum, which has no meaning without a residual."""
+    """Return the norm of `x + residual`, and that sum."""
     from . import functions, kernels
 
     forward = functions.NormFunction.apply if needs_grad(x, residual, weight, bias) else kernels.norm_forward

@@ -46,12 +46,13 @@ def _launch_norms(tokens: int) -> None:
 
     # Qwen3-8B in training: the norm of the residual stream, and that of each query head.
     x = meta_tensor(tokens, 4096).requires_grad_()
-    output, total = ops.add_rms_norm(x, x, meta_tensor(4096), 1e-6, backend="triton")
-    (output + total).sum().backward()
+    for weight in (meta_tensor(4096), meta_tensor(4096).requires_grad_()):
+        output, total = ops.add_rms_norm(x, x, weight, 1e-6, backend="triton")
+        (output + total).sum().backward()
     q = meta_tensor(tokens, 32, 128).requires_grad_()
-    ops.rms_norm(q, meta_tensor(128), 1e-6, backend="triton").sum().backward()
+    ops.rms_norm(q, meta_tensor(128).requires_grad_(), 1e-6, backend="triton").sum().backward()
 
     # An RWKV-7 in training.
     x = meta_tensor(tokens, 768).requires_grad_()
-    output, _ = ops.add_layer_norm(x, x, meta_tensor(768), meta_tensor(768), 1e-5, backend="triton")
+    output, _ = ops.add_layer_norm(x, x, meta_tensor(768).requires_grad_(), meta_tensor(768), 1e-5, backend="triton")
     output.sum().backward()

@@ -11,10 +11,10 @@ from . import kernels
 
 
 class NormFunction(torch.autograd.Function):
-    """Computes the norm of `total = x + residual`, and returns it with the total, or with None without a residual.
+    """Computes the norm of `total = x + residual`, and returns it with the total, which without a residual is x.
 
     With `subtract_mean` the norm is LayerNorm, and otherwise RMSNorm. The backward pass recomputes each row's
-    statistics from the total.
+    statistics from the total, and its kernel adds the gradient that reaches the total from its other uses.
     """
 
     @staticmethod
@@ -26,28 +26,28 @@ class NormFunction(torch.autograd.Function):
         bias: Tensor | None,
         eps: float,
         subtract_mean: bool,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Tensor]:
         output, total = kernels.norm_forward(x, residual, weight, bias, eps, subtract_mean)
         ctx.save_for_backward(total, weight)
         ctx.eps = eps
         ctx.subtract_mean = subtract_mean
-        if residual is None:
-            return output, None
-        ctx.residual_shape = residual.shape
+        ctx.residual_shape = None if residual is None else residual.shape
+        ctx.set_materialize_grads(False)
         return output, total
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_output: Tensor, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor | None, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        _, residual_needs_grad, _, bias_needs_grad, _, _ = ctx.needs_input_grad
+        _, residual_needs_grad, weight_needs_grad, bias_needs_grad, _, _ = ctx.needs_input_grad
         grad_x, grad_weight, grad_bias = kernels.norm_backward(
-            grad_output=grad_output.contiguous(),
+            grad_output=torch.zeros_like(total) if grad_output is None else grad_output.contiguous(),
             grad_total=contiguous_or_none(grad_total),
             total=total,
             weight=weight,
             eps=ctx.eps,
             subtract_mean=ctx.subtract_mean,
+            is_frozen=not (weight_needs_grad or bias_needs_grad),
         )
         # Every term of the sum has the same gradient: x, and the residual or each of its parts.
         grad_residual = grad_x.expand(ctx.residual_shape) if residual_needs_grad else None

@@ -115,7 +115,7 @@ def _norm_backward(
     Total: tl.tensor,  # [num_rows, C], which the forward pass normalised
     Weight: tl.tensor,  # [C]
     GradX: tl.tensor,  # [num_rows, C]
-    PartialSums: tl.tensor,  # fp32 [programs, 2, C] with SUBTRACT_MEAN, else [programs, 1, C]
+    PartialSums: tl.tensor,  # fp32 [programs, 2, C] with SUBTRACT_MEAN, else [programs, 1, C]; or None
     num_rows: tl.tensor, eps: tl.tensor,
     C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr, SUBTRACT_MEAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -148,27 +148,38 @@ def _norm_backward(
             grad_x += tl.load(GradTotal + offsets, mask=mask, other=0.0).to(tl.float32)
         tl.store(GradX + offsets, grad_x, mask=mask)
         grad_weight += grad_output * normed
-    program_stride: tl.constexpr = 2 * C if SUBTRACT_MEAN else C
-    ProgramSums = PartialSums + tl.program_id(0) * program_stride + columns
-    tl.store(ProgramSums, tl.sum(grad_weight, 0, keep_dims=True), mask=columns < C)
-    if SUBTRACT_MEAN:
-        tl.store(ProgramSums + C, tl.sum(grad_bias, 0, keep_dims=True), mask=columns < C)
+    if PartialSums is not None:
+        program_stride: tl.constexpr = 2 * C if SUBTRACT_MEAN else C
+        ProgramSums = PartialSums + tl.program_id(0) * program_stride + columns
+        tl.store(ProgramSums, tl.sum(grad_weight, 0, keep_dims=True), mask=columns < C)
+        if SUBTRACT_MEAN:
+            tl.store(ProgramSums + C, tl.sum(grad_bias, 0, keep_dims=True), mask=columns < C)
 
 
 def norm_backward(
-    grad_output: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor, eps: float, subtract_mean: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    grad_output: Tensor,
+    grad_total: Tensor | None,
+    total: Tensor,
+    weight: Tensor,
+    eps: float,
+    subtract_mean: bool,
+    is_frozen: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return the gradients of `total[..., C]`, of `weight[C]`, and of the bias, which is fp32, or None for RMSNorm.
 
     All tensors are contiguous. `grad_total` is the gradient that reaches the total from its uses outside the norm.
+    If the norm `is_frozen`, its parameters' gradients are None.
     """
     width = total.shape[-1]
     rows = total.numel() // width
     tile = _tile(width)
-    programs = min(ceil_div(rows, tile.rows), MAX_BACKWARD_PROGRAMS)
+    programs = ceil_div(rows, tile.rows)
     grad_x = torch.empty_like(total)
-    # Each program sums the parameters' gradients over its rows. There are no atomics, so the result is deterministic.
-    partial_sums = total.new_empty(programs, 2 if subtract_mean else 1, width, dtype=torch.float32)
+    partial_sums = None
+    if not is_frozen:
+        # Each program sums the parameters' gradients over its rows. With no atomics, the result is deterministic.
+        programs = min(programs, MAX_BACKWARD_PROGRAMS)
+        partial_sums = total.new_empty(programs, 2 if subtract_mean else 1, width, dtype=torch.float32)
     launch(
         _norm_backward, (programs,),
         grad_output, grad_total, total, weight,  # inputs
@@ -177,6 +188,8 @@ def norm_backward(
         C=width, BLOCK_ROWS=tile.rows, BLOCK_C=tile.columns, SUBTRACT_MEAN=subtract_mean,
         num_warps=tile.warps,
     )  # fmt: skip
+    if partial_sums is None:
+        return grad_x, None, None
     sums = partial_sums.sum(0)
     grad_weight = sums[0].to(weight.dtype)
     grad_bias = sums[1] if subtract_mean else None

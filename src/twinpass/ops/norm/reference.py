@@ -14,9 +14,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide_x * inverse_rms * weight).to(x.dtype)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Return `rms_norm(total)` and `total = x + residual`, both `[..., C]` in x's dtype."""
-    total = add_residual(x, residual).to(x.dtype)
+    total = x if residual is None else add_residual(x, residual).to(x.dtype)
     return rms_norm(total, weight, eps), total
 
 

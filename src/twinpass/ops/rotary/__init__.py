@@ -27,6 +27,35 @@ def rope(
     return RopeFunction.apply(x.contiguous(), cos.contiguous(), sin.contiguous(), contiguous_or_none(weight), eps)
 
 
+def rope_stacked(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    kv_heads: int,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 0.0,
+    *,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Take `qkv[T, q_heads + 2 * kv_heads, D]` apart, and return q and k after `rope`, and v. It is differentiable.
+
+    The other arguments are those of `rope_cache`. One kernel serves each pass, so no gradients are concatenated.
+    """
+    _check_rotation(qkv, cos, sin)
+    _check_norm_weights(qkv, q_weight, k_weight)
+    q_heads = qkv.shape[1] - 2 * kv_heads
+    if kv_heads < 1 or q_heads < 1:
+        raise ValueError(f"kv_heads={kv_heads} must be positive, and leave a query among qkv's {qkv.shape[1]} heads")
+    if not use_triton(backend, qkv):
+        q, k, v = qkv.split([q_heads, kv_heads, kv_heads], 1)
+        return rope(q, cos, sin, q_weight, eps, backend="torch"), rope(k, cos, sin, k_weight, eps, backend="torch"), v
+    from .functions import StackedRopeFunction
+
+    weights = contiguous_or_none(q_weight), contiguous_or_none(k_weight)
+    return StackedRopeFunction.apply(qkv.contiguous(), cos.contiguous(), sin.contiguous(), *weights, eps, kv_heads)
+
+
 def rope_cache(
     qkv: Tensor,
     cos: Tensor,
@@ -54,11 +83,7 @@ def rope_cache(
     _, pages, kv_heads, block_size, _ = cache.shape
     expect("cache", cache, (2, pages, kv_heads, block_size, head_dim), qkv, qkv.dtype)
     expect("slots", slots, (tokens,), qkv, torch.int32)
-    if (q_weight is None) != (k_weight is None):
-        raise ValueError("give both q_weight and k_weight, or neither")
-    if q_weight is not None:
-        expect("q_weight", q_weight, (head_dim,), qkv, None)
-        expect("k_weight", k_weight, (head_dim,), qkv, q_weight.dtype)
+    _check_norm_weights(qkv, q_weight, k_weight)
     if needs_grad(qkv, q_weight, k_weight):
         raise ValueError("rope_cache has no gradient; call it under torch.no_grad()")
     if not use_triton(backend, qkv):
@@ -69,12 +94,22 @@ def rope_cache(
         qkv=qkv.contiguous(),
         cos=cos.contiguous(),
         sin=sin.contiguous(),
-        cache=cache,
+        key_cache=cache[0],
+        value_cache=cache[1],
         slots=slots.contiguous(),
         q_weight=contiguous_or_none(q_weight),
         k_weight=contiguous_or_none(k_weight),
         eps=eps,
     )
+
+
+def _check_norm_weights(qkv: Tensor, q_weight: Tensor | None, k_weight: Tensor | None) -> None:
+    """Raise unless both weights are None, or both are `[D]` in one dtype."""
+    if (q_weight is None) != (k_weight is None):
+        raise ValueError("give both q_weight and k_weight, or neither")
+    if q_weight is not None:
+        expect("q_weight", q_weight, qkv.shape[2:], qkv, None)
+        expect("k_weight", k_weight, qkv.shape[2:], qkv, q_weight.dtype)
 
 
 def _check_rotation(x: Tensor, cos: Tensor, sin: Tensor) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ..runtime.cases import Case, TensorMaker, meta_tensor
+from . import rope_stacked
 
 
 def check_cases(new: TensorMaker) -> Iterator[Case]:
@@ -25,6 +26,9 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     def rope_with_norm(x: Tensor, weight: Tensor, backend: str) -> Tensor:
         return ops.rope(x, cos, sin, weight, eps=1e-6, backend=backend)
 
+    def rope_of_stack(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, backend: str) -> tuple[Tensor, ...]:
+        return rope_stacked(qkv, cos, sin, kv_heads, q_weight, k_weight, eps=1e-6, backend=backend)
+
     def rope_into_empty_cache(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, backend: str) -> tuple[Tensor, ...]:
         cache = qkv.new_zeros(2, pages, kv_heads, block_size, head_dim)
         q = ops.rope_cache(qkv, cos, sin, cache, slots, q_weight=q_weight, k_weight=k_weight, eps=1e-6, backend=backend)
@@ -34,6 +38,7 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     yield Case("rope", partial(ops.rope, cos=cos, sin=sin), [new(tokens, q_heads, head_dim)])
     yield Case("rope with its norm", rope_with_norm, [new(tokens, q_heads, head_dim), new(head_dim)])
     qkv = new(tokens, q_heads + 2 * kv_heads, head_dim)
+    yield Case("rope_stacked", rope_of_stack, [qkv, new(head_dim), new(head_dim)])
     yield Case("rope_cache", rope_into_empty_cache, [qkv, new(head_dim), new(head_dim)], grad=False)
 
 
@@ -55,10 +60,13 @@ def launch_at_other_lengths() -> None:
 
 
 def _launch_rope(tokens: int) -> None:
-    """Launch the forward and backward pass for the queries of Qwen3-8B."""
+    """Launch the forward and backward pass for the queries of Qwen3-8B, and for its stacked q, k and v."""
     q = meta_tensor(tokens, 32, 128).requires_grad_()
     cos = sin = meta_tensor(tokens, 128, dtype=torch.float32)
-    ops.rope(q, cos, sin, weight=meta_tensor(128), eps=1e-6, backend="triton").sum().backward()
+    ops.rope(q, cos, sin, weight=meta_tensor(128).requires_grad_(), eps=1e-6, backend="triton").sum().backward()
+    qkv = meta_tensor(tokens, 48, 128).requires_grad_()
+    q, _, _ = rope_stacked(qkv, cos, sin, 8, meta_tensor(128), meta_tensor(128), eps=1e-6, backend="triton")
+    q.sum().backward()
 
 
 def _launch_rope_cache(

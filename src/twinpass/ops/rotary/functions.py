@@ -1,4 +1,4 @@
-"""RoPE's kernel as an autograd function."""
+"""RoPE's kernels as autograd functions."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..norm.kernels import norm_backward
 from . import kernels
+from .kernels_backward import rope_backward
 
 
 class RopeFunction(torch.autograd.Function):
@@ -24,11 +24,62 @@ class RopeFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin, weight, norm_input = ctx.saved_tensors
-        # The transpose of a rotation is the rotation by the opposite angle.
-        grad_unrotated = kernels.rope(grad_output.contiguous(), cos, -sin, weight=None, eps=0.0)
-        if weight is None:
-            return grad_unrotated, None, None, None, None
-        grad_x, grad_weight, _ = norm_backward(
-            grad_unrotated, grad_total=None, total=norm_input, weight=weight, eps=ctx.eps, subtract_mean=False
+        _, _, _, weight_needs_grad, _ = ctx.needs_input_grad
+        grad_x, grad_weight, _ = rope_backward(
+            grad_output.contiguous(),
+            grad_k=None,
+            grad_v=None,
+            cos=cos,
+            sin=sin,
+            qkv=norm_input,
+            q_weight=weight,
+            k_weight=None,
+            eps=ctx.eps,
+            is_frozen=not weight_needs_grad,
         )
         return grad_x, None, None, grad_weight, None
+
+
+class StackedRopeFunction(torch.autograd.Function):
+    """Takes `qkv[T, q_heads + 2 * kv_heads, D]` apart, and normalises and rotates q and k as `RopeFunction` does."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+        eps: float,
+        kv_heads: int,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        tokens, _, head_dim = qkv.shape
+        k = qkv.new_empty(tokens, kv_heads, head_dim)
+        v = qkv.new_empty(tokens, kv_heads, head_dim)
+        # To the engine's kernel, k and v are a cache with one token in each page.
+        q = kernels.rope_cache(
+            qkv, cos, sin, k[:, :, None], v[:, :, None], slots=None, q_weight=q_weight, k_weight=k_weight, eps=eps
+        )
+        ctx.save_for_backward(cos, sin, q_weight, k_weight, None if q_weight is None else qkv)
+        ctx.eps = eps
+        return q, k, v
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin, q_weight, k_weight, norm_input = ctx.saved_tensors
+        _, _, _, q_weight_needs_grad, k_weight_needs_grad, _, _ = ctx.needs_input_grad
+        grad_qkv, grad_q_weight, grad_k_weight = rope_backward(
+            grad_q.contiguous(),
+            grad_k.contiguous(),
+            grad_v.contiguous(),
+            cos=cos,
+            sin=sin,
+            qkv=norm_input,
+            q_weight=q_weight,
+            k_weight=k_weight,
+            eps=ctx.eps,
+            is_frozen=not (q_weight_needs_grad or k_weight_needs_grad),
+        )
+        return grad_qkv, None, None, grad_q_weight, grad_k_weight, None, None

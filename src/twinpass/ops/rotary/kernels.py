@@ -1,4 +1,4 @@
-"""The Triton kernels of RoPE: one for training, and one for the engine that also writes the KV cache.
+"""The Triton kernels of RoPE: one for a single tensor, and one for stacked q, k and v that can write the KV cache.
 
 Both hold a head as two tiles: `low` has its channels below D/2, and `high` the others. They use the same helpers and
 the same tile sizes, so that training and the engine get the same bits.
@@ -88,7 +88,7 @@ def _rope_cache(
     QKV: tl.tensor,  # [T, Q_HEADS + 2 * KV_HEADS, D]
     Cos: tl.tensor, Sin: tl.tensor,  # [T, D], of which the first half is read
     KeyCache: tl.tensor, ValueCache: tl.tensor,  # [pages, KV_HEADS, PAGE_SIZE, D]
-    Slots: tl.tensor,  # [T]
+    Slots: tl.tensor,  # [T], or None for the tokens' own numbers
     QWeight: tl.tensor, KWeight: tl.tensor,  # [D], or both None for no norm
     Q: tl.tensor,  # [T, Q_HEADS, D]
     eps: tl.tensor,
@@ -114,7 +114,7 @@ def _rope_cache(
         touch(Weight + tl.arange(0, 16) * D // 16, PDL)
     join(PDL)
     # All loads go first, so that for a single token the kernel costs one round trip to memory.
-    slot = tl.load(Slots + token).to(tl.int64)
+    slot = token if Slots is None else tl.load(Slots + token).to(tl.int64)
     cos = tl.load(Cos + token * D + channels, mask=channel_mask, other=0.0).to(tl.float32)
     sin = tl.load(Sin + token * D + channels, mask=channel_mask, other=0.0).to(tl.float32)
     low = tl.load(Source, mask=mask, other=0.0).to(tl.float32)
@@ -142,17 +142,19 @@ def rope_cache(
     qkv: Tensor,
     cos: Tensor,
     sin: Tensor,
-    cache: Tensor,
-    slots: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor | None,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     eps: float,
 ) -> Tensor:
     """Write the rotated keys and the values to the cache, and return the rotated queries `[T, q_heads, D]`.
 
-    All tensors are contiguous, and have the shapes that `ops.rope_cache` describes.
+    All tensors are contiguous, and have the shapes that `ops.rope_cache` describes, with the cache in its two halves.
+    Without `slots`, token i goes to slot i.
     """
-    _, _, kv_heads, page_size, head_dim = cache.shape
+    _, kv_heads, page_size, head_dim = key_cache.shape
     tokens, all_heads, _ = qkv.shape
     q_heads = all_heads - 2 * kv_heads
     q = qkv.new_empty(tokens, q_heads, head_dim)
@@ -160,7 +162,7 @@ def rope_cache(
     launch(
         _rope_cache, grid,
         qkv, cos, sin,
-        cache[0], cache[1], slots,  # where the keys and values go
+        key_cache, value_cache, slots,  # where the keys and values go
         q_weight, k_weight, q, eps,
         Q_HEADS=q_heads, KV_HEADS=kv_heads, D=head_dim, PAGE_SIZE=page_size,
         BLOCK_HEADS=HEADS_PER_PROGRAM, BLOCK_HALF=next_pow2(head_dim // 2),
