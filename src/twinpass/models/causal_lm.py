@@ -139,9 +139,13 @@ class CausalLM(nn.Module):
         )
         return list(logprobs.split(num_scored))
 
-    def gradient_checkpointing_enable(self) -> None:
-        """Keep only each layer's input, and compute the layer again in the backward pass."""
+    def gradient_checkpointing_enable(self, *, offload: bool | None = None) -> None:
+        """Keep only each layer's input and attention's output, and compute the rest again in the backward pass.
+
+        With `offload` the inputs wait in pinned host memory. By default they do if they would fill 1/16 of the GPU.
+        """
         self.model.recompute = True
+        self.model.offload_inputs = offload
 
     def gradient_checkpointing_disable(self) -> None:
         """Keep every activation that the backward pass needs, as is the default."""

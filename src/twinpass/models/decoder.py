@@ -1,11 +1,11 @@
 """The one decoder, which trains and serves every family."""
 
 from collections.abc import Container
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from .. import ops
 from ..layers import Sequences
@@ -14,6 +14,7 @@ from ..layers.hooks import is_unmodified
 from ..layers.hyper_residual import HyperConnection
 from ..layers.residual import ResidualStream, add_and_normalise
 from ..ops.runtime.backend import wide_dtype
+from .checkpointing import Checkpointer
 from .families import Config, family_of
 
 
@@ -27,6 +28,7 @@ class Decoder(nn.Module):
         self.embedding_multiplier = family.embedding_multiplier(config)
         self.streams: int | None = getattr(config, "hc_streams", None)  # of hyper-connections
         self.recompute = False  # whether the backward pass computes each layer again
+        self.offload_inputs: bool | None = None  # whether their inputs wait on the host; None decides by their size
         self._new_shared = family.new_shared
         self._fused_block = family.fused_block
 
@@ -59,11 +61,12 @@ class Decoder(nn.Module):
             x = x[:, None].expand(-1, self.streams, -1).contiguous()
 
         stream: Residual = ResidualStream(x)
+        is_checkpointed = self.recompute and torch.is_grad_enabled()
+        checkpointer = Checkpointer(x, len(self.layers), self.offload_inputs) if is_checkpointed else None
+        del x  # or the first layer's input would stay on the GPU
         for number, layer in enumerate(self.layers):
-            if self.recompute and torch.is_grad_enabled():
-                layer_input, stream = checkpoint(self._advance, layer, stream, seqs, shared, use_reentrant=False)
-            else:
-                layer_input, stream = self._advance(layer, stream, seqs, shared)
+            advance = partial(self._advance, layer, seqs=seqs, shared=shared)
+            layer_input, stream = advance(stream) if checkpointer is None else checkpointer.run(advance, stream)
             if tapped is not None and number in taps:
                 tapped[number] = layer_input
 

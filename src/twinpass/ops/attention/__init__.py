@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..recompute import compute_once
 from ..runtime.backend import autocast_dtype, expect, expect_exact, needs_grad, use_triton, wide_dtype
 from ..runtime.packing import Boundaries, sequence_lengths
 from . import reference
@@ -88,10 +89,14 @@ class PackedAttentionFunction(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, scale: float) -> Tensor:
         from .kernels_prefill import prefill
 
-        out = torch.empty_like(q)
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        tiles = batch.tables["tiles"]
-        prefill(q, k, v, out, page_table=None, tiles=tiles, geometry=batch.geometry, scale=scale, lse=lse)
+        def attend() -> tuple[Tensor, Tensor]:
+            out = torch.empty_like(q)
+            lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+            tiles = batch.tables["tiles"]
+            prefill(q, k, v, out, page_table=None, tiles=tiles, geometry=batch.geometry, scale=scale, lse=lse)
+            return out, lse
+
+        out, lse = compute_once(attend)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.batch = batch
         ctx.scale = scale
