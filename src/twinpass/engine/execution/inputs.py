@@ -21,30 +21,41 @@ _MAX_ARRAYS = 32  # also for each group
 class DecoderInputs(NamedTuple):
     """A step as the decoder needs it, on the host. It has no reference to a request, so it can go to other ranks."""
 
-    arrays: Arrays  # in a decode step, their sizes depend on the number of rows alone
+    arrays: Arrays  # in a step that runs as a graph, their sizes depend on its bucket alone
     page_lists: Arrays  # one for each paged group, whose size depends on the lengths of the sequences
     plans: list[StepPlan]  # one for each of the cache's groups
 
 
-def prepare_inputs(chunks: Sequence[Chunk], padding: int, cache: Cache, arrays_start: int) -> DecoderInputs:
+def prepare_inputs(
+    chunks: Sequence[Chunk], padding: int, cache: Cache, arrays_start: int, max_sequences: int | None = None
+) -> DecoderInputs:
     """Lay out the chunks and then `padding` rows, and have each group plan its work.
 
-    `arrays_start` is where in the input buffer the first of the arrays will lie.
+    `arrays_start` is where in the input buffer the first of the arrays will lie. With `max_sequences`, the plans have
+    room for that many, and the padding is one sequence. Without it, each padding row is one.
     """
+    padding_lengths = [padding] if padding and max_sequences is not None else [1] * padding
     token_ids: list[int] = []
     for sequence, start, size, _, pending_row in chunks:
         token_ids += sequence.token_ids[start : start + size] if pending_row < 0 else (0,)
-    rows = [(chunk.start, chunk.size, chunk.pending_row) for chunk in chunks] + [(0, 1, -1)] * padding
+    rows = [(chunk.start, chunk.size, chunk.pending_row) for chunk in chunks]
+    rows += [(0, length, -1) for length in padding_lengths]
     first_positions, counts, pending_rows = np.array(rows).T
     sequence_ids: Ints
-    if len(token_ids) == len(chunks):
+    if len(token_ids) + padding == len(rows):
         sequence_ids = np.arange(len(counts))
         positions = first_positions
     else:
         sequence_ids, offsets = spread(counts)
         positions = first_positions[sequence_ids] + offsets
         pending_rows = pending_rows[sequence_ids]
-    layout = StepLayout(counts=counts, lengths=first_positions + counts, positions=positions, sequence_ids=sequence_ids)
+    layout = StepLayout(
+        counts=counts,
+        lengths=first_positions + counts,
+        positions=positions,
+        sequence_ids=sequence_ids,
+        max_sequences=max_sequences,
+    )
 
     # A row's token is in the input buffer: among those that the step before sampled, or in the array "token_ids".
     uploaded_places = np.arange(arrays_start, arrays_start + len(positions))
@@ -55,11 +66,11 @@ def prepare_inputs(chunks: Sequence[Chunk], padding: int, cache: Cache, arrays_s
 
     for number, group in enumerate(cache.groups):
         if group.is_paged:
-            pages = _list_pages(chunks, padding, cache, group)
+            pages = _list_pages(chunks, padding_lengths, cache, group)
             inputs.page_lists[_table_name(number, "pages")] = pages
             plan = group.spec.plan(layout._replace(pages=pages), group.settings)
         else:
-            slots = np.array([chunk.sequence.slot for chunk in chunks] + [cache.num_slots] * padding)
+            slots = np.array([chunk.sequence.slot for chunk in chunks] + [cache.num_slots] * len(padding_lengths))
             plan = group.spec.plan(layout._replace(slots=slots), group.settings)
         inputs.plans.append(plan)
         for name, table in plan.tables.items():
@@ -86,7 +97,7 @@ def reserved_page_lists(cache: Cache, config: EngineConfig) -> dict[str, int]:
 def input_capacity(cache: Cache, config: EngineConfig) -> int:
     """Return an upper bound on the integers that a step uploads."""
     tokens = config.max_step_tokens
-    sequences = config.max_step_sequences
+    sequences = config.max_step_sequences + 1  # the last is padding
     per_step = _INTEGERS_PER_TOKEN * tokens + _INTEGERS_PER_SEQUENCE * sequences
     plans = sum(group.spec.plan_size(tokens, sequences, group.settings) for group in cache.groups)
     page_lists = len(cache.paged_groups) * _max_page_list(config)
@@ -94,20 +105,21 @@ def input_capacity(cache: Cache, config: EngineConfig) -> int:
     return per_step + plans + page_lists + alignment_gaps
 
 
-def _list_pages(chunks: Sequence[Chunk], padding: int, cache: Cache, group: StateGroup) -> Ints:
-    """Return the group's pages that each chunk reads or writes, in turn, and the scratch page for each padding row."""
+def _list_pages(chunks: Sequence[Chunk], padding_lengths: Sequence[int], cache: Cache, group: StateGroup) -> Ints:
+    """Return the group's pages that each chunk reads or writes, in turn, and then the scratch page for the padding."""
     table_number = cache.paged_groups.index(group)
     block_size = group.settings.block_size
     tables = [
         sequence.page_tables[table_number][: (start + size + block_size - 1) // block_size]
         for sequence, start, size, _, _ in chunks
     ]
-    scratch_pages = np.int32(cache.num_pages).tobytes() * padding
+    num_padding_pages = sum((length + block_size - 1) // block_size for length in padding_lengths)
+    scratch_pages = np.int32(cache.num_pages).tobytes() * num_padding_pages
     return np.frombuffer(b"".join([*tables, scratch_pages]), np.int32)
 
 
 def _max_page_list(config: EngineConfig) -> int:
-    return config.max_step_sequences * config.max_pages_per_sequence
+    return (config.max_step_sequences + 1) * config.max_pages_per_sequence
 
 
 def _table_name(group_number: int, name: str) -> str:

@@ -1,6 +1,6 @@
 """Running a scheduled step on the device, in two calls that do not wait for it: `forward`, and then `sample`."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +25,9 @@ from ..scheduling.scheduler import Step
 from .graphs import DecodeGraph, DecodeGraphs, ModelOutputs
 from .input_buffer import Arrays, InputBuffer
 from .inputs import DecoderInputs, input_capacity, make_batches, prepare_inputs, reserved_page_lists
+from .prompt_graphs import PromptBucket, PromptGraphs
+
+Bucket = int | PromptBucket | None  # the rows of a decode graph, the size of a prompt graph, or None without a graph
 
 
 @dataclass(frozen=True)
@@ -70,17 +73,16 @@ class ModelRunner:
         self.inputs = InputBuffer(config.max_step_sequences, input_capacity(self.cache, config), self.device)
         self.sampler = Sampler(config.max_num_seqs, model.config.vocab_size, self.inputs, model.backend)
         self.graphs: DecodeGraphs | None = None
+        self.prompt_graphs: PromptGraphs | None = None
         self.lora_pool: LoRAPool | None = None
         self._reserved_inputs = reserved_page_lists(self.cache, config)
 
     @torch.no_grad()
     def forward(self, step: Step, use_graphs: bool = True) -> ForwardPass:
         """Upload a step's inputs, and launch the model as far as the logits from which tokens will be sampled."""
-        bucket = None
-        if use_graphs and step.is_decode and self.graphs is not None:
-            bucket = self.graphs.bucket_for(step.num_tokens)
         lora_pool = self._lora_pool_for(step)
         readouts = Readouts(step, self.model, tempered=self.config.logprobs_mode == "tempered")
+        bucket = self._bucket_for(step, readouts.hidden_layers) if use_graphs else None
         eager_sampling_arrays = self.sampler.filter_and_penalty_arrays(step) | _sampling_rows(step)
         inputs = self.upload_step(step, bucket, lora_pool, eager_sampling_arrays | readouts.arrays)
         self.cache.copy(step.page_copies, step.slot_copies)
@@ -88,8 +90,10 @@ class ModelRunner:
         graph = None
         if bucket is None:
             outputs = self.run_decoder(inputs, readouts.hidden_layers)
+        elif isinstance(bucket, PromptBucket):
+            outputs = self._run_prompt_bucket(bucket, inputs, has_adapters=lora_pool is not None)
         else:
-            outputs, graph = self._run_bucket(bucket, inputs, lora_pool)
+            outputs, graph = self._run_decode_bucket(bucket, inputs, lora_pool)
         logits = self._sampling_logits(step, outputs)
         readouts.launch_for_rows(outputs.hidden, outputs.layer_inputs, self.inputs)
         if eager_sampling_arrays:  # the sampling graph takes every row, and has no filters or penalties
@@ -111,15 +115,17 @@ class ModelRunner:
         done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         return PendingStep(forward.step, forward.readouts, host_token_ids, done)
 
-    def upload_step(
-        self, step: Step, bucket: int | None, lora_pool: LoRAPool | None, last_arrays: Arrays
-    ) -> DecoderInputs:
-        """Upload a step, padded to `bucket` rows if there is one. No graph may read `last_arrays`."""
-        padding = 0 if bucket is None else bucket - step.num_tokens
-        inputs = prepare_inputs(step.chunks, padding, self.cache, self.inputs.arrays_start)
+    def upload_step(self, step: Step, bucket: Bucket, lora_pool: LoRAPool | None, last_arrays: Arrays) -> DecoderInputs:
+        """Upload a step, padded to its bucket if it has one. No graph may read `last_arrays`."""
+        rows, max_sequences = bucket if isinstance(bucket, PromptBucket) else (bucket or step.num_tokens, None)
+        padding = rows - step.num_tokens
+        inputs = prepare_inputs(step.chunks, padding, self.cache, self.inputs.arrays_start, max_sequences)
         if lora_pool is not None:
             inputs.arrays["lora_slots"] = lora_pool.slots_of_rows(step.chunks, padding)
-        self.upload(inputs, self.sampler.basic_arrays(step, bucket or len(step.sampling_chunks)), last_arrays)
+        if isinstance(bucket, int):  # its graphs include sampling
+            self.upload(inputs, self.sampler.basic_arrays(step, bucket), last_arrays)
+        else:
+            self.upload(inputs, {}, self.sampler.basic_arrays(step, len(step.sampling_chunks)) | last_arrays)
         return inputs
 
     def upload(self, inputs: DecoderInputs, sampler_arrays: Arrays, last_arrays: Arrays) -> None:
@@ -159,6 +165,8 @@ class ModelRunner:
         if self.lora_pool is not None and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # one of its graphs may be running
         self.lora_pool = None
+        if self.prompt_graphs is not None:
+            self.prompt_graphs.drop_graphs_with_adapters()
 
     def _make_cache(self) -> Cache:
         settings = self.config.cache_settings(self.model.dtype, self.model.exact)
@@ -173,7 +181,20 @@ class ModelRunner:
         cache.allocate_pages(0)
         return cache
 
-    def _run_bucket(
+    def _bucket_for(self, step: Step, hidden_layers: Collection[int]) -> Bucket:
+        """Return the bucket whose graph can run the step. A prompt graph keeps no hidden states but the last."""
+        if step.is_decode:
+            return None if self.graphs is None else self.graphs.bucket_for(step.num_tokens)
+        if self.prompt_graphs is None or any(layer != self.model.config.num_hidden_layers for layer in hidden_layers):
+            return None
+        return self.prompt_graphs.bucket_for(step)
+
+    def _run_prompt_bucket(self, bucket: PromptBucket, inputs: DecoderInputs, has_adapters: bool) -> ModelOutputs:
+        assert self.prompt_graphs is not None
+        hidden = self.prompt_graphs.run(bucket, has_adapters, lambda: self.run_decoder(inputs, hidden_layers=()).hidden)
+        return ModelOutputs(hidden, {self.model.config.num_hidden_layers: hidden})
+
+    def _run_decode_bucket(
         self, bucket: int, inputs: DecoderInputs, lora_pool: LoRAPool | None
     ) -> tuple[ModelOutputs, DecodeGraph | None]:
         """Replay the bucket's forward graph. Graphs with adapters are captured when a step first needs them."""

@@ -14,6 +14,7 @@ from ..sampling.params import SamplingParams
 from ..scheduling.request import Adapter, Request
 from ..scheduling.scheduler import Chunk, Step
 from .graphs import LARGEST_BUCKET, DecodeGraphs, bucket_sizes
+from .prompt_graphs import PromptGraphs, token_buckets
 from .runner import ModelRunner
 
 _PLAIN = SamplingParams()
@@ -32,6 +33,8 @@ def start_runner(model: CausalLM, config: EngineConfig, *, use_graphs: bool, com
     runner.cache.allocate_pages(warm_up(runner, use_graphs=use_graphs, compile_kernels=compile_kernels))
     if use_graphs:
         runner.graphs = _capture_graphs(runner)
+    if use_graphs and _can_graph_prompts(runner):
+        start_prompt_graphs(runner)
     return runner
 
 
@@ -70,6 +73,17 @@ def dummy_step(
     return step
 
 
+def start_prompt_graphs(runner: ModelRunner) -> None:
+    """Give the runner prompt graphs, and capture the largest, whose memory those that come later reuse."""
+    runner.prompt_graphs = PromptGraphs(runner.model, runner.config)
+    tokens = runner.prompt_graphs.max_tokens
+    _run(runner, dummy_step(runner, tokens, min(runner.config.max_step_sequences, tokens // 2)))
+
+
+def _can_graph_prompts(runner: ModelRunner) -> bool:
+    return runner.config.max_step_tokens > 1 and all(group.spec.can_graph_prompts for group in runner.cache.groups)
+
+
 def _run(runner: ModelRunner, step: Step) -> None:
     runner.sample(runner.forward(step)).wait()
 
@@ -105,9 +119,10 @@ def _steps_to_compile(runner: ModelRunner) -> list[Step]:
     """Return steps that between them take every launch size. Those change only at powers of two."""
     max_tokens = runner.config.max_step_tokens
     max_sequences = runner.config.max_step_sequences
-    # Beyond the largest bucket, products go to cuBLAS, unless they are exact or belong to experts.
+    # Beyond the largest bucket, products go to cuBLAS, unless they are exact or belong to experts or adapters.
     largest = LARGEST_BUCKET
-    if runner.model.exact or any(isinstance(module, Experts) for module in runner.model.modules()):
+    has_experts = any(isinstance(module, Experts) for module in runner.model.modules())
+    if runner.model.exact or has_experts or runner.config.max_lora_rank is not None:
         largest = max(largest, max_tokens)
     row_counts = [1 << power for power in range(largest.bit_length() + 1)]
     sizes = dict.fromkeys((min(rows, max_tokens), min(rows, max_sequences)) for rows in row_counts)
@@ -145,9 +160,12 @@ def _peak_step_bytes(runner: ModelRunner, use_graphs: bool) -> int:
     before = torch.cuda.memory_allocated(runner.device)
     for lora in _adapter_variants(runner):
         _run(runner, dummy_step(runner, config.max_step_tokens, config.max_step_sequences, lora=lora))
+    adapter_bytes = torch.cuda.memory_allocated(runner.device) - before
     if _needs_long_sequence(runner) and runner.cache.paged_groups:
         _run(runner, dummy_step(runner, config.max_step_tokens, 1))
     measured = torch.cuda.max_memory_allocated(runner.device) - before
+    if use_graphs and _can_graph_prompts(runner):  # their memory is apart from that of the other steps
+        measured += (measured - adapter_bytes) * token_buckets(model, config)[-1] // config.max_step_tokens
 
     vocab_size = model.config.vocab_size
     graph_sets = len(_adapter_variants(runner)) if use_graphs else 0

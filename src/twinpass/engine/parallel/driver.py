@@ -18,7 +18,7 @@ from ..config import EngineConfig
 from ..core import Engine
 from ..execution.input_buffer import Arrays
 from ..execution.inputs import DecoderInputs
-from ..execution.runner import ForwardPass, ModelRunner
+from ..execution.runner import Bucket, ForwardPass, ModelRunner
 from ..execution.warm_up import warm_up
 from ..lora.pool import LoRAPool
 from ..scheduling.request import Adapter
@@ -156,9 +156,7 @@ class DriverRunner(ModelRunner):
             return super().forward(step)
         return self._workers.run(partial(self._forward_on_all_ranks, step), timeout=TIMEOUT)
 
-    def upload_step(
-        self, step: Step, bucket: int | None, lora_pool: LoRAPool | None, last_arrays: Arrays
-    ) -> DecoderInputs:
+    def upload_step(self, step: Step, bucket: Bucket, lora_pool: LoRAPool | None, last_arrays: Arrays) -> DecoderInputs:
         inputs = super().upload_step(step, bucket, lora_pool, last_arrays)
         if self.is_warmed_up:
             if lora_pool is not None:

@@ -37,6 +37,12 @@ class KVState(StateSpec):
 
     retention: ClassVar[Retention] = Retention.ALL_TOKENS
 
+    @property
+    def can_graph_prompts(self) -> bool:
+        """A subclass with a plan or an op of its own must say so itself."""
+        names = ("plan", "batch", "run_cached", "run_stacked")
+        return all(getattr(type(self), name) is getattr(KVState, name) for name in names)
+
     def shape(self, settings: CacheSettings) -> AttentionShape:
         """Return the sizes by which the attention kernels divide their work."""
         return AttentionShape(self.q_heads, self.kv_heads, self.dim, settings.block_size, settings.dtype)
@@ -46,7 +52,9 @@ class KVState(StateSpec):
         return {"kv": StateTensor((2, self.kv_heads, settings.block_size, self.dim), settings.dtype, axis=1)}
 
     def plan(self, layout: StepLayout, settings: CacheSettings) -> StepPlan:
-        tiles, parts, merges = attention_batch.plan(self.shape(settings), layout.counts, layout.lengths, settings.exact)
+        tiles, parts, merges = attention_batch.plan(
+            self.shape(settings), layout.counts, layout.lengths, settings.exact, layout.max_sequences
+        )
         slot_mapping = layout.slot_mapping(settings.block_size)
         return StepPlan(layout, {"slot_mapping": slot_mapping, "tiles": tiles, "parts": parts, "merges": merges})
 

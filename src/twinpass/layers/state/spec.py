@@ -56,7 +56,8 @@ class PackedLayout(NamedTuple):
 class StepLayout(NamedTuple):
     """The S sequences of an engine's step, which bring T new tokens in all, as arrays on the host.
 
-    A padding row of a CUDA graph appears as a sequence of one token in the scratch page and the scratch slot.
+    The padding of a CUDA graph lies in the scratch page and the scratch slot. In a decode step each padding row is a
+    sequence of one token, and in a step with prompts all of them together are one sequence.
     """
 
     counts: Ints  # [S], the new tokens of each sequence
@@ -65,6 +66,7 @@ class StepLayout(NamedTuple):
     sequence_ids: Ints  # [T], the sequence to which each new token belongs
     pages: Ints | None = None  # with `ALL_TOKENS`: the `ceil(length / block_size)` pages of each sequence in turn
     slots: Ints | None = None  # with `ONE_SLOT`: [S], the slot of each sequence
+    max_sequences: int | None = None  # if the step holds prompts and runs as a graph, a bound on S
 
     def slot_mapping(self, block_size: int) -> Ints:
         """Return `[T]` places in the pages at which the new tokens are stored, each as `page * block_size + offset`."""
@@ -79,7 +81,8 @@ class StepPlan:
     """The work of one step, which all layers with equal specs share.
 
     The engine copies `tables` to the device. A CUDA graph reads them at fixed addresses, so in a step in which every
-    sequence brings one token, their shapes must depend on the number of sequences alone.
+    sequence brings one token, their shapes must depend on the number of sequences alone. If the layout has
+    `max_sequences`, they must depend on that and on the number of tokens alone.
     """
 
     layout: StepLayout
@@ -104,6 +107,11 @@ class StateSpec(ABC):
     retention: ClassVar[Retention]
     # Whether one long sequence takes other kernels, or more memory, than as many tokens in short sequences do.
     warm_up_with_long_sequence: ClassVar[bool] = False
+
+    @property
+    def can_graph_prompts(self) -> bool:
+        """Whether `plan` honours `max_sequences`, and `run_cached` then reads the sequences from the tables alone."""
+        return False
 
     @abstractmethod
     def tensors(self, settings: CacheSettings) -> dict[str, StateTensor]:
