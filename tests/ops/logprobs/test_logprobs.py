@@ -47,6 +47,7 @@ def test_the_fused_head_and_loss(device, dtype, divisor, monkeypatch):
     hidden = torch.randn(30, 32, device=device, dtype=dtype)
     weight = torch.randn(200, 32, device=device, dtype=dtype)
     ids = torch.randint(200, (30,), device=device)
+    ids[[2, 3, *range(24, 30)]] = -100  # which fills the kernels' last piece
 
     def loss_and_gradients(dtype, loss_function):
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in (hidden, weight)]

@@ -35,8 +35,8 @@ def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None, *, 
 def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float = 1.0, *, backend: str = "auto") -> Tensor:
     """Return the mean cross-entropy of the logits `hidden[T, C] @ weight[V, C].T / divisor` against `ids[T]`.
 
-    It is differentiable. Logits exist for only a few rows at a time. The kernels compute the gradients while those
-    logits are at hand, so that no matmul is repeated.
+    As in torch, a row whose id is -100 is left out of the mean. The loss is differentiable. Logits exist for only a few
+    rows at a time. The kernels compute the gradients while those logits are at hand, so that no matmul is repeated.
     """
     if hidden.ndim != 2 or not len(hidden) or not len(weight) or not divisor > 0:
         raise ValueError("head_loss takes hidden [tokens, channels] with a token, a vocabulary and a positive divisor")

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from .kernels import logprobs_backward, logprobs_forward
 from .pieces import rows_at_once
+from .reference import IGNORED_LABEL
 
 
 class LogprobsFunction(torch.autograd.Function):
@@ -40,10 +41,13 @@ class HeadLossFunction(torch.autograd.Function):
         hidden_needs_grad = grad_enabled and ctx.needs_input_grad[0]
         weight_needs_grad = grad_enabled and ctx.needs_input_grad[1]
         piece_rows = rows_at_once(len(weight), kernels=True)
+        is_counted = ids != IGNORED_LABEL
+        grad_logprobs = is_counted.float().neg_()
         logprob_pieces = []
         grad_hidden_pieces = []
         grad_weight = None
-        for piece_hidden, piece_ids in zip(hidden.split(piece_rows), ids.split(piece_rows), strict=True):
+        pieces = zip(hidden.split(piece_rows), ids.split(piece_rows), grad_logprobs.split(piece_rows), strict=True)
+        for piece_hidden, piece_ids, piece_grad_logprobs in pieces:
             logits = piece_hidden @ weight.T
             temperature = None if divisor == 1 else torch.full_like(piece_ids, divisor, dtype=torch.float32)
             logprobs, softmax_stats = logprobs_forward(logits, piece_ids, temperature)
@@ -52,8 +56,7 @@ class HeadLossFunction(torch.autograd.Function):
             if not (hidden_needs_grad or weight_needs_grad):
                 del logits
                 continue
-            grad_logprobs = torch.full_like(logprobs, -1)
-            grad_logits = logprobs_backward(grad_logprobs, logits, piece_ids, temperature, softmax_stats)
+            grad_logits = logprobs_backward(piece_grad_logprobs, logits, piece_ids, temperature, softmax_stats)
             del logits
             if hidden_needs_grad:
                 grad_hidden_pieces.append(grad_logits @ weight)
@@ -64,15 +67,16 @@ class HeadLossFunction(torch.autograd.Function):
                     grad_weight.addmm_(grad_logits.T, piece_hidden)
             del grad_logits
         grad_hidden = torch.cat(grad_hidden_pieces) if hidden_needs_grad else None
-        ctx.save_for_backward(grad_hidden, grad_weight)
-        ctx.tokens = len(ids)
-        return -torch.cat(logprob_pieces).mean()
+        num_counted = is_counted.sum()
+        ctx.save_for_backward(grad_hidden, grad_weight, num_counted)
+        return -torch.cat(logprob_pieces).where(is_counted, 0).sum() / num_counted
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight = ctx.saved_tensors
-        scale = (grad_loss / ctx.tokens)[None]  # A tensor with no dimensions would be rounded to the gradient's dtype.
+        grad_hidden, grad_weight, num_counted = ctx.saved_tensors
+        # A tensor with no dimensions would be rounded to the gradient's dtype.
+        scale = (grad_loss / num_counted.clamp(min=1))[None]
         return _scaled(grad_hidden, scale), _scaled(grad_weight, scale), None, None, None
 
 

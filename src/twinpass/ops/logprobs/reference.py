@@ -1,10 +1,15 @@
 """The twins of `logprobs` and `head_loss`."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.backend import wide
 from .pieces import in_pieces, rows_at_once
+
+IGNORED_LABEL = -100  # a target that has no loss, as in torch and transformers
 
 
 def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None) -> Tensor:
@@ -25,4 +30,11 @@ def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float) -> Te
             logits = wide(logits) / divisor
         return logprobs(logits, piece_ids)
 
-    return -in_pieces(piece_logprobs, rows_at_once(len(weight)), hidden, ids).mean()
+    return mean_loss(partial(in_pieces, piece_logprobs, rows_at_once(len(weight)), hidden), ids)
+
+
+def mean_loss(score: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+    """Return the mean of `-score(ids)` over the `ids[T]` that are not ignored. `score` gets only valid ids."""
+    is_counted = ids != IGNORED_LABEL
+    scores = score(ids.where(is_counted, 0))
+    return -scores.where(is_counted, 0).sum() / is_counted.sum()
