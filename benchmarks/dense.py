@@ -113,8 +113,8 @@ def _measure(step: TimedStep, timed_steps: int) -> StepFigures:
     """Take one step to warm up, and then time `timed_steps` more by the wall clock, each until its loss is read."""
     gc.collect()  # An earlier model may be held by reference cycles alone.
     torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()  # The first step counts, because replaying a CUDA graph allocates nothing.
     first_loss = float(step())
-    torch.cuda.reset_peak_memory_stats()
     seconds = []
     for _ in range(timed_steps):
         start = time.perf_counter()

@@ -18,7 +18,7 @@ def make_trainer_step(model: CausalLM, ids: Tensor, lr: float) -> TimedStep:
 
     The step runs from packed rows on the host to the loss on the host.
     """
-    trainer = Trainer(model)
+    trainer = Trainer(model, batch_shape=(ids.shape[0], ids.shape[1]))
     rows = [PackedRow(row_ids, row_ids, np.arange(len(row_ids))) for row_ids in ids.cpu().numpy()]
 
     def step() -> float:

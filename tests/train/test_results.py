@@ -215,5 +215,5 @@ def test_a_run_logs_and_does_not_print(tiny, tmp_path, caplog, capsys, quiet):
     else:
         data_summary, start, evaluation = lines
         assert "Held out: 1 record" in data_summary
-        assert start.endswith("weights on cpu from step 0 to step 1.")
+        assert start.endswith("on cpu from step 0 to step 1, without CUDA graphs, since the model is on the CPU.")
         assert evaluation.startswith("step 1: loss")

@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from tests.support.checkpoints import edit_json
 from tests.support.rule import default_backends, error
 from tests.support.rwkv_models import SPARSE, write_config
+from twinpass.models.decoder import Decoder
 from twinpass.train import export, train
 
 SMALL = {"batch_size": 4, "seq_len": 24, "lr": 3e-3, "save_every": 2, "eval_every": 3, "device": "cpu"}
@@ -208,3 +209,31 @@ def test_two_processes_continue_every_architecture(tiny, tmp_path, prose):
         assert_same(tmp_path / f"{name}-two", tmp_path / name)
         exported = export(tmp_path / f"{name}-two", tmp_path / f"{name}-exported")
         assert torch.equal(weights(exported), weights(tmp_path / f"{name}-two"))
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_exact_mode_is_used_and_must_be_repeated(tiny, tmp_path, prose, monkeypatch, device):
+    pytest.importorskip("datasets")
+    backends = set()
+    real_forward = Decoder.forward
+
+    def forward(self, tokens, seqs):
+        backends.add(seqs.backend)
+        return real_forward(self, tokens, seqs)
+
+    monkeypatch.setattr(Decoder, "forward", forward)
+    folder = tiny(num_hidden_layers=1)
+    run = partial(train, folder, prose, tmp_path, batch_size=1, seq_len=8, held_out=0, device=device)
+    run(1, exact=True, backend="triton")
+    assert backends == {"exact"}
+    with pytest.raises(ValueError, match="has exact=True, not False"):
+        run(2, resume=True)
+
+    settings = json.loads((tmp_path / "run.json").read_text())["settings"]
+    del settings["exact"]  # as in a run from before the setting existed
+    edit_json(tmp_path / "run.json", settings=settings)
+    with pytest.raises(ValueError, match="has exact=False, not True"):
+        run(2, resume=True, exact=True, backend="triton")
+    assert [record.step for record in run(2, resume=True)] == [2]

@@ -152,6 +152,7 @@ def test_a_loss_that_is_not_finite_names_the_layer_and_spoils_nothing(tiny, tmp_
         ({"accumulate": 5}, "batch_size=4"),
         ({"seq_len": 513}, "context of 512"),
         ({"dtype": "float16"}, "bfloat16 or float32"),
+        ({"exact": True}, "exact=True needs the Triton back end"),
         ({"lora_alpha": 3}, "need a lora_rank"),
         ({"lora_rank": 2, "lora_targets": ["qproj"]}, "matches no weight"),
         ({"lora_rank": 2, "model": "small-moe"}, "would be random"),

@@ -61,6 +61,8 @@ def train(
     dtype: Annotated[str, Option(help="bfloat16 or float32. Auto is the first on a GPU.")] = "auto",
     device: Device = "auto",
     backend: Backend = "auto",
+    exact: Annotated[bool, Option("--exact", help="Compute the bits that `serve --exact` does. Needs a GPU.")] = False,
+    enforce_eager: Annotated[bool, Option("--enforce-eager", help="No CUDA graphs.")] = False,
     seed: Annotated[int, Option(help="Seeds new weights, the order of the data and dropout.")] = 0,
     resume: Annotated[bool, Option("--resume", help="Continue from the last checkpoint, if there is one.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in the folder.")] = False,

@@ -126,16 +126,24 @@ class MoE(nn.Module):
         return output if h.ndim == 2 else output.view(h.shape)
 
 
-def load_balancing_loss(routings: Sequence[Routing]) -> Tensor:
+def load_balancing_loss(routings: Sequence[Routing], is_real: Tensor | None = None) -> Tensor:
     """Return the auxiliary loss of transformers' MoE models, given the routing of each layer.
 
     It is E times the sum, over the experts, of the share of tokens that chose an expert times its mean probability.
-    Both are taken over all layers together. Even routing gives k.
+    Both are taken over all layers together. Even routing gives k. Where `is_real[T]` is false, a token is padding and
+    does not count.
     """
     num_experts = routings[0].logits.shape[1]
-    num_tokens = sum(len(routing.ids) for routing in routings)
-    probability_sums = [wide(routing.logits).softmax(1).sum(0) for routing in routings]
-    mean_probability = torch.stack(probability_sums).sum(0) / num_tokens
+    probabilities = (wide(routing.logits).softmax(1) for routing in routings)
     ids = torch.cat([routing.ids.flatten() for routing in routings])
-    tokens_per_expert = ids.new_zeros(num_experts).index_add_(0, ids, torch.ones_like(ids))
+    if is_real is None:
+        num_tokens: int | Tensor = sum(len(routing.ids) for routing in routings)
+        votes = torch.ones_like(ids)
+    else:
+        num_tokens = is_real.sum() * len(routings)
+        probabilities = (layer_probabilities * is_real[:, None] for layer_probabilities in probabilities)
+        votes = torch.cat([is_real[:, None].expand_as(routing.ids).flatten() for routing in routings]).to(ids.dtype)
+    probability_sums = [layer_probabilities.sum(0) for layer_probabilities in probabilities]
+    mean_probability = torch.stack(probability_sums).sum(0) / num_tokens
+    tokens_per_expert = ids.new_zeros(num_experts).index_add_(0, ids, votes)
     return num_experts * (tokens_per_expert * mean_probability).sum() / num_tokens

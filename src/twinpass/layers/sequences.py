@@ -5,16 +5,19 @@ which it has, so one decoder both trains and serves.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..ops.runtime.packing import spread
 from .rotary import Rope
 from .state import ChunkState, KVState, PackedLayout, ShiftState, StateSpec, WkvState
 from .state.kv import Norms
 
-__all__ = ["ChunkState", "KVState", "Norms", "Packed", "Sequences", "ShiftState", "WkvState"]
+__all__ = ["ChunkState", "KVState", "Norms", "Packed", "RefillablePacked", "Sequences", "ShiftState", "WkvState"]
 
 
 class Sequences:
@@ -72,3 +75,55 @@ class Packed(Sequences):
 
     def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
         return state.run_packed(self._layout, *inputs, **options)
+
+
+class RefillablePacked(Sequences):
+    """Whole sequences of `num_tokens` tokens in all, described by tensors whose shapes and addresses never change.
+
+    A CUDA graph that was captured with it therefore serves whichever lengths `fill` was last given. Each of the
+    `states` must have a `plan_packed`.
+    """
+
+    def __init__(
+        self,
+        states: Sequence[StateSpec],
+        *,
+        num_tokens: int,
+        max_sequences: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        backend: str,
+    ) -> None:
+        self.backend = backend
+        self.positions = torch.zeros(num_tokens, dtype=torch.long, device=device)
+        self._max_sequences = max_sequences
+        self._dtype = dtype
+        # States that differ in their layer alone form a group, and share its tables.
+        group_of = {state: replace(state, layer=0) for state in states}
+        self._tables_by_group = {
+            group: {name: table.to(device) for name, table in self._plan(group, [num_tokens]).items()}
+            for group in dict.fromkeys(group_of.values())
+        }
+        tables = {state: self._tables_by_group[group] for state, group in group_of.items()}
+        self._layout = PackedLayout((num_tokens,), backend, repeatable=True, tables=tables)
+
+    def fill(self, lengths: Sequence[int]) -> None:
+        """Describe sequences of these lengths from now on. This does not wait for the device."""
+        if sum(lengths) != len(self.positions):
+            raise ValueError(f"the lengths must sum to {len(self.positions)}, not {sum(lengths)}")
+        _, positions = spread(np.array(lengths))
+        self.positions.copy_(torch.from_numpy(positions), non_blocking=True)
+        for group, tables in self._tables_by_group.items():
+            for name, table in self._plan(group, lengths).items():
+                tables[name].copy_(table, non_blocking=True)
+        self._layout = self._layout._replace(lengths=tuple(lengths))  # which only the twins read
+
+    def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
+        return state.run_packed(self._layout, *inputs, **options)
+
+    def _plan(self, state: StateSpec, lengths: Sequence[int]) -> dict[str, Tensor]:
+        """Return a state's tables as int32 on the host."""
+        tables = state.plan_packed(lengths, self._max_sequences, self._dtype)
+        if tables is None:
+            raise ValueError(f"{state} has no plan of a fixed shape; use Packed")
+        return {name: torch.from_numpy(table.astype(np.int32)) for name, table in tables.items()}

@@ -1,4 +1,7 @@
-"""Checking a model's padded batch and laying it flat. Tensors on the host are read there, so the GPU is not awaited."""
+"""Checking a model's padded batch, laying it flat, and keeping it at fixed addresses for a CUDA graph.
+
+Tensors on the host are read there, so the GPU is not awaited.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..checks import GREEDY_BELOW
-
-IGNORED_LABEL = -100
+from ..layers.sequences import RefillablePacked
+from ..ops.logprobs.reference import IGNORED_LABEL
 
 
 class FlatBatch(NamedTuple):
@@ -22,6 +25,46 @@ class FlatBatch(NamedTuple):
     is_packed: bool  # the caller marked the sequences with `position_ids`
     predicting_rows: Tensor | None = None  # [labels]: the tokens, of the N, that precede a label
     targets: Tensor | None = None  # [labels]
+
+
+class FixedBatch:
+    """A batch with labels on the device, padded to fixed sizes at fixed addresses, as a CUDA graph needs it.
+
+    The padding tokens are one more sequence and the padding targets are ignored, so neither changes a loss or gradient.
+    """
+
+    def __init__(self, seqs: RefillablePacked, num_targets: int) -> None:
+        self.seqs = seqs
+        num_tokens = len(seqs.positions)
+        self._sizes = [num_tokens, num_tokens, num_targets, num_targets]
+        self._buffer = seqs.positions.new_zeros(sum(self._sizes))
+        # As in `FlatBatch`. `is_real` is 1 for a token of the batch, and 0 for padding.
+        self.tokens, self.is_real, self.predicting_rows, self.targets = self._buffer.split(self._sizes)
+
+    def fill(self, batch: FlatBatch) -> None:
+        """Pad a batch that is on the host, and copy it to the device without waiting for that."""
+        assert batch.predicting_rows is not None
+        assert batch.targets is not None
+        num_tokens = len(batch.tokens)
+        num_targets = len(batch.targets)
+        num_padding = len(self.tokens) - num_tokens
+        if num_padding < 0 or num_targets > len(self.targets):
+            raise ValueError(
+                f"{num_tokens} tokens with {num_targets} targets do not fit {len(self.tokens)} with {len(self.targets)}"
+            )
+        staged = torch.empty(len(self._buffer), dtype=torch.long, device="cpu")
+        tokens, is_real, predicting_rows, targets = staged.split(self._sizes)
+        tokens[:num_tokens] = batch.tokens
+        tokens[num_tokens:] = batch.tokens[0]  # The embedding of an id that the data lacks need not be finite.
+        is_real[:num_tokens] = 1
+        is_real[num_tokens:] = 0
+        predicting_rows[:num_targets] = batch.predicting_rows
+        # The rows differ so that their gradients, which are zero, do not queue to be added at one address.
+        predicting_rows[num_targets:] = torch.arange(len(targets) - num_targets, device="cpu")
+        targets[:num_targets] = batch.targets
+        targets[num_targets:] = IGNORED_LABEL
+        self._buffer.copy_(staged, non_blocking=True)
+        self.seqs.fill([*batch.lengths, num_padding] if num_padding else batch.lengths)
 
 
 def flatten(

@@ -1,9 +1,10 @@
 """The decoder with its head, behind a transformers-like interface."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from ..layers.linear import is_plain_linear
 from ..layers.lora import LoRAWeights
 from ..layers.moe import Router, Routing, load_balancing_loss
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
+from ..ops.logprobs.reference import mean_loss
 from ..ops.runtime.backend import EXACT, wide_dtype
-from .batches import FlatBatch, check_temperatures, flatten
+from .batches import FixedBatch, FlatBatch, check_temperatures, flatten
 from .checkpoint.files import EMBEDDING, HEAD, write_tensors
 from .checkpoint.saving import MODEL, save_folder
 from .checkpoint.slices import WeightSlice
@@ -108,7 +110,22 @@ class CausalLM(nn.Module):
         )
         if output_router_logits is None:
             output_router_logits = family_of(self.config).output_router_logits(self.config)
-        return self._predict_with_routing(batch) if output_router_logits else self._predict(batch)
+        predict = partial(self._predict, batch)
+        return self._with_routing(predict) if output_router_logits else predict()
+
+    def forward_fixed(self, batch: FixedBatch) -> CausalLMOutput:
+        """Return the losses of `forward` for a batch of fixed shape. The host reads none of its values.
+
+        Any `router_logits` have rows for the padding too.
+        """
+
+        def predict() -> CausalLMOutput:
+            hidden = self.model(batch.tokens, batch.seqs)
+            return CausalLMOutput(loss=self._loss(hidden.index_select(0, batch.predicting_rows), batch.targets))
+
+        if family_of(self.config).output_router_logits(self.config):
+            return self._with_routing(predict, batch.is_real)
+        return predict()
 
     def token_logprobs(
         self, sequences: Sequence[Sequence[int]], temperature: float | Sequence[float] = 1.0
@@ -200,15 +217,16 @@ class CausalLM(nn.Module):
         if batch.predicting_rows is None or batch.targets is None:
             return CausalLMOutput(logits=self._padded_logits(hidden, batch.is_kept))
         hidden = hidden.index_select(0, self._to_device(batch.predicting_rows))
-        targets = self._to_device(batch.targets)
-        if is_plain_linear(self.lm_head):
-            loss = ops.head_loss(hidden, self.lm_head.weight, targets, self.logits_scaling, backend=self.backend)
-        else:  # the head has hooks or an adapter, so it must be called
-            loss = -self._logprobs(hidden, targets).mean()
-        return CausalLMOutput(loss=loss)
+        return CausalLMOutput(loss=self._loss(hidden, self._to_device(batch.targets)))
 
-    def _predict_with_routing(self, batch: FlatBatch) -> CausalLMOutput:
-        """Predict while recording every router's output, and add the load-balancing loss."""
+    def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Return the mean cross-entropy of the predictions from `hidden [N, hidden]`. A target of -100 is ignored."""
+        if is_plain_linear(self.lm_head):
+            return ops.head_loss(hidden, self.lm_head.weight, targets, self.logits_scaling, backend=self.backend)
+        return mean_loss(partial(self._logprobs, hidden), targets)  # the head has hooks or an adapter, so it is called
+
+    def _with_routing(self, predict: Callable[[], CausalLMOutput], is_real: Tensor | None = None) -> CausalLMOutput:
+        """Predict while recording every router's output, and add the load-balancing loss of the real tokens."""
         routings: list[Routing] = []
 
         def record(router: nn.Module, inputs: Any, routing: Any) -> None:
@@ -218,10 +236,10 @@ class CausalLM(nn.Module):
             for module in self.modules():
                 if isinstance(module, Router):
                     hooks.enter_context(module.register_forward_hook(record))
-            output = self._predict(batch)
+            output = predict()
         if not routings:
             raise ValueError("output_router_logits needs a model with experts")
-        output.aux_loss = load_balancing_loss(routings)
+        output.aux_loss = load_balancing_loss(routings, is_real)
         output.router_logits = tuple(routing.logits for routing in routings)
         if output.loss is not None:
             output.loss = output.loss + self.config.router_aux_loss_coef * output.aux_loss

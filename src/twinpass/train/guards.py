@@ -67,7 +67,7 @@ def check_same_run(run: RunFolder, wanted: RunRecord, config: Config) -> None:
 
     An entry that the record lacks is not compared, so that a run from before the entry existed can be resumed.
     """
-    stored = run.record.settings
+    stored = {"exact": False} | run.record.settings  # no run was exact before that setting existed
     differences = {
         name: (stored[name], value)
         for name, value in wanted.settings.items()

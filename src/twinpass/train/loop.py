@@ -105,7 +105,12 @@ class TrainingRun:
         if weight_decay is None:
             weight_decay = 0.0 if settings.adapts else 0.1
         self._trainer = Trainer(
-            model, weight_decay=weight_decay, clip=settings.clip, accumulate=settings.accumulate, ranks=ranks
+            model,
+            weight_decay=weight_decay,
+            clip=settings.clip,
+            accumulate=settings.accumulate,
+            ranks=ranks,
+            batch_shape=None if settings.enforce_eager else (settings.batch_size, self._setup.seq_len),
         )
 
         with ranks.failing_together():
@@ -214,7 +219,10 @@ class TrainingRun:
         else:
             kind = "weights"
         steps = f"from step {self.start_step} to step {self.num_steps}"
-        return f"Training {num_weights:,} {kind} on {self._ranks.device} {steps}."
+        mode = " in exact mode" if self._settings.exact else ""
+        obstacle = "enforce_eager is set" if self._settings.enforce_eager else self._trainer.graph_obstacle
+        graphs = f"without CUDA graphs, since {obstacle}" if obstacle else "with CUDA graphs"
+        return f"Training {num_weights:,} {kind} on {self._ranks.device}{mode} {steps}, {graphs}."
 
     def _seed_torch(self, step: int, rank: int) -> None:
         """Seed the device's default generator from the step and the rank, so a checkpoint needs no random state."""

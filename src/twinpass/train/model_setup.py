@@ -64,6 +64,7 @@ class ModelSetup(NamedTuple):
             dtype=dtype,
             device=device,
             backend=settings.backend,
+            exact=settings.exact,
             load_format="dummy" if is_new else "auto",
             overrides=dict(settings.config_overrides),
             revision=settings.revision,

@@ -62,15 +62,18 @@ class Optimiser:
         if new_sums:
             copy_each(new_sums, gradients_to_widen)
 
-    def step(self, lr: float, loss: Tensor | None = None) -> Tensor:
+    def step(self, lr: float | Tensor, loss: Tensor | None = None) -> Tensor:
         """Update the weights, and return the gradients' norm without waiting for it.
 
-        If the norm or the loss is not finite, nothing changes.
+        If the norm or the loss is not finite, nothing changes. A CUDA graph can hold the step if `lr` is an fp32 scalar
+        on the device.
         """
         self.accumulate()
         norm = self._reduce_and_measure_gradients()
+        is_captured = isinstance(lr, Tensor) and lr.is_cuda and torch.cuda.is_current_stream_capturing()
         for group in self._adam.param_groups:
             group["lr"] = lr * group["lr_factor"]
+            group["capturable"] = is_captured  # The fused step is the same either way, but torch checks the flag.
         # The fused step reads these two, which a GradScaler would set. So skipping and clipping happen on the device.
         is_finite = (norm if loss is None else norm + loss).isfinite()
         self._adam.found_inf = (~is_finite).float()

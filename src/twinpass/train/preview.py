@@ -84,7 +84,7 @@ def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
     arguments["out"] = arguments.get("out") or ""
     if arguments.get("steps") is None and arguments.get("epochs") is None:
         arguments["steps"] = 1  # so that a large stream is not read whole
-    arguments["backend"] = "auto"  # the run's own back end may need a GPU
+    arguments |= {"backend": "auto", "exact": False}  # the run's own may need a GPU
     settings = Settings(**arguments)
     if find_spec("datasets") is None:
         raise ValueError("a preview needs datasets; run pip install datasets")

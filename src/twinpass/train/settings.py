@@ -27,6 +27,7 @@ FIXED_ON_RESUME = (
     "lora_alpha",
     "lora_targets",
     "lora_dropout",
+    "exact",
 )
 
 
@@ -75,6 +76,8 @@ class Settings:
     keep_best: bool = False  # also keep the checkpoint with the lowest held-out loss
     eval_split: str | None = None  # the split of `eval_data`, or without that of `data`, to evaluate on
     delimiter: str | None = None  # between the cells of a .csv or .tsv file
+    exact: bool = False  # compute the bits that an engine with `exact=True` does
+    enforce_eager: bool = False  # never run a step as a CUDA graph
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..models import CausalLM
 from .data.packing import PackedRow
+from .graphs import StepGraphs, cross_entropy_of, find_graph_obstacle
 from .optimiser import Optimiser
 from .ranks import Ranks, is_sharded
 
@@ -33,10 +34,7 @@ class _ModelWithLoss(nn.Module):
             labels=torch.from_numpy(row.labels)[None],
             position_ids=torch.from_numpy(row.positions)[None],
         )
-        cross_entropy = output.loss
-        if output.aux_loss is not None:
-            cross_entropy = cross_entropy - self.model.config.router_aux_loss_coef * output.aux_loss
-        return output.loss, cross_entropy.detach()
+        return output.loss, cross_entropy_of(output, self.model)
 
 
 class Trainer:
@@ -44,6 +42,9 @@ class Trainer:
 
     Every process is given all the rows of a batch, and runs its share of them as `accumulate` micro-batches. The rows
     of a micro-batch are concatenated into one.
+
+    `batch_shape` promises the most rows that a batch has, and the most tokens in each. With it, the steps are CUDA
+    graphs unless `graph_obstacle` says why not.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Trainer:
         clip: float = 1.0,
         accumulate: int = 1,
         ranks: Ranks | None = None,
+        batch_shape: tuple[int, int] | None = None,
     ) -> None:
         self.model = model
         self.ranks = ranks or Ranks(model.device)
@@ -63,12 +65,23 @@ class Trainer:
         self.weights = dict(model.named_parameters(remove_duplicate=False))
         self.optimiser = Optimiser(model.train(), weight_decay=weight_decay, clip=clip, ranks=self.ranks)
 
+        self.graph_obstacle = "the size of a batch is not known"
+        self._graphs: StepGraphs | None = None
+        if batch_shape is not None:
+            batch_size, seq_len = batch_shape
+            num_tokens = math.ceil(batch_size / accumulate) * seq_len
+            self.graph_obstacle = find_graph_obstacle(model, num_tokens, self.ranks)
+            if not self.graph_obstacle:
+                self._graphs = StepGraphs(model, self.optimiser, num_tokens, accumulates=accumulate > 1)
+
     def train_step(self, batch: Sequence[PackedRow], lr: float) -> Tensor:
         """Make one step, and return a tensor `[2]` of the mean loss over the batch's targets and the gradient norm.
 
         This does not wait for the device, so the caller can prepare the next batch before reading the result.
         """
         self.optimiser.zero_grad()
+        if self._graphs is not None:
+            return self._graphs.train_step([micro_batch for micro_batch, _ in self._micro_batches(batch)], lr)
         num_targets = sum(row.num_targets for row in batch)
         weighted_losses = []
         for micro_batch, weight in self._micro_batches(batch):
@@ -85,6 +98,11 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, rows: Sequence[PackedRow], batch_size: int) -> float:
         """Return the mean loss over the rows' targets, in micro-batches as large as a step of `batch_size` has."""
+        if self._graphs is not None:
+            return self._graphs.run_or_release(partial(self._evaluate, rows, batch_size))
+        return self._evaluate(rows, batch_size)
+
+    def _evaluate(self, rows: Sequence[PackedRow], batch_size: int) -> float:
         num_ranks = self.ranks.size
         rows_per_micro_batch = max(batch_size // self._micro_batches_per_rank // num_ranks, 1)
         micro_batches = [
@@ -109,8 +127,10 @@ class Trainer:
         """Describe the first value that was not finite in the last step, which ran on `batch`.
 
         Such a step changes no weight, so its forward pass can be repeated. If every output is finite, the fault lies in
-        the gradients, which the optimiser still holds.
+        the gradients, which the optimiser still holds. A CUDA graph keeps none, so after one they are computed again.
         """
+        if self._graphs is not None:
+            self._graphs.recompute_gradients([micro_batch for micro_batch, _ in self._micro_batches(batch)])
         bad_outputs: list[str] = []
 
         def check_output(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:

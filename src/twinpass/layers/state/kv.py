@@ -1,6 +1,6 @@
 """The state of an attention layer: the keys and values of every earlier token."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops.attention import MAX_HEAD_DIM, packed_causal_attention, reference
+from ...ops.attention import MAX_HEAD_DIM, PackedBatch, packed_causal_attention, reference
 from ...ops.attention import batch as attention_batch
 from ...ops.attention.batch import AttentionShape
-from ...ops.runtime.backend import EXACT
+from ...ops.runtime.backend import EXACT, use_triton
+from ...ops.runtime.packing import Ints
 from ..norm import RMSNorm
 from ..rotary import Rope
 from .spec import CacheSettings, LayerCache, PackedLayout, Retention, StateSpec, StateTensor, StepLayout, StepPlan
@@ -77,11 +78,25 @@ class KVState(StateSpec):
         if self.dim > MAX_HEAD_DIM:
             raise ValueError(f"head_dim {self.dim} exceeds the kernels' {MAX_HEAD_DIM}; use backend='torch'")
 
+    def packed_shape(self, dtype: torch.dtype) -> AttentionShape:
+        """Return the sizes by which the attention kernels divide their work where the keys are not paged."""
+        return AttentionShape(self.q_heads, self.kv_heads, self.dim, block_size=0, dtype=dtype)
+
+    def plan_packed(self, lengths: Sequence[int], max_sequences: int, dtype: torch.dtype) -> dict[str, Ints] | None:
+        if self.dim > MAX_HEAD_DIM:
+            return None
+        return PackedBatch.plan(self.packed_shape(dtype), lengths, max_sequences)
+
     def run_packed(
         self, layout: PackedLayout, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float
     ) -> Tensor:
         """Attend with our kernel where the lengths differ or the bits matter, and otherwise with torch's."""
         q, k = normalise_and_rotate(q, k, norms, rope, layout.backend)
+        if layout.tables is not None and use_triton(layout.backend, q):
+            if dropout:
+                raise ValueError("attention dropout needs the lengths on the host, so it cannot run on fixed tables")
+            batch = PackedBatch(self.packed_shape(q.dtype), layout.tables[self])
+            return packed_causal_attention(q, k, v, batch, self.scale, layout.backend)
         needs_our_kernel = layout.backend == EXACT or (layout.repeatable and self.dim <= MAX_HEAD_DIM)
         if needs_our_kernel and not dropout:
             return packed_causal_attention(q, k, v, layout.lengths, self.scale, layout.backend)

@@ -7,7 +7,7 @@ and captures any spec through this interface alone, so a new kind of state is a 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
@@ -51,6 +51,8 @@ class PackedLayout(NamedTuple):
     lengths: tuple[int, ...]
     backend: str
     repeatable: bool  # gradients must have the same bits in every run
+    # For a CUDA graph: each state's tables from `StateSpec.plan_packed`, as int32 at fixed addresses on the device.
+    tables: Mapping["StateSpec", Mapping[str, Tensor]] | None = None
 
 
 class StepLayout(NamedTuple):
@@ -139,6 +141,14 @@ class StateSpec(ABC):
     @abstractmethod
     def run_cached(self, cache: LayerCache, /, *inputs: Any, **options: Any) -> Any:
         """Compute the same op on a step's new tokens, and update the cache. It must not wait for the device."""
+
+    def plan_packed(self, lengths: Sequence[int], max_sequences: int, dtype: torch.dtype) -> dict[str, Ints] | None:
+        """Return tables with which `run_packed` launches its kernels without reading the lengths, or None if it cannot.
+
+        Their shapes must depend only on `max_sequences` and the sum of the lengths. A training step can then be a CUDA
+        graph.
+        """
+        return None
 
     def check_kernel_limits(self, settings: CacheSettings) -> None:  # noqa: B027 (most states have no limits)
         """Raise `ValueError` if the Triton kernels cannot serve this state. It is called before weights are read."""

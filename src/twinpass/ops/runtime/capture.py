@@ -33,6 +33,17 @@ def record_graph(function: Callable[[], _Result], memory_pool: Any = None) -> tu
     return graph, result
 
 
+def warm_up_for_capture(function: Callable[[], Any]) -> None:
+    """Run a function on the stream of captures, which loads its kernels and makes what libraries keep for a stream."""
+    stream = _capture_stream(torch.cuda.current_device())
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            function()
+    finally:
+        torch.cuda.current_stream().wait_stream(stream)
+
+
 @cache
 def _capture_stream(device_index: int) -> torch.cuda.Stream:
     """Return the stream for captures. Its lasting cuBLAS workspace is made here, outside any graph's memory."""
