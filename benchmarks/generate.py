@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -83,15 +84,17 @@ def generate(
     engine: Annotated[str, Argument(help="twinpass or vllm.")],
     model: Annotated[str, Argument(help=f"The size of a Qwen3: {', '.join(QWEN3)}.")],
     names: Annotated[list[str], Argument(help=f"Any of {', '.join(WORKLOADS)}.")],
-    lora: Annotated[bool, Option(help="Serve every request with an adapter of rank 16 on every projection.")] = False,
+    adapters: Annotated[
+        int, Option(min=0, help="Deal the requests among this many adapters, of rank 16 on every projection.")
+    ] = 0,
     repeats: Annotated[int, Option(min=1, help="Runs of each workload, of which the fastest counts.")] = 2,
 ) -> None:
     """Measure twinpass or vLLM on serving workloads."""
     if engine not in ENGINE_STARTERS or model not in QWEN3:
         raise BadParameter(f"the engines are {', '.join(ENGINE_STARTERS)}, and the models {', '.join(QWEN3)}")
     is_moe = "num_experts" in QWEN3[model]
-    if lora and is_moe:
-        raise BadParameter("--lora takes a dense model")
+    if adapters and is_moe:
+        raise BadParameter("--adapters takes a dense model")
     names = choose_workloads(names, WORKLOADS)
     for name in names:
         if WORKLOADS[name].engine_options and len(names) > 1:
@@ -99,15 +102,18 @@ def generate(
 
     architecture = "Qwen3MoeForCausalLM" if is_moe else "Qwen3ForCausalLM"
     folder = write_config(MODELS_FOLDER.expanduser() / model, model, architectures=[architecture])
-    adapter = _write_adapter(folder / "adapter", QWEN3[model]) if lora else None
+    adapter_folders = [write_adapter(folder / f"adapter-{number}", QWEN3[model]) for number in range(adapters)]
+    options = ENGINE_OPTIONS | WORKLOADS[names[0]].engine_options
+    if adapters:
+        options |= {"max_loras": adapters, "max_lora_rank": LORA_RANK}
     # Nothing may touch CUDA before this line, because vLLM forks its worker.
-    llm = ENGINE_STARTERS[engine](folder, adapter, ENGINE_OPTIONS | WORKLOADS[names[0]].engine_options)
+    llm = ENGINE_STARTERS[engine](folder, adapter_folders, options)
     for traffic in WARM_UPS:
         _run(llm, traffic)
 
     print_machine(["vllm"] if engine == "vllm" else [])
     table = MarkdownTable("Engine", "Model", "Workload", "Time", "Rate")
-    model_label = f"Qwen3-{model} with an adapter" if lora else f"Qwen3-{model}"
+    model_label = f"Qwen3-{model}, adapters: {adapters}" if adapters else f"Qwen3-{model}"
     for name in names:
         traffic = WORKLOADS[name]
         seconds, tokens = min(_run(llm, traffic) for _ in range(repeats))
@@ -131,16 +137,25 @@ def _run(llm: EngineUnderTest, traffic: Traffic) -> tuple[float, int]:
     return seconds, output_tokens
 
 
-def _start_twinpass(folder: Path, adapter: Path | None, options: dict[str, Any]) -> EngineUnderTest:
+def _dealt(adapters: list[Any], num_requests: int) -> list[Any] | None:
+    """Return the adapter of each request, taking them in turn, or None if there are none."""
+    return list(islice(cycle(adapters), num_requests)) or None
+
+
+def _start_twinpass(folder: Path, adapters: list[Path], options: dict[str, Any]) -> EngineUnderTest:
     llm = twinpass.LLM(folder, **options)
+
+    def generate_from_ids(prompts: list[list[int]], params: list[Any]) -> list[Any]:
+        return llm.generate(prompts, params, use_tqdm=False, lora=_dealt(adapters, len(prompts)))
+
     return EngineUnderTest(
         sampling_params=twinpass.SamplingParams,
-        generate=partial(llm.generate, use_tqdm=False, lora=adapter),
+        generate=generate_from_ids,
         reset_prefix_cache=llm.reset_prefix_cache,
     )
 
 
-def _start_vllm(folder: Path, adapter: Path | None, options: dict[str, Any]) -> EngineUnderTest:
+def _start_vllm(folder: Path, adapters: list[Path], options: dict[str, Any]) -> EngineUnderTest:
     for variable, value in VLLM_ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
     try:
@@ -149,12 +164,12 @@ def _start_vllm(folder: Path, adapter: Path | None, options: dict[str, Any]) -> 
     except ImportError as error:
         raise BadParameter(f"vLLM cannot be imported ({error}); install a release built for your torch") from error
 
-    llm = vllm.LLM(str(folder), enable_lora=adapter is not None, **options)
-    lora_request = None if adapter is None else LoRARequest("adapter", 1, str(adapter))
+    llm = vllm.LLM(str(folder), enable_lora=bool(adapters), **options)
+    lora_requests = [LoRARequest(adapter.name, number, str(adapter)) for number, adapter in enumerate(adapters, 1)]
 
     def generate_from_ids(prompts: list[list[int]], params: list[Any]) -> list[Any]:
         token_prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
-        return llm.generate(token_prompts, params, use_tqdm=False, lora_request=lora_request)
+        return llm.generate(token_prompts, params, use_tqdm=False, lora_request=_dealt(lora_requests, len(prompts)))
 
     return EngineUnderTest(
         sampling_params=partial(vllm.SamplingParams, detokenize=False),
@@ -166,7 +181,7 @@ def _start_vllm(folder: Path, adapter: Path | None, options: dict[str, Any]) -> 
 ENGINE_STARTERS = {"twinpass": _start_twinpass, "vllm": _start_vllm}
 
 
-def _write_adapter(folder: Path, config: dict[str, Any]) -> Path:
+def write_adapter(folder: Path, config: dict[str, Any]) -> Path:
     """Write a random LoRA adapter for every projection of a dense model, in PEFT's format, and return its folder."""
     hidden = config["hidden_size"]
     intermediate = config["intermediate_size"]

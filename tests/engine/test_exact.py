@@ -100,9 +100,14 @@ def test_100000_tokens_in_shuffled_batches(tmp_path, kind, record_property):
     )
     for llm in (roomy, tight):
         llm.update_weights(model.named_parameters())
-    if kind == "lora":
-        lora.save(randomise(lora.add(model, 8)), tmp_path / "adapter")
-        adapters = [tmp_path / "adapter"] * 256
+    trainers = {None: model}
+    if kind == "lora":  # two adapters of different ranks and targets, and none, in every batch
+        for name, rank, targets in (("all", 8, None), ("some", 24, ["q_proj", "v_proj", "down_proj"])):
+            trainer = lora.add(load_model(folder, "bfloat16", exact=True, load_format=form), rank, targets=targets)
+            trainers[name] = randomise(trainer, seed=rank)
+            for llm in (roomy, tight):
+                llm.update_adapter(name, trainer)
+        adapters = [("all", "some", "all", None, "some")[i % 5] for i in range(256)]
     shared = random_prompts(130, vocab=60_000)[0]
     prompts = [shared[: 65 * (i % 3)] + tail for i, tail in enumerate(random_prompts(*range(1, 257), vocab=60_000))]
     heats, params = sampling(256, 400)
@@ -114,7 +119,11 @@ def test_100000_tokens_in_shuffled_batches(tmp_path, kind, record_property):
     assert results(outputs[:48] + outputs[-64:]) == results(again)
     assert (tight.engine.scheduler.preemptions > 0) == (kind != "rwkv7")
     assert any(output.num_cached_tokens for output in again) == ("rwkv" not in kind)
-    largest = gap(model, outputs, heats if mode == "tempered" else [1] * 256, 7)
+    largest = 0
+    for name, trainer in trainers.items():
+        chosen = [i for i, adapter in enumerate(adapters) if adapter == name]
+        temperatures = [heats[i] if mode == "tempered" else 1 for i in chosen]
+        largest = max(largest, gap(trainer, [outputs[i] for i in chosen], temperatures, 7))
     record_property("gap", largest)
     assert largest == 0 or "rwkv" in kind
 

@@ -150,7 +150,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete one prompt or many, each a string or a list of token ids. Results come in the same order.
 
-        `lora` is the folder of an adapter, or a list with a folder or None for each prompt.
+        `lora` is an adapter's folder or its name from `update_adapter`, or a list with one or None for each prompt.
         """
         batch = as_batch(prompts)
         requests = self._make_requests(batch, params_for_each(params, len(batch), sampling_params), lora)
@@ -215,6 +215,18 @@ class LLM:
         A bad name or shape changes nothing.
         """
         self.engine.update_weights(named_tensors)
+
+    def update_adapter(self, name: str, model: torch.nn.Module) -> None:
+        """Copy the adapter of a model from `load_model`, and serve it from now on wherever `lora=name` is given.
+
+        It is written over the earlier one of that name on the device, so the graphs stay. Requests that are running
+        finish with the earlier one.
+        """
+        self.adapters.update(name, model, self.engine.whole_model)
+
+    def remove_adapter(self, name: str) -> None:
+        """Forget an adapter from `update_adapter`. Requests that are running finish with it."""
+        self.adapters.remove(name)
 
     def sleep(self) -> None:
         """Give back the GPU's memory until `wake_up`. The weights wait on the host, where they can be updated."""

@@ -27,7 +27,7 @@ class ModelFingerprint(NamedTuple):
 
     @classmethod
     def of(cls, model: CausalLM) -> "ModelFingerprint":
-        modules = list(model.modules())
+        modules = _list_modules(model)
         weights = [
             weight for module in modules for weight in private.parameter_table(module).values() if weight is not None
         ]
@@ -36,6 +36,18 @@ class ModelFingerprint(NamedTuple):
             structure=[*map(weakref.ref, modules), *(weight.data_ptr() for weight in weights)],
             write_counts=[private.write_count(weight) for weight in weights if not weight.is_inference()],
         )
+
+
+def _list_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the model and all its submodules. Each request waits for this, and `model.modules()` is slower."""
+    modules = [model]
+    seen = {model, None}
+    for module in modules:  # the list grows as it is read
+        for _, child in private.child_modules(module):
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
 
 
 def checksum_weights(model: CausalLM) -> Tensor:

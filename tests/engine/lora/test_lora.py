@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.models import write_config
-from tests.support.adapters import ATTENTION, loaded_by_peft, save_adapter
+from tests.support.adapters import ATTENTION, loaded_by_peft, randomise, save_adapter
 from tests.support.checkpoints import edit_json
 from tests.support.oracle import assert_idle, assert_matches, everything, greedy, ids, random_prompts, reference_model
 from tests.support.rule import default_backends, error
@@ -73,6 +73,72 @@ def test_the_prefix_cache_knows_the_adapter_and_its_version(folder, adapters, tm
     save_adapter(folder, tmp_path, 8)
     assert_matches(generate(llm, prompts, params, tmp_path), loaded_by_peft(folder, tmp_path))
     assert len(llm.engine.runner.lora_pool.slots) == 2
+
+
+@default_backends
+def test_an_adapter_from_memory_is_updated_in_place(folder, tmp_path, device):
+    policy = lora.add(load_model(folder, "float32", device), rank=3)
+    prompts = random_prompts(13, 5)
+    pools = []
+    with LLM(folder, "float32", device, **SMALL) as llm:
+        for seed in range(3):
+            llm.update_adapter("policy", randomise(policy, seed))
+            lora.save(policy, tmp_path)
+            randomise(policy, 99)  # the engine has a copy
+            outputs = generate(llm, prompts, greedy(logprobs=0), ["policy", None])
+            assert_matches(outputs[:1], loaded_by_peft(folder, tmp_path))
+            assert_matches(outputs[1:], reference_model(folder))
+            assert outputs[0].num_cached_tokens == 0
+            pools.append(llm.engine.runner.lora_pool)
+        assert pools[0] is pools[1] is pools[2]
+        llm.sleep()
+        llm.wake_up()
+        assert ids(generate(llm, prompts, greedy(), ["policy", None])) == ids(outputs)
+        llm.remove_adapter("policy")
+        with pytest.raises(ValueError, match="no adapter was handed over as 'policy'"):
+            llm.remove_adapter("policy")
+
+
+def test_a_running_request_keeps_the_adapter_that_it_began_with(folder):
+    policy = randomise(lora.add(load_model(folder, device="cpu"), rank=3))
+    llm = LLM(folder, device="cpu", **SMALL, max_loras=1)
+    llm.update_adapter("policy", policy)
+    (earlier,) = generate(llm, "Hello", greedy(30), "policy")
+    stream = llm.stream("Hello", greedy(30), lora="policy")
+    text = next(stream)
+    llm.update_adapter("policy", randomise(policy, 1))
+    assert ids(generate(llm, "Hello", greedy(30), "policy")) != ids([earlier])
+    assert text + "".join(stream) == earlier.outputs[0].text
+
+
+def test_a_bad_adapter_from_memory_leaves_the_earlier_one(tiny, folder):
+    policy = randomise(lora.add(load_model(folder, device="cpu"), rank=3))
+    llm = LLM(folder, device="cpu", **SMALL, max_lora_rank=4)
+    llm.update_adapter("policy", policy)
+    before = ids(generate(llm, "Hello", greedy(), "policy"))
+    policy.model.layers[1].mlp.up_proj.lora.B.data[0, 0] = torch.nan
+    mistakes = [
+        (policy, "'policy' is not finite"),
+        (load_model(folder, device="cpu"), "has no adapter"),
+        (lora.add(load_model(folder, device="cpu"), rank=5), "beyond max_lora_rank=4"),
+        (lora.add(load_model(tiny(hidden_size=96), device="cpu"), rank=3), "does not fit this model"),
+        (reference_model(folder), "none of twinpass's layers"),
+    ]
+    for source, cause in mistakes:
+        with pytest.raises(ValueError, match=cause):
+            llm.update_adapter("policy", source)
+    assert ids(generate(llm, "Hello", greedy(), "policy")) == before
+
+
+def test_scales_that_differ_between_layers_of_experts(tiny, tmp_path):
+    folder = tiny("qwen3_moe")
+    uniform = save_adapter(folder, tmp_path / "uniform", 0)
+    varied = save_adapter(folder, tmp_path / "varied", 1, alpha_pattern={"layers.1.mlp.experts.down_proj": 20})
+    llm = LLM(folder, device="cpu", **SMALL, max_lora_rank=4)
+    for chosen in ([uniform], [uniform, varied]):
+        outputs = generate(llm, random_prompts(*[6] * len(chosen)), everything(2), chosen)
+        for output, adapter in zip(outputs, chosen, strict=True):
+            assert_matches([output], loaded_by_peft(folder, adapter))
 
 
 def test_chat_stream_and_an_adapter_on_the_model_itself(folder, adapters):

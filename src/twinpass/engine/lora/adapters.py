@@ -1,15 +1,18 @@
-"""The adapters that requests name, in host memory. Each is read once, and again when its files change."""
+"""The adapters that requests name, in host memory: those read from folders, and those handed over by a program."""
 
 import copy
 import os
 import threading
+import uuid
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...chat import read_chat_template
 from ...lora.config import CONFIG_NAME
@@ -18,15 +21,16 @@ from ...lora.targets import LoRATarget, find_targets, join_gate_and_up
 from ...models import CausalLM
 from ...models.families import Config
 from ...models.tokenizer import eos_token_ids, load_tokenizer, tokenizer_files
+from ...ops import Factors
 from ..scheduling.request import Adapter
 from .pool import max_rank_of
 
-AdapterName = str | os.PathLike[str] | None  # a folder or a hub id, or None for the base model
+AdapterName = str | os.PathLike[str] | None  # a name from `update`, a folder, a hub id, or None for the base model
 AdapterNames = AdapterName | Sequence[AdapterName]
 
 
 class AdapterCache:
-    """Keeps the `capacity` adapters that were used last.
+    """Keeps every adapter that was handed over, and the `capacity` that were last read, until their files change.
 
     `tokenizer` is the model's, which may be None. With `read_tokenizers` off, those that adapters carry are not read.
     An adapter whose rank exceeds `max_rank` is refused.
@@ -42,6 +46,32 @@ class AdapterCache:
         self._hub_folders: dict[str, Path] = {}  # the download of each hub id, which stands for it from then on
         self._lock = threading.Lock()
         self._adapters: OrderedDict[Path, Adapter] = OrderedDict()  # least recently used first
+        self._handed_over: dict[str, Adapter] = {}
+
+    def update(self, name: str, source: nn.Module, model: CausalLM) -> None:
+        """Copy the adapter that `source` has, to be served on `model` under this name from now on."""
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"an adapter's name must be a string that is not empty, not {name!r}")
+        targets = find_targets(model)
+        label = f"the adapter {name!r}"
+        factors = _prepare_factors(label, _attached_factors(source, targets), targets, model.dtype, self._max_rank)
+        folder = getattr(source, "adapter_folder", None)  # from which `lora.load` took it, with its tokenizer
+        with self._lock:
+            earlier = self._handed_over.get(name)
+            if earlier is not None and earlier.folder == folder:
+                adapter = replace(earlier, key=uuid.uuid4().bytes, factors=factors)
+            else:
+                adapter = self._new_adapter(uuid.uuid4().bytes, factors, folder, model.config)
+            self._handed_over[name] = adapter
+            if earlier is not None:
+                earlier.superseded = True
+
+    def remove(self, name: str) -> None:
+        """Forget an adapter that was handed over."""
+        with self._lock:
+            if name not in self._handed_over:
+                raise ValueError(f"no adapter was handed over as {name!r}; the names are {sorted(self._handed_over)}")
+            self._handed_over.pop(name).superseded = True
 
     def resolve(self, names: AdapterNames, num_prompts: int, model: CausalLM) -> list[Adapter | None]:
         """Return the adapter of each prompt, given one name for all of them or one for each."""
@@ -51,13 +81,15 @@ class AdapterCache:
                 f"{len(name_of_each)} adapters were given for {num_prompts} prompts; give one, or one for each"
             )
         if not all(isinstance(name, str | os.PathLike | None) for name in name_of_each):
-            raise ValueError("lora must be an adapter's folder, None, or a list of those")
-        folders = {name: self._find_folder(name) for name in dict.fromkeys(name_of_each) if name is not None}
-        targets = find_targets(model) if folders else {}
+            raise ValueError("lora must be an adapter's folder or name, None, or a list of those")
+        distinct_names = [name for name in dict.fromkeys(name_of_each) if name is not None]
+        handed_over = dict(self._handed_over)
+        folders = {name: self._find_folder(name) for name in distinct_names if name not in handed_over}
+        targets = find_targets(model) if distinct_names else {}
         if any(target.module.lora is not None for target in targets.values()):
             raise ValueError("llm.model has an adapter of its own; call lora.merge on it before serving others")
         with self._lock:
-            adapters = {name: self._get(folder, targets, model) for name, folder in folders.items()}
+            adapters = handed_over | {name: self._get(folder, targets, model) for name, folder in folders.items()}
         return [adapters.get(name) for name in name_of_each]
 
     def _find_folder(self, name: str | os.PathLike[str]) -> Path:
@@ -73,11 +105,9 @@ class AdapterCache:
         key = _version_key(folder)
         cached = self._adapters.get(folder)
         if cached is None or cached.key != key:
-            factors = _read_factors(folder, targets, model.dtype)
-            _check_ranks(folder, factors, self._max_rank)
-            tokenizer = self._read_tokenizer(folder, model.config) if self._read_tokenizers else None
-            end_ids = frozenset(eos_token_ids(folder, model.config, tokenizer))
-            self._adapters[folder] = Adapter(key, factors, tokenizer=tokenizer, eos_token_ids=end_ids)
+            _, stored = read_adapter(folder, targets)
+            factors = _prepare_factors(f"the adapter in {folder}", stored, targets, model.dtype, self._max_rank)
+            self._adapters[folder] = self._new_adapter(key, factors, folder, model.config)
             if cached is not None:
                 cached.superseded = True
         self._adapters.move_to_end(folder)
@@ -85,6 +115,14 @@ class AdapterCache:
         while len(self._adapters) > self._capacity:
             self._adapters.popitem(last=False)
         return adapter
+
+    def _new_adapter(self, key: bytes, factors: dict[str, Factors], folder: Path | None, config: Config) -> Adapter:
+        """Return an adapter with the tokenizer and the end tokens of its folder, if it has one."""
+        if folder is None:
+            return Adapter(key, factors)
+        tokenizer = self._read_tokenizer(folder, config) if self._read_tokenizers else None
+        end_ids = frozenset(eos_token_ids(folder, config, tokenizer))
+        return Adapter(key, factors, tokenizer=tokenizer, eos_token_ids=end_ids, folder=folder)
 
     def _read_tokenizer(self, folder: Path, config: Config) -> Any:
         """Return an adapter's tokenizer, or None. The model's supplies a missing vocabulary or template."""
@@ -106,27 +144,48 @@ def _version_key(folder: Path) -> bytes:
     return sha256(repr((folder, versions)).encode()).digest()
 
 
-def _read_factors(folder: Path, targets: Mapping[str, LoRATarget], dtype: torch.dtype) -> dict[str, Any]:
-    """Return an adapter's factors in the model's dtype, by the name of the weight that they adapt."""
-    _, stored_factors = read_adapter(folder, targets)
-    converted = {}
-    for name, factors in join_gate_and_up(targets, stored_factors).items():
-        a = factors.a.to(dtype)
-        b = factors.b.to(dtype)
-        # Adapters share their products, in which an infinity would reach other requests.
-        if not (a.isfinite().all() and b.isfinite().all()):
-            raise ValueError(f"the adapter in {folder} overflows {dtype}; serve it in bfloat16 or float32")
-        converted[name] = factors._replace(a=a, b=b)
-    return converted
+def _attached_factors(source: nn.Module, targets: Mapping[str, LoRATarget]) -> dict[str, Factors]:
+    """Return the factors of a model's own adapter. Raise unless it has one, on weights like the served `targets`."""
+    attached = {}
+    for name, target in find_targets(source).items():
+        if target.adapter is None:
+            continue
+        if name not in targets or targets[name].weight.shape != target.weight.shape:
+            raise ValueError(f"the adapter does not fit this model, which has no {name} of {list(target.weight.shape)}")
+        attached[name] = target.adapter.factors()
+    if not attached:
+        raise ValueError("the model has no adapter; call lora.add or lora.load first, or use update_weights")
+    return attached
 
 
-def _check_ranks(folder: Path, factors_by_weight: Mapping[str, Any], max_lora_rank: int | None) -> None:
-    """Refuse an adapter that does not fit the room which the engine keeps for one."""
-    if max_lora_rank is None:
-        return
-    for name, factors in factors_by_weight.items():
+@torch.no_grad()
+def _prepare_factors(
+    label: str,
+    factors_by_target: Mapping[str, Factors],
+    targets: Mapping[str, LoRATarget],
+    dtype: torch.dtype,
+    max_lora_rank: int | None,
+) -> dict[str, Factors]:
+    """Return a copy of the factors on the host, in the model's dtype, by the name of the whole weight that they adapt.
+
+    It refuses an adapter that is not finite, or that does not fit the room which the engine keeps for one.
+    """
+    prepared = {}
+    for name, factors in join_gate_and_up(targets, factors_by_target).items():
         rank = factors.a.shape[-2]
-        if rank > max_rank_of(name, max_lora_rank):
-            raise ValueError(
-                f"the adapter in {folder} has rank {rank} at {name}, beyond max_lora_rank={max_lora_rank}; raise that"
-            )
+        if max_lora_rank is not None and rank > max_rank_of(name, max_lora_rank):
+            raise ValueError(f"{label} has rank {rank} at {name}, beyond max_lora_rank={max_lora_rank}; raise that")
+        a = factors.a.to("cpu", dtype, copy=True)
+        b = factors.b.to("cpu", dtype, copy=True)
+        # Adapters share their products, in which an infinity would reach other requests.
+        if not (_is_finite(a) and _is_finite(b)):
+            cause = "is not finite"
+            if _is_finite(factors.a) and _is_finite(factors.b):
+                cause = f"overflows {dtype}; serve it in bfloat16 or float32"
+            raise ValueError(f"{label} {cause}")
+        prepared[name] = factors._replace(a=a, b=b)
+    return prepared
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return bool(tensor.isfinite().all())

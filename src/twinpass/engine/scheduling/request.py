@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from ..sampling.params import SamplingParams
@@ -22,13 +23,14 @@ class Logprobs:
 
 @dataclass(eq=False)
 class Adapter:
-    """One version of a LoRA adapter, as it was read from its folder."""
+    """One version of a LoRA adapter, as it was read from its folder or handed over."""
 
     key: bytes  # sets its pages apart from those of other adapters in the prefix cache
     factors: dict[str, Any]  # `ops.Factors` on the host, by the name of the weight that they adapt
-    superseded: bool = False  # its folder has been read again since
+    superseded: bool = False  # a newer version has taken its place, or it was removed
     tokenizer: Any = None  # with its chat template, if the folder has a tokenizer or a template
     eos_token_ids: frozenset[int] = frozenset()  # the end tokens that its folder names
+    folder: Path | None = None  # from which the last two came
 
 
 class Request:
