@@ -139,3 +139,14 @@ def test_two_engines_take_turns_and_one_fails(tiny):
         run(second, [[8, 9], [1]], greedy())
     assert text + "".join(stream) == expected
     assert_matches(run(second, [1, 2], everything(2)), reference_model(tiny()))
+
+
+def test_every_layers_hidden_states_of_a_long_prompt_never_wait_on_the_gpu_together(tiny):
+    llm = LLM(tiny(num_hidden_layers=24, hidden_size=256), "bfloat16", num_kv_blocks=128, enforce_eager=True)
+    prompts = random_prompts(*[500] * 8)
+    peaks = []
+    for hidden_states in ([-1], range(25)):
+        torch.cuda.reset_peak_memory_stats()
+        run(llm, prompts, greedy(1, hidden_states=list(hidden_states)))
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] - peaks[0] <= 2 * 4000 * 256 * 2

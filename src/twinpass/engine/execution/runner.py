@@ -88,14 +88,17 @@ class ModelRunner:
         self.cache.copy(step.page_copies, step.slot_copies)
 
         graph = None
+        hidden_states = readouts.receive_hidden_states(self.inputs)
         if bucket is None:
-            outputs = self.run_decoder(inputs, readouts.hidden_layers)
+            outputs = self.run_decoder(inputs, readouts.hidden_layers, hidden_states)
         elif isinstance(bucket, PromptBucket):
             outputs = self._run_prompt_bucket(bucket, inputs, has_adapters=lora_pool is not None)
         else:
             outputs, graph = self._run_decode_bucket(bucket, inputs, lora_pool)
         logits = self._sampling_logits(step, outputs)
-        readouts.launch_for_rows(outputs.hidden, outputs.layer_inputs, self.inputs)
+        for layer in readouts.hidden_layers - hidden_states.keys():  # a graph has left them on the device
+            hidden_states[layer] = outputs.layer_inputs[layer]
+        readouts.launch_for_prompts(outputs.hidden, self.inputs)
         if eager_sampling_arrays:  # the sampling graph takes every row, and has no filters or penalties
             graph = None
         return ForwardPass(step, logits, readouts, graph)
@@ -133,8 +136,13 @@ class ModelRunner:
         self.inputs.upload(inputs.arrays | sampler_arrays | inputs.page_lists | last_arrays, self._reserved_inputs)
 
     @torch.no_grad()
-    def run_decoder(self, inputs: DecoderInputs, hidden_layers: Container[int]) -> ModelOutputs:
-        """Launch the decoder on inputs that are uploaded, and keep the hidden states numbered in `hidden_layers`."""
+    def run_decoder(
+        self, inputs: DecoderInputs, hidden_layers: Container[int], layer_inputs: dict[int, Tensor] | None = None
+    ) -> ModelOutputs:
+        """Launch the decoder on inputs that are uploaded.
+
+        The hidden states numbered in `hidden_layers` are stored in `layer_inputs`, by default a new dict, as they come.
+        """
         sequences_class = OffloadedSequences if self.config.enable_cpu_offload else CachedSequences
         sequences = sequences_class(
             cache=self.cache,
@@ -143,7 +151,7 @@ class ModelRunner:
             plans=dict(zip(self.cache.groups, inputs.plans, strict=True)),
             batches=make_batches(inputs, self.inputs, self.cache),
         )
-        layer_inputs: dict[int, Tensor] = {}
+        layer_inputs = {} if layer_inputs is None else layer_inputs
         with self._adapters_applied():
             token_ids = self.inputs.data.index_select(0, self.inputs["token_places"])
             hidden = self.model.model(token_ids, sequences, hidden_layers, layer_inputs)

@@ -153,28 +153,39 @@ def _resident_bytes(runner: ModelRunner) -> int:
 
 
 def _peak_step_bytes(runner: ModelRunner, use_graphs: bool) -> int:
-    """Measure the largest step with its adapters, and add the hidden states and logits that steps and graphs keep."""
+    """Return the memory of the adapters, of the graphs and of the largest step, whose decoder is measured."""
     model = runner.model
     config = runner.config
     torch.cuda.reset_peak_memory_stats(runner.device)
     before = torch.cuda.memory_allocated(runner.device)
     for lora in _adapter_variants(runner):
         _run(runner, dummy_step(runner, config.max_step_tokens, config.max_step_sequences, lora=lora))
-    adapter_bytes = torch.cuda.memory_allocated(runner.device) - before
     if _needs_long_sequence(runner) and runner.cache.paged_groups:
         _run(runner, dummy_step(runner, config.max_step_tokens, 1))
-    measured = torch.cuda.max_memory_allocated(runner.device) - before
-    if use_graphs and _can_graph_prompts(runner):  # their memory is apart from that of the other steps
-        measured += (measured - adapter_bytes) * token_buckets(model, config)[-1] // config.max_step_tokens
+    after = torch.cuda.memory_allocated(runner.device)
+    adapter_bytes = max(after - before, 0)
+    decoder_bytes = torch.cuda.max_memory_allocated(runner.device) - after
 
-    vocab_size = model.config.vocab_size
-    graph_sets = len(_adapter_variants(runner)) if use_graphs else 0
-    graph_rows = graph_sets * sum(bucket_sizes(config.max_step_sequences))
-    hidden_per_row = (model.config.num_hidden_layers + 1) * model.config.hidden_size * (model.model.streams or 1)
-    kept_values = (config.max_step_tokens + graph_rows) * hidden_per_row + graph_rows * vocab_size
+    # Logprobs are taken after the decoder has finished, so they reuse its memory.
     scored_rows = max(config.max_step_sequences, min(model.rows_at_once, config.max_step_tokens))
-    scoring = 3 * scored_rows * vocab_size * max(model.dtype.itemsize, 4)  # logits, and two wide copies
-    return measured + kept_values * model.dtype.itemsize + scoring
+    scoring_bytes = 3 * scored_rows * model.config.vocab_size * max(model.dtype.itemsize, 4)  # logits and two copies
+    hidden_row_bytes = model.config.hidden_size * (model.model.streams or 1) * model.dtype.itemsize
+    hidden_bytes = 2 * config.max_step_tokens * hidden_row_bytes  # one layer's states, and the rows that are wanted
+    step_bytes = max(decoder_bytes, scoring_bytes) + hidden_bytes
+    return adapter_bytes + step_bytes + (_graph_bytes(runner, decoder_bytes, hidden_row_bytes) if use_graphs else 0)
+
+
+def _graph_bytes(runner: ModelRunner, decoder_bytes: int, hidden_row_bytes: int) -> int:
+    """Return the memory that the graphs keep, given what the largest step's decoder and one hidden state take."""
+    model = runner.model
+    config = runner.config
+    decode_rows = len(_adapter_variants(runner)) * sum(bucket_sizes(config.max_step_sequences))
+    logits_row_bytes = model.config.vocab_size * model.dtype.itemsize
+    decode_bytes = decode_rows * ((model.config.num_hidden_layers + 1) * hidden_row_bytes + logits_row_bytes)
+    if not _can_graph_prompts(runner):
+        return decode_bytes
+    prompt_tokens = token_buckets(model, config)[-1]
+    return decode_bytes + prompt_tokens * (decoder_bytes // config.max_step_tokens + hidden_row_bytes)
 
 
 def _capture_graphs(runner: ModelRunner) -> DecodeGraphs:

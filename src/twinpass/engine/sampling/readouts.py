@@ -48,6 +48,20 @@ class LogprobTensors(NamedTuple):
         logprobs.top += [dict(zip(ids, values, strict=True)) for ids, values in alternatives]
 
 
+class HiddenStatesToHost(dict[int, Tensor]):
+    """Hidden states by layer. Storing `[T, ...]` starts a copy of the wanted `rows` to the host, and keeps that alone.
+
+    So the device need not hold every layer's states of a long prompt at once.
+    """
+
+    def __init__(self, rows: Tensor | slice) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def __setitem__(self, layer: int, states: Tensor) -> None:
+        super().__setitem__(layer, start_copy_to_host(_mean_of_streams(states[self._rows])))
+
+
 class Readouts:
     """The readouts of one step. With `tempered`, logprobs are taken at each request's temperature and not at 1."""
 
@@ -63,15 +77,16 @@ class Readouts:
         self._plan_sampled_logprobs()
         self._plan_prompt_logprobs_and_hidden_states()
 
-    def launch_for_rows(self, hidden: Tensor, layer_inputs: dict[int, Tensor], inputs: InputBuffer) -> None:
-        """Launch the readouts that need no sampled token, on the final `hidden[T, hidden]` and the layers' inputs."""
+    def receive_hidden_states(self, inputs: InputBuffer) -> HiddenStatesToHost:
+        """Return the dict in which the states of each of `hidden_layers` must be stored, once the step is uploaded."""
+        rows = inputs["hidden_rows"] if "hidden_rows" in inputs else slice(self._step.num_tokens)
+        self._hidden_states = HiddenStatesToHost(rows)
+        return self._hidden_states
+
+    def launch_for_prompts(self, hidden: Tensor, inputs: InputBuffer) -> None:
+        """Launch the scoring of prompt tokens, on the final `hidden[T, hidden]`."""
         if self._prompt_chunks:
             self._prompt_logprobs = self._score_prompts(hidden, inputs)
-        if self._hidden_chunks:
-            rows = inputs["hidden_rows"] if "hidden_rows" in inputs else slice(self._step.num_tokens)
-            self._hidden_states = {
-                layer: start_copy_to_host(_mean_of_streams(layer_inputs[layer][rows])) for layer in self.hidden_layers
-            }
 
     def launch_for_sampled_tokens(self, logits: Tensor, inputs: InputBuffer) -> None:
         """Launch the scoring of the sampled tokens, which the sampler has left at the start of the input buffer."""
