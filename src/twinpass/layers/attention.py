@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.lora.frozen import NormInput, project
 from ..ops.runtime.backend import wide_dtype
 from .hooks import is_unmodified
-from .linear import Linear, project_split_k
+from .linear import Linear, can_run_frozen, project_split_k
 from .norm import RMSNorm
 from .residual import Sublayer
 from .rotary import Rope
@@ -71,14 +72,8 @@ class Attention(Sublayer):
         return self.o_proj(attended.flatten(1))
 
     def can_fuse(self) -> bool:
-        """Return whether the fused path, which has no dropout and calls no norm, computes what `forward` would."""
-        if self.qk_norm and self._fusable_norms() is None:
-            return False
-        if type(self).forward is not Attention.forward:
-            return False
-        if self.training and self.dropout:
-            return False
-        return super().can_fuse()
+        """Return whether the fused path computes what `forward` would."""
+        return self._can_skip_forward() and super().can_fuse()
 
     def forward_projected(self, projected: Tensor, *args: Any) -> Tensor:
         """Attend, given q, k and v side by side as `[T, (q_heads + 2 * kv_heads) * D]`, and then `seqs` and `rope`."""
@@ -86,6 +81,19 @@ class Attention(Sublayer):
         norms = (self.q_norm, self.k_norm) if self.qk_norm else None
         attended = seqs.attend_stacked(self.state, self._split_heads(projected), norms, self._rotation(projected, rope))
         return project_split_k(self.o_proj, attended.flatten(1))
+
+    def can_run_frozen(self, h: Tensor) -> bool:
+        return can_run_frozen(self.input_projections(), h) and self._can_skip_forward()
+
+    def forward_frozen(self, h: Tensor, norm_input: NormInput | None, *args: Any) -> Tensor:
+        projections = [linear.as_frozen(len(h)) for linear in self.input_projections()]
+        return self.forward_projected(project(h, projections, norm_input=norm_input, backend=self.backend), *args)
+
+    def _can_skip_forward(self) -> bool:
+        """Return whether `forward_projected`, which has no dropout and calls no norm, does the rest of `forward`."""
+        if self.qk_norm and self._fusable_norms() is None:
+            return False
+        return type(self).forward is Attention.forward and not (self.training and self.dropout)
 
     def _fusable_norms(self) -> Norms:
         """Return the norms of q and k if the RoPE kernel can apply them, which takes plain RMSNorms with one eps."""

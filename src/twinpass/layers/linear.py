@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops.lora.frozen import FrozenProjection, project, stacked_view
+from ..ops.runtime.backend import autocast_dtype, needs_grad, use_triton
 from .hooks import is_unmodified
 from .lora import LoRAWeights, as_dense_lora
 
@@ -26,13 +28,56 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """Project `input[..., in_features]` to `[..., out_features]`."""
         x = input if input.ndim == 2 else input.reshape(-1, self.in_features)
-        output = ops.linear(x, self.weight, self.bias, lora=self.served_lora, backend=self.backend)
-        if self.lora is not None:
-            keep = self.lora.dropout_mask(x.shape[0])
-            adapter_input = (x if keep is None else x * keep).to(output.dtype)
-            lora = as_dense_lora(self.lora.factors(keep), output.dtype)
-            output = ops.add_lora(output, adapter_input, lora, backend=self.backend)
+        if self.lora is not None and self.is_frozen_for(x):
+            output = project(x, [self.as_frozen(len(x))], backend=self.backend)
+        else:
+            output = ops.linear(x, self.weight, self.bias, lora=self.served_lora, backend=self.backend)
+            if self.lora is not None:
+                keep = self.lora.dropout_mask(x.shape[0])
+                adapter_input = (x if keep is None else x * keep).to(output.dtype)
+                lora = as_dense_lora(self.lora.factors(keep), output.dtype)
+                output = ops.add_lora(output, adapter_input, lora, backend=self.backend)
         return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
+
+    def is_frozen_for(self, x: Tensor) -> bool:
+        """Return whether the kernels of `ops.lora.frozen` can project inputs with the device and dtype of x."""
+        if self.served_lora is not None or needs_grad(self.weight, self.bias) or torch.compiler.is_compiling():
+            return False
+        needs_no_cast = self.weight.dtype == x.dtype and autocast_dtype(x) in (None, x.dtype)
+        return needs_no_cast and use_triton(self.backend, x)
+
+    def as_frozen(self, tokens: int) -> FrozenProjection:
+        """Return the weights and the adapter as `ops.lora.frozen` takes them, with any dropout mask newly drawn."""
+        adapter = self.lora
+        factors = None if adapter is None else adapter.factors(adapter.dropout_mask(tokens))
+        return FrozenProjection(self.weight, self.bias, factors)
+
+
+def can_run_frozen(linears: Sequence[nn.Module], x: Tensor) -> bool:
+    """Return whether `ops.lora.frozen` should stand in for calls of these modules, in a pass on inputs like x.
+
+    With no gradient to take and no adapter, it would gain nothing.
+    """
+    if not (torch.is_grad_enabled() or any(getattr(linear, "lora", None) is not None for linear in linears)):
+        return False
+    return all(
+        isinstance(linear, Linear) and is_unmodified(linear, Linear) and linear.is_frozen_for(x) for linear in linears
+    )
+
+
+def lay_end_to_end(linears: Sequence[nn.Module]) -> None:
+    """Move the weights of projections of one input into one storage, so that one product can serve them all.
+
+    Nothing but the weights refers to that storage. If they are moved or sharded later, it is freed, and each projection
+    has its own product again.
+    """
+    weights = [
+        linear.weight for linear in linears if isinstance(linear, Linear) and type(linear.weight) is nn.Parameter
+    ]
+    if len(weights) < len(linears) or len({(weight.device, weight.dtype) for weight in weights}) > 1:
+        return
+    if stacked_view(weights) is None:
+        _stack_and_share(weights)
 
 
 def is_plain_linear(linear: nn.Module) -> bool:
@@ -77,7 +122,7 @@ class StackedProjections:
         return _are_views_of(self.weight, linears, "weight") and _are_views_of(self.bias, linears, "bias")
 
 
-def _stack_and_share(parameters: list[Tensor]) -> nn.Parameter:
+def _stack_and_share(parameters: Sequence[Tensor]) -> nn.Parameter:
     """Concatenate the parameters along their first dimension, and make each of them a view of the result."""
     stacked = torch.cat([parameter.detach() for parameter in parameters])
     views = stacked.split([len(parameter) for parameter in parameters])

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops.lora.frozen import NormInput
 from ..ops.norm.reference import add_residual
 from .hooks import has_hooks, is_unmodified
 from .linear import StackedProjections
@@ -31,7 +32,8 @@ class Sublayer(nn.Module):
 
     `forward` is the plain path, which calls the submodules one by one. Once the engine has called `stack`, and as long
     as `can_fuse` holds, `add_branch` skips it: one op computes the addition, the norm and all input projections, and
-    `forward_projected` continues from there.
+    `forward_projected` continues from there. While the base weights are frozen, as under LoRA, `forward_frozen` takes
+    its place instead.
     """
 
     INPUT_PROJECTIONS: ClassVar[tuple[str, ...]]  # the names of those submodules, in the order of the stacked weight
@@ -44,13 +46,13 @@ class Sublayer(nn.Module):
 
     def stack(self) -> None:
         """Move the weights of the input projections into one matrix, which enables the fused path."""
-        self.stacked = StackedProjections([getattr(self, name) for name in self.INPUT_PROJECTIONS])
+        self.stacked = StackedProjections(self.input_projections())
 
     def can_fuse(self) -> bool:
         """Return whether the fused path computes what `forward` would. Subclasses add conditions of their own."""
         if self.stacked is None:
             return False
-        return self.stacked.can_replace([getattr(self, name) for name in self.INPUT_PROJECTIONS])
+        return self.stacked.can_replace(self.input_projections())
 
     def forward_projected(self, projected: Tensor, *args: Any) -> Tensor:
         """Do the rest of `forward(h, *args)`, given the output of the stacked projections of h.
@@ -58,6 +60,18 @@ class Sublayer(nn.Module):
         The result is `[T, hidden]`, or split-K parts `[S, T, hidden]`.
         """
         raise NotImplementedError
+
+    def can_run_frozen(self, h: Tensor) -> bool:
+        """Return whether `forward_frozen` computes what `forward` would for the input h, and should take its place."""
+        return False
+
+    def forward_frozen(self, h: Tensor, norm_input: NormInput | None, *args: Any) -> Tensor:
+        """Compute `forward(h, *args)` on `ops.lora.frozen`. `norm_input` is what h was normalised from, if known."""
+        raise NotImplementedError
+
+    def input_projections(self) -> list[Any]:
+        """Return the submodules that `INPUT_PROJECTIONS` names."""
+        return [getattr(self, name) for name in self.INPUT_PROJECTIONS]
 
 
 def add_and_normalise(stream: ResidualStream, norm: nn.Module) -> tuple[Tensor, Tensor]:
@@ -94,4 +108,7 @@ def add_branch(stream: ResidualStream, norm: RMSNorm | LayerNorm, sublayer: nn.M
         )
         return ResidualStream(total, sublayer.forward_projected(projected, *args))
     normed, total = add_and_normalise(stream, norm)
+    if isinstance(sublayer, Sublayer) and not has_hooks(sublayer) and sublayer.can_run_frozen(normed):
+        norm_input = NormInput(total, norm.weight, norm.eps) if is_unmodified(norm, RMSNorm) else None
+        return ResidualStream(total, sublayer.forward_frozen(normed, norm_input, *args))
     return ResidualStream(total, sublayer(normed, *args))

@@ -57,7 +57,23 @@ class Sequences:
         return self.run(state, inputs)
 
 
-class Packed(Sequences):
+class WholeSequences(Sequences):
+    """Sequences that begin and end within the T tokens, so that each state's `run_packed` serves them."""
+
+    _layout: PackedLayout
+
+    def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
+        return state.run_packed(self._layout, *inputs, **options)
+
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
+        """One kernel takes the stack apart as it rotates, and one writes its gradient, so nothing is concatenated."""
+        is_standard = type(self).attend is Sequences.attend and type(self).run is WholeSequences.run
+        if not is_standard or type(state).run_packed is not KVState.run_packed:  # A subclass's op must not be skipped.
+            return super().attend_stacked(state, qkv, norms, rope)
+        return state.run_packed_stacked(self._layout, qkv, norms, rope)
+
+
+class Packed(WholeSequences):
     """Whole sequences laid end to end. It keeps no state, and it is differentiable.
 
     Sequences of one length go to torch's attention, whose gradients differ from run to run, unless `repeatable`.
@@ -73,11 +89,8 @@ class Packed(Sequences):
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
         self._layout = PackedLayout(tuple(lengths), backend, repeatable=repeatable or len(set(lengths)) > 1)
 
-    def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
-        return state.run_packed(self._layout, *inputs, **options)
 
-
-class RefillablePacked(Sequences):
+class RefillablePacked(WholeSequences):
     """Whole sequences of `num_tokens` tokens in all, described by tensors whose shapes and addresses never change.
 
     A CUDA graph that was captured with it therefore serves whichever lengths `fill` was last given. Each of the
@@ -117,9 +130,6 @@ class RefillablePacked(Sequences):
             for name, table in self._plan(group, lengths).items():
                 tables[name].copy_(table, non_blocking=True)
         self._layout = self._layout._replace(lengths=tuple(lengths))  # which only the twins read
-
-    def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
-        return state.run_packed(self._layout, *inputs, **options)
 
     def _plan(self, state: StateSpec, lengths: Sequence[int]) -> dict[str, Tensor]:
         """Return a state's tables as int32 on the host."""

@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ..layers.linear import lay_end_to_end
 from ..layers.lora import LoRAWeights
+from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..models.checkpoint.saving import ADAPTER, save_folder
 from ..models.tokenizer.writer import SaveHistory, TextFiles
 from ..ops import Factors
-from ..ops.runtime.backend import wide_dtype
+from ..ops.runtime.backend import EXACT, wide_dtype
 from .config import AdapterConfig, NameSelector, matches
 from .reader import find_folder, read_adapter
 from .targets import GATE_AND_UP, LoRATarget, find_targets
@@ -224,6 +226,9 @@ def _attach(
             dropout=config.lora_dropout,
             rslora=config.use_rslora,
         )
+    for module in model.modules():
+        if isinstance(module, Sublayer) and module.backend in ("triton", EXACT):  # The twins would gain nothing.
+            lay_end_to_end(module.input_projections())
     model.requires_grad_(False)
     for name, adapter in adapters.items():
         targets[name].attach(adapter)

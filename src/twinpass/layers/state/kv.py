@@ -11,6 +11,7 @@ from ... import ops
 from ...ops.attention import MAX_HEAD_DIM, PackedBatch, packed_causal_attention, reference
 from ...ops.attention import batch as attention_batch
 from ...ops.attention.batch import AttentionShape
+from ...ops.rotary import rope_stacked
 from ...ops.runtime.backend import EXACT, use_triton
 from ...ops.runtime.packing import Ints
 from ..norm import RMSNorm
@@ -90,8 +91,17 @@ class KVState(StateSpec):
     def run_packed(
         self, layout: PackedLayout, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float
     ) -> Tensor:
-        """Attend with our kernel where the lengths differ or the bits matter, and otherwise with torch's."""
         q, k = normalise_and_rotate(q, k, norms, rope, layout.backend)
+        return self._attend_packed(layout, q, k, v, dropout)
+
+    def run_packed_stacked(self, layout: PackedLayout, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
+        """Compute `run_packed` without dropout, for `qkv[T, q_heads + 2 * kv_heads, dim]`."""
+        q_weight, k_weight, eps = _norm_weights(norms)
+        q, k, v = rope_stacked(qkv, rope.cos, rope.sin, self.kv_heads, q_weight, k_weight, eps, backend=layout.backend)
+        return self._attend_packed(layout, q, k, v, dropout=0.0)
+
+    def _attend_packed(self, layout: PackedLayout, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        """Attend with our kernel where the lengths differ or the bits matter, and otherwise with torch's."""
         if layout.tables is not None and use_triton(layout.backend, q):
             if dropout:
                 raise ValueError("attention dropout needs the lengths on the host, so it cannot run on fixed tables")

@@ -71,8 +71,8 @@ def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
 def _swiglu_backward(
     GradOutput: tl.tensor,  # [T, width]
     Gate: tl.tensor, Up: tl.tensor,  # [T, width], with the row strides below
-    GradGate: tl.tensor, GradUp: tl.tensor,  # [T, width]
-    gate_stride: tl.tensor, up_stride: tl.tensor, width: tl.tensor,
+    GradGate: tl.tensor, GradUp: tl.tensor,  # [T, width], with one row stride
+    gate_stride: tl.tensor, up_stride: tl.tensor, grad_stride: tl.tensor, width: tl.tensor,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write SwiGLU's two gradients. The grid is `(T, tiles_per_row)`, and a program takes BLOCK columns of one row."""
@@ -84,21 +84,24 @@ def _swiglu_backward(
     gate = tl.load(Gate + row * gate_stride + columns, mask=mask, other=0.0).to(tl.float32)
     up = tl.load(Up + row * up_stride + columns, mask=mask, other=0.0).to(tl.float32)
     grad_gate, grad_up = silu_and_mul_backward(grad_output, gate, up)
-    tl.store(GradGate + row * width + columns, grad_gate, mask=mask)
-    tl.store(GradUp + row * width + columns, grad_up, mask=mask)
+    tl.store(GradGate + row * grad_stride + columns, grad_gate, mask=mask)
+    tl.store(GradUp + row * grad_stride + columns, grad_up, mask=mask)
 
 
-def swiglu_backward(grad_output: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the gradients of `gate[T, I]` and `up[T, I]`, given a contiguous `grad_output[T, I]`."""
+def swiglu_backward(grad_output: Tensor, gate: Tensor, up: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return the gradients of `gate[T, I]` and `up[T, I]`, given a contiguous `grad_output[T, I]`.
+
+    Given a contiguous `out[T, 2 * I]`, they are its halves.
+    """
     rows, width = gate.shape
-    grad_gate = torch.empty_like(grad_output)
-    grad_up = torch.empty_like(grad_output)
+    grad_gate = torch.empty_like(grad_output) if out is None else out[:, :width]
+    grad_up = torch.empty_like(grad_output) if out is None else out[:, width:]
     grid = (rows, ceil_div(width, SWIGLU_BLOCK))
     launch(
         _swiglu_backward, grid,
         grad_output, gate, up,  # inputs
         grad_gate, grad_up,  # outputs
-        gate.stride(0), up.stride(0), width,
+        gate.stride(0), up.stride(0), grad_gate.stride(0), width,
         BLOCK=SWIGLU_BLOCK,
     )  # fmt: skip
     return grad_gate, grad_up

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..matmul import linear, linear_parts, norm_linear
+from ..moe.arguments import Factors
 from ..runtime.backend import EXACT, wide_dtype
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from .arguments import NO_ADAPTER, RANK_MULTIPLE, DenseLora
+from .frozen import FrozenProjection, gated_mlp, project
 
 _NUM_SLOTS = 4
 
@@ -23,10 +25,36 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
         weight = new(sum(widths), hidden, std=hidden**-0.5)
         a = new(_NUM_SLOTS, len(widths) * RANK_MULTIPLE, hidden, std=hidden**-0.5)
         b = new(_NUM_SLOTS, sum(widths), RANK_MULTIPLE, std=0.25)
-        project = partial(_adapted_linear, widths=widths, gated=gated)
+        adapted = partial(_adapted_linear, widths=widths, gated=gated)
         slots = new.integers(_NUM_SLOTS + 1, 33) + NO_ADAPTER
-        yield Case(f"linear with adapters, {label}", project, [new(33, hidden), weight, a, b, slots], grad=False)
-        yield Case(f"linear with one adapter, {label}", project, [new(20, hidden), weight, a[:1], b[:1], None])
+        yield Case(f"linear with adapters, {label}", adapted, [new(33, hidden), weight, a, b, slots], grad=False)
+        yield Case(f"linear with one adapter, {label}", adapted, [new(20, hidden), weight, a[:1], b[:1], None])
+    yield from _frozen_cases(new, hidden, qkv_widths, intermediate=gate_up_widths[0])
+
+
+def _frozen_cases(new: TensorMaker, hidden: int, qkv_widths: tuple[int, ...], intermediate: int) -> Iterator[Case]:
+    """Yield frozen q, k and v projections and a frozen MLP, whose adapters train."""
+    x = new(new.size(1000, 20), hidden)
+    qkv_shapes = [(width, hidden) for width in qkv_widths]
+    mlp_shapes = [(intermediate, hidden), (intermediate, hidden), (hidden, intermediate)]
+    for label, is_mlp, shapes in (("q, k and v", False, qkv_shapes), ("MLP", True, mlp_shapes)):
+        weights = [new(*shape, std=shape[1] ** -0.5) for shape in shapes]
+        factors: list[Tensor] = []
+        for out_features, in_features in shapes:
+            factors += new(RANK_MULTIPLE, in_features, std=in_features**-0.5), new(out_features, RANK_MULTIPLE, std=0.2)
+        yield Case(f"frozen {label} with adapters", partial(_run_frozen, weights=weights, is_mlp=is_mlp), [x, *factors])
+
+
+def _run_frozen(x: Tensor, *factors: Tensor, weights: list[Tensor], is_mlp: bool, backend: str) -> Tensor:
+    """Run three frozen weights, with an a and a b for each, as an MLP or side by side."""
+    projections = [
+        FrozenProjection(weight.to(x), factors=Factors(a, b, scale))
+        for weight, a, b, scale in zip(weights, factors[::2], factors[1::2], (0.5, 1.0, 2.0), strict=True)
+    ]
+    if is_mlp:
+        gate, up, down = projections
+        return gated_mlp(x, gate, up, down, backend=backend)
+    return project(x, projections, backend=backend)
 
 
 def _adapted_linear(
@@ -44,12 +72,29 @@ def launch_at_real_shapes() -> None:
     for rows in (1, 32, 8192):
         _launch_layer(rows, "triton")
     _launch_layer(8192, EXACT)
+    _launch_training(8192)
 
 
 def launch_at_other_lengths() -> None:
     """Launch the kernels on counts of rows that are no powers of two."""
     for rows in (17, 5001):
         _launch_layer(rows, "triton")
+    _launch_training(5001)
+
+
+def _launch_training(rows: int) -> None:
+    """Launch both passes of Qwen3-8B's frozen q, k and v projections and of its MLP, with adapters of rank 16."""
+    x = meta_tensor(rows, 4096).requires_grad_()
+    qkv_shapes = [(4096, 4096), (1024, 4096), (1024, 4096)]
+    mlp_shapes = [(12_288, 4096), (12_288, 4096), (4096, 12_288)]
+    for is_mlp, shapes in ((False, qkv_shapes), (True, mlp_shapes)):
+        factors = [
+            meta_tensor(*factor_shape, dtype=torch.float32).requires_grad_()
+            for out_features, in_features in shapes
+            for factor_shape in ((16, in_features), (out_features, 16))
+        ]
+        weights = [meta_tensor(*shape) for shape in shapes]
+        _run_frozen(x, *factors, weights=weights, is_mlp=is_mlp, backend="triton").sum().backward()
 
 
 def _launch_layer(rows: int, backend: str) -> None:

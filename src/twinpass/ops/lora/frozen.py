@@ -1,0 +1,130 @@
+"""Projections whose base weights are frozen and whose adapters train: q, k and v together, or a whole SwiGLU MLP.
+
+Projections of one input run as one product if their weights lie end to end in memory. The backward pass keeps little:
+it computes a normalised input and SwiGLU's output again. The forward kernels are the engine's, so their bits agree.
+T is the number of tokens, and K the input features.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..activation.reference import swiglu
+from ..moe.arguments import Factors
+from ..runtime.backend import autocast_dtype, expect, expect_floats, needs_grad, use_triton
+from .arguments import MAX_PARTS
+
+
+class FrozenProjection(NamedTuple):
+    """A projection that computes `x @ weight.T + bias + ((x * keep) @ a.T * scale) @ b.T`."""
+
+    weight: Tensor  # [N, K], in the input's dtype
+    bias: Tensor | None = None  # [N], likewise
+    factors: Factors | None = None  # a[r, K] and b[N, r] in any float dtype, a number as the scale, and keep[T, K]
+
+
+class NormInput(NamedTuple):
+    """The arguments of the `rms_norm` that gave a projection its input. They are kept for the norm's sake anyway."""
+
+    x: Tensor  # [T, K]
+    weight: Tensor  # [K]
+    eps: float
+
+
+def project(
+    x: Tensor, projections: Sequence[FrozenProjection], *, norm_input: NormInput | None = None, backend: str = "auto"
+) -> Tensor:
+    """Return one to three projections of `x[T, K]`, side by side. It is differentiable in x and the factors.
+
+    With a `norm_input`, the backward pass computes x from it, so x itself is not kept.
+    """
+    if not 1 <= len(projections) <= MAX_PARTS:
+        raise ValueError(f"give 1 to {MAX_PARTS} projections, not {len(projections)}")
+    _check_input(x, norm_input)
+    for projection in projections:
+        _check_projection(projection, x, in_features=x.shape[1])
+    if not use_triton(backend, x):
+        return torch.cat([_plain_projection(x, projection) for projection in projections], 1)
+    from . import frozen_functions
+
+    return frozen_functions.project(x.contiguous(), projections, norm_input, backend)
+
+
+def gated_mlp(
+    x: Tensor,
+    gate: FrozenProjection,
+    up: FrozenProjection,
+    down: FrozenProjection,
+    *,
+    norm_input: NormInput | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Return `down(silu(gate(x)) * up(x))` for `x[T, K]`. It is differentiable in x and the factors.
+
+    Many rows go through it in pieces. Under activation checkpointing the backward pass computes the gate and up
+    projections again, a piece at a time, and never the down projection. `norm_input` is as for `project`.
+    """
+    _check_input(x, norm_input)
+    expect("up's weight", up.weight, gate.weight.shape, x, None)
+    _check_projection(gate, x, in_features=x.shape[1])
+    _check_projection(up, x, in_features=x.shape[1])
+    _check_projection(down, x, in_features=len(gate.weight))
+    if not use_triton(backend, x):
+        return _plain_projection(swiglu(_plain_projection(x, gate), _plain_projection(x, up)), down)
+    from . import frozen_functions
+
+    return frozen_functions.gated_mlp(x.contiguous(), gate, up, down, norm_input, backend)
+
+
+def stacked_view(weights: Sequence[Tensor]) -> Tensor | None:
+    """Return the matrices `[N, K]` as one, without a copy, or None unless they lie end to end in one storage."""
+    first = weights[0]
+    if len(weights) == 1:
+        return first
+    offset = first.storage_offset()
+    for weight in weights:
+        is_next = weight.untyped_storage() is first.untyped_storage() and weight.storage_offset() == offset
+        if not (is_next and weight.is_contiguous()):
+            return None
+        offset += weight.numel()
+    in_features = first.shape[1]
+    return first.detach().as_strided((sum(map(len, weights)), in_features), (in_features, 1))
+
+
+def _plain_projection(x: Tensor, projection: FrozenProjection) -> Tensor:
+    """The twin of one projection."""
+    y = F.linear(x, projection.weight, projection.bias)
+    if projection.factors is None:
+        return y
+    a, b, scale, keep = projection.factors
+    low_rank = F.linear(x if keep is None else x * keep, a.to(x.dtype)) * scale
+    return y + F.linear(low_rank, b.to(x.dtype))
+
+
+def _check_input(x: Tensor, norm_input: NormInput | None) -> None:
+    """Raise unless x is `[T, K]` in the dtype of the products, and could have come from the `norm_input`."""
+    if x.ndim != 2:
+        raise ValueError(f"x must be [tokens, features], not {list(x.shape)}")
+    if autocast_dtype(x) not in (None, x.dtype):
+        raise ValueError(f"frozen projections cast nothing, so under autocast x must be {autocast_dtype(x)}")
+    if norm_input is not None:
+        expect("the norm's input", norm_input.x, x.shape, x, x.dtype)
+        expect("the norm's weight", norm_input.weight, x.shape[1:], x, None)
+
+
+def _check_projection(projection: FrozenProjection, x: Tensor, in_features: int) -> None:
+    """Raise unless the projection is frozen, and takes as many rows of `in_features` as x has, in x's dtype."""
+    weight, bias, factors = projection
+    out_features = len(weight)
+    expect("weight", weight, (out_features, in_features), x, x.dtype)
+    expect("bias", bias, (out_features,), x, x.dtype)
+    if needs_grad(weight, bias):
+        raise ValueError("a frozen projection's weight and bias get no gradient; use ops.linear to train them")
+    if factors is not None:
+        rank = max(len(factors.a), 1)
+        expect_floats("a", factors.a, (rank, in_features), x)
+        expect_floats("b", factors.b, (out_features, rank), x)
+        expect("keep", factors.keep, (len(x), in_features), x, torch.bool)

@@ -1,0 +1,106 @@
+"""What activation checkpointing computes again on the kernels, and that it changes no bit."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from tests.support.adapters import randomise
+from tests.support.oracle import random_prompts
+from tests.support.rule import each_device
+from twinpass import load_model, lora
+from twinpass.ops import recompute
+from twinpass.ops.lora import frozen_passes
+
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32, "intermediate_size": 40}
+IDS = torch.tensor(random_prompts(4))
+
+
+def packed_loss(model, ids=IDS):
+    torch.manual_seed(0)
+    return model(ids, labels=ids, position_ids=torch.arange(ids.shape[1])[None]).loss
+
+
+def gradients_of(loss, model, **options):
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, parameters, **options)])
+
+
+@each_device
+@pytest.mark.parametrize("kind", ["fused", "hooked"])
+def test_no_bit_changes_and_neither_attention_nor_the_last_product_runs_twice(tiny, monkeypatch, device, kind):
+    model = load_model(tiny(**SMALL), "float16", device, backend="triton")
+    randomise(lora.add(model, rank=4, dropout=0.3 if kind == "hooked" else 0)).train()
+    if kind == "hooked":  # The second hook needs the first layer's output in its backward pass.
+        model.model.layers[1].register_forward_pre_hook(lambda *_: None)
+        model.model.layers[0].register_forward_hook(lambda module, args, output: output.tanh())
+    expected = gradients_of(packed_loss(model), model)
+
+    computed = []
+    get = recompute.KeptResults.get
+    linear = frozen_passes.linear
+
+    def record_attention(kept, compute):
+        return get(kept, lambda: computed.append("attention") or compute())
+
+    def record_product(x, weight, bias, backend):
+        computed.append("down" if weight.shape == (32, 40) else "other")
+        return linear(x, weight, bias, backend=backend)
+
+    monkeypatch.setattr(recompute.KeptResults, "get", record_attention)
+    monkeypatch.setattr(frozen_passes, "linear", record_product)
+    model.gradient_checkpointing_enable()
+    assert torch.equal(gradients_of(packed_loss(model), model), expected)
+    assert computed.count("attention") == 2
+    assert computed.count("down") == (3 if kind == "hooked" else 2)
+
+
+def test_a_kept_result_is_computed_again_if_it_was_changed():
+    kept = recompute.KeptResults()
+
+    def run():
+        with kept.run():
+            return [recompute.compute_once(lambda: (torch.rand(3),))[0] for _ in range(2)]
+
+    first = run()
+    first[1].zero_()
+    second = run()
+    assert second[0].data_ptr() == first[0].data_ptr()
+    assert second[1].all()
+
+
+@pytest.mark.interpreter
+def test_kept_results_are_freed_without_the_garbage_collector(tiny, monkeypatch):
+    alive = weakref.WeakSet()
+    run = recompute.KeptResults.run
+    monkeypatch.setattr(recompute.KeptResults, "run", lambda kept: alive.add(kept) or run(kept))
+    model = lora.add(load_model(tiny(num_hidden_layers=1, **SMALL), "float16", "cpu", backend="triton"))
+    model.gradient_checkpointing_enable()
+    gc.disable()
+    try:
+        loss = packed_loss(model)
+        assert len(alive) == 1
+        loss.backward()
+        assert not alive
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_inputs_that_wait_on_the_host_leave_the_gpu_and_change_no_bit(tiny):
+    folder = tiny(num_hidden_layers=8, max_position_embeddings=8192, **SMALL | {"hidden_size": 1024})
+    model = randomise(lora.add(load_model(folder, "bfloat16", "cuda")))
+    ids = torch.randint(200, (1, 8192))
+    expected = gradients_of(packed_loss(model, ids), model)
+    held_bytes = {}
+    for offload in (False, True):
+        model.gradient_checkpointing_enable(offload=offload)
+        before = torch.cuda.memory_allocated()
+        loss = packed_loss(model, ids)
+        held_bytes[offload] = torch.cuda.memory_allocated() - before
+        assert torch.equal(gradients_of(loss, model, retain_graph=True), expected)
+        assert torch.equal(gradients_of(loss, model), expected)
+        del loss
+    input_bytes = 8192 * 1024 * 2
+    assert held_bytes[False] - held_bytes[True] > 6 * input_bytes  # The last of the 8 inputs stays.
