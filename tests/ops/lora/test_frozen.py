@@ -21,7 +21,7 @@ ADAPTERS = {
     "the last absent": ((16, 5, 0), ()),
     "only the last": ((0, 0, 4), ()),
     "none": ((0, 0, 0), ()),
-    "beyond the kernels' rank": ((40, 16, 33), ()),
+    "large ranks": ((40, 16, 33), ()),
     "dropout": ((4, 4, 4), (0, 2)),
 }
 
@@ -80,7 +80,7 @@ def test_project(device, dtype, adapters, monkeypatch):
     check_frozen(project, shapes, device, dtype, adapters, rows=rows_for(device, dtype))
 
 
-@with_adapters("mixed ranks", "the last absent", "only the last", "none", "beyond the kernels' rank", "dropout")
+@with_adapters("mixed ranks", "the last absent", "only the last", "none", "large ranks", "dropout")
 def test_gated_mlp_in_pieces(device, dtype, adapters, monkeypatch):
     rows = rows_for(device, dtype)
     monkeypatch.setattr(sizes_backward, "GATE_UP_ELEMENTS_AT_ONCE", 2 * INTERMEDIATE * (rows - 1))
