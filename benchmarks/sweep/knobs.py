@@ -118,12 +118,6 @@ def decode(step: TimedStep, best: RuleOverrides) -> Iterator[RuleOverrides]:
         yield {"decode": AttentionTiles(pairs=16, warps=4, stages=stages), "decode_programs": programs}
 
 
-def prefill(step: TimedStep, best: RuleOverrides) -> Iterator[RuleOverrides]:
-    """Yield launch sizes of prefill attention."""
-    for (pairs, warps), stages in product(((64, 4), (128, 4), (128, 8)), (2, 3, 4, 5)):
-        yield {"prefill": AttentionTiles(pairs, warps, stages)}
-
-
 _PROMPT_LENGTHS = tuple(map(len, many_requests().prompts))
 _LAYER_ROLES = ("qkv", "o", "gate_up", "down")
 _BATCH_SIZES = (8, 32, 64, 128, 256)
@@ -146,15 +140,6 @@ def _decode_steps(*batch_sizes: int, head_only: bool = False) -> list[TimedStep]
     ]
 
 
-def _prefill_steps() -> list[TimedStep]:
-    """Return steps of each model on twelve short prompts and on one long one."""
-    return [
-        TimedStep(model_size, counts=lengths, lengths=lengths)
-        for model_size in LAYERS
-        for lengths in (_PROMPT_LENGTHS[:12], (4096,))
-    ]
-
-
 SECTIONS = {
     "one_row": SweepSection(_decode_steps(1), [partial(one_row, role) for role in _LAYER_ROLES]),
     "few_rows": SweepSection(
@@ -165,5 +150,4 @@ SECTIONS = {
     "head": SweepSection(
         _decode_steps(*_BATCH_SIZES, head_only=True), [partial(tile_shape, "head"), partial(tile_pipeline, "head")]
     ),
-    "prefill": SweepSection(_prefill_steps(), [prefill]),
 }

@@ -16,6 +16,8 @@ SPILLS = {
     "_wkv7_scan": 64,
     "_moba_key_gradients": 128,
     "_keys_backward": 64,
+    "_hopper_queries_backward": 32,
+    "_hopper_keys_backward": 128,
 }
 
 
@@ -40,7 +42,7 @@ def test_kernels_fit_the_chip(report):
         assert kernel["shared"] <= SHARED_MEMORY, kernel
         assert kernel["stack"] <= SPILLS.get(kernel["name"], 0), kernel
         assert kernel["waits"], kernel
-        if kernel["name"] in ("_prefill", "_decode", "_few_rows"):
+        if kernel["name"] in ("_prefill", "_hopper_prefill", "_decode", "_few_rows"):
             assert kernel["tensor_cores"] == (kernel["dtype"] != "*fp32"), kernel  # and fp32 is never TF32
 
 

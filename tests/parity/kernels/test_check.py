@@ -26,7 +26,9 @@ def test_check_passes_and_runs_every_kernel(device, monkeypatch):
     report = parity.check(device)
     report.raise_if_failed()
     too_large_to_interpret = {"_wkv7_chain_pieces"} if device == "cpu" else set()  # it needs 1,025 tokens
-    assert launched_kernels() - kernels_run == too_large_to_interpret
+    has_hopper = kernels_launch.can_launch_gluon(torch.empty(1, device=device))
+    for_another_chip = {name for name in launched_kernels() if name.startswith("_hopper") and not has_hopper}
+    assert launched_kernels() - kernels_run == too_large_to_interpret | for_another_chip
     assert any("bfloat16" in row.name for row in report.rows) == (device == "cuda")
     assert torch.__version__ in report.notes[0]
 

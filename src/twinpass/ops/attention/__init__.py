@@ -4,9 +4,12 @@
 - `paged_attention` reads a paged KV cache, for prefill and decode in one batch. The engine uses it.
 - `partial_attention` takes the keys in parts, for a cache that does not fit the GPU.
 
+On Hopper the first two have kernels of their own for the commonest heads, in the files `kernels_hopper*.py`.
+
 T is the number of query tokens and D the head size.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +20,7 @@ from torch.autograd.function import once_differentiable
 from ..recompute import compute_once
 from ..runtime.backend import autocast_dtype, expect, expect_exact, needs_grad, use_triton, wide_dtype
 from ..runtime.packing import Boundaries, sequence_lengths
-from . import reference
+from . import reference, sizes
 from .batch import AttentionShape, PackedBatch, PagedBatch, Partial, WindowBatch
 
 __all__ = [
@@ -87,7 +90,7 @@ class PackedAttentionFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, scale: float) -> Tensor:
-        from .kernels_prefill import prefill
+        prefill = _prefill_launcher(q, k, v)
 
         def attend() -> tuple[Tensor, Tensor]:
             out = torch.empty_like(q)
@@ -105,11 +108,11 @@ class PackedAttentionFunction(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        from .kernels_backward import backward
-
         q, k, v, out, lse = ctx.saved_tensors
+        grad_output = grad_output.contiguous()
+        backward = _backward_launcher(q, k, v, out, grad_output)
         grad_q, grad_k, grad_v = backward(
-            q, k, v, out=out, lse=lse, grad_output=grad_output.contiguous(), batch=ctx.batch, scale=ctx.scale
+            q, k, v, out=out, lse=lse, grad_output=grad_output, batch=ctx.batch, scale=ctx.scale
         )
         return grad_q, grad_k, grad_v, None, None
 
@@ -129,11 +132,13 @@ def paged_attention(
         return reference.paged_attention(q, cache, batch, scale)
     _check_head_dim(q.shape[2])
     from .kernels_decode import decode
-    from .kernels_prefill import prefill
 
     q = q.contiguous()
     out = q.new_empty(q.shape)
-    prefill(q, cache[0], cache[1], out, page_table=batch.pages, tiles=batch.tiles, geometry=batch.geometry, scale=scale)
+    if len(batch.tiles):
+        keys, values = cache.unbind()
+        prefill = _prefill_launcher(q, keys, values)
+        prefill(q, keys, values, out, page_table=batch.pages, tiles=batch.tiles, geometry=batch.geometry, scale=scale)
     decode(q, cache, batch, scale, out)
     return out
 
@@ -172,6 +177,33 @@ def partial_attention(
         resumes=True,
     )
     return so_far
+
+
+def _use_hopper_kernels(q: Tensor, *other_inputs: Tensor) -> bool:
+    """Return whether the Hopper kernels can take these tensors in place of the plain kernels."""
+    from ..runtime.launch import can_launch_gluon
+
+    return sizes.suits_hopper(q.shape[2], q.itemsize) and can_launch_gluon(q, *other_inputs)
+
+
+def _prefill_launcher(*inputs: Tensor) -> Callable[..., None]:
+    """Return the function that launches the forward kernel on these tensors, of which q is the first."""
+    if _use_hopper_kernels(*inputs):
+        from .kernels_hopper_prefill import prefill as hopper_prefill
+
+        return hopper_prefill
+    from .kernels_prefill import prefill
+
+    return prefill
+
+
+def _backward_launcher(*inputs: Tensor) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    """Return the function that launches the backward kernels on these tensors, of which q is the first."""
+    if _use_hopper_kernels(*inputs):
+        from .kernels_hopper_backward import backward
+    else:
+        from .kernels_backward import backward
+    return backward
 
 
 def _check_cache(q: Tensor, cache: Tensor, geometry: AttentionShape, page_table: Tensor, tokens: int) -> None:

@@ -227,7 +227,7 @@ class WindowBatch(NamedTuple):
         rows, counts, positions, key_counts, page_counts = table.T
         tiles = _plan_prefill(
             geometry,
-            tile_pairs=sizes.prefill(geometry.dim, geometry.dtype.itemsize).pairs,
+            tile_pairs=sizes.windows(geometry.dim, geometry.dtype.itemsize).pairs,
             rows=rows,
             counts=counts,
             lengths=positions + counts,

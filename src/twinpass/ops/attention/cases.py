@@ -72,9 +72,10 @@ def launch_at_real_shapes() -> None:
     ):
         _launch_paged(geometry, prefill_and_decode)
 
-    q = meta_tensor(1, 8192, 32, 128).requires_grad_()
-    kv = meta_tensor(1, 8192, 8, 128).requires_grad_()
-    causal_attention(q, kv, kv, cu_seqlens=[0, 5, 8192], backend="triton").sum().backward()
+    for head_dim in (128, 96):  # The Hopper kernels take the first, and the plain ones the second.
+        q = meta_tensor(1, 8192, 32, head_dim).requires_grad_()
+        kv = meta_tensor(1, 8192, 8, head_dim).requires_grad_()
+        causal_attention(q, kv, kv, cu_seqlens=[0, 5, 8192], backend="triton").sum().backward()
 
 
 def launch_at_other_lengths() -> None:

@@ -128,7 +128,8 @@ def prefill(
     The keys and values are `[pages, kv_heads, block_size, D]`, or without a page table, `[T, kv_heads, D]`. If it
     `resumes`, the result is merged into what `out` and `lse` hold.
     """
-    size = sizes.prefill(geometry.dim, q.itemsize)
+    size_rule = sizes.windows if resumes else sizes.prefill
+    size = size_rule(geometry.dim, q.itemsize)
     launch(
         _prefill, (len(tiles) * geometry.kv_heads,),
         q, keys, values, out, page_table, tiles, lse, scale * LOG2_E,

@@ -11,6 +11,9 @@ MAX_PARTS = 32  # A decode step splits one sequence's keys into at most this man
 # Above this many query channels, a lone token's attention holds the next kernel back. That kernel is the output
 # projection, whose early fetch of so wide a weight would starve attention of bandwidth.
 HOLD_ABOVE = 2048
+# A program of the Hopper kernels holds this many pairs or keys. Work is planned without regard to the device, so the
+# plain kernels hold as many wherever the Hopper kernels could run.
+HOPPER_ROWS = 128
 
 
 class AttentionTiles(NamedTuple):
@@ -30,6 +33,11 @@ class AttentionBackwardTiles(NamedTuple):
     stages: int
 
 
+def suits_hopper(head_dim: int, itemsize: int) -> bool:
+    """Return whether the Hopper kernels take such heads."""
+    return itemsize == 2 and head_dim in (64, 128)
+
+
 def key_tile(itemsize: int) -> int:
     """Return the keys in a step of the online softmax. It changes result bits, so prefill and decode share it."""
     return 64 if itemsize <= 2 else 32
@@ -37,6 +45,13 @@ def key_tile(itemsize: int) -> int:
 
 def prefill(head_dim: int, itemsize: int) -> AttentionTiles:
     """Return the launch sizes for sequences with several queries."""
+    if suits_hopper(head_dim, itemsize):
+        return AttentionTiles(pairs=HOPPER_ROWS, warps=8, stages=3)
+    return windows(head_dim, itemsize)
+
+
+def windows(head_dim: int, itemsize: int) -> AttentionTiles:
+    """Return the launch sizes for attention to a part of the keys."""
     if itemsize > 2:
         return AttentionTiles(pairs=32 if head_dim <= 128 else 16, warps=8, stages=2)
     return AttentionTiles(pairs=64, warps=4 if head_dim <= 128 else 8, stages=2)
@@ -46,13 +61,15 @@ def queries_backward(head_dim: int, itemsize: int) -> AttentionBackwardTiles:
     """Return the launch sizes for the gradient of q."""
     if itemsize > 2 or head_dim > 128:
         return _small_backward_tiles(head_dim)
-    return AttentionBackwardTiles(held_rows=128, loop_rows=64, warps=8, stages=3)
+    return AttentionBackwardTiles(held_rows=HOPPER_ROWS, loop_rows=64, warps=8, stages=3)
 
 
 def keys_backward(head_dim: int, itemsize: int) -> AttentionBackwardTiles:
     """Return the launch sizes for the gradients of k and v."""
     if itemsize > 2 or head_dim > 128:
         return _small_backward_tiles(head_dim)
+    if suits_hopper(head_dim, itemsize):
+        return AttentionBackwardTiles(held_rows=HOPPER_ROWS, loop_rows=32, warps=8, stages=3)
     return AttentionBackwardTiles(held_rows=64, loop_rows=32, warps=4, stages=3)
 
 

@@ -28,6 +28,9 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 _Result = TypeVar("_Result")
 _COMPILE_THREADS = min(os.cpu_count() or 1, 16)
 _MAX_CACHED_LAUNCHES = 4096
+# Gluon is experimental, and our kernels rely on where it puts barriers, so other versions take the plain kernels.
+_GLUON_VERSIONS = ("3.6.", "3.7.")
+_H100_MULTIPROCESSORS = 132
 _direct_launches: dict[tuple[Any, ...], private.DirectLaunch] = {}
 # Inside `compile_only`, this is the list that collects the compiled kernels.
 _collected_kernels: ContextVar[list[Any] | None] = ContextVar("collected_kernels", default=None)
@@ -115,6 +118,31 @@ def _chip_options(device: torch.device) -> dict[str, Any]:
     if capability not in (90, 100):  # Launch sizes count on the 227 KB of shared memory that only these have.
         options["num_stages"] = 2
     return options
+
+
+def can_launch_gluon(*tensors: Tensor) -> bool:
+    """Return whether our Gluon kernels can take these tensors. They need Hopper, and copy 16 aligned bytes at once."""
+    first = tensors[0]
+    if isinstance(first, private.FakeTensor) or not _runs_gluon(first.device):
+        return False
+    return all(tensor.data_ptr() % 16 == 0 for tensor in tensors)
+
+
+@cache
+def _runs_gluon(device: torch.device) -> bool:
+    if INTERPRETED or not triton.__version__.startswith(_GLUON_VERSIONS):
+        return False
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) == (9, 0)
+    return triton.runtime.driver.active.get_current_target().arch == 90  # Meta tensors are compiled for this target.
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    """Return how many multiprocessors a GPU has, and an H100's number for any other device."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return _H100_MULTIPROCESSORS
 
 
 @contextmanager

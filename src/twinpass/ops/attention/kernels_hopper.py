@@ -1,0 +1,339 @@
+"""What the attention kernels for Hopper share. They are written in Gluon, and `kernels.py` explains their constants.
+
+A program is three warpgroups of four warps. One, the producer, copies tiles into shared memory. The other two, the
+consumers, each hold ROWS rows and multiply them with those tiles, so that one's softmax runs during the other's
+products. There is a program for each multiprocessor. It takes a piece of work, which is a row of a table and a KV head,
+in each of several turns, and the producer fetches the next piece while the consumers finish the last.
+
+The copies are masked `cp.async` and not TMA. They fill the end of a sequence's last tile with zeros, where memory may
+hold NaN, they follow any page size and group size, and the host has no descriptors to encode.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, warpgroup_mma
+
+from . import sizes
+
+Buffer: TypeAlias = gl.shared_memory_descriptor
+
+CONSUMERS = gl.constexpr(2)
+ROWS = gl.constexpr(sizes.HOPPER_ROWS // 2)  # It is also the length of a tile that the consumers go through.
+STAGES = gl.constexpr(4)
+THREADS = gl.constexpr(128)  # in a warpgroup
+
+
+# ---- Layouts
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """Return how a warpgroup holds a product of this many columns."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(columns: int, run: int = 2) -> gl.DotOperandLayout:
+    """Return how a warpgroup holds the left factor of such a product, with `run` adjacent values in a thread."""
+    return gl.DotOperandLayout(operand_index=0, parent=product_layout(columns), k_width=run)
+
+
+@gluon.constexpr_function
+def row_layout(columns: int) -> gl.SliceLayout:
+    """Return how a warpgroup holds one value for each row of such a product."""
+    return gl.SliceLayout(1, product_layout(columns))
+
+
+@gluon.constexpr_function
+def tile_layout() -> gl.NVMMASharedLayout:
+    """Return how a tile lies in shared memory for the tensor cores."""
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+
+
+@gluon.jit
+def tile_indices(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Return the row numbers `[ROWS, 1]` and the column numbers `[1, COLUMNS]` of a tile."""
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return rows[:, None], columns[None, :]
+
+
+@gluon.jit
+def allocate_tiles(Like: gl.tensor, COUNT: gl.constexpr, D: gl.constexpr) -> Buffer:
+    """Return shared memory `[COUNT, ROWS, D]` in the dtype that `Like` points to."""
+    return gl.allocate_shared_memory(Like.dtype.element_ty, [COUNT, ROWS, D], tile_layout())
+
+
+# ---- The producer hands buffers to the consumers through rings
+
+
+class Ring(NamedTuple):
+    """Buffers in shared memory, and two barriers for each of their stages. Step i uses stage `i % stages`."""
+
+    buffers: tuple[Buffer, ...]
+    filled: Buffer
+    drained: Buffer
+
+
+@gluon.jit
+def make_ring(buffers: gl.tuple, RING_STAGES: gl.constexpr) -> Ring:
+    """Return a ring whose stages are all drained."""
+    filled = gl.allocate_shared_memory(gl.int64, [RING_STAGES, 1], mbarrier.MBarrierLayout())
+    drained = gl.allocate_shared_memory(gl.int64, [RING_STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(RING_STAGES):
+        mbarrier.init(filled.index(stage), count=THREADS)
+        mbarrier.init(drained.index(stage), count=CONSUMERS)
+    return Ring(buffers, filled, drained)
+
+
+@gluon.jit
+def stage_of(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """Return the stage that a step uses."""
+    return (gl.cast(step, gl.uint32) % ring.filled.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _lap_parity(ring: Ring, step: gl.tensor) -> gl.tensor:
+    return (gl.cast(step, gl.uint32) // ring.filled.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def wait_until_drained(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """Return a step's stage, once both consumers have finished with what it held."""
+    stage = stage_of(ring, step)
+    mbarrier.wait(ring.drained.index(stage), _lap_parity(ring, step) ^ 1)
+    return stage
+
+
+@gluon.jit
+def mark_filled(ring: Ring, stage: gl.tensor) -> None:
+    """Have a stage count as filled when the copies that the producer has started are complete."""
+    async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
+
+
+@gluon.jit
+def wait_until_filled(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """Return a step's stage, once it holds that step's tiles."""
+    stage = stage_of(ring, step)
+    mbarrier.wait(ring.filled.index(stage), _lap_parity(ring, step))
+    return stage
+
+
+@gluon.jit
+def mark_drained(ring: Ring, stage: gl.tensor) -> None:
+    """Tell the producer that this consumer has finished with a stage. Triton first joins the consumer's four warps."""
+    mbarrier.arrive(ring.drained.index(stage))
+
+
+# ---- The consumers start their products in strict alternation, by barriers 8 and 9, which Triton leaves unused
+
+
+@gluon.jit
+def take_tensor_cores(CONSUMER: gl.constexpr) -> None:
+    """Wait until the other consumer has started its products."""
+    asm: gl.constexpr = "bar.sync 9, 256; mov.u32 $0, 0;" if CONSUMER else "bar.sync 8, 256; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(asm, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def pass_tensor_cores(CONSUMER: gl.constexpr) -> None:
+    """Let the other consumer start its products."""
+    asm: gl.constexpr = "bar.arrive 8, 256; mov.u32 $0, 0;" if CONSUMER else "bar.arrive 9, 256; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(asm, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def begin_alternation(CONSUMER: gl.constexpr) -> None:
+    """Let consumer 0 go first. Both consumers must then take the tensor cores equally often."""
+    if CONSUMER == 1:
+        pass_tensor_cores(CONSUMER)
+
+
+@gluon.jit
+def end_alternation(CONSUMER: gl.constexpr) -> None:
+    """Leave no arrival pending on a barrier."""
+    if CONSUMER == 0:
+        take_tensor_cores(CONSUMER)
+
+
+# ---- Pieces of work
+
+
+class Work(NamedTuple):
+    """A work table, whose padding comes last, and its number of rows times KV_HEADS."""
+
+    table: gl.tensor
+    pieces: gl.tensor
+
+
+@gluon.jit
+def count_turns(work: Work) -> gl.tensor:
+    """Return the most pieces that any program takes."""
+    return gl.cdiv(work.pieces, gl.num_programs(0))
+
+
+@gluon.jit
+def find_piece(
+    work: Work, turn: gl.tensor, COLUMNS: gl.constexpr, KV_HEADS: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Return this program's table row in a turn, its KV head, and the row's second column, which is 0 for no work.
+
+    The costliest pieces come first, so dealing them back and forth gives the programs nearly equal sums.
+    """
+    programs = gl.num_programs(0)
+    place = gl.program_id(0)
+    if turn % 2 == 1:
+        place = programs - 1 - place
+    piece = turn * programs + place
+    tile = work.table + piece // KV_HEADS * COLUMNS
+    return tile, piece % KV_HEADS, gl.load(tile + 1, piece < work.pieces, 0)
+
+
+@gluon.jit
+def read_tile(
+    tile: gl.tensor, count: gl.tensor, GROUP: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """Return the row, the first pair, the number of keys before the queries, and the end key of a tile of pairs."""
+    length = gl.load(tile + 2)
+    first_pair = gl.load(tile + 4)
+    cached_length = length - count
+    end_key = gl.minimum(length, cached_length + (first_pair + CONSUMERS * ROWS - 1) // GROUP + 1)
+    return gl.load(tile).to(gl.int64), first_pair, cached_length, end_key
+
+
+@gluon.jit
+def locate_pairs(
+    row: gl.tensor, kv_head: gl.tensor, first_pair: gl.tensor, pair_in_tile: gl.tensor,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
+    """Return where a tile's pairs lie in q seen as `[T * q_heads, D]`: a start, and each pair's offset from it."""
+    start = ((row + first_pair // GROUP) * KV_HEADS + kv_head) * GROUP
+    pair = pair_in_tile if ROWS % GROUP == 0 else pair_in_tile + first_pair % GROUP
+    return start, pair // GROUP * (KV_HEADS * GROUP) + pair % GROUP
+
+
+# ---- The producer's copies
+
+
+@gluon.jit
+def _copy_indices(D: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Return a tile's rows as the sum of a part that depends on the thread and a fixed part, and its channels.
+
+    The producer has few registers, and a fixed part that is added to a pointer last takes none.
+    """
+    rows, channel = tile_indices(D, gl.BlockedLayout([1, 8], [256 // D, D // 8], [4, 1], [1, 0]))
+    rows_at_once: gl.constexpr = THREADS * 8 // D
+    return rows & (rows_at_once - 1), rows & -rows_at_once, channel
+
+
+@gluon.jit
+def copy_pairs(
+    buffer: Buffer, Source: gl.tensor, row: gl.tensor, kv_head: gl.tensor, first_pair: gl.tensor, end_pair: gl.tensor,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    """Start copying pairs of `Source[T, q_heads, D]` into `buffer[ROWS, D]`, with zeros from `end_pair` on."""
+    D: gl.constexpr = buffer.shape[1]
+    thread_row, fixed_row, channel = _copy_indices(D)
+    if 8 % GROUP == 0:  # The fixed part is a whole number of tokens.
+        start, offsets = locate_pairs(row, kv_head, first_pair, thread_row, KV_HEADS, GROUP)
+        pointers = Source + start * D + (offsets * D + channel) + fixed_row * (KV_HEADS * D)
+    else:
+        start, offsets = locate_pairs(row, kv_head, first_pair, thread_row + fixed_row, KV_HEADS, GROUP)
+        pointers = Source + start * D + (offsets * D + channel)
+    mask = fixed_row < end_pair - first_pair - thread_row
+    async_copy.async_copy_global_to_shared(buffer, pointers, mask, cache_modifier=".cg")
+
+
+@gluon.jit
+def copy_keys(
+    ring: Ring, index: gl.tensor, Keys: gl.tensor, Values: gl.tensor, Pages: gl.tensor,
+    row: gl.tensor, kv_head: gl.tensor, first_key: gl.tensor, end_key: gl.tensor,
+    KV_HEADS: gl.constexpr, PAGE: gl.constexpr,
+) -> None:  # fmt: skip
+    """Start copying ROWS keys and values into tile `index` of the ring's two buffers, with zeros from `end_key` on.
+
+    `Pages` points at the sequence's pages. Without pages, the keys are packed as `[T, KV_HEADS, D]` from `row` on.
+    """
+    key_tile = ring.buffers[0].index(index)
+    value_tile = ring.buffers[1].index(index)
+    D: gl.constexpr = key_tile.shape[1]
+    thread_row, fixed_row, channel = _copy_indices(D)
+    mask = fixed_row < end_key - first_key - thread_row
+    if Pages is None:
+        start = ((row + first_key) * KV_HEADS + kv_head) * D + (thread_row * (KV_HEADS * D) + channel)
+        offsets = fixed_row * (KV_HEADS * D)
+    elif PAGE % ROWS == 0:  # The tile lies within one page.
+        page = gl.load(Pages + first_key // PAGE).to(gl.int64)
+        start = ((page * KV_HEADS + kv_head) * PAGE + first_key % PAGE) * D + (thread_row * D + channel)
+        offsets = fixed_row * D
+    else:
+        key = first_key + thread_row + fixed_row
+        page = gl.load(Pages + key // PAGE, mask, 0).to(gl.int64)
+        start = ((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * D
+        offsets = channel
+    async_copy.async_copy_global_to_shared(key_tile, Keys + start + offsets, mask, cache_modifier=".cg")
+    async_copy.async_copy_global_to_shared(value_tile, Values + start + offsets, mask, cache_modifier=".cg")
+
+
+@gluon.jit
+def produce_keys(
+    work: Work, held: Ring, streamed: Ring, Sources: gl.tuple, Keys: gl.tensor, Values: gl.tensor,
+    Pages: gl.tensor, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, PAGE: gl.constexpr,
+) -> None:  # fmt: skip
+    """Be the producer of a program that holds pairs and goes through their keys.
+
+    `held` has one stage. Each of its buffers gets a tile for each consumer from one of the `Sources[T, q_heads, D]`.
+    `streamed` gets the keys and values, a tile in each step.
+    """
+    step = 0
+    for turn in range(count_turns(work)):
+        tile, kv_head, count = find_piece(work, turn, 5, KV_HEADS)
+        if count > 0:
+            row, first_pair, _, end_key = read_tile(tile, count, GROUP)
+            pages = None if Pages is None else Pages + gl.load(tile + 3)
+            held_stage = wait_until_drained(held, turn)
+            for consumer in range(CONSUMERS):
+                for source in gl.static_range(len(Sources)):
+                    copy_pairs(
+                        held.buffers[source].index(consumer), Sources[source],
+                        row, kv_head, first_pair + consumer * ROWS, count * GROUP, KV_HEADS, GROUP,
+                    )  # fmt: skip
+            mark_filled(held, held_stage)
+            for first_key in range(0, end_key, ROWS):
+                stage = wait_until_drained(streamed, step)
+                copy_keys(streamed, stage, Keys, Values, pages, row, kv_head, first_key, end_key, KV_HEADS, PAGE)
+                mark_filled(streamed, stage)
+                step += 1
+
+
+# ---- The consumers' products and stores
+
+
+@gluon.jit
+def start_scores(a: gl.tensor, b: Buffer) -> gl.tensor:
+    """Start `a[ROWS, D] @ b[ROWS, D].T`, whose result `warpgroup_mma_wait` gives. `a` may be in shared memory too."""
+    unused = gl.zeros([ROWS, ROWS], gl.float32, product_layout(ROWS))
+    return warpgroup_mma(a, b.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_operand(values: gl.tensor, tiles: Buffer) -> gl.tensor:
+    """Round fp32 `values[ROWS, ROWS]`, and return them as the left factor of a product with one of these tiles."""
+    return gl.convert_layout(values.to(tiles.dtype), operand_layout(tiles.shape[-1]), assert_trivial=True)
+
+
+@gluon.jit
+def store_pairs(
+    Target: gl.tensor, values: gl.tensor,
+    row: gl.tensor, kv_head: gl.tensor, first_pair: gl.tensor, end_pair: gl.tensor,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    """Store `values[ROWS, D]` as pairs of `Target[T, KV_HEADS * GROUP, D]`, up to `end_pair`."""
+    D: gl.constexpr = values.shape[1]
+    layout: gl.constexpr = operand_layout(D, 4)  # Four threads then write a whole sector of 32 bytes.
+    pair_in_tile, channel = tile_indices(D, layout)
+    start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
+    rounded = gl.convert_layout(values.to(Target.dtype.element_ty), layout)
+    gl.store(Target + start * D + offsets * D + channel, rounded, pair_in_tile < end_pair - first_pair)

@@ -1,0 +1,212 @@
+"""Attention for sequences with several queries, on Hopper. `kernels_hopper.py` explains how a program works.
+
+The arithmetic is that of `kernels_prefill.py` in the same order, so the two give the same bits.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from ..runtime.launch import join, launch, multiprocessors
+from .batch import AttentionShape
+from .kernels import LOG2_E
+from .kernels_hopper import (
+    CONSUMERS,
+    ROWS,
+    STAGES,
+    Buffer,
+    Ring,
+    Work,
+    allocate_tiles,
+    as_operand,
+    begin_alternation,
+    count_turns,
+    end_alternation,
+    find_piece,
+    locate_pairs,
+    make_ring,
+    mark_drained,
+    operand_layout,
+    pass_tensor_cores,
+    produce_keys,
+    product_layout,
+    read_tile,
+    row_layout,
+    stage_of,
+    start_scores,
+    store_pairs,
+    take_tensor_cores,
+    tile_indices,
+    tile_layout,
+    wait_until_filled,
+)
+
+ONES = gl.constexpr(8)  # The denominator is a product with this many columns of ones, the fewest that one can have.
+
+
+@gluon.jit
+def _softmax_step(
+    score: gl.tensor, row_max: gl.tensor, scale: gl.tensor, last_visible: gl.tensor, MASKED: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Return the weights of `score[ROWS, ROWS]`, the factor `[ROWS]` of the earlier sums, and the new `row_max`.
+
+    If MASKED, row i sees only the tile's keys up to `last_visible[i]`.
+    """
+    if MASKED:
+        _, key_in_tile = tile_indices(ROWS, product_layout(ROWS))
+        score = gl.where(key_in_tile <= last_visible[:, None], score, float("-inf"))
+    new_max = gl.maximum(row_max, gl.max(score, 1) * scale)
+    weights = gl.exp2(gl.fma(score, scale, -new_max[:, None]))
+    return weights, gl.exp2(row_max - new_max), new_max
+
+
+@gluon.jit
+def _start_sums(
+    weights: gl.tensor, values: Buffer, ones: Buffer, numerator: gl.tensor, denominator: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """Start adding `weights @ values` to the numerator, and the weights' sums to the denominator."""
+    same_weights = gl.convert_layout(weights, operand_layout(ONES), assert_trivial=True)
+    pending_numerator = warpgroup_mma(weights, values, numerator, is_async=True)
+    return pending_numerator, warpgroup_mma(same_weights, ones.permute((1, 0)), denominator, is_async=True)
+
+
+@gluon.jit
+def _as_column(values: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """Return `values[ROWS]` as `[ROWS, 1]`, to go with a product of this many columns."""
+    return gl.convert_layout(values, row_layout(COLUMNS), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _compute_now(values: gl.tensor) -> gl.tensor:
+    """Return fp32 values unchanged, and keep the compiler from putting off their computation until they are used."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _attend(
+    q: gl.tensor, streamed: Ring, step: gl.tensor, ones: Buffer, scale: gl.tensor,
+    last_visible: gl.tensor, diagonal: gl.tensor, end_key: gl.tensor, CONSUMER: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
+    """Attend `q[ROWS, D]` to the keys up to `end_key`, which the ring brings from `step` on.
+
+    Return the softmax's numerator `[ROWS, D]`, its denominator `[ROWS]`, and `row_max[ROWS]`. Row i sees the keys up to
+    `last_visible[i]`, and every row sees those before `diagonal`. A tile's weights are computed while the values of
+    the tile before it are summed.
+    """
+    keys, values = streamed.buffers
+    D: gl.constexpr = q.shape[1]
+    stage = wait_until_filled(streamed, step)
+    score = warpgroup_mma_wait(0, deps=[start_scores(q, keys.index(stage))])
+    row_max = gl.full([ROWS], -1e30, gl.float32, row_layout(ROWS))
+    wide_weights, rescale, row_max = _softmax_step(score, row_max, scale, last_visible, MASKED=True)
+    numerator = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    denominator = gl.zeros([ROWS, ONES], gl.float32, product_layout(ONES))
+    wait_until_filled(streamed, step + (end_key > ROWS))
+
+    key_bounds = ROWS, gl.maximum(diagonal, ROWS), end_key
+    for masked in gl.static_range(2):
+        for first_key in range(key_bounds[masked], key_bounds[masked + 1], ROWS):
+            step += 1
+            next_stage = stage_of(streamed, step)
+            weights = as_operand(wide_weights, values)
+            take_tensor_cores(CONSUMER)
+            pending_score = start_scores(q, keys.index(next_stage))
+            sums = _start_sums(weights, values.index(stage), ones, numerator, denominator)
+            pass_tensor_cores(CONSUMER)
+            score = warpgroup_mma_wait(2, deps=[pending_score])
+            wide_weights, rescale, row_max = _softmax_step(score, row_max, scale, last_visible - first_key, masked)
+            wide_weights = _compute_now(wide_weights)
+            # The wait for any further tile is a branch. Here it keeps ptxas from moving the next one above the softmax.
+            wait_until_filled(streamed, step + (first_key + ROWS < end_key))
+            numerator, denominator, weights = warpgroup_mma_wait(0, deps=[sums[0], sums[1], weights])
+            mark_drained(streamed, stage)
+            numerator *= _as_column(rescale, D)
+            denominator *= _as_column(rescale, ONES)
+            stage = next_stage
+
+    weights = as_operand(wide_weights, values)
+    last_sums = _start_sums(weights, values.index(stage), ones, numerator, denominator)
+    numerator, denominator, weights = warpgroup_mma_wait(0, deps=[last_sums[0], last_sums[1], weights])
+    mark_drained(streamed, stage)
+    return numerator, gl.convert_layout(gl.max(denominator, 1), row_layout(ROWS), assert_trivial=True), row_max
+
+
+@gluon.jit
+def _consume(
+    work: Work, held: Ring, streamed: Ring, ones: Buffer, Out: gl.tensor, Lse: gl.tensor, scale: gl.tensor,
+    CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    """Attend this consumer's half of the pairs of each piece."""
+    pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
+    begin_alternation(CONSUMER)
+    step = 0
+    for turn in range(count_turns(work)):
+        tile, kv_head, count = find_piece(work, turn, 5, KV_HEADS)
+        if count > 0:
+            row, first_pair, cached_length, end_key = read_tile(tile, count, GROUP)
+            first_pair += CONSUMER * ROWS
+            last_visible = cached_length + (first_pair + pair_in_tile) // GROUP
+            diagonal = gl.minimum(cached_length + first_pair // GROUP, end_key) // ROWS * ROWS
+            held_stage = wait_until_filled(held, turn)
+            q = held.buffers[0].index(CONSUMER).load(operand_layout(ROWS))
+            mark_drained(held, held_stage)
+
+            numerator, denominator, row_max = _attend(
+                q, streamed, gl.cast(step, gl.int32), ones, scale, last_visible, diagonal, end_key, CONSUMER
+            )
+            step += gl.cdiv(end_key, ROWS)
+            out = numerator / _as_column(denominator, q.shape[1])
+            store_pairs(Out, out, row, kv_head, first_pair, count * GROUP, KV_HEADS, GROUP)
+            if Lse is not None:
+                start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
+                lse = row_max + gl.log2(denominator)
+                gl.store(Lse + start + offsets, lse, first_pair + pair_in_tile < count * GROUP)
+    end_alternation(CONSUMER)
+
+
+@gluon.jit(do_not_specialize=["pieces"])
+def _hopper_prefill(
+    Q: gl.tensor, Keys: gl.tensor, Values: gl.tensor, Out: gl.tensor,
+    Pages: gl.tensor, Tiles: gl.tensor, Lse: gl.tensor, pieces: gl.tensor, scale: gl.tensor,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr,
+) -> None:  # fmt: skip
+    """Attend `Q[T, q_heads, D]` to its keys and values, into `Out[T, q_heads, D]` and any `Lse[T, q_heads]`."""
+    work = Work(Tiles, pieces)
+    held = make_ring((allocate_tiles(Q, CONSUMERS, D),), 1)
+    streamed = make_ring((allocate_tiles(Q, STAGES, D), allocate_tiles(Q, STAGES, D)), STAGES)
+    one_tile = gl.full([ONES, ROWS], 1.0, Q.dtype.element_ty, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
+    ones = gl.allocate_shared_memory(Q.dtype.element_ty, [ONES, ROWS], tile_layout(), one_tile)
+    fence_async_shared()
+    join(PDL)
+    gl.warp_specialize(
+        [
+            (_consume, (work, held, streamed, ones, Out, Lse, scale, 0, KV_HEADS, GROUP)),
+            (_consume, (work, held, streamed, ones, Out, Lse, scale, 1, KV_HEADS, GROUP)),
+            (produce_keys, (work, held, streamed, (Q,), Keys, Values, Pages, KV_HEADS, GROUP, PAGE)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[216, 72],
+    )
+
+
+def prefill(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    *,
+    page_table: Tensor | None,
+    tiles: Tensor,
+    geometry: AttentionShape,
+    scale: float,
+    lse: Tensor | None = None,
+) -> None:
+    """Do what `kernels_prefill.prefill` does, except that it cannot resume."""
+    q_heads, kv_heads, head_dim, block_size, _ = geometry
+    pieces = len(tiles) * kv_heads
+    launch(
+        _hopper_prefill, (min(pieces, multiprocessors(q.device)),),
+        q, keys, values, out, page_table, tiles, lse, pieces, scale * LOG2_E,
+        KV_HEADS=kv_heads, GROUP=q_heads // kv_heads, D=head_dim, PAGE=block_size, num_warps=4,
+    )  # fmt: skip

@@ -1,0 +1,216 @@
+"""Runs Gluon kernels on the CPU, for which Triton has no interpreter. It has only what our kernels use.
+
+Each warpgroup is a thread. A copy or a product takes effect as late as it may, and a buffer holds NaN until its copy
+has. So a wrong index, a missing wait and a deadlock all show here. Layouts and registers show only on a GPU.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType, SimpleNamespace
+
+import torch
+from triton.experimental.gluon import language as gl
+from triton.runtime.jit import JITCallable
+
+WARPGROUP_THREADS = 128
+DEADLOCK_SECONDS = 30
+
+_warpgroup = threading.local()  # its unfinished `copies` and `products`
+_barriers_changed = threading.Condition()
+_program = SimpleNamespace(index=0, count=0, arrivals={})
+
+
+def _wait_for(condition):
+    with _barriers_changed:
+        assert _barriers_changed.wait_for(condition, DEADLOCK_SECONDS), "the kernel deadlocks"
+
+
+class Pointers:
+    def __init__(self, tensor, offsets=0):
+        self.memory = tensor.detach().view(-1)
+        self.offsets = torch.as_tensor(offsets)
+        self.dtype = SimpleNamespace(element_ty=tensor.dtype)
+
+    def __add__(self, offsets):
+        return Pointers(self.memory, self.offsets + offsets)
+
+    def select(self, mask):
+        """Return the mask in the shape of the access, and the offsets that it lets through."""
+        offsets, mask = torch.broadcast_tensors(self.offsets, torch.as_tensor(mask))
+        assert (offsets[mask] >= 0).all()
+        return mask, offsets[mask].long()
+
+
+def load(pointers, mask=True, other=0):
+    mask, offsets = pointers.select(mask)
+    return pointers.memory.new_full(mask.shape, other).masked_scatter(mask, pointers.memory[offsets])
+
+
+def store(pointers, values, mask):
+    mask, offsets = pointers.select(mask)
+    pointers.memory[offsets] = values[mask]
+
+
+class Barrier:
+    def init(self, count):
+        self.count = self.pending = count
+        self.phase = 0
+
+    def arrive(self, count=1):
+        with _barriers_changed:
+            self.pending -= count
+            if self.pending == 0:
+                self.pending = self.count
+                self.phase += 1
+            _barriers_changed.notify_all()
+
+    def wait(self, parity):
+        _wait_for(lambda: self.phase % 2 != parity)
+
+
+class Shared:
+    def __init__(self, values):
+        self.values = values
+        self.shape = values.shape
+        self.dtype = values.dtype
+
+    def index(self, index):
+        return Shared(self.values[int(index)])
+
+    def permute(self, order):
+        return Shared(self.values.permute(order))
+
+    def load(self, layout):
+        return self.values.clone()
+
+
+def allocate_shared_memory(dtype, shape, layout, value=None):
+    if dtype == torch.int64:
+        barriers = [Barrier() for _ in range(shape[0])]
+        return SimpleNamespace(shape=shape, index=barriers.__getitem__)
+    return Shared(torch.full(shape, torch.nan, dtype=dtype) if value is None else value)
+
+
+def start_copy(buffer, pointers, mask, cache_modifier=""):
+    buffer.values.fill_(torch.nan)
+    _warpgroup.copies.append((buffer, load(pointers, mask)))
+
+
+def arrive_after_copies(barrier, increment_count):
+    while _warpgroup.copies:
+        buffer, values = _warpgroup.copies.pop()
+        buffer.values.copy_(values)
+    barrier.arrive(WARPGROUP_THREADS)
+
+
+def warpgroup_mma(a, b, total, *, is_async, use_acc=True):
+    a = a.values if isinstance(a, Shared) else a
+    product = SimpleNamespace(compute=lambda: a.float() @ b.values.float() + (total if use_acc else 0))
+    _warpgroup.products.append(product)
+    return product
+
+
+def warpgroup_mma_wait(outstanding, deps):
+    while len(_warpgroup.products) > outstanding:
+        product = _warpgroup.products.pop(0)
+        product.result = product.compute()
+    results = [dep if isinstance(dep, torch.Tensor) else dep.result for dep in deps]
+    return results[0] if len(results) == 1 else results
+
+
+def inline_asm(asm, constraints, args, dtype, is_pure, pack):
+    """Run a move, or an operation on a numbered barrier at which one warpgroup arrives and another waits."""
+    instruction, barrier = asm.split()[:2]
+    if instruction == "mov.b32":
+        return args[0]
+    arrivals = _program.arrivals
+    if instruction == "bar.sync":
+        _wait_for(lambda: arrivals.get(barrier))
+    with _barriers_changed:
+        arrivals[barrier] = arrivals.get(barrier, 0) + {"bar.arrive": 1, "bar.sync": -1}[instruction]
+        assert arrivals[barrier] <= 1
+        _barriers_changed.notify_all()
+
+
+def warp_specialize(functions_and_args, worker_num_warps, worker_num_regs):
+    def run(function, args):
+        _warpgroup.copies = []
+        _warpgroup.products = []
+        function(*args)
+        assert not _warpgroup.copies + _warpgroup.products
+
+    with ThreadPoolExecutor(len(functions_and_args)) as pool:
+        warpgroups = [pool.submit(run, function, args) for function, args in functions_and_args]
+    errors = [warpgroup.exception() for warpgroup in warpgroups if warpgroup.exception()]
+    if errors:
+        raise ExceptionGroup("warpgroups failed", errors)
+    assert not any(_program.arrivals.values())
+
+
+def ignore(*args, **kwargs):
+    return None
+
+
+LANGUAGE = SimpleNamespace(
+    **{name: ignore for name in dir(gl) if name.endswith("Layout")},
+    int32=torch.int32,
+    uint32=torch.int64,
+    int64=torch.int64,
+    float32=torch.float32,
+    allocate_shared_memory=allocate_shared_memory,
+    arange=lambda start, end, layout: torch.arange(start, end),
+    cast=lambda value, dtype: torch.tensor(int(value), dtype=dtype),
+    cdiv=lambda a, b: (a + b - 1) // b,
+    convert_layout=lambda values, layout, assert_trivial=False: values,
+    exp2=torch.exp2,
+    fma=lambda a, b, c: a * b + c,
+    full=lambda shape, value, dtype, layout: torch.full(shape, value, dtype=dtype),
+    inline_asm_elementwise=inline_asm,
+    load=load,
+    log2=torch.log2,
+    max=torch.amax,
+    maximum=lambda a, b: a.clamp(min=b),
+    minimum=lambda a, b: a.clamp(max=b),
+    num_programs=lambda axis: _program.count,
+    program_id=lambda axis: _program.index,
+    static_range=range,
+    store=store,
+    sum=torch.sum,
+    warp_specialize=warp_specialize,
+    where=torch.where,
+    zeros=lambda shape, dtype, layout: torch.zeros(shape, dtype=dtype),
+)
+SIMULATED_NAMES = {
+    "gl": LANGUAGE,
+    "mbarrier": SimpleNamespace(MBarrierLayout=ignore, init=Barrier.init, arrive=Barrier.arrive, wait=Barrier.wait),
+    "async_copy": SimpleNamespace(async_copy_global_to_shared=start_copy, mbarrier_arrive=arrive_after_copies),
+    "warpgroup_mma": warpgroup_mma,
+    "warpgroup_mma_wait": warpgroup_mma_wait,
+    "fence_async_shared": ignore,
+    "join": ignore,
+}
+_simulated_modules = {}
+
+
+def _simulate(value):
+    """Return a jit function as plain Python that sees the simulated names, and a constant as its value."""
+    if isinstance(value, gl.constexpr):
+        return value.value
+    if not isinstance(value, JITCallable):
+        return value
+    function = value.fn
+    if function.__module__ not in _simulated_modules:
+        names = _simulated_modules[function.__module__] = {}
+        for name, member in function.__globals__.items():
+            names[name] = SIMULATED_NAMES.get(name) or _simulate(member)
+    return FunctionType(function.__code__, _simulated_modules[function.__module__], argdefs=function.__defaults__)
+
+
+def launch(kernel, grid, *args, num_warps, **constants):
+    """Stand in for `runtime.launch.launch`, with the programs of a flat grid run one after another."""
+    args = [Pointers(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+    (_program.count,) = grid
+    for index in range(_program.count):
+        _program.index = index
+        _program.arrivals = {}
+        _simulate(kernel)(*args, **constants, PDL=False)
