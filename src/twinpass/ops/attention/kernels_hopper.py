@@ -127,37 +127,6 @@ def mark_drained(ring: Ring, stage: gl.tensor) -> None:
     mbarrier.arrive(ring.drained.index(stage))
 
 
-# ---- The consumers start their products in strict alternation, by barriers 8 and 9, which Triton leaves unused
-
-
-@gluon.jit
-def take_tensor_cores(CONSUMER: gl.constexpr) -> None:
-    """Wait until the other consumer has started its products."""
-    asm: gl.constexpr = "bar.sync 9, 256; mov.u32 $0, 0;" if CONSUMER else "bar.sync 8, 256; mov.u32 $0, 0;"
-    gl.inline_asm_elementwise(asm, "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def pass_tensor_cores(CONSUMER: gl.constexpr) -> None:
-    """Let the other consumer start its products."""
-    asm: gl.constexpr = "bar.arrive 8, 256; mov.u32 $0, 0;" if CONSUMER else "bar.arrive 9, 256; mov.u32 $0, 0;"
-    gl.inline_asm_elementwise(asm, "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def begin_alternation(CONSUMER: gl.constexpr) -> None:
-    """Let consumer 0 go first. Both consumers must then take the tensor cores equally often."""
-    if CONSUMER == 1:
-        pass_tensor_cores(CONSUMER)
-
-
-@gluon.jit
-def end_alternation(CONSUMER: gl.constexpr) -> None:
-    """Leave no arrival pending on a barrier."""
-    if CONSUMER == 0:
-        take_tensor_cores(CONSUMER)
-
-
 # ---- Pieces of work
 
 

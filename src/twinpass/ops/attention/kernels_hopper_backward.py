@@ -21,31 +21,44 @@ from .kernels_hopper import (
     Work,
     allocate_tiles,
     as_operand,
-    begin_alternation,
     copy_keys,
     copy_pairs,
     count_turns,
-    end_alternation,
     find_piece,
     locate_pairs,
     make_ring,
     mark_drained,
     mark_filled,
     operand_layout,
-    pass_tensor_cores,
     produce_keys,
     product_layout,
     read_tile,
     row_layout,
     start_scores,
     store_pairs,
-    take_tensor_cores,
     tile_indices,
     wait_until_drained,
     wait_until_filled,
 )
 
 # ---- The gradient of q: a program holds pairs, and goes through their keys
+
+
+@gluon.jit
+def _take_tensor_cores(CONSUMER: gl.constexpr) -> None:
+    """Wait until the other consumer has started its products. The two must take the tensor cores equally often.
+
+    They alternate by the hardware's barriers 8 and 9, which Triton leaves unused.
+    """
+    asm: gl.constexpr = "bar.sync 9, 256; mov.u32 $0, 0;" if CONSUMER else "bar.sync 8, 256; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(asm, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _pass_tensor_cores(CONSUMER: gl.constexpr) -> None:
+    """Let the other consumer start its products."""
+    asm: gl.constexpr = "bar.arrive 8, 256; mov.u32 $0, 0;" if CONSUMER else "bar.arrive 9, 256; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(asm, "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -89,12 +102,12 @@ def _sum_over_keys(
             step += 1
             grad_scores = as_operand(wide_grad, keys)
             next_stage = wait_until_filled(streamed, step)
-            take_tensor_cores(CONSUMER)
+            _take_tensor_cores(CONSUMER)
             pending_q = warpgroup_mma(grad_scores, keys.index(stage), grad_q, is_async=True)
             pending_score = start_scores(q, keys.index(next_stage))
             grad_q, grad_scores = warpgroup_mma_wait(1, deps=[pending_q, grad_scores])  # It frees registers.
             pending_grad = start_scores(grad_out, values.index(next_stage))
-            pass_tensor_cores(CONSUMER)
+            _pass_tensor_cores(CONSUMER)
             mark_drained(streamed, stage)
             wide_grad = _score_gradients(pending_score, pending_grad, lse, delta, scale, token - first_key, masked)
             stage = next_stage
@@ -113,7 +126,8 @@ def _consume_keys(
 ) -> None:  # fmt: skip
     """Write the deltas and the gradients of this consumer's half of the pairs of each piece."""
     pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
-    begin_alternation(CONSUMER)
+    if CONSUMER == 1:  # Consumer 0 goes first.
+        _pass_tensor_cores(CONSUMER)
     step = 0
     for turn in range(count_turns(work)):
         tile, kv_head, length = find_piece(work, turn, 5, KV_HEADS)
@@ -137,7 +151,8 @@ def _consume_keys(
             )
             step += gl.cdiv(end_key, ROWS)
             store_pairs(GradQ, grad_q * (scale * LN_2), row, kv_head, first_pair, length * GROUP, KV_HEADS, GROUP)
-    end_alternation(CONSUMER)
+    if CONSUMER == 0:  # No arrival may stay pending on a barrier.
+        _take_tensor_cores(CONSUMER)
 
 
 @gluon.jit(do_not_specialize=["pieces"])
@@ -167,39 +182,42 @@ def _hopper_queries_backward(
 
 
 @gluon.jit
+def _read_key_tile(Tiles: gl.tensor, KV_HEADS: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """Return this program's row, KV head, first key and sequence length. A length of 0 masks every access."""
+    tile = Tiles + gl.program_id(0) // KV_HEADS * 3
+    return gl.load(tile).to(gl.int64), gl.program_id(0) % KV_HEADS, gl.load(tile + 2), gl.load(tile + 1)
+
+
+@gluon.jit
 def _produce_pairs(
-    work: Work, held: Ring, streamed: Ring,
+    Tiles: gl.tensor, held: Ring, streamed: Ring,
     Q: gl.tensor, K: gl.tensor, V: gl.tensor, GradOut: gl.tensor, Lse: gl.tensor, Delta: gl.tensor,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Copy each piece's keys and values into `held`, and the tiles of its pairs into `streamed`.
+    """Copy the program's keys and values into `held`, and the tiles of their pairs into `streamed`.
 
     A sequence's last tile comes first, so that its programs read the same tiles at about the same time, from L2.
     """
+    row, kv_head, first_key, length = _read_key_tile(Tiles, KV_HEADS)
+    for consumer in range(CONSUMERS):
+        copy_keys(held, consumer, K, V, None, row, kv_head, first_key + consumer * ROWS, length, KV_HEADS, PAGE=0)
+    mark_filled(held, stage=0)
+
     queries, grad_outs, lses, deltas = streamed.buffers
     pair_in_tile = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [4], [0]))
+    end_pair = length * GROUP
     step = 0
-    for turn in range(count_turns(work)):
-        tile, kv_head, length = find_piece(work, turn, 3, KV_HEADS)
-        if length > 0:
-            row = gl.load(tile).to(gl.int64)
-            first_key = gl.load(tile + 2)
-            end_pair = length * GROUP
-            held_stage = wait_until_drained(held, turn)
-            for consumer in range(CONSUMERS):
-                copy_keys(held, consumer, K, V, None, row, kv_head, first_key + consumer * ROWS, length, KV_HEADS, 0)
-            mark_filled(held, held_stage)
-            for pair_tile in range(gl.cdiv(end_pair, ROWS) - 1, first_key // ROWS * GROUP - 1, -1):
-                first_pair = pair_tile * ROWS
-                stage = wait_until_drained(streamed, step)
-                copy_pairs(queries.index(stage), Q, row, kv_head, first_pair, end_pair, KV_HEADS, GROUP)
-                copy_pairs(grad_outs.index(stage), GradOut, row, kv_head, first_pair, end_pair, KV_HEADS, GROUP)
-                start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
-                mask = pair_in_tile < end_pair - first_pair
-                async_copy.async_copy_global_to_shared(lses.index(stage), Lse + start + offsets, mask)
-                async_copy.async_copy_global_to_shared(deltas.index(stage), Delta + start + offsets, mask)
-                mark_filled(streamed, stage)
-                step += 1
+    for pair_tile in range(gl.cdiv(end_pair, ROWS) - 1, first_key // ROWS * GROUP - 1, -1):
+        first_pair = pair_tile * ROWS
+        stage = wait_until_drained(streamed, step)
+        copy_pairs(queries.index(stage), Q, row, kv_head, first_pair, end_pair, KV_HEADS, GROUP)
+        copy_pairs(grad_outs.index(stage), GradOut, row, kv_head, first_pair, end_pair, KV_HEADS, GROUP)
+        start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
+        mask = pair_in_tile < end_pair - first_pair
+        async_copy.async_copy_global_to_shared(lses.index(stage), Lse + start + offsets, mask)
+        async_copy.async_copy_global_to_shared(deltas.index(stage), Delta + start + offsets, mask)
+        mark_filled(streamed, stage)
+        step += 1  # noqa: SIM113 (Gluon has no enumerate)
 
 
 @gluon.jit
@@ -216,10 +234,8 @@ def _add_pairs(
     q = queries.index(stage)
     grad_out = grad_outs.index(stage)
     column_layout: gl.constexpr = gl.SliceLayout(0, product_layout(ROWS))
-    take_tensor_cores(CONSUMER)
     pending_score = start_scores(keys.index(CONSUMER), q)
     pending_grad = start_scores(values.index(CONSUMER), grad_out)
-    pass_tensor_cores(CONSUMER)
 
     negated_lse = lses.index(stage).load(column_layout) * -1.0  # Unlike a minus sign, this folds into the fma.
     score = warpgroup_mma_wait(1, deps=[pending_score])
@@ -232,64 +248,52 @@ def _add_pairs(
     grad_scores = as_operand(probabilities * (grad_probabilities - delta[None, :]), q)
     weights = as_operand(probabilities, grad_out)
 
-    take_tensor_cores(CONSUMER)
     pending_v = warpgroup_mma(weights, grad_out, grad_v, is_async=True)
     pending_k = warpgroup_mma(grad_scores, q, grad_k, is_async=True)
-    pass_tensor_cores(CONSUMER)
     grad_v, grad_k, weights, grad_scores = warpgroup_mma_wait(0, deps=[pending_v, pending_k, weights, grad_scores])
     return grad_k, grad_v
 
 
 @gluon.jit
 def _consume_pairs(
-    work: Work, held: Ring, streamed: Ring, GradK: gl.tensor, GradV: gl.tensor, scale: gl.tensor,
+    Tiles: gl.tensor, held: Ring, streamed: Ring, GradK: gl.tensor, GradV: gl.tensor, scale: gl.tensor,
     CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the gradients of this consumer's half of the keys and values of each piece."""
-    begin_alternation(CONSUMER)
+    """Write the gradients of this consumer's half of the program's keys and values."""
+    row, kv_head, first_key, length = _read_key_tile(Tiles, KV_HEADS)
+    first_key += CONSUMER * ROWS
+    # The tiles of pairs from `start_tile` on see some of these keys, and those from `clear_tile` on see all.
+    end_tile = gl.cdiv(length * GROUP, ROWS)
+    start_tile = gl.minimum(first_key // ROWS * GROUP, end_tile)
+    clear_tile = gl.minimum(start_tile + GROUP, end_tile)
+    tile_bounds = end_tile, clear_tile, start_tile
+    grad_k = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    grad_v = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    wait_until_filled(held, step=0)
     step = 0
-    for turn in range(count_turns(work)):
-        tile, kv_head, length = find_piece(work, turn, 3, KV_HEADS)
-        if length > 0:
-            first_key = gl.load(tile + 2) + CONSUMER * ROWS
-            # The tiles of pairs from `start_tile` on see some of these keys, and those from `clear_tile` on see all.
-            end_tile = gl.cdiv(length * GROUP, ROWS)
-            start_tile = gl.minimum(first_key // ROWS * GROUP, end_tile)
-            clear_tile = gl.minimum(start_tile + GROUP, end_tile)
-            tile_bounds = end_tile, clear_tile, start_tile
-            grad_k = gl.zeros([ROWS, D], gl.float32, product_layout(D))
-            grad_v = gl.zeros([ROWS, D], gl.float32, product_layout(D))
-            held_stage = wait_until_filled(held, turn)
-            for masked in gl.static_range(2):
-                for pair_tile in range(tile_bounds[masked] - 1, tile_bounds[masked + 1] - 1, -1):
-                    stage = wait_until_filled(streamed, step)
-                    first_seeing_pair = first_key * GROUP - pair_tile * ROWS
-                    grad_k, grad_v = _add_pairs(
-                        grad_k, grad_v, held, streamed, stage, scale, first_seeing_pair, CONSUMER, GROUP, masked
-                    )
-                    mark_drained(streamed, stage)
-                    step += 1
-            mark_drained(held, held_stage)
-            for _ in range((first_key // ROWS - CONSUMER) * GROUP, start_tile):  # Only consumer 0 has work in these.
-                mark_drained(streamed, wait_until_filled(streamed, step))
-                for _products in gl.static_range(2):
-                    take_tensor_cores(CONSUMER)
-                    pass_tensor_cores(CONSUMER)
-                step += 1
-            row = gl.load(tile).to(gl.int64)
-            store_pairs(GradK, grad_k * (scale * LN_2), row, kv_head, first_key, length, KV_HEADS, GROUP=1)
-            store_pairs(GradV, grad_v, row, kv_head, first_key, length, KV_HEADS, GROUP=1)
-    end_alternation(CONSUMER)
+    for masked in gl.static_range(2):
+        for pair_tile in range(tile_bounds[masked] - 1, tile_bounds[masked + 1] - 1, -1):
+            stage = wait_until_filled(streamed, step)
+            first_seeing_pair = first_key * GROUP - pair_tile * ROWS
+            grad_k, grad_v = _add_pairs(
+                grad_k, grad_v, held, streamed, stage, scale, first_seeing_pair, CONSUMER, GROUP, masked
+            )
+            mark_drained(streamed, stage)
+            step += 1
+    for _ in range((first_key // ROWS - CONSUMER) * GROUP, start_tile):  # Only consumer 0 has work in these tiles.
+        mark_drained(streamed, wait_until_filled(streamed, step))
+        step += 1
+    store_pairs(GradK, grad_k * (scale * LN_2), row, kv_head, first_key, length, KV_HEADS, GROUP=1)
+    store_pairs(GradV, grad_v, row, kv_head, first_key, length, KV_HEADS, GROUP=1)
 
 
-@gluon.jit(do_not_specialize=["pieces"])
+@gluon.jit
 def _hopper_keys_backward(
     Q: gl.tensor, K: gl.tensor, V: gl.tensor, GradOut: gl.tensor, Lse: gl.tensor, Delta: gl.tensor,
-    GradK: gl.tensor, GradV: gl.tensor, Tiles: gl.tensor, pieces: gl.tensor, scale: gl.tensor,
+    GradK: gl.tensor, GradV: gl.tensor, Tiles: gl.tensor, scale: gl.tensor,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Write `GradK` and `GradV` `[T, KV_HEADS, D]`."""
-    work = Work(Tiles, pieces)
+    """Write `GradK` and `GradV` `[T, KV_HEADS, D]`. The grid is `tiles * KV_HEADS`, a program for each piece."""
     held = make_ring((allocate_tiles(Q, CONSUMERS, D), allocate_tiles(Q, CONSUMERS, D)), 1)
     unswizzled: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     lses = gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], unswizzled)
@@ -298,9 +302,9 @@ def _hopper_keys_backward(
     join(PDL)
     gl.warp_specialize(
         [
-            (_consume_pairs, (work, held, streamed, GradK, GradV, scale, 0, KV_HEADS, GROUP, D)),
-            (_consume_pairs, (work, held, streamed, GradK, GradV, scale, 1, KV_HEADS, GROUP, D)),
-            (_produce_pairs, (work, held, streamed, Q, K, V, GradOut, Lse, Delta, KV_HEADS, GROUP)),
+            (_consume_pairs, (Tiles, held, streamed, GradK, GradV, scale, 0, KV_HEADS, GROUP, D)),
+            (_consume_pairs, (Tiles, held, streamed, GradK, GradV, scale, 1, KV_HEADS, GROUP, D)),
+            (_produce_pairs, (Tiles, held, streamed, Q, K, V, GradOut, Lse, Delta, KV_HEADS, GROUP)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],
@@ -315,20 +319,18 @@ def backward(
     delta = torch.empty_like(lse)
     q_heads, kv_heads, head_dim, _, _ = batch.geometry
     constants = {"KV_HEADS": kv_heads, "GROUP": q_heads // kv_heads, "D": head_dim}
-    programs = multiprocessors(q.device)
 
     tiles = batch.tables["query_tiles"]
     pieces = len(tiles) * kv_heads
     launch(
-        _hopper_queries_backward, (min(pieces, programs),),
+        _hopper_queries_backward, (min(pieces, multiprocessors(q.device)),),
         q, k, v, grad_output, lse, delta, out, grad_q, tiles, pieces, scale * LOG2_E,
         **constants, num_warps=4,
     )  # fmt: skip
     tiles = batch.tables["key_tiles"]
-    pieces = len(tiles) * kv_heads
     launch(
-        _hopper_keys_backward, (min(pieces, programs),),
-        q, k, v, grad_output, lse, delta, grad_k, grad_v, tiles, pieces, scale * LOG2_E,
+        _hopper_keys_backward, (len(tiles) * kv_heads,),
+        q, k, v, grad_output, lse, delta, grad_k, grad_v, tiles, scale * LOG2_E,
         **constants, num_warps=4,
     )  # fmt: skip
     return grad_q, grad_k, grad_v

@@ -20,15 +20,12 @@ from .kernels_hopper import (
     Work,
     allocate_tiles,
     as_operand,
-    begin_alternation,
     count_turns,
-    end_alternation,
     find_piece,
     locate_pairs,
     make_ring,
     mark_drained,
     operand_layout,
-    pass_tensor_cores,
     produce_keys,
     product_layout,
     read_tile,
@@ -36,7 +33,6 @@ from .kernels_hopper import (
     stage_of,
     start_scores,
     store_pairs,
-    take_tensor_cores,
     tile_indices,
     tile_layout,
     wait_until_filled,
@@ -86,7 +82,7 @@ def _compute_now(values: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _attend(
     q: gl.tensor, streamed: Ring, step: gl.tensor, ones: Buffer, scale: gl.tensor,
-    last_visible: gl.tensor, diagonal: gl.tensor, end_key: gl.tensor, CONSUMER: gl.constexpr,
+    last_visible: gl.tensor, diagonal: gl.tensor, end_key: gl.tensor,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
     """Attend `q[ROWS, D]` to the keys up to `end_key`, which the ring brings from `step` on.
 
@@ -110,10 +106,8 @@ def _attend(
             step += 1
             next_stage = stage_of(streamed, step)
             weights = as_operand(wide_weights, values)
-            take_tensor_cores(CONSUMER)
             pending_score = start_scores(q, keys.index(next_stage))
             sums = _start_sums(weights, values.index(stage), ones, numerator, denominator)
-            pass_tensor_cores(CONSUMER)
             score = warpgroup_mma_wait(2, deps=[pending_score])
             wide_weights, rescale, row_max = _softmax_step(score, row_max, scale, last_visible - first_key, masked)
             wide_weights = _compute_now(wide_weights)
@@ -139,7 +133,6 @@ def _consume(
 ) -> None:  # fmt: skip
     """Attend this consumer's half of the pairs of each piece."""
     pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
-    begin_alternation(CONSUMER)
     step = 0
     for turn in range(count_turns(work)):
         tile, kv_head, count = find_piece(work, turn, 5, KV_HEADS)
@@ -153,7 +146,7 @@ def _consume(
             mark_drained(held, held_stage)
 
             numerator, denominator, row_max = _attend(
-                q, streamed, gl.cast(step, gl.int32), ones, scale, last_visible, diagonal, end_key, CONSUMER
+                q, streamed, gl.cast(step, gl.int32), ones, scale, last_visible, diagonal, end_key
             )
             step += gl.cdiv(end_key, ROWS)
             out = numerator / _as_column(denominator, q.shape[1])
@@ -162,7 +155,6 @@ def _consume(
                 start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
                 lse = row_max + gl.log2(denominator)
                 gl.store(Lse + start + offsets, lse, first_pair + pair_in_tile < count * GROUP)
-    end_alternation(CONSUMER)
 
 
 @gluon.jit(do_not_specialize=["pieces"])
