@@ -21,11 +21,12 @@ _GATE_UP_8B = (24576, 4096, True)
 _DOWN_8B = (4096, 12288, False)
 _WEIGHTS_0_6B = [(4096, 1024, False), (1024, 3072, False), (6144, 1024, True)]
 
-_PREFILL_CANDIDATES = [
-    ManyRowsTiles(block_m=128, block_n=256, block_k=64, warps=8, stages=4),
-    ManyRowsTiles(block_m=256, block_n=128, block_k=64, warps=8, stages=4),
-    ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=4, stages=3),
-    ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=8, stages=3),
+_DESCRIPTOR_CANDIDATES = [
+    ManyRowsTiles(block_m=128, block_n=256, block_k=64, warps=8, stages=3),
+    ManyRowsTiles(block_m=256, block_n=128, block_k=64, warps=8, stages=3),
+    ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=4, stages=6),
+    ManyRowsTiles(block_m=128, block_n=64, block_k=128, warps=4, stages=4),
+    ManyRowsTiles(block_m=64, block_n=128, block_k=128, warps=4, stages=4),
 ]
 _LARGE_BATCH_CANDIDATES = [
     ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=8, stages=6),
@@ -49,16 +50,21 @@ _SMALL_BATCH_CANDIDATES = [
 _CANDIDATES: dict[Shape, list[Any]] = {
     (rows, *weight): candidates
     for row_counts, weights, candidates in (
-        ([8192], [_OUTPUT_8B, _GATE_UP_8B, _DOWN_8B, *_WEIGHTS_0_6B], _PREFILL_CANDIDATES),
-        ([128, 256], [_QKV_8B, _OUTPUT_8B, _GATE_UP_8B, _DOWN_8B], _LARGE_BATCH_CANDIDATES),
+        ([128], [_QKV_8B, _OUTPUT_8B, _GATE_UP_8B, _DOWN_8B], _LARGE_BATCH_CANDIDATES),
         ([16, 64], [_OUTPUT_8B, _DOWN_8B], _SMALL_BATCH_CANDIDATES),
     )
     for rows in row_counts
     for weight in weights
 }
+_DESCRIPTOR_SHAPES = [
+    *((rows, *weight) for rows in (256, 1024, 8192) for weight in (_QKV_8B, _OUTPUT_8B, _GATE_UP_8B, _DOWN_8B)),
+    *((8192, *weight) for weight in _WEIGHTS_0_6B),
+]
 SEARCH = {
     "linear": ("exact", _CANDIDATES),
-    "cublas": ("exact", {shape: [] for shape in _CANDIDATES}),  # It has no candidates, and is timed for comparison.
+    "descriptors": ("exact_by_descriptors", dict.fromkeys(_DESCRIPTOR_SHAPES, _DESCRIPTOR_CANDIDATES)),
+    # It has no candidates, and is timed for comparison.
+    "cublas": ("exact", {shape: [] for shape in (*_CANDIDATES, *_DESCRIPTOR_SHAPES)}),
 }
 
 
@@ -68,7 +74,8 @@ def calls(shape: Shape, device: str) -> dict[str, Callable[[], Any]]:
     rows, weight_rows, in_features, gated = shape
     x = torch.randn(rows, in_features, device=device, dtype=torch.bfloat16)
     weights = cycle(torch.randn(4, weight_rows, in_features, device=device, dtype=torch.bfloat16) / 50)
-    return {
-        "linear": lambda: exact.linear(x, next(weights), bias=None, gated=gated),
-        "cublas": lambda: x @ next(weights).T,
-    }
+
+    def project() -> torch.Tensor:
+        return exact.linear(x, next(weights), bias=None, gated=gated)
+
+    return {"linear": project, "descriptors": project, "cublas": lambda: x @ next(weights).T}

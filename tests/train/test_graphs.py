@@ -148,9 +148,9 @@ def test_a_pass_launches_the_same_work_for_any_batch_of_its_shape(tiny, captures
                 note(function, args, kwargs)
             return function(*args, **(kwargs or {}))
 
-    def noting_launch(kernel, grid, args, options, real_launch=launch._launch_indirectly):
+    def noting_launch(kernel, grid, tensor, args, options, real_launch=launch._launch_indirectly):
         note(kernel, grid, args)
-        real_launch(kernel, grid, args, options)
+        real_launch(kernel, grid, tensor, args, options)
 
     monkeypatch.setattr(launch, "_launch_indirectly", noting_launch)
     monkeypatch.setattr(graphs, "warm_up_for_capture", lambda function: None)

@@ -127,15 +127,26 @@ def test_the_exact_back_end(device, dtype, rows, gated, grad):
     check_op(op, tensors, grad)
 
 
+@everywhere
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_exact_back_end_with_descriptors_and_ragged_tiles(device, dtype, gated):
+    def op(*tensors, backend):
+        return ops.linear(*tensors, gated=gated, backend="exact" if backend == "triton" else backend)
+
+    check_op(op, operands(300, 272, 136, has_bias=True, device=device, dtype=dtype), grad=False)
+
+
 @on_gpu
 @pytest.mark.parametrize(
-    ("weight_rows", "in_features", "gated"), [(6144, 1024, True), (1024, 3072, False), (16, 1000, False)]
+    ("weight_rows", "in_features", "gated"),
+    [(4096, 4096, False), (6144, 1024, True), (1024, 3072, False), (16, 1000, False)],
 )
 def test_an_exact_row_has_the_same_bits_in_any_batch(device, dtype, weight_rows, in_features, gated):
     x = torch.randn(9000, in_features, device=device, dtype=dtype) / 4
     weight = torch.randn(weight_rows, in_features, device=device, dtype=dtype) / 4
-    whole = ops.linear(x, weight, gated=gated, backend="exact")
-    assert error(whole, ops.linear(x, weight, gated=gated, backend="torch")) < 0.01
+    bias = None if weight_rows == 4096 else torch.randn_like(weight[:, 0])
+    whole = ops.linear(x, weight, bias, gated=gated, backend="exact")
+    assert error(whole, ops.linear(x, weight, bias, gated=gated, backend="torch")) < 0.01
     for rows in (1, 7, 64, 200, 700):
-        assert torch.equal(ops.linear(x[-rows:], weight, gated=gated, backend="exact"), whole[-rows:]), rows
-    assert torch.equal(ops.linear(x.requires_grad_(), weight, gated=gated, backend="exact"), whole)
+        assert torch.equal(ops.linear(x[-rows:], weight, bias, gated=gated, backend="exact"), whole[-rows:]), rows
+    assert torch.equal(ops.linear(x.requires_grad_(), weight, bias, gated=gated, backend="exact"), whole)

@@ -113,26 +113,27 @@ def shrink(x: Tensor, lora: DenseLora, exact: bool = False) -> Tensor:
 
 
 @triton.jit
-def _add_term(
-    YTile: tl.tensor, row_mask: tl.tensor, column_mask: tl.tensor,  # [BLOCK_M, BLOCK_N], [BLOCK_M, 1], [1, BLOCK_N]
-    LowRankRows: tl.tensor,  # [BLOCK_M, 1]: where each row's first partial sums start
-    Scale: tl.tensor, is_adapted: tl.tensor,
-    BRows: tl.tensor,  # [1, BLOCK_N]: where each column's row of B starts
-    PARTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Return a tile of Y plus one part's LoRA term, in the dtype of Y. Unless `is_adapted`, the term is zero."""
-    total = tl.load(YTile, row_mask & column_mask, 0.0).to(tl.float32)
+def _load_factors(
+    LowRankRows: tl.tensor, row_mask: tl.tensor,  # [BLOCK_M, 1]: where each row's first partial sums start
+    Scale: tl.tensor,
+    BRows: tl.tensor, column_mask: tl.tensor,  # [1, BLOCK_N]: where each column's row of B starts
+    first_rank: tl.tensor, SUMMED_RANKS: tl.constexpr, SPLITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Return 16 ranks of the scaled low-rank rows `[BLOCK_M, 16]`, and of B's transpose `[16, BLOCK_N]`."""
+    rank = first_rank + tl.arange(0, 16)
+    b = tl.load(BRows + rank[:, None], column_mask, 0.0)
     scale = tl.load(Scale)
-    low_rank_mask = row_mask & is_adapted
-    for first_rank in tl.range(0, RANK, 16, num_stages=1):
-        rank = first_rank + tl.arange(0, 16)
-        b = tl.load(BRows + rank[:, None], column_mask, 0.0)
-        first_sums = LowRankRows + rank[None, :]
-        low_rank = tl.load(first_sums, low_rank_mask, 0.0).to(tl.float32)
-        for split in tl.static_range(1, SPLITS):
-            low_rank += tl.load(first_sums + split * PARTS * RANK, low_rank_mask, 0.0)
-        total = accumulate(total, (low_rank * scale).to(b.dtype), b)
-    return total.to(YTile.dtype.element_ty)
+    first_sums = LowRankRows + rank[None, :]
+    low_rank = tl.load(first_sums, row_mask, 0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        low_rank += tl.load(first_sums + split * SUMMED_RANKS, row_mask, 0.0)
+    return (low_rank * scale).to(b.dtype), b
+
+
+@triton.jit
+def _add_rounded(y: tl.tensor, term: tl.tensor) -> tl.tensor:
+    """Return `y + term` in the dtype of y. Triton would fold a plain addition into the product, for some ranks only."""
+    return tl.fma(term, 1.0, y.to(tl.float32)).to(y.dtype)
 
 
 @triton.jit(do_not_specialize=["rows", "scales_slot_stride"])
@@ -178,22 +179,36 @@ def _expand(
     wide_row = row.to(tl.int64)[:, None]
     y_tile = Y + wide_row * N + column[None, :]
     low_rank_rows = LowRank + wide_row * (SPLITS * PARTS * RANK) + part * RANK
-    for slot in range(first_slot, last_slot + 1, tl.num_programs(2)):
+    for slot in tl.range(first_slot, last_slot + 1, tl.num_programs(2), num_stages=1):
         in_slot = row_slot == slot
         if _has_rows(in_slot, Slots):
-            row_mask = in_slot[:, None]
+            mask = in_slot[:, None] & column_mask
+            is_adapted = in_slot[:, None] & (slot >= 0)
             stored_slot = tl.maximum(slot, 0).to(tl.int64)
             b_rows = B + stored_slot * b_slot_stride + column[None, :] * RANK
             scale = Scales + stored_slot * scales_slot_stride + part
-            y = _add_term(y_tile, row_mask, column_mask, low_rank_rows, scale, slot >= 0, b_rows, PARTS, RANK, SPLITS)
+            # Every load comes before the first product, whose barriers would make them wait for each other.
+            y = tl.load(y_tile, mask, 0.0)
+            term = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+            if Gated is not None:
+                up = tl.load(y_tile + WIDTH_0, mask, 0.0)
+                up_term = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+            for first_rank in tl.range(0, RANK, 16, num_stages=1):
+                low_rank, b = _load_factors(
+                    low_rank_rows, is_adapted, scale, b_rows, column_mask, first_rank, PARTS * RANK, SPLITS
+                )
+                if Gated is not None:
+                    up_low_rank, up_b = _load_factors(
+                        low_rank_rows + RANK, is_adapted, scale + 1, b_rows + WIDTH_0 * RANK, column_mask,
+                        first_rank, PARTS * RANK, SPLITS,
+                    )  # fmt: skip
+                    up_term = accumulate(up_term, up_low_rank, up_b)
+                term = accumulate(term, low_rank, b)
             if Gated is None:
-                tl.store(y_tile, y, row_mask & column_mask)
+                tl.store(y_tile, _add_rounded(y, term), mask)
             else:
-                up = _add_term(
-                    y_tile + WIDTH_0, row_mask, column_mask, low_rank_rows + RANK,
-                    scale + 1, slot >= 0, b_rows + WIDTH_0 * RANK, PARTS, RANK, SPLITS,
-                )  # fmt: skip
-                tl.store(Gated + wide_row * WIDTH_0 + column[None, :], silu_and_mul(y, up), row_mask & column_mask)
+                activated = silu_and_mul(_add_rounded(y, term), _add_rounded(up, up_term))
+                tl.store(Gated + wide_row * WIDTH_0 + column[None, :], activated, mask)
 
 
 def expand(y: Tensor, low_rank: Tensor, lora: DenseLora, gated: bool) -> Tensor:

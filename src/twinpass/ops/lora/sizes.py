@@ -40,7 +40,7 @@ def shrink(rows: int, summed_ranks: int, itemsize: int) -> ShrinkTiles:
     if rows <= FEW_ROWS:
         block_m = 32 if next_pow2(rows) in (32, 512) else 16
         return ShrinkTiles(block_m, block_r, block_k=128, warps=4, stages=4)
-    return ShrinkTiles(block_m=64, block_r=block_r, block_k=128, warps=4, stages=3)
+    return ShrinkTiles(block_m=64, block_r=block_r, block_k=128, warps=4, stages=5 if block_r == 16 else 3)
 
 
 def expand(rows: int, gated: bool, itemsize: int) -> ExpandTiles:
@@ -50,7 +50,7 @@ def expand(rows: int, gated: bool, itemsize: int) -> ExpandTiles:
     if rows <= FEW_ROWS:
         block_m = 16 if rows <= 16 else 32
         return ExpandTiles(block_m, block_n=128 if gated or rows <= 16 else 256, warps=4)
-    return ExpandTiles(block_m=64, block_n=128 if gated else 256, warps=8)
+    return ExpandTiles(block_m=32, block_n=128, warps=4)
 
 
 def slot_lanes(rows: int, num_slots: int) -> int:

@@ -34,21 +34,21 @@ def expand_backward(itemsize: int) -> SpanTiles:
     """Return the launch sizes for the gradient of a projection's output."""
     if itemsize > 2:
         return _FP32_TILES
-    return SpanTiles(block_m=64, block_n=128, warps=4, stages=4, programs=396)
+    return SpanTiles(block_m=64, block_n=128, warps=4, stages=4, programs=264)
 
 
 def shrink_backward(summed_ranks: int, itemsize: int) -> SpanTiles:
     """Return the launch sizes for the gradient of a projection's input, given the rows of its stacked `a`."""
     if itemsize > 2:
         return _FP32_TILES
-    return SpanTiles(block_m=64, block_n=128 if summed_ranks <= 32 else 64, warps=4, stages=3, programs=396)
+    return SpanTiles(block_m=64, block_n=128 if summed_ranks <= 16 else 64, warps=4, stages=3, programs=264)
 
 
 def gated_backward(rank: int, itemsize: int) -> SpanTiles:
     """Return the launch sizes for the middle of an MLP, given the larger of its adapters' ranks."""
     if itemsize > 2:
         return _FP32_TILES
-    return SpanTiles(block_m=64, block_n=64, warps=4, stages=3 if rank <= 16 else 2, programs=1056)
+    return SpanTiles(block_m=64, block_n=64, warps=4, stages=3 if rank <= 16 else 2, programs=768)
 
 
 def mlp_pieces(rows: int, gate_up_width: int) -> list[slice]:

@@ -11,7 +11,8 @@ from torch.autograd.function import once_differentiable
 
 from ..activation import swiglu
 from ..runtime.backend import autocast_dtype, contiguous_or_none, needs_grad
-from . import sizes
+from ..runtime.launch import can_use_descriptors
+from . import kernels_hopper, sizes
 from .kernels import few_rows
 from .kernels_prefill import many_rows
 
@@ -30,10 +31,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tenso
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    """Run the projection on the faster of two kernels that give the same bits."""
+    """Run the projection on the fastest of three kernels that give the same bits."""
     x = x.contiguous()
     weight = weight.contiguous()
     bias = contiguous_or_none(bias)
+    out_features = len(weight) // 2 if gated else len(weight)
+    if x.itemsize == 2 and out_features % 8 == 0:
+        descriptor_tiles = sizes.exact_by_descriptors(len(x), *weight.shape)
+        if descriptor_tiles is not None and can_use_descriptors(x, weight):
+            return kernels_hopper.many_rows(x, weight, bias, gated, descriptor_tiles)
     tiles = sizes.exact(len(x), len(weight), x.shape[1], x.itemsize)
     if isinstance(tiles, sizes.FewRowsTiles):
         return few_rows(x, weight, bias, gated, tiles)

@@ -91,6 +91,21 @@ def exact(rows: int, weight_rows: int, in_features: int, itemsize: int) -> FewRo
     return ManyRowsTiles(block_m, block_n, block_k, warps=4, stages=3)
 
 
+def exact_by_descriptors(rows: int, weight_rows: int, in_features: int) -> ManyRowsTiles | None:
+    """Return the exact back end's sizes for the kernel with tensor descriptors, or None where another is faster."""
+    padded_rows = next_pow2(rows)
+    if padded_rows < 256 or weight_rows < 256:
+        return None
+    if padded_rows == 256 and weight_rows * in_features <= _SMALL_WEIGHT_ELEMENTS:
+        return None
+    wide_tiles = padded_rows // 128 * ceil_div(weight_rows, 256)
+    if wide_tiles * 4 <= MULTIPROCESSORS:
+        return ManyRowsTiles(block_m=64, block_n=128, block_k=128, warps=4, stages=4)
+    if wide_tiles * 2 <= MULTIPROCESSORS or (padded_rows == 256 and weight_rows <= _HEAD_ROWS):
+        return ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=4, stages=6)
+    return ManyRowsTiles(block_m=128, block_n=256, block_k=64, warps=8, stages=3)
+
+
 def _few_rows_tiles(padded_rows: int, weight_rows: int, allow_split_k: bool) -> FewRowsTiles:
     """Return the few-rows kernel's launch sizes, for a count of rows that is a power of two from 16 up."""
     if weight_rows > _HEAD_ROWS:

@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import private, replay
 
@@ -36,24 +37,25 @@ _direct_launches: dict[tuple[Any, ...], private.DirectLaunch] = {}
 _collected_kernels: ContextVar[list[Any] | None] = ContextVar("collected_kernels", default=None)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor | TensorDescriptor, *args: Any, **options: Any) -> None:
     """Run `kernel` on the device of its first argument. An empty grid does nothing, nor do fake tensors.
 
-    Give tensors and run-time numbers by position, and constants and Triton's options by keyword. The constant `PDL`,
-    which every kernel takes, is added here.
+    Give tensors, tensor descriptors and run-time numbers by position, and constants and Triton's options by keyword.
+    The constant `PDL`, which every kernel takes, is added here.
     """
-    if isinstance(first, private.FakeTensor) or 0 in grid:
-        return
     args = (first, *args)
-    gpu = first.get_device()
+    tensor = first if isinstance(first, Tensor) else first.base
+    if isinstance(tensor, private.FakeTensor) or 0 in grid:
+        return
+    gpu = tensor.get_device()
     if gpu not in private.trusted_gpus or gpu != private.current_gpu() or _collected_kernels.get() is not None:
-        _launch_indirectly(kernel, grid, args, options)
+        _launch_indirectly(kernel, grid, tensor, args, options)
         return
     specialization, raw_args = _specialize(args)
     key = (id(kernel), gpu, grid, *options, *options.values(), *specialization)
     direct = _direct_launches.get(key)
     if direct is None:
-        options |= _chip_options(first.device)
+        options |= _chip_options(tensor.device)
         compiled = kernel[grid](*args, **options)
         direct = private.bind_direct_launch(kernel, compiled, grid, len(args), options)
         if len(_direct_launches) >= _MAX_CACHED_LAUNCHES:
@@ -73,20 +75,25 @@ def _specialize(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
             address = arg.data_ptr()
             specialization += arg.dtype, arg.is_cuda, address % 16 == 0
             raw_args.append(address)
+        elif type(arg) is TensorDescriptor:
+            specialization += arg.base.dtype, arg.padding, *arg.block_shape
+            raw_args.append(arg)
         else:
             specialization += type(arg), arg
             raw_args.append(arg)
     return specialization, raw_args
 
 
-def _launch_indirectly(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _launch_indirectly(
+    kernel: Any, grid: tuple[int, ...], tensor: Tensor, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
     """Handle every launch that cannot be direct, with public calls alone.
 
     Those are the launches on a GPU that is not the current one or is not trusted, in the interpreter, and inside
-    `compile_only`.
+    `compile_only`. `tensor` is on the launch's device.
     """
-    device = args[0].device
-    gpu = args[0].get_device()
+    device = tensor.device
+    gpu = tensor.get_device()
     if gpu >= 0 and gpu != torch.cuda.current_device():
         with torch.cuda.device(gpu):
             launch(kernel, grid, *args, **options)
@@ -143,6 +150,21 @@ def multiprocessors(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).multi_processor_count
     return _H100_MULTIPROCESSORS
+
+
+def can_use_descriptors(*tensors: Tensor) -> bool:
+    """Return whether our kernels can copy tiles of these contiguous tensors by descriptors, on this chip."""
+    if isinstance(tensors[0], private.FakeTensor) or not _suits_descriptors(tensors[0].device):
+        return False
+    return all(tensor.data_ptr() % 16 == 0 and tensor.shape[-1] * tensor.itemsize % 16 == 0 for tensor in tensors)
+
+
+@cache
+def _suits_descriptors(device: torch.device) -> bool:
+    """Return whether the chip has the copy engine, and the shared memory that those kernels count on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) in ((9, 0), (10, 0))
+    return INTERPRETED or triton.runtime.driver.active.get_current_target().arch in (90, 100)
 
 
 @contextmanager
