@@ -4,12 +4,12 @@ import tempfile
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from typer import Argument, Option
 
-from twinpass import SamplingParams, load_model
+from twinpass import SamplingParams, load_model, lora
 from twinpass.train import Optimiser
 
 from .engine import THROUGHPUT, group_by_size, tokens_per_second, warm_engine
@@ -17,8 +17,22 @@ from .models import write_config
 from .report import MarkdownTable, choose_workloads, print_machine, require_gpu
 from .timing import milliseconds, print_profiles
 
-WORKLOADS = (*THROUGHPUT, "training")
-DEFAULTS = ("0.6B-many", "8B-many", "training")
+
+class PolicyStep(NamedTuple):
+    """A policy-gradient step of a Qwen3 on `rows` sequences of `tokens` tokens, with LoRA of rank 16 or whole."""
+
+    size: str
+    rows: int
+    tokens: int
+    use_lora: bool
+
+
+TRAINING = {
+    "training": PolicyStep("0.6B", rows=4, tokens=2048, use_lora=False),
+    "4B-lora": PolicyStep("4B", rows=8, tokens=768, use_lora=True),
+}
+WORKLOADS = (*THROUGHPUT, *TRAINING)
+DEFAULTS = ("0.6B-many", "8B-many", *TRAINING)
 
 
 def exact(
@@ -35,11 +49,10 @@ def exact(
     table = MarkdownTable("Workload", "Default", "Exact", "Extra time")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        if "training" in names:
-            sequences = torch.randint(150_000, (4, 2048)).tolist()
-            default_ms = _training_milliseconds(folder, sequences, exact=False, profile=False)
-            exact_ms = _training_milliseconds(folder, sequences, exact=True, profile=profile)
-            table.add_row("training", f"{default_ms:.1f} ms", f"{exact_ms:.1f} ms", f"{exact_ms / default_ms - 1:+.1%}")
+        for name in (name for name in names if name in TRAINING):
+            default_ms = _training_milliseconds(folder, TRAINING[name], exact=False, profile=False)
+            exact_ms = _training_milliseconds(folder, TRAINING[name], exact=True, profile=profile)
+            table.add_row(name, f"{default_ms:.1f} ms", f"{exact_ms:.1f} ms", f"{exact_ms / default_ms - 1:+.1%}")
         for size, names_of_size in group_by_size(names).items():
             default_rates = _engine_rates(folder, size, names_of_size, repeats, exact=False, profile=False)
             exact_rates = _engine_rates(folder, size, names_of_size, repeats, exact=True, profile=profile)
@@ -61,9 +74,13 @@ def _engine_rates(
     return rates
 
 
-def _training_milliseconds(folder: Path, sequences: list[list[int]], *, exact: bool, profile: bool) -> float:
-    """Time a policy-gradient step of Qwen3-0.6B: `token_logprobs` of the sequences, its gradients and AdamW."""
-    model = load_model(write_config(folder, "0.6B"), load_format="dummy", exact=exact)
+def _training_milliseconds(folder: Path, case: PolicyStep, *, exact: bool, profile: bool) -> float:
+    """Time a policy-gradient step: `token_logprobs` of random sequences, its gradients and AdamW."""
+    torch.manual_seed(0)
+    sequences = torch.randint(150_000, (case.rows, case.tokens)).tolist()
+    model = load_model(write_config(folder, case.size), load_format="dummy", exact=exact)
+    if case.use_lora:
+        lora.add(model, rank=16)
     optimiser = Optimiser(model)
 
     def step() -> None:
