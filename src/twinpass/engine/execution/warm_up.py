@@ -125,8 +125,9 @@ def _steps_to_compile(runner: ModelRunner) -> list[Step]:
     if runner.model.exact or has_experts or runner.config.max_lora_rank is not None:
         largest = max(largest, max_tokens)
     row_counts = [1 << power for power in range(largest.bit_length() + 1)]
-    sizes = dict.fromkeys((min(rows, max_tokens), min(rows, max_sequences)) for rows in row_counts)
-    sizes[min(3, max_tokens), min(2, max_sequences)] = None  # prefill beside decode
+    # Prefill beside decode comes first, because its attention kernel takes the longest to compile.
+    sizes = {(min(3, max_tokens), min(2, max_sequences)): None}
+    sizes |= dict.fromkeys((min(rows, max_tokens), min(rows, max_sequences)) for rows in row_counts)
     steps = [
         dummy_step(runner, tokens, sequences, lora=lora)
         for lora in _adapter_variants(runner)
