@@ -46,6 +46,12 @@ def test_kernels_fit_the_chip(report):
             assert kernel["tensor_cores"] == (kernel["dtype"] != "*fp32"), kernel  # and fp32 is never TF32
 
 
+def test_a_consumers_warps_meet_before_it_hands_a_buffer_back(report):
+    assert {kernel["arrives_together"] for kernel in report["kernels"] if kernel["name"].startswith("_hopper")} == {
+        True
+    }
+
+
 def test_no_kernel_depends_on_tritons_default_for_fp_fusion(report):
     assert all(kernel["fp_fusion"] for kernel in report["kernels"])
 

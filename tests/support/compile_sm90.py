@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -31,6 +32,15 @@ class Hopper:
         return GPUTarget("cuda", self.arch, 32)
 
 
+def arrives_together(ptx):
+    """Return whether a barrier lies between each arrival at an mbarrier and the last wait or read before it.
+
+    One thread arrives for its whole warpgroup, so without that barrier the other warps might still be reading.
+    """
+    events = re.findall(r"bar\.sync|wgmma\.wait_group|ldmatrix|ld\.shared|mbarrier\.try_wait|\smbarrier\.arrive\.", ptx)
+    return all(before == "bar.sync" for before, event in pairwise(events) if "arrive" in event)
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -47,6 +57,7 @@ def describe(kernel):
         "stack": stack,
         "fp_fusion": kernel.metadata.enable_fp_fusion,
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+        "arrives_together": arrives_together(kernel.asm["ptx"]),
         "tensor_cores": "mma" in kernel.asm["ptx"],
     }
 

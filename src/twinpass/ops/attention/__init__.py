@@ -4,7 +4,8 @@
 - `paged_attention` reads a paged KV cache, for prefill and decode in one batch. The engine uses it.
 - `partial_attention` takes the keys in parts, for a cache that does not fit the GPU.
 
-On Hopper the first two have kernels of their own for the commonest heads, in the files `kernels_hopper*.py`.
+The plain Triton kernels run on every card and in the interpreter. On Hopper, those in `kernels_hopper*.py` take their
+place for the commonest heads, in `causal_attention` and for the prompts of `paged_attention`.
 
 T is the number of query tokens and D the head size.
 """
@@ -180,7 +181,7 @@ def partial_attention(
 
 
 def _use_hopper_kernels(q: Tensor, *other_inputs: Tensor) -> bool:
-    """Return whether the Hopper kernels can take these tensors in place of the plain kernels."""
+    """Return whether the Hopper kernels take these tensors: the heads, the card and Triton's version must all suit."""
     from ..runtime.launch import can_launch_gluon
 
     return sizes.suits_hopper(q.shape[2], q.itemsize) and can_launch_gluon(q, *other_inputs)

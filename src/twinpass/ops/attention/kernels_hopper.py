@@ -1,12 +1,19 @@
-"""What the attention kernels for Hopper share. They are written in Gluon, and `kernels.py` explains their constants.
+"""What the attention kernels for Hopper share. `kernels.py` explains their constants.
+
+They are written in Gluon, Triton's lower-level language, and `_use_hopper_kernels` in `__init__.py` says when they run.
 
 A program is three warpgroups of four warps. One, the producer, copies tiles into shared memory. The other two, the
 consumers, each hold ROWS rows and multiply them with those tiles, so that one's softmax runs during the other's
-products. There is a program for each multiprocessor. It takes a piece of work, which is a row of a table and a KV head,
-in each of several turns, and the producer fetches the next piece while the consumers finish the last.
+products. The tiles go through two rings: `held` brings the consumers' own rows, and `streamed` those that pass by.
+
+A piece of work is a row of a table and a KV head. The kernels that hold pairs are persistent: there is a program for
+each multiprocessor, which takes a piece in each of several turns, and the producer fetches the next piece while the
+consumers finish the last. The kernel that holds keys is faster with a program for each piece.
 
 The copies are masked `cp.async` and not TMA. They fill the end of a sequence's last tile with zeros, where memory may
 hold NaN, they follow any page size and group size, and the host has no descriptors to encode.
+
+Each consumer must wait for and drain every step that the producer fills, or the GPU hangs.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -127,11 +134,11 @@ def mark_drained(ring: Ring, stage: gl.tensor) -> None:
     mbarrier.arrive(ring.drained.index(stage))
 
 
-# ---- Pieces of work
+# ---- The pieces of a persistent program
 
 
 class Work(NamedTuple):
-    """A work table, whose padding comes last, and its number of rows times KV_HEADS."""
+    """The `tiles` of `batch.plan`, and their number times KV_HEADS."""
 
     table: gl.tensor
     pieces: gl.tensor
@@ -144,10 +151,8 @@ def count_turns(work: Work) -> gl.tensor:
 
 
 @gluon.jit
-def find_piece(
-    work: Work, turn: gl.tensor, COLUMNS: gl.constexpr, KV_HEADS: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """Return this program's table row in a turn, its KV head, and the row's second column, which is 0 for no work.
+def find_piece(work: Work, turn: gl.tensor, KV_HEADS: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Return this program's table row in a turn, its KV head, and the sequence's count, which is 0 for no work.
 
     The costliest pieces come first, so dealing them back and forth gives the programs nearly equal sums.
     """
@@ -156,7 +161,7 @@ def find_piece(
     if turn % 2 == 1:
         place = programs - 1 - place
     piece = turn * programs + place
-    tile = work.table + piece // KV_HEADS * COLUMNS
+    tile = work.table + piece // KV_HEADS * 5
     return tile, piece % KV_HEADS, gl.load(tile + 1, piece < work.pieces, 0)
 
 
@@ -256,13 +261,14 @@ def produce_keys(
     `held` has one stage. Each of its buffers gets a tile for each consumer from one of the `Sources[T, q_heads, D]`.
     `streamed` gets the keys and values, a tile in each step.
     """
+    held_step = 0
     step = 0
     for turn in range(count_turns(work)):
-        tile, kv_head, count = find_piece(work, turn, 5, KV_HEADS)
+        tile, kv_head, count = find_piece(work, turn, KV_HEADS)
         if count > 0:
             row, first_pair, _, end_key = read_tile(tile, count, GROUP)
             pages = None if Pages is None else Pages + gl.load(tile + 3)
-            held_stage = wait_until_drained(held, turn)
+            held_stage = wait_until_drained(held, held_step)
             for consumer in range(CONSUMERS):
                 for source in gl.static_range(len(Sources)):
                     copy_pairs(
@@ -270,6 +276,7 @@ def produce_keys(
                         row, kv_head, first_pair + consumer * ROWS, count * GROUP, KV_HEADS, GROUP,
                     )  # fmt: skip
             mark_filled(held, held_stage)
+            held_step += 1
             for first_key in range(0, end_key, ROWS):
                 stage = wait_until_drained(streamed, step)
                 copy_keys(streamed, stage, Keys, Values, pages, row, kv_head, first_key, end_key, KV_HEADS, PAGE)

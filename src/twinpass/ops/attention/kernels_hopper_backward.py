@@ -96,6 +96,7 @@ def _sum_over_keys(
     first_grad = start_scores(grad_out, values.index(stage))
     wide_grad = _score_gradients(first_score, first_grad, lse, delta, scale, token, MASKED=True)
 
+    # The first loop takes the tiles that need no mask, and the second the rest.
     key_bounds = ROWS, gl.maximum(diagonal, ROWS), end_key
     for masked in gl.static_range(2):
         for first_key in range(key_bounds[masked], key_bounds[masked + 1], ROWS):
@@ -128,9 +129,10 @@ def _consume_keys(
     pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
     if CONSUMER == 1:  # Consumer 0 goes first.
         _pass_tensor_cores(CONSUMER)
+    held_step = 0
     step = 0
     for turn in range(count_turns(work)):
-        tile, kv_head, length = find_piece(work, turn, 5, KV_HEADS)
+        tile, kv_head, length = find_piece(work, turn, KV_HEADS)
         if length > 0:
             row, first_pair, _, end_key = read_tile(tile, length, GROUP)
             first_pair += CONSUMER * ROWS
@@ -138,11 +140,12 @@ def _consume_keys(
             diagonal = gl.minimum(first_pair // GROUP, end_key) // ROWS * ROWS
             start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
             lse = gl.load(Lse + start + offsets, token < length, 0.0)
-            held_stage = wait_until_filled(held, turn)
+            held_stage = wait_until_filled(held, held_step)
             q = held.buffers[0].index(CONSUMER).load(operand_layout(ROWS))
             grad_out = held.buffers[1].index(CONSUMER).load(operand_layout(ROWS))
             out = held.buffers[2].index(CONSUMER).load(operand_layout(ROWS))
             mark_drained(held, held_stage)
+            held_step += 1
             delta = gl.convert_layout(gl.sum(out.to(gl.float32) * grad_out.to(gl.float32), 1), row_layout(ROWS))
             gl.store(Delta + start + offsets, delta, token < length)
 
@@ -314,7 +317,7 @@ def _hopper_keys_backward(
 def backward(
     q: Tensor, k: Tensor, v: Tensor, *, out: Tensor, lse: Tensor, grad_output: Tensor, batch: PackedBatch, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Do what `kernels_backward.backward` does."""
+    """Return the gradients of `q[T, q_heads, D]` and of `k` and `v` `[T, kv_heads, D]`, given the forward's results."""
     grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
     delta = torch.empty_like(lse)
     q_heads, kv_heads, head_dim, _, _ = batch.geometry

@@ -98,8 +98,9 @@ def _attend(
     wide_weights, rescale, row_max = _softmax_step(score, row_max, scale, last_visible, MASKED=True)
     numerator = gl.zeros([ROWS, D], gl.float32, product_layout(D))
     denominator = gl.zeros([ROWS, ONES], gl.float32, product_layout(ONES))
-    wait_until_filled(streamed, step + (end_key > ROWS))
+    wait_until_filled(streamed, step + (end_key > ROWS))  # the next tile, if any
 
+    # The first loop takes the tiles that need no mask, and the second the rest.
     key_bounds = ROWS, gl.maximum(diagonal, ROWS), end_key
     for masked in gl.static_range(2):
         for first_key in range(key_bounds[masked], key_bounds[masked + 1], ROWS):
@@ -111,7 +112,7 @@ def _attend(
             score = warpgroup_mma_wait(2, deps=[pending_score])
             wide_weights, rescale, row_max = _softmax_step(score, row_max, scale, last_visible - first_key, masked)
             wide_weights = _compute_now(wide_weights)
-            # The wait for any further tile is a branch. Here it keeps ptxas from moving the next one above the softmax.
+            # This waits for the next tile, if any. Its branch keeps ptxas from waiting for the sums before the softmax.
             wait_until_filled(streamed, step + (first_key + ROWS < end_key))
             numerator, denominator, weights = warpgroup_mma_wait(0, deps=[sums[0], sums[1], weights])
             mark_drained(streamed, stage)
@@ -133,17 +134,19 @@ def _consume(
 ) -> None:  # fmt: skip
     """Attend this consumer's half of the pairs of each piece."""
     pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
+    held_step = 0
     step = 0
     for turn in range(count_turns(work)):
-        tile, kv_head, count = find_piece(work, turn, 5, KV_HEADS)
+        tile, kv_head, count = find_piece(work, turn, KV_HEADS)
         if count > 0:
             row, first_pair, cached_length, end_key = read_tile(tile, count, GROUP)
             first_pair += CONSUMER * ROWS
             last_visible = cached_length + (first_pair + pair_in_tile) // GROUP
             diagonal = gl.minimum(cached_length + first_pair // GROUP, end_key) // ROWS * ROWS
-            held_stage = wait_until_filled(held, turn)
+            held_stage = wait_until_filled(held, held_step)
             q = held.buffers[0].index(CONSUMER).load(operand_layout(ROWS))
             mark_drained(held, held_stage)
+            held_step += 1
 
             numerator, denominator, row_max = _attend(
                 q, streamed, gl.cast(step, gl.int32), ones, scale, last_visible, diagonal, end_key
@@ -194,7 +197,10 @@ def prefill(
     scale: float,
     lse: Tensor | None = None,
 ) -> None:
-    """Do what `kernels_prefill.prefill` does, except that it cannot resume."""
+    """Write to `out[T, q_heads, D]`, and to any `lse[T, q_heads]`, the attention of the queries that `tiles` covers.
+
+    The keys and values are `[pages, kv_heads, block_size, D]`, or without a page table, `[T, kv_heads, D]`.
+    """
     q_heads, kv_heads, head_dim, block_size, _ = geometry
     pieces = len(tiles) * kv_heads
     launch(

@@ -7,6 +7,7 @@ With programmatic dependent launch (PDL) a kernel starts while the one before it
 meanwhile. Every kernel calls `join` before it reads an activation or writes anything.
 """
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,11 +27,13 @@ from . import private, replay
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
+logger = logging.getLogger(__name__)
+
 _Result = TypeVar("_Result")
 _COMPILE_THREADS = min(os.cpu_count() or 1, 16)
 _MAX_CACHED_LAUNCHES = 4096
 # Gluon is experimental, and our kernels rely on where it puts barriers, so other versions take the plain kernels.
-_GLUON_VERSIONS = ("3.6.", "3.7.")
+_GLUON_VERSIONS = ("3.6", "3.7")
 _H100_MULTIPROCESSORS = 132
 _direct_launches: dict[tuple[Any, ...], private.DirectLaunch] = {}
 # Inside `compile_only`, this is the list that collects the compiled kernels.
@@ -137,7 +140,22 @@ def can_launch_gluon(*tensors: Tensor) -> bool:
 
 @cache
 def _runs_gluon(device: torch.device) -> bool:
-    if INTERPRETED or not triton.__version__.startswith(_GLUON_VERSIONS):
+    """Return whether a device runs our Gluon kernels, and log it if only Triton's version is in the way."""
+    if not _is_hopper(device):
+        return False
+    if ".".join(triton.__version__.split(".")[:2]) in _GLUON_VERSIONS:
+        return True
+    logger.warning(
+        "attention on %s uses slower kernels, because those for Hopper need Triton %s, and this is %s",
+        device,
+        " or ".join(_GLUON_VERSIONS),
+        triton.__version__,
+    )
+    return False
+
+
+def _is_hopper(device: torch.device) -> bool:
+    if INTERPRETED or torch.version.hip:  # AMD's MI200 reports the capability 9.0 too.
         return False
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) == (9, 0)
