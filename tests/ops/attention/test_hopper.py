@@ -64,7 +64,7 @@ def check_padding_and_a_neighbours_nan(geometry, length, device):
     for x in qkv:
         x[length:] = torch.nan
     alone = both_passes([x[:length] for x in qkv], (length,))
-    padding_last = padded_batch(geometry, [length, 30], length // 8, device)
+    padding_last = padded_batch(geometry, [length, 30], length // 7, device)
     padding_first = PackedBatch(geometry, {name: table.flip(0) for name, table in padding_last.tables.items()})
     for batch in (padding_last, padding_first):
         assert all(map(torch.equal, alone, (result[:length] for result in both_passes(qkv, batch))))
