@@ -99,6 +99,15 @@ def test_an_adapter_from_memory_is_updated_in_place(folder, tmp_path, device):
             llm.remove_adapter("policy")
 
 
+@default_backends
+def test_slots_that_were_made_in_inference_mode_can_be_written_outside_it(folder, adapters, device):
+    prompts = random_prompts(5)
+    with LLM(folder, "float32", device, **SMALL, max_loras=1, max_lora_rank=32) as llm:
+        with torch.inference_mode():
+            generate(llm, prompts, everything(2), adapters[0])
+        assert_matches(generate(llm, prompts, everything(2), adapters[1]), loaded_by_peft(folder, adapters[1]))
+
+
 def test_a_running_request_keeps_the_adapter_that_it_began_with(folder):
     policy = randomise(lora.add(load_model(folder, device="cpu"), rank=3))
     llm = LLM(folder, device="cpu", **SMALL, max_loras=1)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...layers.linear import StackedProjections
@@ -58,6 +59,7 @@ class LoRAPool:
     done while an earlier step still reads the slot.
     """
 
+    @torch.inference_mode(False)  # A later call may write to the slots outside that mode.
     def __init__(self, model: CausalLM, shape: PoolShape, max_loras: int) -> None:
         self.shape = shape
         self.slots: dict[Adapter, int] = {}  # the least recently used first
