@@ -1,6 +1,7 @@
 """Dense LoRA on the kernels, where q, k and v are one product and the MLP is one op, against PEFT."""
 
 import pytest
+import safetensors.torch
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -71,6 +72,28 @@ def test_a_model_whose_weights_were_stacked_merges_and_saves(tiny, tmp_path, dev
         expected = model(IDS).logits
     lora.merge(model).save_pretrained(tmp_path)
     assert error(reference_model(tmp_path)(IDS).logits, expected) < 1e-5
+
+
+@each_device
+def test_safetensors_saves_and_loads_a_model_whose_weights_were_stacked(tiny, tmp_path, device):
+    model = lora.add(load_model(tiny(num_hidden_layers=1, **SMALL), "float16", device, backend="triton"))
+    weight = model.model.layers[0].self_attn.k_proj.weight
+    expected = weight.clone()
+    safetensors.torch.save_model(model, str(tmp_path / "model.safetensors"))
+    model.state_dict()["model.layers.0.self_attn.k_proj.weight"].zero_()
+    assert not weight.any()
+    safetensors.torch.load_model(model, tmp_path / "model.safetensors")
+    assert torch.equal(weight, expected)
+
+
+@each_device
+def test_weights_can_train_after_a_merge_in_inference_mode(tiny, device):
+    model = load_model(tiny(num_hidden_layers=1, **SMALL), "float32", device, backend="triton")
+    with torch.inference_mode():
+        lora.merge(lora.add(model))
+    projection = model.model.layers[0].mlp.up_proj.requires_grad_()
+    projection(torch.ones(2, 32, device=device)).sum().backward()
+    assert (projection.weight.grad == 2).all()
 
 
 @each_device

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.utils import dlpack
 
 from .. import ops
 from ..ops.lora.frozen import FrozenProjection, project, stacked_view
@@ -76,8 +77,19 @@ def lay_end_to_end(linears: Sequence[nn.Module]) -> None:
     ]
     if len(weights) < len(linears) or len({(weight.device, weight.dtype) for weight in weights}) > 1:
         return
-    if stacked_view(weights) is None:
+    if stacked_view(weights) is not None:
+        return
+    with torch.inference_mode(weights[0].is_inference()):  # The caller's mode must not change the weights' kind.
         _stack_and_share(weights)
+    for linear in linears:
+        linear.register_state_dict_post_hook(_give_weight_its_own_storage)
+
+
+def _give_weight_its_own_storage(linear: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
+    """Have a state dict's weight fill its storage, as safetensors' `save_model` requires. It keeps its memory."""
+    weight = state.get(f"{prefix}weight")
+    if type(weight) is Tensor and not weight.is_meta and weight.nbytes < weight.untyped_storage().nbytes():
+        state[f"{prefix}weight"] = dlpack.from_dlpack(dlpack.to_dlpack(weight))
 
 
 def is_plain_linear(linear: nn.Module) -> bool:
