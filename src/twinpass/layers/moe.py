@@ -147,3 +147,15 @@ def load_balancing_loss(routings: Sequence[Routing], is_real: Tensor | None = No
     mean_probability = torch.stack(probability_sums).sum(0) / num_tokens
     tokens_per_expert = ids.new_zeros(num_experts).index_add_(0, ids, votes)
     return num_experts * (tokens_per_expert * mean_probability).sum() / num_tokens
+
+
+def count_active_weights(module: nn.Module, *, trainable_only: bool = False) -> float:
+    """Return by how many of a module's weights one token is multiplied. It meets only k of an MoE's experts."""
+    shares = {
+        weight: getattr(moe, moe.router_name).k / len(moe.experts.down_proj)
+        for moe in module.modules()
+        if isinstance(moe, MoE)
+        for weight in moe.experts.parameters()
+    }
+    weights = [weight for weight in module.parameters() if weight.requires_grad or not trainable_only]
+    return sum(weight.numel() * shares.get(weight, 1.0) for weight in weights)

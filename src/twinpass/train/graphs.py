@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..layers.attention import Attention
 from ..layers.hooks import has_hooks
-from ..layers.moe import Experts, Router
+from ..layers.moe import count_active_weights
 from ..layers.sequences import RefillablePacked
 from ..layers.state import declared_states
 from ..models import CausalLM
@@ -73,15 +73,8 @@ def find_model_obstacle(model: CausalLM, num_tokens: int) -> str:
 
 def _flops_per_token(model: CausalLM) -> float:
     """Estimate the operations of both passes: 4 for each weight that a token meets, and 2 more if the weight trains."""
-    experts_per_token = max((module.k for module in model.modules() if isinstance(module, Router)), default=0)
-    shares = {
-        weight: experts_per_token / len(module.down_proj)
-        for module in model.modules()
-        if isinstance(module, Experts)
-        for weight in module.parameters()
-    }
-    weights = [*model.model.layers.parameters(), *model.lm_head.parameters()]
-    return sum(weight.numel() * shares.get(weight, 1) * (6 if weight.requires_grad else 4) for weight in weights)
+    parts = (model.model.layers, model.lm_head)
+    return sum(4 * count_active_weights(part) + 2 * count_active_weights(part, trainable_only=True) for part in parts)
 
 
 def cross_entropy_of(output: CausalLMOutput, model: CausalLM) -> Tensor:

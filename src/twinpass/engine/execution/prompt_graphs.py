@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...layers.moe import MoE
+from ...layers.moe import count_active_weights
 from ...models import CausalLM
 from ...ops.runtime.capture import record_graph
 from ..config import EngineConfig
@@ -30,19 +30,9 @@ class PromptBucket(NamedTuple):
 def token_buckets(model: CausalLM, config: EngineConfig) -> list[int]:
     """Return the token counts to capture. Beyond the last, the device is slower than the host, and needs no graph."""
     layers = model.model.layers
-    weights_per_layer = _count_active_weights(layers) / max(len(layers), 1)
+    weights_per_layer = count_active_weights(layers) / max(len(layers), 1)
     limit = max(_PRODUCTS_THAT_HIDE_A_LAYER / max(weights_per_layer, 1), _MIN_LARGEST_BUCKET)
     return sorted({min(size, config.max_step_tokens) for size in _TOKEN_BUCKETS if size <= limit})
-
-
-def _count_active_weights(layers: torch.nn.Module) -> float:
-    """Return by how many of the layers' weights one token is multiplied."""
-    count = float(sum(weight.numel() for weight in layers.parameters()))
-    for moe in layers.modules():
-        if isinstance(moe, MoE):
-            unused_share = 1 - getattr(moe, moe.router_name).k / len(moe.experts.down_proj)
-            count -= unused_share * sum(weight.numel() for weight in moe.experts.parameters())
-    return count
 
 
 class PromptGraphs:
