@@ -56,6 +56,43 @@ def test_no_bit_changes_and_neither_attention_nor_the_last_product_runs_twice(ti
     assert computed.count("down") == (3 if kind == "hooked" else 2)
 
 
+@each_device
+@pytest.mark.parametrize("name", ["self_attn.q_proj", "post_attention_layernorm"])
+def test_a_hook_may_be_removed_before_the_backward_pass(tiny, device, name):
+    model = randomise(lora.add(load_model(tiny(num_hidden_layers=1, **SMALL), "float32", device, backend="triton")))
+
+    def gradients():
+        with model.model.layers[0].get_submodule(name).register_forward_hook(lambda *_: None):
+            loss = packed_loss(model)
+        return gradients_of(loss, model)
+
+    expected = gradients()
+    model.gradient_checkpointing_enable()
+    assert torch.equal(gradients(), expected)
+
+
+@each_device
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_loss_that_outlives_its_backward_passes_holds_no_adapter(tiny, monkeypatch, device, is_checkpointed):
+    model = randomise(lora.add(load_model(tiny(num_hidden_layers=1, **SMALL), "float32", device, backend="triton")))
+    if is_checkpointed:
+        model.gradient_checkpointing_enable()
+    references = []
+    shrink = frozen_passes.ProjectionStack.shrink
+
+    def record(stack, x, masks):
+        partials, low_rank = shrink(stack, x, masks)
+        references.extend(map(weakref.ref, (stack.lora.a, stack.lora.b, low_rank)))
+        return partials, low_rank
+
+    monkeypatch.setattr(frozen_passes.ProjectionStack, "shrink", record)
+    loss = packed_loss(model)
+    assert torch.equal(gradients_of(loss, model, retain_graph=True), gradients_of(loss, model))
+    gc.collect()
+    assert references
+    assert all(reference() is None for reference in references)
+
+
 def test_a_kept_result_is_computed_again_if_it_was_changed():
     kept = recompute.KeptResults()
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.lora.frozen import NormInput
 from ..ops.norm.reference import add_residual
+from ..ops.recompute import decide_once
 from .hooks import has_hooks, is_unmodified
 from .linear import StackedProjections
 from .norm import LayerNorm, RMSNorm
@@ -108,7 +109,10 @@ def add_branch(stream: ResidualStream, norm: RMSNorm | LayerNorm, sublayer: nn.M
         )
         return ResidualStream(total, sublayer.forward_projected(projected, *args))
     normed, total = add_and_normalise(stream, norm)
-    if isinstance(sublayer, Sublayer) and not has_hooks(sublayer) and sublayer.can_run_frozen(normed):
-        norm_input = NormInput(total, norm.weight, norm.eps) if is_unmodified(norm, RMSNorm) else None
-        return ResidualStream(total, sublayer.forward_frozen(normed, norm_input, *args))
+    if isinstance(sublayer, Sublayer):
+        runs_frozen = decide_once(sublayer, not has_hooks(sublayer) and sublayer.can_run_frozen(normed))
+        if runs_frozen:
+            can_repeat_norm = decide_once(norm, is_unmodified(norm, RMSNorm))
+            norm_input = NormInput(total, norm.weight, norm.eps) if can_repeat_norm else None
+            return ResidualStream(total, sublayer.forward_frozen(normed, norm_input, *args))
     return ResidualStream(total, sublayer(normed, *args))

@@ -1,9 +1,10 @@
 """What an op knows of activation checkpointing: that its layer will run again, and how to spare that run some work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
 from torch import Tensor
 
 from .runtime.private import write_count
@@ -13,6 +14,7 @@ class KeptResults:
     """The results that ops keep from a checkpointed layer's first run for its later ones, in the order of the calls."""
 
     def __init__(self) -> None:
+        self.decisions: dict[Hashable, bool] = {}  # of `decide_once`
         self._results: list[tuple[Tensor, ...]] = []
         self._write_counts: list[list[int]] = []
         self._next_call = 0
@@ -58,6 +60,16 @@ def compute_once(compute: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...
     """
     kept = _current.get()
     return compute() if kept is None else kept.get(compute)
+
+
+def decide_once(question: Hashable, answer: bool) -> bool:
+    """Return `answer`, or in a checkpointed layer, the one that its first run gave to this question.
+
+    It is for a choice between paths that save different tensors. Both runs must take the same one, even if a hook was
+    removed between them.
+    """
+    kept = None if torch.compiler.is_compiling() else _current.get()
+    return answer if kept is None else kept.decisions.setdefault(question, answer)
 
 
 def _detached(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

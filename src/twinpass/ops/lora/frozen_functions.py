@@ -58,17 +58,14 @@ class ProjectFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stack: ProjectionStack, masks: Masks, saved: _Input, x: Tensor, *factors: Tensor) -> Tensor:
         y, low_rank = stack.forward(x, masks)
-        ctx.save_for_backward(saved.source, saved.norm_weight, low_rank, *masks)
-        ctx.stack = stack
-        ctx.eps = saved.eps
+        _save(ctx, [stack], saved, [low_rank, *masks])
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        source, norm_weight, low_rank, *masks = ctx.saved_tensors
-        stack: ProjectionStack = ctx.stack
-        x = _Input(source, norm_weight, ctx.eps).restore()
+        (stack,), saved, (low_rank, *masks) = _load(ctx)
+        x = saved.restore()
         grad_x = _empty_input_gradient(ctx, stack, grad_output)
         gradients = stack.backward(grad_output.contiguous(), x, masks, low_rank, grad_x)
         return None, None, None, grad_x, *stack.split_gradients(gradients)
@@ -109,19 +106,16 @@ class MLPFunction(torch.autograd.Function):
     def forward(ctx: Any, stacks: MLPStacks, masks: Masks, saved: _Input, x: Tensor, *factors: Tensor) -> Tensor:
         output, activations = _mlp_forward(stacks, x, masks, keeps_gate_up=True)
         flat_activations = [tensor for piece in activations for tensor in piece]
-        ctx.save_for_backward(saved.source, saved.norm_weight, *masks, *flat_activations)
-        ctx.stacks = stacks
-        ctx.eps = saved.eps
+        _save(ctx, stacks, saved, [*masks, *flat_activations])
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        source, norm_weight, gate_mask, up_mask, down_mask, *flat = ctx.saved_tensors
+        stacks, saved, (gate_mask, up_mask, down_mask, *flat) = _load(ctx)
         size = len(MLPActivations._fields)
         activations = [MLPActivations(*flat[start : start + size]) for start in range(0, len(flat), size)]
-        saved = _Input(source, norm_weight, ctx.eps)
-        return _mlp_backward(ctx, grad_output, saved, [gate_mask, up_mask, down_mask], activations)
+        return _mlp_backward(ctx, grad_output, MLPStacks(*stacks), saved, [gate_mask, up_mask, down_mask], activations)
 
 
 class CheckpointedMLPFunction(torch.autograd.Function):
@@ -133,16 +127,39 @@ class CheckpointedMLPFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, stacks: MLPStacks, masks: Masks, saved: _Input, x: Tensor, *factors: Tensor) -> Tensor:
-        ctx.save_for_backward(saved.source, saved.norm_weight, *masks)
-        ctx.stacks = stacks
-        ctx.eps = saved.eps
+        _save(ctx, stacks, saved, masks)
         return x.new_empty(len(x), *stacks.down.widths)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        source, norm_weight, *masks = ctx.saved_tensors
-        return _mlp_backward(ctx, grad_output, _Input(source, norm_weight, ctx.eps), masks, ctx.activations)
+        (gate_up, down), saved, masks = _load(ctx)
+        stacks = MLPStacks(gate_up, down)
+        activations = ctx.activations
+        ctx.activations = None  # or they would live as long as the loss does
+        if activations is None:  # This is a second backward pass through a retained graph.
+            x = saved.restore()
+            assert x is not None
+            _, activations = _mlp_forward(stacks, x, masks, keeps_gate_up=False)
+        return _mlp_backward(ctx, grad_output, stacks, saved, masks, activations)
+
+
+def _save(ctx: Any, stacks: Sequence[ProjectionStack], saved: _Input, others: Sequence[Tensor | None]) -> None:
+    """Keep these for `_load`. The adapters go in as saved tensors, since a backward pass frees nothing else."""
+    lora_tensors = [tensor for stack in stacks for tensor in stack.lora_tensors]
+    ctx.save_for_backward(saved.source, saved.norm_weight, *lora_tensors, *others)
+    ctx.eps = saved.eps
+    ctx.bare_stacks = [(stack.with_lora_tensors([]), len(stack.lora_tensors)) for stack in stacks]
+
+
+def _load(ctx: Any) -> tuple[list[ProjectionStack], _Input, list[Tensor | None]]:
+    """Return what `_save` was given."""
+    source, norm_weight, *remaining = ctx.saved_tensors
+    stacks = []
+    for bare_stack, num_tensors in ctx.bare_stacks:
+        stacks.append(bare_stack.with_lora_tensors(remaining[:num_tensors]))
+        remaining = remaining[num_tensors:]
+    return stacks, _Input(source, norm_weight, ctx.eps), remaining
 
 
 def _mlp_forward(
@@ -164,10 +181,9 @@ def _mlp_forward(
 
 
 def _mlp_backward(
-    ctx: Any, grad_output: Tensor, saved: _Input, masks: Masks, activations: list[MLPActivations]
+    ctx: Any, grad_output: Tensor, stacks: MLPStacks, saved: _Input, masks: Masks, activations: list[MLPActivations]
 ) -> tuple[Tensor | None, ...]:
     """Return the gradients of either MLP function's arguments."""
-    stacks: MLPStacks = ctx.stacks
     grad_output = grad_output.contiguous()
     grad_x = _empty_input_gradient(ctx, stacks.gate_up, grad_output)
     gate_up_total = down_total = None

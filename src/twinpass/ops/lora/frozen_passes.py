@@ -3,6 +3,7 @@
 In every method `low_rank[T, parts * r]` is the scaled `x @ a.T`, or None where there is no adapter.
 """
 
+import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -45,6 +46,20 @@ class ProjectionStack:
             self.lora = _empty_lora(self.weights[0], self.widths, max(self.ranks))
             for part, factors in enumerate(adapters):
                 kernels_backward.cast_factors(factors, self.lora, part)
+
+    @property
+    def lora_tensors(self) -> list[Tensor]:
+        """The `lora`'s a, b and scales, or nothing if there is none."""
+        return [] if self.lora is None else [self.lora.a, self.lora.b, self.lora.scales]
+
+    def with_lora_tensors(self, tensors: Sequence[Tensor]) -> "ProjectionStack":
+        """Return a stack on the same weights, whose `lora_tensors` are these."""
+        stack = copy.copy(self)
+        stack.lora = None
+        if tensors:
+            a, b, scales = tensors
+            stack.lora = DenseLora(a, b, scales, self.widths)
+        return stack
 
     @property
     def adapters(self) -> DenseLora:
