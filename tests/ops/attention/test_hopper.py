@@ -139,6 +139,14 @@ def test_gradients_are_right_and_repeat(device, geometry):
 
 
 @pytest.mark.gpu
+def test_the_plain_kernels_take_the_same_heads_under_another_triton(device, monkeypatch):
+    monkeypatch.setattr(launch, "can_launch_gluon", lambda *tensors: False)
+    cu_seqlens = [0, 1, 1, 130, 1000]
+    qkv = packed_inputs(cu_seqlens, QWEN3_8B[:3], device, QWEN3_8B.dtype)
+    check_op(partial(ops.causal_attention, cu_seqlens=cu_seqlens), qkv)
+
+
+@pytest.mark.gpu
 def test_padding_and_a_neighbours_nan_change_nothing(device):
     check_padding_and_a_neighbours_nan(QWEN3_8B._replace(block_size=0), 1001, device)
 
