@@ -67,6 +67,20 @@ def test_one_capture_serves_other_mixes_of_prompts_and_decoding(tiny, tmp_path, 
     assert len(replayed) == 4
 
 
+def test_no_graph_records_a_hook_that_came_while_requests_ran(tiny, monkeypatch):
+    llm = LLM(tiny(num_hidden_layers=1), device="cpu", max_num_seqs=2, max_num_batched_tokens=32)
+    imitate_graphs(llm.engine.runner, monkeypatch)
+    graphs = llm.engine.runner.prompt_graphs
+    hooks = []
+    llm.engine.observer = lambda step: hooks.append(llm.model.model.norm.register_forward_hook(lambda *_: None))
+    llm.generate(random_prompts(5), greedy(1), use_tqdm=False)
+    assert len(graphs) == 1
+    llm.engine.observer = None
+    hooks.pop().remove()
+    llm.generate(random_prompts(5), greedy(1), use_tqdm=False)
+    assert len(graphs) == 2
+
+
 def test_a_state_with_an_op_of_its_own_gets_no_prompt_graph():
     @dataclass(frozen=True)
     class OwnOp(KVState):
