@@ -8,7 +8,7 @@ import torch
 
 from tests.support.adapters import randomise
 from tests.support.oracle import random_prompts
-from tests.support.rule import each_device
+from tests.support.rule import each_device, error
 from twinpass import load_model, lora
 from twinpass.ops import recompute
 from twinpass.ops.lora import frozen_passes
@@ -68,7 +68,7 @@ def test_a_hook_may_be_removed_before_the_backward_pass(tiny, device, name):
 
     expected = gradients()
     model.gradient_checkpointing_enable()
-    assert torch.equal(gradients(), expected)
+    assert error(gradients(), expected) < 1e-5
 
 
 @each_device

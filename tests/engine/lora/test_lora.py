@@ -126,7 +126,11 @@ def test_a_bad_adapter_from_memory_leaves_the_earlier_one(tiny, folder):
     llm.update_adapter("policy", policy)
     before = ids(generate(llm, "Hello", greedy(), "policy"))
     policy.model.layers[1].mlp.up_proj.lora.B.data[0, 0] = torch.nan
+    sharded = lora.add(load_model(folder, device="cpu"), rank=3)
+    adapter = sharded.model.layers[1].mlp.up_proj.lora
+    adapter.A = torch.nn.Parameter(adapter.A.data.as_subclass(type("DTensor", (torch.Tensor,), {})))
     mistakes = [
+        (sharded, "up_proj is a DTensor"),
         (policy, "'policy' is not finite"),
         (load_model(folder, device="cpu"), "has no adapter"),
         (lora.add(load_model(folder, device="cpu"), rank=5), "beyond max_lora_rank=4"),

@@ -152,7 +152,11 @@ def _attached_factors(source: nn.Module, targets: Mapping[str, LoRATarget]) -> d
             continue
         if name not in targets or targets[name].weight.shape != target.weight.shape:
             raise ValueError(f"the adapter does not fit this model, which has no {name} of {list(target.weight.shape)}")
-        attached[name] = target.adapter.factors()
+        factors = target.adapter.factors()
+        for factor in (factors.a, factors.b):
+            if type(factor) not in (torch.Tensor, nn.Parameter):
+                raise ValueError(f"the adapter of {name} is a {type(factor).__name__}; give an unsharded model")
+        attached[name] = factors
     if not attached:
         raise ValueError("the model has no adapter; call lora.add or lora.load first, or use update_weights")
     return attached
