@@ -37,6 +37,14 @@ class ModelFingerprint(NamedTuple):
             write_counts=[private.write_count(weight) for weight in weights if not weight.is_inference()],
         )
 
+    def still_describes(self, model: CausalLM) -> bool:
+        """Return whether the model has no hooks and these modules and weights, so that a graph of it stays right.
+
+        The engine looks for changes only when requests arrive, and a hook may be set while a stream is paused.
+        """
+        current = ModelFingerprint.of(model)
+        return not current.has_hooks and current.structure == self.structure
+
 
 def _list_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Return the model and all its submodules. Each request waits for this, and `model.modules()` is slower."""

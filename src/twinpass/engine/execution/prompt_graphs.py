@@ -12,7 +12,6 @@ from ...models import CausalLM
 from ...ops.runtime.capture import record_graph
 from ..config import EngineConfig
 from ..scheduling.scheduler import Step
-from ..weights import ModelFingerprint
 
 _TOKEN_BUCKETS = (16, 32, *range(64, 512, 64), *range(512, 2048, 128), *range(2048, 8192 + 1, 256))
 _SEQUENCE_BUCKETS = (2, 8, 32, 128)  # and the most that a step can have
@@ -42,9 +41,8 @@ class PromptGraphs:
     All write their result to one tensor and keep nothing else, so together they take the memory of the largest.
     """
 
-    def __init__(self, model: CausalLM, config: EngineConfig) -> None:
-        self._model = model
-        self._structure = ModelFingerprint.of(model).structure
+    def __init__(self, model: CausalLM, config: EngineConfig, may_capture: Callable[[], bool]) -> None:
+        self._may_capture = may_capture
         self._token_buckets = token_buckets(model, config)
         most_sequences = config.max_step_sequences + 1
         self._sequence_buckets = [*(size for size in _SEQUENCE_BUCKETS if size < most_sequences), most_sequences]
@@ -83,7 +81,7 @@ class PromptGraphs:
             hidden.copy_(run_decoder())
 
         write_hidden()  # this loads the kernels, and the capture runs nothing
-        if self._is_model_unchanged():
+        if self._may_capture():
             self._graphs[bucket, has_adapters], _ = record_graph(write_hidden, self._memory_pool)
         return hidden
 
@@ -92,8 +90,3 @@ class PromptGraphs:
         self._graphs = {
             (bucket, has_adapters): graph for (bucket, has_adapters), graph in self._graphs.items() if not has_adapters
         }
-
-    def _is_model_unchanged(self) -> bool:
-        """Return whether the model is as it was. A hook set while a stream is paused must not stay in a graph."""
-        fingerprint = ModelFingerprint.of(self._model)
-        return not fingerprint.has_hooks and fingerprint.structure == self._structure

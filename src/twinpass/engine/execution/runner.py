@@ -22,6 +22,7 @@ from ..offload.sequences import OffloadedSequences
 from ..sampling.readouts import Readouts, start_copy_to_host
 from ..sampling.sampler import Sampler
 from ..scheduling.scheduler import Step
+from ..weights import ModelFingerprint
 from .graphs import DecodeGraph, DecodeGraphs, ModelOutputs
 from .input_buffer import Arrays, InputBuffer
 from .inputs import DecoderInputs, input_capacity, make_batches, prepare_inputs, reserved_page_lists
@@ -68,6 +69,7 @@ class ModelRunner:
         for module in model.modules():
             if isinstance(module, Sublayer):
                 module.stack()
+        self.may_capture = partial(ModelFingerprint.of(model).still_describes, model)
         self.ring_pages = 0  # with offload, the pages that the device holds
         self.cache = self._make_cache()
         self.inputs = InputBuffer(config.max_step_sequences, input_capacity(self.cache, config), self.device)
@@ -213,7 +215,8 @@ class ModelRunner:
             graph.forward.replay()
             return graph.outputs, graph
         outputs = self.run_decode_step(inputs)  # this loads the kernels, and the capture runs nothing
-        self.capture(graphs, bucket, inputs)
+        if self.may_capture():
+            self.capture(graphs, bucket, inputs)
         return outputs, None
 
     def _sampling_logits(self, step: Step, outputs: ModelOutputs) -> Tensor | None:

@@ -75,7 +75,7 @@ def dummy_step(
 
 def start_prompt_graphs(runner: ModelRunner) -> None:
     """Give the runner prompt graphs, and capture the largest, whose memory those that come later reuse."""
-    runner.prompt_graphs = PromptGraphs(runner.model, runner.config)
+    runner.prompt_graphs = PromptGraphs(runner.model, runner.config, runner.may_capture)
     tokens = runner.prompt_graphs.max_tokens
     _run(runner, dummy_step(runner, tokens, min(runner.config.max_step_sequences, tokens // 2)))
 
