@@ -53,21 +53,29 @@ def check_every_projection(rows, in_features, widths, rank, num_slots, device, d
 @everywhere
 @pytest.mark.parametrize(
     ("rows", "in_features", "widths", "rank", "num_slots"),
-    [(1, 72, (40, 24, 24), 16, 3), (1, 72, (36, 36), 32, 2), (19, 300, (140, 10, 20), 32, 3), (5, 50, (70, 70), 16, 2)],
+    [
+        (1, 72, (40, 24, 24), 16, 3),
+        (1, 72, (36, 36), 32, 2),
+        (3, 300, (140, 10, 20), 32, 3),
+        (5, 50, (70, 70), 16, 2),
+        (2, 4200, (20,), 48, 2),
+        (35, 300, (140, 10, 20), 32, 3),
+        (66, 50, (70, 70), 16, 2),
+    ],
 )
 def test_an_adapter_for_each_row(device, dtype, rows, in_features, widths, rank, num_slots):
     check_every_projection(rows, in_features, widths, rank, num_slots, device, dtype)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 32, 250, 3000])
+@pytest.mark.parametrize("rows", [1, 32, 64, 250, 3000])
 @pytest.mark.parametrize("widths", [(4096, 1024, 1024), (9728, 9728)], ids=["qkv", "gated"])
 def test_sixteen_adapters_at_real_sizes(rows, widths):
     check_every_projection(rows, 2560, widths, 16, 16, "cuda", torch.bfloat16)
 
 
 @everywhere
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, 3, 65])
 def test_rows_without_an_adapter_get_the_base_models_result(device, dtype, rows):
     x, weight, a, b, slots = operands(rows, 40, (24, 24), 16, 2, device, dtype)
     lora = adapters(a, b, slots.fill_(NO_ADAPTER), (24, 24))

@@ -8,7 +8,7 @@ and N the output features.
 from torch import Tensor
 
 from ..runtime.backend import EXACT, needs_grad, use_triton
-from . import reference
+from . import reference, sizes
 from .arguments import NO_ADAPTER, RANK_MULTIPLE, DenseLora, check_lora
 
 __all__ = ["NO_ADAPTER", "RANK_MULTIPLE", "DenseLora", "add_lora"]
@@ -27,9 +27,11 @@ def add_lora(y: Tensor, x: Tensor, lora: DenseLora, *, gated: bool = False, back
         raise ValueError(f"y must be {[len(x), sum(lora.widths)]} on {x.device}, not {list(y.shape)} on {y.device}")
     if not use_triton(backend, x):
         return reference.add_lora(y, x, lora, gated)
-    from . import functions, kernels
+    from . import functions, kernels, kernels_decode
 
     if needs_grad(y, x, lora.a, lora.b):
         return functions.add_lora(y, x, lora, gated, exact=backend == EXACT)
+    if backend != EXACT and lora.slots is not None and sizes.suits_row_kernels(len(x), lora.rank):
+        return kernels_decode.expand(y.contiguous(), kernels_decode.shrink(x.contiguous(), lora), lora, gated)
     low_rank = kernels.shrink(x.contiguous(), lora, exact=backend == EXACT)
     return kernels.expand(y.contiguous(), low_rank, lora, gated)

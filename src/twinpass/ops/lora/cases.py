@@ -69,7 +69,7 @@ def _adapted_linear(
 
 def launch_at_real_shapes() -> None:
     """Launch the kernels for Qwen3-4B, at the counts of rows that have their own launch sizes."""
-    for rows in (1, 32, 8192):
+    for rows in (1, 32, 256, 8192):
         _launch_layer(rows, "triton")
     _launch_layer(8192, EXACT)
     _launch_training(8192)
@@ -77,7 +77,7 @@ def launch_at_real_shapes() -> None:
 
 def launch_at_other_lengths() -> None:
     """Launch the kernels on counts of rows that are no powers of two."""
-    for rows in (17, 5001):
+    for rows in (17, 130, 5001):
         _launch_layer(rows, "triton")
     _launch_training(5001)
 

@@ -113,6 +113,31 @@ def shrink(x: Tensor, lora: DenseLora, exact: bool = False) -> Tensor:
 
 
 @triton.jit
+def locate_columns(
+    tile_n: tl.tensor, WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return a tile's part, its columns `[BLOCK_N]`, and the end of that part's. No tile has columns of two parts."""
+    end_tile_0: tl.constexpr = (WIDTH_0 + BLOCK_N - 1) // BLOCK_N
+    end_tile_1: tl.constexpr = end_tile_0 + (WIDTH_1 + BLOCK_N - 1) // BLOCK_N
+    part = (tile_n >= end_tile_0).to(tl.int32) + (tile_n >= end_tile_1).to(tl.int32)
+    first_tile = tl.where(part == 0, 0, tl.where(part == 1, end_tile_0, end_tile_1))
+    part_start = tl.where(part == 0, 0, tl.where(part == 1, WIDTH_0, WIDTH_0 + WIDTH_1))
+    part_end = tl.where(part == 0, WIDTH_0, tl.where(part == 1, WIDTH_0 + WIDTH_1, WIDTH_0 + WIDTH_1 + WIDTH_2))
+    return part, part_start + (tile_n - first_tile) * BLOCK_N + tl.arange(0, BLOCK_N), part_end
+
+
+def count_column_tiles(lora: DenseLora, gated: bool, block_n: int) -> int:
+    """Return how many tiles `locate_columns` has. If `gated`, each takes the same columns of both parts."""
+    return sum(ceil_div(width, block_n) for width in (lora.widths[:1] if gated else lora.widths))
+
+
+def width_constants(lora: DenseLora) -> dict[str, int]:
+    """Return the constants that describe the adapters' parts. An absent part has a width of 0."""
+    width_0, width_1, width_2 = (*lora.widths, 0, 0)[:MAX_PARTS]
+    return {"WIDTH_0": width_0, "WIDTH_1": width_1, "WIDTH_2": width_2, "PARTS": len(lora.widths), "RANK": lora.rank}
+
+
+@triton.jit
 def _load_factors(
     LowRankRows: tl.tensor, row_mask: tl.tensor,  # [BLOCK_M, 1]: where each row's first partial sums start
     Scale: tl.tensor,
@@ -150,20 +175,14 @@ def _expand(
 ) -> None:  # fmt: skip
     """Add each row's LoRA term to Y in place, or if there is a `Gated`, write the SwiGLU of that sum's halves there.
 
-    The grid is (tiles of columns times tiles of rows, 1, lanes). No tile has columns of two parts. If EARLY, a program
-    brings its rows of B into L2 while the previous kernel runs.
+    The grid is (tiles of columns times tiles of rows, 1, lanes). If EARLY, a program brings its rows of B into L2
+    while the previous kernel runs.
     """
     N: tl.constexpr = WIDTH_0 + WIDTH_1 + WIDTH_2
-    end_tile_0: tl.constexpr = (WIDTH_0 + BLOCK_N - 1) // BLOCK_N
-    end_tile_1: tl.constexpr = end_tile_0 + (WIDTH_1 + BLOCK_N - 1) // BLOCK_N
-    end_tile_2: tl.constexpr = end_tile_1 + (WIDTH_2 + BLOCK_N - 1) // BLOCK_N
-    tiles_n: tl.constexpr = end_tile_2 if Gated is None else end_tile_0
-    tile_n = tl.program_id(0) % tiles_n
-    part = (tile_n >= end_tile_0).to(tl.int32) + (tile_n >= end_tile_1).to(tl.int32)
-    first_tile = tl.where(part == 0, 0, tl.where(part == 1, end_tile_0, end_tile_1))
-    part_start = tl.where(part == 0, 0, tl.where(part == 1, WIDTH_0, WIDTH_0 + WIDTH_1))
-    part_end = tl.where(part == 0, WIDTH_0, tl.where(part == 1, WIDTH_0 + WIDTH_1, N))
-    column = part_start + (tile_n - first_tile) * BLOCK_N + tl.arange(0, BLOCK_N)
+    first_part_tiles: tl.constexpr = (WIDTH_0 + BLOCK_N - 1) // BLOCK_N
+    other_tiles: tl.constexpr = (WIDTH_1 + BLOCK_N - 1) // BLOCK_N + (WIDTH_2 + BLOCK_N - 1) // BLOCK_N
+    tiles_n: tl.constexpr = first_part_tiles + other_tiles if Gated is None else first_part_tiles
+    part, column, part_end = locate_columns(tl.program_id(0) % tiles_n, WIDTH_0, WIDTH_1, WIDTH_2, BLOCK_N)
     column_mask = (column < part_end)[None, :]
     row = tl.program_id(0) // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M)
     # Rows without an adapter, whose slot is -1, need work only for their SwiGLU.
@@ -220,13 +239,11 @@ def expand(y: Tensor, low_rank: Tensor, lora: DenseLora, gated: bool) -> Tensor:
     rows = y.shape[-2]
     tiles = sizes.expand(rows, gated, lora.b.itemsize)
     activations = y.new_empty(rows, lora.widths[0]) if gated else None
-    tiles_n = sum(ceil_div(width, tiles.block_n) for width in (lora.widths[:1] if gated else lora.widths))
-    width_0, width_1, width_2 = (*lora.widths, 0, 0)[:MAX_PARTS]
+    tiles_n = count_column_tiles(lora, gated, tiles.block_n)
     launch(
         _expand, (tiles_n * ceil_div(rows, tiles.block_m), 1, _lanes(rows, lora)),
         y, low_rank, lora.b, lora.scales, lora.slots, activations, rows, lora.b.stride(0), lora.scales.stride(0),
-        WIDTH_0=width_0, WIDTH_1=width_1, WIDTH_2=width_2,
-        PARTS=len(lora.widths), RANK=lora.rank, SPLITS=low_rank.shape[1],
+        **width_constants(lora), SPLITS=low_rank.shape[1],
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, EARLY=rows <= sizes.FEW_ROWS, num_warps=tiles.warps,
     )  # fmt: skip
     return y if activations is None else activations

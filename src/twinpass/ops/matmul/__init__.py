@@ -101,18 +101,13 @@ def norm_linear(
 
 
 def _adapt(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, backend: str) -> Tensor:
-    """Compute `add_lora` for y, the projection of x, by the route that suits the back end and the rows."""
-    x = x.to(autocast_dtype(x) or x.dtype)
-    if _is_one_row(x) and _is_served(lora) and not needs_grad(x, y) and backend != EXACT and use_triton(backend, x):
-        return _adapt_one_row(y, x.contiguous(), lora, gated)
-    return add_lora(y, x, lora, gated=gated, backend=backend)
+    """Compute `add_lora` for y, the projection of x, which autocast may have rounded."""
+    return add_lora(y, x.to(autocast_dtype(x) or x.dtype), lora, gated=gated, backend=backend)
 
 
-def _adapt_one_row(
-    y: Tensor, x: Tensor, lora: DenseLora, gated: bool, norm_weight: Tensor | None = None, eps: float = 0.0
-) -> Tensor:
-    """Compute `add_lora` for one row, or for its RMS norm. The one-row kernel shrinks it, with the norm included."""
-    from ..lora.kernels import expand
+def _adapt_one_row(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, norm_weight: Tensor, eps: float) -> Tensor:
+    """Compute `add_lora` for the RMS norm of one row. The one-row kernel shrinks it, with the norm included."""
+    from ..lora.kernels_decode import expand
     from .kernels import one_row
 
     check_lora(lora, x, gated)
