@@ -70,8 +70,8 @@ def launch_at_real_shapes() -> None:
         _launch_layer(_QWEN3_8B, rows)
     for rows, gated in ((256, False), (1024, True), (8192, False), (8192, True)):
         linear(meta_tensor(rows, 4096), meta_tensor(4096, 4096), gated=gated, backend=EXACT)
-    # Rows of this length suit no tensor descriptor.
-    linear(meta_tensor(8192, 4100), meta_tensor(4096, 4100), backend=EXACT)
+    # The router of Qwen3-30B-A3B is too narrow for the kernel with tensor descriptors.
+    linear(meta_tensor(8192, 2048), meta_tensor(128, 2048), backend=EXACT)
 
 
 def launch_at_other_lengths() -> None:
