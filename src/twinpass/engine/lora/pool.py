@@ -137,7 +137,7 @@ def _dense_slots(model: CausalLM, targets: Mapping[str, LoRATarget], shape: Pool
     groups: list[tuple[list[LoRATarget], StackedProjections | None]] = []
     for sublayer in model.modules():
         if isinstance(sublayer, Sublayer) and sublayer.stacked is not None:
-            linears = [getattr(sublayer, name) for name in sublayer.INPUT_PROJECTIONS]
+            linears = sublayer.input_projections()
             if len(linears) <= MAX_PARTS and all(linear in unstacked for linear in linears):
                 groups.append(([unstacked.pop(linear) for linear in linears], sublayer.stacked))
     groups += [([target], None) for target in unstacked.values()]
