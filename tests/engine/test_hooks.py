@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.oracle import assert_matches, greedy, random_prompts, reference_model
+from tests.support.oracle import assert_matches, greedy, random_prompts, reference_model, run
 from tests.support.rule import default_backends, error
 from twinpass import LLM
 from twinpass.train import Optimiser
@@ -141,3 +141,14 @@ def test_a_change_that_is_undone_during_a_stream_leaves_nothing_cached(tiny):
     list(stream)
     weight.neg_()
     assert_matches(llm.generate(sequence.token_ids, greedy(2, logprobs=0), use_tqdm=False), reference_model(tiny()))
+
+
+def test_a_global_hook_is_noticed_on_a_model_that_was_never_handed_out(tiny):
+    llm = LLM(tiny(), device="cpu", block_size=4)
+    prompts = random_prompts(12)
+    run(llm, prompts, greedy(1))
+    assert run(llm, prompts, greedy(1))[0].num_cached_tokens
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert not run(llm, prompts, greedy(1))[0].num_cached_tokens
+    run(llm, prompts, greedy(1))
+    assert run(llm, prompts, greedy(1))[0].num_cached_tokens

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..layers.hooks import has_hooks
 from ..models import CausalLM
 from .config import EngineConfig
 from .execution.runner import ModelRunner, PendingStep
@@ -259,7 +260,9 @@ class Engine:
 
     def _follow_model_changes(self) -> None:
         """Drop whatever the user's changes to the model have made stale: prefixes, adapters or the use of graphs."""
-        fingerprint = ModelFingerprint.of(self.model)
+        # Only torch's global hooks reach a model that no user has been given. Looking takes a millisecond.
+        may_have_changed = self._model_is_shared or self._fingerprint.has_hooks or has_hooks(self.model)
+        fingerprint = ModelFingerprint.of(self.model) if may_have_changed else self._fingerprint
         # A hook must see every token, and may answer the same prompt differently each time.
         self.scheduler.pages.prefix_caching = self._prefix_caching and not fingerprint.has_hooks
         values_changed = self._update_checksum()

@@ -54,6 +54,8 @@ class Block(nn.Module):
         the block has no hooks, so that the next block can fuse the addition into its first norm.
         """
         after_attention = self._add_branch(self.attn_hc, stream, self.input_layernorm, self.self_attn, seqs, rope)
+        if seqs.attended_rows is not None:
+            after_attention = after_attention._replace(base=after_attention.base[seqs.attended_rows])
         mlp = getattr(self, self.mlp_name)
         after_mlp = self._add_branch(self.mlp_hc, after_attention, self.post_attention_layernorm, mlp)
         return after_attention.base, after_mlp

@@ -28,6 +28,7 @@ class Sequences:
 
     positions: Tensor  # [T], each token's place in its sequence
     backend: str
+    attended_rows: Tensor | None = None  # if attention returns only some of the T tokens, their rows
 
     def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
         """Compute the op that belongs to `state` within each sequence."""

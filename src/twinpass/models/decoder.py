@@ -45,13 +45,20 @@ class Decoder(nn.Module):
         self.rotary_emb = family.build_rotary_embedding(config)
 
     def forward(
-        self, tokens: Tensor, seqs: Sequences, taps: Container[int] = (), tapped: dict[int, Tensor] | None = None
+        self,
+        tokens: Tensor,
+        seqs: Sequences,
+        taps: Container[int] = (),
+        tapped: dict[int, Tensor] | None = None,
+        last_layer_seqs: Sequences | None = None,
     ) -> Tensor:
         """Map `tokens [T]` to the hidden states after the final norm, `[T, hidden]`.
 
         The hidden states numbered in `taps` go into `tapped`. As in transformers, number i is the input of layer i, and
         the last number is the output of the final norm. With hyper-connections the others are `[T, n, hidden]`:
         the n streams start as copies of the embedding, and their mean goes into the final norm.
+
+        The last layer gets `last_layer_seqs` if they are given, and the result then has their `attended_rows` alone.
         """
         x = self.embed_tokens(tokens)
         if self.embedding_multiplier != 1:
@@ -65,6 +72,8 @@ class Decoder(nn.Module):
         checkpointer = Checkpointer(x, len(self.layers), self.offload_inputs) if is_checkpointed else None
         del x  # or the first layer's input would stay on the GPU
         for number, layer in enumerate(self.layers):
+            if last_layer_seqs is not None and number == len(self.layers) - 1:
+                seqs = last_layer_seqs
             advance = partial(self._advance, layer, seqs=seqs, shared=shared)
             layer_input, stream = advance(stream) if checkpointer is None else checkpointer.run(advance, stream)
             if tapped is not None and number in taps:

@@ -150,3 +150,12 @@ def test_every_layers_hidden_states_of_a_long_prompt_never_wait_on_the_gpu_toget
         run(llm, prompts, greedy(1, hidden_states=list(hidden_states)))
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[1] - peaks[0] <= 2 * 4000 * 256 * 2
+
+
+def test_decode_graphs_share_the_memory_of_the_largest(tiny):
+    llm = LLM(tiny(), "bfloat16", num_kv_blocks=8, max_num_seqs=64)
+    graphs = llm.engine.runner.graphs
+    before = torch.cuda.memory_allocated()
+    logits_bytes = graphs[64].outputs.logits.nbytes
+    llm.engine.runner.graphs = graphs = None
+    assert before - torch.cuda.memory_allocated() < logits_bytes  # they own no logits and no hidden states

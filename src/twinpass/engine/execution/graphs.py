@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.runtime.capture import record_graph
+from ...ops.runtime.capture import leave_to_pool, record_graph
 
 LARGEST_BUCKET = 512  # beyond this a step is long enough to hide its launches
 
@@ -67,5 +67,10 @@ class DecodeGraphs:
         forward_graph, outputs = record_graph(forward, self._memory_pool)
         assert outputs.logits is not None
         sampling_graph, token_ids = record_graph(partial(sample, outputs.logits), self._memory_pool)
+        outputs = ModelOutputs(
+            hidden=leave_to_pool(outputs.hidden),
+            layer_inputs={layer: leave_to_pool(states) for layer, states in outputs.layer_inputs.items()},
+            logits=leave_to_pool(outputs.logits),
+        )
         self._graphs[size] = DecodeGraph(forward_graph, outputs, sampling_graph, token_ids)
         self._sizes = sorted(self._graphs)

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...layers.state import StepLayout, StepPlan
+from ...layers.state import StateSpec, StepLayout, StepPlan
 from ...ops.runtime.packing import Ints, spread
 from ..cache.groups import Cache, StateGroup
+from ..cache.last_tokens import LastTokens, layout_of_last_tokens
+from ..cache.sequences import CachedSequences
 from ..config import EngineConfig
 from ..scheduling.scheduler import Chunk
 from .input_buffer import ALIGNMENT, Arrays, InputBuffer
@@ -16,6 +18,7 @@ from .input_buffer import ALIGNMENT, Arrays, InputBuffer
 _INTEGERS_PER_TOKEN = 8
 _INTEGERS_PER_SEQUENCE = 16
 _MAX_ARRAYS = 32  # also for each group
+_LAST_TOKENS = "last_tokens"
 
 
 class DecoderInputs(NamedTuple):
@@ -24,6 +27,7 @@ class DecoderInputs(NamedTuple):
     arrays: Arrays  # in a step that runs as a graph, their sizes depend on its bucket alone
     page_lists: Arrays  # one for each paged group, whose size depends on the lengths of the sequences
     plans: list[StepPlan]  # one for each of the cache's groups
+    last_tokens_plan: StepPlan | None = None  # of the last layer, if that is pruned
 
 
 def prepare_inputs(
@@ -78,6 +82,24 @@ def prepare_inputs(
     return inputs
 
 
+def prune_last_layer(inputs: DecoderInputs, state: StateSpec, cache: Cache) -> DecoderInputs:
+    """Return the inputs with a plan for each sequence's last token in the layer that has `state`."""
+    group = cache.group_of[state]
+    layout = inputs.plans[cache.groups.index(group)].layout
+    plan = state.plan(layout_of_last_tokens(layout), group.settings)
+    arrays = {_table_name(_LAST_TOKENS, name): table for name, table in plan.tables.items()}
+    arrays["last_rows"] = np.cumsum(layout.counts) - 1
+    return inputs._replace(arrays=inputs.arrays | arrays, last_tokens_plan=plan)
+
+
+def make_last_tokens(plan: StepPlan, state: StateSpec, buffer: InputBuffer, sequences: CachedSequences) -> LastTokens:
+    """Return what the pruned layer gets in place of `sequences`. The plan's tables must be in the buffer."""
+    group = sequences.group_of(state)
+    tables = {name: buffer[_table_name(_LAST_TOKENS, name)] for name in plan.tables}
+    tables["pages"] = buffer[_table_name(sequences.cache.groups.index(group), "pages")]
+    return LastTokens(sequences.layer_cache(state), state.batch(plan, tables, group.settings), buffer["last_rows"])
+
+
 def make_batches(inputs: DecoderInputs, buffer: InputBuffer, cache: Cache) -> dict[StateGroup, Any]:
     """Have each group make its batch from its tables, which must be in the buffer."""
     batches = {}
@@ -100,9 +122,10 @@ def input_capacity(cache: Cache, config: EngineConfig) -> int:
     sequences = config.max_step_sequences + 1  # the last is padding
     per_step = _INTEGERS_PER_TOKEN * tokens + _INTEGERS_PER_SEQUENCE * sequences
     plans = sum(group.spec.plan_size(tokens, sequences, group.settings) for group in cache.groups)
+    last_tokens_plan = sum(group.spec.plan_size(sequences, sequences, group.settings) for group in cache.paged_groups)
     page_lists = len(cache.paged_groups) * _max_page_list(config)
     alignment_gaps = (1 + len(cache.groups)) * _MAX_ARRAYS * ALIGNMENT
-    return per_step + plans + page_lists + alignment_gaps
+    return per_step + plans + last_tokens_plan + page_lists + alignment_gaps
 
 
 def _list_pages(chunks: Sequence[Chunk], padding_lengths: Sequence[int], cache: Cache, group: StateGroup) -> Ints:
@@ -122,5 +145,6 @@ def _max_page_list(config: EngineConfig) -> int:
     return (config.max_step_sequences + 1) * config.max_pages_per_sequence
 
 
-def _table_name(group_number: int, name: str) -> str:
-    return f"{group_number}.{name}"
+def _table_name(plan: int | str, name: str) -> str:
+    """Return the name in the buffer of a table of the group with this number, or of the pruned last layer."""
+    return f"{plan}.{name}"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...layers.residual import Sublayer
-from ...layers.state import declared_states
+from ...layers.state import KVState, declared_states
 from ...models import CausalLM
 from ..cache.groups import Cache, group_states
 from ..cache.memory import check_slots_fit, count_ring_pages
@@ -25,7 +25,15 @@ from ..scheduling.scheduler import Step
 from ..weights import ModelFingerprint
 from .graphs import DecodeGraph, DecodeGraphs, ModelOutputs
 from .input_buffer import Arrays, InputBuffer
-from .inputs import DecoderInputs, input_capacity, make_batches, prepare_inputs, reserved_page_lists
+from .inputs import (
+    DecoderInputs,
+    input_capacity,
+    make_batches,
+    make_last_tokens,
+    prepare_inputs,
+    prune_last_layer,
+    reserved_page_lists,
+)
 from .prompt_graphs import PromptBucket, PromptGraphs
 
 Bucket = int | PromptBucket | None  # the rows of a decode graph, the size of a prompt graph, or None without a graph
@@ -69,7 +77,7 @@ class ModelRunner:
         for module in model.modules():
             if isinstance(module, Sublayer):
                 module.stack()
-        self.may_capture = partial(ModelFingerprint.of(model).still_describes, model)
+        self.model_is_unchanged = partial(ModelFingerprint.of(model).still_describes, model)
         self.ring_pages = 0  # with offload, the pages that the device holds
         self.cache = self._make_cache()
         self.inputs = InputBuffer(config.max_step_sequences, input_capacity(self.cache, config), self.device)
@@ -77,6 +85,7 @@ class ModelRunner:
         self.graphs: DecodeGraphs | None = None
         self.prompt_graphs: PromptGraphs | None = None
         self.lora_pool: LoRAPool | None = None
+        self.prunable_state: KVState | None = None  # that of the last layer, once steps may prune it
         self._reserved_inputs = reserved_page_lists(self.cache, config)
 
     @torch.no_grad()
@@ -85,8 +94,9 @@ class ModelRunner:
         lora_pool = self._lora_pool_for(step)
         readouts = Readouts(step, self.model, tempered=self.config.logprobs_mode == "tempered")
         bucket = self._bucket_for(step, readouts.hidden_layers) if use_graphs else None
-        eager_sampling_arrays = self.sampler.filter_and_penalty_arrays(step) | _sampling_rows(step)
-        inputs = self.upload_step(step, bucket, lora_pool, eager_sampling_arrays | readouts.arrays)
+        is_pruned = bucket is None and lora_pool is None and self._can_prune(step, readouts)
+        eager_sampling_arrays = self.sampler.filter_and_penalty_arrays(step) | _sampling_rows(step, is_pruned)
+        inputs = self.upload_step(step, bucket, lora_pool, eager_sampling_arrays | readouts.arrays, is_pruned)
         self.cache.copy(step.page_copies, step.slot_copies)
 
         graph = None
@@ -120,11 +130,16 @@ class ModelRunner:
         done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         return PendingStep(forward.step, forward.readouts, host_token_ids, done)
 
-    def upload_step(self, step: Step, bucket: Bucket, lora_pool: LoRAPool | None, last_arrays: Arrays) -> DecoderInputs:
+    def upload_step(
+        self, step: Step, bucket: Bucket, lora_pool: LoRAPool | None, last_arrays: Arrays, is_pruned: bool = False
+    ) -> DecoderInputs:
         """Upload a step, padded to its bucket if it has one. No graph may read `last_arrays`."""
         rows, max_sequences = bucket if isinstance(bucket, PromptBucket) else (bucket or step.num_tokens, None)
         padding = rows - step.num_tokens
         inputs = prepare_inputs(step.chunks, padding, self.cache, self.inputs.arrays_start, max_sequences)
+        if is_pruned:
+            assert self.prunable_state is not None
+            inputs = prune_last_layer(inputs, self.prunable_state, self.cache)
         if lora_pool is not None:
             inputs.arrays["lora_slots"] = lora_pool.slots_of_rows(step.chunks, padding)
         if isinstance(bucket, int):  # its graphs include sampling
@@ -153,10 +168,14 @@ class ModelRunner:
             plans=dict(zip(self.cache.groups, inputs.plans, strict=True)),
             batches=make_batches(inputs, self.inputs, self.cache),
         )
+        last_tokens = None
+        if inputs.last_tokens_plan is not None:
+            assert self.prunable_state is not None
+            last_tokens = make_last_tokens(inputs.last_tokens_plan, self.prunable_state, self.inputs, sequences)
         layer_inputs = {} if layer_inputs is None else layer_inputs
         with self._adapters_applied():
             token_ids = self.inputs.data.index_select(0, self.inputs["token_places"])
-            hidden = self.model.model(token_ids, sequences, hidden_layers, layer_inputs)
+            hidden = self.model.model(token_ids, sequences, hidden_layers, layer_inputs, last_tokens)
         return ModelOutputs(hidden, layer_inputs)
 
     @torch.no_grad()
@@ -199,6 +218,12 @@ class ModelRunner:
             return None
         return self.prompt_graphs.bucket_for(step)
 
+    def _can_prune(self, step: Step, readouts: Readouts) -> bool:
+        """Return whether the step has prompt tokens whose output of the last layer no readout and no hook can see."""
+        if self.prunable_state is None or step.is_decode or readouts.read_every_row:
+            return False
+        return self.model_is_unchanged()
+
     def _run_prompt_bucket(self, bucket: PromptBucket, inputs: DecoderInputs, has_adapters: bool) -> ModelOutputs:
         assert self.prompt_graphs is not None
         hidden = self.prompt_graphs.run(bucket, has_adapters, lambda: self.run_decoder(inputs, hidden_layers=()).hidden)
@@ -215,7 +240,7 @@ class ModelRunner:
             graph.forward.replay()
             return graph.outputs, graph
         outputs = self.run_decode_step(inputs)  # this loads the kernels, and the capture runs nothing
-        if self.may_capture():
+        if self.model_is_unchanged():
             self.capture(graphs, bucket, inputs)
         return outputs, None
 
@@ -249,9 +274,10 @@ class ModelRunner:
         return self.lora_pool
 
 
-def _sampling_rows(step: Step) -> Arrays:
-    """Return the rows from which tokens are sampled, as an array to upload, unless those are all the rows."""
-    if len(step.sampling_chunks) == step.num_tokens:
+def _sampling_rows(step: Step, is_pruned: bool) -> Arrays:
+    """Return the decoder's rows from which tokens are sampled, as an array to upload, unless those are all its rows."""
+    row_counts = [1 if is_pruned else chunk.size for chunk in step.chunks]
+    if len(step.sampling_chunks) == sum(row_counts):
         return {}
-    last_rows = np.cumsum([chunk.size for chunk in step.chunks]) - 1
+    last_rows = np.cumsum(row_counts) - 1
     return {"sampling_rows": last_rows[np.array([chunk.samples for chunk in step.chunks])]}

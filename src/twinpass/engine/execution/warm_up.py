@@ -8,6 +8,7 @@ from torch import nn
 from ...layers.moe import Experts
 from ...layers.state import declared_states
 from ...models import CausalLM
+from ..cache.last_tokens import prunable_state
 from ..cache.memory import MemoryUse, count_device_pages, count_host_pages
 from ..config import EngineConfig
 from ..sampling.params import SamplingParams
@@ -35,6 +36,8 @@ def start_runner(model: CausalLM, config: EngineConfig, *, use_graphs: bool, com
         runner.graphs = _capture_graphs(runner)
     if use_graphs and _can_graph_prompts(runner):
         start_prompt_graphs(runner)
+    if not config.enable_cpu_offload:  # Only now, since the made-up steps must run every layer whole.
+        runner.prunable_state = prunable_state(model)
     return runner
 
 
@@ -75,7 +78,7 @@ def dummy_step(
 
 def start_prompt_graphs(runner: ModelRunner) -> None:
     """Give the runner prompt graphs, and capture the largest, whose memory those that come later reuse."""
-    runner.prompt_graphs = PromptGraphs(runner.model, runner.config, runner.may_capture)
+    runner.prompt_graphs = PromptGraphs(runner.model, runner.config, runner.model_is_unchanged)
     tokens = runner.prompt_graphs.max_tokens
     _run(runner, dummy_step(runner, tokens, min(runner.config.max_step_sequences, tokens // 2)))
 
@@ -180,7 +183,9 @@ def _graph_bytes(runner: ModelRunner, decoder_bytes: int, hidden_row_bytes: int)
     """Return the memory that the graphs keep, given what the largest step's decoder and one hidden state take."""
     model = runner.model
     config = runner.config
-    decode_rows = len(_adapter_variants(runner)) * sum(bucket_sizes(config.max_step_sequences))
+    # Graphs with adapters are captured in any order, so one may not find room where an earlier and smaller one was.
+    buckets = bucket_sizes(config.max_step_sequences)
+    decode_rows = max(buckets) + (0 if config.max_lora_rank is None else sum(buckets))
     logits_row_bytes = model.config.vocab_size * model.dtype.itemsize
     decode_bytes = decode_rows * ((model.config.num_hidden_layers + 1) * hidden_row_bytes + logits_row_bytes)
     if not _can_graph_prompts(runner):

@@ -156,8 +156,10 @@ class DriverRunner(ModelRunner):
             return super().forward(step)
         return self._workers.run(partial(self._forward_on_all_ranks, step), timeout=TIMEOUT)
 
-    def upload_step(self, step: Step, bucket: Bucket, lora_pool: LoRAPool | None, last_arrays: Arrays) -> DecoderInputs:
-        inputs = super().upload_step(step, bucket, lora_pool, last_arrays)
+    def upload_step(
+        self, step: Step, bucket: Bucket, lora_pool: LoRAPool | None, last_arrays: Arrays, is_pruned: bool = False
+    ) -> DecoderInputs:
+        inputs = super().upload_step(step, bucket, lora_pool, last_arrays, is_pruned)
         if self.is_warmed_up:
             if lora_pool is not None:
                 self._mirror_adapters(lora_pool)

@@ -77,6 +77,11 @@ class Readouts:
         self._plan_sampled_logprobs()
         self._plan_prompt_logprobs_and_hidden_states()
 
+    @property
+    def read_every_row(self) -> bool:
+        """Whether the decoder must return more than each chunk's last row."""
+        return bool(self._prompt_chunks or self._hidden_chunks)
+
     def receive_hidden_states(self, inputs: InputBuffer) -> HiddenStatesToHost:
         """Return the dict in which the states of each of `hidden_layers` must be stored, once the step is uploaded."""
         rows = inputs["hidden_rows"] if "hidden_rows" in inputs else slice(self._step.num_tokens)

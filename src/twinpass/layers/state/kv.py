@@ -120,13 +120,21 @@ class KVState(StateSpec):
 
     def run_stacked(self, cache: LayerCache, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
         """Store the keys and values of `qkv[T, q_heads + 2 * kv_heads, dim]`, and return `[T, q_heads, dim]`."""
-        pages = cache.tensors["kv"]
+        return self.attend_stored(cache, self.store(cache, qkv, norms, rope))
+
+    def store(self, cache: LayerCache, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
+        """Normalise and rotate `qkv`, put its keys and values in the pages, and return `q[T, q_heads, dim]`."""
         batch: KVBatch = cache.batch
         q_weight, k_weight, eps = _norm_weights(norms)
-        q = ops.rope_cache(
+        pages = cache.tensors["kv"]
+        return ops.rope_cache(
             qkv, rope.cos, rope.sin, pages, batch.slot_mapping, q_weight, k_weight, eps, backend=cache.backend
         )
-        return ops.paged_attention(q, pages, batch.paged, self.scale, backend=cache.backend)
+
+    def attend_stored(self, cache: LayerCache, q: Tensor) -> Tensor:
+        """Attend `q[T, q_heads, dim]` to the pages, which already hold the keys and values of its tokens."""
+        batch: KVBatch = cache.batch
+        return ops.paged_attention(q, cache.tensors["kv"], batch.paged, self.scale, backend=cache.backend)
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return q, k and v as views of a tensor in which they are stacked along the heads."""

@@ -4,9 +4,11 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 _Result = TypeVar("_Result")
 
@@ -31,6 +33,17 @@ def record_graph(function: Callable[[], _Result], memory_pool: Any = None) -> tu
     with torch.cuda.graph(graph, pool=memory_pool, stream=stream, capture_error_mode="thread_local"):
         result = function()
     return graph, result
+
+
+def leave_to_pool(result: Tensor) -> Tensor:
+    """Return an alias of a graph's result that does not own its memory, so that later captures reuse that.
+
+    The pool keeps the memory while any of its graphs exists. The values hold until another of them is replayed.
+    """
+    storage = result.untyped_storage()
+    interface = {"data": (storage.data_ptr(), False), "shape": (storage.nbytes(),), "typestr": "|u1", "version": 2}
+    as_bytes = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=result.device)
+    return as_bytes.view(result.dtype).as_strided(result.shape, result.stride(), result.storage_offset())
 
 
 def warm_up_for_capture(function: Callable[[], Any]) -> None:
