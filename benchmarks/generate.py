@@ -87,6 +87,7 @@ def generate(
     adapters: Annotated[
         int, Option(min=0, help="Deal the requests among this many adapters, of rank 16 on every projection.")
     ] = 0,
+    exact: Annotated[bool, Option(help="Use our exact mode, or vLLM's batch-invariant one.")] = False,
     repeats: Annotated[int, Option(min=1, help="Runs of each workload, of which the fastest counts.")] = 2,
 ) -> None:
     """Measure twinpass or vLLM on serving workloads."""
@@ -107,13 +108,15 @@ def generate(
     if adapters:
         options |= {"max_loras": adapters, "max_lora_rank": LORA_RANK}
     # Nothing may touch CUDA before this line, because vLLM forks its worker.
-    llm = ENGINE_STARTERS[engine](folder, adapter_folders, options)
+    llm = ENGINE_STARTERS[engine](folder, adapter_folders, options, exact)
     for traffic in WARM_UPS:
         _run(llm, traffic)
 
     print_machine(["vllm"] if engine == "vllm" else [])
     table = MarkdownTable("Engine", "Model", "Workload", "Time", "Rate")
     model_label = f"Qwen3-{model}, adapters: {adapters}" if adapters else f"Qwen3-{model}"
+    if exact:
+        model_label += ", exact"
     for name in names:
         traffic = WORKLOADS[name]
         seconds, tokens = min(_run(llm, traffic) for _ in range(repeats))
@@ -142,8 +145,8 @@ def _dealt(adapters: list[Any], num_requests: int) -> list[Any] | None:
     return list(islice(cycle(adapters), num_requests)) or None
 
 
-def _start_twinpass(folder: Path, adapters: list[Path], options: dict[str, Any]) -> EngineUnderTest:
-    llm = twinpass.LLM(folder, **options)
+def _start_twinpass(folder: Path, adapters: list[Path], options: dict[str, Any], exact: bool) -> EngineUnderTest:
+    llm = twinpass.LLM(folder, exact=exact, **options)
 
     def generate_from_ids(prompts: list[list[int]], params: list[Any]) -> list[Any]:
         return llm.generate(prompts, params, use_tqdm=False, lora=_dealt(adapters, len(prompts)))
@@ -155,9 +158,11 @@ def _start_twinpass(folder: Path, adapters: list[Path], options: dict[str, Any])
     )
 
 
-def _start_vllm(folder: Path, adapters: list[Path], options: dict[str, Any]) -> EngineUnderTest:
+def _start_vllm(folder: Path, adapters: list[Path], options: dict[str, Any], exact: bool) -> EngineUnderTest:
     for variable, value in VLLM_ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
+    if exact:
+        os.environ["VLLM_BATCH_INVARIANT"] = "1"
     try:
         import vllm
         from vllm.lora.request import LoRARequest
