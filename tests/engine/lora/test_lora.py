@@ -94,6 +94,8 @@ def test_an_adapter_from_memory_is_updated_in_place(folder, tmp_path, device):
         llm.sleep()
         llm.wake_up()
         assert ids(generate(llm, prompts, greedy(), ["policy", None])) == ids(outputs)
+        with pytest.raises(FileNotFoundError, match="The adapters from update_adapter are 'policy'"):
+            generate(llm, prompts, greedy(), "./polcy")
         llm.remove_adapter("policy")
         with pytest.raises(ValueError, match="no adapter was handed over as 'policy'"):
             llm.remove_adapter("policy")

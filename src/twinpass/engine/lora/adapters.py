@@ -84,7 +84,13 @@ class AdapterCache:
             raise ValueError("lora must be an adapter's folder or name, None, or a list of those")
         distinct_names = [name for name in dict.fromkeys(name_of_each) if name is not None]
         handed_over = dict(self._handed_over)
-        folders = {name: self._find_folder(name) for name in distinct_names if name not in handed_over}
+        try:
+            folders = {name: self._find_folder(name) for name in distinct_names if name not in handed_over}
+        except FileNotFoundError as error:
+            if not handed_over:
+                raise
+            known_names = ", ".join(map(repr, handed_over))
+            raise FileNotFoundError(f"{error}. The adapters from update_adapter are {known_names}") from error
         targets = find_targets(model) if distinct_names else {}
         if any(target.module.lora is not None for target in targets.values()):
             raise ValueError("llm.model has an adapter of its own; call lora.merge on it before serving others")
