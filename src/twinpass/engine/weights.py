@@ -87,6 +87,8 @@ def check_new_weights(model: CausalLM, named_tensors: NamedTensors) -> dict[str,
             raise ValueError(f"{name} must be a dense tensor")
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    if any(".lora." in name and name not in parameters for name, _ in pairs):
+        raise ValueError("the new weights include a LoRA adapter's; hand that over with update_adapter")
     new_shapes = {name: tuple(value.shape) for name, value in pairs}
     model_shapes = {name: tuple(parameters[name].shape) for name in new_shapes if name in parameters}
     mismatches = describe_mismatches(new_shapes, model_shapes)

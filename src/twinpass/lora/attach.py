@@ -174,8 +174,8 @@ def _select(candidates: Sequence[LoRATarget], selector: NameSelector) -> list[Lo
         if not matching(part):
             endings = ", ".join(dict.fromkeys(target.name.rpartition(".")[2] for target in candidates))
             raise ValueError(
-                f"targets={part!r} matches no weight that can be adapted; give a list, with names such as {endings} "
-                "(the LM head and the embedding take no adapter)"
+                f"targets={part!r} matches no weight that can be adapted; give a list, with names such as {endings}, "
+                "or one --lora-target for each (the LM head and the embedding take no adapter)"
             )
     return matching(selector)
 

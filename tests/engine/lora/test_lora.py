@@ -142,6 +142,8 @@ def test_a_bad_adapter_from_memory_leaves_the_earlier_one(tiny, folder):
     for source, cause in mistakes:
         with pytest.raises(ValueError, match=cause):
             llm.update_adapter("policy", source)
+    with pytest.raises(ValueError, match="hand that over with update_adapter"):
+        llm.update_weights(policy.named_parameters())
     assert ids(generate(llm, "Hello", greedy(), "policy")) == before
 
 

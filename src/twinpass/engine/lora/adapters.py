@@ -156,8 +156,13 @@ def _attached_factors(source: nn.Module, targets: Mapping[str, LoRATarget]) -> d
     for name, target in find_targets(source).items():
         if target.adapter is None:
             continue
-        if name not in targets or targets[name].weight.shape != target.weight.shape:
-            raise ValueError(f"the adapter does not fit this model, which has no {name} of {list(target.weight.shape)}")
+        if name not in targets:
+            raise ValueError(f"the adapter does not fit this model, which has no {name}")
+        served_shape, trained_shape = list(targets[name].weight.shape), list(target.weight.shape)
+        if served_shape != trained_shape:
+            raise ValueError(
+                f"the adapter does not fit this model, whose {name} is {served_shape}, not {trained_shape}"
+            )
         factors = target.adapter.factors()
         for factor in (factors.a, factors.b):
             if type(factor) not in (torch.Tensor, nn.Parameter):

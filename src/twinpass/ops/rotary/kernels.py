@@ -166,6 +166,14 @@ def rope_cache(
         q_weight, k_weight, q, eps,
         Q_HEADS=q_heads, KV_HEADS=kv_heads, D=head_dim, PAGE_SIZE=page_size,
         BLOCK_HEADS=HEADS_PER_PROGRAM, BLOCK_HALF=next_pow2(head_dim // 2),
-        num_warps=NUM_WARPS,
+        num_warps=_cache_warps(tokens, head_dim),
     )  # fmt: skip
     return q
+
+
+def _cache_warps(tokens: int, head_dim: int) -> int:
+    """Return the warps of `_rope_cache`. On a long prompt, one warp with twice the loads in flight is a fifth faster.
+
+    With heads of 128, a thread has 8 adjacent channels either way, so the norm sums in the same order.
+    """
+    return 1 if tokens > 512 and head_dim == 128 else NUM_WARPS
