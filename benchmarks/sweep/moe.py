@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from twinpass.ops.moe import kernels, kernels_backward, kernels_decode, kernels_route, sizes
+from twinpass.ops.moe import kernels, kernels_decode, kernels_route, sizes
 from twinpass.ops.moe.kernels_backward import weight_gradient
+from twinpass.ops.moe.kernels_swiglu import swiglu_backward
 from twinpass.ops.moe.kernels_tiles import SortedPairs
 from twinpass.ops.moe.sizes import MoETile
 
@@ -42,6 +43,7 @@ _MANY_ROWS = [
     MoETile(rows=128, columns=256, depth=32, warps=8, stages=6),
     MoETile(rows=256, columns=128, depth=64, warps=8, stages=4),
 ]
+_TAILS = _tiles(rows=[128], columns=[256], depth=[64], warps=[8], stages=[4], tail_rows=[16, 32, 64])
 _SOME_ROWS = [
     *_TWO_AT_ONCE,
     *_tiles(rows=[64], columns=[64, 128], depth=[64, 128], warps=[4], stages=[3, 4]),
@@ -53,14 +55,19 @@ _SHRINK = [
     *_tiles(rows=[32, 64], columns=[16], depth=[128, 256], warps=[2], stages=[3]),
     *_tiles(rows=[64, 128], columns=[16], depth=[64, 128], warps=[4], stages=[3, 4]),
 ]
+_SWIGLU = [
+    *_tiles(rows=[640, 1024], columns=[128], depth=[16], warps=[4], stages=[3, 5], registers=[168]),
+    *_tiles(rows=[640], columns=[64, 128], depth=[16, 32], warps=[4], stages=[5]),
+]
 _FACTOR = _tiles(rows=[64, 128, 256], columns=[16], depth=[32, 64], warps=[4], stages=[2, 3])
 
 # For each call that is timed: the name of its rule in `sizes`, and that rule's candidates by shape.
 SEARCH: dict[str, tuple[str, dict[int, list[MoETile]]]] = {
-    "gate_up": ("product", {8192: _MANY_ROWS, 1024: _SOME_ROWS, 32: _FEW_ROWS}),
-    "down": ("product", {8192: _MANY_ROWS, 1024: _SOME_ROWS, 32: _FEW_ROWS}),
-    "activations_backward": ("product", {8192: _MANY_ROWS, 1024: _SOME_ROWS}),
-    "x_backward": ("product", {8192: _MANY_ROWS, 1024: _SOME_ROWS}),
+    "gate_up": ("product", {8192: _MANY_ROWS + _TAILS, 1024: _SOME_ROWS, 32: _FEW_ROWS}),
+    "down": ("product", {8192: _MANY_ROWS + _TAILS, 1024: _SOME_ROWS, 32: _FEW_ROWS}),
+    "swiglu_backward": ("swiglu_backward", {8192: _SWIGLU, 1024: _SWIGLU}),
+    "down_backward": ("product", {8192: _MANY_ROWS + _TAILS, 1024: _SOME_ROWS}),
+    "x_backward": ("product", {8192: _MANY_ROWS + _TAILS, 1024: _SOME_ROWS}),
     "grad_gate_up": ("weight_backward", {8192: _MANY_ROWS}),
     "grad_down": ("weight_backward", {8192: _MANY_ROWS}),
     "shrink_tokens": ("lora_shrink", {8192: _SHRINK, 1024: _SHRINK}),
@@ -110,13 +117,18 @@ def calls(tokens: int, device: str) -> dict[str, Callable[[], Any]]:
     pairs = _sort(topk_ids)
     keep = None
     for_backward = True
-    needs_activations = True
     # Decoding takes other experts each time, or one token's weights would stay in L2.
     rotating_ids = cycle([(topk_ids + TOPK * turn) % EXPERTS for turn in range(4)])
 
-    def activations_backward() -> Any:
-        return kernels_backward.moe_activations_backward(
-            x, *pairs, down, shrunk, down_a, keep, projected, topk_weights, needs_activations
+    def swiglu() -> Any:
+        return swiglu_backward(
+            activations,
+            projected,
+            pairs,
+            topk_weights,
+            needs_activations=False,
+            gate_up_adapter=(shrunk, gate_up_b, 2.0),
+            down_adapter=(shrunk, down_a),
         )
 
     def decode() -> torch.Tensor:
@@ -125,7 +137,8 @@ def calls(tokens: int, device: str) -> dict[str, Callable[[], Any]]:
     return {
         "gate_up": partial(kernels.moe_gate_up, x, *pairs, gate_up, shrunk, gate_up_b, topk_weights, for_backward),
         "down": partial(kernels.moe_down, activations, *pairs, down, shrunk, down_b),
-        "activations_backward": activations_backward,
+        "down_backward": partial(kernels.moe_down_backward, x, *pairs, down, shrunk, down_a, keep),
+        "swiglu_backward": swiglu,
         "x_backward": partial(kernels.moe_x_backward, projected, *pairs, gate_up, shrunk, gate_up_a, keep),
         "grad_gate_up": partial(weight_gradient, gate_up, x, projected, pairs, gather=True, transpose=True),
         "grad_down": partial(weight_gradient, down, x, activations, pairs, gather=True),

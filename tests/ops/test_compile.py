@@ -17,6 +17,7 @@ SPILLS = {
     "_moba_key_gradients": 128,
     "_keys_backward": 64,
     "_gated_backward": 32,
+    "_moe_swiglu_backward": 32,
     "_hopper_queries_backward": 32,
     "_hopper_keys_backward": 128,
 }

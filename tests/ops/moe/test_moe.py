@@ -10,6 +10,7 @@ from tests.support.moe import experts, factors, with_lora
 from tests.support.rule import check_op, each_device, error, everywhere
 from twinpass import ops
 from twinpass.ops.moe import sizes
+from twinpass.ops.moe.kernels_route import moe_sort
 
 BOTH = {"gate_up": 4, "down": 3}  # the ranks of adapters on both weights
 ODD = (91, 16, 3, 11, 2)  # tokens, H, I, experts, k
@@ -65,6 +66,29 @@ def test_dropout_scales_by_token_and_fp32_factors(device, dtype):
 def test_the_sizes_for_many_rows(device, load, monkeypatch):
     monkeypatch.setattr(sizes, "expert_load", lambda *_: load)
     check_experts(experts(150, 40, 136, 2, 2, device, torch.float16), BOTH)
+
+
+@each_device
+def test_experts_with_no_one_and_several_segments(device, monkeypatch):
+    tile = sizes.MoETile(rows=32, columns=16, depth=16, warps=4, stages=3)
+    monkeypatch.setattr(sizes, "swiglu_backward", lambda *_: tile)
+    x, gate_up, down, _, weights = experts(65, *SMALL_LAYER, device)
+    rows_by_expert = torch.tensor([33, 0, 32, 64, 1], device=device)
+    ids = torch.arange(5, device=device).repeat_interleave(rows_by_expert).view(2, 65).T
+    check_experts([x, gate_up, down, ids, weights], BOTH)
+
+
+@each_device
+@pytest.mark.parametrize(("tokens", "count"), [(0, 5), (128, 32), (700, 128), (300, 4096)])
+def test_the_sort_is_stable_and_leaves_out_pairs_without_an_expert(device, tokens, count):
+    ids = torch.randint(-1, count + 2, (tokens, 2), device=device)
+    ids[::7, 0] = 2**32  # which is 0 as an int32
+    order, offsets = moe_sort(ids, count)
+    sorted_ids, sorted_pairs = ids.flatten().sort(stable=True)
+    has_expert = (sorted_ids >= 0) & (sorted_ids < count)
+    expected_offsets = torch.searchsorted(sorted_ids[has_expert], torch.arange(count + 1, device=device))
+    assert offsets.tolist() == expected_offsets.tolist()
+    assert order[: offsets[-1]].tolist() == sorted_pairs[has_expert].tolist()
 
 
 @each_device

@@ -69,22 +69,43 @@ def _moe_gate_up(
     Shrunk: tl.tensor, LoraB: tl.tensor,  # inputs: [rows, R] and [E, 2 * INNER, R], or None
     TopkWeights: tl.tensor,  # input: [T, TOPK]
     Activations: tl.tensor, Projected: tl.tensor,  # outputs: [rows, INNER], and [rows, 2 * INNER] or None
-    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr,
+    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TAIL_M: tl.constexpr,
     E: tl.constexpr, TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Project each row's token to gate and up, and store their SwiGLU times the routing weight.
+    """Project each row's token to gate and up, and store their SwiGLU times the routing weight."""
+    column_blocks: tl.constexpr = (2 * INNER + BLOCK_N - 1) // BLOCK_N
+    join(PDL)
+    expert, first_row, end_row = find_tile(Offsets, tl.program_id(0) // column_blocks, E, BLOCK_M)
+    block = tl.program_id(0) % column_blocks
+    if end_row - first_row > TAIL_M:
+        _gate_up_tile(
+            X, Order, Weight, Shrunk, LoraB, TopkWeights, Activations, Projected, expert, first_row, end_row, block,
+            H, INNER, R, TOPK, BLOCK_M, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+    elif TAIL_M > 0:  # noqa: SIM102 (this test is made at compile time)
+        if end_row > first_row:
+            _gate_up_tile(
+                X, Order, Weight, Shrunk, LoraB, TopkWeights, Activations, Projected, expert, first_row, end_row, block,
+                H, INNER, R, TOPK, TAIL_M, BLOCK_N, BLOCK_K,
+            )  # fmt: skip
+
+
+@triton.jit
+def _gate_up_tile(
+    X: tl.tensor, Order: tl.tensor, Weight: tl.tensor, Shrunk: tl.tensor, LoraB: tl.tensor, TopkWeights: tl.tensor,
+    Activations: tl.tensor, Projected: tl.tensor,
+    expert: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, block: tl.tensor,
+    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TOPK: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Compute one block of columns of one tile for `_moe_gate_up`.
 
     Gate and up alternate in a tile's columns, so that one thread holds both of a channel.
     """
-    column_blocks: tl.constexpr = (2 * INNER + BLOCK_N - 1) // BLOCK_N
     CHANNELS: tl.constexpr = BLOCK_N // 2
-    join(PDL)
-    expert, first_row, end_row = find_tile(Offsets, tl.program_id(0) // column_blocks, E, BLOCK_M)
-    if first_row == end_row:
-        return
     row, pair, row_mask = tile_rows(Order, first_row, end_row, BLOCK_M)
-    first_channel = tl.program_id(0) % column_blocks * CHANNELS
+    first_channel = block * CHANNELS
     tile_column = tl.arange(0, BLOCK_N)[None, :]
     column_channel = first_channel + tile_column // 2
     column = column_channel + tile_column % 2 * INNER
@@ -104,28 +125,51 @@ def _moe_gate_up(
 
 
 @triton.jit
-def _moe_scatter(
-    X: tl.tensor,  # input: [rows, K]
+def _moe_product(
+    X: tl.tensor,  # input: [rows, K], or if GATHER, [T, K]
     Order: tl.tensor, Offsets: tl.tensor,
     Weight: tl.tensor,  # input: [E, N, K], or if TRANSPOSED, [E, K, N]
     Shrunk: tl.tensor, Factor: tl.tensor, Keep: tl.tensor,  # the adapter, as `lora_expand` takes it
-    Out: tl.tensor,  # output: [pairs, N]
-    N: tl.constexpr, K: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr,
+    Out: tl.tensor,  # output: [pairs, N], or if GATHER, [rows, N]
+    N: tl.constexpr, K: tl.constexpr, R: tl.constexpr, GATHER: tl.constexpr, TRANSPOSED: tl.constexpr,
+    TAIL_M: tl.constexpr,
     E: tl.constexpr, TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Multiply each row by its expert's weight, add the adapter's term, and store the result at the row's pair."""
+    """Multiply by each row's expert's weight and add the adapter's term: from rows to pairs, or from tokens to rows."""
     column_blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     join(PDL)
     expert, first_row, end_row = find_tile(Offsets, tl.program_id(0) // column_blocks, E, BLOCK_M)
-    if first_row == end_row:
-        return
+    block = tl.program_id(0) % column_blocks
+    if end_row - first_row > TAIL_M:
+        _product_tile(
+            X, Order, Weight, Shrunk, Factor, Keep, Out, expert, first_row, end_row, block,
+            N, K, R, GATHER, TRANSPOSED, TOPK, BLOCK_M, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+    elif TAIL_M > 0:  # noqa: SIM102 (this test is made at compile time)
+        if end_row > first_row:
+            _product_tile(
+                X, Order, Weight, Shrunk, Factor, Keep, Out, expert, first_row, end_row, block,
+                N, K, R, GATHER, TRANSPOSED, TOPK, TAIL_M, BLOCK_N, BLOCK_K,
+            )  # fmt: skip
+
+
+@triton.jit
+def _product_tile(
+    X: tl.tensor, Order: tl.tensor, Weight: tl.tensor, Shrunk: tl.tensor, Factor: tl.tensor, Keep: tl.tensor,
+    Out: tl.tensor, expert: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, block: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, R: tl.constexpr, GATHER: tl.constexpr, TRANSPOSED: tl.constexpr,
+    TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Compute one block of columns of one tile for `_moe_product`."""
     row, pair, row_mask = tile_rows(Order, first_row, end_row, BLOCK_M)
-    column = tl.program_id(0) % column_blocks * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    token = pair // TOPK
+    column = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     column_mask = in_bounds(column, N, BLOCK_N)
-    acc = lora_expand(Shrunk, Factor, Keep, row, pair // TOPK, expert, column, column_mask, N, R, TRANSPOSED)
-    acc = add_product(acc, X + row * K, Weight, expert, column, column_mask, N, K, BLOCK_K, TRANSPOSED)
-    tl.store(Out + pair * N + column, acc, row_mask & column_mask)
+    acc = lora_expand(Shrunk, Factor, Keep, row, token, expert, column, column_mask, N, R, TRANSPOSED)
+    Rows = X + (token if GATHER else row) * K
+    acc = add_product(acc, Rows, Weight, expert, column, column_mask, N, K, BLOCK_K, TRANSPOSED)
+    tl.store(Out + (row if GATHER else pair) * N + column, acc, row_mask & column_mask)
 
 
 @triton.jit
@@ -229,7 +273,8 @@ def moe_gate_up(
     launch(
         _moe_gate_up, grouped_grid(order, offsets, columns, tile),
         x, order, offsets, gate_up, shrunk, lora_b, topk_weights, activations, projected,
-        H=hidden_size, INNER=intermediate_size, R=lora_rank(shrunk), **grouped_options(offsets, k, tile),
+        H=hidden_size, INNER=intermediate_size, R=lora_rank(shrunk), TAIL_M=tile.tail_rows,
+        **grouped_options(offsets, k, tile),
     )  # fmt: skip
     return [activations] if projected is None else [activations, projected]
 
@@ -246,7 +291,23 @@ def moe_down(
 ) -> Tensor:
     """Return the down projection of `activations[rows, I]`, in the order of the pairs: `[pairs, H]`."""
     pairs = SortedPairs(order, offsets, k)
-    return _launch_scatter(activations, pairs, down, shrunk, lora_b, keep=None, transposed=False)
+    return _launch_product(activations, pairs, down, shrunk, lora_b, keep=None, gather=False, transposed=False)
+
+
+@compilable
+def moe_down_backward(
+    grad_output: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    k: int,
+    down: Tensor,
+    grad_shrunk: Tensor | None,
+    lora_a: Tensor | None,
+    keep: Tensor | None,
+) -> Tensor:
+    """Return the gradient `[rows, I]` of the activations, given that of the output `[T, H]`."""
+    pairs = SortedPairs(order, offsets, k)
+    return _launch_product(grad_output, pairs, down, grad_shrunk, lora_a, keep=keep, gather=True, transposed=True)
 
 
 @compilable
@@ -262,10 +323,12 @@ def moe_x_backward(
 ) -> Tensor:
     """Return each pair's term `[pairs, H]` of the gradient of x, given the gradient `[rows, 2 * I]` of gate and up."""
     pairs = SortedPairs(order, offsets, k)
-    return _launch_scatter(grad_projected, pairs, gate_up, grad_shrunk, lora_a, keep=keep, transposed=True)
+    return _launch_product(
+        grad_projected, pairs, gate_up, grad_shrunk, lora_a, keep=keep, gather=False, transposed=True
+    )
 
 
-def _launch_scatter(
+def _launch_product(
     rows: Tensor,
     pairs: SortedPairs,
     weight: Tensor,
@@ -273,9 +336,13 @@ def _launch_scatter(
     factor: Tensor | None,
     *,
     keep: Tensor | None,
+    gather: bool,
     transposed: bool,
 ) -> Tensor:
-    """Return `rows @ weight.T + (shrunk @ factor.T) * keep` by pair, or with `transposed`, the same without `.T`."""
+    """Return `rows @ weight.T + (shrunk @ factor.T) * keep` by pair, or with `transposed`, the same without `.T`.
+
+    With `gather`, the input has a row for each token, and the result is in the order of the rows.
+    """
     order, offsets, k = pairs
     columns = int(weight.shape[2 if transposed else 1])
     depth = int(rows.shape[1])
@@ -283,9 +350,10 @@ def _launch_scatter(
     tile = sizes.fit(sizes.product(load), columns=columns, depth=depth, itemsize=rows.itemsize)
     out = rows.new_empty(order.shape[0], columns)
     launch(
-        _moe_scatter, grouped_grid(order, offsets, columns, tile),
+        _moe_product, grouped_grid(order, offsets, columns, tile),
         rows, order, offsets, weight, shrunk, factor, keep, out,
-        N=columns, K=depth, R=lora_rank(shrunk), TRANSPOSED=transposed, **grouped_options(offsets, k, tile),
+        N=columns, K=depth, R=lora_rank(shrunk), GATHER=gather, TRANSPOSED=transposed, TAIL_M=tile.tail_rows,
+        **grouped_options(offsets, k, tile),
     )  # fmt: skip
     return out
 

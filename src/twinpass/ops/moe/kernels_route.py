@@ -1,6 +1,6 @@
 """Choosing each token's experts, and sorting the pairs by expert, all on the device.
 
-E_PAD is the number of experts E rounded up to a power of two.
+E_PAD is the number of experts E rounded up to a power of two, and BINS is a power of two above E.
 """
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
+
+_SORT_CHUNK = 256  # the pairs of one program, which compares each of them with each other
 
 
 @triton.jit
@@ -79,32 +81,61 @@ def _moe_topk_backward(
     tl.store(GradLogits + offsets, probs * (grad_probs - tl.sum(probs * grad_probs, 1, keep_dims=True)), mask)
 
 
+@triton.jit
+def _load_ids(TopkIds: tl.tensor, pair: tl.tensor, pairs: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """Load the experts of these pairs as int32, with E for a pair that has no expert or does not exist."""
+    ids = tl.load(TopkIds + pair, pair < pairs, other=E)
+    return tl.where((ids >= 0) & (ids < E), ids, E).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["pairs"])
-def _moe_sort(
-    TopkIds: tl.tensor,  # input: [pairs]
+def _moe_count(
+    TopkIds: tl.tensor, Counts: tl.tensor,  # the input [pairs] and the output [chunks, E]
+    pairs: tl.tensor,
+    E: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Count each expert's pairs in one chunk of CHUNK pairs."""
+    chunk = tl.program_id(0)
+    expert = tl.arange(0, BINS)
+    join(PDL)
+    ids = _load_ids(TopkIds, chunk * CHUNK + tl.arange(0, CHUNK), pairs, E)
+    tl.store(Counts + chunk * E + expert, tl.histogram(ids, BINS), expert < E)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _moe_place(
+    TopkIds: tl.tensor, Counts: tl.tensor,  # inputs: [pairs] and [chunks, E]
     Order: tl.tensor, Offsets: tl.tensor,  # outputs: [pairs] and [E + 1]
     pairs: tl.tensor,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    E: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, BLOCK_C: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sort the pairs by expert, stably, with a program for each expert.
+    """Give the pairs of one chunk their rows, as a stable counting sort does.
 
-    A program reads all ids twice: to count the pairs of earlier experts, then to list its expert's pairs after them.
+    Before a pair come those of earlier experts, and those of its own expert in earlier chunks and earlier in its chunk.
+    A program counts its own chunk itself, so with a single chunk nothing reads `Counts`.
     """
-    expert = tl.program_id(0)
-    earlier_counts = tl.zeros([BLOCK], tl.int32)
+    chunk = tl.program_id(0)
+    chunks = tl.num_programs(0)
+    expert = tl.arange(0, BINS)
+    pair = chunk * CHUNK + tl.arange(0, CHUNK)
     join(PDL)
-    for first_pair in tl.range(0, pairs, BLOCK, num_stages=3):
-        pair = first_pair + tl.arange(0, BLOCK)
-        ids = tl.load(TopkIds + pair, pair < pairs, other=-1)
-        earlier_counts += ((ids >= 0) & (ids < expert)).to(tl.int32)
-    next_row = tl.sum(earlier_counts)
-    tl.store(Offsets + expert, next_row)
-    for first_pair in tl.range(0, pairs, BLOCK, num_stages=3):
-        pair = first_pair + tl.arange(0, BLOCK)
-        matches = (tl.load(TopkIds + pair, pair < pairs, other=-1) == expert).to(tl.int32)
-        tl.store(Order + next_row + tl.cumsum(matches, 0) - 1, pair, matches != 0)
-        next_row += tl.sum(matches)
-    tl.store(Offsets + expert + 1, next_row, expert == tl.num_programs(0) - 1)
+    ids = _load_ids(TopkIds, pair, pairs, E)
+
+    in_other_chunks = tl.zeros([BLOCK_C, BINS], tl.int32)
+    in_earlier_chunks = tl.zeros([BLOCK_C, BINS], tl.int32)
+    for first_chunk in range(0, chunks, BLOCK_C):
+        other = first_chunk + tl.arange(0, BLOCK_C)[:, None]
+        mask = (other < chunks) & (other != chunk) & (expert < E)[None, :]
+        counts = tl.load(Counts + other * E + expert[None, :], mask, other=0)
+        in_other_chunks += counts
+        in_earlier_chunks += tl.where(other < chunk, counts, 0)
+    totals = tl.sum(in_other_chunks, 0) + tl.histogram(ids, BINS)
+    offsets = tl.cumsum(totals, 0) - totals
+    tl.store(Offsets + expert, offsets, (expert <= E) & (chunk == 0))
+
+    is_before = (ids[:, None] == ids[None, :]) & (pair[:, None] < pair[None, :])
+    row = tl.gather(offsets + tl.sum(in_earlier_chunks, 0), ids, 0) + tl.sum(is_before.to(tl.int32), 0)
+    tl.store(Order + row, pair, ids < E)
 
 
 @compilable
@@ -147,5 +178,11 @@ def moe_sort(topk_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     pairs = topk_ids.numel()
     order = topk_ids.new_empty(pairs, dtype=torch.int32)
     offsets = topk_ids.new_empty(experts + 1, dtype=torch.int32)
-    launch(_moe_sort, (experts,), topk_ids, order, offsets, pairs, BLOCK=4096, num_warps=16)
+    chunks = max(ceil_div(pairs, _SORT_CHUNK), 1)  # Even without pairs, the offsets must be written.
+    counts = topk_ids.new_empty(chunks, experts, dtype=torch.int32)
+    bins = max(next_pow2(experts + 1), 32)  # `tl.histogram` needs a bin for each thread of a warp
+    options = {"E": experts, "BINS": bins, "CHUNK": _SORT_CHUNK, "num_warps": 8}
+    if chunks > 1:
+        launch(_moe_count, (chunks,), topk_ids, counts, pairs, **options)
+    launch(_moe_place, (chunks,), topk_ids, counts, order, offsets, pairs, BLOCK_C=max(8192 // bins, 1), **options)
     return order, offsets

@@ -2,7 +2,8 @@
 
 A pair is a token with one of its TOPK experts, and the rows are the pairs sorted by expert. Each expert's rows are cut
 into tiles of BLOCK_M, so that a tile has one expert. A program computes BLOCK_N columns of one tile, and takes BLOCK_K
-of the product's depth at a time.
+of the product's depth at a time. If an expert's last tile has at most TAIL_M rows, its programs run the same code with
+TAIL_M for BLOCK_M. That costs far less than a full tile and gives the same bits.
 """
 
 from typing import NamedTuple
@@ -141,15 +142,19 @@ def lora_rank(shrunk: Tensor | None) -> int:
     return 0 if shrunk is None else int(shrunk.shape[1])
 
 
-def grouped_grid(order: Tensor, offsets: Tensor, columns: int, tile: sizes.MoETile) -> tuple[int]:
-    """Return a grid that suffices for any routing, which the host does not know. Spare programs return at once.
+def max_tiles(order: Tensor, offsets: Tensor, tile_rows: int) -> int:
+    """Return a number of tiles that suffices for any routing, which the host does not know.
 
     Each expert may end in a partly filled tile, and no tile is empty.
     """
     rows = order.shape[0]
     experts = count_experts(offsets)
-    max_tiles = rows // tile.rows + experts if rows > experts else rows
-    return (max_tiles * ceil_div(columns, tile.columns),)
+    return rows // tile_rows + experts if rows > experts else rows
+
+
+def grouped_grid(order: Tensor, offsets: Tensor, columns: int, tile: sizes.MoETile) -> tuple[int]:
+    """Return the grid of a grouped product with these columns. Spare programs return at once."""
+    return (max_tiles(order, offsets, tile.rows) * ceil_div(columns, tile.columns),)
 
 
 def grouped_options(offsets: Tensor, k: int, tile: sizes.MoETile) -> dict[str, int | None]:

@@ -19,10 +19,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..runtime.launch import compilable
-from .kernels import lora_shrink, moe_combine, moe_down, moe_gate_up, moe_x_backward
-from .kernels_backward import moe_activations_backward, weight_gradient
+from . import sizes
+from .kernels import lora_shrink, moe_combine, moe_down, moe_down_backward, moe_gate_up, moe_x_backward
+from .kernels_backward import weight_gradient
 from .kernels_route import moe_sort
-from .kernels_tiles import SortedPairs
+from .kernels_swiglu import swiglu_backward
+from .kernels_tiles import SortedPairs, lora_rank
 
 # The inputs of `moe_forward` and of `MoEExpertsFunction`, in order.
 INPUT_NAMES = (
@@ -129,28 +131,44 @@ def moe_backward(
     grads: dict[str, Tensor] = {}
     pairs = SortedPairs(order, offsets, k=int(topk_ids.shape[1]))
 
-    # Back through the down projection with its adapter, the routing weights and SwiGLU.
+    # Back through the down projection with its adapter.
     grad_down_shrunk = None
     if down_b is not None:
         grad_down_shrunk = lora_shrink(
             grad_output, pairs, down_b, gather=True, transposed=True, token_scales=down_token_scales, scale=down_scale
         )
-    needs_activations = "down" in needed or "down_a" in needed
-    grad_projected, topk_weight_partials, *optional_activations = moe_activations_backward(
-        grad_output, *pairs, down, grad_down_shrunk, down_a, down_keep, projected, topk_weights, needs_activations
-    )
-    activations = optional_activations.pop() if needs_activations else None
-    if "down" in needed:
-        grads["down"] = weight_gradient(down, grad_output, activations, pairs, gather=True)
-    if "down_a" in needed:
-        grads["down_a"] = weight_gradient(down_a, activations, grad_down_shrunk, pairs, keep=down_keep, transpose=True)
-    del activations  # its memory can serve the tensors below
     if "down_b" in needed:
         grads["down_b"] = weight_gradient(down_b, grad_output, down_shrunk, pairs, gather=True)
+    grad_activations = moe_down_backward(grad_output, *pairs, down, grad_down_shrunk, down_a, down_keep)
+
+    # Back through the routing weights and SwiGLU. That kernel also takes the adapters' products that suit it.
+    gate_up_adapter = None
+    if "gate_up_b" in needed and gate_up_token_scales is None and lora_rank(gate_up_shrunk) <= sizes.MAX_FUSED_RANK:
+        assert gate_up_shrunk is not None
+        assert gate_up_b is not None
+        gate_up_adapter = (gate_up_shrunk, gate_up_b, gate_up_scale)
+    down_adapter = None
+    if "down_a" in needed and down_keep is None and lora_rank(down_shrunk) <= sizes.MAX_FUSED_RANK:
+        assert grad_down_shrunk is not None
+        assert down_a is not None
+        down_adapter = (grad_down_shrunk, down_a)
+    needs_activations = "down" in needed or ("down_a" in needed and down_adapter is None)
+    grad_projected, topk_weight_partials, activations, grad_gate_up_shrunk, grad_gate_up_b, grad_down_a = (
+        swiglu_backward(
+            grad_activations, projected, pairs, topk_weights, needs_activations, gate_up_adapter, down_adapter
+        )
+    )
+    del grad_activations
+    if "down" in needed:
+        grads["down"] = weight_gradient(down, grad_output, activations, pairs, gather=True)
+    if grad_down_a is not None:
+        grads["down_a"] = grad_down_a
+    elif "down_a" in needed:
+        grads["down_a"] = weight_gradient(down_a, activations, grad_down_shrunk, pairs, keep=down_keep, transpose=True)
+    del activations  # its memory can serve the tensors below
 
     # Back through gate and up with their adapter.
-    grad_gate_up_shrunk = None
-    if gate_up_b is not None:
+    if gate_up_b is not None and grad_gate_up_shrunk is None:
         grad_gate_up_shrunk = lora_shrink(
             grad_projected, pairs, gate_up_b, transposed=True, token_scales=gate_up_token_scales, scale=gate_up_scale
         )
@@ -160,7 +178,9 @@ def moe_backward(
         grads["gate_up_a"] = weight_gradient(
             gate_up_a, x, grad_gate_up_shrunk, pairs, gather=True, keep=gate_up_keep, transpose=True
         )
-    if "gate_up_b" in needed:
+    if grad_gate_up_b is not None:
+        grads["gate_up_b"] = grad_gate_up_b
+    elif "gate_up_b" in needed:
         grads["gate_up_b"] = weight_gradient(gate_up_b, grad_projected, gate_up_shrunk, pairs)
     pair_grads = None
     if "x" in needed:

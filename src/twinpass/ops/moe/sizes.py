@@ -17,6 +17,7 @@ class MoETile(NamedTuple):
     warps: int
     stages: int = 1
     registers: int | None = None  # a cap for each thread, with which a second program fits the multiprocessor
+    tail_rows: int = 0  # the rows of a smaller tile, which takes an expert's last rows if they fit it
 
 
 # The loads, by the rows that an expert gets on average.
@@ -24,7 +25,7 @@ FEW_ROWS = 0  # at most 8
 SOME_ROWS = 1  # at most 64
 MANY_ROWS = 2
 
-SWIGLU_BACKWARD_COLUMNS = 32  # the columns that the backward pass of SwiGLU takes at a time
+MAX_FUSED_RANK = 32  # up to this rank, SwiGLU's backward pass has the registers for the factors' gradients
 _FP32_TILE = MoETile(rows=32, columns=64, depth=32, warps=4, stages=2)  # fp32 products run on the CUDA cores
 
 
@@ -59,6 +60,7 @@ def fit(tile: MoETile, columns: int, depth: int, itemsize: int) -> MoETile:
         warps=tile.warps,
         stages=tile.stages,
         registers=tile.registers,
+        tail_rows=tile.tail_rows,
     )
 
 
@@ -68,7 +70,7 @@ def product(load: int) -> MoETile:
         return MoETile(rows=16, columns=64, depth=128, warps=4, stages=4)
     if load == SOME_ROWS:
         return MoETile(rows=64, columns=128, depth=64, warps=4, stages=4)
-    return MoETile(rows=128, columns=256, depth=64, warps=8, stages=4)
+    return MoETile(rows=128, columns=256, depth=64, warps=8, stages=4, tail_rows=32)
 
 
 def lora_shrink(load: int) -> MoETile:
@@ -78,6 +80,16 @@ def lora_shrink(load: int) -> MoETile:
     if load == SOME_ROWS:
         return MoETile(rows=32, columns=32, depth=128, warps=2, stages=3)
     return MoETile(rows=64, columns=32, depth=128, warps=4, stages=3)
+
+
+def swiglu_backward(rank: int, itemsize: int) -> MoETile:
+    """Return the tile of SwiGLU's backward pass, with adapters of at most this rank.
+
+    Its rows are a segment of an expert's rows, and its depth is how many of them the loop takes at a time.
+    """
+    if itemsize == 4:
+        return MoETile(rows=640, columns=32, depth=16, warps=4, stages=1)
+    return MoETile(rows=640, columns=128, depth=16, warps=4, stages=5, registers=168 if rank <= 16 else None)
 
 
 def weight_backward(load: int) -> MoETile:
