@@ -47,6 +47,7 @@ _TAILS = _tiles(rows=[128], columns=[256], depth=[64], warps=[8], stages=[4], ta
 _SOME_ROWS = [
     *_TWO_AT_ONCE,
     *_tiles(rows=[64], columns=[64, 128], depth=[64, 128], warps=[4], stages=[3, 4]),
+    *_tiles(rows=[64], columns=[128], depth=[64], warps=[4], stages=[4], tail_rows=[16, 32]),
     MoETile(rows=128, columns=64, depth=64, warps=4, stages=4),
     MoETile(rows=128, columns=256, depth=64, warps=8, stages=4),
 ]

@@ -63,13 +63,14 @@ def test_dropout_scales_by_token_and_fp32_factors(device, dtype):
 
 @each_device
 @pytest.mark.parametrize("load", [sizes.SOME_ROWS, sizes.MANY_ROWS])
-def test_the_sizes_for_many_rows(device, load, monkeypatch):
+@pytest.mark.parametrize("tokens", [140, 170])  # Each expert's last rows fit the small tile, or do not.
+def test_the_sizes_for_many_rows(device, load, tokens, monkeypatch):
     monkeypatch.setattr(sizes, "expert_load", lambda *_: load)
-    check_experts(experts(150, 40, 136, 2, 2, device, torch.float16), BOTH)
+    check_experts(experts(tokens, 40, 136, 2, 2, device, torch.float16), BOTH)
 
 
 @each_device
-def test_experts_with_no_one_and_several_segments(device, monkeypatch):
+def test_experts_with_zero_one_and_two_segments(device, monkeypatch):
     tile = sizes.MoETile(rows=32, columns=16, depth=16, warps=4, stages=3)
     monkeypatch.setattr(sizes, "swiglu_backward", lambda *_: tile)
     x, gate_up, down, _, weights = experts(65, *SMALL_LAYER, device)

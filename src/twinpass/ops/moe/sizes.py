@@ -16,7 +16,7 @@ class MoETile(NamedTuple):
     depth: int
     warps: int
     stages: int = 1
-    registers: int | None = None  # a cap for each thread, with which a second program fits the multiprocessor
+    registers: int | None = None  # a cap for each thread, with which another program fits the multiprocessor
     tail_rows: int = 0  # the rows of a smaller tile, which takes an expert's last rows if they fit it
 
 
@@ -69,7 +69,7 @@ def product(load: int) -> MoETile:
     if load == FEW_ROWS:
         return MoETile(rows=16, columns=64, depth=128, warps=4, stages=4)
     if load == SOME_ROWS:
-        return MoETile(rows=64, columns=128, depth=64, warps=4, stages=4)
+        return MoETile(rows=64, columns=128, depth=64, warps=4, stages=4, tail_rows=16)
     return MoETile(rows=128, columns=256, depth=64, warps=8, stages=4, tail_rows=32)
 
 
@@ -83,13 +83,14 @@ def lora_shrink(load: int) -> MoETile:
 
 
 def swiglu_backward(rank: int, itemsize: int) -> MoETile:
-    """Return the tile of SwiGLU's backward pass, with adapters of at most this rank.
+    """Return the tile of SwiGLU's backward pass, given the higher of its adapters' ranks.
 
     Its rows are a segment of an expert's rows, and its depth is how many of them the loop takes at a time.
     """
     if itemsize == 4:
         return MoETile(rows=640, columns=32, depth=16, warps=4, stages=1)
-    return MoETile(rows=640, columns=128, depth=16, warps=4, stages=5, registers=168 if rank <= 16 else None)
+    registers = 168 if rank == 16 else None  # Three programs then fit. Other ranks would spill too much.
+    return MoETile(rows=640, columns=128, depth=16, warps=4, stages=5, registers=registers)
 
 
 def weight_backward(load: int) -> MoETile:
