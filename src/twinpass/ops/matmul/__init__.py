@@ -13,7 +13,7 @@ from torch import Tensor
 from ..activation import swiglu
 from ..lora import DenseLora, add_lora
 from ..lora.arguments import check_lora
-from ..norm import add_rms_norm, expect_residual, rms_norm
+from ..norm import add_rms_norm, expect_residual
 from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, expect, needs_grad, use_triton
 from . import reference, sizes
 
@@ -92,11 +92,7 @@ def norm_linear(
         if lora is not None:
             y = _adapt_one_row(y, total, lora, gated, norm_weight=norm_weight.contiguous(), eps=eps)
         return y, total
-    if residual is None:
-        normed = rms_norm(x, norm_weight, eps, backend=backend)
-        total = x
-    else:
-        normed, total = add_rms_norm(x, residual, norm_weight, eps, backend=backend)
+    normed, total = add_rms_norm(x, residual, norm_weight, eps, backend=backend)
     return linear(normed, weight, bias, gated=gated, lora=lora, backend=backend), total
 
 

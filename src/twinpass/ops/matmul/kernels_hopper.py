@@ -7,19 +7,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..activation.kernels import silu_and_mul
 from ..runtime.backend import ceil_div
-from ..runtime.launch import join, launch
+from ..runtime.launch import join, launch, multiprocessors
 from . import sizes
-from .kernels_prefill import GROUP_M
-
-
-@triton.jit
-def _locate_tile(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return a tile's place along the rows and along the outputs. GROUP_M tiles of rows take the weight together."""
-    tiles_per_group = GROUP_M * tiles_n
-    first_tile_m = tile // tiles_per_group * GROUP_M
-    group_size = tl.minimum(tiles_m - first_tile_m, GROUP_M)
-    tile_in_group = tile % tiles_per_group
-    return first_tile_m + tile_in_group % group_size, tile_in_group // group_size
+from .kernels_prefill import locate_tile
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -43,7 +33,7 @@ def _many_rows_by_descriptors(
     # The store counts the tiles by itself. Sharing the loads' count would tie it to a stage of their pipeline.
     stored_tile = tl.program_id(0) - PROGRAMS
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, PROGRAMS, flatten=True):
-        tile_m, tile_n = _locate_tile(tile, tiles_m, tiles_n)
+        tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n)
         product = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for step in range(tl.cdiv(in_features, BLOCK_K)):
             x = X.load([tile_m * BLOCK_M, step * BLOCK_K])
@@ -54,7 +44,7 @@ def _many_rows_by_descriptors(
             product = tl.dot(x, weight.T, product)
 
         stored_tile += PROGRAMS
-        tile_m, tile_n = _locate_tile(stored_tile, tiles_m, tiles_n)
+        tile_m, tile_n = locate_tile(stored_tile, tiles_m, tiles_n)
         if Bias is not None:
             index_n = tl.arange(0, BLOCK_N)
             output = tl.minimum(tile_n * tile_outputs + index_n % tile_outputs, out_features - 1)
@@ -84,10 +74,11 @@ def many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles
     x_tiles = TensorDescriptor.from_tensor(x, [tiles.block_m, tiles.block_k])
     y_tiles = TensorDescriptor.from_tensor(y, [tiles.block_m, tile_outputs])
     num_tiles = ceil_div(rows, tiles.block_m) * ceil_div(out_features, tile_outputs)
+    programs = multiprocessors(x.device)
     launch(
-        _many_rows_by_descriptors, (min(num_tiles, sizes.MULTIPROCESSORS),),
+        _many_rows_by_descriptors, (min(num_tiles, programs),),
         x_tiles, weight_tiles, bias, y_tiles, rows, out_features, in_features,
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, BLOCK_K=tiles.block_k,
-        GATED=gated, PROGRAMS=sizes.MULTIPROCESSORS, num_warps=tiles.warps, num_stages=tiles.stages,
+        GATED=gated, PROGRAMS=programs, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return y

@@ -13,6 +13,16 @@ from . import sizes
 GROUP_M = tl.constexpr(8)  # This many tiles of rows go through the weight together, so both operands stay in L2.
 
 
+@triton.jit
+def locate_tile(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return a tile's place along the rows and along the outputs. GROUP_M tiles of rows take the weight together."""
+    tiles_per_group = GROUP_M * tiles_n
+    first_tile_m = tile // tiles_per_group * GROUP_M
+    group_size = tl.minimum(tiles_m - first_tile_m, GROUP_M)
+    tile_in_group = tile % tiles_per_group
+    return first_tile_m + tile_in_group % group_size, tile_in_group // group_size
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _many_rows(
     X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
@@ -27,14 +37,11 @@ def _many_rows(
     """
     tile_outputs: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     rows_per_output: tl.constexpr = BLOCK_N // tile_outputs
-    programs_per_group = GROUP_M * tl.cdiv(out_features, tile_outputs)
     index_n = tl.arange(0, BLOCK_N)
     feature = tl.arange(0, BLOCK_K)
-    first_tile_m = tl.program_id(0) // programs_per_group * GROUP_M
-    program_in_group = tl.program_id(0) % programs_per_group
-    group_size = tl.minimum(tl.cdiv(rows, BLOCK_M) - first_tile_m, GROUP_M)
-    row = (first_tile_m + program_in_group % group_size) * BLOCK_M + tl.arange(0, BLOCK_M)
-    first_output = program_in_group // group_size * tile_outputs
+    tile_m, tile_n = locate_tile(tl.program_id(0), tl.cdiv(rows, BLOCK_M), tl.cdiv(out_features, tile_outputs))
+    row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    first_output = tile_n * tile_outputs
 
     # Rows past the end of either operand are clamped, so that the loads need no mask for them.
     output = tl.minimum(first_output + index_n // rows_per_output, out_features - 1)

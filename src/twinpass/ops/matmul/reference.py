@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.reference import swiglu
-from ..norm.reference import add_rms_norm, rms_norm
+from ..norm.reference import add_rms_norm
 from ..runtime.backend import contiguous_or_none
 
 # Torch gives fp32 products to MKL. On AMD cores oneDNN is twice as fast, and on Intel's it wins only for a few rows.
@@ -33,11 +33,7 @@ def norm_linear(
     gated: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return `linear(rms_norm(total))` and `total[T, K]`, which is `x + residual`, or without a residual, `x`."""
-    if residual is None:
-        normed = rms_norm(x, norm_weight, eps)
-        total = x
-    else:
-        normed, total = add_rms_norm(x, residual, norm_weight, eps)
+    normed, total = add_rms_norm(x, residual, norm_weight, eps)
     return linear(normed, weight, bias, gated), total
 
 
