@@ -37,7 +37,8 @@ def arrives_together(ptx):
 
     One thread arrives for its whole warpgroup, so without that barrier the other warps might still be reading.
     """
-    events = re.findall(r"bar\.sync|wgmma\.wait_group|ldmatrix|ld\.shared|mbarrier\.try_wait|\smbarrier\.arrive\.", ptx)
+    arrival = r"\smbarrier\.arrive\.(?!expect_tx)"  # A producer that announces its copies hands nothing back.
+    events = re.findall(rf"bar\.sync|wgmma\.wait_group|ldmatrix|ld\.shared|mbarrier\.try_wait|{arrival}", ptx)
     return all(before == "bar.sync" for before, event in pairwise(events) if "arrive" in event)
 
 

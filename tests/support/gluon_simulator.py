@@ -1,11 +1,13 @@
 """Runs Gluon kernels on the CPU, for which Triton has no interpreter. It has only what our kernels use.
 
 Each warpgroup is a thread. A copy or a product takes effect as late as it may, and a buffer holds NaN until its copy
-has. So a wrong index, a missing wait and a deadlock all show here. Layouts and registers show only on a GPU.
+has. Only a copy by a tensor descriptor is made at once. So a wrong index, a missing wait and a deadlock all show here.
+Layouts and registers show only on a GPU.
 """
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product as grid_indices
 from types import FunctionType, SimpleNamespace
 
 import torch
@@ -17,7 +19,7 @@ DEADLOCK_SECONDS = 30
 
 _warpgroup = threading.local()  # its unfinished `copies` and `products`
 _barriers_changed = threading.Condition()
-_program = SimpleNamespace(index=0, count=0, arrivals={})
+_program = SimpleNamespace(index=(), grid=(), arrivals={})
 
 
 def _wait_for(condition):
@@ -48,18 +50,26 @@ def load(pointers, mask=True, other=0):
 
 def store(pointers, values, mask):
     mask, offsets = pointers.select(mask)
-    pointers.memory[offsets] = values[mask]
+    pointers.memory[offsets] = values[mask].to(pointers.memory.dtype)
 
 
 class Barrier:
     def init(self, count):
         self.count = self.pending = count
         self.phase = 0
+        self.pending_bytes = 0
 
-    def arrive(self, count=1):
+    def expect(self, nbytes):
+        self.arrive(nbytes=nbytes)
+
+    def arrive(self, count=1, pred=True, nbytes=0):
+        if not pred:
+            return
         with _barriers_changed:
             self.pending -= count
-            if self.pending == 0:
+            self.pending_bytes += nbytes
+            assert self.pending >= 0
+            if self.pending == self.pending_bytes == 0:
                 self.pending = self.count
                 self.phase += 1
             _barriers_changed.notify_all()
@@ -80,8 +90,29 @@ class Shared:
     def permute(self, order):
         return Shared(self.values.permute(order))
 
+    def slice(self, start, length, dim=0):
+        return Shared(self.values.narrow(dim, start, length))
+
     def load(self, layout):
         return self.values.clone()
+
+    def store(self, values):
+        self.values.copy_(values)
+
+
+class Descriptor:
+    def __init__(self, matrix, tile_rows, tile_columns):
+        self.matrix = matrix
+        self.block_shape = (tile_rows, tile_columns)
+        self.dtype = matrix.dtype
+
+    def copy_tile(self, corner, barrier, buffer):
+        assert buffer.shape == self.block_shape
+        rows, columns = (slice(start, start + size) for start, size in zip(corner, self.block_shape, strict=True))
+        inside = self.matrix[rows, columns]
+        buffer.values.zero_()
+        buffer.values[: inside.shape[0], : inside.shape[1]] = inside
+        barrier.arrive(count=0, nbytes=-buffer.values.nbytes)
 
 
 def allocate_shared_memory(dtype, shape, layout, value=None):
@@ -105,7 +136,12 @@ def arrive_after_copies(barrier, increment_count):
 
 def warpgroup_mma(a, b, total, *, is_async, use_acc=True):
     a = a.values if isinstance(a, Shared) else a
-    product = SimpleNamespace(compute=lambda: a.float() @ b.values.float() + (total if use_acc else 0))
+
+    def compute():
+        earlier = total if isinstance(total, torch.Tensor) else total.result
+        return a.float() @ b.values.float() + (earlier if use_acc else 0)
+
+    product = SimpleNamespace(compute=compute)
     _warpgroup.products.append(product)
     return product
 
@@ -114,7 +150,8 @@ def warpgroup_mma_wait(outstanding, deps):
     while len(_warpgroup.products) > outstanding:
         product = _warpgroup.products.pop(0)
         product.result = product.compute()
-    results = [dep if isinstance(dep, torch.Tensor) else dep.result for dep in deps]
+    # A product that has not finished stays what it is, and only another product can take it.
+    results = [getattr(dep, "result", dep) for dep in deps]
     return results[0] if len(results) == 1 else results
 
 
@@ -147,6 +184,12 @@ def warp_specialize(functions_and_args, worker_num_warps, worker_num_regs):
     assert not any(_program.arrivals.values())
 
 
+def check_prefetch(starts, sizes):
+    ends = starts.offsets + sizes // starts.memory.itemsize
+    assert (sizes % 16 == 0).all()
+    assert (ends <= len(starts.memory)).all()
+
+
 def ignore(*args, **kwargs):
     return None
 
@@ -171,8 +214,8 @@ LANGUAGE = SimpleNamespace(
     max=torch.amax,
     maximum=lambda a, b: a.clamp(min=b),
     minimum=lambda a, b: a.clamp(max=b),
-    num_programs=lambda axis: _program.count,
-    program_id=lambda axis: _program.index,
+    num_programs=lambda axis: _program.grid[axis],
+    program_id=lambda axis: _program.index[axis],
     static_range=range,
     store=store,
     sum=torch.sum,
@@ -182,12 +225,17 @@ LANGUAGE = SimpleNamespace(
 )
 SIMULATED_NAMES = {
     "gl": LANGUAGE,
-    "mbarrier": SimpleNamespace(MBarrierLayout=ignore, init=Barrier.init, arrive=Barrier.arrive, wait=Barrier.wait),
+    "mbarrier": SimpleNamespace(
+        MBarrierLayout=ignore, init=Barrier.init, expect=Barrier.expect, arrive=Barrier.arrive, wait=Barrier.wait
+    ),
+    "tma": SimpleNamespace(async_copy_global_to_shared=Descriptor.copy_tile),
     "async_copy": SimpleNamespace(async_copy_global_to_shared=start_copy, mbarrier_arrive=arrive_after_copies),
     "warpgroup_mma": warpgroup_mma,
     "warpgroup_mma_wait": warpgroup_mma_wait,
     "fence_async_shared": ignore,
     "join": ignore,
+    "prefetch": check_prefetch,
+    "silu_and_mul": lambda gate, up: torch.nn.functional.silu(gate.float()) * up,
 }
 _simulated_modules = {}
 
@@ -206,11 +254,11 @@ def _simulate(value):
     return FunctionType(function.__code__, _simulated_modules[function.__module__], argdefs=function.__defaults__)
 
 
-def launch(kernel, grid, *args, num_warps, **constants):
-    """Stand in for `runtime.launch.launch`, with the programs of a flat grid run one after another."""
+def launch(kernel, grid, *args, num_warps, maxnreg=None, **constants):
+    """Stand in for `runtime.launch.launch`, with the programs run one after another."""
     args = [Pointers(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
-    (_program.count,) = grid
-    for index in range(_program.count):
+    _program.grid = grid
+    for index in grid_indices(*map(range, grid)):
         _program.index = index
         _program.arrivals = {}
         _simulate(kernel)(*args, **constants, PDL=False)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..runtime.backend import ceil_div, next_pow2
 
 MULTIPROCESSORS = 132
+CONSUMER_ROWS = 64  # Each consumer of the Hopper kernel takes this many rows of the weight.
 MAX_ONE_ROW_FEATURES = 32768  # The one-row kernel holds whole rows of the weight in registers.
 _HEAD_ROWS = 65536  # A weight with more rows than this is taken for a language model's head.
 _SMALL_WEIGHT_ELEMENTS = 12 << 20
@@ -42,6 +43,16 @@ class ManyRowsTiles(NamedTuple):
     block_k: int
     warps: int
     stages: int
+
+
+class HopperTiles(NamedTuple):
+    """The launch sizes of the few-rows kernel for Hopper."""
+
+    block_m: int  # a multiple of 16 that is the sum of at most three powers of two
+    consumers: int  # 1 to 3
+    block_k: int  # 64, or unless the projection is gated, a larger power of two
+    stages: int  # at least 2, and one for each consumer
+    prefetch_k: int
 
 
 def one_row(weight_rows: int, in_features: int, gated: bool) -> OneRowTiles:
