@@ -8,10 +8,13 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+import torch
+
 from twinpass.ops.attention.sizes import AttentionTiles
 from twinpass.ops.matmul import sizes as matmul_sizes
 from twinpass.ops.matmul.sizes import FewRowsTiles, OneRowTiles
 from twinpass.ops.runtime.backend import ceil_div, next_pow2
+from twinpass.ops.runtime.launch import multiprocessors
 
 from ..models import QWEN3, many_requests
 from .trial import LAYERS, RuleOverrides, TimedStep, rule_key
@@ -61,7 +64,8 @@ def _projection(step: TimedStep, role: str) -> ProjectionShape:
 def _best_tiles(projection: ProjectionShape, step: TimedStep, best: RuleOverrides) -> FewRowsTiles | None:
     """Return the best tiles so far for a projection, or None if cuBLAS is the best."""
     rows = len(step.counts)
-    by_rule = matmul_sizes.few_rows(rows, projection.weight_rows, projection.in_features, projection.allow_split_k)
+    shape = (rows, projection.weight_rows, projection.in_features)
+    by_rule = matmul_sizes.few_rows(*shape, projection.allow_split_k, multiprocessors(torch.device("meta")))
     return best.get(projection.key("few_rows"), by_rule)
 
 

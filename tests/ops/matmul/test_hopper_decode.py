@@ -1,6 +1,7 @@
 """The few-rows kernel for Hopper: in a simulator on the CPU, and against the plain kernel's bits on a GPU."""
 
 import weakref
+from itertools import product
 
 import pytest
 import torch
@@ -68,6 +69,18 @@ def test_ragged_tiles_have_the_plain_kernels_bits(on_hopper, rows, weight_rows, 
 def test_every_batch_has_the_plain_kernels_bits(on_hopper, weight_rows, in_features, gated):
     x, weight, _ = operands(256, weight_rows, in_features, has_bias=False, device="cuda", dtype=torch.bfloat16)
     expected = kernels.few_rows(x, weight, None, gated, PLAIN_TILES)
-    assert sizes.hopper_few_rows(len(x), weight_rows, in_features, gated) is not None
-    for rows in (256, 224, 161, 160, 100, 96, 50, 32):
+    assert sizes.hopper_few_rows(len(x), weight_rows, in_features, gated, multiprocessors=132) is not None
+    for rows in (256, 193, 160, 65):
         assert torch.equal(ops.linear(x[-rows:], weight, gated=gated, backend="exact"), expected[-rows:]), rows
+
+
+@pytest.mark.parametrize("multiprocessors", [78, 114, 132])
+@pytest.mark.parametrize("weight_rows", [1024, 2560, 6144, 19456, 28672, 151936])
+def test_the_launch_sizes_are_ones_that_the_kernel_takes(weight_rows, multiprocessors):
+    for rows, gated in product(sizes.HOPPER_ROW_COUNTS[2:], (False, True)):
+        tiles = sizes.hopper_few_rows(rows, weight_rows, 16384, gated, multiprocessors)
+        assert tiles == sizes.hopper_few_rows(rows - 31, weight_rows, 16384, gated, multiprocessors)
+        assert rows % tiles.block_m == tiles.block_m % 16 == 0
+        assert tiles.block_m.bit_count() <= kernels_hopper_decode.MAX_PIECES
+        assert tiles.stages >= max(tiles.consumers, 2)
+        assert tiles.block_k == 64 or not gated

@@ -2,7 +2,7 @@
 
 A few rows are bound by reading the weight and by launches, so they run on fused kernels. Many rows, and any that need
 gradients or autocast, run on cuBLAS between the norm and SwiGLU kernels. Both routes round at the same points. The
-exact back end has a third route, in `exact.py`.
+exact back end has a third route, in `exact.py`, which the default takes too where it is the fastest.
 
 T is the number of tokens, K the input features and N the rows of the weight.
 """
@@ -129,15 +129,20 @@ def _project(
 
         return exact.linear(x, weight, bias, gated)
     if _can_fuse(x, weight, bias):
-        from . import kernels
+        from ..runtime.launch import can_launch_gluon, multiprocessors
+        from . import exact, kernels
 
         x = x.contiguous()
         if _is_one_row(x):
             y, _ = kernels.one_row(x, weight, contiguous_or_none(bias), gated)
             return y
-        tiles = sizes.few_rows(len(x), len(weight), x.shape[1], allow_split_k)
-        if tiles is not None and x.itemsize == 2:
-            return kernels.few_rows(x, weight, contiguous_or_none(bias), gated, tiles)
+        if x.itemsize == 2:
+            shape = (len(x), len(weight), x.shape[1])
+            tiles = sizes.few_rows(*shape, allow_split_k, multiprocessors(x.device))
+            if tiles is not None:
+                return kernels.few_rows(x, weight, contiguous_or_none(bias), gated, tiles)
+            if gated and sizes.fused_swiglu_beats_cublas(*shape, multiprocessors(x.device)) and can_launch_gluon(x):
+                return exact.linear(x, weight, bias, gated)
     y = F.linear(x, weight, bias)
     return swiglu(*y.chunk(2, -1), backend=backend) if gated else y
 

@@ -42,6 +42,9 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
         tensors = [x, residual, norm_weight, gate_up, down]
         yield Case(f"norm_linear and linear_parts, {label}", _mlp, tensors, grad=False)
     yield Case("linear, exact", _exact_gated_linear, [new(300, hidden), gate_up], grad=False)
+    # This weight is large enough for the few-rows kernel for Hopper.
+    large = new(new.size(16384, 16), hidden, std=hidden**-0.5)
+    yield Case("linear, exact, 150 rows", _exact_gated_linear, [new(150, hidden), large], grad=False)
 
 
 def _at_rest(weight: Tensor) -> nn.Parameter:
@@ -68,7 +71,7 @@ def launch_at_real_shapes() -> None:
     for rows in (1, 16, 32, 64, 128, 256, 8192):
         _launch_layer(_QWEN3_0_6B, rows)
         _launch_layer(_QWEN3_8B, rows)
-    for rows, gated in ((256, False), (1024, True), (8192, False), (8192, True)):
+    for rows, gated in ((80, False), (224, False), (1024, True), (8192, False), (8192, True)):
         linear(meta_tensor(rows, 4096), meta_tensor(4096, 4096), gated=gated, backend=EXACT)
     # The router of Qwen3-30B-A3B is too narrow for the kernel with tensor descriptors.
     linear(meta_tensor(8192, 2048), meta_tensor(128, 2048), backend=EXACT)
@@ -78,6 +81,8 @@ def launch_at_other_lengths() -> None:
     """Launch the kernels on counts of rows that are no powers of two."""
     for rows in (3, 17, 63, 101, 255, 1001):
         _launch_layer(_QWEN3_0_6B, rows)
+    for rows in (65, 193):
+        linear(meta_tensor(rows, 4096), meta_tensor(4096, 4096), backend=EXACT)
 
 
 def _launch_layer(widths: _LayerWidths, rows: int) -> None:

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from ..activation import swiglu
 from ..runtime.backend import autocast_dtype, contiguous_or_none, needs_grad
-from ..runtime.launch import can_use_descriptors
+from ..runtime.launch import can_launch_gluon, can_use_descriptors, multiprocessors
 from . import kernels_hopper, sizes
 from .kernels import few_rows
 from .kernels_prefill import many_rows
@@ -31,16 +31,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tenso
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    """Run the projection on the fastest of three kernels that give the same bits."""
+    """Run the projection on the fastest of four kernels that give the same bits."""
     x = x.contiguous()
     weight = weight.contiguous()
     bias = contiguous_or_none(bias)
-    out_features = len(weight) // 2 if gated else len(weight)
+    rows = len(x)
+    weight_rows, in_features = weight.shape
+    out_features = weight_rows // 2 if gated else weight_rows
+    multiprocessor_count = multiprocessors(x.device)
     if x.itemsize == 2 and out_features % 8 == 0:
-        descriptor_tiles = sizes.exact_by_descriptors(len(x), *weight.shape)
+        hopper_tiles = sizes.hopper_few_rows(rows, weight_rows, in_features, gated, multiprocessor_count)
+        if hopper_tiles is not None and can_use_descriptors(x, weight) and can_launch_gluon(x, weight):
+            from . import kernels_hopper_decode
+
+            return kernels_hopper_decode.few_rows(x, weight, bias, gated, hopper_tiles)
+        descriptor_tiles = sizes.exact_by_descriptors(rows, weight_rows, multiprocessor_count)
         if descriptor_tiles is not None and can_use_descriptors(x, weight):
             return kernels_hopper.many_rows(x, weight, bias, gated, descriptor_tiles)
-    tiles = sizes.exact(len(x), len(weight), x.shape[1], x.itemsize)
+    tiles = sizes.exact(rows, weight_rows, in_features, x.itemsize, multiprocessor_count)
     if isinstance(tiles, sizes.FewRowsTiles):
         return few_rows(x, weight, bias, gated, tiles)
     return many_rows(x, weight, bias, gated, tiles)

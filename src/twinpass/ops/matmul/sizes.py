@@ -4,15 +4,19 @@ A projection multiplies `x[rows, in_features]` by the transpose of `weight[weigh
 `block_m` rows of x and `block_n` rows of the weight, and goes through their features `block_k` at a time.
 """
 
+from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from ..runtime.backend import ceil_div, next_pow2
 
-MULTIPROCESSORS = 132
 CONSUMER_ROWS = 64  # Each consumer of the Hopper kernel takes this many rows of the weight.
+# The Hopper kernel has launch sizes for each of these counts of rows. All other sizes change only at powers of two.
+HOPPER_ROW_COUNTS = (*range(96, 256, 32), *range(256, 512 + 1, 64))
 MAX_ONE_ROW_FEATURES = 32768  # The one-row kernel holds whole rows of the weight in registers.
 _HEAD_ROWS = 65536  # A weight with more rows than this is taken for a language model's head.
 _SMALL_WEIGHT_ELEMENTS = 12 << 20
+_HOPPER_RING_BYTES = 226 << 10
 _FEW_ROWS_SHAPES = ((16, 64), (32, 64), (64, 64), (128, 64), (128, 128))  # (block_m, block_n), smallest first
 
 
@@ -68,7 +72,9 @@ def one_row(weight_rows: int, in_features: int, gated: bool) -> OneRowTiles:
     return OneRowTiles(block_n=2, warps=16)
 
 
-def few_rows(rows: int, weight_rows: int, in_features: int, allow_split_k: bool) -> FewRowsTiles | None:
+def few_rows(
+    rows: int, weight_rows: int, in_features: int, allow_split_k: bool, multiprocessors: int
+) -> FewRowsTiles | None:
     """Return the launch sizes for 16-bit operands, or None where cuBLAS is faster.
 
     Rows count only by their next power of two, so that an engine can compile every size as it starts.
@@ -82,10 +88,12 @@ def few_rows(rows: int, weight_rows: int, in_features: int, allow_split_k: bool)
         max_rows = 64
     if padded_rows > max_rows:
         return None
-    return _few_rows_tiles(padded_rows, weight_rows, allow_split_k)
+    return _few_rows_tiles(padded_rows, weight_rows, allow_split_k, multiprocessors)
 
 
-def exact(rows: int, weight_rows: int, in_features: int, itemsize: int) -> FewRowsTiles | ManyRowsTiles:
+def exact(
+    rows: int, weight_rows: int, in_features: int, itemsize: int, multiprocessors: int
+) -> FewRowsTiles | ManyRowsTiles:
     """Return the exact back end's launch sizes, whose type says which kernel runs. They never split the features."""
     if itemsize > 2:
         # In fp32 each step of `block_k` is summed apart, so it changes bits and must be the same for every batch.
@@ -93,31 +101,71 @@ def exact(rows: int, weight_rows: int, in_features: int, itemsize: int) -> FewRo
     padded_rows = max(next_pow2(rows), 16)
     max_few_rows = 128 if weight_rows > _HEAD_ROWS else 256
     if padded_rows <= max_few_rows:
-        return _few_rows_tiles(padded_rows, weight_rows, allow_split_k=False)
+        return _few_rows_tiles(padded_rows, weight_rows, allow_split_k=False, multiprocessors=multiprocessors)
     block_k = min(max(next_pow2(in_features), 16), 64)
-    if padded_rows // 128 * (weight_rows // 256) >= MULTIPROCESSORS:
+    if padded_rows // 128 * (weight_rows // 256) >= multiprocessors:
         return ManyRowsTiles(block_m=128, block_n=256, block_k=block_k, warps=8, stages=3)
     block_m = 128 if weight_rows > 64 else 64
     block_n = min(max(next_pow2(weight_rows), 16), 128)
     return ManyRowsTiles(block_m, block_n, block_k, warps=4, stages=3)
 
 
-def exact_by_descriptors(rows: int, weight_rows: int, in_features: int) -> ManyRowsTiles | None:
+def exact_by_descriptors(rows: int, weight_rows: int, multiprocessors: int) -> ManyRowsTiles | None:
     """Return the exact back end's sizes for the kernel with tensor descriptors, or None where another is faster."""
     padded_rows = next_pow2(rows)
-    if padded_rows < 256 or weight_rows < 256:
-        return None
-    if padded_rows == 256 and weight_rows * in_features <= _SMALL_WEIGHT_ELEMENTS:
+    if padded_rows <= 256 or weight_rows < 256:  # A descriptor is slow on rows past the end, so those must be few.
         return None
     wide_tiles = padded_rows // 128 * ceil_div(weight_rows, 256)
-    if wide_tiles * 4 <= MULTIPROCESSORS:
+    if wide_tiles * 4 <= multiprocessors:
         return ManyRowsTiles(block_m=64, block_n=128, block_k=128, warps=4, stages=4)
-    if wide_tiles * 2 <= MULTIPROCESSORS or (padded_rows == 256 and weight_rows <= _HEAD_ROWS):
+    if wide_tiles * 2 <= multiprocessors:
         return ManyRowsTiles(block_m=128, block_n=128, block_k=64, warps=4, stages=6)
     return ManyRowsTiles(block_m=128, block_n=256, block_k=64, warps=8, stages=3)
 
 
-def _few_rows_tiles(padded_rows: int, weight_rows: int, allow_split_k: bool) -> FewRowsTiles:
+def hopper_few_rows(
+    rows: int, weight_rows: int, in_features: int, gated: bool, multiprocessors: int
+) -> HopperTiles | None:
+    """Return the launch sizes of the few-rows kernel for Hopper, or None where another exact kernel is faster."""
+    max_plain_rows = 128 if weight_rows > _HEAD_ROWS else 64
+    if not max_plain_rows < rows <= HOPPER_ROW_COUNTS[-1] or weight_rows * in_features <= _SMALL_WEIGHT_ELEMENTS:
+        return None
+    padded_rows = next(count for count in HOPPER_ROW_COUNTS if count >= rows)
+    return _hopper_tiles(padded_rows, weight_rows, gated, multiprocessors)
+
+
+def fused_swiglu_beats_cublas(rows: int, weight_rows: int, in_features: int, multiprocessors: int) -> bool:
+    """Return whether on Hopper an exact kernel takes less time for a gated projection than cuBLAS and SwiGLU do."""
+    tiles = hopper_few_rows(rows, weight_rows, in_features, gated=True, multiprocessors=multiprocessors)
+    if tiles is None:
+        return False
+    programs = ceil_div(rows, tiles.block_m) * ceil_div(weight_rows, tiles.consumers * CONSUMER_ROWS)
+    return 0.9 * multiprocessors <= programs <= multiprocessors
+
+
+@cache
+def _hopper_tiles(padded_rows: int, weight_rows: int, gated: bool, multiprocessors: int) -> HopperTiles:
+    """Return the Hopper kernel's launch sizes with which a multiprocessor finishes soonest."""
+
+    def cost(shape: tuple[int, int]) -> tuple[int, int]:
+        """Return the time of all waves, and to break ties, that of their copies. A row's copy is the unit of time."""
+        consumers, block_m = shape
+        programs = ceil_div(padded_rows, block_m) * ceil_div(weight_rows, consumers * CONSUMER_ROWS)
+        copying = consumers * CONSUMER_ROWS + block_m
+        multiplying = consumers * block_m * 3 // 4
+        waves = ceil_div(programs, multiprocessors)
+        return waves * max(copying, multiplying), waves * copying
+
+    row_tiles = [padded_rows // parts for parts in (1, 2, 4)]
+    row_tiles = [block_m for block_m in row_tiles if block_m % 16 == 0 and block_m <= 256]
+    consumers, block_m = min(product((1, 2, 3), row_tiles), key=cost)
+    block_k = 128 if consumers == 1 and block_m <= 128 and not gated else 64
+    stage_bytes = (consumers * CONSUMER_ROWS + block_m) * block_k * 2
+    prefetch_k = 0 if weight_rows > _HEAD_ROWS else 256
+    return HopperTiles(block_m, consumers, block_k, _HOPPER_RING_BYTES // stage_bytes, prefetch_k)
+
+
+def _few_rows_tiles(padded_rows: int, weight_rows: int, allow_split_k: bool, multiprocessors: int) -> FewRowsTiles:
     """Return the few-rows kernel's launch sizes, for a count of rows that is a power of two from 16 up."""
     if weight_rows > _HEAD_ROWS:
         block_n = 64 if padded_rows <= 32 else 128
@@ -127,7 +175,7 @@ def _few_rows_tiles(padded_rows: int, weight_rows: int, allow_split_k: bool) -> 
     def tile_count(block_m: int, block_n: int) -> int:
         return padded_rows // block_m * ceil_div(weight_rows, block_n)
 
-    multiprocessors_per_tile = MULTIPROCESSORS // tile_count(min(padded_rows, 64), 64)
+    multiprocessors_per_tile = multiprocessors // tile_count(min(padded_rows, 64), 64)
     if not allow_split_k or multiprocessors_per_tile < 2:
         split_k = 1
     elif multiprocessors_per_tile < 4:
@@ -137,7 +185,7 @@ def _few_rows_tiles(padded_rows: int, weight_rows: int, allow_split_k: bool) -> 
 
     # Take the smallest tiles that run as one wave, since each multiprocessor then reads the least, or else the largest.
     for block_m, block_n in [shape for shape in _FEW_ROWS_SHAPES if shape[0] <= padded_rows]:
-        is_one_wave = tile_count(block_m, block_n) * split_k <= MULTIPROCESSORS
+        is_one_wave = tile_count(block_m, block_n) * split_k <= multiprocessors
         if is_one_wave:
             break
 
