@@ -1,5 +1,6 @@
 import pytest
 import torch
+import triton
 from triton.runtime.interpreter import InterpreterBuilder
 
 from benchmarks.models import write_config
@@ -162,3 +163,18 @@ def test_what_cannot_be_exact_is_refused(tiny):
         LLM(tiny(), logprobs_mode="processed")
     with pytest.raises(ValueError, match="temperature"):
         load_model(tiny()).token_logprobs([[1, 2]], temperature=-1)
+
+
+@pytest.mark.gpu
+def test_a_shrinking_batch_on_large_weights_has_the_trainers_bits_and_compiles_nothing(tmp_path, monkeypatch):
+    folder = write_config(tmp_path, "8B", num_hidden_layers=1, vocab_size=10240)
+    model = load_model(folder, "bfloat16", exact=True, load_format="dummy")
+    llm = LLM(folder, "bfloat16", exact=True, load_format="dummy", max_model_len=1024, num_kv_blocks=300)
+    llm.update_weights(model.named_parameters())
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda repr, **_: compiled.append(repr))
+    params = [SamplingParams(max_tokens=1 + i // 16, ignore_eos=True, logprobs=0) for i in range(256)]
+    outputs = llm.generate(random_prompts(*[5] * 256, vocab=10240), params, use_tqdm=False)
+    outputs += llm.generate(random_prompts(400, vocab=10240), params[-1], use_tqdm=False)
+    assert compiled == []
+    assert gap(model, outputs, [1] * len(outputs), 64) == 0

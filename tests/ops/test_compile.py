@@ -18,6 +18,7 @@ SPILLS = {
     "_keys_backward": 64,
     "_gated_backward": 32,
     "_moe_swiglu_backward": 32,
+    "_hopper_few_rows": 32,
     "_hopper_queries_backward": 32,
     "_hopper_keys_backward": 128,
 }
