@@ -108,6 +108,12 @@ def test_real_shapes(dtype, weight_rows, in_features, gated):
             check_op(add_projection, [x[:rows], weight, None, stream, torch.randn_like(stream[0])], grad=False)
 
 
+@pytest.mark.gpu
+def test_a_long_prompt_with_swiglu_fused():
+    tensors = operands(2100, 6144, 1024, has_bias=False, device="cuda", dtype=torch.bfloat16)
+    check_op(partial(ops.linear, gated=True), tensors, grad=False)
+
+
 @on_gpu
 def test_a_weight_made_by_the_kernel_before(device, dtype):
     x, gate, _ = operands(1, 8192, 4096, has_bias=False, device=device, dtype=dtype)

@@ -8,7 +8,7 @@ from torch import nn
 from ...layers.moe import Experts
 from ...layers.state import declared_states
 from ...models import CausalLM
-from ...ops.matmul.sizes import HOPPER_ROW_COUNTS
+from ...ops.matmul.sizes import ROW_COUNTS_TO_COMPILE
 from ..cache.last_tokens import prunable_state
 from ..cache.memory import MemoryUse, count_device_pages, count_host_pages
 from ..config import EngineConfig
@@ -120,15 +120,15 @@ def _layer_signature(runner: ModelRunner, layer: nn.Module) -> tuple[object, ...
 
 
 def _steps_to_compile(runner: ModelRunner) -> list[Step]:
-    """Return steps that between them take every launch size. Those change at powers of two and HOPPER_ROW_COUNTS."""
+    """Return steps that between them take every launch size. Most change only at powers of two."""
     max_tokens = runner.config.max_step_tokens
     max_sequences = runner.config.max_step_sequences
-    # Beyond the largest bucket, products go to cuBLAS, unless they are exact or belong to experts or adapters.
+    # Beyond the largest bucket, launch sizes change only for products that are exact or belong to experts or adapters.
     largest = LARGEST_BUCKET
     has_experts = any(isinstance(module, Experts) for module in runner.model.modules())
     if runner.model.exact or has_experts or runner.config.max_lora_rank is not None:
         largest = max(largest, max_tokens)
-    row_counts = [1 << power for power in range(largest.bit_length() + 1)] + list(HOPPER_ROW_COUNTS)
+    row_counts = [1 << power for power in range(largest.bit_length() + 1)] + list(ROW_COUNTS_TO_COMPILE)
     # Prefill beside decode comes first, because its attention kernel takes the longest to compile.
     sizes = {(min(3, max_tokens), min(2, max_sequences)): None}
     sizes |= dict.fromkeys((min(rows, max_tokens), min(rows, max_sequences)) for rows in row_counts)

@@ -2,7 +2,7 @@
 
 A few rows are bound by reading the weight and by launches, so they run on fused kernels. Many rows, and any that need
 gradients or autocast, run on cuBLAS between the norm and SwiGLU kernels. Both routes round at the same points. The
-exact back end has a third route, in `exact.py`, which the default takes too where it is the fastest.
+exact back end has a third route, in `exact.py`, which the default takes too where its fused SwiGLU wins.
 
 T is the number of tokens, K the input features and N the rows of the weight.
 """
@@ -129,7 +129,7 @@ def _project(
 
         return exact.linear(x, weight, bias, gated)
     if _can_fuse(x, weight, bias):
-        from ..runtime.launch import can_launch_gluon, multiprocessors
+        from ..runtime.launch import multiprocessors
         from . import exact, kernels
 
         x = x.contiguous()
@@ -141,7 +141,7 @@ def _project(
             tiles = sizes.few_rows(*shape, allow_split_k, multiprocessors(x.device))
             if tiles is not None:
                 return kernels.few_rows(x, weight, contiguous_or_none(bias), gated, tiles)
-            if gated and sizes.fused_swiglu_beats_cublas(*shape, multiprocessors(x.device)) and can_launch_gluon(x):
+            if gated and sizes.fused_swiglu_beats_cublas(*shape) and _suits_hopper_kernels(x, weight):
                 return exact.linear(x, weight, bias, gated)
     y = F.linear(x, weight, bias)
     return swiglu(*y.chunk(2, -1), backend=backend) if gated else y
@@ -157,6 +157,13 @@ def _can_fuse(x: Tensor, weight: Tensor, *other_inputs: Tensor | None) -> bool:
     if weight.numel() == 0 or not weight.is_contiguous():
         return False
     return not needs_grad(x, weight, *other_inputs) and autocast_dtype(x) is None
+
+
+def _suits_hopper_kernels(x: Tensor, weight: Tensor) -> bool:
+    """Return whether the exact back end would run a gated projection on its kernels for Hopper."""
+    from ..runtime.launch import can_launch_gluon, can_use_descriptors
+
+    return len(weight) % 16 == 0 and can_use_descriptors(x, weight) and can_launch_gluon(x, weight)
 
 
 def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> None:

@@ -68,7 +68,7 @@ def _exact_gated_linear(x: Tensor, weight: Tensor, backend: str) -> Tensor:
 
 def launch_at_real_shapes() -> None:
     """Launch the kernels for two sizes of model, at every count of rows that has its own launch sizes."""
-    for rows in (1, 16, 32, 64, 128, 256, 8192):
+    for rows in (1, 16, 32, 64, 128, 256, 1024, 8192):
         _launch_layer(_QWEN3_0_6B, rows)
         _launch_layer(_QWEN3_8B, rows)
     for rows, gated in ((80, False), (224, False), (1024, True), (8192, False), (8192, True)):

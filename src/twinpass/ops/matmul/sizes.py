@@ -11,8 +11,10 @@ from typing import NamedTuple
 from ..runtime.backend import ceil_div, next_pow2
 
 CONSUMER_ROWS = 64  # Each consumer of the Hopper kernel takes this many rows of the weight.
-# The Hopper kernel has launch sizes for each of these counts of rows. All other sizes change only at powers of two.
-HOPPER_ROW_COUNTS = (*range(96, 256, 32), *range(256, 512 + 1, 64))
+HOPPER_ROW_COUNTS = (96, 128, 160, 192, 224, 256, 320, 384, 448)  # The Hopper kernel pads the rows to one of these.
+_MIN_FUSED_PREFILL_ROWS = 2048
+# An engine runs these counts of rows as it starts, beside the powers of two, to compile every launch size.
+ROW_COUNTS_TO_COMPILE = (*HOPPER_ROW_COUNTS, _MIN_FUSED_PREFILL_ROWS)
 MAX_ONE_ROW_FEATURES = 32768  # The one-row kernel holds whole rows of the weight in registers.
 _HEAD_ROWS = 65536  # A weight with more rows than this is taken for a language model's head.
 _SMALL_WEIGHT_ELEMENTS = 12 << 20
@@ -134,13 +136,11 @@ def hopper_few_rows(
     return _hopper_tiles(padded_rows, weight_rows, gated, multiprocessors)
 
 
-def fused_swiglu_beats_cublas(rows: int, weight_rows: int, in_features: int, multiprocessors: int) -> bool:
+def fused_swiglu_beats_cublas(rows: int, weight_rows: int, in_features: int) -> bool:
     """Return whether on Hopper an exact kernel takes less time for a gated projection than cuBLAS and SwiGLU do."""
-    tiles = hopper_few_rows(rows, weight_rows, in_features, gated=True, multiprocessors=multiprocessors)
-    if tiles is None:
-        return False
-    programs = ceil_div(rows, tiles.block_m) * ceil_div(weight_rows, tiles.consumers * CONSUMER_ROWS)
-    return 0.9 * multiprocessors <= programs <= multiprocessors
+    if rows >= _MIN_FUSED_PREFILL_ROWS:
+        return weight_rows >= 6144 and in_features >= 1024  # Smaller weights have not been timed.
+    return 64 < rows <= 256 and weight_rows * in_features > _SMALL_WEIGHT_ELEMENTS
 
 
 @cache
