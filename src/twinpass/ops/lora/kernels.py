@@ -97,7 +97,7 @@ def shrink(x: Tensor, lora: DenseLora, exact: bool = False) -> Tensor:
     rows, in_features = x.shape
     summed_ranks = lora.a.shape[1]
     span = sizes.shrink_span(rows, in_features, exact)
-    tiles = sizes.shrink(rows, summed_ranks, x.itemsize)
+    tiles = sizes.shrink(rows, summed_ranks, in_features, x.itemsize)
     splits = ceil_div(in_features, span)
     low_rank = x.new_empty(rows, splits, summed_ranks, dtype=torch.float32)
     line_features = _CACHE_LINE_BYTES // x.itemsize

@@ -54,20 +54,24 @@ def expand_row(rank: int, gated: bool) -> ExpandTiles:
 def shrink_span(rows: int, in_features: int, exact: bool) -> int:
     """Return how many features one program sums. It changes bits, so if `exact` it does not depend on the rows."""
     splits = 8
-    if not exact and rows <= FEW_ROWS:
+    if not exact and _is_full_decode_batch(rows):
+        splits = min(ceil_div(in_features, 640), 16)  # Each program of `expand` reads every split.
+    elif not exact and rows <= FEW_ROWS:
         splits = 16
     elif not exact and rows > 2048:
         splits = 2
     return ceil_div(in_features, splits * _SPAN_MULTIPLE) * _SPAN_MULTIPLE
 
 
-def shrink(rows: int, summed_ranks: int, itemsize: int) -> ShrinkTiles:
+def shrink(rows: int, summed_ranks: int, in_features: int, itemsize: int) -> ShrinkTiles:
     """Return the launch sizes for an `a` of `summed_ranks` rows in each slot."""
     block_r = min(next_pow2(summed_ranks), 64)
     if itemsize > 2:  # In fp32 each step of `block_k` is summed apart, so it must be the same for every batch.
         return ShrinkTiles(block_m=16, block_r=block_r, block_k=32, warps=4, stages=2)
     if rows <= 32:
         return ShrinkTiles(max(next_pow2(rows), 16), block_r, block_k=128, warps=4, stages=4)
+    if _is_full_decode_batch(rows) and summed_ranks <= 48 and in_features <= 8192:
+        return ShrinkTiles(block_m=32, block_r=16, block_k=128, warps=4, stages=4)
     if rows <= FEW_ROWS:
         return ShrinkTiles(block_m=64, block_r=block_r, block_k=128, warps=4, stages=3)
     return ShrinkTiles(block_m=64, block_r=block_r, block_k=128, warps=4, stages=5 if block_r == 16 else 3)
@@ -88,3 +92,8 @@ def slot_lanes(rows: int, num_slots: int) -> int:
     if rows > FEW_ROWS:
         return 1
     return min(rows, num_slots, 16 if rows <= 64 else 4)
+
+
+def _is_full_decode_batch(rows: int) -> bool:
+    """Return whether the rows are about the 256 that an engine decodes at once by default."""
+    return next_pow2(rows) == 256
