@@ -49,6 +49,10 @@ def test_kernels_fit_the_chip(report):
             assert kernel["tensor_cores"] == (kernel["dtype"] != "*fp32"), kernel  # and fp32 is never TF32
 
 
+def test_no_buffer_takes_the_memory_of_a_barrier(report):
+    assert [kernel["name"] for kernel in report["kernels"] if not kernel["keeps_its_barriers"]] == []
+
+
 def test_a_consumers_warps_meet_before_it_hands_a_buffer_back(report):
     assert {kernel["arrives_together"] for kernel in report["kernels"] if kernel["name"].startswith("_hopper")} == {
         True

@@ -42,6 +42,18 @@ def arrives_together(ptx):
     return all(before == "bar.sync" for before, event in pairwise(events) if "arrive" in event)
 
 
+def keeps_its_barriers(ttgir):
+    """Return whether the warpgroups use every mbarrier, so that Triton gives its memory to no other buffer.
+
+    The chip would write such a barrier over that buffer when it switches between processes.
+    """
+    barriers = re.findall(r"(%\w+) = ttg\.local_alloc .*xi64,", ttgir)
+    captures = re.findall(r"ttg\.warp_specialize\((.*?)\)", ttgir)
+    if not captures:  # Triton's own pipelines invalidate their barriers
+        return True
+    return set(barriers) <= set(captures[0].split(", "))
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -59,6 +71,7 @@ def describe(kernel):
         "fp_fusion": kernel.metadata.enable_fp_fusion,
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
         "arrives_together": arrives_together(kernel.asm["ptx"]),
+        "keeps_its_barriers": keeps_its_barriers(kernel.asm["ttgir"]),
         "tensor_cores": "mma" in kernel.asm["ptx"],
     }
 

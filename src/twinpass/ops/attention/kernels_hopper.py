@@ -13,7 +13,8 @@ consumers finish the last. The kernel that holds keys is faster with a program f
 The copies are masked `cp.async` and not TMA. They fill the end of a sequence's last tile with zeros, where memory may
 hold NaN, they follow any page size and group size, and the host has no descriptors to encode.
 
-Each consumer must wait for and drain every step that the producer fills, or the GPU hangs.
+Each consumer must wait for and drain every step that the producer fills, or the GPU hangs. Triton also gives the
+memory of an unused barrier to a later buffer, and the chip writes the barrier over it when processes take turns.
 """
 
 from typing import NamedTuple, TypeAlias

@@ -286,6 +286,7 @@ def _consume_pairs(
     for _ in range((first_key // ROWS - CONSUMER) * GROUP, start_tile):  # Only consumer 0 has work in these tiles.
         mark_drained(streamed, wait_until_filled(streamed, step))
         step += 1
+    mark_drained(held, stage=0)  # Nothing waits for this, but every barrier of a ring must be used.
     store_pairs(GradK, grad_k * (scale * LN_2), row, kv_head, first_key, length, KV_HEADS, GROUP=1)
     store_pairs(GradV, grad_v, row, kv_head, first_key, length, KV_HEADS, GROUP=1)
 
