@@ -156,7 +156,9 @@ def warpgroup_mma_wait(outstanding, deps):
 
 
 def inline_asm(asm, constraints, args, dtype, is_pure, pack):
-    """Run a move, or an operation on a numbered barrier at which one warpgroup arrives and another waits."""
+    """Run a product, a move, or an operation on a numbered barrier at which one warpgroup arrives and another waits."""
+    if "mul.rn.f32" in asm:
+        return args[0] * args[1]
     instruction, barrier = asm.split()[:2]
     if instruction == "mov.b32":
         return args[0]

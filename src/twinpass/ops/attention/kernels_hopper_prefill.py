@@ -15,6 +15,7 @@ from .kernels_hopper import (
     CONSUMERS,
     ROWS,
     STAGES,
+    THREADS,
     Buffer,
     Ring,
     Work,
@@ -79,6 +80,39 @@ def _compute_now(values: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.float32, is_pure=False, pack=1)
 
 
+@gluon.constexpr_function
+def _rescaling_asm(count: int) -> str:
+    """Return PTX that multiplies a thread's `count` values by their factors, unless all in its warp are 1.
+
+    The operands are the results, the values and the factors. Values 0 and 2 lie in the thread's two rows.
+    """
+    copies = "".join(f"mov.b32 ${index}, ${count + index}; " for index in range(count))
+    products = "".join(f"mul.rn.f32 ${index}, ${index}, ${2 * count + index}; " for index in range(count))
+    return (
+        f"{{ .reg .pred changes; setp.neu.f32 changes, ${2 * count}, 1.0; "
+        f"setp.neu.or.f32 changes, ${2 * count + 2}, 1.0, changes; vote.sync.any.pred changes, changes, 0xffffffff; "
+        f"{copies}@!changes bra.uni DONE; {products}DONE: }}"
+    )
+
+
+@gluon.constexpr_function
+def _rescaling_constraints(count: int) -> str:
+    return ",".join(["=f"] * count + ["f"] * (2 * count))
+
+
+@gluon.jit
+def _rescale(numerator: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """Return `numerator[ROWS, D] * factors[ROWS]`. Far into a row its maximum seldom grows, and the factor is 1.
+
+    Each warp decides for itself whether to skip the products, which a branch in Gluon cannot.
+    """
+    count: gl.constexpr = ROWS * numerator.shape[1] // THREADS
+    operands = [numerator, _as_column(factors, numerator.shape[1])]
+    return gl.inline_asm_elementwise(
+        _rescaling_asm(count), _rescaling_constraints(count), operands, gl.float32, is_pure=False, pack=count
+    )
+
+
 @gluon.jit
 def _attend(
     q: gl.tensor, streamed: Ring, step: gl.tensor, ones: Buffer, scale: gl.tensor,
@@ -116,7 +150,7 @@ def _attend(
             wait_until_filled(streamed, step + (first_key + ROWS < end_key))
             numerator, denominator, weights = warpgroup_mma_wait(0, deps=[sums[0], sums[1], weights])
             mark_drained(streamed, stage)
-            numerator *= _as_column(rescale, D)
+            numerator = _rescale(numerator, rescale)
             denominator *= _as_column(rescale, ONES)
             stage = next_stage
 
