@@ -88,7 +88,7 @@ def test_launchers_are_built_in_parallel_and_loaded_in_turn(monkeypatch):
 
     driver = SimpleNamespace(launcher_cls=lambda *_: building_threads.append(threading.current_thread()))
     monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
-    launch.load_kernels([Kernel()] * 3)
+    launch.load_kernels([Kernel(), Kernel(), Kernel()] * 2)
     assert threading.current_thread() not in building_threads
     assert loads == [(threading.current_thread(), 3)] * 3
 

@@ -106,10 +106,10 @@ def _compile_kernels(runner: ModelRunner) -> None:
         with compile_only() as kernels:
             for step in steps:
                 _run(runner, step)
+            load_kernels(kernels)  # This begins with those that are ready, while the slowest still compile.
     finally:
         decoder.layers = all_layers
         runner.drop_adapters()  # they were for those few layers
-    load_kernels(kernels)
 
 
 def _layer_signature(runner: ModelRunner, layer: nn.Module) -> tuple[object, ...]:

@@ -299,17 +299,22 @@ def wait_for_kernel(compiled: Any) -> Any:
 
 
 def load_compiled_kernels(kernels: Sequence[Any], pool: Executor) -> None:
-    """Load compiled kernels on the current GPU. If that cannot be done, Triton loads each at its first launch.
+    """Load compiled kernels, or futures of them, on the current GPU. Failing that, each loads at its first launch.
 
     In Triton 3.6 each new signature costs a run of the C compiler, so the pool's threads fill that cache first. What
     they build is dropped: all of it is imported under one module name, and a thread may get another's.
     """
     import triton
 
+    def build_launcher(pending: Any) -> Any:
+        kernel = wait_for_kernel(pending)
+        launcher_class(kernel.src, kernel.metadata)
+        return kernel
+
+    distinct = {id(kernel): kernel for kernel in kernels}.values()
     try:
-        build_launcher = triton.runtime.driver.active.launcher_cls
-        list(pool.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), kernels))
-        for kernel in kernels:
+        launcher_class = triton.runtime.driver.active.launcher_cls
+        for kernel in list(pool.map(build_launcher, distinct)):
             _ = kernel.run  # Reading this property loads the kernel.
     except (AttributeError, TypeError):
         _fall_back("the loading of Triton's CompiledKernel")
