@@ -152,3 +152,18 @@ def test_a_global_hook_is_noticed_on_a_model_that_was_never_handed_out(tiny):
         assert not run(llm, prompts, greedy(1))[0].num_cached_tokens
     run(llm, prompts, greedy(1))
     assert run(llm, prompts, greedy(1))[0].num_cached_tokens
+
+
+def test_a_change_through_the_engine_is_noticed(tiny):
+    llm = LLM(tiny(), device="cpu", block_size=4)
+    prompts = random_prompts(12)
+    run(llm, prompts, greedy(1))
+    with torch.no_grad():
+        llm.engine.model.model.layers[0].mlp.down_proj.weight.neg_()
+    assert not run(llm, prompts, greedy(1))[0].num_cached_tokens
+
+
+def test_generating_does_not_hand_the_model_out(tiny, monkeypatch):
+    llm = LLM(tiny(), device="cpu")
+    monkeypatch.delattr("twinpass.engine.core.checksum_weights")  # which reads every weight of a shared model
+    run(llm, random_prompts(5), greedy(1, hidden_states=[0]))

@@ -38,7 +38,7 @@ class Engine:
     """
 
     def __init__(self, model: CausalLM, config: EngineConfig, *, enforce_eager: bool, prefix_caching: bool) -> None:
-        self.model = model
+        self._model = model
         self.device = model.device
         self.asleep = False
         on_gpu = model.device.type == "cuda"
@@ -76,9 +76,14 @@ class Engine:
         self._is_busy = False  # the lock's holder is in the middle of a change
 
     @property
+    def model(self) -> CausalLM:
+        """The model that the engine runs. Whoever takes it may change it, so this is `share_model`."""
+        return self.share_model()
+
+    @property
     def whole_model(self) -> CausalLM:
-        """A model with the names and shapes that users' weights and adapters have."""
-        return self.model
+        """A model with the names and shapes that users' weights and adapters have. It must not be changed."""
+        return self._model
 
     def share_model(self) -> CausalLM:
         """Return the model for a user, who may change its weights in ways that torch does not record.
@@ -89,8 +94,8 @@ class Engine:
             if not self._model_is_shared:
                 self._model_is_shared = True
                 if self.scheduler.pages.prefix_caching and not self.asleep:
-                    self._checksum = checksum_weights(self.model)
-            return self.model
+                    self._checksum = checksum_weights(self._model)
+            return self._model
 
     def resume_after_pause(self) -> None:
         """Take note that the user's code has run between two steps, as it does between the pieces of a stream.
@@ -179,12 +184,12 @@ class Engine:
             if not self.asleep:
                 return
             try:
-                move_weights(self.model, self.device)
+                move_weights(self._model, self.device)
                 self.runner = self._start_runner(self.config, compile_kernels=False)
             except BaseException:
                 self._free_device()
                 raise
-            self._fingerprint = ModelFingerprint.of(self.model)
+            self._fingerprint = ModelFingerprint.of(self._model)
             self._captured_fingerprint = self._fingerprint
             self.asleep = False
 
@@ -195,19 +200,19 @@ class Engine:
             self.asleep = False
             vars(self).pop("runner", None)
             self._checksum = None
-            del self.model
+            del self._model
 
     # An engine over several ranks overrides the next three.
 
     def _start_runner(self, config: EngineConfig, *, compile_kernels: bool) -> ModelRunner:
-        return start_runner(self.model, config, use_graphs=self._use_graphs, compile_kernels=compile_kernels)
+        return start_runner(self._model, config, use_graphs=self._use_graphs, compile_kernels=compile_kernels)
 
     def _write_weights(self, values: dict[str, Tensor]) -> None:
         for name, value in values.items():
-            self.model.get_parameter(name).copy_(value)
+            self._model.get_parameter(name).copy_(value)
 
     def _free_device(self) -> None:
-        move_weights_to_host(self.model)
+        move_weights_to_host(self._model)
 
     def _abort(self, requests: Iterable[Request], error: BaseException | None) -> None:
         for request in self._unfinished.intersection(requests):
@@ -228,7 +233,7 @@ class Engine:
         earlier, self._checksum = self._checksum, None
         if not (self._model_is_shared and self.scheduler.pages.prefix_caching):
             return False
-        self._checksum = checksum_weights(self.model)
+        self._checksum = checksum_weights(self._model)
         return earlier is None or not torch.equal(earlier, self._checksum)
 
     def _launch(self, step: Step) -> PendingStep:
@@ -260,9 +265,10 @@ class Engine:
 
     def _follow_model_changes(self) -> None:
         """Drop whatever the user's changes to the model have made stale: prefixes, adapters or the use of graphs."""
-        # Only torch's global hooks reach a model that no user has been given. Looking takes a millisecond.
-        may_have_changed = self._model_is_shared or self._fingerprint.has_hooks or has_hooks(self.model)
-        fingerprint = ModelFingerprint.of(self.model) if may_have_changed else self._fingerprint
+        # A fingerprint takes a millisecond, so it is spared while no user has been given the model. Only torch's
+        # global hooks can reach such a model, and they show on its root module.
+        may_have_changed = self._model_is_shared or self._fingerprint.has_hooks or has_hooks(self._model)
+        fingerprint = ModelFingerprint.of(self._model) if may_have_changed else self._fingerprint
         # A hook must see every token, and may answer the same prompt differently each time.
         self.scheduler.pages.prefix_caching = self._prefix_caching and not fingerprint.has_hooks
         values_changed = self._update_checksum()

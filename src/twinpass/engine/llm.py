@@ -260,7 +260,7 @@ class LLM:
     def _run_to_completion(self, prompts: list[Any], requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         """Step the engine until all these requests have finished. If one fails, the others are aborted."""
         engine = self.engine
-        model = engine.model
+        model = engine.whole_model
         try:
             engine.add(_in_admission_order(requests, engine.config.max_loras))
             with progress_bar(requests, shown=use_tqdm and bool(requests)) as update_bar:

@@ -106,7 +106,7 @@ class ParallelEngine(Engine):
 
     def _start_runner(self, config: EngineConfig, *, compile_kernels: bool) -> ModelRunner:
         workers = self.workers
-        runner = DriverRunner(self.model, config, workers)
+        runner = DriverRunner(self._model, config, workers)
         with workers.communicator.disconnected():
             pages_on_driver = warm_up(runner, use_graphs=False, compile_kernels=compile_kernels)
 
@@ -127,7 +127,7 @@ class ParallelEngine(Engine):
                 # A copy is sent of an undivided weight, since pickling a view would send all that it is a view of.
                 parts = [slices[name].of(value) if name in slices else value.clone() for slices in self._slices_by_rank]
                 self.workers.request_each("write_weight", [(name, part.cpu()) for part in parts])
-                self.model.get_parameter(name).copy_(parts[0])
+                self._model.get_parameter(name).copy_(parts[0])
                 self.workers.replies()
 
         self.workers.run(write_on_all_ranks)

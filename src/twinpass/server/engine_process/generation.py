@@ -68,7 +68,7 @@ class Generation:
     """
 
     def __init__(self, job: Job, llm: LLM, adapter: Adapter | None, token_bytes: TokenBytes) -> None:
-        self._model = llm.engine.model
+        self._model = llm.engine.whole_model
         # The engine always samples a token. With `max_tokens=0`, it is thrown away.
         self._prompt_only = job.params["max_tokens"] == 0
         arguments: dict[str, Any] = job.params | {"max_tokens": 1} if self._prompt_only else job.params
