@@ -28,7 +28,8 @@ class Sequences:
 
     positions: Tensor  # [T], each token's place in its sequence
     backend: str
-    attended_rows: Tensor | None = None  # if attention returns only some of the T tokens, their rows
+    # The rows that attention returns, where the engine prunes the last layer. The block drops the others with it.
+    attended_rows: Tensor | None = None
 
     def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
         """Compute the op that belongs to `state` within each sequence."""

@@ -26,13 +26,26 @@ def pruned_rows(monkeypatch):
 
 
 @default_backends
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "granitemoe"])
 def test_pruned_steps_agree_with_transformers(tiny, device, family, pruned_rows):
     llm = LLM(tiny(family), "float32", device, **SMALL)
     params = [greedy(5, logprobs=2, n=n) for n in (1, 2, 1, 1)]
     assert_matches(run(llm, random_prompts(3, 61, 1, 30), params), reference_model(tiny(family)))
     assert len(pruned_rows) > 3
     assert 1 < max(pruned_rows) <= SMALL["max_num_seqs"]
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize(("max_num_seqs", "max_tokens"), [(1, 2), (4, 5), (8, 24)])
+def test_pruning_with_preemption_prefix_hits_and_sleep(tiny, layers, max_num_seqs, max_tokens, pruned_rows):
+    folder = tiny(num_hidden_layers=layers)
+    limits = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": max_tokens}
+    llm = LLM(folder, "float32", "cpu", block_size=4, num_kv_blocks=12, **limits)
+    llm.sleep()
+    llm.wake_up()
+    prompts = random_prompts(3, 21, 1, 16)
+    assert_matches(run(llm, prompts + prompts, greedy(9, logprobs=2)), reference_model(folder))
+    assert pruned_rows
 
 
 def test_no_step_is_pruned_whose_rows_are_read(tiny, pruned_rows):

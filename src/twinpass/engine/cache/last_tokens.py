@@ -18,7 +18,10 @@ from ...models import CausalLM
 
 
 def prunable_state(model: CausalLM) -> KVState | None:
-    """Return the state of the last layer, if that is a plain block, in which only attention mixes tokens."""
+    """Return the last layer's KV state if that layer can be pruned, and otherwise None.
+
+    Only our own classes qualify, because a subclass may mix tokens outside attention, or have an op of its own.
+    """
     layer = model.model.layers[-1]
     if type(layer) is not Block or type(layer.self_attn) is not Attention or model.model.streams:
         return None
@@ -34,7 +37,11 @@ def layout_of_last_tokens(layout: StepLayout) -> StepLayout:
 
 
 class LastTokens(Sequences):
-    """The step's S sequences as the last layer gets them. Attention takes T tokens, and returns `[S, heads, dim]`."""
+    """The step's S sequences as the last layer gets them. Attention takes T tokens, and returns `[S, heads, dim]`.
+
+    `cache` is the layer's, with the batch of all T tokens. `last_batch` has each sequence's last token alone, and
+    `last_rows[S]` says where those are among the T.
+    """
 
     def __init__(self, cache: LayerCache, last_batch: KVBatch, last_rows: Tensor) -> None:
         self.attended_rows = last_rows

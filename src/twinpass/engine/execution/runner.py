@@ -133,7 +133,10 @@ class ModelRunner:
     def upload_step(
         self, step: Step, bucket: Bucket, lora_pool: LoRAPool | None, last_arrays: Arrays, is_pruned: bool = False
     ) -> DecoderInputs:
-        """Upload a step, padded to its bucket if it has one. No graph may read `last_arrays`."""
+        """Upload a step, padded to its bucket if it has one. No graph may read `last_arrays`.
+
+        If `is_pruned`, the decoder will return only the last row of each chunk.
+        """
         rows, max_sequences = bucket if isinstance(bucket, PromptBucket) else (bucket or step.num_tokens, None)
         padding = rows - step.num_tokens
         inputs = prepare_inputs(step.chunks, padding, self.cache, self.inputs.arrays_start, max_sequences)
@@ -175,7 +178,7 @@ class ModelRunner:
         layer_inputs = {} if layer_inputs is None else layer_inputs
         with self._adapters_applied():
             token_ids = self.inputs.data.index_select(0, self.inputs["token_places"])
-            hidden = self.model.model(token_ids, sequences, hidden_layers, layer_inputs, last_tokens)
+            hidden = self.model.model(token_ids, sequences, hidden_layers, layer_inputs, last_layer_seqs=last_tokens)
         return ModelOutputs(hidden, layer_inputs)
 
     @torch.no_grad()
@@ -219,8 +222,8 @@ class ModelRunner:
         return self.prompt_graphs.bucket_for(step)
 
     def _can_prune(self, step: Step, readouts: Readouts) -> bool:
-        """Return whether the step has prompt tokens whose output of the last layer no readout and no hook can see."""
-        if self.prunable_state is None or step.is_decode or readouts.read_every_row:
+        """Return whether the last layer may skip all but each chunk's last token, as no readout or hook sees them."""
+        if self.prunable_state is None or step.is_decode or readouts.needs_every_row:
             return False
         return self.model_is_unchanged()
 

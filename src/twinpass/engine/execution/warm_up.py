@@ -37,7 +37,9 @@ def start_runner(model: CausalLM, config: EngineConfig, *, use_graphs: bool, com
         runner.graphs = _capture_graphs(runner)
     if use_graphs and _can_graph_prompts(runner):
         start_prompt_graphs(runner)
-    if not config.enable_cpu_offload:  # Only now, since the made-up steps must run every layer whole.
+    # Pruning starts only now, since the made-up steps must run every layer whole. `LastTokens` reads pages on the
+    # device, so it cannot serve an offloaded cache.
+    if not config.enable_cpu_offload:
         runner.prunable_state = prunable_state(model)
     return runner
 
@@ -123,7 +125,8 @@ def _steps_to_compile(runner: ModelRunner) -> list[Step]:
     """Return steps that between them take every launch size. Most change only at powers of two."""
     max_tokens = runner.config.max_step_tokens
     max_sequences = runner.config.max_step_sequences
-    # Beyond the largest bucket, launch sizes change only for products that are exact or belong to experts or adapters.
+    # The powers of two go one past `largest`, which RoPE's sizes for long prompts need. Larger ones matter only for
+    # products that are exact or belong to experts or adapters.
     largest = LARGEST_BUCKET
     has_experts = any(isinstance(module, Experts) for module in runner.model.modules())
     if runner.model.exact or has_experts or runner.config.max_lora_rank is not None:

@@ -78,7 +78,7 @@ class Readouts:
         self._plan_prompt_logprobs_and_hidden_states()
 
     @property
-    def read_every_row(self) -> bool:
+    def needs_every_row(self) -> bool:
         """Whether the decoder must return more than each chunk's last row."""
         return bool(self._prompt_chunks or self._hidden_chunks)
 
