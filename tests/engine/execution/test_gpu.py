@@ -96,8 +96,10 @@ def test_qwen3_06b_against_transformers(tmp_path):
                 assert_rule(*(x[prompt:] for x in three), dtype, f"decode, {name}")
 
 
-def test_a_started_engine_compiles_nothing(tiny, monkeypatch):
-    llm, compiled = LLM(tiny(hidden_size=96), "bfloat16", block_size=16, num_kv_blocks=600), []
+@pytest.mark.parametrize("options", [{}, {"max_num_seqs": 4, "exact": True}], ids=["default", "few sequences"])
+def test_a_started_engine_compiles_nothing(tiny, options, monkeypatch):
+    width = 160 if options else 96  # that no other test has compiled for
+    llm, compiled = LLM(tiny(hidden_size=width), "bfloat16", block_size=16, num_kv_blocks=600, **options), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda repr, **_: compiled.append(repr))
     for count in (1, 2, 3, 16, 37, 130):
         params = [everything(3 + i % 4, temperature=i % 2, top_k=i % 3, presence_penalty=i % 5) for i in range(count)]

@@ -20,6 +20,7 @@ from .prompt_graphs import PromptGraphs, token_buckets
 from .runner import ModelRunner
 
 _PLAIN = SamplingParams()
+_SCORES_PROMPT = SamplingParams(prompt_logprobs=0)
 _BLANK_ADAPTER = Adapter(key=b"", factors={})  # with `max_lora_rank`, its pool is as large as any other
 # Between them, these launch every kernel of the sampler and the readouts.
 _SAMPLING_VARIANTS = (
@@ -142,6 +143,10 @@ def _steps_to_compile(runner: ModelRunner) -> list[Step]:
     ]
     if _needs_long_sequence(runner):
         steps.append(dummy_step(runner, max_tokens, 1))
+    # Scoring a prompt can give the head more rows than a step has sequences. The last token is not scored.
+    max_scored_rows = min(runner.model.rows_at_once, max_tokens - 1, LARGEST_BUCKET)
+    head_rows = {min(rows, max_scored_rows) for rows in row_counts}
+    steps += [dummy_step(runner, rows + 1, 1, _SCORES_PROMPT) for rows in sorted(head_rows) if rows > max_sequences]
     return steps + [dummy_step(runner, 1, 1, params) for params in _SAMPLING_VARIANTS]
 
 
