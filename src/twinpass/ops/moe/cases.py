@@ -13,7 +13,7 @@ from .arguments import ExpertLora, Factors
 
 def check_cases(new: TensorMaker) -> Iterator[Case]:
     """Yield a case each for the router, the grouped products with both adapters, and the decoding kernels."""
-    tokens = new.size(1000, 5)
+    tokens = new.size(1000, 130)  # The sort counts its pairs first only if there are over 256.
     experts = new.size(32, 3)
     k = new.size(8, 2)
     hidden_size = new.size(1024, 40)

@@ -44,8 +44,9 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
 
 def launch_at_real_shapes() -> None:
     """Launch every kernel at the shapes of real models, so that a machine without a GPU can compile it."""
-    _launch_rope(tokens=8192)
-    _launch_rope_cache(1001, q_heads=16, kv_heads=8, head_dim=128, block_size=64)  # Qwen3-0.6B
+    for tokens in (256, 8192):  # which take different numbers of warps
+        _launch_rope(tokens)
+        _launch_rope_cache(tokens, q_heads=16, kv_heads=8, head_dim=128, block_size=64)  # Qwen3-0.6B
     _launch_rope_cache(1, q_heads=32, kv_heads=8, head_dim=128, block_size=64)  # Qwen3-8B
     _launch_rope_cache(1001, q_heads=28, kv_heads=4, head_dim=128, block_size=16, dtype=torch.float16)  # Qwen2.5-7B
     _launch_rope_cache(1001, q_heads=9, kv_heads=3, head_dim=64, block_size=64, dtype=torch.float32)  # SmolLM2
@@ -55,8 +56,9 @@ def launch_at_real_shapes() -> None:
 
 def launch_at_other_lengths() -> None:
     """Launch every kernel with other numbers of tokens, which must compile nothing new."""
-    _launch_rope(tokens=35)
-    _launch_rope_cache(35, q_heads=16, kv_heads=8, head_dim=128, block_size=64)
+    for tokens in (35, 1001):
+        _launch_rope(tokens)
+        _launch_rope_cache(tokens, q_heads=16, kv_heads=8, head_dim=128, block_size=64)
 
 
 def _launch_rope(tokens: int) -> None:
