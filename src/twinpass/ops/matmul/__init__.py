@@ -141,7 +141,7 @@ def _project(
             tiles = sizes.few_rows(*shape, allow_split_k, multiprocessors(x.device))
             if tiles is not None:
                 return kernels.few_rows(x, weight, contiguous_or_none(bias), gated, tiles)
-            if gated and sizes.fused_swiglu_beats_cublas(*shape) and _suits_hopper_kernels(x, weight):
+            if gated and sizes.fused_swiglu_beats_cublas(*shape) and exact.suits_hopper(x, weight, gated):
                 return exact.linear(x, weight, bias, gated)
     y = F.linear(x, weight, bias)
     return swiglu(*y.chunk(2, -1), backend=backend) if gated else y
@@ -157,13 +157,6 @@ def _can_fuse(x: Tensor, weight: Tensor, *other_inputs: Tensor | None) -> bool:
     if weight.numel() == 0 or not weight.is_contiguous():
         return False
     return not needs_grad(x, weight, *other_inputs) and autocast_dtype(x) is None
-
-
-def _suits_hopper_kernels(x: Tensor, weight: Tensor) -> bool:
-    """Return whether the exact back end would run a gated projection on its kernels for Hopper."""
-    from ..runtime.launch import can_launch_gluon, can_use_descriptors
-
-    return len(weight) % 16 == 0 and can_use_descriptors(x, weight) and can_launch_gluon(x, weight)
 
 
 def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> None:

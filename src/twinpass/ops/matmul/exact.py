@@ -30,6 +30,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tenso
     return swiglu(*y.chunk(2, -1), backend="triton") if gated else y
 
 
+def suits_hopper(x: Tensor, weight: Tensor, gated: bool) -> bool:
+    """Return whether both kernels for Hopper can take these contiguous operands."""
+    return _suits_descriptors(x, weight, gated) and can_launch_gluon(x, weight)
+
+
+def _suits_descriptors(x: Tensor, weight: Tensor, gated: bool) -> bool:
+    """Return whether tensor descriptors can copy these contiguous operands and their 16-bit result."""
+    out_features = len(weight) // 2 if gated else len(weight)
+    return x.itemsize == 2 and out_features % 8 == 0 and can_use_descriptors(x, weight)
+
+
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
     """Run the projection on the fastest of four kernels that give the same bits."""
     x = x.contiguous()
@@ -37,17 +48,15 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Ten
     bias = contiguous_or_none(bias)
     rows = len(x)
     weight_rows, in_features = weight.shape
-    out_features = weight_rows // 2 if gated else weight_rows
     multiprocessor_count = multiprocessors(x.device)
-    if x.itemsize == 2 and out_features % 8 == 0:
-        hopper_tiles = sizes.hopper_few_rows(rows, weight_rows, in_features, gated, multiprocessor_count)
-        if hopper_tiles is not None and can_use_descriptors(x, weight) and can_launch_gluon(x, weight):
-            from . import kernels_hopper_decode
+    hopper_tiles = sizes.hopper_few_rows(rows, weight_rows, in_features, gated, multiprocessor_count)
+    if hopper_tiles is not None and suits_hopper(x, weight, gated):
+        from . import kernels_hopper_decode
 
-            return kernels_hopper_decode.few_rows(x, weight, bias, gated, hopper_tiles)
-        descriptor_tiles = sizes.exact_by_descriptors(rows, weight_rows, multiprocessor_count)
-        if descriptor_tiles is not None and can_use_descriptors(x, weight):
-            return kernels_hopper.many_rows(x, weight, bias, gated, descriptor_tiles)
+        return kernels_hopper_decode.few_rows(x, weight, bias, gated, hopper_tiles)
+    descriptor_tiles = sizes.exact_by_descriptors(rows, weight_rows, multiprocessor_count)
+    if descriptor_tiles is not None and _suits_descriptors(x, weight, gated):
+        return kernels_hopper.many_rows(x, weight, bias, gated, descriptor_tiles)
     tiles = sizes.exact(rows, weight_rows, in_features, x.itemsize, multiprocessor_count)
     if isinstance(tiles, sizes.FewRowsTiles):
         return few_rows(x, weight, bias, gated, tiles)
