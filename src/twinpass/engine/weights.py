@@ -47,7 +47,7 @@ class ModelFingerprint(NamedTuple):
 
 
 def _list_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Return the model and all its submodules. Each request waits for this, and `model.modules()` is slower."""
+    """Return the model and all its submodules. Requests may wait for this, and `model.modules()` is slower."""
     modules = [model]
     seen = {model, None}
     for module in modules:  # the list grows as it is read

@@ -279,8 +279,8 @@ class ModelRunner:
 
 def _sampling_rows(step: Step, is_pruned: bool) -> Arrays:
     """Return the decoder's rows from which tokens are sampled, as an array to upload, unless those are all its rows."""
-    row_counts = [1 if is_pruned else chunk.size for chunk in step.chunks]
-    if len(step.sampling_chunks) == sum(row_counts):
+    num_rows = len(step.chunks) if is_pruned else step.num_tokens
+    if len(step.sampling_chunks) == num_rows:
         return {}
-    last_rows = np.cumsum(row_counts) - 1
+    last_rows = np.cumsum([1 if is_pruned else chunk.size for chunk in step.chunks]) - 1
     return {"sampling_rows": last_rows[np.array([chunk.samples for chunk in step.chunks])]}
