@@ -12,11 +12,12 @@ from ..checks import integer
 from ..layers.state import Retention, declared_states
 from ..models import CausalLM
 from ..models.config import UNLIMITED_CONTEXT, context_length
-from ..models.load import ModelLoader
+from ..models.load import ModelLoader, find_device
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from ..ops.runtime.capture import garbage_collector_paused
 from .config import EngineConfig
 from .core import Engine
+from .execution.libraries import start_gpu_libraries
 from .input_processor import Conversation, InputProcessor, KVCapacity, Params, as_batch, params_for_each
 from .lora.adapters import AdapterCache, AdapterName, AdapterNames
 from .outputs import RequestOutput, make_request_output
@@ -70,6 +71,9 @@ class LLM:
             raise ValueError("exact=True goes with neither enable_cpu_offload nor tensor_parallel_size; leave one out")
         seed = None if seed is None else integer("seed", seed)
 
+        device = find_device(device)
+        libraries_started = start_gpu_libraries(device, backend)
+
         # Everything that can be refused is refused before the weights are read.
         loader = ModelLoader.read(
             model,
@@ -105,10 +109,13 @@ class LLM:
         self.tokenizer = None if skip_tokenizer_init else _load_tokenizer(loader, tokenizer)
         eos_ids = eos_token_ids(loader.source.folder, loader.config, self.tokenizer)
 
-        if tensor_parallel_size == 1:
-            engine = Engine(loader.build(), config, enforce_eager=enforce_eager, prefix_caching=enable_prefix_caching)
+        whole_model = loader.build() if tensor_parallel_size == 1 else None
+        if libraries_started is not None:
+            libraries_started.result()
+        if whole_model is None:
+            engine: Engine = ParallelEngine(loader, config, prefix_caching=enable_prefix_caching)
         else:
-            engine = ParallelEngine(loader, config, prefix_caching=enable_prefix_caching)
+            engine = Engine(whole_model, config, enforce_eager=enforce_eager, prefix_caching=enable_prefix_caching)
         self._engine: Engine | None = engine
         num_pages = engine.runner.cache.num_pages
         self.num_kv_blocks = engine.runner.ring_pages if config.enable_cpu_offload else num_pages

@@ -1,6 +1,8 @@
 """Readying a runner, by running made-up steps: compile its kernels, size its cache and capture its graphs."""
 
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -100,19 +102,27 @@ def _compile_kernels(runner: ModelRunner) -> None:
     from ...ops.runtime.launch import compile_only, load_kernels
 
     steps = _steps_to_compile(runner)
+    try:
+        with _distinct_layers_only(runner), compile_only() as kernels:
+            for step in steps:
+                _run(runner, step)
+            load_kernels(kernels)  # This begins with those that are ready, while the slowest still compile.
+    finally:
+        runner.drop_adapters()  # they were for those few layers
+
+
+@contextmanager
+def _distinct_layers_only(runner: ModelRunner) -> Iterator[None]:
+    """Inside this context the decoder has only as many layers as it needs to launch each of its kernels."""
     decoder = runner.model.model
     all_layers = decoder.layers
     # The first layer has no residual to add. The rest launch the same kernels if they are built alike.
     distinct_layers = {_layer_signature(runner, layer): layer for layer in all_layers[1:]}
     try:
         decoder.layers = nn.ModuleList([all_layers[0], *distinct_layers.values()])
-        with compile_only() as kernels:
-            for step in steps:
-                _run(runner, step)
-            load_kernels(kernels)  # This begins with those that are ready, while the slowest still compile.
+        yield
     finally:
         decoder.layers = all_layers
-        runner.drop_adapters()  # they were for those few layers
 
 
 def _layer_signature(runner: ModelRunner, layer: nn.Module) -> tuple[object, ...]:
@@ -204,10 +214,13 @@ def _graph_bytes(runner: ModelRunner, decoder_bytes: int, hidden_row_bytes: int)
 
 
 def _capture_graphs(runner: ModelRunner) -> DecodeGraphs:
-    graphs = DecodeGraphs()
     # The largest goes first, so that the rest reuse its memory.
-    for bucket in reversed(bucket_sizes(runner.config.max_step_sequences)):
-        step = dummy_step(runner, bucket, bucket)
-        _run(runner, step)  # this loads the kernels
+    buckets = reversed(bucket_sizes(runner.config.max_step_sequences))
+    steps = {bucket: dummy_step(runner, bucket, bucket) for bucket in buckets}
+    with _distinct_layers_only(runner):
+        for step in steps.values():
+            _run(runner, step)  # this loads the kernels
+    graphs = DecodeGraphs()
+    for bucket, step in steps.items():
         runner.capture(graphs, bucket, runner.upload_step(step, bucket, lora_pool=None, last_arrays={}))
     return graphs

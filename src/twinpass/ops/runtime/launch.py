@@ -288,3 +288,9 @@ def prefetch(starts: tl.tensor, sizes: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+def start_triton(device: torch.device) -> None:
+    """Do on the current GPU what would delay its first launch: start Triton, and check the calls of direct launches."""
+    if not INTERPRETED:
+        private.check_gpu(device, _probe)
