@@ -21,7 +21,7 @@ from .report import MarkdownTable, choose_workloads, format_figure, format_range
 
 
 class ThroughputCase(NamedTuple):
-    """A size of Qwen3 and the requests that it serves."""
+    """A model, as `write_config` names it, and the requests that it serves."""
 
     size: str
     requests: Callable[[], Workload]
@@ -33,6 +33,8 @@ THROUGHPUT = {
     "0.6B-one": ThroughputCase("0.6B", one_request, floor=2_500),
     "8B-many": ThroughputCase("8B", many_requests, floor=9_800),
     "8B-one": ThroughputCase("8B", one_request, floor=200),
+    "Qwen3.5-9B-many": ThroughputCase("Qwen3.5-9B", many_requests, floor=9_700),
+    "Qwen3.5-9B-one": ThroughputCase("Qwen3.5-9B", one_request, floor=190),
 }
 HIDDEN_STATES_BASELINE = "0.6B-many"
 WORKLOADS = (*THROUGHPUT, "hidden-states", "start-up", "cpu")

@@ -19,7 +19,7 @@ from .timing import milliseconds, print_profiles
 
 
 class PolicyStep(NamedTuple):
-    """A policy-gradient step of a Qwen3 on `rows` sequences of `tokens` tokens, with LoRA of rank 16 or whole."""
+    """A policy-gradient step of a model on `rows` sequences of `tokens` tokens, with LoRA of rank 16 or whole."""
 
     size: str
     rows: int
@@ -30,9 +30,10 @@ class PolicyStep(NamedTuple):
 TRAINING = {
     "training": PolicyStep("0.6B", rows=4, tokens=2048, use_lora=False),
     "4B-lora": PolicyStep("4B", rows=8, tokens=768, use_lora=True),
+    "Qwen3.5-9B-lora": PolicyStep("Qwen3.5-9B", rows=8, tokens=768, use_lora=True),
 }
 WORKLOADS = (*THROUGHPUT, *TRAINING)
-DEFAULTS = ("0.6B-many", "8B-many", *TRAINING)
+DEFAULTS = ("0.6B-many", "8B-many", "Qwen3.5-9B-many", *TRAINING)
 
 
 def exact(

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,7 +20,7 @@ from typer import Argument, BadParameter, Option
 
 import twinpass
 
-from .models import QWEN3, TokenCount, draw_requests, write_config
+from .models import QWEN3, QWEN3_5, TokenCount, draw_requests, write_config
 from .report import MarkdownTable, choose_workloads, print_machine
 
 
@@ -69,6 +70,7 @@ VLLM_ENVIRONMENT = {
 # A model's path is part of the key of vLLM's compile cache, so a temporary folder would make it compile on every run.
 MODELS_FOLDER = Path("~/.cache/twinpass/benchmarks")
 LORA_RANK = 16
+MODELS = (*QWEN3, *QWEN3_5)
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class EngineUnderTest:
 
 def generate(
     engine: Annotated[str, Argument(help="twinpass or vllm.")],
-    model: Annotated[str, Argument(help=f"The size of a Qwen3: {', '.join(QWEN3)}.")],
+    model: Annotated[str, Argument(help=f"The size of a Qwen3, or another model: {', '.join(MODELS)}.")],
     names: Annotated[list[str], Argument(help=f"Any of {', '.join(WORKLOADS)}.")],
     adapters: Annotated[
         int, Option(min=0, help="Deal the requests among this many adapters, of rank 16 on every projection.")
@@ -91,18 +93,16 @@ def generate(
     repeats: Annotated[int, Option(min=1, help="Runs of each workload, of which the fastest counts.")] = 2,
 ) -> None:
     """Measure twinpass or vLLM on serving workloads."""
-    if engine not in ENGINE_STARTERS or model not in QWEN3:
-        raise BadParameter(f"the engines are {', '.join(ENGINE_STARTERS)}, and the models {', '.join(QWEN3)}")
-    is_moe = "num_experts" in QWEN3[model]
-    if adapters and is_moe:
-        raise BadParameter("--adapters takes a dense model")
+    if engine not in ENGINE_STARTERS or model not in MODELS:
+        raise BadParameter(f"the engines are {', '.join(ENGINE_STARTERS)}, and the models {', '.join(MODELS)}")
+    if adapters and (model not in QWEN3 or "num_experts" in QWEN3[model]):
+        raise BadParameter("--adapters takes a dense Qwen3")
     names = choose_workloads(names, WORKLOADS)
     for name in names:
         if WORKLOADS[name].engine_options and len(names) > 1:
             raise BadParameter(f"{name} starts the engine with other options, so run it alone")
 
-    architecture = "Qwen3MoeForCausalLM" if is_moe else "Qwen3ForCausalLM"
-    folder = write_config(MODELS_FOLDER.expanduser() / model, model, architectures=[architecture])
+    folder = write_config(MODELS_FOLDER.expanduser() / model, model)
     adapter_folders = [write_adapter(folder / f"adapter-{number}", QWEN3[model]) for number in range(adapters)]
     options = ENGINE_OPTIONS | WORKLOADS[names[0]].engine_options
     if adapters:
@@ -114,7 +114,9 @@ def generate(
 
     print_machine(["vllm"] if engine == "vllm" else [])
     table = MarkdownTable("Engine", "Model", "Workload", "Time", "Rate")
-    model_label = f"Qwen3-{model}, adapters: {adapters}" if adapters else f"Qwen3-{model}"
+    model_label = f"Qwen3-{model}" if model in QWEN3 else model
+    if adapters:
+        model_label += f", adapters: {adapters}"
     if exact:
         model_label += ", exact"
     for name in names:
@@ -169,6 +171,10 @@ def _start_vllm(folder: Path, adapters: list[Path], options: dict[str, Any], exa
     except ImportError as error:
         raise BadParameter(f"vLLM cannot be imported ({error}); install a release built for your torch") from error
 
+    if "text_config" in json.loads((folder / "config.json").read_text()):
+        options = options | {"language_model_only": True}
+    if find_spec("flashinfer") is None:  # which vLLM would otherwise take for Gated DeltaNet's prompts
+        options = options | {"additional_config": {"gdn_prefill_backend": "triton"}}
     llm = vllm.LLM(str(folder), enable_lora=bool(adapters), **options)
     lora_requests = [LoRARequest(adapter.name, number, str(adapter)) for number, adapter in enumerate(adapters, 1)]
 

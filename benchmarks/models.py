@@ -80,6 +80,33 @@ LLAMA: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 8192,
     },
 }
+# Each is the `text_config` of a multimodal model, as it is published and as vLLM needs it.
+QWEN3_5: dict[str, dict[str, Any]] = {
+    "Qwen3.5-9B": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "mamba_ssm_dtype": "float32",
+        "tie_word_embeddings": False,
+        "vocab_size": 248_320,
+        "max_position_embeddings": 32_768,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 10_000_000.0,
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": [11, 11, 10],
+        },
+    },
+}
 
 TEMPERATURE = 0.6
 TokenCount = int | tuple[int, int]  # a fixed count, or the inclusive bounds of a uniform draw
@@ -120,14 +147,19 @@ def one_request() -> Workload:
 
 
 def write_config(folder: Path, size: str, **changes: Any) -> Path:
-    """Write the bf16 `config.json` of a key of `QWEN3` or `LLAMA`, with `changes` applied, and return the folder."""
-    config = {"dtype": "bfloat16", "transformers_version": "5.17.0"}
+    """Write the bf16 `config.json` of a key of the tables above, with `changes` applied, and return the folder."""
+    config: dict[str, Any] = {"dtype": "bfloat16", "transformers_version": "5.17.0"}
     if size in LLAMA:
-        config |= {"model_type": "llama"} | LLAMA[size]
+        config |= {"model_type": "llama"} | LLAMA[size] | changes
+    elif size in QWEN3_5:
+        text_config = {"dtype": "bfloat16"} | QWEN3_5[size] | changes
+        config |= {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
+        config |= {"text_config": text_config}
     else:
-        config |= {"model_type": "qwen3"} | QWEN3[size]
+        architecture = "Qwen3MoeForCausalLM" if "num_experts" in QWEN3[size] else "Qwen3ForCausalLM"
+        config |= {"model_type": "qwen3", "architectures": [architecture]} | QWEN3[size] | changes
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config | changes))
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
