@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from ..checks import integer
-from ..layers.state import Retention, declared_states
+from ..layers.state import declared_states
 from ..models import CausalLM
 from ..models.config import UNLIMITED_CONTEXT, context_length
 from ..models.load import ModelLoader, find_device
@@ -295,7 +295,7 @@ def _fit_to_model(config: EngineConfig, loader: ModelLoader) -> EngineConfig:
     if loader.backend == "triton":
         for state in states:
             state.check_kernel_limits(config.cache_settings(loader.dtype, loader.exact))
-    has_pages = any(state.retention is Retention.ALL_TOKENS for state in states)
+    has_pages = any(state.is_paged for state in states)
     return config if has_pages else replace(config, enable_cpu_offload=False)
 
 

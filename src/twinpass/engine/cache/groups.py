@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...layers.state import CacheSettings, Retention, StateSpec, StateTensor
+from ...layers.state import CacheSettings, StateSpec, StateTensor
 from ..scheduling.pages import PageCopy
 from ..scheduling.scheduler import SlotCopy
 
@@ -30,7 +30,7 @@ class StateGroup:
     @property
     def is_paged(self) -> bool:
         """Whether its units are pages."""
-        return self.spec.retention is Retention.ALL_TOKENS
+        return self.spec.is_paged
 
     @property
     def unit_bytes(self) -> int:

@@ -23,6 +23,7 @@ class Retention(Enum):
 
     ALL_TOKENS = auto()  # in pages of `block_size` tokens, which sequences with one prefix share
     ONE_SLOT = auto()  # in one slot of a fixed size, which each token overwrites
+    WINDOW = auto()  # in pages too, but those before the newest `StateSpec.retained_tokens` tokens are given back
 
 
 class CacheSettings(NamedTuple):
@@ -60,13 +61,16 @@ class StepLayout(NamedTuple):
 
     The padding of a CUDA graph lies in the scratch page and the scratch slot. In a decode step each padding row is a
     sequence of one token, and in a step with prompts all of them together are one sequence.
+
+    With `WINDOW`, the entry of a page that lies wholly before the window of a sequence's first new token is the scratch
+    page. Its values are arbitrary, and must not reach a result.
     """
 
     counts: Ints  # [S], the new tokens of each sequence
     lengths: Ints  # [S], its tokens so far, the new ones included
     positions: Ints  # [T], each new token's place in its sequence
     sequence_ids: Ints  # [T], the sequence to which each new token belongs
-    pages: Ints | None = None  # with `ALL_TOKENS`: the `ceil(length / block_size)` pages of each sequence in turn
+    pages: Ints | None = None  # if it is paged: the `ceil(length / block_size)` pages of each sequence in turn
     slots: Ints | None = None  # with `ONE_SLOT`: [S], the slot of each sequence
     max_sequences: int | None = None  # if the step holds prompts and runs as a graph, a bound on S
 
@@ -106,9 +110,23 @@ class StateSpec(ABC):
 
     layer: int  # sets the state apart from the others of its group
 
-    retention: ClassVar[Retention]
     # Whether one long sequence takes other kernels, or more memory, than as many tokens in short sequences do.
     warm_up_with_long_sequence: ClassVar[bool] = False
+
+    @property
+    def retained_tokens(self) -> int | None:
+        """The window: a token reads the state of this many tokens, itself and those just before it. None means all."""
+        return None
+
+    @property
+    def retention(self) -> Retention:
+        """How long the state is kept. A spec whose state is in slots overrides this with `Retention.ONE_SLOT`."""
+        return Retention.ALL_TOKENS if self.retained_tokens is None else Retention.WINDOW
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether the state is kept in pages, and not in slots."""
+        return self.retention is not Retention.ONE_SLOT
 
     @property
     def can_graph_prompts(self) -> bool:
@@ -131,7 +149,7 @@ class StateSpec(ABC):
     def batch(self, plan: StepPlan, tables: Mapping[str, Tensor], settings: CacheSettings) -> Any:
         """Make the `batch` that `run_cached` gets, from the plan's tables as int32 on the device.
 
-        With `ALL_TOKENS`, the layout's pages are among the tables as "pages".
+        If the state is paged, the layout's pages are among the tables as "pages".
         """
 
     @abstractmethod
