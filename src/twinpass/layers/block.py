@@ -16,9 +16,10 @@ Residual = ResidualStream | HyperStreams
 class Block(nn.Module):
     """A pre-norm transformer layer on `[T, hidden]`, or once it has hyper-connections, on `[T, n, hidden]`.
 
-    Each sublayer's output is scaled by `multiplier`. The feed-forward sublayer is stored under `mlp_name`, so that its
-    weights get the names that the family's checkpoints use. The decoder gives a block hyper-connections by setting
-    `attn_hc` and `mlp_hc`.
+    Each sublayer's output is scaled by `multiplier`. `self_attn` is the mixer of tokens: attention, or any module that
+    is called like it. It is stored under `mixer_name` and the feed-forward sublayer under `mlp_name`, so that their
+    weights get the names that the family's checkpoints use. `zero_centered` goes to every norm. The decoder gives a
+    block hyper-connections by setting `attn_hc` and `mlp_hc`.
     """
 
     def __init__(
@@ -30,17 +31,25 @@ class Block(nn.Module):
         *,
         multiplier: float = 1.0,
         mlp_name: str = "mlp",
+        mixer_name: str = "self_attn",
+        zero_centered: bool = False,
         backend: str = "auto",
     ) -> None:
         super().__init__()
         self.multiplier = multiplier
         self.mlp_name = mlp_name
-        self.self_attn = self_attn
+        self.mixer_name = mixer_name
+        setattr(self, mixer_name, self_attn)
         setattr(self, mlp_name, mlp)
-        self.input_layernorm = RMSNorm(hidden, eps, backend=backend)
-        self.post_attention_layernorm = RMSNorm(hidden, eps, backend=backend)
+        self.input_layernorm = RMSNorm(hidden, eps, zero_centered, backend=backend)
+        self.post_attention_layernorm = RMSNorm(hidden, eps, zero_centered, backend=backend)
         self.attn_hc: HyperConnection | None = None
         self.mlp_hc: HyperConnection | None = None
+
+    @property
+    def mixer(self) -> nn.Module:
+        """The sublayer that mixes tokens, whatever its name."""
+        return getattr(self, self.mixer_name)
 
     def forward(self, x: Tensor, seqs: Sequences, rope: Rope) -> Tensor:
         """Return the hidden states after this layer, in the shape of x."""
@@ -53,7 +62,7 @@ class Block(nn.Module):
         The last residual addition is still pending in that stream. The decoder calls this in place of `forward` while
         the block has no hooks, so that the next block can fuse the addition into its first norm.
         """
-        after_attention = self._add_branch(self.attn_hc, stream, self.input_layernorm, self.self_attn, seqs, rope)
+        after_attention = self._add_branch(self.attn_hc, stream, self.input_layernorm, self.mixer, seqs, rope)
         if seqs.attended_rows is not None:
             after_attention = after_attention._replace(base=after_attention.base[seqs.attended_rows])
         mlp = getattr(self, self.mlp_name)

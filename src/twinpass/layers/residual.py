@@ -79,7 +79,9 @@ def add_and_normalise(stream: ResidualStream, norm: nn.Module) -> tuple[Tensor, 
     """Return `norm(total)` and the stream's `total`, both `[T, hidden]`. One op does both if the norm is unmodified."""
     base, update = stream
     if isinstance(norm, RMSNorm) and is_unmodified(norm, RMSNorm):
-        return ops.add_rms_norm(base, update, norm.weight, norm.eps, backend=norm.backend)
+        return ops.add_rms_norm(
+            base, update, norm.weight, norm.eps, zero_centered=norm.zero_centered, backend=norm.backend
+        )
     if isinstance(norm, LayerNorm) and is_unmodified(norm, LayerNorm):
         return ops.add_layer_norm(base, update, norm.weight, norm.bias, norm.eps, backend=norm.backend)
     total = stream.total()
@@ -90,6 +92,7 @@ def add_branch(stream: ResidualStream, norm: RMSNorm | LayerNorm, sublayer: nn.M
     """Return the stream `x + sublayer(norm(x), *args)`, where x is the total of the given stream."""
     if (
         isinstance(sublayer, Sublayer)
+        and isinstance(norm, RMSNorm)
         and is_unmodified(norm, RMSNorm)
         and not has_hooks(sublayer)
         and sublayer.can_fuse()
@@ -105,6 +108,7 @@ def add_branch(stream: ResidualStream, norm: RMSNorm | LayerNorm, sublayer: nn.M
             bias=stacked.bias,
             gated=sublayer.GATED,
             lora=stacked.served_lora,
+            zero_centered=norm.zero_centered,
             backend=sublayer.backend,
         )
         return ResidualStream(total, sublayer.forward_projected(projected, *args))
@@ -113,6 +117,6 @@ def add_branch(stream: ResidualStream, norm: RMSNorm | LayerNorm, sublayer: nn.M
         runs_frozen = decide_once(sublayer, not has_hooks(sublayer) and sublayer.can_run_frozen(normed))
         if runs_frozen:
             can_repeat_norm = decide_once(norm, is_unmodified(norm, RMSNorm))
-            norm_input = NormInput(total, norm.weight, norm.eps) if can_repeat_norm else None
+            norm_input = NormInput(total, norm.weight, norm.eps, bool(norm.zero_centered)) if can_repeat_norm else None
             return ResidualStream(total, sublayer.forward_frozen(normed, norm_input, *args))
     return ResidualStream(total, sublayer(normed, *args))

@@ -32,6 +32,7 @@ class NormInput(NamedTuple):
     x: Tensor  # [T, K]
     weight: Tensor  # [K]
     eps: float
+    zero_centered: bool = False
 
 
 def project(

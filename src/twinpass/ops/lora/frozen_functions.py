@@ -21,6 +21,7 @@ class _Input(NamedTuple):
     source: Tensor | None  # None if the backward pass has no use for x
     norm_weight: Tensor | None
     eps: float
+    zero_centered: bool = False
 
     @classmethod
     def choose(cls, x: Tensor, norm_input: NormInput | None, is_needed: bool) -> "_Input":
@@ -36,7 +37,15 @@ class _Input(NamedTuple):
         source = self.source[rows].contiguous()
         if self.norm_weight is None:
             return source
-        x, _ = norm_forward(source, None, self.norm_weight.contiguous(), bias=None, eps=self.eps, subtract_mean=False)
+        x, _ = norm_forward(
+            source,
+            None,
+            self.norm_weight.contiguous(),
+            bias=None,
+            eps=self.eps,
+            subtract_mean=False,
+            zero_centered=self.zero_centered,
+        )
         return x
 
 
@@ -149,6 +158,7 @@ def _save(ctx: Any, stacks: Sequence[ProjectionStack], saved: _Input, others: Se
     lora_tensors = [tensor for stack in stacks for tensor in stack.lora_tensors]
     ctx.save_for_backward(saved.source, saved.norm_weight, *lora_tensors, *others)
     ctx.eps = saved.eps
+    ctx.zero_centered = saved.zero_centered
     ctx.bare_stacks = [(stack.with_lora_tensors([]), len(stack.lora_tensors)) for stack in stacks]
 
 
@@ -159,7 +169,7 @@ def _load(ctx: Any) -> tuple[list[ProjectionStack], _Input, list[Tensor | None]]
     for bare_stack, num_tensors in ctx.bare_stacks:
         stacks.append(bare_stack.with_lora_tensors(remaining[:num_tensors]))
         remaining = remaining[num_tensors:]
-    return stacks, _Input(source, norm_weight, ctx.eps), remaining
+    return stacks, _Input(source, norm_weight, ctx.eps, ctx.zero_centered), remaining
 
 
 def _mlp_forward(

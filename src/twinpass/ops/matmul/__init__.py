@@ -14,6 +14,7 @@ from ..activation import swiglu
 from ..lora import DenseLora, add_lora
 from ..lora.arguments import check_lora
 from ..norm import add_rms_norm, expect_residual
+from ..norm.arguments import RowNorm
 from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, expect, needs_grad, use_triton
 from . import reference, sizes
 
@@ -63,36 +64,40 @@ def norm_linear(
     *,
     gated: bool = False,
     lora: DenseLora | None = None,
+    zero_centered: bool = False,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Return `linear(rms_norm(total))` and `total[T, K]`, which is `x + residual`, or without a residual, `x`.
 
-    The residual is `[T, K]`, or the parts `[S, T, K]` from `linear_parts`. It is differentiable.
+    The residual is `[T, K]`, or the parts `[S, T, K]` from `linear_parts`. If the norm's weight is `zero_centered`,
+    the norm scales by `1 + norm_weight`. It is differentiable.
     """
     _check_operands(x, weight, bias, gated)
     expect_residual(residual, x)
     expect("norm_weight", norm_weight, x.shape[1:], x, None)
     uses_kernels = use_triton(backend, x)
     if not uses_kernels and lora is None:
-        return reference.norm_linear(x, residual, norm_weight, eps, weight=weight, bias=bias, gated=gated)
+        return reference.norm_linear(
+            x, residual, norm_weight, eps, weight=weight, bias=bias, gated=gated, zero_centered=zero_centered
+        )
     residual_is_split = residual is not None and residual.ndim != 2
     suits_one_row = uses_kernels and not residual_is_split and backend != EXACT and _is_one_row(x)
     if suits_one_row and _can_fuse(x, weight, bias, residual, norm_weight) and (lora is None or _is_served(lora)):
         from . import kernels
 
+        norm = RowNorm(norm_weight.contiguous(), eps, zero_centered)
         y, total = kernels.one_row(
             x.contiguous(),
             weight,
             contiguous_or_none(bias),
             gated and lora is None,
             residual=contiguous_or_none(residual),
-            norm_weight=norm_weight.contiguous(),
-            eps=eps,
+            norm=norm,
         )
         if lora is not None:
-            y = _adapt_one_row(y, total, lora, gated, norm_weight=norm_weight.contiguous(), eps=eps)
+            y = _adapt_one_row(y, total, lora, gated, norm)
         return y, total
-    normed, total = add_rms_norm(x, residual, norm_weight, eps, backend=backend)
+    normed, total = add_rms_norm(x, residual, norm_weight, eps, zero_centered=zero_centered, backend=backend)
     return linear(normed, weight, bias, gated=gated, lora=lora, backend=backend), total
 
 
@@ -101,14 +106,14 @@ def _adapt(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, backend: str) -> 
     return add_lora(y, x.to(autocast_dtype(x) or x.dtype), lora, gated=gated, backend=backend)
 
 
-def _adapt_one_row(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, norm_weight: Tensor, eps: float) -> Tensor:
+def _adapt_one_row(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, norm: RowNorm) -> Tensor:
     """Compute `add_lora` for the RMS norm of one row. The one-row kernel shrinks it, with the norm included."""
     from ..lora.kernels_decode import expand
     from .kernels import one_row
 
     check_lora(lora, x, gated)
     expect("the projection", y, (1, sum(lora.widths)), x, x.dtype)
-    low_rank, _ = one_row(x, lora.a, bias=None, gated=False, norm_weight=norm_weight, eps=eps, slot=lora.slots)
+    low_rank, _ = one_row(x, lora.a, bias=None, gated=False, norm=norm, slot=lora.slots)
     return expand(y, low_rank[:, None], lora, gated)
 
 

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ..activation.kernels import silu_and_mul
-from ..norm.kernels import inverse_rms, touch_weight
+from ..norm.arguments import RowNorm
+from ..norm.kernels import inverse_rms, load_gain, touch_weight
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch, prefetch, release
 from . import sizes
@@ -49,7 +50,7 @@ def _one_row(
     X: tl.tensor, Residual: tl.tensor, NormWeight: tl.tensor, Weight: tl.tensor, Bias: tl.tensor,
     Y: tl.tensor, Total: tl.tensor, Slot: tl.tensor, out_features: tl.tensor, eps: tl.tensor, slot_stride: tl.tensor,
     K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    GATED: tl.constexpr, AT_REST: tl.constexpr, PDL: tl.constexpr,
+    GATED: tl.constexpr, ZERO_CENTERED: tl.constexpr, AT_REST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Project `X[1, K]` by `Weight[N, K]` into `Y[1, out_features]`. Each program takes BLOCK_N whole weight rows.
 
@@ -74,13 +75,13 @@ def _one_row(
     x = tl.load(X + feature, feature < K, 0.0).to(tl.float32)
     if NormWeight is not None:
         # Every program repeats the norm, which is cheaper than a launch. It rounds where the norm's kernel does.
-        norm_weight = tl.load(NormWeight + feature, feature < K, 0.0).to(tl.float32)
+        gain = load_gain(NormWeight, feature, K, ZERO_CENTERED)
         if Residual is not None:
             residual = tl.load(Residual + feature, feature < K, 0.0).to(tl.float32)
             total = (x + residual).to(X.dtype.element_ty)
             tl.store(Total + feature, total, (feature < K) & (tile_n == 0))
             x = total.to(tl.float32)
-        x = (x * inverse_rms(x, K, eps) * norm_weight).to(X.dtype.element_ty).to(tl.float32)
+        x = (x * inverse_rms(x, K, eps) * gain).to(X.dtype.element_ty).to(tl.float32)
     product = tl.sum(weight.to(tl.float32) * x, 1, keep_dims=True)
     if Bias is not None:
         product += tl.load(Bias + weight_row).to(tl.float32)
@@ -144,13 +145,12 @@ def one_row(
     gated: bool,
     *,
     residual: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    eps: float = 0.0,
+    norm: RowNorm | None = None,
     slot: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the projection `[1, out_features]` of `x[1, K]`, and `x + residual`, or without a residual, `x`.
 
-    With a `norm_weight`, it is the RMS norm of that second result that is projected. A residual needs a norm. All the
+    With a `norm`, it is the RMS norm of that second result that is projected. A residual needs a norm. All the
     tensors are contiguous. With a `slot[1]`, the weight is `[slots, N, K]` and at rest, and that slot's is used.
     """
     weight_rows, in_features = weight.shape[-2:]
@@ -159,11 +159,13 @@ def one_row(
     tiles = sizes.one_row(weight_rows, in_features, gated)
     y = x.new_empty(1, out_features)
     total = x if residual is None else torch.empty_like(x)
+    norm_weight, eps, zero_centered = (None, 0.0, False) if norm is None else norm
     launch(
         _one_row, (ceil_div(weight_rows, tiles.block_n),),
         x, residual, norm_weight, weight, bias, y, total, slot, out_features, eps, slot_stride,
         K=in_features, BLOCK_N=tiles.block_n, BLOCK_K=next_pow2(in_features),
-        GATED=gated, AT_REST=isinstance(weight, nn.Parameter) or slot is not None, num_warps=tiles.warps,
+        GATED=gated, ZERO_CENTERED=zero_centered, AT_REST=isinstance(weight, nn.Parameter) or slot is not None,
+        num_warps=tiles.warps,
     )  # fmt: skip
     return y, total
 

@@ -31,9 +31,10 @@ def norm_linear(
     weight: Tensor,
     bias: Tensor | None,
     gated: bool,
+    zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return `linear(rms_norm(total))` and `total[T, K]`, which is `x + residual`, or without a residual, `x`."""
-    normed, total = add_rms_norm(x, residual, norm_weight, eps)
+    normed, total = add_rms_norm(x, residual, norm_weight, eps, zero_centered)
     return linear(normed, weight, bias, gated), total
 
 

@@ -6,29 +6,40 @@ from ..runtime.backend import contiguous_or_none, expect, needs_grad, use_triton
 from . import reference
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, *, backend: str = "auto") -> Tensor:
-    """Divide each row of `x[..., C]` by its root mean square, and scale it by `weight[C]`. It is differentiable."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, zero_centered: bool = False, backend: str = "auto") -> Tensor:
+    """Divide each row of `x[..., C]` by its root mean square, and scale it by `weight[C]`. It is differentiable.
+
+    If the weight is `zero_centered`, as in Gemma and Qwen3.5, the scale is `1 + weight`, which is added in fp32.
+    """
     expect("weight", weight, x.shape[-1:], x, None)
     if not use_triton(backend, x):
-        return reference.rms_norm(x, weight, eps)
-    output, _ = _norm_with_kernels(x, residual=None, weight=weight, bias=None, eps=eps, subtract_mean=False)
+        return reference.rms_norm(x, weight, eps, zero_centered)
+    output, _ = _norm_with_kernels(
+        x, None, weight, bias=None, eps=eps, subtract_mean=False, zero_centered=zero_centered
+    )
     return output
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, backend: str = "auto"
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    zero_centered: bool = False,
+    backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Return `rms_norm(total)` and `total = x + residual`, both `[..., C]` in x's dtype. It is differentiable.
 
     The residual has x's shape, or is the split-K parts `[S, ..., C]` that `linear_parts` returns. Parts are summed
     and rounded to x's dtype before they are added, as if the projection had returned its whole result. Without a
-    residual, the total equals x.
+    residual, the total equals x. `zero_centered` is as for `rms_norm`.
     """
     expect("weight", weight, x.shape[-1:], x, None)
     expect_residual(residual, x)
     if not use_triton(backend, x):
-        return reference.add_rms_norm(x, residual, weight, eps)
-    return _norm_with_kernels(x, residual, weight, bias=None, eps=eps, subtract_mean=False)
+        return reference.add_rms_norm(x, residual, weight, eps, zero_centered)
+    return _norm_with_kernels(x, residual, weight, bias=None, eps=eps, subtract_mean=False, zero_centered=zero_centered)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, backend: str = "auto") -> Tensor:
@@ -53,7 +64,9 @@ def add_layer_norm(
     expect_residual(residual, x)
     if not use_triton(backend, x):
         return reference.add_layer_norm(x, residual, weight, bias, eps)
-    return _norm_with_kernels(x, residual, weight, contiguous_or_none(bias), eps, subtract_mean=True)
+    return _norm_with_kernels(
+        x, residual, weight, contiguous_or_none(bias), eps, subtract_mean=True, zero_centered=False
+    )
 
 
 def expect_residual(residual: Tensor | None, x: Tensor) -> None:
@@ -68,10 +81,18 @@ def expect_residual(residual: Tensor | None, x: Tensor) -> None:
 
 
 def _norm_with_kernels(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, subtract_mean: bool
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    subtract_mean: bool,
+    zero_centered: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return the norm of `x + residual`, and that sum."""
     from . import functions, kernels
 
     forward = functions.NormFunction.apply if needs_grad(x, residual, weight, bias) else kernels.norm_forward
-    return forward(x.contiguous(), contiguous_or_none(residual), weight.contiguous(), bias, eps, subtract_mean)
+    return forward(
+        x.contiguous(), contiguous_or_none(residual), weight.contiguous(), bias, eps, subtract_mean, zero_centered
+    )

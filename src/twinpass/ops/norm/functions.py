@@ -26,11 +26,13 @@ class NormFunction(torch.autograd.Function):
         bias: Tensor | None,
         eps: float,
         subtract_mean: bool,
+        zero_centered: bool,
     ) -> tuple[Tensor, Tensor]:
-        output, total = kernels.norm_forward(x, residual, weight, bias, eps, subtract_mean)
+        output, total = kernels.norm_forward(x, residual, weight, bias, eps, subtract_mean, zero_centered)
         ctx.save_for_backward(total, weight)
         ctx.eps = eps
         ctx.subtract_mean = subtract_mean
+        ctx.zero_centered = zero_centered
         ctx.residual_shape = None if residual is None else residual.shape
         ctx.set_materialize_grads(False)
         return output, total
@@ -39,7 +41,7 @@ class NormFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor | None, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        _, residual_needs_grad, weight_needs_grad, bias_needs_grad, _, _ = ctx.needs_input_grad
+        _, residual_needs_grad, weight_needs_grad, bias_needs_grad, *_ = ctx.needs_input_grad
         grad_x, grad_weight, grad_bias = kernels.norm_backward(
             grad_output=torch.zeros_like(total) if grad_output is None else grad_output.contiguous(),
             grad_total=contiguous_or_none(grad_total),
@@ -48,9 +50,10 @@ class NormFunction(torch.autograd.Function):
             eps=ctx.eps,
             subtract_mean=ctx.subtract_mean,
             is_frozen=not (weight_needs_grad or bias_needs_grad),
+            zero_centered=ctx.zero_centered,
         )
         # Every term of the sum has the same gradient: x, and the residual or each of its parts.
         grad_residual = grad_x.expand(ctx.residual_shape) if residual_needs_grad else None
         if not bias_needs_grad:
             grad_bias = None
-        return grad_x, grad_residual, grad_weight, grad_bias, None, None
+        return grad_x, grad_residual, grad_weight, grad_bias, None, None, None

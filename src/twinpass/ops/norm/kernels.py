@@ -36,6 +36,15 @@ def inverse_rms(x: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_gain(Weight: tl.tensor, columns: tl.tensor, C: tl.constexpr, ZERO_CENTERED: tl.constexpr) -> tl.tensor:
+    """Return the fp32 factors by which a norm scales these columns: `Weight[C]`, or if ZERO_CENTERED, 1 plus that."""
+    gain = tl.load(Weight + columns, mask=columns < C, other=0.0).to(tl.float32)
+    if ZERO_CENTERED:
+        gain += 1.0
+    return gain
+
+
+@triton.jit
 def _subtract_mean(x: tl.tensor, columns: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Return the tile `x[rows, columns]` less the mean of each row. Columns past C are zero, and stay so."""
     return tl.where(columns < C, x - tl.sum(x, 1, keep_dims=True) / C, 0.0)
@@ -56,7 +65,7 @@ def _norm_forward(
     Output: tl.tensor, Total: tl.tensor,  # [num_rows, C]; the total is written only if there is a residual
     num_rows: tl.tensor, eps: tl.tensor,
     C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr,
-    PARTS: tl.constexpr, SUBTRACT_MEAN: tl.constexpr, PDL: tl.constexpr,
+    PARTS: tl.constexpr, SUBTRACT_MEAN: tl.constexpr, ZERO_CENTERED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write `Total = X + Residual` and its norm. The grid has one program for each BLOCK_ROWS rows."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -65,7 +74,7 @@ def _norm_forward(
     mask = (rows < num_rows) & (columns < C)
     touch_weight(Weight, C, PDL)
     join(PDL)
-    weight = tl.load(Weight + columns, mask=columns < C, other=0.0).to(tl.float32)
+    gain = load_gain(Weight, columns, C, ZERO_CENTERED)
     x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
     if Residual is not None:
         residual = tl.load(Residual + offsets, mask=mask, other=0.0).to(tl.float32)
@@ -79,14 +88,20 @@ def _norm_forward(
         x = total.to(tl.float32)
     if SUBTRACT_MEAN:
         x = _subtract_mean(x, columns, C)
-    output = x * inverse_rms(x, C, eps) * weight
+    output = x * inverse_rms(x, C, eps) * gain
     if Bias is not None:
         output += tl.load(Bias + columns, mask=columns < C, other=0.0).to(tl.float32)
     tl.store(Output + offsets, output, mask=mask)
 
 
 def norm_forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, subtract_mean: bool
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    subtract_mean: bool,
+    zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the norm of `total = x + residual`, and that total, which is x itself if there is no residual.
 
@@ -104,7 +119,7 @@ def norm_forward(
         output, total,  # outputs
         rows, eps,
         C=width, BLOCK_ROWS=tile.rows, BLOCK_C=tile.columns, PARTS=parts, SUBTRACT_MEAN=subtract_mean,
-        num_warps=tile.warps,
+        ZERO_CENTERED=zero_centered, num_warps=tile.warps,
     )  # fmt: skip
     return output, total
 
@@ -117,7 +132,8 @@ def _norm_backward(
     GradX: tl.tensor,  # [num_rows, C]
     PartialSums: tl.tensor,  # fp32 [programs, 2, C] with SUBTRACT_MEAN, else [programs, 1, C]; or None
     num_rows: tl.tensor, eps: tl.tensor,
-    C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr, SUBTRACT_MEAN: tl.constexpr, PDL: tl.constexpr,
+    C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr,
+    SUBTRACT_MEAN: tl.constexpr, ZERO_CENTERED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the gradient of the input, and each program's partial sums of the weight's and then the bias's gradient.
 
@@ -125,7 +141,7 @@ def _norm_backward(
     """
     join(PDL)
     columns = tl.arange(0, BLOCK_C)[None, :]
-    weight = tl.load(Weight + columns, mask=columns < C, other=0.0).to(tl.float32)
+    gain = load_gain(Weight, columns, C, ZERO_CENTERED)
     grad_weight = tl.zeros([BLOCK_ROWS, BLOCK_C], tl.float32)
     grad_bias = tl.zeros([BLOCK_ROWS, BLOCK_C], tl.float32)
     for first_row in range(tl.program_id(0) * BLOCK_ROWS, num_rows, tl.num_programs(0) * BLOCK_ROWS):
@@ -140,7 +156,7 @@ def _norm_backward(
         # With an eps of 0, a row past the end would have an infinite scale, and put NaN into the weight's gradient.
         scale = tl.where(rows < num_rows, inverse_rms(x, C, eps), 0.0)
         normed = x * scale
-        grad_normed = grad_output * weight
+        grad_normed = grad_output * gain
         if SUBTRACT_MEAN:
             grad_normed = _subtract_mean(grad_normed, columns, C)
         grad_x = scale * (grad_normed - normed * tl.sum(grad_normed * normed, 1, keep_dims=True) / C)
@@ -164,6 +180,7 @@ def norm_backward(
     eps: float,
     subtract_mean: bool,
     is_frozen: bool = False,
+    zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return the gradients of `total[..., C]`, of `weight[C]`, and of the bias, which is fp32, or None for RMSNorm.
 
@@ -186,7 +203,7 @@ def norm_backward(
         grad_x, partial_sums,  # outputs
         rows, eps,
         C=width, BLOCK_ROWS=tile.rows, BLOCK_C=tile.columns, SUBTRACT_MEAN=subtract_mean,
-        num_warps=tile.warps,
+        ZERO_CENTERED=zero_centered, num_warps=tile.warps,
     )  # fmt: skip
     if partial_sums is None:
         return grad_x, None, None

@@ -7,17 +7,20 @@ from torch import Tensor
 from ..runtime.backend import wide
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Divide each row of `x[..., C]` by its root mean square, and scale it by `weight[C]`."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool = False) -> Tensor:
+    """Divide each row of `x[..., C]` by its root mean square, and scale it by `weight[C]`, or by 1 plus that."""
     wide_x = wide(x)
     inverse_rms = torch.rsqrt(wide_x.square().mean(-1, keepdim=True) + eps)
-    return (wide_x * inverse_rms * weight).to(x.dtype)
+    gain = 1 + wide(weight) if zero_centered else weight
+    return (wide_x * inverse_rms * gain).to(x.dtype)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool = False
+) -> tuple[Tensor, Tensor]:
     """Return `rms_norm(total)` and `total = x + residual`, both `[..., C]` in x's dtype."""
     total = x if residual is None else add_residual(x, residual).to(x.dtype)
-    return rms_norm(total, weight, eps), total
+    return rms_norm(total, weight, eps, zero_centered), total
 
 
 def add_layer_norm(
