@@ -8,8 +8,9 @@ from typing import Any
 
 from .checkpoint.names import MODEL_CONFIG
 from .checkpoint.small_files import read_json, write_json
-from .families import FAMILIES, Config, family_of, infer_pth_config
-from .families.common import MHC_SUFFIX, UNLIMITED_CONTEXT
+from .families import FAMILIES, Config, family_of, find_wrapper, infer_pth_config
+from .families.common import FULL_ATTENTION, MHC_SUFFIX, SLIDING_ATTENTION, UNLIMITED_CONTEXT
+from .families.common.rope import LOCAL_BASE, is_by_layer_type
 
 __all__ = [
     "UNLIMITED_CONTEXT",
@@ -24,16 +25,22 @@ __all__ = [
 def read_config(file: Path, overrides: dict[str, Any]) -> Config:
     """Read a `config.json`, or infer a config from a `.pth` file, and replace the entries in `overrides`.
 
-    The result is an instance of transformers' class for the model type, where it has one.
+    The result is an instance of transformers' class for the model type, where it has one. Of a multimodal checkpoint it
+    is the text model's config.
     """
     from .config_class import instantiate
 
     entries = infer_pth_config(file) if file.suffix == ".pth" else read_json(file)
+    if wrapper := find_wrapper(entries.get("model_type")):
+        try:
+            entries = wrapper.text_entries(entries)
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
     model_type = entries.get("model_type")
     if entries.get("hc_streams") and isinstance(model_type, str):
         model_type = model_type.removesuffix(MHC_SUFFIX)
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ValueError(f"model_type {model_type!r} in {file} is not supported; twinpass runs {', '.join(FAMILIES)}")
+        raise _unknown_type_error(model_type, file)
     family = FAMILIES[model_type]
     entries = dict(family.defaults) | _respelt(entries, model_type) | {"model_type": model_type}
 
@@ -61,12 +68,15 @@ def write_config(config: Config, folder: str | Path, **changes: Any) -> None:
     from .config_class import GenericConfig
 
     entries = _entries(config) | changes
-    if set(entries.get("layer_types") or ()) == {"full_attention"}:
-        # transformers' class derives this list, and a user who removes layers does not know to shorten it.
-        entries["layer_types"] = ["full_attention"] * entries["num_hidden_layers"]
+    if set(entries.get("layer_types") or ()) == {FULL_ATTENTION}:
+        entries["layer_types"] = [FULL_ATTENTION] * entries["num_hidden_layers"]
+    elif entries.get("layer_types"):  # a user who removes the last layers does not know to shorten this list
+        entries["layer_types"] = entries["layer_types"][: entries["num_hidden_layers"]]
+    # The generic class knows neither a table for each type of layer nor the entries that a family adds to a table.
+    rope = {"rope_parameters": entries.pop("rope_parameters")} if entries.get("rope_parameters") else {}
     GenericConfig(**entries).save_pretrained(folder)
     file = Path(folder, MODEL_CONFIG)
-    written = read_json(file)
+    written = read_json(file) | rope
     write_json(file, written | _older_spellings(written))
 
 
@@ -98,12 +108,26 @@ def config_differences(stored: dict[str, Any], config: Config) -> dict[str, tupl
     return {name: (earlier[name], current[name]) for name in changed}
 
 
+def _unknown_type_error(model_type: object, file: Path) -> ValueError:
+    wrappers = sorted({wrapper.model_type for family in FAMILIES.values() for wrapper in family.wrappers})
+    return ValueError(
+        f"model_type {model_type!r} in {file} is not supported; twinpass runs {', '.join(FAMILIES)}, and the text "
+        f"model inside {', '.join(wrappers)}. A new family is one file: see docs/extending.md"
+    )
+
+
 def _older_spellings(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Return the dtype and the RoPE parameters under the names that they have in transformers 4."""
     older = {"torch_dtype": entries["dtype"]} if entries.get("dtype") else {}
-    if rope := dict(entries.get("rope_parameters") or {}):
+    rope = dict(entries.get("rope_parameters") or {})
+    if is_by_layer_type(rope):
+        older[LOCAL_BASE] = rope[SLIDING_ATTENTION]["rope_theta"]
+        rope = dict(rope[FULL_ATTENTION])
+    if rope:
         older["rope_theta"] = rope.pop("rope_theta")
-        if rope["rope_type"] != "default":
+        if rope.get("partial_rotary_factor") is not None:
+            older["partial_rotary_factor"] = rope["partial_rotary_factor"]
+        if rope.get("rope_type", "default") != "default":
             older["rope_scaling"] = rope
     return older
 

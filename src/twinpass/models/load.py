@@ -116,10 +116,11 @@ class ModelLoader:
         `divide` may first make the skeleton into one rank's part of the model, and set its `weight_slices`.
         """
         model = self.skeleton()
-        whole_parameters: dict[str, Tensor] = dict(model.named_parameters())
+        whole_parameters: dict[str, Tensor] = model.state_dict(keep_vars=True)
         divide(model)
         if self.dummy and self.config.tie_word_embeddings:
             del whole_parameters[HEAD]
+        family = family_of(self.config)
         plan = WeightPlan(
             config=self.config,
             parameters=whole_parameters,
@@ -127,15 +128,19 @@ class ModelLoader:
             initial_connections=_initial_connections(model),
             device=self.device,
             dtype=self.dtype,
+            fp32_weights=family.fp32_weights,
+            zero_centered={
+                f"{name}.weight" for name, module in model.named_modules() if getattr(module, "zero_centered", False)
+            },
         )
-        family = family_of(self.config)
         weights = family.initial_weights(plan, self.seed) if self.dummy else family.read_weights(plan, self.source)
 
         # A head that is stored beside a tied embedding and differs from it is kept, as in transformers.
         if self.config.tie_word_embeddings and HEAD in weights and torch.equal(weights[HEAD], weights[EMBEDDING]):
             del weights[HEAD]
         self.config.tie_word_embeddings = HEAD not in weights
-        parameters = {name: nn.Parameter(weight) for name, weight in weights.items()}
+        buffers = dict(model.named_buffers())
+        parameters = {name: weight if name in buffers else nn.Parameter(weight) for name, weight in weights.items()}
         parameters.setdefault(HEAD, parameters[EMBEDDING])
         model.load_state_dict(parameters, assign=True)
         return model.to(self.device).eval()

@@ -41,14 +41,34 @@ class Destination(NamedTuple):
     part: Index = ()
 
 
-def read_headers(folder: Path) -> dict[str, TensorHeader]:
-    """Return the header of every tensor in a checkpoint by the tensor's full name, without reading any data."""
+class StoredNames(NamedTuple):
+    """How the names in a family's checkpoints relate to those of its model."""
+
+    prefixes: tuple[tuple[str, str], ...] = ()  # how a stored name may begin, and how the model's then does
+    unused: tuple[str, ...] = ()  # how the names begin of tensors that the model does not run
+
+    def in_model(self, key: str) -> str:
+        """Return the model's name for a stored tensor."""
+        for stored_prefix, prefix in self.prefixes:
+            if key.startswith(stored_prefix):
+                return prefix + key.removeprefix(stored_prefix)
+        return f"model.{key}" if key.startswith(_DECODER_PREFIXES) else key
+
+    def is_unused(self, key: str) -> bool:
+        """Return whether the model does not run a stored tensor."""
+        return self.in_model(key).startswith(self.unused)
+
+
+def read_headers(folder: Path, names: StoredNames = StoredNames()) -> dict[str, TensorHeader]:  # noqa: B008
+    """Return the header of every tensor that the model runs, by the model's name for it, without reading any data."""
     headers: dict[str, TensorHeader] = {}
     for file in _find_shards(folder):
         for key, (shape, dtype) in _read_shapes_and_dtypes(file).items():
             if key.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
                 continue
-            name = f"model.{key}" if key.startswith(_DECODER_PREFIXES) else key
+            if names.is_unused(key):
+                continue
+            name = names.in_model(key)
             if name in headers:
                 raise ValueError(f"tensor {key} is stored twice, in {headers[name].file.name} and {file.name}")
             if dtype not in _FLOAT_DTYPES:

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5."""
 
 from ...layers import Block
-from .common import LLAMA_FEATURES, Config, Family, TransformersDefaults, build_block
+from .common import WINDOWED_FEATURES, Config, Family, TransformersDefaults, build_block
 
 
 def qwen2(config: Config, layer: int, backend: str) -> Block:
@@ -14,6 +14,6 @@ MODEL_TYPES = {
         block=qwen2,
         defaults=TransformersDefaults("qwen2"),
         tokenizers=("Qwen2Tokenizer",),
-        features=LLAMA_FEATURES,
+        features=WINDOWED_FEATURES,
     )
 }

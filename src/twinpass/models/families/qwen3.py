@@ -3,7 +3,7 @@
 from torch import nn
 
 from ...layers import Block
-from .common import LLAMA_FEATURES, Config, Family, TransformersDefaults, build_block
+from .common import WINDOWED_FEATURES, Config, Family, TransformersDefaults, build_block
 
 
 def qwen3(config: Config, layer: int, backend: str, mlp: nn.Module | None = None) -> Block:
@@ -17,6 +17,6 @@ MODEL_TYPES = {
         block=qwen3,
         defaults=TransformersDefaults("qwen3"),
         tokenizers=("Qwen2Tokenizer",),
-        features=LLAMA_FEATURES,
+        features=WINDOWED_FEATURES,
     )
 }

@@ -8,17 +8,19 @@ import math
 from ....ops.mhc.arguments import MAX_STREAMS, MHCSettings
 from ....ops.moe.arguments import MAX_EXPERTS
 from .defaults import Entries
+from .layer_types import check_layer_count
+from .rope import USE_LONG_FACTOR
 
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "max_position_embeddings",
-)
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 _OPTIONAL_NUMBERS = ("rms_norm_eps", "initializer_range", "router_aux_loss_coef")
-_OPTIONAL_FLAGS = ("tie_word_embeddings", "attention_bias", "mlp_bias", "norm_topk_prob", "output_router_logits")
+_OPTIONAL_FLAGS = (
+    "tie_word_embeddings",
+    "attention_bias",
+    "mlp_bias",
+    "norm_topk_prob",
+    "output_router_logits",
+    USE_LONG_FACTOR,
+)
 
 
 def check_positive_integers(entries: Entries, *names: str, at_most: int | None = None) -> None:
@@ -61,6 +63,9 @@ def complete_transformer(entries: Entries) -> Entries:
     """Check the entries that transformers' decoders share, and return them with the heads' number and size set."""
     entries = dict(entries)
     check_positive_integers(entries, *_SIZES)
+    if "intermediate_size" in entries:  # a family with experts in every layer has none
+        check_positive_integers(entries, "intermediate_size")
+    check_layer_count(entries)
     if entries.get("num_key_value_heads") is None:
         entries["num_key_value_heads"] = entries["num_attention_heads"]
     if entries.get("head_dim") is None:

@@ -1,24 +1,26 @@
 """`Family`: all that differs between one kind of model and another."""
 
 from collections.abc import Callable, Container, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from ....layers import Block, RMSNorm, RotaryEmbedding
+from ....layers.rotary import RotaryEmbeddings
 from ...checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertLayout, find_destinations
-from ...checkpoint.files import Destination
+from ...checkpoint.files import Destination, StoredNames
 from ...checkpoint.source import Source
-from .checks import check_positive_numbers, complete_hyper_connections, complete_transformer
+from .checks import check_positive_integers, check_positive_numbers, complete_hyper_connections, complete_transformer
 from .defaults import Config, Entries
 from .features import LLAMA_FEATURES, ConfigFeatures
-from .rope import override_rope, rope_context_length, rope_frequencies
-from .weights import WeightPlan, random_weights, read_weights
+from .layer_types import SLIDING_ATTENTION, override_layer_lists
+from .rope import override_rope, override_rope_by_layer_type, rope_context_length, rope_frequencies
+from .weights import InitialValue, WeightPlan, random_weights, read_weights
+from .wrappers import TEXT_PREFIXES, Wrapper
 
 UNLIMITED_CONTEXT = 2**30  # the context length of a model that has no positions
-_DECIDE_LAYER_TYPES = {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
 _MULTIPLIERS = ("embedding_multiplier", "logits_scaling")  # that the model applies if a family's defaults have them
 
 
@@ -52,6 +54,14 @@ class Family:
             the next layer's norm.
         expert_layouts: The ways in which a checkpoint may store the experts.
         optimiser: The recipe that `train.Optimiser` follows.
+        zero_centered_norms: Whether the norms of `build_block` and the final norm scale by 1 + weight.
+        wrappers: The multimodal checkpoints in which the family may be the text model.
+        unused_tensors: How the names begin of stored tensors that the model does not run, such as "mtp.". Saving
+            copies them.
+        fp32_weights: How the names end of the weights and buffers that stay in fp32 in a model of 16 bits.
+        initial_values: By how its name ends, the number with which a new weight or buffer is filled, or a function
+            that fills `(tensor, generator)`. Others are normal if matrices, 0 if biases or the weights of zero-centred
+            norms, and 1 if any other vector.
     """
 
     block: Callable[[Config, int, str], nn.Module]
@@ -64,16 +74,20 @@ class Family:
     fused_block: type[nn.Module] = Block
     expert_layouts: tuple[ExpertLayout, ...] = EXPERT_LAYOUTS
     optimiser: OptimiserRecipe = OptimiserRecipe()
+    zero_centered_norms: bool = False
+    wrappers: tuple[Wrapper, ...] = ()
+    unused_tensors: tuple[str, ...] = ()
+    fp32_weights: tuple[str, ...] = ()
+    initial_values: Mapping[str, InitialValue] = field(default_factory=dict)
 
     # The config
 
     def complete_config(self, entries: Entries, overrides: Entries, file: Path) -> Entries:
         """Apply a user's overrides to the entries of `file` and the defaults, check them, and add derived sizes."""
-        merged = entries | overrides
+        merged = override_layer_lists(entries, overrides)
         merged.pop("rope_scaling", None)
-        merged["rope_parameters"] = override_rope(entries, overrides)
-        if overrides.keys() & _DECIDE_LAYER_TYPES and "layer_types" not in overrides:
-            merged.pop("layer_types", None)  # the file's list follows from the old values
+        override = override_rope_by_layer_type if self._has_rope_by_layer_type else override_rope
+        merged["rope_parameters"] = override(entries, overrides)
         self.features.refuse_others(merged, self.has_sliding_window)
         merged = complete_hyper_connections(complete_transformer(merged))
         check_positive_numbers(merged, *(name for name in _MULTIPLIERS if name in self.defaults))
@@ -82,7 +96,7 @@ class Family:
     def has_sliding_window(self, entries: Entries) -> bool:
         """Return whether any layer has a window. Many configs name one that no layer uses."""
         if entries.get("layer_types"):
-            return set(entries["layer_types"]) != {"full_attention"}
+            return SLIDING_ATTENTION in entries["layer_types"]
         if not entries.get("use_sliding_window", True):
             return False
         first_windowed_layer = entries.get("max_window_layers", 0)
@@ -90,11 +104,25 @@ class Family:
 
     def check_config(self, config: Config) -> None:
         """Refuse what shows only once transformers' class has brought the entries to one spelling, or added some."""
-        if self.features.rope_types:
-            self.features.refuse_others(config.to_dict(), self.has_sliding_window)
-            frequencies, _ = rope_frequencies(config)
+        if not self.features.rope_types:
+            return
+        entries = config.to_dict()
+        self.features.refuse_others(entries, self.has_sliding_window)
+        if self.has_sliding_window(entries):
+            check_positive_integers({"sliding_window": None} | entries, "sliding_window")
+        for layer_type in set(config.layer_types) if self._has_rope_by_layer_type else [None]:
+            frequencies, _ = rope_frequencies(config, layer_type)
             if not frequencies.isfinite().all():
                 raise ValueError(f"the RoPE parameters {config.rope_parameters} give no finite frequencies")
+
+    def window(self, config: Config, layer: int) -> int | None:
+        """Return how many tokens a layer's query sees, itself included, or None if it sees all before it."""
+        if "sliding_window" not in self.features.switches:
+            return None
+        layer_types = getattr(config, "layer_types", None)
+        if layer_types and layer_types[layer] != SLIDING_ATTENTION:
+            return None
+        return config.sliding_window or None
 
     def context_length(self, config: Config) -> int:
         """Return the most tokens that a sequence may have."""
@@ -116,17 +144,39 @@ class Family:
 
     def build_final_norm(self, config: Config, backend: str) -> nn.Module:
         """Build the norm between the last layer and the head."""
-        return RMSNorm(config.hidden_size, config.rms_norm_eps, backend=backend)
+        return RMSNorm(config.hidden_size, config.rms_norm_eps, self.zero_centered_norms, backend=backend)
 
     def build_rotary_embedding(self, config: Config) -> nn.Module | None:
         """Build the module that makes the layers' `shared` from `(x, positions)`, if the family has RoPE."""
-        return RotaryEmbedding(*rope_frequencies(config)) if self.features.rope_types else None
+        if not self.features.rope_types:
+            return None
+        if not self._has_rope_by_layer_type:
+            return RotaryEmbedding(*rope_frequencies(config))
+        layer_types = dict.fromkeys(config.layer_types)
+        return RotaryEmbeddings({name: RotaryEmbedding(*rope_frequencies(config, name)) for name in layer_types})
+
+    def rope_key(self, config: Config, layer: int) -> str | None:
+        """Return which of several RoPEs a layer takes, or None if the model has one."""
+        return config.layer_types[layer] if self._has_rope_by_layer_type else None
+
+    @property
+    def _has_rope_by_layer_type(self) -> bool:
+        return "rope_by_layer_type" in self.features.switches
 
     # The weights
 
     def read_weights(self, plan: WeightPlan, source: Source) -> dict[str, Tensor]:
         """Read the planned weights from a checkpoint, and return them by name. A tied head may be left out."""
-        return read_weights(plan, source, self.find_destinations)
+        return read_weights(plan, source, self.find_destinations, self.stored_names(plan.config))
+
+    def stored_names(self, config: Config) -> StoredNames:
+        """Return how a checkpoint's names may differ from the model's, and which tensors the model does not run."""
+        other_modules = [prefix for wrapper in self.wrappers for prefix in wrapper.other_prefixes]
+        return StoredNames(TEXT_PREFIXES if self.wrappers else (), (*self.unused_prefixes(config), *other_modules))
+
+    def unused_prefixes(self, config: Config) -> tuple[str, ...]:
+        """Return `unused_tensors`. A family overrides this if they depend on the config."""
+        return self.unused_tensors
 
     def find_destinations(self, parameters: Mapping[str, Tensor], stored: Container[str]) -> dict[str, Destination]:
         """Name every tensor that a checkpoint must hold, and where it goes. `stored` has the names that it holds."""
@@ -134,7 +184,7 @@ class Family:
 
     def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Tensor]:
         """Draw the planned weights of a new model, and return them by name."""
-        return random_weights(plan, seed)
+        return random_weights(plan, seed, self.initial_values)
 
     def avoid_zero_weights(self, config: Config) -> None:
         """Change the config, if need be, so that `initial_weights` makes no matrix zero."""

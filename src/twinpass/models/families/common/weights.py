@@ -8,12 +8,14 @@ from torch import Tensor
 
 from ....ops.runtime.backend import wide_dtype
 from ...checkpoint import files
-from ...checkpoint.files import EMBEDDING, HEAD, Destination
+from ...checkpoint.files import EMBEDDING, HEAD, Destination, StoredNames
 from ...checkpoint.slices import WeightSlice
 from ...checkpoint.small_files import read_json
 from ...checkpoint.source import Source
 from .defaults import Config
 from .features import MHC_SUFFIX
+
+InitialValue = float | Callable[[Tensor, torch.Generator], object]  # a number, or what fills a tensor in place
 
 
 @dataclass(frozen=True)
@@ -21,29 +23,32 @@ class WeightPlan:
     """The weights that a family is asked to read or to initialise. Each table is by the parameter's name."""
 
     config: Config
-    parameters: Mapping[str, Tensor]  # on the meta device, at their whole shapes
+    parameters: Mapping[str, Tensor]  # and stored buffers, on the meta device, at their whole shapes
     slices: Mapping[str, WeightSlice]  # of the weights of which this rank holds only a part
     initial_connections: Mapping[str, Tensor]  # the values with which hyper-connections act as plain residuals
     device: torch.device
     dtype: torch.dtype
+    fp32_weights: tuple[str, ...] = ()  # how their names end
+    zero_centered: Container[str] = ()  # the weights of the norms that scale by 1 + weight
 
     def dtype_of(self, name: str) -> torch.dtype:
         """Return a weight's dtype. A connection's bias and alphas stay wide: 16 bits would lose small updates."""
-        stays_wide = name in self.initial_connections and self.initial_connections[name].ndim == 1
-        return wide_dtype(self.dtype) if stays_wide else self.dtype
+        is_connection_vector = name in self.initial_connections and self.initial_connections[name].ndim == 1
+        return wide_dtype(self.dtype) if is_connection_vector or name.endswith(self.fp32_weights) else self.dtype
 
 
 def read_weights(
     plan: WeightPlan,
     source: Source,
     find_destinations: Callable[[Mapping[str, Tensor], Container[str]], dict[str, Destination]],
+    names: StoredNames,
 ) -> dict[str, Tensor]:
     """Read safetensors files that hold exactly the planned weights. A tied head that is not stored is left out.
 
     `find_destinations` is the family's method of that name.
     """
     folder = source.fetch_weights()
-    stored = files.read_headers(folder)
+    stored = files.read_headers(folder, names)
     parameters = dict(plan.parameters)
     if plan.config.tie_word_embeddings:
         if EMBEDDING not in stored and HEAD in stored:
@@ -70,8 +75,8 @@ def read_weights(
     return weights
 
 
-def random_weights(plan: WeightPlan, seed: int) -> dict[str, Tensor]:
-    """Draw normal matrices, and set the norms' weights to one and biases to zero.
+def random_weights(plan: WeightPlan, seed: int, initial_values: Mapping[str, InitialValue]) -> dict[str, Tensor]:
+    """Draw normal matrices, and make the norms scale by one and the biases zero, but for the family's `initial_values`.
 
     Every rank draws each weight whole and keeps its slice, so that a divided model equals the undivided one.
     """
@@ -79,12 +84,19 @@ def random_weights(plan: WeightPlan, seed: int) -> dict[str, Tensor]:
     weights = {}
     for name, parameter in plan.parameters.items():
         weight = torch.empty(parameter.shape, dtype=plan.dtype_of(name), device=plan.device)
-        if parameter.ndim > 1:
-            weight.normal_(0, plan.config.initializer_range, generator=generator)
-        elif name in plan.initial_connections:
+        value = next((value for ending, value in initial_values.items() if name.endswith(ending)), None)
+        if callable(value):
+            value(weight, generator)
+        elif value is not None:
+            weight.fill_(value)
+        elif name in plan.initial_connections and parameter.ndim == 1:
             weight.copy_(plan.initial_connections[name])
+        elif name.endswith("bias") or name in plan.zero_centered:
+            weight.zero_()
+        elif parameter.ndim > 1:
+            weight.normal_(0, plan.config.initializer_range, generator=generator)
         else:
-            weight.fill_(0 if name.endswith("bias") else 1)
+            weight.fill_(1)
         weights[name] = plan.slices[name].of(weight) if name in plan.slices else weight
     return weights
 

@@ -1,0 +1,62 @@
+"""A config's `layer_types`, which says whether each layer attends to everything, to a window, or is recurrent."""
+
+from typing import Any
+
+from .defaults import Entries
+
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
+LINEAR_ATTENTION = "linear_attention"
+
+_OLD_NAMES = {"attention": FULL_ATTENTION}
+_LISTS_BY_LAYER = ("layer_types", "no_rope_layers")
+# transformers' classes derive `layer_types` from these, so the file's list follows from their old values.
+_DECIDE_LAYER_TYPES = {
+    "use_sliding_window",
+    "max_window_layers",
+    "sliding_window_pattern",
+    "full_attention_interval",
+}
+
+
+def override_layer_lists(entries: Entries, overrides: Entries) -> Entries:
+    """Return a file's entries with a user's overrides, and with each list by layer made to fit them.
+
+    With fewer layers a list is cut, and with more its pattern goes on.
+    """
+    merged = entries | overrides
+    deciding = set(_DECIDE_LAYER_TYPES)
+    if "use_sliding_window" in entries:
+        deciding |= {"num_hidden_layers", "sliding_window", "no_rope_layers", "no_rope_layer_interval"}
+    if overrides.keys() & deciding and "layer_types" not in overrides:
+        merged.pop("layer_types", None)
+    if "no_rope_layer_interval" in overrides and "no_rope_layers" not in overrides:
+        merged["no_rope_layers"] = None
+
+    num_layers = merged["num_hidden_layers"]
+    for name in _LISTS_BY_LAYER:
+        values = merged.get(name)
+        if values is None:
+            continue
+        if not isinstance(values, list | tuple):
+            raise ValueError(f"{name} must be a list with an entry for each layer, not {values!r}")
+        if values and "num_hidden_layers" in overrides and name not in overrides and type(num_layers) is int:
+            pattern = _shortest_pattern(list(values))
+            values = [pattern[layer % len(pattern)] for layer in range(num_layers)]
+        merged[name] = [_OLD_NAMES.get(value, value) for value in values]
+    return merged
+
+
+def check_layer_count(entries: Entries) -> None:
+    """Refuse a `layer_types` that has not one entry for each layer."""
+    layer_types = entries.get("layer_types")
+    if layer_types and len(layer_types) != entries["num_hidden_layers"]:
+        raise ValueError(
+            f"layer_types has {len(layer_types)} entries, but num_hidden_layers is {entries['num_hidden_layers']}"
+        )
+
+
+def _shortest_pattern(values: list[Any]) -> list[Any]:
+    """Return the shortest start of a list that gives the whole of it when repeated."""
+    period = next(period for period in range(1, len(values) + 1) if values[period:] == values[: len(values) - period])
+    return values[:period]

@@ -1,0 +1,54 @@
+"""Multimodal checkpoints, which wrap a text model: its config is their `text_config`, and its tensors have a prefix."""
+
+from dataclasses import dataclass
+
+from .defaults import Entries
+
+TEXT_CONFIG = "text_config"
+# How the text model's tensors begin in a multimodal checkpoint, and how they begin in ours. The first match counts.
+TEXT_PREFIXES = (
+    ("model.language_model.model.", "model."),
+    ("model.language_model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+    ("language_model.model.", "model."),
+    ("language_model.", "model."),
+)
+
+# These may stand in the wrapper's config alone.
+_INHERITED = ("dtype", "torch_dtype", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A multimodal `model_type` whose text model twinpass runs.
+
+    Attributes:
+        model_type: That of the whole checkpoint, such as "gemma3".
+        text_model_type: That of its `text_config`, where this states none.
+        other_modules: The modules beside the text model, such as "vision_tower", which are stored with or without
+            "model." before them. twinpass does not run them, and copies their tensors when it saves the model.
+        ties_embeddings: Whether the head is the embedding where neither config says.
+    """
+
+    model_type: str
+    text_model_type: str
+    other_modules: tuple[str, ...]
+    ties_embeddings: bool = False
+
+    @property
+    def other_prefixes(self) -> tuple[str, ...]:
+        """How the names of the other modules' tensors begin."""
+        return tuple(f"{parent}{module}." for module in self.other_modules for parent in ("", "model."))
+
+    def text_entries(self, entries: Entries) -> Entries:
+        """Return the text model's entries, given those of the whole checkpoint."""
+        text_entries = entries.get(TEXT_CONFIG)
+        if not isinstance(text_entries, dict):
+            raise ValueError(f"a {self.model_type} config must have a {TEXT_CONFIG}, with the entries of its text model")
+        inherited = {
+            name: entries[name] for name in _INHERITED if entries.get(name) is not None and text_entries.get(name) is None
+        }
+        # Versions of transformers differ in which of the two they read. A stored head is used whatever they say.
+        stated_ties = [table.get("tie_word_embeddings") for table in (entries, text_entries)]
+        is_tied = self.ties_embeddings if stated_ties == [None, None] else any(stated_ties)
+        return {"model_type": self.text_model_type} | text_entries | inherited | {"tie_word_embeddings": is_tied}
