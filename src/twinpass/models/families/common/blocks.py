@@ -9,9 +9,27 @@ from ....layers.sequences import KVState
 from .defaults import Config
 
 
-def build_attention(config: Config, layer: int, backend: str, scale: float | None = None, **options: Any) -> Attention:
-    """Build a layer's attention. `scale` replaces `head_dim ** -0.5`, and `options` go to `Attention`."""
-    state = KVState(layer, config.num_attention_heads, config.num_key_value_heads, config.head_dim, scale)
+def build_attention(
+    config: Config,
+    layer: int,
+    backend: str,
+    scale: float | None = None,
+    *,
+    softcap: float | None = None,
+    **options: Any,
+) -> Attention:
+    """Build a layer's attention, with the window and the RoPE that the family gives that layer.
+
+    `scale` replaces `head_dim ** -0.5`, `softcap` bounds the scores, and `options` go to `Attention`.
+    """
+    from .. import family_of
+
+    family = family_of(config)
+    heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+    more = {"window": family.window(config, layer), "softcap": softcap}
+    state = KVState(layer, *heads, scale, **{name: value for name, value in more.items() if value is not None})
+    if rope_key := family.rope_key(config, layer):
+        options["rope_key"] = rope_key
     return Attention(config.hidden_size, state, dropout=config.attention_dropout or 0.0, backend=backend, **options)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from ....layers import Block, RMSNorm, RotaryEmbedding
-from ....layers.rotary import RotaryEmbeddings
 from ...checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertLayout, find_destinations
 from ...checkpoint.files import Destination, StoredNames
 from ...checkpoint.source import Source
@@ -16,7 +15,7 @@ from .checks import check_positive_integers, check_positive_numbers, complete_hy
 from .defaults import Config, Entries
 from .features import LLAMA_FEATURES, ConfigFeatures
 from .layer_types import SLIDING_ATTENTION, override_layer_lists
-from .rope import override_rope, override_rope_by_layer_type, rope_context_length, rope_frequencies
+from .rope import RotaryEmbeddings, override_rope, override_rope_by_layer_type, rope_context_length, rope_frequencies
 from .weights import InitialValue, WeightPlan, random_weights, read_weights
 from .wrappers import TEXT_PREFIXES, Wrapper
 
@@ -54,7 +53,7 @@ class Family:
             the next layer's norm.
         expert_layouts: The ways in which a checkpoint may store the experts.
         optimiser: The recipe that `train.Optimiser` follows.
-        zero_centered_norms: Whether the norms of `build_block` and the final norm scale by 1 + weight.
+        zero_centered_final_norm: Whether the final norm scales by 1 + weight.
         wrappers: The multimodal checkpoints in which the family may be the text model.
         unused_tensors: How the names begin of stored tensors that the model does not run, such as "mtp.". Saving
             copies them.
@@ -74,7 +73,7 @@ class Family:
     fused_block: type[nn.Module] = Block
     expert_layouts: tuple[ExpertLayout, ...] = EXPERT_LAYOUTS
     optimiser: OptimiserRecipe = OptimiserRecipe()
-    zero_centered_norms: bool = False
+    zero_centered_final_norm: bool = False
     wrappers: tuple[Wrapper, ...] = ()
     unused_tensors: tuple[str, ...] = ()
     fp32_weights: tuple[str, ...] = ()
@@ -144,7 +143,7 @@ class Family:
 
     def build_final_norm(self, config: Config, backend: str) -> nn.Module:
         """Build the norm between the last layer and the head."""
-        return RMSNorm(config.hidden_size, config.rms_norm_eps, self.zero_centered_norms, backend=backend)
+        return RMSNorm(config.hidden_size, config.rms_norm_eps, self.zero_centered_final_norm, backend=backend)
 
     def build_rotary_embedding(self, config: Config) -> nn.Module | None:
         """Build the module that makes the layers' `shared` from `(x, positions)`, if the family has RoPE."""

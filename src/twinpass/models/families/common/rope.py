@@ -7,8 +7,9 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ....layers.rotary import Rope
 from .defaults import Config, Entries
 from .layer_types import FULL_ATTENTION, SLIDING_ATTENTION
 
@@ -20,6 +21,14 @@ USE_LONG_FACTOR = "use_long_factor"
 LOCAL_BASE = "rope_local_base_freq"  # transformers 4's name for the base of the layers with a window
 
 _KEPT_UNDER_NEW_SCALING = ("rope_theta", "partial_rotary_factor")
+
+
+class RotaryEmbeddings(nn.ModuleDict):
+    """A `RotaryEmbedding` for each type of layer."""
+
+    def forward(self, x: Tensor, positions: Tensor) -> dict[str, Rope]:
+        """Return the `Rope` of `positions[T]` for each type of layer."""
+        return {layer_type: embedding(x, positions) for layer_type, embedding in self.items()}
 
 
 def override_rope(entries: Entries, overrides: Entries) -> RopeTable | None:

@@ -44,9 +44,13 @@ class Wrapper:
         """Return the text model's entries, given those of the whole checkpoint."""
         text_entries = entries.get(TEXT_CONFIG)
         if not isinstance(text_entries, dict):
-            raise ValueError(f"a {self.model_type} config must have a {TEXT_CONFIG}, with the entries of its text model")
+            raise ValueError(
+                f"a {self.model_type} config must have a {TEXT_CONFIG}, which describes its text model"
+            )
         inherited = {
-            name: entries[name] for name in _INHERITED if entries.get(name) is not None and text_entries.get(name) is None
+            name: entries[name]
+            for name in _INHERITED
+            if entries.get(name) is not None and text_entries.get(name) is None
         }
         # Versions of transformers differ in which of the two they read. A stored head is used whatever they say.
         stated_ties = [table.get("tie_word_embeddings") for table in (entries, text_entries)]
