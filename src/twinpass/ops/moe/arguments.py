@@ -1,4 +1,4 @@
-"""The arguments of the MoE ops: the types of their adapters, and the checks of all."""
+"""The arguments of the MoE ops: the types of their options and adapters, and the checks of all."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,36 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.backend import contiguous_or_none, expect, expect_floats, wide
+
+
+class SigmoidScoring(NamedTuple):
+    """A router that scores each expert with the sigmoid of its logit, as in DeepSeek-V3 and GLM-4.
+
+    The experts are divided into `groups` equal runs. A group scores the sum of its two best experts, and a token
+    chooses only among the experts of its `top_groups` best groups.
+    """
+
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0  # the factor on the routing weights
+
+
+class ClampedSwiglu(NamedTuple):
+    """The activation `gate * sigmoid(alpha * gate) * (up + 1)` of gpt-oss.
+
+    Before that, gate is clamped to at most `limit`, and up to `[-limit, limit]`.
+    """
+
+    alpha: float = 1.702
+    limit: float = 7.0
+
+
+class SharedExpert(NamedTuple):
+    """The weights of a SwiGLU expert of intermediate size S that every token takes."""
+
+    gate_up: Tensor  # [2 * S, H], gate first
+    down: Tensor  # [H, S]
+    gate: Tensor | None = None  # [1, H]; the expert's output is multiplied by `sigmoid(x @ gate.T)`
 
 
 class Factors(NamedTuple):
@@ -34,17 +64,25 @@ class ExpertLora(NamedTuple):
     down: Factors | None = None
     gate_up: Factors | None = None
 
-    def stacked(self) -> Factors | None:
-        """Return `gate_up`, `gate` and `up` as one adapter of the stacked weight, or None if all are absent."""
+    def stacked(self, *, interleaved: bool = False) -> Factors | None:
+        """Return `gate_up`, `gate` and `up` as one adapter of the stacked weight, or None if all are absent.
+
+        That weight's outputs are all of gate's and then all of up's, or if `interleaved`, one of each in turn.
+        """
         parts = [] if self.gate_up is None else [self.gate_up]
-        # The b of one half gets rows of zeros for the other half.
         if self.gate is not None:
-            half = self.gate.b.shape[-2]
-            parts.append(self.gate._replace(b=F.pad(self.gate.b, (0, 0, 0, half))))
+            parts.append(self.gate._replace(b=_pad_half(self.gate.b, before=0, after=1, interleaved=interleaved)))
         if self.up is not None:
-            half = self.up.b.shape[-2]
-            parts.append(self.up._replace(b=F.pad(self.up.b, (0, 0, half, 0))))
+            parts.append(self.up._replace(b=_pad_half(self.up.b, before=1, after=0, interleaved=interleaved)))
         return side_by_side(parts)
+
+
+def _pad_half(b: Tensor, before: int, after: int, interleaved: bool) -> Tensor:
+    """Return the factor `b[E, I, r]` of gate or up as `[E, 2 * I, r]`, with rows of zeros for the other of the two."""
+    if interleaved:
+        return F.pad(b.unsqueeze(-2), (0, 0, before, after)).flatten(-3, -2)
+    half = b.shape[-2]
+    return F.pad(b, (0, 0, before * half, after * half))
 
 
 def side_by_side(parts: Sequence[Factors]) -> Factors | None:
@@ -100,27 +138,94 @@ def check_route(logits: Tensor, k: int) -> None:
         raise ValueError(f"k must be an integer from 1 to the {logits.shape[1]} experts, not {k!r}")
 
 
-def check_experts(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
-    """Check that the tensors of `moe_experts` agree in their shapes, dtypes and device."""
+def check_sigmoid_scoring(scoring: SigmoidScoring, experts: int, k: int) -> None:
+    """Check that the groups divide the experts, and that the chosen groups hold at least k of them."""
+    if not isinstance(scoring, SigmoidScoring):
+        raise ValueError(f"sigmoid must be an ops.SigmoidScoring, not {type(scoring).__name__}")
+    groups, top_groups, scale = scoring
+    if type(groups) is not int or groups < 1 or experts % groups or experts // groups < 2:
+        raise ValueError(f"groups must divide the {experts} experts into groups of at least 2, and {groups!r} does not")
+    if type(top_groups) is not int or not 1 <= top_groups <= groups:
+        raise ValueError(f"top_groups must be an integer from 1 to the {groups} groups, not {top_groups!r}")
+    if k > top_groups * (experts // groups):
+        raise ValueError(f"k is {k}, but {top_groups} groups hold only {top_groups * (experts // groups)} experts")
+    if not 0 < scale < math.inf:
+        raise ValueError(f"the routing weights' scale must be a positive number, not {scale!r}")
+
+
+class ExpertSizes(NamedTuple):
+    """The sizes E, H and I of a layer's experts."""
+
+    experts: int
+    hidden: int
+    intermediate: int
+
+    @classmethod
+    def of(cls, down: Tensor, transposed: bool) -> "ExpertSizes":
+        """Read the sizes from `down[E, H, I]`, or if `transposed`, from `down[E, I, H]`."""
+        experts, rows, columns = map(int, down.shape)
+        return cls(experts, columns, rows) if transposed else cls(experts, rows, columns)
+
+
+def check_experts(
+    x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor, transposed: bool
+) -> ExpertSizes:
+    """Check that the tensors of `moe_experts` agree in their shapes, dtypes and device, and return their sizes."""
     if x.ndim != 2 or not x.is_floating_point():
         raise ValueError(f"x must be floats [tokens, hidden], not {x.dtype} {list(x.shape)}")
     if down.ndim != 3 or 0 in down.shape or down.shape[0] > MAX_EXPERTS:
-        raise ValueError(f"down must be [E, hidden, intermediate] with E up to {MAX_EXPERTS}, not {list(down.shape)}")
+        shape = "[E, intermediate, hidden]" if transposed else "[E, hidden, intermediate]"
+        raise ValueError(f"down must be {shape} with E up to {MAX_EXPERTS}, not {list(down.shape)}")
     tokens, hidden_size = x.shape
-    experts, _, intermediate_size = down.shape
-    expect("down", down, (experts, hidden_size, intermediate_size), x, x.dtype)
-    expect("gate_up", gate_up, (experts, 2 * intermediate_size, hidden_size), x, x.dtype)
+    sizes = ExpertSizes.of(down, transposed)
+    experts, _, intermediate_size = sizes
+    if transposed:
+        expect("down", down, (experts, intermediate_size, hidden_size), x, x.dtype)
+        expect("gate_up", gate_up, (experts, hidden_size, 2 * intermediate_size), x, x.dtype)
+    else:
+        expect("down", down, (experts, hidden_size, intermediate_size), x, x.dtype)
+        expect("gate_up", gate_up, (experts, 2 * intermediate_size, hidden_size), x, x.dtype)
     if topk_ids.ndim != 2 or topk_ids.shape[1] < 1 or topk_ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"topk_ids must be int32 or int64 [tokens, k], not {topk_ids.dtype} {list(topk_ids.shape)}")
     expect("topk_ids", topk_ids, (tokens, topk_ids.shape[1]), x, None)
     expect_floats("topk_weights", topk_weights, topk_ids.shape, x)
+    return sizes
 
 
-def check_lora(lora: ExpertLora, x: Tensor, down: Tensor) -> None:
-    """Check that each adapter fits the tokens `x[T, H]` and the experts, whose sizes `down[E, H, I]` gives."""
+def check_clamp(clamp: ClampedSwiglu) -> None:
+    """Check that the activation's two numbers are positive and finite."""
+    if not isinstance(clamp, ClampedSwiglu):
+        raise ValueError(f"clamp must be an ops.ClampedSwiglu, not {type(clamp).__name__}")
+    if not (0 < clamp.alpha < math.inf and 0 < clamp.limit < math.inf):
+        raise ValueError(f"clamp.alpha and clamp.limit must be positive numbers, not {clamp.alpha} and {clamp.limit}")
+
+
+def check_shared_expert(shared: SharedExpert, x: Tensor) -> None:
+    """Check that the shared expert's weights fit each other and the tokens `x[T, H]`."""
+    if not isinstance(shared, SharedExpert) or shared.down.ndim != 2 or 0 in shared.down.shape:
+        raise ValueError("shared must be an ops.SharedExpert whose down is [hidden, intermediate]")
+    hidden_size = x.shape[1]
+    intermediate_size = shared.down.shape[1]
+    expect("shared.down", shared.down, (hidden_size, intermediate_size), x, x.dtype)
+    expect("shared.gate_up", shared.gate_up, (2 * intermediate_size, hidden_size), x, x.dtype)
+    expect("shared.gate", shared.gate, (1, hidden_size), x, x.dtype)
+
+
+def check_shared_output(routed: Tensor, shared: Tensor, gate_logits: Tensor | None) -> None:
+    """Check that the tensors of `moe_add_shared` agree in their shapes and device."""
+    if routed.ndim != 2 or not routed.is_floating_point():
+        raise ValueError(f"routed must be floats [tokens, hidden], not {routed.dtype} {list(routed.shape)}")
+    parts = shared.shape[:1] if shared.ndim == 3 else ()
+    expect_floats("shared", shared, (*parts, *routed.shape), routed)
+    if gate_logits is not None:
+        expect_floats("gate_logits", gate_logits, (routed.shape[0], 1), routed)
+
+
+def check_lora(lora: ExpertLora, x: Tensor, sizes: ExpertSizes) -> None:
+    """Check that each adapter fits the tokens `x[T, H]` and experts of these sizes."""
     if not isinstance(lora, ExpertLora):
         raise ValueError(f"lora must be an ops.ExpertLora, not {type(lora).__name__}")
-    experts, hidden_size, intermediate_size = down.shape
+    experts, hidden_size, intermediate_size = sizes
     _check_factors("gate", lora.gate, x, experts, inputs=hidden_size, outputs=intermediate_size)
     _check_factors("up", lora.up, x, experts, inputs=hidden_size, outputs=intermediate_size)
     _check_factors("down", lora.down, x, experts, inputs=intermediate_size, outputs=hidden_size)

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from ..activation.reference import swiglu
 from ..runtime.backend import wide
-from .arguments import Factors
+from .arguments import ClampedSwiglu, Factors, SigmoidScoring
+
+SCORE_SUM_EPS = 1e-20  # keeps the weights finite if all the chosen sigmoids are 0, as in transformers
+
+
+def wide_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """Return `x[T, H] @ weight[E, H].T`, computed in at least fp32."""
+    return F.linear(wide(x), wide(weight))
 
 
 def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
@@ -20,6 +27,54 @@ def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
     return wide(logits).softmax(1).gather(1, ids), ids
 
 
+def route_sigmoid(
+    logits: Tensor, k: int, normalize: bool, scoring: SigmoidScoring, selection_bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return the weights and the ids, both `[T, k]`, that a router with sigmoid scores gives for `logits[T, E]`.
+
+    It makes the three top-k choices of transformers' routers in their order, so that `parity` can pair them.
+    """
+    scores = selection_scores(logits, selection_bias)
+    group_ids = group_scores(scores, scoring.groups).topk(scoring.top_groups).indices
+    ids = mask_other_groups(scores, group_ids, scoring.groups).topk(k).indices
+    weights = wide(logits).gather(1, ids).sigmoid()
+    if normalize:
+        weights = weights / (weights.sum(1, keepdim=True) + SCORE_SUM_EPS)
+    return weights * scoring.scale, ids
+
+
+def selection_scores(logits: Tensor, selection_bias: Tensor | None) -> Tensor:
+    """Return the scores `[T, E]` by which experts are chosen: the logits' sigmoids plus the bias `[E]`."""
+    scores = wide(logits.detach()).sigmoid()
+    return scores if selection_bias is None else scores + selection_bias.detach()
+
+
+def group_scores(scores: Tensor, groups: int) -> Tensor:
+    """Return `[T, groups]`: the sum of the two best `scores[T, E]` in each group."""
+    return scores.unflatten(1, (groups, -1)).topk(2).values.sum(2)
+
+
+def mask_other_groups(scores: Tensor, group_ids: Tensor, groups: int) -> Tensor:
+    """Return `scores[T, E]` with minus infinity for the experts outside each token's groups `[T, top_groups]`."""
+    is_chosen = scores.new_zeros(len(scores), groups, dtype=torch.bool).scatter(1, group_ids, True)
+    return scores.unflatten(1, (groups, -1)).masked_fill(~is_chosen[:, :, None], -torch.inf).flatten(1)
+
+
+def add_shared(routed: Tensor, shared: Tensor, gate_logits: Tensor | None) -> Tensor:
+    """Return `routed + sigmoid(gate_logits) * shared`. The shapes are those of `moe_add_shared`."""
+    shared = wide(shared.sum(0).to(routed.dtype) if shared.ndim == 3 else shared)
+    if gate_logits is not None:
+        shared = wide(gate_logits).sigmoid() * shared
+    return (routed + shared).to(routed.dtype)
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, clamp: ClampedSwiglu) -> Tensor:
+    """Return the activation that `ClampedSwiglu` describes, in at least fp32. All three are `[..., I]`."""
+    gate = wide(gate).clamp(max=clamp.limit)
+    up = wide(up).clamp(-clamp.limit, clamp.limit)
+    return gate * (clamp.alpha * gate).sigmoid() * (up + 1)
+
+
 def experts(
     x: Tensor,
     gate_up: Tensor,
@@ -28,6 +83,11 @@ def experts(
     topk_weights: Tensor,
     gate_up_lora: Factors | None,
     down_lora: Factors | None,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    clamp: ClampedSwiglu | None = None,
+    transposed: bool = False,
 ) -> Tensor:
     """Return the weighted sum `[T, H]` of each token's experts. The shapes are those of `moe_experts`."""
     tokens, k = topk_ids.shape
@@ -39,11 +99,23 @@ def experts(
     row_tokens = row_pairs // k
 
     rows = x[:, None].expand(-1, k, -1).flatten(0, 1)[row_pairs]
-    gate, up = _project(rows, gate_up, gate_up_lora, rows_per_expert, row_tokens).chunk(2, 1)
-    activations = (swiglu(wide(gate), up) * topk_weights.flatten()[row_pairs, None]).to(x.dtype)
-    row_outputs = _project(activations, down, down_lora, rows_per_expert, row_tokens)
+    row_weights = topk_weights.flatten()[row_pairs, None]
+    projected = _project(rows, gate_up.mT if transposed else gate_up, gate_up_lora, rows_per_expert, row_tokens)
+    if gate_up_bias is not None:
+        projected = (projected + _bias_of_rows(gate_up_bias, rows_per_expert)).to(x.dtype)
+    gate, up = projected.unflatten(1, (-1, 2)).unbind(2) if transposed else projected.chunk(2, 1)
+    activated = swiglu(wide(gate), up) if clamp is None else clamped_swiglu(gate, up, clamp)
+    activations = (activated * row_weights).to(x.dtype)
+    row_outputs = _project(activations, down.mT if transposed else down, down_lora, rows_per_expert, row_tokens)
+    if down_bias is not None:
+        row_outputs = (row_outputs + _bias_of_rows(down_bias, rows_per_expert) * row_weights).to(x.dtype)
     pair_outputs = x.new_zeros(tokens * k, x.shape[1]).index_copy(0, row_pairs, row_outputs)
     return wide(pair_outputs).unflatten(0, (tokens, k)).sum(1).to(x.dtype)
+
+
+def _bias_of_rows(bias: Tensor, rows_per_expert: list[int]) -> Tensor:
+    """Return each row's expert's `bias[E, out]` in at least fp32. Unlike indexing, it has a deterministic gradient."""
+    return torch.cat([row.expand(count, -1) for row, count in zip(wide(bias).unbind(), rows_per_expert, strict=True)])
 
 
 def _project(
