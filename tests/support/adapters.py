@@ -27,9 +27,9 @@ def peft_model(folder, dtype=torch.float32, **config):
     return randomise(model).eval()
 
 
-def loaded_by_peft(folder, adapter):
+def loaded_by_peft(folder, adapter, **options):
     """Return transformers' model of `folder`, with the adapter that PEFT reads from the folder `adapter`."""
-    return PeftModel.from_pretrained(reference_model(folder), adapter).eval()
+    return PeftModel.from_pretrained(reference_model(folder, **options), adapter).eval()
 
 
 def save_adapter(folder, target, seed=0, *, rank=3, alpha=5, **options):

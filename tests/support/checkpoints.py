@@ -49,18 +49,28 @@ def byte_tokenizer():
     return tokenizer
 
 
+def perturb(model, gain=1.5):
+    """Draw every weight and stored buffer anew. Norm weights of one and biases of zero would hide a dropped term."""
+    for name, weight in model.state_dict(keep_vars=True).items():
+        if name == "lm_head.weight" and weight is model.get_input_embeddings().weight:
+            continue
+        if weight.ndim > 1:
+            weight.data.normal_(0, gain * weight.shape[-1] ** -0.5)
+        elif name.endswith("A_log"):  # Some heads must remember the whole sequence, or a lost state goes unseen.
+            weight.data.copy_(torch.linspace(-5, 1, len(weight)))
+        else:
+            is_around_zero = name.endswith("bias") or (name.endswith("weight") and not weight.any())
+            weight.data.normal_(0 if is_around_zero else 1, 0.2)
+    return model
+
+
 def save_tiny(folder, family, shard=None, tokenizer=True, **config):
     """Save a seeded model of transformers' with the `TINY` sizes. `shard` is the largest size of a file."""
     entries = TINY | FAMILY_ENTRIES.get(family, {}) | config
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **entries))
-        # The default norm weights of one and biases of zero would hide a dropped term.
-        for name, parameter in model.named_parameters():
-            if parameter.ndim > 1:
-                parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
-            else:
-                parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+        perturb(model)
     if shard:
         model.save_pretrained(folder, max_shard_size=shard)
     else:
