@@ -133,6 +133,14 @@ class Family:
         """Return the factor on the embeddings, which is the entry of this name in a family whose defaults have it."""
         return config.embedding_multiplier if "embedding_multiplier" in self.defaults else 1
 
+    def embedding_scale(self, config: Config) -> float:
+        """Return the factor that the embedding module itself applies, rounded to its dtype, as Gemma's does."""
+        return 1
+
+    def logits_soft_cap(self, config: Config) -> float | None:
+        """Return the bound c of the logits `c * tanh(logits / c)`, or None if they have none."""
+        return None
+
     def logits_scaling(self, config: Config) -> float:
         """Return the divisor of the logits, which is the entry of this name in a family whose defaults have it."""
         return config.logits_scaling if "logits_scaling" in self.defaults else 1
