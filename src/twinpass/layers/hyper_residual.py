@@ -4,9 +4,10 @@ This mirrors `residual`. There an addition is put off until the next norm. Here 
 until the next connection, whose projection of the new streams can then start in the kernel that mixes them.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import ops
 from ..ops.mhc import fused
@@ -57,7 +58,7 @@ class HyperConnection(HyperConnectionBase):
         return ops.mhc_pre(x, h_pre, backend=self.backend), h_post, h_res
 
     def add_branch(
-        self, streams: ResidualStream | HyperStreams, norm: RMSNorm, sublayer: nn.Module, *args: Any
+        self, streams: ResidualStream | HyperStreams, norm: RMSNorm | None, sublayer: Callable[..., Tensor], *args: Any
     ) -> HyperStreams:
         """Run `sublayer(norm(x_in), *args)` on a weighted sum `x_in` of the streams, and leave its output pending.
 

@@ -2,15 +2,18 @@
 
 A pre-norm block computes `x + sublayer(norm(x))`. That addition is put off until the next norm, whose kernel reads the
 stream anyway. In the engine the norm also joins the sublayer's first projections, so that one op does all three.
+A norm that follows a sublayer does the addition of that sublayer's output at once.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from .. import ops
 from ..ops.lora.frozen import NormInput
-from ..ops.norm.reference import add_residual
+from ..ops.norm import rms_norm_add
+from ..ops.norm.reference import add_residual, sum_parts
 from ..ops.recompute import decide_once
 from .hooks import has_hooks, is_unmodified
 from .linear import StackedProjections
@@ -38,7 +41,8 @@ class Sublayer(nn.Module):
     """
 
     INPUT_PROJECTIONS: ClassVar[tuple[str, ...]]  # the names of those submodules, in the order of the stacked weight
-    GATED: ClassVar[bool] = False  # whether they are a gate and an up projection, whose SwiGLU the op computes too
+    GATED: ClassVar[bool] = False  # whether they are a gate and an up projection, whose product the op computes too
+    activation = "silu"  # of the gate, if there is one
 
     def __init__(self, backend: str) -> None:
         super().__init__()
@@ -75,8 +79,11 @@ class Sublayer(nn.Module):
         return [getattr(self, name) for name in self.INPUT_PROJECTIONS]
 
 
-def add_and_normalise(stream: ResidualStream, norm: nn.Module) -> tuple[Tensor, Tensor]:
-    """Return `norm(total)` and the stream's `total`, both `[T, hidden]`. One op does both if the norm is unmodified."""
+def add_and_normalise(stream: ResidualStream, norm: nn.Module | None) -> tuple[Tensor, Tensor]:
+    """Return `norm(total)` and the stream's `total`, both `[T, hidden]`. One op does both if the norm is unmodified.
+
+    Without a norm, both are the total.
+    """
     base, update = stream
     if isinstance(norm, RMSNorm) and is_unmodified(norm, RMSNorm):
         return ops.add_rms_norm(
@@ -85,38 +92,54 @@ def add_and_normalise(stream: ResidualStream, norm: nn.Module) -> tuple[Tensor, 
     if isinstance(norm, LayerNorm) and is_unmodified(norm, LayerNorm):
         return ops.add_layer_norm(base, update, norm.weight, norm.bias, norm.eps, backend=norm.backend)
     total = stream.total()
-    return norm(total), total
+    return total if norm is None else norm(total), total
 
 
-def add_branch(stream: ResidualStream, norm: RMSNorm | LayerNorm, sublayer: nn.Module, *args: Any) -> ResidualStream:
-    """Return the stream `x + sublayer(norm(x), *args)`, where x is the total of the given stream."""
-    if (
-        isinstance(sublayer, Sublayer)
-        and isinstance(norm, RMSNorm)
-        and is_unmodified(norm, RMSNorm)
-        and not has_hooks(sublayer)
-        and sublayer.can_fuse()
-    ):
-        stacked = sublayer.stacked
-        assert stacked is not None
-        projected, total = ops.norm_linear(
-            stream.base,
-            stream.update,
-            norm.weight,
-            norm.eps,
-            stacked.weight,
-            bias=stacked.bias,
-            gated=sublayer.GATED,
-            lora=stacked.served_lora,
-            zero_centered=norm.zero_centered,
-            backend=sublayer.backend,
-        )
+def normalise_and_add(stream: ResidualStream, norm: nn.Module) -> Tensor:
+    """Return `base + norm(update)` of the stream, `[T, hidden]`. One op does both if the norm is unmodified."""
+    base, update = stream
+    assert update is not None
+    if decide_once(norm, is_unmodified(norm, RMSNorm)):
+        assert isinstance(norm, RMSNorm)
+        return rms_norm_add(update, base, norm.weight, norm.eps, zero_centered=norm.zero_centered, backend=norm.backend)
+    return base + norm(sum_parts(update, base))
+
+
+def add_branch(
+    stream: ResidualStream, norm: RMSNorm | LayerNorm | None, sublayer: Callable[..., Tensor], *args: Any
+) -> ResidualStream:
+    """Return the stream `x + sublayer(norm(x), *args)`, where x is the total of the given stream.
+
+    Without a norm, the sublayer gets x itself.
+    """
+    has_plain_norm = norm is None or is_unmodified(norm, RMSNorm)
+    if isinstance(sublayer, Sublayer) and has_plain_norm and not has_hooks(sublayer) and sublayer.can_fuse():
+        assert not isinstance(norm, LayerNorm)
+        projected, total = _project_stacked(stream, norm, sublayer)
         return ResidualStream(total, sublayer.forward_projected(projected, *args))
     normed, total = add_and_normalise(stream, norm)
     if isinstance(sublayer, Sublayer):
         runs_frozen = decide_once(sublayer, not has_hooks(sublayer) and sublayer.can_run_frozen(normed))
         if runs_frozen:
-            can_repeat_norm = decide_once(norm, is_unmodified(norm, RMSNorm))
-            norm_input = NormInput(total, norm.weight, norm.eps, bool(norm.zero_centered)) if can_repeat_norm else None
+            norm_input = None
+            if isinstance(norm, RMSNorm) and decide_once(norm, has_plain_norm):
+                norm_input = NormInput(total, norm.weight, norm.eps, norm.zero_centered)
             return ResidualStream(total, sublayer.forward_frozen(normed, norm_input, *args))
     return ResidualStream(total, sublayer(normed, *args))
+
+
+def _project_stacked(stream: ResidualStream, norm: RMSNorm | None, sublayer: Sublayer) -> tuple[Tensor, Tensor]:
+    """Return the output of the sublayer's stacked projections, and the stream's total, whose norm is their input."""
+    stacked = sublayer.stacked
+    assert stacked is not None
+    options: dict[str, Any] = {
+        "bias": stacked.bias,
+        "gated": sublayer.GATED,
+        "activation": sublayer.activation,
+        "lora": stacked.served_lora,
+        "backend": sublayer.backend,
+    }
+    if norm is None:
+        total = stream.total()
+        return ops.linear(total, stacked.weight, **options), total
+    return ops.norm_linear(*stream, norm.weight, norm.eps, stacked.weight, zero_centered=norm.zero_centered, **options)

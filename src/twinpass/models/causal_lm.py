@@ -17,6 +17,7 @@ from ..layers import Linear, Packed
 from ..layers.linear import is_plain_linear
 from ..layers.lora import LoRAWeights
 from ..layers.moe import Router, Routing, load_balancing_loss
+from ..ops.activation import soft_cap
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from ..ops.logprobs.reference import mean_loss
 from ..ops.runtime.backend import EXACT, wide_dtype
@@ -57,6 +58,7 @@ class CausalLM(nn.Module):
         self.adapter_folder: Path | None = None  # set by `lora.load`; its tokenizer and end tokens win over the model's
         self.saves = SaveHistory()
         self.logits_scaling = family_of(config).logits_scaling(config)
+        self.logits_soft_cap = family_of(config).logits_soft_cap(config)
         self.weight_slices: dict[str, WeightSlice] = {}  # by weight, if this is one rank's part of a model
         self.model = Decoder(config, self.op_backend)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, backend=self.op_backend)
@@ -84,7 +86,11 @@ class CausalLM(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Map the decoder's output `[T, hidden]` to logits `[T, vocabulary]`."""
         logits = self.lm_head(hidden)
-        return logits if self.logits_scaling == 1 else logits / self.logits_scaling
+        if self.logits_scaling != 1:
+            logits = logits / self.logits_scaling
+        if self.logits_soft_cap is not None:
+            logits = soft_cap(logits, self.logits_soft_cap, backend=self.backend)
+        return logits
 
     def forward(
         self,
@@ -222,7 +228,14 @@ class CausalLM(nn.Module):
     def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Return the mean cross-entropy of the predictions from `hidden [N, hidden]`. A target of -100 is ignored."""
         if is_plain_linear(self.lm_head):
-            return ops.head_loss(hidden, self.lm_head.weight, targets, self.logits_scaling, backend=self.backend)
+            return ops.head_loss(
+                hidden,
+                self.lm_head.weight,
+                targets,
+                self.logits_scaling,
+                soft_cap=self.logits_soft_cap,
+                backend=self.backend,
+            )
         return mean_loss(partial(self._logprobs, hidden), targets)  # the head has hooks or an adapter, so it is called
 
     def _with_routing(self, predict: Callable[[], CausalLMOutput], is_real: Tensor | None = None) -> CausalLMOutput:

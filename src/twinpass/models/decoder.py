@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..layers import Sequences
 from ..layers.block import Residual
+from ..layers.embedding import ScaledEmbedding
 from ..layers.hooks import is_unmodified
 from ..layers.hyper_residual import HyperConnection
 from ..layers.residual import ResidualStream, add_and_normalise
@@ -32,9 +33,7 @@ class Decoder(nn.Module):
         self._new_shared = family.new_shared
         self._fused_block = family.fused_block
 
-        # from_pretrained skips the random initialisation, which on the meta device imports the whole compiler stack.
-        table = nn.Linear(config.hidden_size, config.vocab_size, bias=False).weight.detach()
-        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))
+        self.embed_tokens = _build_embedding(config, family.embedding_scale(config))
         self.layers = nn.ModuleList(family.block(config, layer, backend) for layer in range(config.num_hidden_layers))
         if self.streams:
             sizes = (self.streams, config.hidden_size, config.hc_sinkhorn_iters)
@@ -109,6 +108,17 @@ class Decoder(nn.Module):
         num_tokens, num_streams = x.shape[:2]
         shares = x.new_full((num_tokens, num_streams), 1 / num_streams, dtype=wide_dtype(x.dtype))
         return ops.mhc_pre(x, shares, backend=self.backend)
+
+
+def _build_embedding(config: Config, scale: float) -> nn.Embedding:
+    """Build the embedding, which multiplies its rows by `scale`."""
+    # from_pretrained skips the random initialisation, which on the meta device imports the whole compiler stack.
+    table = nn.Linear(config.hidden_size, config.vocab_size, bias=False).weight.detach()
+    if scale == 1:
+        return nn.Embedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))
+    embedding = ScaledEmbedding.from_pretrained(table, freeze=False, padding_idx=_padding_id(config))
+    embedding.scale = scale
+    return embedding
 
 
 def _padding_id(config: Config) -> int | None:

@@ -65,3 +65,20 @@ def test_the_fused_head_and_loss(device, dtype, divisor, monkeypatch):
     for kernel_grad, twin_grad, true_grad in zip(kernel_grads, twin_grads, true_grads, strict=True):
         assert_rule(kernel_grad, twin_grad, true_grad, dtype)
         assert error(twin_grad, true_grad) < 30 * torch.finfo(dtype).eps
+
+
+@everywhere
+@pytest.mark.parametrize("divisor", [1.0, 2.5])
+def test_head_loss_with_a_soft_cap(device, dtype, divisor):
+    hidden = torch.randn(9, 16, device=device, dtype=dtype)
+    weight = torch.randn(4200, 16, device=device, dtype=dtype)  # a whole tile of logits and a ragged one
+    ids = torch.randint(4200, (9,), device=device)
+    ids[2] = -100
+
+    def head_loss(hidden, weight, backend):
+        return ops.head_loss(hidden, weight, ids.to(hidden.device), divisor, soft_cap=3.0, backend=backend)
+
+    check_op(head_loss, [hidden, weight])
+    logits = hidden.double() @ weight.double().T / divisor
+    expected = F.cross_entropy(3 * (logits / 3).tanh(), ids)
+    torch.testing.assert_close(head_loss(hidden.double(), weight.double(), "torch"), expected)

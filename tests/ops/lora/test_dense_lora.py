@@ -129,3 +129,14 @@ def test_adapters_that_do_not_fit_are_refused(change, message):
     x, weight, a, b, slots = operands(3, 40, (24, 24), 16, 2, "cpu", torch.float32)
     with pytest.raises(ValueError, match=message):
         ops.linear(x, weight, lora=change(adapters(a, b, slots, (24, 24))))
+
+
+@everywhere
+@pytest.mark.parametrize("rows", [1, 3, 66])
+@pytest.mark.parametrize(("widths", "activation"), [((140,), "silu"), ((70, 70), "gelu_tanh")], ids=["stacked", "gelu"])
+def test_one_adapter_for_gate_and_up_and_a_gelu_gate(device, dtype, rows, widths, activation):
+    def project(x, weight, a, b, slots, backend):
+        options = {"gated": True, "activation": activation, "zero_centered": True, "backend": backend}
+        return ops.norm_linear(x, x, x[0], 1e-6, weight, lora=adapters(a, b, slots, widths), **options)
+
+    check_op(project, operands(rows, 50, widths, 16, 2, device, dtype), grad=False)

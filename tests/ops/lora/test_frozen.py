@@ -8,7 +8,7 @@ import torch
 from tests.support.rule import check_op, each_device
 from twinpass import ops
 from twinpass.ops.lora import sizes_backward
-from twinpass.ops.lora.frozen import FrozenProjection, NormInput, gated_mlp, project, stacked_view
+from twinpass.ops.lora.frozen import FrozenProjection, NormInput, gated_mlp, project, stacked_gated_mlp, stacked_view
 from twinpass.ops.runtime.backend import KERNEL_DTYPES
 
 HIDDEN = 48
@@ -40,9 +40,10 @@ def with_adapters(*kinds):
     return pytest.mark.parametrize(("device", "dtype", "adapters"), params)
 
 
-def check_frozen(run, shapes, device, dtype, adapters, rows):
+def check_frozen(run, shapes, device, dtype, adapters, rows, zero_centered=False):
     """Apply the error rule to `run(x, projections, norm_input, backend)`, where x is a norm's output."""
     ranks, with_dropout = ADAPTERS[adapters]
+    ranks = ranks[-len(shapes) :]
 
     def new(*shape, std=1.0, dtype=dtype):
         return (std * torch.randn(shape, device=device)).to(dtype)
@@ -67,8 +68,9 @@ def check_frozen(run, shapes, device, dtype, adapters, rows):
             keep = masks[number].to(total.device) if number in with_dropout else None
             adapter = ops.Factors(next(remaining), next(remaining), 0.5 + number / 3, keep) if rank else None
             projections.append(FrozenProjection(base, bias.to(total), adapter))
-        norm_input = NormInput(total, norm_weight.to(total), 1e-6)
-        return run(ops.rms_norm(*norm_input, backend=backend), projections, norm_input=norm_input, backend=backend)
+        norm_input = NormInput(total, norm_weight.to(total), 1e-6, zero_centered)
+        x = ops.rms_norm(total, norm_input.weight, 1e-6, zero_centered=zero_centered, backend=backend)
+        return run(x, projections, norm_input=norm_input, backend=backend)
 
     check_op(op, [new(rows, HIDDEN), *factors])
 
@@ -92,6 +94,24 @@ def test_gated_mlp_in_pieces(device, dtype, adapters, monkeypatch):
 
     shapes = [(INTERMEDIATE, HIDDEN), (INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)]
     check_frozen(run, shapes, device, dtype, adapters, rows)
+
+
+@with_adapters("the last absent")
+def test_a_gelu_gate_after_a_zero_centered_norm(device, dtype, adapters):
+    def run(x, projections, **options):
+        return gated_mlp(x, *projections, activation="gelu_tanh", **options)
+
+    shapes = [(INTERMEDIATE, HIDDEN), (INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)]
+    check_frozen(run, shapes, device, dtype, adapters, rows_for(device, dtype), zero_centered=True)
+
+
+@with_adapters("mixed ranks", "dropout")
+def test_one_projection_for_gate_and_up(device, dtype, adapters):
+    def run(x, projections, **options):
+        return stacked_gated_mlp(x, *projections, **options)
+
+    shapes = [(2 * INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)]
+    check_frozen(run, shapes, device, dtype, adapters, rows_for(device, dtype))
 
 
 def rows_for(device, dtype):

@@ -10,6 +10,7 @@ from tests.ops.matmul.test_matmul import operands
 from tests.support import gluon_simulator
 from tests.support.rule import check_op
 from twinpass import ops
+from twinpass.ops.activation.reference import gated_activation
 from twinpass.ops.matmul import kernels, kernels_hopper_decode, sizes
 from twinpass.ops.matmul.sizes import FewRowsTiles, HopperTiles
 from twinpass.ops.runtime import launch
@@ -27,11 +28,14 @@ RAGGED_CASES = [
 def test_simulated_ragged_tiles(monkeypatch, rows, weight_rows, in_features, gated, tiles):
     monkeypatch.setattr(kernels_hopper_decode, "launch", gluon_simulator.launch)
     monkeypatch.setattr(kernels_hopper_decode, "_Tiles", gluon_simulator.Descriptor)
+    monkeypatch.setitem(gluon_simulator.SIMULATED_NAMES, "activate_and_mul", gated_activation)
+
+    activation = "gelu_tanh" if tiles.consumers == 2 else "silu"
 
     def op(x, weight, bias, backend):
         if backend == "triton":
-            return kernels_hopper_decode.few_rows(x, weight, bias, gated, tiles)
-        return ops.linear(x, weight, bias, gated=gated, backend=backend)
+            return kernels_hopper_decode.few_rows(x, weight, bias, gated, tiles, activation)
+        return ops.linear(x, weight, bias, gated=gated, activation=activation, backend=backend)
 
     check_op(op, operands(rows, weight_rows, in_features, has_bias=True, device="cpu", dtype=torch.half), grad=False)
 

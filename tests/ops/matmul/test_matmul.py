@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.support.rule import check_op, error, everywhere, on_gpu
@@ -156,3 +157,32 @@ def test_an_exact_row_has_the_same_bits_in_any_batch(device, dtype, weight_rows,
     for rows in (1, 7, 64, 200, 700):
         assert torch.equal(ops.linear(x[-rows:], weight, bias, gated=gated, backend="exact"), whole[-rows:]), rows
     assert torch.equal(ops.linear(x.requires_grad_(), weight, bias, gated=gated, backend="exact"), whole)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("rows", "weight_rows", "kernels"),
+    [(1, 140, "triton"), (9, 140, "triton"), (300, 140, "exact"), (300, 272, "exact")],
+)
+def test_a_zero_centered_norm_and_a_gelu_gate_on_every_route(device, dtype, rows, weight_rows, kernels):
+    def op(x, norm_weight, weight, backend):
+        options = {"gated": True, "activation": "gelu_tanh", "zero_centered": True}
+        return ops.norm_linear(x, x, norm_weight, 0.1, weight, **options, backend=backend.replace("triton", kernels))[0]
+
+    x, weight, _ = operands(rows, weight_rows, 72, has_bias=False, device=device, dtype=dtype)
+    tensors = [x, torch.randn_like(x[0]), weight]
+    check_op(op, tensors, grad=False)
+    x, norm_weight, weight = (tensor.double() for tensor in tensors)
+    gate, up = F.linear(F.rms_norm(2 * x, (72,), 1 + norm_weight, 0.1), weight).chunk(2, 1)
+    torch.testing.assert_close(op(x, norm_weight, weight, "torch"), F.gelu(gate, approximate="tanh") * up)
+
+
+@pytest.mark.gpu
+def test_a_gelu_gate_has_the_same_bits_in_any_batch_and_in_training():
+    x, weight, _ = operands(2000, 20480, 2560, has_bias=False, device="cuda", dtype=torch.bfloat16)  # Gemma 3 4B's
+    project = partial(ops.linear, weight=weight, gated=True, activation="gelu_tanh")
+    whole = project(x, backend="exact")
+    assert error(whole, project(x, backend="torch")) < 0.01
+    for rows in (1, 150):
+        assert torch.equal(project(x[-rows:], backend="exact"), whole[-rows:]), rows
+    assert torch.equal(project(x.requires_grad_(), backend="exact"), whole)

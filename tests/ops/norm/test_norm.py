@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from tests.support.rule import check_op, everywhere, on_gpu
 from twinpass import ops
+from twinpass.ops.norm import rms_norm_add
 
 SHAPES = [(1, 48), (37, 100), (3, 5, 128), (3, 4096)]
 
@@ -87,3 +88,30 @@ def test_layer_norm(device, dtype, shape):
     bias = torch.randn(shape[-1], device=device, dtype=dtype)
     check_op(partial(ops.add_layer_norm, eps=0.1), [x, residual, weight, bias])
     check_op(partial(ops.layer_norm, bias=None, eps=0.1), [x, weight])
+
+
+@everywhere
+def test_a_zero_centered_weight(device, dtype):
+    x = torch.randn(37, 100, device=device, dtype=dtype)
+    weight = torch.randn(100, device=device, dtype=dtype) / 100  # 16 bits would lose most of it in 1 + weight
+    check_op(partial(ops.add_rms_norm, eps=0.1, zero_centered=True), [x, torch.randn_like(x), weight])
+    for backend in ("torch", "triton"):
+        normed = ops.rms_norm(x, weight, 0.1, zero_centered=True, backend=backend)
+        assert torch.equal(normed, ops.rms_norm(x, 1 + weight.float(), 0.1, backend=backend))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("parts", "zero_centered", "grad"), [((), False, True), ((3,), True, True), ((3,), True, False)]
+)
+def test_a_norm_before_the_addition(device, dtype, parts, zero_centered, grad):
+    x = torch.randn(37, 100, device=device, dtype=dtype)
+    update = torch.randn(*parts, 37, 100, device=device, dtype=dtype)
+    weight = torch.randn(100, device=device, dtype=dtype)
+    check_op(partial(rms_norm_add, eps=0.1, zero_centered=zero_centered), [update, x, weight], grad)
+
+
+def test_the_twin_of_a_norm_before_the_addition():
+    x, update, weight = torch.randn(3, 100, dtype=torch.float64)
+    expected = x + F.rms_norm(update, (100,), 1 + weight, 0.1)
+    torch.testing.assert_close(rms_norm_add(update, x, weight, 0.1, zero_centered=True), expected)

@@ -1,4 +1,4 @@
-"""The activations of feed-forward layers: SwiGLU and the squared ReLU.
+"""Element-wise activations: the gated ones and the squared ReLU of feed-forward layers, and the soft cap of logits.
 
 This is the smallest complete op, so copy it to start a new one. Each file has one job:
 
@@ -11,6 +11,8 @@ This is the smallest complete op, so copy it to start a new one. Each file has o
 `kernels` and `functions` import Triton, so they are imported only once it is chosen. The twin works without it.
 """
 
+import math
+
 from torch import Tensor
 
 from ..runtime.backend import expect, needs_grad, use_triton
@@ -22,17 +24,26 @@ def swiglu(gate: Tensor, up: Tensor, *, backend: str = "auto") -> Tensor:
 
     `gate` and `up` may be the halves of one `[T, 2 * I]` tensor, which are then read without a copy.
     """
+    return gated_activation(gate, up, "silu", backend=backend)
+
+
+def gated_activation(gate: Tensor, up: Tensor, activation: str, *, backend: str = "auto") -> Tensor:
+    """Return `activation(gate) * up`, for tensors like those of `swiglu`. It is differentiable.
+
+    The activation is `"silu"`, which gives SwiGLU, or `"gelu_tanh"`, which gives Gemma's GeGLU.
+    """
+    check_activation(activation)
     expect("up", up, gate.shape, gate, gate.dtype)
     if not use_triton(backend, gate):
-        return reference.swiglu(gate, up)
+        return reference.gated_activation(gate, up, activation)
     from . import functions, kernels
 
     gate_rows = _as_rows(gate)
     up_rows = _as_rows(up)
     if needs_grad(gate, up):
-        output = functions.SwiGLUFunction.apply(gate_rows, up_rows)
+        output = functions.GatedActivationFunction.apply(gate_rows, up_rows, activation)
     else:  # An autograd function costs the host time even when it has nothing to record.
-        output = kernels.swiglu_forward(gate_rows, up_rows)
+        output = kernels.gated_activation_forward(gate_rows, up_rows, activation)
     return output.view(gate.shape)
 
 
@@ -45,6 +56,30 @@ def squared_relu(x: Tensor, *, backend: str = "auto") -> Tensor:
     if needs_grad(x):
         return functions.SquaredReLUFunction.apply(x.contiguous())
     return kernels.squared_relu_forward(x.contiguous())
+
+
+def soft_cap(x: Tensor, cap: float, *, backend: str = "auto") -> Tensor:
+    """Return `cap * tanh(x / cap)`, in the shape and dtype of x. It is differentiable."""
+    check_soft_cap(cap)
+    if not use_triton(backend, x):
+        return reference.soft_cap(x, cap)
+    from . import functions, kernels
+
+    if needs_grad(x):
+        return functions.SoftCapFunction.apply(x.contiguous(), float(cap))
+    return kernels.soft_cap_forward(x.contiguous(), float(cap))
+
+
+def check_activation(activation: str) -> None:
+    """Raise unless a gate can go through the activation of this name."""
+    if activation not in reference.GATE_ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(reference.GATE_ACTIVATIONS)}, not {activation!r}")
+
+
+def check_soft_cap(cap: float) -> None:
+    """Raise unless this number can be a soft cap."""
+    if not 0 < cap < math.inf:
+        raise ValueError(f"a soft cap must be a positive finite number, not {cap}")
 
 
 def _as_rows(x: Tensor) -> Tensor:

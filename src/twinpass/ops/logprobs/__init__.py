@@ -7,6 +7,7 @@ never holds all of them at once.
 import torch
 from torch import Tensor
 
+from ..activation import check_soft_cap
 from ..runtime.backend import autocast_dtype, contiguous_or_none, expect, needs_grad, use_triton
 from . import reference
 
@@ -32,14 +33,26 @@ def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None, *, 
     return LogprobsFunction.apply(logits.contiguous(), ids.contiguous(), contiguous_or_none(temperature))
 
 
-def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float = 1.0, *, backend: str = "auto") -> Tensor:
+def head_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    ids: Tensor,
+    divisor: float = 1.0,
+    *,
+    soft_cap: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
     """Return the mean cross-entropy of the logits `hidden[T, C] @ weight[V, C].T / divisor` against `ids[T]`.
+
+    With a `soft_cap`, those logits go through `soft_cap * tanh(logits / soft_cap)` first.
 
     As in torch, a row whose id is -100 is left out of the mean. The loss is differentiable. Logits exist for only a few
     rows at a time. The kernels compute the gradients while those logits are at hand, so that no matmul is repeated.
     """
     if hidden.ndim != 2 or not len(hidden) or not len(weight) or not divisor > 0:
         raise ValueError("head_loss takes hidden [tokens, channels] with a token, a vocabulary and a positive divisor")
+    if soft_cap is not None:
+        check_soft_cap(soft_cap)
     dtype = autocast_dtype(hidden)
     if dtype is not None:
         hidden = hidden.to(dtype)
@@ -48,10 +61,10 @@ def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float = 1.0,
     expect("weight", weight, (len(weight), width), hidden, hidden.dtype)
     _check_ids(ids, (tokens,), beside=hidden)
     if not use_triton(backend, hidden):
-        return reference.head_loss(hidden, weight, ids, divisor)
+        return reference.head_loss(hidden, weight, ids, divisor, soft_cap)
     from .functions import HeadLossFunction
 
-    return HeadLossFunction.apply(hidden, weight, ids.contiguous(), divisor, torch.is_grad_enabled())
+    return HeadLossFunction.apply(hidden, weight, ids.contiguous(), divisor, soft_cap, torch.is_grad_enabled())
 
 
 def _check_ids(ids: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The inputs on which the log-probability kernels are checked and compiled."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
@@ -19,6 +20,8 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     hidden = new(tokens, 64)
     weight = new(vocab_size, 64, std=0.3)
     yield Case("head_loss", ops.head_loss, [hidden, weight, new.integers(vocab_size, tokens)])
+    capped_loss = partial(ops.head_loss, soft_cap=3.0)
+    yield Case("head_loss with a soft cap", capped_loss, [hidden, weight, new.integers(vocab_size, tokens)])
 
 
 def launch_at_real_shapes() -> None:
@@ -35,3 +38,5 @@ def _launch_logprobs(tokens: int) -> None:
     logits = meta_tensor(tokens, _QWEN_VOCAB_SIZE).requires_grad_()
     ids = meta_tensor(tokens, dtype=torch.int64)
     ops.logprobs(logits, ids, backend="triton").sum().backward()
+    gemma_2_head = meta_tensor(256_000, 2304)
+    ops.head_loss(meta_tensor(tokens, 2304).requires_grad_(), gemma_2_head, ids, soft_cap=30.0, backend="triton")

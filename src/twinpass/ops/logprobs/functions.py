@@ -37,10 +37,20 @@ class HeadLossFunction(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float, grad_enabled: bool) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        ids: Tensor,
+        divisor: float,
+        soft_cap: float | None,
+        grad_enabled: bool,
+    ) -> Tensor:
         hidden_needs_grad = grad_enabled and ctx.needs_input_grad[0]
         weight_needs_grad = grad_enabled and ctx.needs_input_grad[1]
         piece_rows = rows_at_once(len(weight), kernels=True)
+        # The kernels cap the logits before they divide them, so their cap is that of the undivided logits.
+        cap = None if soft_cap is None else float(soft_cap * divisor)
         is_counted = ids != IGNORED_LABEL
         grad_logprobs = is_counted.float().neg_()
         logprob_pieces = []
@@ -50,13 +60,13 @@ class HeadLossFunction(torch.autograd.Function):
         for piece_hidden, piece_ids, piece_grad_logprobs in pieces:
             logits = piece_hidden @ weight.T
             temperature = None if divisor == 1 else torch.full_like(piece_ids, divisor, dtype=torch.float32)
-            logprobs, softmax_stats = logprobs_forward(logits, piece_ids, temperature)
+            logprobs, softmax_stats = logprobs_forward(logits, piece_ids, temperature, cap)
             logprob_pieces.append(logprobs)
             # Each tensor of [rows, V] is freed as soon as it has been used, so that at most two exist at a time.
             if not (hidden_needs_grad or weight_needs_grad):
                 del logits
                 continue
-            grad_logits = logprobs_backward(piece_grad_logprobs, logits, piece_ids, temperature, softmax_stats)
+            grad_logits = logprobs_backward(piece_grad_logprobs, logits, piece_ids, temperature, softmax_stats, cap)
             del logits
             if hidden_needs_grad:
                 grad_hidden_pieces.append(grad_logits @ weight)
@@ -77,7 +87,7 @@ class HeadLossFunction(torch.autograd.Function):
         grad_hidden, grad_weight, num_counted = ctx.saved_tensors
         # A tensor with no dimensions would be rounded to the gradient's dtype.
         scale = (grad_loss / num_counted.clamp(min=1))[None]
-        return _scaled(grad_hidden, scale), _scaled(grad_weight, scale), None, None, None
+        return _scaled(grad_hidden, scale), _scaled(grad_weight, scale), None, None, None, None
 
 
 def _scaled(grad: Tensor | None, scale: Tensor) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 The forward kernel leaves a row's log-sum-exp for the backward one in `softmax_stats[T, 2]`, as two terms: the largest
 logit, and the log of the sum of `exp((logit - largest) / temperature)`. Adding the two would lose digits.
+With a CAP, a logit counts as `CAP * tanh(logit / CAP)`, which is not rounded.
 """
 
 import torch
@@ -9,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..activation.kernels import tanh
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
 
@@ -33,7 +35,7 @@ def _logprobs_forward(
     Output: tl.tensor,  # fp32 [T, ids_per_row]
     SoftmaxStats: tl.tensor,  # fp32 [T, 2]
     ids_per_row: tl.tensor,
-    V: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    V: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the log-softmax at each id, or NaN for an id outside the vocabulary. The grid is `(T,)`.
 
@@ -48,6 +50,8 @@ def _logprobs_forward(
         columns = start + tl.arange(0, BLOCK)
         Source = Logits + row * V + columns
         logits = tl.load(Source, mask=columns < V, other=-float("inf")).to(tl.float32)
+        if CAP is not None:
+            logits = tl.where(columns < V, tanh(logits * (1 / CAP)) * CAP, -float("inf"))
         new_max_logit = tl.maximum(max_logit, tl.max(logits))
         rescale = tl.exp((max_logit - new_max_logit) * inverse_temperature)
         exp_sums = tl.fma(exp_sums, rescale, tl.exp((logits - new_max_logit) * inverse_temperature))
@@ -60,6 +64,8 @@ def _logprobs_forward(
         ids = tl.load(RowIds, mask=id_mask, other=-1)
         IdLogits = Logits + row * V + ids
         id_logits = tl.load(IdLogits, mask=(ids >= 0) & (ids < V), other=float("nan")).to(tl.float32)
+        if CAP is not None:
+            id_logits = tanh(id_logits * (1 / CAP)) * CAP
         Destination = Output + row * ids_per_row + id_columns
         tl.store(Destination, tl.fma(id_logits - max_logit, inverse_temperature, -log_sum), mask=id_mask)
     tl.store(SoftmaxStats + 2 * row, max_logit)
@@ -67,7 +73,9 @@ def _logprobs_forward(
 
 
 @compilable
-def logprobs_forward(logits: Tensor, ids: Tensor, temperature: Tensor | None) -> tuple[Tensor, Tensor]:
+def logprobs_forward(
+    logits: Tensor, ids: Tensor, temperature: Tensor | None, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Return the fp32 log-softmax of `logits[T, V]` at `ids[T]` or `ids[T, k]`, and `softmax_stats[T, 2]`."""
     rows = logits.shape[0]
     vocab_size = int(logits.shape[1])  # `int` makes a symbolic size of torch.compile a constant
@@ -79,7 +87,7 @@ def logprobs_forward(logits: Tensor, ids: Tensor, temperature: Tensor | None) ->
         logits, ids, temperature,  # inputs
         logprobs, softmax_stats,  # outputs
         ids_per_row,
-        V=vocab_size, BLOCK=_block_size(vocab_size),
+        V=vocab_size, CAP=cap, BLOCK=_block_size(vocab_size),
     )  # fmt: skip
     return logprobs, softmax_stats
 
@@ -92,9 +100,9 @@ def _logprobs_backward(
     Temperature: tl.tensor,  # [T], or None
     SoftmaxStats: tl.tensor,  # fp32 [T, 2]
     GradLogits: tl.tensor,  # [T, V]
-    V: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    V: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write `GradOutput * (one_hot(Ids) - softmax) / Temperature`.
+    """Write `GradOutput * (one_hot(Ids) - softmax) / Temperature`, times the slope of any soft cap.
 
     The grid is `(T * tiles_per_row,)`, and a program takes BLOCK logits of one row.
     """
@@ -103,6 +111,9 @@ def _logprobs_backward(
     columns = tl.program_id(0) % tiles_per_row * BLOCK + tl.arange(0, BLOCK)
     join(PDL)
     logits = tl.load(Logits + row * V + columns, mask=columns < V, other=-float("inf")).to(tl.float32)
+    if CAP is not None:
+        squashed = tanh(logits * (1 / CAP))
+        logits = squashed * CAP
     inverse_temperature = _inverse_temperature(Temperature, row)
     one_hot = (columns == tl.load(Ids + row)).to(tl.float32)
     max_logit = tl.load(SoftmaxStats + 2 * row)
@@ -110,12 +121,20 @@ def _logprobs_backward(
     log_sum = tl.load(SoftmaxStats + 2 * row + 1)
     softmax = tl.exp(scaled_logits - log_sum)
     Destination = GradLogits + row * V + columns
-    tl.store(Destination, tl.load(GradOutput + row) * inverse_temperature * (one_hot - softmax), mask=columns < V)
+    grad_logits = tl.load(GradOutput + row) * inverse_temperature * (one_hot - softmax)
+    if CAP is not None:
+        grad_logits *= 1 - squashed * squashed
+    tl.store(Destination, grad_logits, mask=columns < V)
 
 
 @compilable
 def logprobs_backward(
-    grad_output: Tensor, logits: Tensor, ids: Tensor, temperature: Tensor | None, softmax_stats: Tensor
+    grad_output: Tensor,
+    logits: Tensor,
+    ids: Tensor,
+    temperature: Tensor | None,
+    softmax_stats: Tensor,
+    cap: float | None = None,
 ) -> Tensor:
     """Return the gradient of `logits[T, V]` in their dtype, given `grad_output[T]` for the log-softmax at `ids[T]`."""
     rows = logits.shape[0]
@@ -126,7 +145,7 @@ def logprobs_backward(
         _logprobs_backward, (rows * ceil_div(vocab_size, block),),
         grad_output, logits, ids, temperature, softmax_stats,  # inputs
         grad_logits,
-        V=vocab_size, BLOCK=block,
+        V=vocab_size, CAP=cap, BLOCK=block,
     )  # fmt: skip
     return grad_logits
 

@@ -6,6 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..activation import reference as activation
 from ..runtime.backend import wide
 from .pieces import in_pieces, rows_at_once
 
@@ -21,13 +22,15 @@ def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None) -> 
     return logits.log_softmax(1).gather(1, index).view(ids.shape)
 
 
-def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float) -> Tensor:
+def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float, soft_cap: float | None = None) -> Tensor:
     """Return the mean cross-entropy of the logits `hidden[T, C] @ weight[V, C].T / divisor` against `ids[T]`."""
 
     def piece_logprobs(piece_hidden: Tensor, piece_ids: Tensor) -> Tensor:
         logits = F.linear(piece_hidden, weight)
         if divisor != 1:
             logits = wide(logits) / divisor
+        if soft_cap is not None:
+            logits = activation.soft_cap(wide(logits), soft_cap)
         return logprobs(logits, piece_ids)
 
     return mean_loss(partial(in_pieces, piece_logprobs, rows_at_once(len(weight)), hidden), ids)

@@ -33,6 +33,11 @@ class DenseLora(NamedTuple):
         """The rank r of each part."""
         return self.b.shape[2]
 
+    @property
+    def gated_width(self) -> int:
+        """The width of the gate and of the up projection, which are a part each or the halves of the only part."""
+        return sum(self.widths) // 2
+
     def part(self, index: int) -> "DenseLora":
         """Return the adapters of one part, as views."""
         first_row = index * self.rank
@@ -57,8 +62,10 @@ def check_lora(lora: DenseLora, x: Tensor, gated: bool) -> None:
             f"lora needs a slot, 1 to {MAX_PARTS} parts and a rank that is a multiple of {RANK_MULTIPLE}, and has "
             f"{num_slots}, {parts} and {rank}"
         )
-    if gated and (parts != 2 or lora.widths[0] != lora.widths[1]):
-        raise ValueError(f"a gated projection's lora needs two parts of one width, not {lora.widths}")
+    if gated and lora.widths not in ((2 * lora.gated_width,), (lora.gated_width, lora.gated_width)):
+        raise ValueError(
+            f"a gated projection's lora needs two parts of one width, or one of even width, not {lora.widths}"
+        )
     tokens, in_features = x.shape
     expect("lora.a", lora.a, (num_slots, parts * rank, in_features), x, x.dtype)
     expect("lora.b", lora.b, (num_slots, sum(lora.widths), rank), x, x.dtype)

@@ -1,7 +1,7 @@
-"""Projections whose base weights are frozen and whose adapters train: q, k and v together, or a whole SwiGLU MLP.
+"""Projections whose base weights are frozen and whose adapters train: q, k and v together, or a whole gated MLP.
 
 Projections of one input run as one product if their weights lie end to end in memory. The backward pass keeps little:
-it computes a normalised input and SwiGLU's output again. The forward kernels are the engine's, so their bits agree.
+it computes a normalised input and the activation again. The forward kernels are the engine's, so their bits agree.
 T is the number of tokens, and K the input features.
 """
 
@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..activation.reference import swiglu
+from ..activation import check_activation
+from ..activation.reference import gated_activation
 from ..moe.arguments import Factors
 from ..runtime.backend import autocast_dtype, expect, expect_floats, needs_grad, use_triton
 from .arguments import MAX_PARTS
@@ -60,24 +61,54 @@ def gated_mlp(
     up: FrozenProjection,
     down: FrozenProjection,
     *,
+    activation: str = "silu",
     norm_input: NormInput | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Return `down(silu(gate(x)) * up(x))` for `x[T, K]`. It is differentiable in x and the factors.
+    """Return `down(activation(gate(x)) * up(x))` for `x[T, K]`. It is differentiable in x and the factors.
 
     Many rows go through it in pieces. Under activation checkpointing the backward pass computes the gate and up
     projections again, a piece at a time, and never the down projection. `norm_input` is as for `project`.
     """
-    _check_input(x, norm_input)
     expect("up's weight", up.weight, gate.weight.shape, x, None)
-    _check_projection(gate, x, in_features=x.shape[1])
-    _check_projection(up, x, in_features=x.shape[1])
-    _check_projection(down, x, in_features=len(gate.weight))
+    return _gated_mlp(x, [gate, up], down, activation, norm_input, backend)
+
+
+def stacked_gated_mlp(
+    x: Tensor,
+    gate_up: FrozenProjection,
+    down: FrozenProjection,
+    *,
+    activation: str = "silu",
+    norm_input: NormInput | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Compute `gated_mlp` where the gate and up projections are the halves of one, and so share one adapter."""
+    if len(gate_up.weight) % 2:
+        raise ValueError(f"a gated weight needs an even number of rows, not {len(gate_up.weight)}")
+    return _gated_mlp(x, [gate_up], down, activation, norm_input, backend)
+
+
+def _gated_mlp(
+    x: Tensor,
+    gate_up: Sequence[FrozenProjection],
+    down: FrozenProjection,
+    activation: str,
+    norm_input: NormInput | None,
+    backend: str,
+) -> Tensor:
+    """Compute `gated_mlp`, given projections whose outputs side by side are the gate's and then up's."""
+    check_activation(activation)
+    _check_input(x, norm_input)
+    for projection in gate_up:
+        _check_projection(projection, x, in_features=x.shape[1])
+    _check_projection(down, x, in_features=sum(len(projection.weight) for projection in gate_up) // 2)
     if not use_triton(backend, x):
-        return _plain_projection(swiglu(_plain_projection(x, gate), _plain_projection(x, up)), down)
+        gate, up = torch.cat([_plain_projection(x, projection) for projection in gate_up], 1).chunk(2, 1)
+        return _plain_projection(gated_activation(gate, up, activation), down)
     from . import frozen_functions
 
-    return frozen_functions.gated_mlp(x.contiguous(), gate, up, down, norm_input, backend)
+    return frozen_functions.gated_mlp(x.contiguous(), gate_up, down, activation, norm_input, backend)
 
 
 def stacked_view(weights: Sequence[Tensor]) -> Tensor | None:

@@ -82,17 +82,17 @@ class ProjectFunction(torch.autograd.Function):
 
 def gated_mlp(
     x: Tensor,
-    gate: FrozenProjection,
-    up: FrozenProjection,
+    gate_up: Sequence[FrozenProjection],
     down: FrozenProjection,
+    activation: str,
     norm_input: NormInput | None,
     backend: str,
 ) -> Tensor:
-    """Compute `frozen.gated_mlp` with the kernels, for a contiguous x."""
-    factors = _factors([gate, up, down])
-    masks = _masks([gate, up, down])
+    """Compute `frozen.gated_mlp` with the kernels, for a contiguous x. `gate_up` is two projections, or one."""
+    factors = _factors([*gate_up, down])
+    masks = _masks([*gate_up, down])
     with torch.no_grad():
-        stacks = MLPStacks(ProjectionStack([gate, up], backend), ProjectionStack([down], backend))
+        stacks = MLPStacks(ProjectionStack(gate_up, backend), ProjectionStack([down], backend), activation)
     if not needs_grad(x, *factors):
         output, _ = _mlp_forward(stacks, x, masks, keeps_gate_up=False)
         return output
@@ -115,16 +115,16 @@ class MLPFunction(torch.autograd.Function):
     def forward(ctx: Any, stacks: MLPStacks, masks: Masks, saved: _Input, x: Tensor, *factors: Tensor) -> Tensor:
         output, activations = _mlp_forward(stacks, x, masks, keeps_gate_up=True)
         flat_activations = [tensor for piece in activations for tensor in piece]
-        _save(ctx, stacks, saved, [*masks, *flat_activations])
+        _save_mlp(ctx, stacks, saved, masks, flat_activations)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        stacks, saved, (gate_mask, up_mask, down_mask, *flat) = _load(ctx)
+        stacks, saved, masks, flat = _load_mlp(ctx)
         size = len(MLPActivations._fields)
         activations = [MLPActivations(*flat[start : start + size]) for start in range(0, len(flat), size)]
-        return _mlp_backward(ctx, grad_output, MLPStacks(*stacks), saved, [gate_mask, up_mask, down_mask], activations)
+        return _mlp_backward(ctx, grad_output, stacks, saved, masks, activations)
 
 
 class CheckpointedMLPFunction(torch.autograd.Function):
@@ -136,14 +136,13 @@ class CheckpointedMLPFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, stacks: MLPStacks, masks: Masks, saved: _Input, x: Tensor, *factors: Tensor) -> Tensor:
-        _save(ctx, stacks, saved, masks)
+        _save_mlp(ctx, stacks, saved, masks, others=[])
         return x.new_empty(len(x), *stacks.down.widths)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (gate_up, down), saved, masks = _load(ctx)
-        stacks = MLPStacks(gate_up, down)
+        stacks, saved, masks, _ = _load_mlp(ctx)
         activations = ctx.activations
         ctx.activations = None  # or they would live as long as the loss does
         if activations is None:  # This is a second backward pass through a retained graph.
@@ -170,6 +169,19 @@ def _load(ctx: Any) -> tuple[list[ProjectionStack], _Input, list[Tensor | None]]
         stacks.append(bare_stack.with_lora_tensors(remaining[:num_tensors]))
         remaining = remaining[num_tensors:]
     return stacks, _Input(source, norm_weight, ctx.eps, ctx.zero_centered), remaining
+
+
+def _save_mlp(ctx: Any, stacks: MLPStacks, saved: _Input, masks: Masks, others: Sequence[Tensor | None]) -> None:
+    """Keep these for `_load_mlp`."""
+    _save(ctx, [stacks.gate_up, stacks.down], saved, [*masks, *others])
+    ctx.activation_name = stacks.activation
+    ctx.num_masks = len(masks)
+
+
+def _load_mlp(ctx: Any) -> tuple[MLPStacks, _Input, Masks, list[Tensor | None]]:
+    """Return what `_save_mlp` was given."""
+    (gate_up, down), saved, tensors = _load(ctx)
+    return MLPStacks(gate_up, down, ctx.activation_name), saved, tensors[: ctx.num_masks], tensors[ctx.num_masks :]
 
 
 def _mlp_forward(

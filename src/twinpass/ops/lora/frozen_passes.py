@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..activation.kernels import swiglu_backward, swiglu_forward
+from ..activation.kernels import gated_activation_backward, gated_activation_forward
 from ..matmul import linear
 from ..runtime.backend import EXACT, autocast_dtype, ceil_div
 from . import kernels, kernels_backward, sizes_backward
@@ -183,10 +183,11 @@ class MLPActivations(NamedTuple):
 
 
 class MLPStacks(NamedTuple):
-    """The projections of a SwiGLU MLP of width I. Its methods take the masks of gate, up and down."""
+    """The projections of a gated MLP of width I. Its methods take the masks of all of them, with down's last."""
 
-    gate_up: ProjectionStack
+    gate_up: ProjectionStack  # the gate and up projections, or one whose halves they are
     down: ProjectionStack
+    activation: str
 
     @property
     def is_fused(self) -> bool:
@@ -197,13 +198,13 @@ class MLPStacks(NamedTuple):
         """Return the MLP's output for `x[T, K]`, and its activations."""
         low_rank: Tensor | None
         if self.is_fused:
-            partials, low_rank = self.gate_up.shrink(x, masks[:2])
+            partials, low_rank = self.gate_up.shrink(x, masks[:-1])
             gate_up = self.gate_up.base_product(x)
-            activated = kernels.expand(gate_up, partials, self.gate_up.adapters, gated=True)
+            activated = kernels.expand(gate_up, partials, self.gate_up.adapters, gated=True, activation=self.activation)
         else:
-            gate_up, low_rank = self.gate_up.forward(x, masks[:2])
-            activated = _swiglu(gate_up)
-        output, down_low_rank = self.down.forward(activated, masks[2:])
+            gate_up, low_rank = self.gate_up.forward(x, masks[:-1])
+            activated = self._activate(gate_up)
+        output, down_low_rank = self.down.forward(activated, masks[-1:])
         return output, MLPActivations(gate_up, low_rank, down_low_rank)
 
     def backward(
@@ -213,15 +214,15 @@ class MLPStacks(NamedTuple):
         gate_up, low_rank, down_low_rank = activations
         if gate_up is None:
             assert x is not None
-            gate_up = self.gate_up.base_product(x) if self.is_fused else self.gate_up.forward(x, masks[:2])[0]
-        grad_activated = grad_output.new_empty(len(grad_output), self.gate_up.widths[0])
+            gate_up = self.gate_up.base_product(x) if self.is_fused else self.gate_up.forward(x, masks[:-1])[0]
+        grad_activated = grad_output.new_empty(len(grad_output), gate_up.shape[1] // 2)
         if not self.is_fused:
-            activated = None if self.down.lora is None else _swiglu(gate_up)
-            down_gradients = self.down.backward(grad_output, activated, masks[2:], down_low_rank, grad_activated)
+            activated = None if self.down.lora is None else self._activate(gate_up)
+            down_gradients = self.down.backward(grad_output, activated, masks[-1:], down_low_rank, grad_activated)
             grad_gate_up = torch.empty_like(gate_up)
             gate, up = gate_up.chunk(2, 1)
-            swiglu_backward(grad_activated, gate, up, out=grad_gate_up)
-            return self.gate_up.backward(grad_gate_up, x, masks[:2], low_rank, grad_x), down_gradients
+            gated_activation_backward(grad_activated, gate, up, self.activation, out=grad_gate_up)
+            return self.gate_up.backward(grad_gate_up, x, masks[:-1], low_rank, grad_x), down_gradients
 
         assert x is not None
         assert low_rank is not None
@@ -235,10 +236,15 @@ class MLPStacks(NamedTuple):
             lora=self.gate_up.adapters,
             grad_down_low_rank=grad_down_low_rank,
             down_lora=self.down.adapters,
+            activation=self.activation,
         )
-        grad_a = self.gate_up.shrink_backward(middle.low_rank, x, masks[:2], grad_x)
+        grad_a = self.gate_up.shrink_backward(middle.low_rank, x, masks[:-1], grad_x)
         self.gate_up.base_backward(middle.gate_up, grad_x, accumulate=True)
         return StackGradients(grad_a, middle.b), StackGradients(middle.down_a, grad_down_b)
+
+    def _activate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, 1)
+        return gated_activation_forward(gate, up, self.activation)
 
 
 def _join_weights(projections: Sequence[FrozenProjection]) -> tuple[list[Tensor], list[Tensor | None]]:
@@ -265,8 +271,3 @@ def _empty_lora(weight: Tensor, widths: tuple[int, ...], rank: int) -> DenseLora
 
 def _drop(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else x * mask
-
-
-def _swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, 1)
-    return swiglu_forward(gate, up)

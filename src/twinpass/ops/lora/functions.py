@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..activation import swiglu
+from ..activation import gated_activation
 from . import kernels
 from .arguments import DenseLora
 
 
-def add_lora(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, exact: bool) -> Tensor:
-    """Return `y[T, N]` plus the LoRA term of `x[T, K]`, or if `gated` the SwiGLU of that, and record the gradients."""
+def add_lora(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, activation: str, exact: bool) -> Tensor:
+    """Return `y[T, N]` plus the LoRA term of `x[T, K]`, or if `gated` its activation, and record the gradients."""
     if lora.slots is not None or y.ndim != 2:
         raise ValueError("add_lora has no gradient with slots or split-K parts; call it under torch.no_grad()")
     total = AddLoraFunction.apply(y, x.contiguous(), lora.a, lora.b, lora.scales, lora.widths, exact)
-    return swiglu(*total.chunk(2, -1), backend="triton") if gated else total
+    if not gated:
+        return total
+    gate, up = total.chunk(2, -1)
+    return gated_activation(gate, up, activation, backend="triton")
 
 
 class AddLoraFunction(torch.autograd.Function):

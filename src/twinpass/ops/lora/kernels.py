@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import silu_and_mul
+from ..activation.kernels import activate_and_mul
 from ..moe.kernels_tiles import accumulate, in_bounds
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch, touch
@@ -127,13 +127,17 @@ def locate_columns(
 
 
 def count_column_tiles(lora: DenseLora, gated: bool, block_n: int) -> int:
-    """Return how many tiles `locate_columns` has. If `gated`, each takes the same columns of both parts."""
-    return sum(ceil_div(width, block_n) for width in (lora.widths[:1] if gated else lora.widths))
+    """Return how many tiles `locate_columns` has. If `gated`, each takes the same columns of gate and up."""
+    return sum(ceil_div(width, block_n) for width in ((lora.gated_width,) if gated else lora.widths))
 
 
-def width_constants(lora: DenseLora) -> dict[str, int]:
-    """Return the constants that describe the adapters' parts. An absent part has a width of 0."""
-    width_0, width_1, width_2 = (*lora.widths, 0, 0)[:MAX_PARTS]
+def width_constants(lora: DenseLora, gated: bool = False) -> dict[str, int]:
+    """Return the constants that describe the adapters' parts. An absent part has a width of 0.
+
+    If `gated`, the widths are those of the gate and up projections, even where one part adapts both.
+    """
+    widths = (lora.gated_width, lora.gated_width) if gated else lora.widths
+    width_0, width_1, width_2 = (*widths, 0, 0)[:MAX_PARTS]
     return {"WIDTH_0": width_0, "WIDTH_1": width_1, "WIDTH_2": width_2, "PARTS": len(lora.widths), "RANK": lora.rank}
 
 
@@ -170,22 +174,23 @@ def _expand(
     Gated: tl.tensor,  # [rows, N / 2], or None
     rows: tl.tensor, b_slot_stride: tl.tensor, scales_slot_stride: tl.tensor,
     WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr,  # of the parts, and 0 for an absent one
-    PARTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr,
+    PARTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add each row's LoRA term to Y in place, or if there is a `Gated`, write the SwiGLU of that sum's halves there.
+    """Add each row's LoRA term to Y in place, or if there is a `Gated`, write that sum's gated activation there.
 
     The grid is (tiles of columns times tiles of rows, 1, lanes). If EARLY, a program brings its rows of B into L2
     while the previous kernel runs.
     """
     N: tl.constexpr = WIDTH_0 + WIDTH_1 + WIDTH_2
+    up_part: tl.constexpr = PARTS - 1  # with a `Gated`, whose gate is in part 0
     first_part_tiles: tl.constexpr = (WIDTH_0 + BLOCK_N - 1) // BLOCK_N
     other_tiles: tl.constexpr = (WIDTH_1 + BLOCK_N - 1) // BLOCK_N + (WIDTH_2 + BLOCK_N - 1) // BLOCK_N
     tiles_n: tl.constexpr = first_part_tiles + other_tiles if Gated is None else first_part_tiles
     part, column, part_end = locate_columns(tl.program_id(0) % tiles_n, WIDTH_0, WIDTH_1, WIDTH_2, BLOCK_N)
     column_mask = (column < part_end)[None, :]
     row = tl.program_id(0) // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M)
-    # Rows without an adapter, whose slot is -1, need work only for their SwiGLU.
+    # Rows without an adapter, whose slot is -1, need work only for their activation.
     row_slot, first_slot, last_slot = _slots_of_tile(Slots, row, rows, LOWEST=0 if Gated is None else -1)
     if EARLY:  # noqa: SIM102 (this test is made at compile time)
         if (first_slot >= 0) & (first_slot <= last_slot):
@@ -218,32 +223,32 @@ def _expand(
                 )
                 if Gated is not None:
                     up_low_rank, up_b = _load_factors(
-                        low_rank_rows + RANK, is_adapted, scale + 1, b_rows + WIDTH_0 * RANK, column_mask,
-                        first_rank, PARTS * RANK, SPLITS,
+                        low_rank_rows + up_part * RANK, is_adapted, scale + up_part, b_rows + WIDTH_0 * RANK,
+                        column_mask, first_rank, PARTS * RANK, SPLITS,
                     )  # fmt: skip
                     up_term = accumulate(up_term, up_low_rank, up_b)
                 term = accumulate(term, low_rank, b)
             if Gated is None:
                 tl.store(y_tile, _add_rounded(y, term), mask)
             else:
-                activated = silu_and_mul(_add_rounded(y, term), _add_rounded(up, up_term))
+                activated = activate_and_mul(_add_rounded(y, term), _add_rounded(up, up_term), ACTIVATION)
                 tl.store(Gated + wide_row * WIDTH_0 + column[None, :], activated, mask)
 
 
-def expand(y: Tensor, low_rank: Tensor, lora: DenseLora, gated: bool) -> Tensor:
+def expand(y: Tensor, low_rank: Tensor, lora: DenseLora, gated: bool, activation: str = "silu") -> Tensor:
     """Add to y the LoRA term whose `low_rank[T, S, parts * r]` came from `shrink`, in place, and return y.
 
     y is contiguous, and is `[T, N]` or split-K parts, of which the first gets the term. If `gated`, y stays as it is,
-    and the result is the SwiGLU of the sum, `[T, N / 2]`.
+    and the result is the gated activation of the sum, `[T, N / 2]`.
     """
     rows = y.shape[-2]
     tiles = sizes.expand(rows, gated, lora.b.itemsize)
-    activations = y.new_empty(rows, lora.widths[0]) if gated else None
+    activations = y.new_empty(rows, lora.gated_width) if gated else None
     tiles_n = count_column_tiles(lora, gated, tiles.block_n)
     launch(
         _expand, (tiles_n * ceil_div(rows, tiles.block_m), 1, _lanes(rows, lora)),
         y, low_rank, lora.b, lora.scales, lora.slots, activations, rows, lora.b.stride(0), lora.scales.stride(0),
-        **width_constants(lora), SPLITS=low_rank.shape[1],
+        **width_constants(lora, gated), SPLITS=low_rank.shape[1], ACTIVATION=activation,
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, EARLY=rows <= sizes.FEW_ROWS, num_warps=tiles.warps,
     )  # fmt: skip
     return y if activations is None else activations

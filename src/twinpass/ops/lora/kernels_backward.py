@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import silu_and_mul, silu_and_mul_backward
+from ..activation.kernels import activate_and_mul, activate_and_mul_backward
 from ..moe.arguments import Factors
 from ..moe.kernels_tiles import accumulate, in_bounds
 from ..runtime.backend import ceil_div, next_pow2
@@ -234,18 +234,19 @@ def shrink_backward(grad_low_rank: Tensor, x: Tensor, lora: DenseLora, grad_x: T
 def _gated_backward(
     GradActivations: tl.tensor,  # [rows, WIDTH], through the down projection's base weight alone
     GateUp: tl.tensor,  # [rows, 2 * WIDTH], from the base weights alone
-    LowRank: tl.tensor, B: tl.tensor,  # [rows, 2 * RANK] and [2 * WIDTH, RANK], of the gate and up projections
+    LowRank: tl.tensor, B: tl.tensor,  # [rows, PARTS * RANK] and [2 * WIDTH, RANK], of the gate and up projections
     GradDownLowRank: tl.tensor, DownA: tl.tensor,  # [rows, DOWN_RANK] and [DOWN_RANK, WIDTH], of the down projection
     GradGateUp: tl.tensor,  # [rows, 2 * WIDTH]
     GradLowRank: tl.tensor,  # [2, tiles, rows, RANK]: a partial sum for each tile of columns, not yet scaled
     GradFactors: tl.tensor,  # fp32 [spans, (2 * RANK + DOWN_RANK) * WIDTH]: partial sums for B and then for DownA
     rows: tl.tensor, span: tl.tensor,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, DOWN_RANK: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, RANK: tl.constexpr, DOWN_RANK: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Take SwiGLU's gradient, with the down projection's `_shrink_backward` before it and `_expand_backward` after it.
+    """Take the activation's gradient, between the down projection's `_shrink_backward` and an `_expand_backward`.
 
-    The grid is (tiles of columns, spans). The adapters' terms and the SwiGLU are computed again, and never stored.
+    The grid is (tiles of columns, spans). The adapters' terms and the activation are computed again, and never stored.
+    The gate and up projections have an adapter each, or if PARTS is 1, they share one.
     """
     dtype: tl.constexpr = GateUp.dtype.element_ty
     column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -269,8 +270,8 @@ def _gated_backward(
         row_mask = row < rows
         mask = row_mask & column_mask[None, :]
         gate_offsets = row.to(tl.int64) * (2 * WIDTH) + column[None, :]
-        gate_low_rank = tl.load(LowRank + row * (2 * RANK) + rank, row_mask, 0.0)
-        up_low_rank = tl.load(LowRank + row * (2 * RANK) + RANK + rank, row_mask, 0.0)
+        gate_low_rank = tl.load(LowRank + row * (PARTS * RANK) + rank, row_mask, 0.0)
+        up_low_rank = gate_low_rank if PARTS == 1 else tl.load(LowRank + row * (2 * RANK) + RANK + rank, row_mask, 0.0)
         grad_down_low_rank = tl.load(GradDownLowRank + row * DOWN_RANK + down_rank[None, :], row_mask, 0.0)
         gate = tl.load(GateUp + gate_offsets, mask, 0.0).to(tl.float32)
         up = tl.load(GateUp + WIDTH + gate_offsets, mask, 0.0).to(tl.float32)
@@ -280,8 +281,8 @@ def _gated_backward(
         gate = accumulate(gate, gate_low_rank, tl.trans(gate_b)).to(dtype).to(tl.float32)
         up = accumulate(up, up_low_rank, tl.trans(up_b)).to(dtype).to(tl.float32)
         grad_activations = accumulate(grad_activations.to(tl.float32), grad_down_low_rank, down_a)
-        activations = silu_and_mul(gate, up).to(dtype)
-        grad_gate, grad_up = silu_and_mul_backward(grad_activations, gate, up)
+        activations = activate_and_mul(gate, up, ACTIVATION).to(dtype)
+        grad_gate, grad_up = activate_and_mul_backward(grad_activations, gate, up, ACTIVATION)
         grad_gate = grad_gate.to(dtype)
         grad_up = grad_up.to(dtype)
 
@@ -302,7 +303,7 @@ class GatedGradients(NamedTuple):
     """The gradients in the middle of an MLP of width I. All but the last belong to the gate and up projections."""
 
     gate_up: Tensor  # [T, 2 * I]
-    low_rank: Tensor  # [T, 2 * r], of `x @ a.T`
+    low_rank: Tensor  # [T, parts * r], of `x @ a.T`
     b: Tensor  # fp32 [2 * I, r]
     down_a: Tensor  # fp32 [down r, I]
 
@@ -315,8 +316,9 @@ def gated_backward(
     lora: DenseLora,
     grad_down_low_rank: Tensor,
     down_lora: DenseLora,
+    activation: str,
 ) -> GatedGradients:
-    """Return the gradients in the middle of an MLP whose three projections are adapted. All tensors are contiguous.
+    """Return the gradients in the middle of an MLP whose projections are all adapted. All tensors are contiguous.
 
     `grad_activations[T, I]` and `gate_up[T, 2 * I]` lack their adapters' terms.
     """
@@ -324,6 +326,7 @@ def gated_backward(
     tiles = sizes.gated_backward(max(lora.rank, down_lora.rank), gate_up.itemsize)
     tiles_n = ceil_div(width, tiles.block_n)
     span = tiles.span(rows, tiles_n)
+    parts = len(lora.widths)
     factor_sizes = [lora.b.numel(), down_lora.a.numel()]
     grad_gate_up = torch.empty_like(gate_up)
     grad_low_rank = gate_up.new_empty(2, tiles_n, rows, lora.rank)
@@ -333,9 +336,11 @@ def gated_backward(
         grad_activations, gate_up, low_rank, lora.b, grad_down_low_rank, down_lora.a,  # inputs
         grad_gate_up, grad_low_rank, grad_factors,  # outputs
         rows, span,
-        WIDTH=width, RANK=lora.rank, DOWN_RANK=down_lora.rank,
+        WIDTH=width, PARTS=parts, RANK=lora.rank, DOWN_RANK=down_lora.rank, ACTIVATION=activation,
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, STAGES=tiles.stages, num_warps=tiles.warps,
     )  # fmt: skip
-    grad_low_rank = sum_partials(grad_low_rank.permute(1, 2, 0, 3), (tiles_n, tiles_n), lora)
+    partials_per_part = 2 * tiles_n // parts  # An only part has those of both the gate and the up projection.
+    by_part = grad_low_rank.view(parts, partials_per_part, rows, lora.rank)
+    grad_low_rank = sum_partials(by_part.permute(1, 2, 0, 3), (partials_per_part,) * parts, lora)
     grad_b, grad_down_a = grad_factors.sum(0).split(factor_sizes)
     return GatedGradients(grad_gate_up, grad_low_rank, grad_b.view(2 * width, -1), grad_down_a.view(-1, width))

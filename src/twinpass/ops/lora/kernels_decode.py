@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import silu_and_mul
+from ..activation.kernels import activate_and_mul
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch, release
 from . import sizes
@@ -83,10 +83,11 @@ def _expand_row(
     Gated: tl.tensor,  # [rows, N / 2], or None
     b_slot_stride: tl.tensor, scales_slot_stride: tl.tensor,
     WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr,
-    PARTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr,
+    PARTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_RANK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Do what `kernels._expand` does, for BLOCK_N columns of one row. The grid is (tiles of columns, rows)."""
+    up_part: tl.constexpr = PARTS - 1  # with a `Gated`, whose gate is in part 0
     row = tl.program_id(1)
     part, columns, part_end = locate_columns(tl.program_id(0), WIDTH_0, WIDTH_1, WIDTH_2, BLOCK_N)
     column = columns[:, None]
@@ -101,7 +102,7 @@ def _expand_row(
     scale = tl.load(Scales + stored_slot * scales_slot_stride + part)
     if Gated is not None:
         up_b = tl.load(b_tile + WIDTH_0 * RANK, b_mask, 0.0)
-        up_scale = tl.load(Scales + stored_slot * scales_slot_stride + 1)
+        up_scale = tl.load(Scales + stored_slot * scales_slot_stride + up_part)
 
     join(PDL)
     y_tile = Y + row * (WIDTH_0 + WIDTH_1 + WIDTH_2) + column
@@ -114,19 +115,19 @@ def _expand_row(
     if Gated is None:
         tl.store(y_tile, y, column_mask)
     else:
-        up = _add_row_term(up, up_b, up_scale, first_sums + RANK, rank_mask, PARTS * RANK, SPLITS)
-        tl.store(Gated + row * WIDTH_0 + column, silu_and_mul(y, up), column_mask)
+        up = _add_row_term(up, up_b, up_scale, first_sums + up_part * RANK, rank_mask, PARTS * RANK, SPLITS)
+        tl.store(Gated + row * WIDTH_0 + column, activate_and_mul(y, up, ACTIVATION), column_mask)
 
 
-def expand(y: Tensor, low_rank: Tensor, lora: DenseLora, gated: bool) -> Tensor:
+def expand(y: Tensor, low_rank: Tensor, lora: DenseLora, gated: bool, activation: str = "silu") -> Tensor:
     """Do what `kernels.expand` does, for a few rows that have `slots`."""
     rows = y.shape[-2]
     tiles = sizes.expand_row(lora.rank, gated)
-    activations = y.new_empty(rows, lora.widths[0]) if gated else None
+    activations = y.new_empty(rows, lora.gated_width) if gated else None
     launch(
         _expand_row, (count_column_tiles(lora, gated, tiles.block_n), rows),
         y, low_rank, lora.b, lora.scales, lora.slots, activations, lora.b.stride(0), lora.scales.stride(0),
-        **width_constants(lora), SPLITS=low_rank.shape[1],
+        **width_constants(lora, gated), SPLITS=low_rank.shape[1], ACTIVATION=activation,
         BLOCK_N=tiles.block_n, BLOCK_RANK=next_pow2(lora.rank), num_warps=tiles.warps,
     )  # fmt: skip
     return y if activations is None else activations

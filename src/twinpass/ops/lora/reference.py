@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..activation.reference import swiglu
+from ..activation.reference import gated_activation
 from .arguments import NO_ADAPTER, DenseLora
 
 
-def add_lora(y: Tensor, x: Tensor, lora: DenseLora, gated: bool) -> Tensor:
-    """Return `y[T, N]` or its parts `[S, T, N]` plus the LoRA term of each row of `x[T, K]`, or that sum's SwiGLU."""
+def add_lora(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, activation: str = "silu") -> Tensor:
+    """Return `y[T, N]` or its parts `[S, T, N]` plus the LoRA term of each row of `x[T, K]`, perhaps `gated`."""
     if lora.slots is None:
         term = _term(x, lora, slot=0)
     else:
@@ -18,7 +18,10 @@ def add_lora(y: Tensor, x: Tensor, lora: DenseLora, gated: bool) -> Tensor:
             term[rows] = _term(x[rows], lora, slot)
     if y.ndim == 3:
         return torch.cat([y[:1] + term, y[1:]])
-    return swiglu(*(y + term).chunk(2, -1)) if gated else y + term
+    if not gated:
+        return y + term
+    gate, up = (y + term).chunk(2, -1)
+    return gated_activation(gate, up, activation)
 
 
 def _term(x: Tensor, lora: DenseLora, slot: int) -> Tensor:

@@ -1,8 +1,8 @@
-"""Dense projections, with the norm before them and the SwiGLU after them.
+"""Dense projections, with the norm before them and the gated activation after them.
 
 A few rows are bound by reading the weight and by launches, so they run on fused kernels. Many rows, and any that need
-gradients or autocast, run on cuBLAS between the norm and SwiGLU kernels. Both routes round at the same points. The
-exact back end has a third route, in `exact.py`, which the default takes too where its fused SwiGLU wins.
+gradients or autocast, run on cuBLAS between the norm and activation kernels. Both routes round at the same points. The
+exact back end has a third route, in `exact.py`, which the default takes too where its fused activation wins.
 
 T is the number of tokens, K the input features and N the rows of the weight.
 """
@@ -10,7 +10,7 @@ T is the number of tokens, K the input features and N the rows of the weight.
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..activation import swiglu
+from ..activation import check_activation, gated_activation
 from ..lora import DenseLora, add_lora
 from ..lora.arguments import check_lora
 from ..norm import add_rms_norm, expect_residual
@@ -25,19 +25,22 @@ def linear(
     bias: Tensor | None = None,
     *,
     gated: bool = False,
+    activation: str = "silu",
     lora: DenseLora | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Return `x[T, K] @ weight[N, K].T + bias[N]`. It is differentiable.
 
-    If `gated`, the weight is a gate's rows and then an up projection's, and the result is their SwiGLU, `[T, N / 2]`.
+    If `gated`, the weight is a gate's rows and then an up projection's, and the result is their `gated_activation`,
+    `[T, N / 2]`, which by default is SwiGLU. The term of a `lora` is added before that.
+
     A weight that is an `nn.Parameter` must be at rest, because it is read while the previous kernel may still run.
-    The term of a `lora` is added before the SwiGLU.
     """
+    check_activation(activation)
     if lora is not None:
         y = _project(x, weight, bias, gated=False, allow_split_k=False, backend=backend)
-        return _adapt(y, x, lora, gated, backend)
-    return _project(x, weight, bias, gated=gated, allow_split_k=False, backend=backend)
+        return _adapt(y, x, lora, gated=gated, activation=activation, backend=backend)
+    return _project(x, weight, bias, gated=gated, activation=activation, allow_split_k=False, backend=backend)
 
 
 def linear_parts(
@@ -63,6 +66,7 @@ def norm_linear(
     bias: Tensor | None = None,
     *,
     gated: bool = False,
+    activation: str = "silu",
     lora: DenseLora | None = None,
     zero_centered: bool = False,
     backend: str = "auto",
@@ -73,12 +77,21 @@ def norm_linear(
     the norm scales by `1 + norm_weight`. It is differentiable.
     """
     _check_operands(x, weight, bias, gated)
+    check_activation(activation)
     expect_residual(residual, x)
     expect("norm_weight", norm_weight, x.shape[1:], x, None)
     uses_kernels = use_triton(backend, x)
     if not uses_kernels and lora is None:
         return reference.norm_linear(
-            x, residual, norm_weight, eps, weight=weight, bias=bias, gated=gated, zero_centered=zero_centered
+            x,
+            residual,
+            norm_weight,
+            eps,
+            weight=weight,
+            bias=bias,
+            gated=gated,
+            activation=activation,
+            zero_centered=zero_centered,
         )
     residual_is_split = residual is not None and residual.ndim != 2
     suits_one_row = uses_kernels and not residual_is_split and backend != EXACT and _is_one_row(x)
@@ -91,22 +104,23 @@ def norm_linear(
             weight,
             contiguous_or_none(bias),
             gated and lora is None,
+            activation,
             residual=contiguous_or_none(residual),
             norm=norm,
         )
         if lora is not None:
-            y = _adapt_one_row(y, total, lora, gated, norm)
+            y = _adapt_one_row(y, total, lora, gated, activation, norm)
         return y, total
     normed, total = add_rms_norm(x, residual, norm_weight, eps, zero_centered=zero_centered, backend=backend)
-    return linear(normed, weight, bias, gated=gated, lora=lora, backend=backend), total
+    return linear(normed, weight, bias, gated=gated, activation=activation, lora=lora, backend=backend), total
 
 
-def _adapt(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, backend: str) -> Tensor:
+def _adapt(y: Tensor, x: Tensor, lora: DenseLora, *, gated: bool, activation: str = "silu", backend: str) -> Tensor:
     """Compute `add_lora` for y, the projection of x, which autocast may have rounded."""
-    return add_lora(y, x.to(autocast_dtype(x) or x.dtype), lora, gated=gated, backend=backend)
+    return add_lora(y, x.to(autocast_dtype(x) or x.dtype), lora, gated=gated, activation=activation, backend=backend)
 
 
-def _adapt_one_row(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, norm: RowNorm) -> Tensor:
+def _adapt_one_row(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, activation: str, norm: RowNorm) -> Tensor:
     """Compute `add_lora` for the RMS norm of one row. The one-row kernel shrinks it, with the norm included."""
     from ..lora.kernels_decode import expand
     from .kernels import one_row
@@ -114,7 +128,7 @@ def _adapt_one_row(y: Tensor, x: Tensor, lora: DenseLora, gated: bool, norm: Row
     check_lora(lora, x, gated)
     expect("the projection", y, (1, sum(lora.widths)), x, x.dtype)
     low_rank, _ = one_row(x, lora.a, bias=None, gated=False, norm=norm, slot=lora.slots)
-    return expand(y, low_rank[:, None], lora, gated)
+    return expand(y, low_rank[:, None], lora, gated, activation)
 
 
 def _is_served(lora: DenseLora) -> bool:
@@ -123,33 +137,43 @@ def _is_served(lora: DenseLora) -> bool:
 
 
 def _project(
-    x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool, allow_split_k: bool, backend: str
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    gated: bool,
+    activation: str = "silu",
+    allow_split_k: bool,
+    backend: str,
 ) -> Tensor:
     """Compute `linear`, or with `allow_split_k`, `linear_parts`, by the route that suits the back end and the rows."""
     _check_operands(x, weight, bias, gated)
     if not use_triton(backend, x):
-        return reference.linear(x, weight, bias, gated)
+        return reference.linear(x, weight, bias, gated, activation)
     if backend == EXACT:
         from . import exact
 
-        return exact.linear(x, weight, bias, gated)
+        return exact.linear(x, weight, bias, gated, activation)
     if _can_fuse(x, weight, bias):
         from ..runtime.launch import multiprocessors
         from . import exact, kernels
 
         x = x.contiguous()
         if _is_one_row(x):
-            y, _ = kernels.one_row(x, weight, contiguous_or_none(bias), gated)
+            y, _ = kernels.one_row(x, weight, contiguous_or_none(bias), gated, activation)
             return y
         if x.itemsize == 2:
             shape = (len(x), len(weight), x.shape[1])
             tiles = sizes.few_rows(*shape, allow_split_k, multiprocessors(x.device))
             if tiles is not None:
-                return kernels.few_rows(x, weight, contiguous_or_none(bias), gated, tiles)
+                return kernels.few_rows(x, weight, contiguous_or_none(bias), gated, tiles, activation)
             if gated and sizes.fused_swiglu_beats_cublas(*shape) and exact.suits_hopper(x, weight, gated):
-                return exact.linear(x, weight, bias, gated)
+                return exact.linear(x, weight, bias, gated, activation)
     y = F.linear(x, weight, bias)
-    return swiglu(*y.chunk(2, -1), backend=backend) if gated else y
+    if not gated:
+        return y
+    gate, up = y.chunk(2, -1)
+    return gated_activation(gate, up, activation, backend=backend)
 
 
 def _is_one_row(x: Tensor) -> bool:

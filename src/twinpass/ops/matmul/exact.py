@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..activation import swiglu
+from ..activation import gated_activation
 from ..runtime.backend import autocast_dtype, contiguous_or_none, needs_grad
 from ..runtime.launch import can_launch_gluon, can_use_descriptors, multiprocessors
 from . import kernels_hopper, sizes
@@ -17,17 +17,20 @@ from .kernels import few_rows
 from .kernels_prefill import many_rows
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    """Return `x[T, K] @ weight[N, K].T + bias[N]`, or if `gated`, the SwiGLU of its halves. It is differentiable."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, activation: str = "silu") -> Tensor:
+    """Return `x[T, K] @ weight[N, K].T + bias[N]`, or if `gated`, the gated product of its halves, with gradients."""
     dtype = autocast_dtype(x)
     if dtype is not None:
         x = x.to(dtype)
         weight = weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
     if not needs_grad(x, weight, bias):
-        return _forward(x, weight, bias, gated)
+        return _forward(x, weight, bias, gated, activation)
     y = ExactLinearFunction.apply(x, weight, bias)
-    return swiglu(*y.chunk(2, -1), backend="triton") if gated else y
+    if not gated:
+        return y
+    gate, up = y.chunk(2, -1)
+    return gated_activation(gate, up, activation, backend="triton")
 
 
 def suits_hopper(x: Tensor, weight: Tensor, gated: bool) -> bool:
@@ -41,7 +44,7 @@ def _suits_descriptors(x: Tensor, weight: Tensor, gated: bool) -> bool:
     return x.itemsize == 2 and out_features % 8 == 0 and can_use_descriptors(x, weight)
 
 
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, activation: str = "silu") -> Tensor:
     """Run the projection on the fastest of four kernels that give the same bits."""
     x = x.contiguous()
     weight = weight.contiguous()
@@ -53,14 +56,14 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Ten
     if hopper_tiles is not None and suits_hopper(x, weight, gated):
         from . import kernels_hopper_decode
 
-        return kernels_hopper_decode.few_rows(x, weight, bias, gated, hopper_tiles)
+        return kernels_hopper_decode.few_rows(x, weight, bias, gated, hopper_tiles, activation)
     descriptor_tiles = sizes.exact_by_descriptors(rows, weight_rows, multiprocessor_count)
     if descriptor_tiles is not None and _suits_descriptors(x, weight, gated):
-        return kernels_hopper.many_rows(x, weight, bias, gated, descriptor_tiles)
+        return kernels_hopper.many_rows(x, weight, bias, gated, descriptor_tiles, activation)
     tiles = sizes.exact(rows, weight_rows, in_features, x.itemsize, multiprocessor_count)
     if isinstance(tiles, sizes.FewRowsTiles):
-        return few_rows(x, weight, bias, gated, tiles)
-    return many_rows(x, weight, bias, gated, tiles)
+        return few_rows(x, weight, bias, gated, tiles, activation)
+    return many_rows(x, weight, bias, gated, tiles, activation)
 
 
 class ExactLinearFunction(torch.autograd.Function):

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from ..activation.kernels import silu_and_mul
+from ..activation.kernels import activate_and_mul
 from ..norm.arguments import RowNorm
 from ..norm.kernels import inverse_rms, load_gain, touch_weight
 from ..runtime.backend import ceil_div, next_pow2
@@ -32,14 +32,14 @@ def _weight_rows(
 @triton.jit
 def _store_tile(
     product: tl.tensor, YRows: tl.tensor, row_mask: tl.tensor, tile_n: tl.tensor, out_features: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Round `product[BLOCK_N, BLOCK_M]`, apply SwiGLU if GATED, and store it in the rows at `YRows[1, BLOCK_M]`."""
+    """Round `product[BLOCK_N, BLOCK_M]`, apply the gate if GATED, and store it in the rows at `YRows[1, BLOCK_M]`."""
     y = product.to(YRows.dtype.element_ty)
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(y, [2, BLOCK_N // 2, BLOCK_M]), 1, 2, 0))
         column = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[:, None]
-        tl.store(YRows + column, silu_and_mul(gate, up), row_mask & (column < out_features))
+        tl.store(YRows + column, activate_and_mul(gate, up, ACTIVATION), row_mask & (column < out_features))
     else:
         column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
         tl.store(YRows + column, y, row_mask & (column < out_features))
@@ -50,7 +50,8 @@ def _one_row(
     X: tl.tensor, Residual: tl.tensor, NormWeight: tl.tensor, Weight: tl.tensor, Bias: tl.tensor,
     Y: tl.tensor, Total: tl.tensor, Slot: tl.tensor, out_features: tl.tensor, eps: tl.tensor, slot_stride: tl.tensor,
     K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    GATED: tl.constexpr, ZERO_CENTERED: tl.constexpr, AT_REST: tl.constexpr, PDL: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, ZERO_CENTERED: tl.constexpr,
+    AT_REST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Project `X[1, K]` by `Weight[N, K]` into `Y[1, out_features]`. Each program takes BLOCK_N whole weight rows.
 
@@ -86,7 +87,7 @@ def _one_row(
     if Bias is not None:
         product += tl.load(Bias + weight_row).to(tl.float32)
     row = tl.zeros([1, 1], tl.int32)
-    _store_tile(product, Y + row, row == 0, tile_n, out_features, 1, BLOCK_N, GATED)
+    _store_tile(product, Y + row, row == 0, tile_n, out_features, 1, BLOCK_N, GATED, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -94,7 +95,7 @@ def _few_rows(
     X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
     rows: tl.tensor, out_features: tl.tensor, in_features: tl.tensor, part_k: tl.tensor, prefetch_k: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    GATED: tl.constexpr, EVEN_K: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, EVEN_K: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Project a 16-bit `X[rows, in_features]` by `Weight[N, in_features]` into `Y[parts, rows, out_features]`.
 
@@ -135,7 +136,7 @@ def _few_rows(
     if Bias is not None:
         product += tl.load(Bias + weight_row, part == 0, 0.0).to(tl.float32)[:, None]
     y_rows = Y + (part * rows + row[None, :]) * out_features
-    _store_tile(product, y_rows, row[None, :] < rows, tile_n, out_features, BLOCK_M, BLOCK_N, GATED)
+    _store_tile(product, y_rows, row[None, :] < rows, tile_n, out_features, BLOCK_M, BLOCK_N, GATED, ACTIVATION)
 
 
 def one_row(
@@ -143,6 +144,7 @@ def one_row(
     weight: Tensor,
     bias: Tensor | None,
     gated: bool,
+    activation: str = "silu",
     *,
     residual: Tensor | None = None,
     norm: RowNorm | None = None,
@@ -164,16 +166,18 @@ def one_row(
         _one_row, (ceil_div(weight_rows, tiles.block_n),),
         x, residual, norm_weight, weight, bias, y, total, slot, out_features, eps, slot_stride,
         K=in_features, BLOCK_N=tiles.block_n, BLOCK_K=next_pow2(in_features),
-        GATED=gated, ZERO_CENTERED=zero_centered, AT_REST=isinstance(weight, nn.Parameter) or slot is not None,
-        num_warps=tiles.warps,
+        GATED=gated, ACTIVATION=activation, ZERO_CENTERED=zero_centered,
+        AT_REST=isinstance(weight, nn.Parameter) or slot is not None, num_warps=tiles.warps,
     )  # fmt: skip
     return y, total
 
 
-def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.FewRowsTiles) -> Tensor:
+def few_rows(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.FewRowsTiles, activation: str = "silu"
+) -> Tensor:
     """Return the projection `[T, out_features]` of `x[T, K]`, or with split-K, its fp32 parts `[S, T, out_features]`.
 
-    All the tensors are contiguous and 16-bit. Split-K cannot be `gated`, since SwiGLU needs the whole sum.
+    All the tensors are contiguous and 16-bit. Split-K cannot be `gated`, since a gate needs the whole sum.
     """
     rows = len(x)
     weight_rows, in_features = weight.shape
@@ -187,7 +191,7 @@ def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles:
         _few_rows, (ceil_div(rows, tiles.block_m), ceil_div(weight_rows, tiles.block_n), parts),
         x, weight, bias, y, rows, out_features, in_features, part_k, prefetch_k,
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, BLOCK_K=tiles.block_k,
-        GATED=gated, EVEN_K=in_features % tiles.block_k == 0, THREADS=32 * tiles.warps,
+        GATED=gated, ACTIVATION=activation, EVEN_K=in_features % tiles.block_k == 0, THREADS=32 * tiles.warps,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return y

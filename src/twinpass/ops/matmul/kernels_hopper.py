@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..activation.kernels import silu_and_mul
+from ..activation.kernels import activate_and_mul
 from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch, multiprocessors
 from . import sizes
@@ -20,7 +20,7 @@ def _many_rows_by_descriptors(
     Y: tl.tensor_descriptor,  # [rows, out_features]
     rows: tl.tensor, out_features: tl.tensor, in_features: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    GATED: tl.constexpr, PROGRAMS: tl.constexpr, PDL: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, PROGRAMS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute what `_many_rows` does, with the same bits. Past the ends, descriptors read zeros and write nothing.
 
@@ -52,11 +52,13 @@ def _many_rows_by_descriptors(
         y = product.to(Y.dtype)
         if GATED:
             gate, up = tl.split(y.reshape(BLOCK_M, 2, tile_outputs).permute(0, 2, 1))
-            y = silu_and_mul(gate, up).to(Y.dtype)
+            y = activate_and_mul(gate, up, ACTIVATION).to(Y.dtype)
         Y.store([tile_m * BLOCK_M, tile_n * tile_outputs], y)
 
 
-def many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.ManyRowsTiles) -> Tensor:
+def many_rows(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.ManyRowsTiles, activation: str = "silu"
+) -> Tensor:
     """Return the projection `[T, N]` of `x[T, K]`, or if `gated`, `[T, N / 2]`.
 
     All the tensors are contiguous and 16-bit, and each row of the operands and the result begins at 16 whole bytes.
@@ -79,6 +81,6 @@ def many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles
         _many_rows_by_descriptors, (min(num_tiles, programs),),
         x_tiles, weight_tiles, bias, y_tiles, rows, out_features, in_features,
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, BLOCK_K=tiles.block_k,
-        GATED=gated, PROGRAMS=programs, num_warps=tiles.warps, num_stages=tiles.stages,
+        GATED=gated, ACTIVATION=activation, PROGRAMS=programs, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return y

@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..activation.kernels import silu_and_mul
+from ..activation.kernels import activate_and_mul
 from ..attention.kernels_hopper import (
     Buffer,
     Ring,
@@ -105,9 +105,10 @@ def _wait_for_products(products: gl.tuple, PENDING: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def _store_piece(
     product: gl.tensor, staging: Buffer, Bias: gl.tensor, Y: gl.tensor,
-    first_row: gl.tensor, rows: gl.tensor, first_output: gl.tensor, out_features: gl.tensor, GATED: gl.constexpr,
+    first_row: gl.tensor, rows: gl.tensor, first_output: gl.tensor, out_features: gl.tensor,
+    GATED: gl.constexpr, ACTIVATION: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Add the bias to `product[WEIGHT_ROWS, piece rows]`, round it, apply SwiGLU if GATED, and store it in Y.
+    """Add the bias to `product[WEIGHT_ROWS, piece rows]`, round it, apply the gate if GATED, and store it in Y.
 
     It is transposed on the way through `staging[piece rows, block_k]`.
     """
@@ -122,7 +123,7 @@ def _store_piece(
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // outputs, outputs // 8], [4, 1], [1, 0])
     y = staging.slice(0, outputs, dim=1).load(layout)
     if GATED:
-        y = silu_and_mul(y, staging.slice(outputs, outputs, dim=1).load(layout))
+        y = activate_and_mul(y, staging.slice(outputs, outputs, dim=1).load(layout), ACTIVATION)
     row = first_row + gl.arange(0, piece_rows, gl.SliceLayout(1, layout))[:, None]
     column = first_output + gl.arange(0, outputs, gl.SliceLayout(0, layout))[None, :]
     gl.store(Y + row * out_features + column, y, (row < rows) & (column < out_features))
@@ -131,7 +132,7 @@ def _store_piece(
 @gluon.jit
 def _consume(
     ring: Ring, place: Place, Bias: gl.tensor, Y: gl.tensor,
-    CONSUMER: gl.constexpr, CONSUMERS: gl.constexpr, GATED: gl.constexpr,
+    CONSUMER: gl.constexpr, CONSUMERS: gl.constexpr, GATED: gl.constexpr, ACTIVATION: gl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply this consumer's rows of the weight with every piece of x, and store the results."""
     outputs: gl.constexpr = WEIGHT_ROWS // 2 if GATED else WEIGHT_ROWS
@@ -157,7 +158,7 @@ def _consume(
     output = place.first_output + CONSUMER * outputs
     for piece in gl.static_range(pieces):
         staging = ring.buffers[CONSUMERS + piece].index(free_stage)
-        _store_piece(products[piece], staging, Bias, Y, row, place.rows, output, place.out_features, GATED)
+        _store_piece(products[piece], staging, Bias, Y, row, place.rows, output, place.out_features, GATED, ACTIVATION)
         row += staging.shape[0]
 
 
@@ -185,7 +186,7 @@ def _hopper_few_rows(
     Weight: tma.tensor_descriptor, WeightStart: gl.tensor, Bias: gl.tensor,
     rows: gl.tensor, out_features: gl.tensor, in_features: gl.tensor, prefetch_k: gl.tensor,
     BLOCK_M: gl.constexpr, CONSUMERS: gl.constexpr, STAGES: gl.constexpr, REGISTERS: gl.constexpr,
-    GATED: gl.constexpr, PDL: gl.constexpr,
+    GATED: gl.constexpr, ACTIVATION: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Project `x[rows, in_features]` by `Weight[N, in_features]` into Y. Past the ends, descriptors read zeros.
 
@@ -221,7 +222,7 @@ def _hopper_few_rows(
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, place, Bias, Y, 0, CONSUMERS, GATED)),
+                (_consume, (ring, place, Bias, Y, 0, CONSUMERS, GATED, ACTIVATION)),
                 (_produce, (ring, place, Pieces, Weight, CONSUMERS, BLOCK_M, GATED)),
             ],
             worker_num_warps=[1],
@@ -230,8 +231,8 @@ def _hopper_few_rows(
     elif CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_consume, (ring, place, Bias, Y, 0, CONSUMERS, GATED)),
-                (_consume, (ring, place, Bias, Y, 1, CONSUMERS, GATED)),
+                (_consume, (ring, place, Bias, Y, 0, CONSUMERS, GATED, ACTIVATION)),
+                (_consume, (ring, place, Bias, Y, 1, CONSUMERS, GATED, ACTIVATION)),
                 (_produce, (ring, place, Pieces, Weight, CONSUMERS, BLOCK_M, GATED)),
             ],
             worker_num_warps=[4, 1],
@@ -240,9 +241,9 @@ def _hopper_few_rows(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, place, Bias, Y, 0, CONSUMERS, GATED)),
-                (_consume, (ring, place, Bias, Y, 1, CONSUMERS, GATED)),
-                (_consume, (ring, place, Bias, Y, 2, CONSUMERS, GATED)),
+                (_consume, (ring, place, Bias, Y, 0, CONSUMERS, GATED, ACTIVATION)),
+                (_consume, (ring, place, Bias, Y, 1, CONSUMERS, GATED, ACTIVATION)),
+                (_consume, (ring, place, Bias, Y, 2, CONSUMERS, GATED, ACTIVATION)),
                 (_produce, (ring, place, Pieces, Weight, CONSUMERS, BLOCK_M, GATED)),
             ],
             worker_num_warps=[4, 4, 1],
@@ -274,7 +275,9 @@ class _Tiles(TensorDescriptor):
         return type(other) is _Tiles and (self.base.dtype, self.block_shape) == (other.base.dtype, other.block_shape)
 
 
-def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.HopperTiles) -> Tensor:
+def few_rows(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.HopperTiles, activation: str = "silu"
+) -> Tensor:
     """Return the projection `[T, N]` of `x[T, K]`, or if `gated`, `[T, N / 2]`.
 
     All the tensors are contiguous and 16-bit, and each row of the operands begins at 16 whole bytes.
@@ -293,7 +296,7 @@ def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles:
         _hopper_few_rows, (ceil_div(rows, tiles.block_m), ceil_div(out_features, tiles.consumers * consumer_outputs)),
         y, *pieces, _Tiles(weight, consumer_outputs, tiles.block_k), weight, bias,
         rows, out_features, in_features, min(tiles.prefetch_k, in_features),
-        BLOCK_M=tiles.block_m, CONSUMERS=tiles.consumers, STAGES=tiles.stages, REGISTERS=registers, GATED=gated,
-        num_warps=4, maxnreg=max(mean_registers, 96),
+        BLOCK_M=tiles.block_m, CONSUMERS=tiles.consumers, STAGES=tiles.stages, REGISTERS=registers,
+        GATED=gated, ACTIVATION=activation, num_warps=4, maxnreg=max(mean_registers, 96),
     )  # fmt: skip
     return y

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import silu_and_mul
+from ..activation.kernels import activate_and_mul
 from ..moe.kernels_tiles import accumulate
 from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch
@@ -28,7 +28,7 @@ def _many_rows(
     X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
     rows: tl.tensor, out_features: tl.tensor, in_features: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    GATED: tl.constexpr, EVEN_K: tl.constexpr, PDL: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, EVEN_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Project `X[rows, in_features]` by `Weight[N, in_features]` into `Y[rows, out_features]`, a tile for each program.
 
@@ -66,13 +66,15 @@ def _many_rows(
     y = product.to(Y.dtype.element_ty)
     if GATED:
         gate, up = tl.split(tl.reshape(y, [BLOCK_M, tile_outputs, 2]))
-        y = silu_and_mul(gate, up)
+        y = activate_and_mul(gate, up, ACTIVATION)
     column = first_output + tl.arange(0, tile_outputs)[None, :]
     y_pointers = Y + row.to(tl.int64)[:, None] * out_features + column
     tl.store(y_pointers, y, (row[:, None] < rows) & (column < out_features))
 
 
-def many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.ManyRowsTiles) -> Tensor:
+def many_rows(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles: sizes.ManyRowsTiles, activation: str = "silu"
+) -> Tensor:
     """Return the projection `[T, N]` of `x[T, K]`, or if `gated`, `[T, N / 2]`. All the tensors are contiguous."""
     rows = len(x)
     weight_rows, in_features = weight.shape
@@ -82,6 +84,7 @@ def many_rows(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tiles
         _many_rows, (ceil_div(rows, tiles.block_m) * ceil_div(weight_rows, tiles.block_n),),
         x, weight, bias, y, rows, out_features, in_features,
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, BLOCK_K=tiles.block_k,
-        GATED=gated, EVEN_K=in_features % tiles.block_k == 0, num_warps=tiles.warps, num_stages=tiles.stages,
+        GATED=gated, ACTIVATION=activation, EVEN_K=in_features % tiles.block_k == 0,
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return y

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..activation.reference import swiglu
+from ..activation.reference import gated_activation
 from ..norm.reference import add_rms_norm
 from ..runtime.backend import contiguous_or_none
 
@@ -14,13 +14,16 @@ ONEDNN_ROWS = range(8, 64) if _IS_INTEL else range(1, 1 << 62)
 _ONEDNN_MIN_WEIGHT_ELEMENTS = 1 << 16
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    """Return `x[T, K] @ weight[N, K].T + bias[N]`, or if `gated`, the SwiGLU of its halves, `[T, N / 2]`."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, activation: str = "silu") -> Tensor:
+    """Return `x[T, K] @ weight[N, K].T + bias[N]`, or if `gated`, the gated product of its halves, `[T, N / 2]`."""
     if _suits_onednn(x, weight):
         y = F.linear(x.contiguous().to_mkldnn(), weight, contiguous_or_none(bias)).to_dense()
     else:
         y = F.linear(x, weight, bias)
-    return swiglu(*y.chunk(2, -1)) if gated else y
+    if not gated:
+        return y
+    gate, up = y.chunk(2, -1)
+    return gated_activation(gate, up, activation)
 
 
 def norm_linear(
@@ -31,11 +34,12 @@ def norm_linear(
     weight: Tensor,
     bias: Tensor | None,
     gated: bool,
+    activation: str = "silu",
     zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return `linear(rms_norm(total))` and `total[T, K]`, which is `x + residual`, or without a residual, `x`."""
     normed, total = add_rms_norm(x, residual, norm_weight, eps, zero_centered)
-    return linear(normed, weight, bias, gated), total
+    return linear(normed, weight, bias, gated, activation), total
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:

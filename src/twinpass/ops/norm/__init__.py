@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm, alone or fused with the residual addition that comes before them."""
+"""RMSNorm and LayerNorm, alone or fused with the residual addition that comes before or after them."""
 
 from torch import Tensor
 
@@ -42,6 +42,26 @@ def add_rms_norm(
     return _norm_with_kernels(x, residual, weight, bias=None, eps=eps, subtract_mean=False, zero_centered=zero_centered)
 
 
+def rms_norm_add(
+    update: Tensor, x: Tensor, weight: Tensor, eps: float, *, zero_centered: bool = False, backend: str = "auto"
+) -> Tensor:
+    """Return `x + rms_norm(update)`, `[..., C]` in x's dtype, for a norm that follows a sublayer. It is differentiable.
+
+    The update has x's shape, or is the split-K parts `[S, ..., C]` that `linear_parts` returns.
+    """
+    expect("weight", weight, x.shape[-1:], x, None)
+    expect_residual(update, x, "update")
+    if not use_triton(backend, x):
+        return reference.rms_norm_add(update, x, weight, eps, zero_centered)
+    from . import functions, kernels
+
+    forward = kernels.norm_add_forward
+    if needs_grad(update, x, weight):
+        forward = functions.NormAddFunction.apply
+        update = reference.sum_parts(update, x)
+    return forward(update.contiguous(), x.contiguous(), weight.contiguous(), eps, zero_centered)
+
+
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, backend: str = "auto") -> Tensor:
     """Give each row of `x[..., C]` mean 0 and variance 1, then apply `weight[C]` and `bias[C]`.
 
@@ -69,15 +89,15 @@ def add_layer_norm(
     )
 
 
-def expect_residual(residual: Tensor | None, x: Tensor) -> None:
+def expect_residual(residual: Tensor | None, x: Tensor, name: str = "residual") -> None:
     """Raise unless the residual is None, or is on x's device and has x's shape or is at least one part of it."""
     if residual is None:
         return
     if residual.ndim > x.ndim:
         parts = max(len(residual), 1)
-        expect("residual", residual, (parts, *x.shape), x, None)
+        expect(name, residual, (parts, *x.shape), x, None)
     else:
-        expect("residual", residual, x.shape, x, None)
+        expect(name, residual, x.shape, x, None)
 
 
 def _norm_with_kernels(

@@ -7,6 +7,7 @@ import torch
 
 from ... import ops
 from ..runtime.cases import Case, TensorMaker, meta_tensor
+from . import rms_norm_add
 
 
 def check_cases(new: TensorMaker) -> Iterator[Case]:
@@ -17,6 +18,8 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     weight = new(width)
     yield Case("rms_norm", partial(ops.rms_norm, eps=1e-6), [x, weight])
     yield Case("add_rms_norm", partial(ops.add_rms_norm, eps=1e-6), [x, new(rows, width), weight])
+    centered_norm_add = partial(rms_norm_add, eps=1e-6, zero_centered=True)
+    yield Case("rms_norm_add, zero-centred", centered_norm_add, [new(rows, width), x, weight])
     off_centre = x + 1  # so that a kernel which did not subtract the mean would fail
     yield Case(
         "add_layer_norm", partial(ops.add_layer_norm, eps=1e-5), [off_centre, new(rows, width), weight, new(width)]
@@ -51,6 +54,14 @@ def _launch_norms(tokens: int) -> None:
         (output + total).sum().backward()
     q = meta_tensor(tokens, 32, 128).requires_grad_()
     ops.rms_norm(q, meta_tensor(128).requires_grad_(), 1e-6, backend="triton").sum().backward()
+
+    # Gemma 3 4B, whose norms after the sublayers are zero-centred: in the engine, and in training.
+    x = meta_tensor(tokens, 2560)
+    weight = meta_tensor(2560)
+    rms_norm_add(
+        meta_tensor(4, tokens, 2560, dtype=torch.float32), x, weight, 1e-6, zero_centered=True, backend="triton"
+    )
+    rms_norm_add(x, x, weight.requires_grad_(), 1e-6, zero_centered=True, backend="triton").sum().backward()
 
     # An RWKV-7 in training.
     x = meta_tensor(tokens, 768).requires_grad_()

@@ -1,4 +1,4 @@
-"""The norms' kernels as an autograd function."""
+"""The norms' kernels as autograd functions."""
 
 from typing import Any
 
@@ -57,3 +57,30 @@ class NormFunction(torch.autograd.Function):
         if not bias_needs_grad:
             grad_bias = None
         return grad_x, grad_residual, grad_weight, grad_bias, None, None, None
+
+
+class NormAddFunction(torch.autograd.Function):
+    """Computes `x + rms_norm(update)`, where both are contiguous and `[..., C]`."""
+
+    @staticmethod
+    def forward(ctx: Any, update: Tensor, x: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
+        ctx.save_for_backward(update, weight)
+        ctx.eps = eps
+        ctx.zero_centered = zero_centered
+        return kernels.norm_add_forward(update, x, weight, eps, zero_centered)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor | None, ...]:
+        update, weight = ctx.saved_tensors
+        grad_update, grad_weight, _ = kernels.norm_backward(
+            grad_output=grad_total.contiguous(),
+            grad_total=None,
+            total=update,
+            weight=weight,
+            eps=ctx.eps,
+            subtract_mean=False,
+            is_frozen=not ctx.needs_input_grad[2],
+            zero_centered=ctx.zero_centered,
+        )
+        return grad_update, grad_total, grad_weight, None, None

@@ -14,7 +14,7 @@ MAX_BACKWARD_PROGRAMS = 528  # four for each of an H100's 132 SMs
 
 
 class NormTile(NamedTuple):
-    """The launch sizes of both kernels: the tile that a program holds at a time, and its warps."""
+    """The launch sizes of the kernels: the tile that a program holds at a time, and its warps."""
 
     rows: int
     columns: int
@@ -122,6 +122,51 @@ def norm_forward(
         ZERO_CENTERED=zero_centered, num_warps=tile.warps,
     )  # fmt: skip
     return output, total
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _norm_add_forward(
+    Update: tl.tensor,  # [num_rows, C] if PARTS is 0, else [PARTS, num_rows, C]
+    X: tl.tensor,  # [num_rows, C]
+    Weight: tl.tensor,  # [C]
+    Total: tl.tensor,  # [num_rows, C]
+    num_rows: tl.tensor, eps: tl.tensor,
+    C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr,
+    PARTS: tl.constexpr, ZERO_CENTERED: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write `Total = X + rms_norm(Update)`. The grid has one program for each BLOCK_ROWS rows."""
+    update_dtype: tl.constexpr = Total.dtype.element_ty if PARTS else Update.dtype.element_ty
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = tl.arange(0, BLOCK_C)[None, :]
+    offsets = rows * C + columns
+    mask = (rows < num_rows) & (columns < C)
+    touch_weight(Weight, C, PDL)
+    join(PDL)
+    gain = load_gain(Weight, columns, C, ZERO_CENTERED)
+    x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
+    update = tl.load(Update + offsets, mask=mask, other=0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        update += tl.load(Update + (part * num_rows + rows) * C + columns, mask=mask, other=0.0).to(tl.float32)
+    # The sum of the parts and the norm are rounded where separate ops would have stored them.
+    update = update.to(update_dtype).to(tl.float32)
+    normed = (update * inverse_rms(update, C, eps) * gain).to(update_dtype)
+    tl.store(Total + offsets, x + normed.to(tl.float32), mask=mask)
+
+
+def norm_add_forward(update: Tensor, x: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
+    """Return `x[..., C] + rms_norm(update)`. All are contiguous, and the update may be split-K parts `[S, ..., C]`."""
+    width = x.shape[-1]
+    rows = x.numel() // width
+    tile = _tile(width)
+    parts = len(update) if update.ndim > x.ndim else 0
+    total = torch.empty_like(x)
+    launch(
+        _norm_add_forward, (ceil_div(rows, tile.rows),),
+        update, x, weight, total, rows, eps,
+        C=width, BLOCK_ROWS=tile.rows, BLOCK_C=tile.columns, PARTS=parts, ZERO_CENTERED=zero_centered,
+        num_warps=tile.warps,
+    )  # fmt: skip
+    return total
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -23,6 +23,11 @@ def add_rms_norm(
     return rms_norm(total, weight, eps, zero_centered), total
 
 
+def rms_norm_add(update: Tensor, x: Tensor, weight: Tensor, eps: float, zero_centered: bool = False) -> Tensor:
+    """Return `x + rms_norm(update)`, `[..., C]` in x's dtype."""
+    return (x + rms_norm(sum_parts(update, x), weight, eps, zero_centered)).to(x.dtype)
+
+
 def add_layer_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
@@ -36,6 +41,9 @@ def add_layer_norm(
 
 def add_residual(x: Tensor, residual: Tensor) -> Tensor:
     """Return `x[..., C] + residual`. Split-K parts `[S, ..., C]` are first summed and rounded to x's dtype."""
-    if residual.ndim > x.ndim:
-        residual = wide(residual).sum(0).to(x.dtype)
-    return x + residual
+    return x + sum_parts(residual, x)
+
+
+def sum_parts(update: Tensor, like: Tensor) -> Tensor:
+    """Return an update of `like[..., C]` whole. Split-K parts `[S, ..., C]` are summed and rounded to like's dtype."""
+    return wide(update).sum(0).to(like.dtype) if update.ndim > like.ndim else update
