@@ -9,14 +9,28 @@ from ..ops.runtime.backend import wide_dtype
 
 
 class Rope(NamedTuple):
-    """The cosines and sines of each token's angles. Both are `[T, head_dim]` with equal halves, in at least fp32."""
+    """The cosines and sines of each token's angles. Both are `[T, R]` with equal halves, in at least fp32.
+
+    R is the size of a head, or with partial RoPE, the number of its first channels that are rotated.
+    """
 
     cos: Tensor
     sin: Tensor
 
 
+class ScaledRope(NamedTuple):
+    """A `Rope` with a factor on each token's queries."""
+
+    cos: Tensor
+    sin: Tensor
+    query_scale: Tensor  # [T]
+
+
+AnyRope = Rope | ScaledRope
+
+
 class RotaryEmbedding(nn.Module):
-    """Turns positions into a `Rope`, given the frequencies `inv_freq[head_dim / 2]`.
+    """Turns positions into a `Rope`, given the frequencies `inv_freq[R / 2]`.
 
     `gain` multiplies the cosines and sines. It is what transformers calls `attention_scaling`, and YaRN sets it.
     """
@@ -37,3 +51,18 @@ class RotaryEmbedding(nn.Module):
         if self.gain == 1:
             return Rope(cos, sin)
         return Rope(cos * self.gain, sin * self.gain)
+
+
+class QueryScalingRotaryEmbedding(RotaryEmbedding):
+    """Ministral 3's RoPE, which also multiplies the queries at position p by `1 + beta * log(1 + p // interval)`."""
+
+    def __init__(self, inv_freq: Tensor, gain: float = 1.0, *, beta: float, interval: int) -> None:
+        super().__init__(inv_freq, gain)
+        self.beta = beta
+        self.interval = interval
+
+    def forward(self, x: Tensor, positions: Tensor) -> ScaledRope:  # type: ignore[override]
+        """Return the `ScaledRope` of `positions[T]`."""
+        cos, sin = super().forward(x, positions)
+        intervals = (positions // self.interval).to(cos.dtype)
+        return ScaledRope(cos, sin, query_scale=1 + self.beta * intervals.log1p())

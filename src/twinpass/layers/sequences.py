@@ -36,15 +36,26 @@ class Sequences:
         raise NotImplementedError(f"{type(self).__name__} cannot run a {type(state).__name__}")
 
     def attend(
-        self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float = 0.0
+        self,
+        state: KVState,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: Norms,
+        rope: Rope,
+        dropout: float = 0.0,
+        **options: Any,
     ) -> Tensor:
-        """Normalise and rotate q and k, and attend causally. The tensors and the result are `[T, heads, dim]`."""
-        return self.run(state, q, k, v, norms, rope, dropout)
+        """Normalise and rotate q and k, and attend causally. The tensors and the result are `[T, heads, dim]`.
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
-        """Attend as `attend` does, to `qkv[T, q_heads + 2 * kv_heads, dim]`, which one fused projection gave."""
+        A layer that has sinks passes them as the option `sinks`, and other layers pass no option.
+        """
+        return self.run(state, q, k, v, norms, rope, dropout, **options)
+
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
+        """Attend as `attend` does, to a stack `qkv[T, heads, dim]` that `KVState.split` takes apart."""
         q, k, v = state.split(qkv)
-        return self.attend(state, q, k, v, norms, rope)
+        return self.attend(state, q, k, v, norms, rope, **options)
 
     def attend_chunks(self, state: ChunkState, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Compute `ops.moba`. The tensors and the result are `[T, heads, dim]`."""
@@ -67,12 +78,12 @@ class WholeSequences(Sequences):
     def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
         return state.run_packed(self._layout, *inputs, **options)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
         """One kernel takes the stack apart as it rotates, and one writes its gradient, so nothing is concatenated."""
         is_standard = type(self).attend is Sequences.attend and type(self).run is WholeSequences.run
         if not is_standard or type(state).run_packed is not KVState.run_packed:  # A subclass's op must not be skipped.
-            return super().attend_stacked(state, qkv, norms, rope)
-        return state.run_packed_stacked(self._layout, qkv, norms, rope)
+            return super().attend_stacked(state, qkv, norms, rope, **options)
+        return state.run_packed_stacked(self._layout, qkv, norms, rope, **options)
 
 
 class Packed(WholeSequences):

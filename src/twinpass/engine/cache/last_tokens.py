@@ -4,6 +4,8 @@ Of a prompt's other tokens, later steps need only the last layer's keys and valu
 token, and then attends, projects and runs its MLP for each sequence's last token alone, as in a decode step.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -49,11 +51,19 @@ class LastTokens(Sequences):
         self._last_tokens = cache._replace(batch=last_batch)
 
     def attend(
-        self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float = 0.0
+        self,
+        state: KVState,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: Norms,
+        rope: Rope,
+        dropout: float = 0.0,
+        **options: Any,
     ) -> Tensor:
         refuse_dropout(dropout)
-        return self.attend_stacked(state, torch.cat([q, k, v], 1), norms, rope)
+        return self.attend_stacked(state, torch.cat([q, k, v], 1), norms, rope, **options)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
         q = state.store(self._all_tokens, qkv, norms, rope)
-        return state.attend_stored(self._last_tokens, q[self.attended_rows])
+        return state.attend_stored(self._last_tokens, q[self.attended_rows], **options)

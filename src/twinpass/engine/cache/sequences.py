@@ -26,11 +26,11 @@ class CachedSequences(Sequences):
     def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
         return state.run_cached(self.layer_cache(state), *inputs, **options)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
         """The kernel that stores keys and values reads them stacked, so they are not taken apart first."""
         if type(state).run_cached is not KVState.run_cached:  # a subclass's own op must not be skipped
-            return super().attend_stacked(state, qkv, norms, rope)
-        return state.run_stacked(self.layer_cache(state), qkv, norms, rope)
+            return super().attend_stacked(state, qkv, norms, rope, **options)
+        return state.run_stacked(self.layer_cache(state), qkv, norms, rope, **options)
 
     def layer_cache(self, state: StateSpec) -> LayerCache:
         """Return the tensors of the layer that declared `state`, with its group's batch for this step."""

@@ -34,9 +34,9 @@ class OffloadedSequences(CachedSequences):
             return OffloadedMoba(group, self.plans[group], self.layer_cache(state)).attend(*inputs, **options)
         return super().run(state, *inputs, **options)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
         q, k, v = state.split(qkv)
-        return self.attend(state, q, k, v, norms, rope)
+        return self.attend(state, q, k, v, norms, rope, **options)
 
     def _attend(
         self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float

@@ -1,24 +1,25 @@
 """The state of an attention layer: the keys and values of every earlier token."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops.attention import MAX_HEAD_DIM, PackedBatch, packed_causal_attention, reference
+from ...ops.attention import MAX_HEAD_DIM, PackedBatch, check_softcap, packed_causal_attention, reference
 from ...ops.attention import batch as attention_batch
-from ...ops.attention.batch import AttentionShape
+from ...ops.attention.batch import AttentionShape, check_window
 from ...ops.rotary import rope_stacked
+from ...ops.rotary.reference import split_stack
 from ...ops.runtime.backend import EXACT, use_triton
 from ...ops.runtime.packing import Ints
 from ..norm import RMSNorm
-from ..rotary import Rope
-from .spec import CacheSettings, LayerCache, PackedLayout, Retention, StateSpec, StateTensor, StepLayout, StepPlan
+from ..rotary import AnyRope, ScaledRope
+from .spec import CacheSettings, LayerCache, PackedLayout, StateSpec, StateTensor, StepLayout, StepPlan
 
-Norms = tuple[RMSNorm, RMSNorm] | None  # those of each query head and each key head, which have one eps
+Norms = tuple[RMSNorm, RMSNorm] | None  # those of the queries and of the keys, which differ in their weights alone
 
 
 class KVBatch(NamedTuple):
@@ -30,14 +31,27 @@ class KVBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class KVState(StateSpec):
-    """Keys and values in pages, for causal grouped-query attention with RoPE."""
+    """Keys and values in pages, for causal grouped-query attention with RoPE.
+
+    The methods that take a stack `qkv[T, heads, dim]` accept either layout that `split` describes.
+    """
 
     q_heads: int
     kv_heads: int
     dim: int  # of a head
     scale: float | None = None  # of the scores; by default `dim ** -0.5`
+    # With a sliding window, a token sees itself and the `window - 1` tokens before it.
+    window: int | None = field(default=None, kw_only=True)
+    # With a soft cap, each scaled score s becomes `softcap * tanh(s / softcap)`.
+    softcap: float | None = field(default=None, kw_only=True)
 
-    retention: ClassVar[Retention] = Retention.ALL_TOKENS
+    def __post_init__(self) -> None:
+        check_window(self.window)
+        check_softcap(self.softcap)
+
+    @property
+    def retained_tokens(self) -> int | None:
+        return self.window
 
     @property
     def can_graph_prompts(self) -> bool:
@@ -47,7 +61,7 @@ class KVState(StateSpec):
 
     def shape(self, settings: CacheSettings) -> AttentionShape:
         """Return the sizes by which the attention kernels divide their work."""
-        return AttentionShape(self.q_heads, self.kv_heads, self.dim, settings.block_size, settings.dtype)
+        return AttentionShape(self.q_heads, self.kv_heads, self.dim, settings.block_size, settings.dtype, self.window)
 
     def tensors(self, settings: CacheSettings) -> dict[str, StateTensor]:
         """A layer's cache is `kv[2, pages, kv_heads, block_size, dim]`, with the keys first."""
@@ -81,7 +95,7 @@ class KVState(StateSpec):
 
     def packed_shape(self, dtype: torch.dtype) -> AttentionShape:
         """Return the sizes by which the attention kernels divide their work where the keys are not paged."""
-        return AttentionShape(self.q_heads, self.kv_heads, self.dim, block_size=0, dtype=dtype)
+        return AttentionShape(self.q_heads, self.kv_heads, self.dim, block_size=0, dtype=dtype, window=self.window)
 
     def plan_packed(self, lengths: Sequence[int], max_sequences: int, dtype: torch.dtype) -> dict[str, Ints] | None:
         if self.dim > MAX_HEAD_DIM:
@@ -89,57 +103,99 @@ class KVState(StateSpec):
         return PackedBatch.plan(self.packed_shape(dtype), lengths, max_sequences)
 
     def run_packed(
-        self, layout: PackedLayout, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float
+        self,
+        layout: PackedLayout,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: Norms,
+        rope: AnyRope,
+        dropout: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        q, k = normalise_and_rotate(q, k, norms, rope, layout.backend)
-        return self._attend_packed(layout, q, k, v, dropout)
+        if norms is not None and len(norms[0].weight) != self.dim:
+            # A norm across heads sums in the engine's order only in the kernel that takes a stack.
+            q, k, v = self._rotate_stack(torch.cat([q, k, v], 1), norms, rope, layout.backend)
+        else:
+            q, k = normalise_and_rotate(q, k, norms, rope, layout.backend)
+        return self._attend_packed(layout, q, k, v, dropout, sinks)
 
-    def run_packed_stacked(self, layout: PackedLayout, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
-        """Compute `run_packed` without dropout, for `qkv[T, q_heads + 2 * kv_heads, dim]`."""
-        q_weight, k_weight, eps = _norm_weights(norms)
-        q, k, v = rope_stacked(qkv, rope.cos, rope.sin, self.kv_heads, q_weight, k_weight, eps, backend=layout.backend)
-        return self._attend_packed(layout, q, k, v, dropout=0.0)
+    def run_packed_stacked(
+        self, layout: PackedLayout, qkv: Tensor, norms: Norms, rope: AnyRope, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Compute `run_packed` without dropout, for the stack `qkv`."""
+        q, k, v = self._rotate_stack(qkv, norms, rope, layout.backend)
+        return self._attend_packed(layout, q, k, v, dropout=0.0, sinks=sinks)
 
-    def _attend_packed(self, layout: PackedLayout, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        """Attend with our kernel where the lengths differ or the bits matter, and otherwise with torch's."""
+    def _rotate_stack(self, qkv: Tensor, norms: Norms, rope: AnyRope, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+        """Return q and k, normalised and rotated, and v."""
+        options = self._rope_options(qkv, norms, rope)
+        return rope_stacked(qkv, rope.cos, rope.sin, self.kv_heads, **options, backend=backend)
+
+    def _attend_packed(
+        self, layout: PackedLayout, q: Tensor, k: Tensor, v: Tensor, dropout: float, sinks: Tensor | None
+    ) -> Tensor:
+        """Attend with torch's kernel if it has the options, the lengths are equal and the bits do not matter."""
+        options: dict[str, Any] = {"window": self.window, "softcap": self.softcap, "sinks": sinks}
         if layout.tables is not None and use_triton(layout.backend, q):
             if dropout:
                 raise ValueError("attention dropout needs the lengths on the host, so it cannot run on fixed tables")
             batch = PackedBatch(self.packed_shape(q.dtype), layout.tables[self])
-            return packed_causal_attention(q, k, v, batch, self.scale, layout.backend)
-        needs_our_kernel = layout.backend == EXACT or (layout.repeatable and self.dim <= MAX_HEAD_DIM)
+            return packed_causal_attention(q, k, v, batch, self.scale, layout.backend, **options)
+        suits_torch = not layout.repeatable and reference.is_plain_causal(max(layout.lengths), **options)
+        needs_our_kernel = layout.backend == EXACT or (not suits_torch and self.dim <= MAX_HEAD_DIM)
         if needs_our_kernel and not dropout:
-            return packed_causal_attention(q, k, v, layout.lengths, self.scale, layout.backend)
-        return reference.packed_attention(q, k, v, layout.lengths, self.scale, dropout)
+            return packed_causal_attention(q, k, v, layout.lengths, self.scale, layout.backend, **options)
+        return reference.packed_attention(q, k, v, layout.lengths, self.scale, dropout, **options)
 
     def run_cached(
-        self, cache: LayerCache, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float
+        self,
+        cache: LayerCache,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: Norms,
+        rope: AnyRope,
+        dropout: float,
+        **options: Any,
     ) -> Tensor:
         refuse_dropout(dropout)
-        return self.run_stacked(cache, torch.cat([q, k, v], 1), norms, rope)
+        return self.run_stacked(cache, torch.cat([q, k, v], 1), norms, rope, **options)
 
-    def run_stacked(self, cache: LayerCache, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
-        """Store the keys and values of `qkv[T, q_heads + 2 * kv_heads, dim]`, and return `[T, q_heads, dim]`."""
-        return self.attend_stored(cache, self.store(cache, qkv, norms, rope))
+    def run_stacked(self, cache: LayerCache, qkv: Tensor, norms: Norms, rope: AnyRope, **options: Any) -> Tensor:
+        """Store the keys and values of the stack `qkv`, and return the attention `[T, q_heads, dim]`."""
+        return self.attend_stored(cache, self.store(cache, qkv, norms, rope), **options)
 
-    def store(self, cache: LayerCache, qkv: Tensor, norms: Norms, rope: Rope) -> Tensor:
+    def store(self, cache: LayerCache, qkv: Tensor, norms: Norms, rope: AnyRope) -> Tensor:
         """Normalise and rotate `qkv`, put its keys and values in the pages, and return `q[T, q_heads, dim]`."""
         batch: KVBatch = cache.batch
-        q_weight, k_weight, eps = _norm_weights(norms)
+        options = self._rope_options(qkv, norms, rope)
         pages = cache.tensors["kv"]
-        return ops.rope_cache(
-            qkv, rope.cos, rope.sin, pages, batch.slot_mapping, q_weight, k_weight, eps, backend=cache.backend
-        )
+        return ops.rope_cache(qkv, rope.cos, rope.sin, pages, batch.slot_mapping, **options, backend=cache.backend)
 
-    def attend_stored(self, cache: LayerCache, q: Tensor) -> Tensor:
+    def attend_stored(self, cache: LayerCache, q: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Attend `q[T, q_heads, dim]` to the pages, which already hold the keys and values of its tokens."""
         batch: KVBatch = cache.batch
-        return ops.paged_attention(q, cache.tensors["kv"], batch.paged, self.scale, backend=cache.backend)
+        return ops.paged_attention(
+            q, cache.tensors["kv"], batch.paged, self.scale, softcap=self.softcap, sinks=sinks, backend=cache.backend
+        )
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return q, k and v as views of a tensor in which they are stacked along the heads."""
-        q, k, v = qkv.split([self.q_heads, self.kv_heads, self.kv_heads], 1)
-        return q, k, v
+        """Return q, k and v as views of a tensor in which they are stacked along the heads.
+
+        The stack has `q_heads + 2 * kv_heads` heads, or `q_heads` more if each query head is followed by its output
+        gate. Attention skips the gates, and the layer applies them.
+        """
+        return split_stack(qkv, self.kv_heads, self._has_gates(qkv))
+
+    def _has_gates(self, qkv: Tensor) -> bool:
+        return qkv.shape[1] == 2 * (self.q_heads + self.kv_heads)
+
+    def _rope_options(self, qkv: Tensor, norms: Norms, rope: AnyRope) -> dict[str, Any]:
+        """Return the keyword arguments of the RoPE ops that take a stack."""
+        q_weight, k_weight, norm_options = _unpack_norms(norms)
+        layout_options = {"query_scale": _query_scale(rope), "gated": self._has_gates(qkv)}
+        return {"q_weight": q_weight, "k_weight": k_weight, **norm_options, **layout_options}
 
 
 def refuse_dropout(dropout: float) -> None:
@@ -148,18 +204,21 @@ def refuse_dropout(dropout: float) -> None:
         raise ValueError("the engine has no attention dropout; call llm.model.eval()")
 
 
-def normalise_and_rotate(q: Tensor, k: Tensor, norms: Norms, rope: Rope, backend: str) -> tuple[Tensor, Tensor]:
+def normalise_and_rotate(q: Tensor, k: Tensor, norms: Norms, rope: AnyRope, backend: str) -> tuple[Tensor, Tensor]:
     """Apply the norms, if there are any, and then RoPE to `q[T, q_heads, dim]` and `k[T, kv_heads, dim]`."""
-    q_weight, k_weight, eps = _norm_weights(norms)
-    cos, sin = rope
-    q = ops.rope(q, cos, sin, q_weight, eps, backend=backend)
-    k = ops.rope(k, cos, sin, k_weight, eps, backend=backend)
+    q_weight, k_weight, norm_options = _unpack_norms(norms)
+    q = ops.rope(q, rope.cos, rope.sin, q_weight, **norm_options, scale=_query_scale(rope), backend=backend)
+    k = ops.rope(k, rope.cos, rope.sin, k_weight, **norm_options, backend=backend)
     return q, k
 
 
-def _norm_weights(norms: Norms) -> tuple[Tensor | None, Tensor | None, float]:
-    """Return the weights of the two norms and their eps, as the RoPE ops take them."""
+def _unpack_norms(norms: Norms) -> tuple[Tensor | None, Tensor | None, dict[str, Any]]:
+    """Return the weights of the two norms, and their other settings as keyword arguments of the RoPE ops."""
     if norms is None:
-        return None, None, 0.0
+        return None, None, {}
     q_norm, k_norm = norms
-    return q_norm.weight, k_norm.weight, q_norm.eps
+    return q_norm.weight, k_norm.weight, {"eps": q_norm.eps, "zero_centered": q_norm.zero_centered}
+
+
+def _query_scale(rope: AnyRope) -> Tensor | None:
+    return rope.query_scale if isinstance(rope, ScaledRope) else None

@@ -4,12 +4,17 @@
 - `paged_attention` reads a paged KV cache, for prefill and decode in one batch. The engine uses it.
 - `partial_attention` takes the keys in parts, for a cache that does not fit the GPU.
 
+The first two take three options. A sliding `window` lets a token see only itself and the `window - 1` before it. A
+`softcap` turns each scaled score s into `softcap * tanh(s / softcap)`. `sinks[q_heads]` adds to each head's softmax one
+more score, which is neither scaled nor capped, and whose value is zero.
+
 The plain Triton kernels run on every card and in the interpreter. On Hopper, those in `kernels_hopper*.py` take their
 place for the commonest heads, in `causal_attention` and for the prompts of `paged_attention`.
 
 T is the number of query tokens and D the head size.
 """
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -22,7 +27,7 @@ from ..recompute import compute_once
 from ..runtime.backend import autocast_dtype, expect, expect_exact, needs_grad, use_triton, wide_dtype
 from ..runtime.packing import Boundaries, sequence_lengths
 from . import reference, sizes
-from .batch import AttentionShape, PackedBatch, PagedBatch, Partial, WindowBatch
+from .batch import AttentionShape, PackedBatch, PagedBatch, Partial, WindowBatch, check_window
 
 __all__ = [
     "MAX_HEAD_DIM",
@@ -31,6 +36,7 @@ __all__ = [
     "Partial",
     "WindowBatch",
     "causal_attention",
+    "gate_output",
     "packed_causal_attention",
     "paged_attention",
     "partial_attention",
@@ -42,12 +48,24 @@ _cached_packed_batch = lru_cache(16)(PackedBatch.build)  # Every layer of a step
 
 
 def causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, cu_seqlens: Boundaries = None, backend: str = "auto"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    cu_seqlens: Boundaries = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    backend: str = "auto",
 ) -> Tensor:
     """Attend `q[B, T, q_heads, D]` to `k` and `v` `[B, T, kv_heads, D]`, and return a tensor shaped like `q`.
 
     `kv_heads` must divide `q_heads`. With `cu_seqlens`, B is 1 and sequence i is the tokens from `cu_seqlens[i]` to
     `cu_seqlens[i + 1]`. The scale defaults to `D ** -0.5`. It is differentiable, and its gradients are deterministic.
+
+    With a `window`, a token sees itself and the `window - 1` before it. A `softcap` turns each scaled score s into
+    `softcap * tanh(s / softcap)`. `sinks[q_heads]` adds to each head's softmax one more score, whose value is zero.
     """
     if q.ndim != 4 or k.ndim != 4 or not q.is_floating_point() or not k.shape[2] or q.shape[2] % k.shape[2]:
         raise ValueError(
@@ -57,13 +75,25 @@ def causal_attention(
     batch_size, tokens, _, head_dim = q.shape
     expect("k", k, (batch_size, tokens, k.shape[2], head_dim), q, q.dtype)
     expect("v", v, k.shape, q, q.dtype)
+    check_window(window)
+    check_softcap(softcap)
     lengths = sequence_lengths(batch_size, tokens, cu_seqlens)
-    out = packed_causal_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), lengths, scale, backend)
+    packed_q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    out = packed_causal_attention(packed_q, k, v, lengths, scale, backend, window=window, softcap=softcap, sinks=sinks)
     return out.view(q.shape)
 
 
 def packed_causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...] | PackedBatch, scale: float | None, backend: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: tuple[int, ...] | PackedBatch,
+    scale: float | None,
+    backend: str,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend within sequences of these `lengths`, packed in `q[T, q_heads, D]` and `k` and `v` `[T, kv_heads, D]`.
 
@@ -72,14 +102,17 @@ def packed_causal_attention(
     """
     _, q_heads, head_dim = q.shape
     scale = _resolve_scale(scale, head_dim)
+    expect("sinks", sinks, (q_heads,), q, None)
     if not use_triton(backend, q):
         if isinstance(lengths, PackedBatch):
             raise ValueError("a PackedBatch is for the Triton kernels; give the torch back end the lengths")
-        return reference.packed_attention(q, k, v, lengths, scale)
+        return reference.packed_attention(q, k, v, lengths, scale, window=window, softcap=softcap, sinks=sinks)
     _check_head_dim(head_dim)
+    if window or softcap or sinks is not None:
+        raise NotImplementedError("the attention kernels have no window, soft cap or sinks; use backend='torch'")
     dtype = autocast_dtype(q) or q.dtype
     q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
-    geometry = AttentionShape(q_heads, kv_heads=k.shape[1], dim=head_dim, block_size=0, dtype=dtype)
+    geometry = AttentionShape(q_heads, kv_heads=k.shape[1], dim=head_dim, block_size=0, dtype=dtype, window=window)
     batch = lengths if isinstance(lengths, PackedBatch) else _cached_packed_batch(geometry, lengths, q.device)
     if batch.geometry != geometry:
         raise ValueError(f"the batch was planned for {batch.geometry}, and the tensors have {geometry}")
@@ -119,19 +152,33 @@ class PackedAttentionFunction(torch.autograd.Function):
 
 
 def paged_attention(
-    q: Tensor, cache: Tensor, batch: PagedBatch, scale: float | None = None, *, backend: str = "auto"
+    q: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    scale: float | None = None,
+    *,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    backend: str = "auto",
 ) -> Tensor:
     """Attend `q[T, q_heads, D]` to a contiguous `cache[2, pages, kv_heads, block_size, D]` of keys and values.
 
     The cache must already hold the keys and values of the queries' tokens. The scale defaults to `D ** -0.5`. The
-    result is shaped like `q`, and has no gradient.
+    result is shaped like `q`, and has no gradient. `softcap` and `sinks[q_heads]` are those of `causal_attention`, and
+    a sliding window belongs to the batch.
     """
     _check_cache(q, cache, batch.geometry, batch.pages, batch.tokens)
+    check_softcap(softcap)
+    expect("sinks", sinks, q.shape[1:2], q, None)
+    if needs_grad(sinks):
+        raise ValueError("attention over pages has no gradient for the sinks; call it under torch.no_grad()")
     scale = _resolve_scale(scale, q.shape[2])
     expect_exact(backend, planned=len(batch.merges) == 0)
     if not use_triton(backend, q):
-        return reference.paged_attention(q, cache, batch, scale)
+        return reference.paged_attention(q, cache, batch, scale, softcap, sinks)
     _check_head_dim(q.shape[2])
+    if batch.geometry.window or softcap or sinks is not None:
+        raise NotImplementedError("the attention kernels have no window, soft cap or sinks; use backend='torch'")
     from .kernels_decode import decode
 
     q = q.contiguous()
@@ -180,6 +227,20 @@ def partial_attention(
     return so_far
 
 
+def gate_output(attended: Tensor, gate: Tensor, *, backend: str = "auto") -> Tensor:
+    """Return `attended * sigmoid(gate)`, both `[T, heads, D]`. It is differentiable, and `gate` may be a view."""
+    if attended.ndim != 3:
+        raise ValueError(f"attended must be [tokens, heads, D], not {list(attended.shape)}")
+    expect("gate", gate, attended.shape, attended, None)
+    return reference.gate_output(attended, gate)
+
+
+def check_softcap(softcap: float | None) -> None:
+    """Raise unless this is a soft cap on scores, or None."""
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None for no cap, not {softcap}")
+
+
 def _use_hopper_kernels(q: Tensor, *other_inputs: Tensor) -> bool:
     """Return whether the Hopper kernels take these tensors: the heads, the card and Triton's version must all suit."""
     from ..runtime.launch import can_launch_gluon
@@ -209,7 +270,7 @@ def _backward_launcher(*inputs: Tensor) -> Callable[..., tuple[Tensor, Tensor, T
 
 def _check_cache(q: Tensor, cache: Tensor, geometry: AttentionShape, page_table: Tensor, tokens: int) -> None:
     """Raise unless `q` has this many tokens, and it and the cache are those that a batch was planned for."""
-    q_heads, kv_heads, head_dim, block_size, dtype = geometry
+    q_heads, kv_heads, head_dim, block_size, dtype, _ = geometry
     expect("q", q, (tokens, q_heads, head_dim), page_table, dtype)
     any_page_count = cache.shape[1:2]  # A slice, so that a cache with too few dimensions gets the error below.
     expect("cache", cache, (2, *any_page_count, kv_heads, block_size, head_dim), q, dtype)

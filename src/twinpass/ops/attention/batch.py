@@ -33,14 +33,21 @@ class AttentionShape(NamedTuple):
     dim: int  # the head size, D
     block_size: int  # tokens in a page, or 0 where the keys are not paged
     dtype: torch.dtype
+    window: int | None = None  # with a sliding window, a token sees itself and the `window - 1` tokens before it
+
+    def first_visible_key(self, positions: Ints) -> Ints:
+        """Return the earliest key that a token at each of these positions sees."""
+        if self.window is None:
+            return np.zeros_like(positions)
+        return np.maximum(positions - (self.window - 1), 0)
 
 
 class PaddedQueryGroup(NamedTuple):
     """Sequences with one count of queries, which the twin attends to in one call by padding their keys."""
 
     query_rows: Tensor  # [sequences, count], indices into q
-    key_rows: Tensor  # [sequences, kv_heads, longest length], indices into the cache's keys seen as [-1, D]
-    visible: Tensor  # [sequences, 1, count, longest length], the causal mask
+    key_rows: Tensor  # [sequences, kv_heads, most keys], indices into the cache's keys seen as [-1, D]
+    visible: Tensor  # [sequences, 1, count, most keys], the mask
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,8 @@ class PagedBatch:
     """A batch for `paged_attention`, in which sequence i brings the last `counts[i]` of its `lengths[i]` tokens.
 
     The sequences' queries are packed in order. `pages` is the page table: the `ceil(length / block_size)` pages of
-    every sequence in turn. `tiles`, `parts` and `merges` come from `plan`.
+    every sequence in turn. `tiles`, `parts` and `merges` come from `plan`. With a sliding window, a page that lies
+    wholly before the window of its sequence's first query is never read, so any page may stand in its place.
     """
 
     geometry: AttentionShape
@@ -68,12 +76,16 @@ class PagedBatch:
         lengths: list[int],
         pages: list[list[int]],
         exact: bool = False,
+        *,
+        window: int | None = None,
     ) -> "PagedBatch":
         """Check and plan a batch for `q[T, q_heads, D]` and `cache[2, pages, kv_heads, block_size, D]`.
 
-        `pages[i]` are the pages of sequence i. With `exact`, the batch suits the exact back end.
+        `pages[i]` are the pages of sequence i. With `exact`, the batch suits the exact back end. With a `window`, a
+        query sees its own token and the `window - 1` before it.
         """
-        geometry = _geometry_of(q, cache)
+        check_window(window)
+        geometry = _geometry_of(q, cache)._replace(window=window)
         cache_pages = cache.shape[1]
         page_table: list[int] = []
         for count, length, sequence_pages in zip(counts, lengths, pages, strict=True):
@@ -98,23 +110,26 @@ class PagedBatch:
     def groups(self) -> list[PaddedQueryGroup]:
         """The twin's groups of sequences, which every layer of a step reuses.
 
-        A group's lengths are within a factor of two, so that little of its work is padding.
+        A group's numbers of visible keys are within a factor of two, so that little of its work is padding.
         """
         first_pages = starts(ceil_div(self.lengths, self.geometry.block_size))
-        sequence_table = np.stack([starts(self.counts), first_pages, self.lengths], 1)
+        first_keys = self.geometry.first_visible_key(self.lengths - self.counts)
+        key_counts = self.lengths - first_keys
+        sequence_table = np.stack([starts(self.counts), first_pages, first_keys, self.lengths], 1)
         members: dict[tuple[int, int], list[int]] = {}
-        for sequence, (count, length) in enumerate(zip(self.counts.tolist(), self.lengths.tolist(), strict=True)):
-            members.setdefault((count, length.bit_length()), []).append(sequence)
+        for sequence, (count, key_count) in enumerate(zip(self.counts.tolist(), key_counts.tolist(), strict=True)):
+            members.setdefault((count, key_count.bit_length()), []).append(sequence)
         return [self._pad(sequence_table[sequences], count) for (count, _), sequences in members.items()]
 
     def _pad(self, sequence_table: Ints, count: int) -> PaddedQueryGroup:
-        """Return the group of sequences with `count` queries, given the (row, first page, length) of each."""
+        """Return the group of sequences with `count` queries, given each one's (row, first page, first key, length)."""
         kv_heads = self.geometry.kv_heads
         block_size = self.geometry.block_size
         device = self.pages.device
-        row, first_page, length = torch.tensor(sequence_table, device=device).T[:, :, None]  # each [sequences, 1]
+        columns = torch.tensor(sequence_table, device=device).T[:, :, None]
+        row, first_page, first_key, length = columns  # each [sequences, 1]
         query = torch.arange(count, device=device)
-        key = torch.arange(sequence_table[:, 2].max(), device=device)
+        key = first_key + torch.arange((sequence_table[:, 3] - sequence_table[:, 2]).max(), device=device)
         head = torch.arange(kv_heads, device=device)[:, None]
         stored_key = key.minimum(length - 1)  # Padding repeats the last key, because unwritten slots may hold NaN.
         page = self.pages[first_page + stored_key // block_size].long()
@@ -122,7 +137,7 @@ class PagedBatch:
         return PaddedQueryGroup(
             query_rows=row + query,
             key_rows=(page[:, None] * kv_heads + head) * block_size + stored_key[:, None] % block_size,
-            visible=key <= query_position[:, None, :, None],
+            visible=visibility(query_position, key, self.geometry.window)[:, None],
         )
 
 
@@ -250,6 +265,18 @@ class Partial(NamedTuple):
         """Return the result for `q[T, q_heads, D]` before any key has been seen."""
         dtype = wide_dtype(q.dtype)
         return cls(q.new_zeros(q.shape, dtype=dtype), q.new_full(q.shape[:2], -1e30, dtype=dtype))
+
+
+def visibility(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+    """Return the mask `[..., queries, keys]` of which keys each query sees, given their positions in one sequence."""
+    distance = query_positions[..., :, None] - key_positions[..., None, :]
+    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+
+def check_window(window: int | None) -> None:
+    """Raise unless this is the size of a sliding window, or None."""
+    if window is not None and (not isinstance(window, int) or isinstance(window, bool) or window < 1):
+        raise ValueError(f"window must be a positive integer, or None for no sliding window, not {window!r}")
 
 
 def _geometry_of(q: Tensor, cache: Tensor) -> AttentionShape:

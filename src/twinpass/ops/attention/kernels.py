@@ -99,7 +99,7 @@ def padded_head_dim(head_dim: int) -> int:
 
 def shape_constants(geometry: AttentionShape) -> dict[str, int]:
     """Return the constants that the prefill, decode and backward kernels take from a layer's shape."""
-    q_heads, kv_heads, head_dim, block_size, _ = geometry
+    q_heads, kv_heads, head_dim, block_size, _, _ = geometry
     return {
         "KV_HEADS": kv_heads,
         "GROUP": q_heads // kv_heads,

@@ -113,7 +113,7 @@ def decode(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, out: Tenso
     slots = len(batch.parts)
     if not slots:
         return
-    q_heads, kv_heads, head_dim, _, dtype = batch.geometry
+    q_heads, kv_heads, head_dim, _, dtype, _ = batch.geometry
     lone_token = len(q) == 1
     size = sizes.decode(q_heads // kv_heads, head_dim, dtype.itemsize, lone_token)
     part_out = q.new_empty(slots, q_heads, head_dim, dtype=torch.float32)

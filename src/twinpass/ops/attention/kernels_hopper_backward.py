@@ -321,7 +321,7 @@ def backward(
     """Return the gradients of `q[T, q_heads, D]` and of `k` and `v` `[T, kv_heads, D]`, given the forward's results."""
     grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
     delta = torch.empty_like(lse)
-    q_heads, kv_heads, head_dim, _, _ = batch.geometry
+    q_heads, kv_heads, head_dim, _, _, _ = batch.geometry
     constants = {"KV_HEADS": kv_heads, "GROUP": q_heads // kv_heads, "D": head_dim}
 
     tiles = batch.tables["query_tiles"]

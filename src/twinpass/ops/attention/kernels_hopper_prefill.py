@@ -235,7 +235,7 @@ def prefill(
 
     The keys and values are `[pages, kv_heads, block_size, D]`, or without a page table, `[T, kv_heads, D]`.
     """
-    q_heads, kv_heads, head_dim, block_size, _ = geometry
+    q_heads, kv_heads, head_dim, block_size, _, _ = geometry
     pieces = len(tiles) * kv_heads
     launch(
         _hopper_prefill, (min(pieces, multiprocessors(q.device)),),

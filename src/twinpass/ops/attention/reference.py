@@ -7,28 +7,50 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.backend import wide
-from .batch import PagedBatch, Partial, WindowBatch
+from .batch import PagedBatch, Partial, WindowBatch, visibility
 
 MAX_SCORES_AT_ONCE = 1 << 22  # `partial_attention` takes its queries in slices that have about this many scores.
+MASKED_QUERIES_AT_ONCE = 512  # `packed_attention` takes this many of a sequence's queries where it needs a mask.
 
 
 def packed_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], scale: float | None, dropout: float = 0.0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: tuple[int, ...],
+    scale: float | None,
+    dropout: float = 0.0,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend within sequences of these `lengths`, packed in `q[T, q_heads, D]` and `k` and `v` `[T, kv_heads, D]`."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sequences: int) -> Tensor:
         """Attend within this many packed sequences of one length."""
-        q, k, v = (x.unflatten(0, (sequences, len(x) // sequences)).transpose(1, 2) for x in (q, k, v))
+        length = len(q) // sequences
+        q, k, v = (x.unflatten(0, (sequences, length)).transpose(1, 2) for x in (q, k, v))
         if q.is_cuda and q.dtype.itemsize > 2:
             # Torch's only fp32 kernel that does not store the scores takes no grouped heads.
             group_size = q.shape[1] // k.shape[1]
             k = k.repeat_interleave(group_size, 1)
             v = v.repeat_interleave(group_size, 1)
-        out = F.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=q.shape != k.shape
-        )
+        if length and not is_plain_causal(length, window, softcap, sinks):
+            out = torch.cat([attend_slice(q, k, v, first) for first in range(0, length, MASKED_QUERIES_AT_ONCE)], 2)
+        else:
+            out = F.scaled_dot_product_attention(
+                q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=q.shape != k.shape
+            )
         return out.transpose(1, 2).flatten(0, 1)
+
+    def attend_slice(q: Tensor, k: Tensor, v: Tensor, first_query: int) -> Tensor:
+        """Attend one slice of the queries to the keys that it can see. The tensors are `[sequences, heads, T, D]`."""
+        positions = torch.arange(q.shape[2], device=q.device)
+        queries = slice(first_query, first_query + MASKED_QUERIES_AT_ONCE)
+        keys = slice(0 if window is None else max(first_query - window + 1, 0), queries.stop)
+        visible = visibility(positions[queries], positions[keys], window)
+        return _attend_masked(q[:, :, queries], k[:, :, keys], v[:, :, keys], visible, scale, softcap, sinks, dropout)
 
     if len(set(lengths)) == 1:
         return attend(q, k, v, sequences=len(lengths))
@@ -36,7 +58,14 @@ def packed_attention(
     return torch.cat([attend(q, k, v, sequences=1) for q, k, v in qkv_by_sequence])
 
 
-def paged_attention(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+def is_plain_causal(length: int, window: int | None, softcap: float | None, sinks: Tensor | None) -> bool:
+    """Return whether torch's fused causal attention computes these options on sequences of at most this length."""
+    return softcap is None and sinks is None and (window is None or length <= window)
+
+
+def paged_attention(
+    q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
     """Attend `q[T, q_heads, D]` to `cache[2, pages, kv_heads, block_size, D]`, by gathering each group's keys."""
     head_dim = q.shape[2]
     out = torch.empty_like(q)
@@ -46,9 +75,40 @@ def paged_attention(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float) -
             for half in cache
         )
         queries = q[query_rows].transpose(1, 2)
-        attended = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
-        out[query_rows] = attended.transpose(1, 2)
+        out[query_rows] = _attend_masked(queries, k, v, visible, scale, softcap, sinks).transpose(1, 2)
     return out
+
+
+def _attend_masked(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attend `q[B, q_heads, T, D]` to `k` and `v` `[B, kv_heads, keys, D]` under the mask `visible[..., T, keys]`."""
+    if softcap is None and sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, visible, dropout, scale=scale, enable_gqa=q.shape != k.shape)
+    _, q_heads, _, head_dim = q.shape
+    k, v = (wide(x).repeat_interleave(q_heads // x.shape[1], 1) for x in (k, v))
+    scores = wide(wide(q) @ k.mT) * (head_dim**-0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is None:
+        weights = scores.softmax(3)
+    else:  # A sink is one more score, whose value is zero.
+        sink_scores = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+        weights = torch.cat([scores, sink_scores], 3).softmax(3)[..., :-1]
+    return (F.dropout(weights, dropout) @ v).to(q.dtype)
+
+
+def gate_output(attended: Tensor, gate: Tensor) -> Tensor:
+    """Return `attended * sigmoid(gate)`, both `[T, heads, D]`, rounded once."""
+    return (wide(attended) * wide(gate).sigmoid()).to(attended.dtype)
 
 
 def partial_attention(q: Tensor, cache: Tensor, batch: WindowBatch, so_far: Partial, scale: float) -> None:
