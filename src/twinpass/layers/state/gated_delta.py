@@ -1,0 +1,108 @@
+"""The state of a Gated DeltaNet layer, which has a fixed size whatever the length of the sequence."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...ops.gated_delta import DeltaBatch, DeltaSlots, gated_delta_packed, gated_delta_slots, plan_sequences
+from ...ops.gated_delta import batch as delta_batch
+from ...ops.gated_delta.arguments import check_heads
+from ...ops.gated_delta.sizes import CHUNK, block_length
+from ...ops.runtime.backend import wide_dtype
+from ...ops.runtime.packing import Ints
+from ...ops.short_conv import check_width, short_conv
+from .spec import CacheSettings, LayerCache, PackedLayout, Retention, StateSpec, StateTensor, StepLayout, StepPlan
+
+
+class DeltaSequences(NamedTuple):
+    """The sequences of one pass through a Gated DeltaNet layer, with the layer's two ops that cross tokens."""
+
+    batch: DeltaBatch
+    backend: str
+    recent: Tensor | None = None  # with a cache, the slots of the convolution
+    slots: DeltaSlots | None = None  # and those of the recurrence
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Compute `short_conv` of `x[T, channels]` with `weight[channels, width]`."""
+        return short_conv(x, weight, self.batch, self.recent, backend=self.backend)
+
+    def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        """Return the outputs of `ops.gated_delta_rule` with `qk_l2norm`. No tensor has a batch axis."""
+        if self.slots is None:
+            return gated_delta_packed(q, k, v, g, beta, self.batch, backend=self.backend)
+        return gated_delta_slots(q, k, v, g, beta, self.slots, self.batch, backend=self.backend)
+
+
+@dataclass(frozen=True)
+class GatedDeltaState(StateSpec):
+    """The convolution's last inputs, the recurrence's state at the last chunk boundary, and its inputs since then.
+
+    The layer has two ops that cross tokens, so `seqs.run(state, x)` returns the `DeltaSequences` that run both, for
+    inputs with the dtype and device of x. A slot's meaning depends on nothing but the length of its sequence, so a
+    copy of it continues as the original does.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int  # of a head
+    value_dim: int
+    conv_width: int = 4
+
+    retention: ClassVar[Retention] = Retention.ONE_SLOT
+
+    def __post_init__(self) -> None:
+        check_heads(self.key_heads, self.value_heads, self.key_dim, self.value_dim)
+        check_width(self.conv_width)
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """The channels of q, k and v, which the convolution takes side by side."""
+        key_width = self.key_heads * self.key_dim
+        return key_width, key_width, self.value_heads * self.value_dim
+
+    @property
+    def can_graph_prompts(self) -> bool:
+        return True
+
+    def tensors(self, settings: CacheSettings) -> dict[str, StateTensor]:
+        """A layer's cache is `recent` as `short_conv` takes it, and the tensors of `DeltaSlots`."""
+        wide = wide_dtype(settings.dtype)
+        return {
+            "recent": StateTensor((self.conv_width, sum(self.widths)), settings.dtype),
+            "states": StateTensor((self.value_heads, self.value_dim, self.key_dim), wide),
+            "keys": StateTensor((self.key_heads, CHUNK, self.key_dim), settings.dtype),
+            "values": StateTensor((self.value_heads, CHUNK, self.value_dim), settings.dtype),
+            "gates": StateTensor((self.value_heads, 2, CHUNK), wide),
+        }
+
+    def plan(self, layout: StepLayout, settings: CacheSettings) -> StepPlan:
+        assert layout.slots is not None
+        earlier = layout.lengths - layout.counts
+        tables = delta_batch.plan(layout.counts, earlier, layout.slots, None, layout.max_sequences)
+        return StepPlan(layout, tables)
+
+    def plan_size(self, tokens: int, sequences: int, settings: CacheSettings) -> int:
+        return delta_batch.plan_size(tokens, sequences)
+
+    def batch(self, plan: StepPlan, tables: Mapping[str, Tensor], settings: CacheSettings) -> DeltaBatch:
+        layout = plan.layout
+        assert layout.slots is not None
+        is_decode = layout.max_sequences is None and len(layout.counts) == len(layout.positions)
+        return DeltaBatch(layout.counts, layout.lengths - layout.counts, layout.slots, **tables, is_decode=is_decode)
+
+    def plan_packed(self, lengths: Sequence[int], max_sequences: int, dtype: torch.dtype) -> dict[str, Ints]:
+        return delta_batch.plan_whole(lengths, block_length(dtype.itemsize), max_sequences)
+
+    def run_packed(self, layout: PackedLayout, x: Tensor) -> DeltaSequences:
+        if layout.tables is None:
+            batch = plan_sequences(layout.lengths, block_length(x.itemsize), x.device)
+        else:
+            batch = DeltaBatch.from_tables(layout.lengths, dict(layout.tables[self]))
+        return DeltaSequences(batch, layout.backend)
+
+    def run_cached(self, cache: LayerCache, x: Tensor) -> DeltaSequences:
+        slots = DeltaSlots(*(cache.tensors[name] for name in DeltaSlots._fields))
+        return DeltaSequences(cache.batch, cache.backend, cache.tensors["recent"], slots)

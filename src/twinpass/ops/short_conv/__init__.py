@@ -1,0 +1,48 @@
+"""The short convolution of Gated DeltaNet: causal, depthwise, within each packed sequence, and followed by SiLU."""
+
+from torch import Tensor
+
+from ..gated_delta.batch import DeltaBatch
+from ..runtime.backend import expect, expect_floats, needs_grad, use_triton
+from . import reference
+
+MAX_WIDTH = 8
+
+
+def short_conv(
+    x: Tensor, weight: Tensor, batch: DeltaBatch, recent: Tensor | None = None, *, backend: str = "auto"
+) -> Tensor:
+    """Return `silu(sum(weight[:, i] * x[t - (width - 1) + i] for i in range(width)))` for each token t of a sequence.
+
+    Args:
+        x: `[T, channels]`, the new tokens of all sequences. Before a sequence's first token come zeros.
+        weight: `[channels, width]` in any float dtype.
+        batch: Says which tokens and which slot each sequence has.
+        recent: `[slots, width, channels]`, contiguous and in x's dtype, which is updated in place. The input at
+            position p of a sequence is in row `p % width` of its slot. Without it the sequences must be whole, and the
+            op is differentiable.
+    """
+    if x.ndim != 2 or weight.ndim != 2 or not x.is_floating_point():
+        raise ValueError(
+            f"x must be floats [tokens, channels] and weight [channels, width], not {x.dtype} {list(x.shape)} and "
+            f"{list(weight.shape)}"
+        )
+    channels, width = x.shape[1], weight.shape[1]
+    check_width(width)
+    expect("x", x, (len(batch.owners), channels), batch.owners, None)
+    expect_floats("weight", weight, (channels, width), x)
+    if recent is not None:
+        expect("recent", recent, (max(len(recent), batch.slots_needed), width, channels), x, x.dtype)
+        if not recent.is_contiguous() or needs_grad(x, weight, recent):
+            raise ValueError("with slots, short_conv needs them contiguous and has no gradient; use torch.no_grad()")
+    if not use_triton(backend, x):
+        return reference.short_conv(x, weight, batch, recent)
+    from . import functions
+
+    return functions.short_conv(x, weight, batch, recent)
+
+
+def check_width(width: int) -> None:
+    """Raise unless the kernels take this width. The twin is held to the same."""
+    if not 1 <= width <= MAX_WIDTH:
+        raise ValueError(f"the convolution's width must be from 1 to {MAX_WIDTH}, not {width}")
