@@ -24,6 +24,7 @@ class EngineConfig:
     enable_cpu_offload: bool = False
     num_host_blocks: int | None = None
     tensor_parallel_size: int = 1
+    num_state_snapshots: int | None = None
 
     def __post_init__(self) -> None:
         integer("max_model_len", self.max_model_len, 2)
@@ -34,6 +35,8 @@ class EngineConfig:
             integer("num_kv_blocks", self.num_kv_blocks, 1)
         if self.num_host_blocks is not None:
             integer("num_host_blocks", self.num_host_blocks, 1)
+        if self.num_state_snapshots is not None:
+            integer("num_state_snapshots", self.num_state_snapshots, 0)
         integer("tensor_parallel_size", self.tensor_parallel_size, 1, 64)
         integer("max_loras", self.max_loras, 1, 64)
         if self.max_lora_rank is not None:
@@ -54,7 +57,7 @@ class EngineConfig:
 
     @property
     def max_pages_per_sequence(self) -> int:
-        """The pages that a sequence of `max_model_len` tokens holds in each paged group."""
+        """The pages that a sequence of `max_model_len` tokens holds in a paged group without a window."""
         return -(-self.max_model_len // self.block_size)
 
     @property

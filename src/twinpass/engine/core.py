@@ -12,12 +12,15 @@ from torch import Tensor
 
 from ..layers.hooks import has_hooks
 from ..models import CausalLM
+from .cache.groups import Cache
 from .config import EngineConfig
 from .execution.runner import ModelRunner, PendingStep
 from .execution.warm_up import start_runner
-from .scheduling.pages import PageManager
+from .scheduling.pages import PageManager, PagePool
+from .scheduling.prefixes import Prefixes
 from .scheduling.request import Request
 from .scheduling.scheduler import Scheduler, Step
+from .scheduling.slots import SlotManager
 from .weights import (
     ModelFingerprint,
     NamedTensors,
@@ -29,6 +32,8 @@ from .weights import (
 
 _NOT_FINITE = "the logits are not finite; check the weights, or use bfloat16 or float32 if float16 overflows"
 _INTERRUPTED = "the request was dropped when the engine was interrupted by"
+# A GPU takes as long to read the weights for one more step as to compute about this many pages of 64 tokens.
+_PAGES_WORTH_A_GPU_STEP = 4
 
 
 class Engine:
@@ -47,17 +52,9 @@ class Engine:
         with torch.cuda.device(self._gpu_index):
             self.runner = self._start_runner(config, compile_kernels=True)
 
-        cache = self.runner.cache
-        self.config = _with_pool_size(config, cache.num_pages)
-        # A slot has the state of a sequence's newest token alone, and none for the end of a cached page.
-        self._prefix_caching = prefix_caching and not cache.slot_groups
-        self.scheduler = Scheduler(
-            PageManager([cache.num_pages] * len(cache.paged_groups), config.block_size, self._prefix_caching),
-            max_step_tokens=config.max_step_tokens,
-            max_num_seqs=config.max_num_seqs,
-            max_loras=config.max_loras,
-            has_slot_state=bool(cache.slot_groups),
-        )
+        self.config = _with_cache_size(config, self.runner.cache)
+        self._prefix_caching = prefix_caching
+        self.scheduler = self._make_scheduler()
 
         # With overlap, step n + 1 is launched before the tokens of step n are read. An eager engine has little to
         # gain, and its hooks would see one step too many.
@@ -93,7 +90,7 @@ class Engine:
         with self._exclusive():
             if not self._model_is_shared:
                 self._model_is_shared = True
-                if self.scheduler.pages.prefix_caching and not self.asleep:
+                if self.scheduler.prefixes.enabled and not self.asleep:
                     self._checksum = checksum_weights(self._model)
             return self._model
 
@@ -105,7 +102,7 @@ class Engine:
         with self._exclusive():
             if self._model_is_shared:
                 self._was_paused = True
-                self.scheduler.pages.prefix_caching = False
+                self.scheduler.prefixes.enabled = False
 
     def add(self, requests: Iterable[Request]) -> None:
         """Queue requests, which later calls of `step` advance."""
@@ -189,6 +186,9 @@ class Engine:
             except BaseException:
                 self._free_device()
                 raise
+            preemptions = self.scheduler.preemptions
+            self.scheduler = self._make_scheduler()  # the pools of short windows take what memory there is now
+            self.scheduler.preemptions = preemptions
             self._fingerprint = ModelFingerprint.of(self._model)
             self._captured_fingerprint = self._fingerprint
             self.asleep = False
@@ -214,6 +214,21 @@ class Engine:
     def _free_device(self) -> None:
         move_weights_to_host(self._model)
 
+    def _make_scheduler(self) -> Scheduler:
+        """Return a scheduler that hands out the pages and slots of the runner's cache."""
+        cache = self.runner.cache
+        config = self.config
+        prefixes = Prefixes(config.block_size, enabled=self._prefix_caching)
+        pools = [PagePool(group.num_units, config.block_size, group.window) for group in cache.paged_groups]
+        min_saved_pages = _PAGES_WORTH_A_GPU_STEP if self.device.type == "cuda" else 1
+        return Scheduler(
+            PageManager(pools, prefixes),
+            SlotManager(cache.num_slots, prefixes, min_saved_pages) if cache.slot_groups else None,
+            max_step_tokens=config.max_step_tokens,
+            max_num_seqs=config.max_num_seqs,
+            max_loras=config.max_loras,
+        )
+
     def _abort(self, requests: Iterable[Request], error: BaseException | None) -> None:
         for request in self._unfinished.intersection(requests):
             request.error = error
@@ -231,7 +246,7 @@ class Engine:
     def _update_checksum(self) -> bool:
         """Read the weights of a shared model, and return whether they differ from what the prefix cache rests on."""
         earlier, self._checksum = self._checksum, None
-        if not (self._model_is_shared and self.scheduler.pages.prefix_caching):
+        if not (self._model_is_shared and self.scheduler.prefixes.enabled):
             return False
         self._checksum = checksum_weights(self._model)
         return earlier is None or not torch.equal(earlier, self._checksum)
@@ -270,7 +285,7 @@ class Engine:
         may_have_changed = self._model_is_shared or self._fingerprint.has_hooks or has_hooks(self._model)
         fingerprint = ModelFingerprint.of(self._model) if may_have_changed else self._fingerprint
         # A hook must see every token, and may answer the same prompt differently each time.
-        self.scheduler.pages.prefix_caching = self._prefix_caching and not fingerprint.has_hooks
+        self.scheduler.prefixes.enabled = self._prefix_caching and not fingerprint.has_hooks
         values_changed = self._update_checksum()
         if values_changed or fingerprint != self._fingerprint:
             self.scheduler.forget_prefixes()
@@ -328,10 +343,12 @@ class Engine:
             torch.cuda.synchronize(self.device)
 
 
-def _with_pool_size(config: EngineConfig, num_pages: int) -> EngineConfig:
-    """Return the config with the number of pages fixed, so that the engine wakes up with the scheduler's pools."""
-    if not num_pages:
+def _with_cache_size(config: EngineConfig, cache: Cache) -> EngineConfig:
+    """Return the config with the cache's size fixed, so that the engine takes the same requests after it has slept."""
+    if cache.slot_groups:
+        config = replace(config, num_state_snapshots=cache.num_slots - config.max_num_seqs)
+    if not cache.paged_groups:
         return config
     if config.enable_cpu_offload:
-        return replace(config, num_host_blocks=num_pages)
-    return replace(config, num_kv_blocks=num_pages)
+        return replace(config, num_host_blocks=cache.num_pages)
+    return replace(config, num_kv_blocks=cache.num_pages)

@@ -69,6 +69,7 @@ class KVCapacity(NamedTuple):
     tokens: int
     bytes_per_token: float  # over all ranks
     offloaded: bool
+    pages_for_any_length: int | None = None  # if every layer has a window, the `num_kv_blocks` that holds it
 
 
 class InputProcessor:
@@ -177,6 +178,11 @@ class InputProcessor:
                 f"max_model_len={self._max_model_len}; shorten it or raise max_model_len"
             )
         capacity = self._capacity
+        if num_tokens > capacity.tokens and capacity.pages_for_any_length is not None:
+            raise PromptTooLong(
+                f"{name} has {length}, and the KV cache holds {capacity.tokens}, too few to slide the model's window; "
+                f"shorten it, or raise num_kv_blocks to {capacity.pages_for_any_length}, with which any length fits"
+            )
         if num_tokens > capacity.tokens:
             if capacity.offloaded:
                 place, remedy = " in host memory", "num_host_blocks"

@@ -24,6 +24,7 @@ from .outputs import RequestOutput, make_request_output
 from .parallel.driver import ParallelEngine
 from .progress import progress_bar
 from .sampling.params import SamplingParams
+from .scheduling.pages import pages_per_window
 from .scheduling.request import Adapter, Request
 from .weights import NamedTensors
 
@@ -64,11 +65,14 @@ class LLM:
         config_overrides: Mapping[str, Any] | None = None,
         revision: str | None = None,
         max_lora_rank: int | None = None,
+        num_state_snapshots: int | None = None,
     ) -> None:
         if enable_cpu_offload not in (True, False) or (num_host_blocks is not None and not enable_cpu_offload):
             raise ValueError("enable_cpu_offload must be True or False, and num_host_blocks needs it to be True")
         if exact and (enable_cpu_offload or tensor_parallel_size != 1):
             raise ValueError("exact=True goes with neither enable_cpu_offload nor tensor_parallel_size; leave one out")
+        if num_state_snapshots and not enable_prefix_caching:
+            raise ValueError("num_state_snapshots needs enable_prefix_caching=True; leave one out")
         seed = None if seed is None else integer("seed", seed)
 
         device = find_device(device)
@@ -103,6 +107,7 @@ class LLM:
             enable_cpu_offload=enable_cpu_offload,
             num_host_blocks=num_host_blocks,
             tensor_parallel_size=tensor_parallel_size,
+            num_state_snapshots=num_state_snapshots if enable_prefix_caching else 0,
         )
         config = _fit_to_model(requested_config, loader)
         self.max_model_len = max_model_len
@@ -307,12 +312,16 @@ def _load_tokenizer(loader: ModelLoader, name: str | os.PathLike[str] | None) ->
 
 
 def _kv_capacity(engine: Engine) -> KVCapacity:
-    cache = engine.runner.cache
+    """Return how long a sequence the cache can hold. A group whose pool holds its window sets no limit."""
     config = engine.config
+    groups = engine.runner.cache.paged_groups
+    window_pages = {group: pages_per_window(group.window, config.block_size) for group in groups if group.window}
+    limiting = [group for group in groups if group not in window_pages or group.num_units < window_pages[group]]
     return KVCapacity(
-        tokens=cache.num_pages * config.block_size if cache.paged_groups else config.max_model_len,
-        bytes_per_token=config.tensor_parallel_size * cache.page_bytes / config.block_size,
+        tokens=min((group.num_units * config.block_size for group in limiting), default=config.max_model_len),
+        bytes_per_token=config.tensor_parallel_size * sum(group.unit_bytes for group in limiting) / config.block_size,
         offloaded=config.enable_cpu_offload,
+        pages_for_any_length=max(window_pages.values(), default=None) if len(window_pages) == len(groups) else None,
     )
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...layers.state import CacheSettings, StateSpec, StateTensor
 from ..scheduling.pages import PageCopy
-from ..scheduling.scheduler import SlotCopy
+from ..scheduling.slots import SlotCopy
+from .pool_sizes import PageKind
 
 
 class StateGroup:
@@ -24,6 +25,7 @@ class StateGroup:
         self.spec = self.layers[0]  # it speaks for all of them
         self.settings = settings
         self.device = device
+        self.num_units = 0  # which is also the number of the scratch unit
         self.tensors: dict[str, Tensor] = {}  # each with a leading axis for the layers
         self.layer_tensors: dict[StateSpec, dict[str, Tensor]] = {}  # views of those
 
@@ -33,6 +35,12 @@ class StateGroup:
         return self.spec.is_paged
 
     @property
+    def window(self) -> int | None:
+        """The newest tokens that its layers see, or None if no sequence of this engine outgrows that."""
+        window = self.spec.retained_tokens
+        return None if window is None or window >= self.settings.max_model_len else window
+
+    @property
     def unit_bytes(self) -> int:
         """The size of one page or slot, over all the group's layers."""
         descriptions = self.spec.tensors(self.settings).values()
@@ -40,6 +48,7 @@ class StateGroup:
 
     def allocate(self, num_units: int) -> None:
         """Replace the tensors by new ones with this many units beside the scratch unit, which is zeroed."""
+        self.num_units = num_units
         self.tensors = {}
         self.layer_tensors = {}
         for name, description in self.spec.tensors(self.settings).items():
@@ -68,18 +77,24 @@ def group_states(specs: Iterable[StateSpec], settings: CacheSettings, device: to
 
 
 class Cache:
-    """All the groups of a model. Every paged group has `num_pages` pages, and every other `num_slots` slots.
-
-    The scratch page is number `num_pages`, and the scratch slot number `num_slots`.
-    """
+    """All the groups of a model. Each paged group has its own number of pages, and every other `num_slots` slots."""
 
     def __init__(self, groups: Sequence[StateGroup]) -> None:
         self.groups = list(groups)
         self.paged_groups = [group for group in groups if group.is_paged]
         self.slot_groups = [group for group in groups if not group.is_paged]
         self.group_of: Mapping[StateSpec, StateGroup] = {layer: group for group in groups for layer in group.layers}
-        self.num_pages = 0
         self.num_slots = 0
+
+    @property
+    def num_pages(self) -> int:
+        """The pages of the groups that see furthest. No other has more."""
+        return max((group.num_units for group in self.paged_groups), default=0)
+
+    @property
+    def page_kinds(self) -> list[PageKind]:
+        """What decides the number of pages of each paged group."""
+        return [PageKind(group.unit_bytes, group.window) for group in self.paged_groups]
 
     @property
     def page_bytes(self) -> int:
@@ -91,11 +106,11 @@ class Cache:
         """The memory that one sequence takes whatever its length, over all other groups."""
         return sum(group.unit_bytes for group in self.slot_groups)
 
-    def allocate_pages(self, num_pages: int) -> None:
-        """Give every paged group this many pages. What they held is lost."""
-        self.num_pages = num_pages
-        for group in self.paged_groups:
-            group.allocate(num_pages)
+    def allocate_pages(self, num_pages: int | Sequence[int]) -> None:
+        """Give the paged groups this many pages: one number for all, or one for each. What they held is lost."""
+        sizes = [num_pages] * len(self.paged_groups) if isinstance(num_pages, int) else num_pages
+        for group, size in zip(self.paged_groups, sizes, strict=True):
+            group.allocate(size)
 
     def allocate_slots(self, num_slots: int) -> None:
         """Give every group that is not paged this many slots. What they held is lost."""
@@ -104,7 +119,7 @@ class Cache:
             group.allocate(num_slots)
 
     def copy(self, page_copies: Iterable[PageCopy], slot_copies: Iterable[SlotCopy]) -> None:
-        """Make the copies with which a step's forked sequences begin."""
+        """Make the copies that come before a step, for forked sequences and for snapshots."""
         for page_copy in page_copies:
             self.paged_groups[page_copy.group].copy(page_copy.source, page_copy.target)
         for slot_copy in slot_copies:

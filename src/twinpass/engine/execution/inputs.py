@@ -74,7 +74,7 @@ def prepare_inputs(
             inputs.page_lists[_table_name(number, "pages")] = pages
             plan = group.spec.plan(layout._replace(pages=pages), group.settings)
         else:
-            slots = np.array([chunk.sequence.slot for chunk in chunks] + [cache.num_slots] * len(padding_lengths))
+            slots = np.array([chunk.sequence.state_slot for chunk in chunks] + [cache.num_slots] * len(padding_lengths))
             plan = group.spec.plan(layout._replace(slots=slots), group.settings)
         inputs.plans.append(plan)
         for name, table in plan.tables.items():
@@ -137,7 +137,7 @@ def _list_pages(chunks: Sequence[Chunk], padding_lengths: Sequence[int], cache: 
         for sequence, start, size, _, _ in chunks
     ]
     num_padding_pages = sum((length + block_size - 1) // block_size for length in padding_lengths)
-    scratch_pages = np.int32(cache.num_pages).tobytes() * num_padding_pages
+    scratch_pages = np.int32(group.num_units).tobytes() * num_padding_pages
     return np.frombuffer(b"".join([*tables, scratch_pages]), np.int32)
 
 

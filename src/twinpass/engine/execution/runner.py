@@ -13,7 +13,7 @@ from ...layers.residual import Sublayer
 from ...layers.state import KVState, declared_states
 from ...models import CausalLM
 from ..cache.groups import Cache, group_states
-from ..cache.memory import check_slots_fit, count_ring_pages
+from ..cache.memory import count_ring_pages, count_slots
 from ..cache.sequences import CachedSequences
 from ..config import EngineConfig
 from ..lora.pool import LoRAPool, PoolShape
@@ -87,6 +87,11 @@ class ModelRunner:
         self.lora_pool: LoRAPool | None = None
         self.prunable_state: KVState | None = None  # that of the last layer, once steps may prune it
         self._reserved_inputs = reserved_page_lists(self.cache, config)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The memory of the model's parameters."""
+        return sum(parameter.nbytes for parameter in self.model.parameters())
 
     @torch.no_grad()
     def forward(self, step: Step, use_graphs: bool = True) -> ForwardPass:
@@ -204,12 +209,13 @@ class ModelRunner:
         settings = self.config.cache_settings(self.model.dtype, self.model.exact)
         groups = group_states(declared_states(self.model), settings, self.device)
         cache = Cache(groups)
+        num_slots = self.config.max_num_seqs
         if cache.slot_groups:
-            check_slots_fit(self.config, cache.slot_bytes, self.device)
+            num_slots = count_slots(self.config, cache.slot_bytes, cache.page_kinds, self.device, self.weight_bytes)
         if self.config.enable_cpu_offload:
             self.ring_pages = count_ring_pages(self.config, cache.page_bytes, self.device)
             cache = Cache(offload_paged_groups(groups, self.ring_pages))
-        cache.allocate_slots(self.config.max_num_seqs)
+        cache.allocate_slots(num_slots)
         cache.allocate_pages(0)
         return cache
 

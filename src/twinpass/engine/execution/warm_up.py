@@ -13,6 +13,7 @@ from ...models import CausalLM
 from ...ops.matmul.sizes import ROW_COUNTS_TO_COMPILE
 from ..cache.last_tokens import prunable_state
 from ..cache.memory import MemoryUse, count_device_pages, count_host_pages
+from ..cache.pool_sizes import PoolSizes
 from ..config import EngineConfig
 from ..sampling.params import SamplingParams
 from ..scheduling.request import Adapter, Request
@@ -47,20 +48,25 @@ def start_runner(model: CausalLM, config: EngineConfig, *, use_graphs: bool, com
     return runner
 
 
-def warm_up(runner: ModelRunner, *, use_graphs: bool, compile_kernels: bool) -> int:
-    """Compile the kernels, run the largest step, and return how many pages the cache may then have."""
+def warm_up(runner: ModelRunner, *, use_graphs: bool, compile_kernels: bool) -> PoolSizes:
+    """Compile the kernels, run the largest step, and return how many pages each paged group may then have."""
+    cache = runner.cache
     on_gpu = runner.device.type == "cuda"
     if compile_kernels and on_gpu and runner.model.backend == "triton":
         _compile_kernels(runner)
     use = MemoryUse()
     if on_gpu and not runner.config.enable_cpu_offload:
-        use = MemoryUse(_resident_bytes(runner), _peak_step_bytes(runner, use_graphs))
+        use = MemoryUse(
+            resident=runner.weight_bytes + runner.sampler.token_counts.nbytes + runner.inputs.data.nbytes,
+            slots=cache.slot_bytes * (cache.num_slots + 1),
+            peak_step=_peak_step_bytes(runner, use_graphs),
+        )
     runner.drop_adapters()
     if runner.config.enable_cpu_offload:
-        return count_host_pages(runner.config, runner.cache.page_bytes)
-    if not runner.cache.paged_groups:
-        return 0
-    return count_device_pages(runner.config, runner.cache.page_bytes, runner.device, use)
+        return (count_host_pages(runner.config, cache.page_bytes),) * len(cache.paged_groups)
+    if not cache.paged_groups:
+        return ()
+    return count_device_pages(runner.config, cache.page_kinds, runner.device, use)
 
 
 def dummy_step(
@@ -74,8 +80,9 @@ def dummy_step(
         size = min(base_size + 1 if index < num_longer else base_size, config.max_model_len)
         sequence = Request([0] * size, params, max_len=size + 1, seed=0, lora=lora).sequences[0]
         sequence.slot = index
-        page_table = array("i", [runner.cache.num_pages] * -(-size // config.block_size))
-        sequence.page_tables = [page_table] * len(runner.cache.paged_groups)
+        sequence.state_slot = index
+        num_pages = -(-size // config.block_size)
+        sequence.page_tables = [array("i", [group.num_units]) * num_pages for group in runner.cache.paged_groups]
         step.chunks.append(Chunk(sequence, start=0, size=size, samples=True, pending_row=-1))
         step.num_tokens += size
     step.sampling_chunks = step.chunks
@@ -167,12 +174,6 @@ def _adapter_variants(runner: ModelRunner) -> list[Adapter | None]:
 
 def _needs_long_sequence(runner: ModelRunner) -> bool:
     return any(group.spec.warm_up_with_long_sequence for group in runner.cache.groups)
-
-
-def _resident_bytes(runner: ModelRunner) -> int:
-    weights = sum(parameter.nbytes for parameter in runner.model.parameters())
-    slots = runner.cache.slot_bytes * (runner.cache.num_slots + 1)
-    return weights + slots + runner.sampler.token_counts.nbytes + runner.inputs.data.nbytes
 
 
 def _peak_step_bytes(runner: ModelRunner, use_graphs: bool) -> int:

@@ -101,11 +101,13 @@ class TokenSequence:
         self.stop_reason: str | int | None = None
 
         # The scheduler keeps the rest.
-        self.slot = NO_SLOT  # while it runs, its row in recurrent states and in the sampler's token counts
+        self.slot = NO_SLOT  # while it runs, its row in the sampler's token counts
+        self.state_slot = NO_SLOT  # and its row in the recurrent states, if the model has any
+        self.snapshot_positions: list[int] = []  # where in its prompt its recurrent state is to be cached
         self.page_tables: list[array[int]] = []  # while it runs, its pages in each paged group
         self.page_keys: list[bytes] = []  # the names of its full pages in the prefix cache
         self.num_published_pages = 0  # offered to the prefix cache
-        self.may_publish = True  # False while its pages rest on some that the prefix cache was told to forget
+        self.may_publish = True  # False while its state rests on some that the prefix cache was told to forget
         self.num_computed = 0  # tokens whose state is written, or will be by a step that is already scheduled
         self.num_pending = 0  # tokens sampled on the device that the host has not seen yet
         self.pending_row = -1  # the row of the newest pending token among its step's sampled tokens

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .pages import PageCopy, PageManager
+from .pool import Pool
 from .request import NO_SLOT, Request, TokenSequence
+from .slots import SlotCopy, SlotManager
 
 
 class Chunk(NamedTuple):
@@ -16,13 +18,6 @@ class Chunk(NamedTuple):
     size: int
     samples: bool  # it reaches the sequence's last token, so the next one is sampled from its last row
     pending_row: int  # if its token is still on the device, that token's row among those of the step before; else -1
-
-
-class SlotCopy(NamedTuple):
-    """A recurrent state that is copied before a step, so that a forked sequence continues from its sibling's."""
-
-    source: int
-    target: int
 
 
 @dataclass
@@ -46,40 +41,51 @@ class Scheduler:
     """First come, first served. When pages run out, the newest sequence gives its own up and is recomputed later.
 
     A step may be scheduled while the one before it still runs. The device runs steps in order, so a page can be freed,
-    reused or published as soon as the steps that touch it are scheduled.
+    reused or published as soon as the steps that touch it are scheduled. `slots` is None unless some layer is
+    recurrent, and must have at least `max_num_seqs` of them.
     """
 
     def __init__(
         self,
         pages: PageManager,
+        slots: SlotManager | None = None,
         *,
         max_step_tokens: int,
         max_num_seqs: int,
         max_loras: int = 1,
-        has_slot_state: bool = False,
     ) -> None:
         self.pages = pages
+        self.slots = slots
+        self.prefixes = pages.prefixes
         self.max_step_tokens = max_step_tokens
         self.max_num_seqs = max_num_seqs
         self.max_loras = max_loras
-        self.has_slot_state = has_slot_state  # some layer keeps the state of a sequence's newest token alone
+        self._pools: list[Pool] = [*pages.pools] if slots is None else [*pages.pools, slots.pool]
+        self._needs_branch_points = slots is not None or bool(pages.windowed_pools)
         self.preemptions = 0
         self.reset()
 
     def reset(self) -> None:
         """Drop every sequence and the prefix cache, whatever state they are in."""
-        self.pages.reset()
+        for pool in self._pools:
+            pool.reset()
+        self.prefixes.forget()
         self.waiting: deque[TokenSequence] = deque()
         self.running: list[TokenSequence] = []
         self._free_slots = list(range(self.max_num_seqs))
 
     def forget_prefixes(self) -> None:
-        """Empty the prefix cache, and keep running sequences from adding pages that rest on the forgotten ones."""
-        self.pages.forget_prefixes()
+        """Empty the prefix cache, and keep running sequences from adding state that rests on what it held."""
+        for pool in self._pools:
+            pool.forget()
         self.stop_publishing()
+        self.prefixes.forget()
+        if self._needs_branch_points:
+            for request in dict.fromkeys(sequence.request for sequence in (*self.running, *self.waiting)):
+                self.prefixes.record_prompt(request)
 
     def stop_publishing(self) -> None:
-        """Keep the pages of the running sequences, and of any that fork from them, out of the prefix cache."""
+        """Keep the state of the running sequences, and of any that fork from them, out of the prefix cache."""
         for sequence in self.running:
             sequence.may_publish = False
 
@@ -92,6 +98,8 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queue the sequences of a request."""
         self.waiting.extend(request.sequences)
+        if self._needs_branch_points:
+            self.prefixes.record_prompt(request)
 
     def remove(self, sequence: TokenSequence) -> None:
         """Free what a finished sequence holds. If it is waiting, it leaves the queue when its turn comes."""
@@ -103,6 +111,9 @@ class Scheduler:
         """Plan the next step: the running sequences first, and then as many waiting ones as fit."""
         step = Step()
         earlier_preemptions = self.preemptions
+        if self.pages.windowed_pools:
+            for sequence in self.running:
+                self.pages.slide_windows(sequence)
         # These are chosen before the step moves anything, because state is copied before the step writes it.
         forkable = {}
         if self.waiting:
@@ -120,9 +131,11 @@ class Scheduler:
     def _can_fork(self, sequence: TokenSequence) -> bool:
         """Return whether siblings can start from this sequence's state before the last token of the prompt."""
         fork_position = len(sequence.request.prompt) - 1
-        if self.has_slot_state:  # pages keep every position, but a slot only the newest
+        if self.slots is not None:  # pages keep earlier positions, but a slot only the newest
             return sequence.num_computed == fork_position
-        return sequence.num_computed >= fork_position
+        if sequence.num_computed < fork_position:
+            return False
+        return not self.pages.windowed_pools or self.pages.holds_window_of(sequence, fork_position)
 
     def _make_room(self, sequence: TokenSequence) -> bool:
         """Preempt sequences until this one has room for a token. Return False if it was preempted itself."""
@@ -142,6 +155,13 @@ class Scheduler:
         fork_position = len(request.prompt) - 1
         if start < fork_position < end and len(request.sequences) > 1:
             end = fork_position  # the siblings fork here, and all take the last prompt token together
+        if self.slots is not None:
+            if start % self.pages.block_size == 0:
+                step.slot_copies += self.slots.take_snapshot(sequence)
+            if end > start + 1:
+                end = self.slots.chunk_end(sequence, end)
+        if end > start + 1 and self.pages.windowed_pools:
+            end = self.pages.grow_windows(sequence, end, num_others=len(self.running) - 1)
 
         pending_row = sequence.pending_row if sequence.num_pending else -1
         chunk = Chunk(sequence, start, end - start, end == length, pending_row)
@@ -160,7 +180,7 @@ class Scheduler:
 
     def _admit(self, step: Step, forkable: dict[Request, TokenSequence]) -> None:
         """Start waiting sequences in order, until one does not fit."""
-        deferred: list[TokenSequence] = []  # they wait for a sibling's prefill, and each keeps a slot free
+        deferred: list[TokenSequence] = []  # they wait for another's prefill, and each keeps a slot free
         prefilling = {sequence.request for sequence in self.running if _is_prefilling(sequence)}
         adapters = {sequence.request.lora for sequence in self.running} - {None}
         while self.waiting and step.num_tokens < self.max_step_tokens and len(deferred) < len(self._free_slots):
@@ -170,7 +190,7 @@ class Scheduler:
             if sequence.finish_reason:
                 self.waiting.popleft()
                 continue
-            if sibling is None and request in prefilling:
+            if sibling is None and (request in prefilling or self._awaits_snapshot(sequence)):
                 deferred.append(self.waiting.popleft())
                 continue
             needs_new_adapter = request.lora is not None and request.lora not in adapters
@@ -186,18 +206,33 @@ class Scheduler:
                 prefilling.add(request)
         self.waiting.extendleft(reversed(deferred))
 
+    def _awaits_snapshot(self, sequence: TokenSequence) -> bool:
+        """Return whether to hold a sequence back. Pages can be read in the step that writes them, but a slot cannot."""
+        return self.slots is not None and self.slots.should_wait(sequence, self.running)
+
     def _try_start(self, sequence: TokenSequence, sibling: TokenSequence | None, step: Step) -> bool:
-        """Give a sequence its pages and a slot, with the state of its sibling. Return False if it does not fit."""
-        page_copies = self.pages.try_allocate(sequence, sibling, num_running=len(self.running))
+        """Give a sequence its pages and slots. Return False if it does not fit.
+
+        It starts from the state in the prefix cache, or from that of a `sibling` if that reaches further.
+        """
+        position = self.pages.count_cached_tokens(sequence, None if self.slots is None else self.slots.has_snapshot)
+        fork_position = len(sequence.request.prompt) - 1
+        if sibling is not None and fork_position > position:
+            position = fork_position
+        else:
+            sibling = None
+        page_copies = self.pages.try_allocate(sequence, position, sibling, num_running=len(self.running))
         if page_copies is None:
             return False
         step.page_copies += page_copies
+        if self.slots is not None:
+            step.slot_copies += self.slots.allocate(sequence, position, sibling)
+        sequence.num_computed = position
+        sequence.may_publish = sibling is None or sibling.may_publish
         sequence.slot = self._free_slots.pop()
         sequence.has_sampled_in_slot = False
-        if self.has_slot_state and sibling is not None and sequence.num_computed:
-            step.slot_copies.append(SlotCopy(sibling.slot, sequence.slot))
         if sequence.request.num_cached_tokens is None:
-            sequence.request.num_cached_tokens = sequence.num_computed
+            sequence.request.num_cached_tokens = position
         return True
 
     def _requeue_newest(self) -> TokenSequence:
@@ -209,6 +244,9 @@ class Scheduler:
 
     def _release(self, sequence: TokenSequence) -> None:
         self.pages.release(sequence)
+        if self.slots is not None:
+            self.slots.release(sequence)
+        sequence.num_computed = 0
         self._free_slots.append(sequence.slot)
         sequence.slot = NO_SLOT
 
