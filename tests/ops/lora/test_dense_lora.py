@@ -61,6 +61,8 @@ def check_every_projection(rows, in_features, widths, rank, num_slots, device, d
         (2, 4200, (20,), 48, 2),
         (35, 300, (140, 10, 20), 32, 3),
         (66, 50, (70, 70), 16, 2),
+        (1, 40, (300, 32, 4, 4), 16, 2),  # the four projections of Gated DeltaNet
+        (66, 40, (300, 32, 4, 4), 16, 2),
     ],
 )
 def test_an_adapter_for_each_row(device, dtype, rows, in_features, widths, rank, num_slots):

@@ -43,7 +43,7 @@ def with_adapters(*kinds):
 def check_frozen(run, shapes, device, dtype, adapters, rows, zero_centered=False):
     """Apply the error rule to `run(x, projections, norm_input, backend)`, where x is a norm's output."""
     ranks, with_dropout = ADAPTERS[adapters]
-    ranks = ranks[-len(shapes) :]
+    ranks = (*ranks, *ranks)[-len(shapes) :]
 
     def new(*shape, std=1.0, dtype=dtype):
         return (std * torch.randn(shape, device=device)).to(dtype)
@@ -79,6 +79,12 @@ def check_frozen(run, shapes, device, dtype, adapters, rows, zero_centered=False
 def test_project(device, dtype, adapters, monkeypatch):
     monkeypatch.setattr(sizes_backward, "MIN_SPAN", 256 if device == "cuda" else 1)
     shapes = [(144, HIDDEN), (24, HIDDEN), (40, HIDDEN)]
+    check_frozen(project, shapes, device, dtype, adapters, rows=rows_for(device, dtype))
+
+
+@with_adapters("the first absent")
+def test_project_four_parts(device, dtype, adapters):
+    shapes = [(144, HIDDEN), (32, HIDDEN), (4, HIDDEN), (4, HIDDEN)]
     check_frozen(project, shapes, device, dtype, adapters, rows=rows_for(device, dtype))
 
 

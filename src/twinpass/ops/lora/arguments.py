@@ -9,11 +9,11 @@ from ..runtime.backend import expect, wide_dtype
 
 NO_ADAPTER = -1  # the slot of a row that takes the base model alone
 RANK_MULTIPLE = 16  # The kernels go through a rank in steps of this size.
-MAX_PARTS = 3
+MAX_PARTS = 4
 
 
 class DenseLora(NamedTuple):
-    """Adapters in numbered slots, for one projection or for up to three parts, such as q, k and v, that share an input.
+    """Adapters in numbered slots, for one projection or for up to four parts, such as q, k and v, that share an input.
 
     A row x in slot s adds `(x @ a_p.T * scales[s, p]) @ b_p.T` to the output of part p. Here `a_p` is that part's r
     rows of `a[s]`, and `b_p` its `widths[p]` rows of `b[s]`. The rank r is a multiple of 16, so a smaller one is padded

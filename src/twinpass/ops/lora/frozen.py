@@ -39,7 +39,7 @@ class NormInput(NamedTuple):
 def project(
     x: Tensor, projections: Sequence[FrozenProjection], *, norm_input: NormInput | None = None, backend: str = "auto"
 ) -> Tensor:
-    """Return one to three projections of `x[T, K]`, side by side. It is differentiable in x and the factors.
+    """Return one to four projections of `x[T, K]`, side by side. It is differentiable in x and the factors.
 
     With a `norm_input`, the backward pass computes x from it, so x itself is not kept.
     """

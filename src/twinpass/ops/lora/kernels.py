@@ -19,6 +19,7 @@ from .arguments import MAX_PARTS, DenseLora
 
 _NO_ROW = tl.constexpr(-2)  # the slot of a tile's rows that lie past the end
 _CACHE_LINE_BYTES = 128
+_WIDTH_NAMES = tuple(f"WIDTH_{part}" for part in range(MAX_PARTS))
 
 
 @triton.jit
@@ -114,16 +115,28 @@ def shrink(x: Tensor, lora: DenseLora, exact: bool = False) -> Tensor:
 
 @triton.jit
 def locate_columns(
-    tile_n: tl.tensor, WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return a tile's part, its columns `[BLOCK_N]`, and the end of that part's. No tile has columns of two parts."""
+    tile_n: tl.tensor,
+    WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr, WIDTH_3: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Return a tile's part, its number within that part, its columns `[BLOCK_N]`, and the end of the part's columns.
+
+    No tile has columns of two parts.
+    """
     end_tile_0: tl.constexpr = (WIDTH_0 + BLOCK_N - 1) // BLOCK_N
     end_tile_1: tl.constexpr = end_tile_0 + (WIDTH_1 + BLOCK_N - 1) // BLOCK_N
+    end_tile_2: tl.constexpr = end_tile_1 + (WIDTH_2 + BLOCK_N - 1) // BLOCK_N
     part = (tile_n >= end_tile_0).to(tl.int32) + (tile_n >= end_tile_1).to(tl.int32)
     first_tile = tl.where(part == 0, 0, tl.where(part == 1, end_tile_0, end_tile_1))
     part_start = tl.where(part == 0, 0, tl.where(part == 1, WIDTH_0, WIDTH_0 + WIDTH_1))
     part_end = tl.where(part == 0, WIDTH_0, tl.where(part == 1, WIDTH_0 + WIDTH_1, WIDTH_0 + WIDTH_1 + WIDTH_2))
-    return part, part_start + (tile_n - first_tile) * BLOCK_N + tl.arange(0, BLOCK_N), part_end
+    if WIDTH_3 > 0:
+        is_last = tile_n >= end_tile_2
+        part = tl.where(is_last, 3, part)
+        first_tile = tl.where(is_last, end_tile_2, first_tile)
+        part_start = tl.where(is_last, part_end, part_start)
+        part_end = tl.where(is_last, part_end + WIDTH_3, part_end)
+    tile_in_part = tile_n - first_tile
+    return part, tile_in_part, part_start + tile_in_part * BLOCK_N + tl.arange(0, BLOCK_N), part_end
 
 
 def count_column_tiles(lora: DenseLora, gated: bool, block_n: int) -> int:
@@ -137,8 +150,7 @@ def width_constants(lora: DenseLora, gated: bool = False) -> dict[str, int]:
     If `gated`, the widths are those of the gate and up projections, even where one part adapts both.
     """
     widths = (lora.gated_width, lora.gated_width) if gated else lora.widths
-    width_0, width_1, width_2 = (*widths, 0, 0)[:MAX_PARTS]
-    return {"WIDTH_0": width_0, "WIDTH_1": width_1, "WIDTH_2": width_2, "PARTS": len(lora.widths), "RANK": lora.rank}
+    return dict(zip(_WIDTH_NAMES, (*widths, 0, 0, 0), strict=False), PARTS=len(lora.widths), RANK=lora.rank)
 
 
 @triton.jit
@@ -173,7 +185,7 @@ def _expand(
     Slots: tl.tensor,  # [rows], or None
     Gated: tl.tensor,  # [rows, N / 2], or None
     rows: tl.tensor, b_slot_stride: tl.tensor, scales_slot_stride: tl.tensor,
-    WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr,  # of the parts, and 0 for an absent one
+    WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr, WIDTH_3: tl.constexpr,  # 0 for an absent part
     PARTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -182,12 +194,14 @@ def _expand(
     The grid is (tiles of columns times tiles of rows, 1, lanes). If EARLY, a program brings its rows of B into L2
     while the previous kernel runs.
     """
-    N: tl.constexpr = WIDTH_0 + WIDTH_1 + WIDTH_2
+    N: tl.constexpr = WIDTH_0 + WIDTH_1 + WIDTH_2 + WIDTH_3
     up_part: tl.constexpr = PARTS - 1  # with a `Gated`, whose gate is in part 0
     first_part_tiles: tl.constexpr = (WIDTH_0 + BLOCK_N - 1) // BLOCK_N
-    other_tiles: tl.constexpr = (WIDTH_1 + BLOCK_N - 1) // BLOCK_N + (WIDTH_2 + BLOCK_N - 1) // BLOCK_N
+    other_tiles: tl.constexpr = (
+        (WIDTH_1 + BLOCK_N - 1) // BLOCK_N + (WIDTH_2 + BLOCK_N - 1) // BLOCK_N + (WIDTH_3 + BLOCK_N - 1) // BLOCK_N
+    )
     tiles_n: tl.constexpr = first_part_tiles + other_tiles if Gated is None else first_part_tiles
-    part, column, part_end = locate_columns(tl.program_id(0) % tiles_n, WIDTH_0, WIDTH_1, WIDTH_2, BLOCK_N)
+    part, _, column, part_end = locate_columns(tl.program_id(0) % tiles_n, WIDTH_0, WIDTH_1, WIDTH_2, WIDTH_3, BLOCK_N)
     column_mask = (column < part_end)[None, :]
     row = tl.program_id(0) // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M)
     # Rows without an adapter, whose slot is -1, need work only for their activation.

@@ -20,6 +20,7 @@ from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch
 from . import sizes_backward as sizes
 from .arguments import MAX_PARTS, DenseLora
+from .kernels import locate_columns, width_constants
 
 _CAST_BLOCK = 2048
 _SUM_BLOCK_PARTIALS = 8
@@ -69,7 +70,7 @@ def _sum_partials(
     Scales: tl.tensor,  # [PARTS]
     Total: tl.tensor,  # [rows, PARTS, RANK]
     rows: tl.tensor, partial_stride: tl.tensor, row_stride: tl.tensor, part_stride: tl.tensor,
-    COUNT_0: tl.constexpr, COUNT_1: tl.constexpr, COUNT_2: tl.constexpr,  # of each part's partial sums
+    COUNT_0: tl.constexpr, COUNT_1: tl.constexpr, COUNT_2: tl.constexpr, COUNT_3: tl.constexpr,  # of each part's sums
     PARTS: tl.constexpr, RANK: tl.constexpr, BLOCK_PARTIALS: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write each part's sum times its scale. The grid is (tiles of rows, parts, tiles of 16 ranks)."""
@@ -77,6 +78,8 @@ def _sum_partials(
     part = tl.program_id(1)
     rank = tl.program_id(2) * 16 + tl.arange(0, 16)[None, :]
     count = tl.where(part == 0, COUNT_0, tl.where(part == 1, COUNT_1, COUNT_2))
+    if PARTS > 3:
+        count = tl.where(part == 3, COUNT_3, count)
     Tile = Partials + part.to(tl.int64) * part_stride + row * row_stride + rank
     sums = tl.zeros([BLOCK_PARTIALS, BLOCK_M, 16], tl.float32)
     join(PDL)
@@ -94,12 +97,12 @@ def sum_partials(partials: Tensor, counts: tuple[int, ...], lora: DenseLora) -> 
     """
     _, rows, parts, rank = partials.shape
     total = lora.a.new_empty(rows, parts * rank)
-    count_0, count_1, count_2 = (*counts, 0, 0)[:MAX_PARTS]
+    count_0, count_1, count_2, count_3 = (*counts, 0, 0, 0)[:MAX_PARTS]
     partial_stride, row_stride, part_stride, _ = partials.stride()
     launch(
         _sum_partials, (ceil_div(rows, _SUM_BLOCK_M), parts, rank // 16),
         partials, lora.scales, total, rows, partial_stride, row_stride, part_stride,
-        COUNT_0=count_0, COUNT_1=count_1, COUNT_2=count_2, PARTS=parts, RANK=rank,
+        COUNT_0=count_0, COUNT_1=count_1, COUNT_2=count_2, COUNT_3=count_3, PARTS=parts, RANK=rank,
         BLOCK_PARTIALS=_SUM_BLOCK_PARTIALS, BLOCK_M=_SUM_BLOCK_M,
     )  # fmt: skip
     return total
@@ -119,19 +122,13 @@ def _expand_backward(
     GradLowRank: tl.tensor,  # [PARTS, MAX_TILES, rows, RANK]: a partial sum for each tile of columns, not yet scaled
     GradB: tl.tensor,  # fp32 [spans, N, RANK]: a partial sum for each span of rows
     rows: tl.tensor, span: tl.tensor,
-    WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr,  # of the parts, and 0 for an absent one
+    WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr, WIDTH_3: tl.constexpr,  # 0 for an absent part
     PARTS: tl.constexpr, RANK: tl.constexpr, MAX_TILES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write partial sums of `GradY @ B` and `GradY.T @ LowRank` by part. The grid is (tiles of columns, spans)."""
-    N: tl.constexpr = WIDTH_0 + WIDTH_1 + WIDTH_2
-    end_tile_0: tl.constexpr = (WIDTH_0 + BLOCK_N - 1) // BLOCK_N
-    end_tile_1: tl.constexpr = end_tile_0 + (WIDTH_1 + BLOCK_N - 1) // BLOCK_N
-    part = (tl.program_id(0) >= end_tile_0).to(tl.int32) + (tl.program_id(0) >= end_tile_1).to(tl.int32)
-    tile = tl.program_id(0) - tl.where(part == 0, 0, tl.where(part == 1, end_tile_0, end_tile_1))
-    part_start = tl.where(part == 0, 0, tl.where(part == 1, WIDTH_0, WIDTH_0 + WIDTH_1))
-    part_end = tl.where(part == 0, WIDTH_0, tl.where(part == 1, WIDTH_0 + WIDTH_1, N))
-    column = part_start + tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    N: tl.constexpr = WIDTH_0 + WIDTH_1 + WIDTH_2 + WIDTH_3
+    part, tile, column, part_end = locate_columns(tl.program_id(0), WIDTH_0, WIDTH_1, WIDTH_2, WIDTH_3, BLOCK_N)
     column_mask = column < part_end
     rank = tl.arange(0, RANK)[None, :]
     start_row = tl.program_id(1) * span
@@ -162,13 +159,12 @@ def expand_backward(grad_y: Tensor, low_rank: Tensor, lora: DenseLora) -> tuple[
     span = tiles.span(rows, sum(tile_counts))
     grad_low_rank = grad_y.new_empty(parts, max(tile_counts), rows, lora.rank)
     grad_b = grad_y.new_empty(ceil_div(rows, span), out_features, lora.rank, dtype=torch.float32)
-    width_0, width_1, width_2 = (*lora.widths, 0, 0)[:MAX_PARTS]
     launch(
         _expand_backward, (sum(tile_counts), len(grad_b)),
         grad_y, low_rank, lora.b,  # inputs
         grad_low_rank, grad_b,  # outputs
         rows, span,
-        WIDTH_0=width_0, WIDTH_1=width_1, WIDTH_2=width_2, PARTS=parts, RANK=lora.rank, MAX_TILES=max(tile_counts),
+        **width_constants(lora), MAX_TILES=max(tile_counts),
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return sum_partials(grad_low_rank.permute(1, 2, 0, 3), tile_counts, lora), grad_b.sum(0)

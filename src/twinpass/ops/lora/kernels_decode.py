@@ -82,16 +82,16 @@ def _expand_row(
     Slots: tl.tensor,  # [rows]
     Gated: tl.tensor,  # [rows, N / 2], or None
     b_slot_stride: tl.tensor, scales_slot_stride: tl.tensor,
-    WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr,
+    WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr, WIDTH_3: tl.constexpr,
     PARTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_RANK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Do what `kernels._expand` does, for BLOCK_N columns of one row. The grid is (tiles of columns, rows)."""
     up_part: tl.constexpr = PARTS - 1  # with a `Gated`, whose gate is in part 0
     row = tl.program_id(1)
-    part, columns, part_end = locate_columns(tl.program_id(0), WIDTH_0, WIDTH_1, WIDTH_2, BLOCK_N)
+    part, _, columns, part_end = locate_columns(tl.program_id(0), WIDTH_0, WIDTH_1, WIDTH_2, WIDTH_3, BLOCK_N)
     column = columns[:, None]
-    column_mask = (column < part_end) | ((WIDTH_0 | WIDTH_1 | WIDTH_2) % BLOCK_N == 0)
+    column_mask = (column < part_end) | ((WIDTH_0 | WIDTH_1 | WIDTH_2 | WIDTH_3) % BLOCK_N == 0)
     rank = tl.arange(0, BLOCK_RANK)[None, :]
     slot = tl.load(Slots + row)
     stored_slot = tl.maximum(slot, 0).to(tl.int64)
@@ -105,7 +105,7 @@ def _expand_row(
         up_scale = tl.load(Scales + stored_slot * scales_slot_stride + up_part)
 
     join(PDL)
-    y_tile = Y + row * (WIDTH_0 + WIDTH_1 + WIDTH_2) + column
+    y_tile = Y + row * (WIDTH_0 + WIDTH_1 + WIDTH_2 + WIDTH_3) + column
     y = tl.load(y_tile, column_mask, 0.0)
     if Gated is not None:
         up = tl.load(y_tile + WIDTH_0, column_mask, 0.0)
