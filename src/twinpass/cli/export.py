@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from .options import TextOnly
+
 
 def export(
     checkpoint_or_run: Annotated[str, Argument(help="A checkpoint, or a run's folder for its newest or best one.")],
@@ -12,8 +14,17 @@ def export(
     revision: Annotated[str | None, Option(help="A branch, tag or commit of --model on the hub.")] = None,
     tokenizer: Annotated[str | None, Option(help="For format 1: the --tokenizer that the run was given.")] = None,
     adapter: Annotated[str | None, Option(help="For format 1: the --adapter that the run was given.")] = None,
+    text_only: TextOnly = False,
 ) -> None:
     """Write a checkpoint of a training run as a model, or as an adapter."""
     from ..train import export as export_checkpoint
 
-    export_checkpoint(checkpoint_or_run, out, model=model, revision=revision, tokenizer=tokenizer, adapter=adapter)
+    export_checkpoint(
+        checkpoint_or_run,
+        out,
+        model=model,
+        revision=revision,
+        tokenizer=tokenizer,
+        adapter=adapter,
+        text_only=text_only,
+    )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import Revision
+from .options import Revision, TextOnly
 
 
 def merge(
@@ -14,8 +14,9 @@ def merge(
     revision: Revision = None,
     dtype: Annotated[str, Option(help="bfloat16, float16, float32 or float64. Auto is the base's.")] = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the model in the folder.")] = False,
+    text_only: TextOnly = False,
 ) -> None:
     """Add a LoRA adapter into its base model, and save the result with the adapter's tokenizer."""
     from ..lora import merge_and_save
 
-    merge_and_save(adapter, out, model=model, revision=revision, dtype=dtype, overwrite=overwrite)
+    merge_and_save(adapter, out, model=model, revision=revision, dtype=dtype, overwrite=overwrite, text_only=text_only)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 Model = Annotated[str, Argument(help="A folder, a Hugging Face hub id or an RWKV .pth file.")]
+TextOnly = Annotated[bool, Option("--text-only", help="Leave out all but the text model, such as a vision tower.")]
 Revision = Annotated[str | None, Option(help="A branch, a tag or a commit of a model on the hub.")]
 Tokenizer = Annotated[str | None, Option(help="A folder, a hub id or a World vocabulary, if the model has none.")]
 Overrides = Annotated[

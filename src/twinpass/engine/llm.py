@@ -11,7 +11,7 @@ import torch
 from ..checks import integer
 from ..layers.state import declared_states
 from ..models import CausalLM
-from ..models.config import UNLIMITED_CONTEXT, context_length
+from ..models.config import UNLIMITED_CONTEXT, context_length, context_remedy
 from ..models.load import ModelLoader, find_device
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from ..ops.runtime.capture import garbage_collector_paused
@@ -294,7 +294,7 @@ def _fit_to_model(config: EngineConfig, loader: ModelLoader) -> EngineConfig:
     if config.max_model_len > context:
         raise ValueError(
             f"max_model_len={config.max_model_len} exceeds the model's context of {context}; lower it, or "
-            "extend the context with config_overrides={'max_position_embeddings': ...}"
+            f"{context_remedy(loader.config)}"
         )
     states = declared_states(loader.skeleton())
     if loader.backend == "triton":

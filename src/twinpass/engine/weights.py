@@ -12,6 +12,7 @@ from ..layers.hooks import has_hooks
 from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..models.checkpoint.files import describe_mismatches
+from ..models.families import family_of
 from ..ops.runtime import private
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -78,15 +79,22 @@ def checksum_weights(model: CausalLM) -> Tensor:
 
 
 def check_new_weights(model: CausalLM, named_tensors: NamedTensors) -> dict[str, Tensor]:
-    """Check new values against the model, and return them under one name for each weight, even a tied one."""
-    pairs = _as_pairs(named_tensors)
+    """Check new values against the model, and return them under one name for each weight, even a tied one.
+
+    The names may be those of a multimodal model, whose other tensors, such as a vision tower's, are not needed.
+    """
+    names = family_of(model.config).stored_names(model.config)
+    given = _as_pairs(named_tensors)
+    pairs = [(names.without_wrapper(name), value) for name, value in given if not names.is_unused(name)]
+    if given and not pairs:
+        raise ValueError(f"twinpass runs none of the new weights, such as {given[0][0]}; give the text model's")
     for name, value in pairs:
         if type(value) not in (Tensor, torch.nn.Parameter) or not value.is_floating_point() or value.is_meta:
             raise ValueError(f"{name} must be a plain floating tensor with data; call full_tensor() on a sharded one")
         if value.layout != torch.strided:
             raise ValueError(f"{name} must be a dense tensor")
 
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    parameters = model.state_dict(keep_vars=True)
     if any(".lora." in name and name not in parameters for name, _ in pairs):
         raise ValueError("the new weights include a LoRA adapter's; hand that over with update_adapter")
     new_shapes = {name: tuple(value.shape) for name, value in pairs}
@@ -101,6 +109,12 @@ def check_new_weights(model: CausalLM, named_tensors: NamedTensors) -> dict[str,
         if first_value is not value and not torch.equal(first_value, value.to(first_value.device)):
             raise ValueError(f"{name} is given twice, or is tied to another name, with different values")
     return dict(by_parameter.values())
+
+
+def weight_named(model: CausalLM, name: str) -> Tensor:
+    """Return the model's parameter or buffer of this name."""
+    module_name, _, attribute = name.rpartition(".")
+    return getattr(model.get_submodule(module_name), attribute)
 
 
 def move_weights(model: CausalLM, device: torch.device) -> None:

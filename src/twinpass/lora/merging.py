@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from ..layers.hyper_residual import HyperConnection
 from ..models import CausalLM
 from ..models.checkpoint import pth
 from ..models.checkpoint.files import read_dtype
@@ -15,7 +14,7 @@ from ..models.checkpoint.names import GENERATION_CONFIG
 from ..models.checkpoint.saving import MODEL, check_destination
 from ..models.checkpoint.small_files import read_optional_json
 from ..models.checkpoint.source import Source
-from ..models.load import ModelLoader
+from ..models.load import ModelLoader, wide_weight_names
 from ..models.tokenizer import has_tokenizer, load_tokenizer, stated_eos_token_ids
 from .attach import load, merge
 from .config import AdapterConfig
@@ -33,12 +32,14 @@ def merge_and_save(
     revision: str | None = None,
     dtype: str | torch.dtype = "auto",
     overwrite: bool = False,
+    text_only: bool = False,
 ) -> list[Path]:
     """Add a saved adapter into its base model on the CPU, and save that in `out`. Return the files' paths.
 
     The base is `model` at `revision`, by default as the adapter's config names them. The adapter's tokenizer, chat
     template and end tokens win over the base's. `dtype="auto"` is that of the base's files. A model that is already in
-    `out` is replaced only with `overwrite`, and the base never is.
+    `out` is replaced only with `overwrite`, and the base never is. `text_only` leaves out what the base has beside its
+    text model.
     """
     destination = Path(out).expanduser()
     check_destination(destination, MODEL)
@@ -64,7 +65,7 @@ def merge_and_save(
     base = replace(loader, dtype=torch.promote_types(base_dtype, saved_dtype)).build()
     merged = merge(load(base, adapter_folder))
     _round_weights(merged, saved_dtype)
-    files = merged.save_pretrained(destination, eos_token_ids=end_ids)
+    files = merged.save_pretrained(destination, eos_token_ids=end_ids, text_only=text_only)
     dtype_name = str(saved_dtype).removeprefix("torch.")
     logger.info("Merged %s into %s, and saved the model in %s as %s", adapter, loader.source.name, out, dtype_name)
     return files
@@ -111,11 +112,11 @@ def _stored_dtype(source: Source) -> torch.dtype:
 
 
 def _round_weights(model: CausalLM, dtype: torch.dtype) -> None:
-    """Convert the weights in place, but for the vectors of hyper-connections, which are always stored wide."""
-    for module_name, module in model.named_modules():
-        for name, weight in module.named_parameters(module_name, recurse=False):
-            if isinstance(module, HyperConnection) and weight.ndim == 1:
-                continue
-            weight.data = weight.data.to(dtype)
-            if not weight.isfinite().all():
-                raise ValueError(f"the merged {name} is not finite in {dtype}; try --dtype bfloat16 or float32")
+    """Convert the weights in place, but for those that are always stored wide."""
+    stay_wide = wide_weight_names(model)
+    for name, weight in model.named_parameters():
+        if name in stay_wide:
+            continue
+        weight.data = weight.data.to(dtype)
+        if not weight.isfinite().all():
+            raise ValueError(f"the merged {name} is not finite in {dtype}; try --dtype bfloat16 or float32")

@@ -26,10 +26,11 @@ from .checkpoint.files import EMBEDDING, HEAD, write_tensors
 from .checkpoint.saving import MODEL, save_folder
 from .checkpoint.slices import WeightSlice
 from .checkpoint.source import Source
-from .config import write_config
+from .config import check_lengths, write_config
 from .decoder import Decoder
 from .families import Config, family_of
 from .families.common import MHC_SUFFIX
+from .remainder import Remainder
 from .tokenizer.token_ids import check_token_ids
 from .tokenizer.writer import SaveHistory, TextFiles
 
@@ -56,6 +57,7 @@ class CausalLM(nn.Module):
         self.name_or_path = None if source is None else source.name
         self.commit = None if source is None else source.commit  # of a model from the hub
         self.adapter_folder: Path | None = None  # set by `lora.load`; its tokenizer and end tokens win over the model's
+        self.remainder: Remainder | None = None  # what the checkpoint has beside this model, which saving copies
         self.saves = SaveHistory()
         self.logits_scaling = family_of(config).logits_scaling(config)
         self.logits_soft_cap = family_of(config).logits_soft_cap(config)
@@ -148,6 +150,7 @@ class CausalLM(nn.Module):
         if not token_lists:
             return []
         lengths = [len(token_ids) for token_ids in token_lists]
+        check_lengths(self.config, lengths)
         num_scored = [length - 1 for length in lengths]
         tokens = torch.from_numpy(np.concatenate(token_lists))
         last_rows = np.cumsum(lengths) - 1
@@ -182,13 +185,16 @@ class CausalLM(nn.Module):
         state_dict: dict[str, Tensor] | None = None,
         tokenizer: Any = None,
         eos_token_ids: Iterable[int] | None = None,
+        text_only: bool = False,
     ) -> list[Path]:
         """Write a folder that transformers and twinpass load, in place of any model there. Return the files' paths.
 
         `state_dict` is saved in place of the model's weights. Its head is tied if it is the embedding's own tensor.
         `tokenizer`, with its chat template, and `eos_token_ids`, at which generation stops, take the place of those
-        that came with the model or with its merged adapter.
+        that came with the model or with its merged adapter. What the source has beside the text model, such as a vision
+        tower, is copied from its folder, unless `text_only` is set.
         """
+        remainder = None if text_only else self.remainder
         destination = Path(folder).expanduser()
         weights = state_dict or self._weights_to_save()
         origins = [origin for origin in (self.folder, self.adapter_folder) if origin is not None]
@@ -204,9 +210,12 @@ class CausalLM(nn.Module):
         distinct_weights = {name: weight.detach() for name, weight in weights.items() if name != HEAD or not is_tied}
 
         def write_files(scratch: Path) -> None:
-            write_tensors(scratch, family_of(self.config).saved_tensors(distinct_weights), max_shard_size)
+            tensors = family_of(self.config).saved_tensors(distinct_weights)
+            write_tensors(scratch, tensors if remainder is None else remainder.join_tensors(tensors), max_shard_size)
             write_config(self.config, scratch, **config_changes)
             text_files.write(scratch)
+            if remainder is not None:
+                remainder.wrap(scratch, has_new_end_tokens=eos_token_ids is not None)
 
         files = save_folder(destination, MODEL, write_files)
         self.saves.record(destination)
@@ -218,6 +227,7 @@ class CausalLM(nn.Module):
 
     def _predict(self, batch: FlatBatch) -> CausalLMOutput:
         """Run the decoder, and return the loss if the batch has labels, or else the logits."""
+        check_lengths(self.config, batch.lengths)
         seqs = Packed(batch.lengths, self.device, self.op_backend, batch.is_packed)
         hidden = self.model(self._to_device(batch.tokens), seqs)
         if batch.predicting_rows is None or batch.targets is None:

@@ -2,20 +2,23 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from .checkpoint.names import MODEL_CONFIG
 from .checkpoint.small_files import read_json, write_json
-from .families import FAMILIES, Config, family_of, find_wrapper, infer_pth_config
+from .families import FAMILIES, Config, Wrapper, all_wrappers, family_of, infer_pth_config
 from .families.common import FULL_ATTENTION, MHC_SUFFIX, SLIDING_ATTENTION, UNLIMITED_CONTEXT
-from .families.common.rope import LOCAL_BASE, is_by_layer_type
+from .families.common.rope import LOCAL_BASE, USE_LONG_FACTOR, has_short_factor, is_by_layer_type
 
 __all__ = [
     "UNLIMITED_CONTEXT",
+    "check_lengths",
     "config_differences",
     "context_length",
+    "context_remedy",
+    "find_wrapper_of",
     "read_config",
     "transformers_has_model_type",
     "write_config",
@@ -31,7 +34,7 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
     from .config_class import instantiate
 
     entries = infer_pth_config(file) if file.suffix == ".pth" else read_json(file)
-    if wrapper := find_wrapper(entries.get("model_type")):
+    if wrapper := find_wrapper_of(entries):
         try:
             entries = wrapper.text_entries(entries)
         except ValueError as error:
@@ -56,6 +59,12 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{file}: {' '.join(str(error).split())}") from error
     return config
+
+
+def find_wrapper_of(entries: Mapping[str, Any]) -> Wrapper | None:
+    """Return the multimodal wrapper that a config file describes, or None if it describes a text model."""
+    model_type = entries.get("model_type")
+    return all_wrappers().get(model_type.removesuffix(MHC_SUFFIX)) if isinstance(model_type, str) else None
 
 
 def write_config(config: Config, folder: str | Path, **changes: Any) -> None:
@@ -85,6 +94,21 @@ def context_length(config: Config) -> int:
     return family_of(config).context_length(config)
 
 
+def context_remedy(config: Config) -> str:
+    """Say how a user who needs a longer context gets it."""
+    if has_short_factor(config):
+        return f"take LongRoPE's long factors, and with them the whole context, by the override {USE_LONG_FACTOR}=True"
+    return "extend the context with config_overrides={'max_position_embeddings': ...}"
+
+
+def check_lengths(config: Config, lengths: Iterable[int]) -> None:
+    """Refuse a sequence for which transformers would take other RoPE frequencies than this model has."""
+    if has_short_factor(config) and (longest := max(lengths, default=0)) > context_length(config):
+        raise ValueError(
+            f"a sequence of {longest} tokens exceeds the context of {context_length(config)}; {context_remedy(config)}"
+        )
+
+
 def transformers_has_model_type(config: Config) -> bool:
     """Return whether transformers has models of this config's type."""
     from .config_class import GenericConfig
@@ -109,7 +133,7 @@ def config_differences(stored: dict[str, Any], config: Config) -> dict[str, tupl
 
 
 def _unknown_type_error(model_type: object, file: Path) -> ValueError:
-    wrappers = sorted({wrapper.model_type for family in FAMILIES.values() for wrapper in family.wrappers})
+    wrappers = sorted(all_wrappers())
     return ValueError(
         f"model_type {model_type!r} in {file} is not supported; twinpass runs {', '.join(FAMILIES)}, and the text "
         f"model inside {', '.join(wrappers)}. A new family is one file: see docs/extending.md"

@@ -16,6 +16,7 @@ from .checkpoint.source import Source
 from .config import read_config
 from .families import Config, family_of
 from .families.common import WeightPlan
+from .remainder import Remainder
 
 DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -128,7 +129,7 @@ class ModelLoader:
             initial_connections=_initial_connections(model),
             device=self.device,
             dtype=self.dtype,
-            fp32_weights=family.fp32_weights,
+            wide_weights=wide_weight_names(model),
             zero_centered={
                 f"{name}.weight" for name, module in model.named_modules() if getattr(module, "zero_centered", False)
             },
@@ -143,6 +144,7 @@ class ModelLoader:
         parameters = {name: weight if name in buffers else nn.Parameter(weight) for name, weight in weights.items()}
         parameters.setdefault(HEAD, parameters[EMBEDDING])
         model.load_state_dict(parameters, assign=True)
+        model.remainder = None if self.dummy else Remainder.find(self.source, self.config)
         return model.to(self.device).eval()
 
 
@@ -161,6 +163,19 @@ def find_device(name: str | torch.device) -> torch.device:
     if (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device {name} does not exist: torch sees {torch.cuda.device_count()} GPUs; use device='cpu'")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return, by name, the buffers that a checkpoint holds beside the weights, such as a router's selection bias."""
+    stored = model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def wide_weight_names(model: CausalLM) -> set[str]:
+    """Return the names of the weights and stored buffers that stay in fp32 in a model of 16 bits."""
+    connections = {name for name, value in _initial_connections(model).items() if value.ndim == 1}
+    endings = family_of(model.config).fp32_weights
+    return connections | {name for name in model.state_dict() if name.endswith(endings)}
 
 
 def _initial_connections(model: CausalLM) -> dict[str, Tensor]:

@@ -21,10 +21,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ..models import CausalLM
 from ..models.checkpoint.files import describe_mismatches
-from ..models.checkpoint.small_files import read_json
+from ..models.checkpoint.small_files import read_json, write_json
+from ..models.load import stored_buffers
+from ..models.remainder import Remainder
 from .optimiser import Optimiser
 from .provenance import HASHING_THREADS, Provenance, file_checksum
 from .ranks import Ranks
@@ -33,6 +37,8 @@ FORMAT_VERSION = 2  # of state.json and run.json
 CHECKPOINTS_FOLDER = "checkpoints"
 STATE_FILE = "state.json"
 SETUP_FOLDER = "setup"
+_BUFFERS_FILE = "buffers.safetensors"  # in the setup of a model that stores buffers
+_REMAINDER_FILE = "remainder.json"  # in the setup of a model whose source has more than it runs
 _SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
 _WEIGHT_PREFIX = "weight/"  # of the weights' names in `Optimiser.tensors`
 
@@ -92,6 +98,29 @@ def write_tensors(folder: Path, optimiser: Optimiser, ranks: Ranks) -> None:
     writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     with _calling_dcp():
         dcp.save(optimiser.tensors(), storage_writer=writer, no_dist=ranks.size == 1)
+
+
+def write_untrained_parts(setup_folder: Path, model: CausalLM, *, with_buffers: bool) -> None:
+    """Write the model's stored buffers, and a description of what its source has beside it."""
+    if with_buffers and (buffers := stored_buffers(model)):
+        save_file({name: buffer.cpu() for name, buffer in buffers.items()}, setup_folder / _BUFFERS_FILE)
+    if model.remainder is not None:
+        write_json(setup_folder / _REMAINDER_FILE, asdict(model.remainder) | {"folder": str(model.remainder.folder)})
+
+
+def read_buffers(folder: Path) -> dict[str, Tensor]:
+    """Return the stored buffers of a checkpoint's model, by name."""
+    file = folder / SETUP_FOLDER / _BUFFERS_FILE
+    return load_file(file) if file.is_file() else {}
+
+
+def read_remainder(folder: Path) -> Remainder | None:
+    """Return what the base model of a checkpoint has beside the model that was trained."""
+    file = folder / SETUP_FOLDER / _REMAINDER_FILE
+    if not file.is_file():
+        return None
+    fields = read_json(file)
+    return Remainder(**fields | {"folder": Path(fields["folder"])})
 
 
 def write_state(folder: Path, state: CheckpointState) -> None:

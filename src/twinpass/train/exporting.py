@@ -3,6 +3,7 @@
 import json
 import logging
 import tempfile
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 
 from .. import lora
-from ..layers.hyper_residual import HyperConnection
 from ..layers.lora import LoRAWeights
 from ..lora.reader import find_folder, read_adapter
 from ..lora.targets import find_targets
@@ -19,7 +19,7 @@ from ..models import CausalLM
 from ..models.checkpoint.files import EMBEDDING, HEAD, describe_mismatches
 from ..models.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
 from ..models.checkpoint.source import Source
-from ..models.load import ModelLoader
+from ..models.load import ModelLoader, wide_weight_names
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from . import checkpoint
 from .checkpoint import SETUP_FOLDER, STATE_FILE, AdapterSettings, CheckpointState
@@ -50,12 +50,14 @@ def export(
     revision: str | None = None,
     tokenizer: PathOrName | None = None,
     adapter: PathOrName | None = None,
+    text_only: bool = False,
 ) -> Path:
     """Write a checkpoint into the folder `out` as a model, or if the run trains one as an adapter. Return that folder.
 
     A run's folder stands for its newest checkpoint, or with `keep_best` for its best. `model` and `revision` name the
     base model if it has moved. A checkpoint of format 1 did not record its `model`, `tokenizer` or starting `adapter`,
-    so give those that its run was given.
+    so give those that its run was given. What the base model has beside the text model, such as a vision tower, is
+    copied from there, unless `text_only` is set.
     """
     if find_spec("xxhash") is None:
         raise ValueError("checking a checkpoint needs xxhash; run pip install xxhash")
@@ -75,12 +77,18 @@ def export(
         raise ValueError(f"{folder} holds its tokenizer and its adapter's settings; give those for format 1 only")
     else:
         setup = _recorded_setup(folder, state)
-        needs_base = state.adapter is not None or base is not None  # a whole model has all its weights here
+        remainder = None if text_only else checkpoint.read_remainder(folder)
+        needs_base = state.adapter is not None or base is not None or remainder is not None
         if needs_base and (base_model := _check_base_model(folder, state.provenance, base)):
             setup.model.name_or_path = base_model.name
             setup.model.commit = base_model.revision
+            if remainder is not None and state.adapter is None:
+                source = base or Source.find(base_model.name, revision=base_model.revision)
+                remainder = replace(remainder, folder=source.fetch_weights())
+        setup.model.remainder = remainder
 
     if setup.adapter is None:
+        weights |= checkpoint.read_buffers(folder)
         state_dict = _as_state_dict(setup.model, weights, folder)
         setup.model.save_pretrained(
             out, state_dict=state_dict, tokenizer=setup.tokenizer, eos_token_ids=setup.eos_token_ids
@@ -213,16 +221,15 @@ def _skeleton(config_file: Path) -> CausalLM:
 
 def _as_state_dict(model: CausalLM, masters: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
     """Round the optimiser's master weights, in place, to those that the model had in training."""
-    expected = {name: tuple(weight.shape) for name, weight in model.named_parameters(remove_duplicate=False)}
+    expected = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
     if HEAD not in masters:  # it is tied
         del expected[HEAD]
     if mismatches := describe_mismatches({name: tuple(master.shape) for name, master in masters.items()}, expected):
         raise ValueError(f"{folder} does not fit the config of its run; {mismatches}")
-    connections = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, HyperConnection))
+    stay_wide = wide_weight_names(model)
     dtype: torch.dtype = model.config.dtype
     for name, master in masters.items():
-        stays_wide = master.ndim == 1 and name.startswith(connections)
-        masters[name] = master if stays_wide else master.to(dtype)
+        masters[name] = master if name in stay_wide else master.to(dtype)
     masters.setdefault(HEAD, masters[EMBEDDING])
     return masters
 

@@ -13,7 +13,7 @@ from ..chat import set_chat_template, turn_end_token_ids
 from ..lora.reader import find_folder
 from ..models import CausalLM
 from ..models.checkpoint.names import MODEL_CONFIG
-from ..models.config import context_length
+from ..models.config import context_length, context_remedy
 from ..models.load import ModelLoader
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from .checkpoint import STATE_FILE
@@ -92,7 +92,9 @@ class ModelSetup(NamedTuple):
         max_seq_len = context_length(config)
         seq_len = settings.seq_len or min(_DEFAULT_SEQ_LEN, max_seq_len)
         if seq_len > max_seq_len:
-            raise ValueError(f"seq_len={seq_len} exceeds the model's context of {max_seq_len}; lower it")
+            raise ValueError(
+                f"seq_len={seq_len} exceeds the model's context of {max_seq_len}; lower it, or {context_remedy(config)}"
+            )
         return cls(loader, tokenizer, tokenizer_is_bundled, seq_len, adapter_folder)
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from ..models.checkpoint.files import read_headers
+from ..models.checkpoint.files import PLAIN_NAMES, list_tensors
 from ..models.checkpoint.source import Source
 from .data.packing import PackedRow
 
@@ -110,8 +110,8 @@ def file_checksum(file: Path) -> str:
 def _weights_checksum(folder: Path) -> str:
     """Return a checksum of the tensors in a model's folder, which is the same however they are divided into shards."""
     shards: dict[Path, dict[str, str]] = {}  # for each file, the key under which it stores each tensor
-    for name, header in read_headers(folder).items():
-        shards.setdefault(header.file, {})[name] = header.key
+    for tensor in list_tensors(folder):
+        shards.setdefault(tensor.file, {})[PLAIN_NAMES.in_model(tensor.key)] = tensor.key
     checksums: dict[str, str] = {}
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
         for shard_checksums in pool.map(_tensor_checksums, shards.keys(), shards.values()):

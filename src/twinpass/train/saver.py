@@ -94,6 +94,7 @@ class RunSaver:
         )
         with explaining_write_errors(setup_folder):
             text_files.write(setup_folder)
+            checkpoint.write_untrained_parts(setup_folder, model, with_buffers=not self._settings.adapts)
         checkpoint.write_state(scratch, state)
         self._folder.publish_checkpoint(scratch, state.step)
         self._folder.prune_checkpoints(self._settings.keep_checkpoints, self._settings.keep_best)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models import CausalLM
+from ..models.load import stored_buffers
 from .data.packing import PackedRow
 from .graphs import StepGraphs, cross_entropy_of, find_graph_obstacle
 from .optimiser import Optimiser
@@ -157,13 +158,14 @@ class Trainer:
         return "the norm of the gradients"
 
     def gather_state_dict(self) -> dict[str, Tensor]:
-        """Return the whole weights on the CPU, where tied weights stay one tensor. Only the main rank keeps them."""
+        """Return the whole weights and buffers on the CPU, where tied ones stay one. Only the main rank keeps them."""
         gathered: dict[int, Any] = {}  # by the id of the weight
         for weight in self.weights.values():
             if id(weight) not in gathered:
                 whole = weight.full_tensor() if is_sharded(weight) else weight  # type: ignore[attr-defined]
                 gathered[id(weight)] = whole.detach().cpu() if self.ranks.is_main else None
-        return {name: gathered[id(weight)] for name, weight in self.weights.items()}
+        buffers = {name: buffer.cpu() for name, buffer in stored_buffers(self.model).items()}
+        return {name: gathered[id(weight)] for name, weight in self.weights.items()} | buffers
 
     def _micro_batches(self, batch: Sequence[PackedRow]) -> Iterator[tuple[PackedRow, int]]:
         """Yield this rank's micro-batches, each with its weight in the loss: the number of its targets.

@@ -34,6 +34,23 @@ class TensorHeader(NamedTuple):
     dtype: torch.dtype
 
 
+class StoredTensor(NamedTuple):
+    """A tensor of any dtype in a checkpoint."""
+
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype_name: str  # as safetensors spells it
+
+    def header(self) -> TensorHeader:
+        """Describe the tensor as a weight. Raise unless it holds floats."""
+        if self.dtype_name not in _FLOAT_DTYPES:
+            raise ValueError(
+                f"tensor {self.key} in {self.file} is {self.dtype_name}; quantised weights are not supported"
+            )
+        return TensorHeader(self.file, self.key, self.shape, _FLOAT_DTYPES[self.dtype_name])
+
+
 class Destination(NamedTuple):
     """Where a stored tensor goes: into the parameter of this name, at this index."""
 
@@ -49,40 +66,54 @@ class StoredNames(NamedTuple):
 
     def in_model(self, key: str) -> str:
         """Return the model's name for a stored tensor."""
+        return f"model.{key}" if key.startswith(_DECODER_PREFIXES) else self.without_wrapper(key)
+
+    def without_wrapper(self, key: str) -> str:
+        """Return a name in a multimodal model as its text model alone has it."""
         for stored_prefix, prefix in self.prefixes:
             if key.startswith(stored_prefix):
                 return prefix + key.removeprefix(stored_prefix)
-        return f"model.{key}" if key.startswith(_DECODER_PREFIXES) else key
+        return key
 
     def is_unused(self, key: str) -> bool:
         """Return whether the model does not run a stored tensor."""
         return self.in_model(key).startswith(self.unused)
 
 
-def read_headers(folder: Path, names: StoredNames = StoredNames()) -> dict[str, TensorHeader]:  # noqa: B008
+PLAIN_NAMES = StoredNames()
+
+
+def list_tensors(folder: Path) -> list[StoredTensor]:
+    """Return every tensor in a checkpoint, without reading any data. Old checkpoints' RoPE frequencies do not count."""
+    return [
+        StoredTensor(file, key, shape, dtype)
+        for file in _find_shards(folder)
+        for key, (shape, dtype) in _read_shapes_and_dtypes(file).items()
+        if not key.endswith("rotary_emb.inv_freq")  # the config implies them
+    ]
+
+
+def read_headers(folder: Path, names: StoredNames = PLAIN_NAMES) -> dict[str, TensorHeader]:
     """Return the header of every tensor that the model runs, by the model's name for it, without reading any data."""
     headers: dict[str, TensorHeader] = {}
-    for file in _find_shards(folder):
-        for key, (shape, dtype) in _read_shapes_and_dtypes(file).items():
-            if key.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
-                continue
-            if names.is_unused(key):
-                continue
-            name = names.in_model(key)
-            if name in headers:
-                raise ValueError(f"tensor {key} is stored twice, in {headers[name].file.name} and {file.name}")
-            if dtype not in _FLOAT_DTYPES:
-                raise ValueError(f"tensor {key} in {file} is {dtype}; quantised weights are not supported")
-            headers[name] = TensorHeader(file, key, shape, _FLOAT_DTYPES[dtype])
+    for tensor in list_tensors(folder):
+        if names.is_unused(tensor.key):
+            continue
+        name = names.in_model(tensor.key)
+        if name in headers:
+            raise ValueError(
+                f"tensor {tensor.key} is stored twice, in {headers[name].file.name} and {tensor.file.name}"
+            )
+        headers[name] = tensor.header()
     return headers
 
 
 def read_dtype(folder: Path) -> torch.dtype:
     """Return the dtype of a checkpoint's largest tensor."""
-    headers = read_headers(folder).values()
-    if not headers:
+    tensors = list_tensors(folder)
+    if not tensors:
         raise ValueError(f"the weights in {folder} hold no tensors; download or save them again")
-    return max(headers, key=lambda header: math.prod(header.shape)).dtype
+    return max(tensors, key=lambda tensor: math.prod(tensor.shape)).header().dtype
 
 
 def check_shapes(

@@ -6,6 +6,8 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATES_FOLDER = "additional_chat_templates"  # with a .jinja file for each named template
+PROCESSOR_TEMPLATE = "chat_template.json"  # where older multimodal models keep their chat template
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 WORLD_VOCABULARY = "rwkv_vocab_v20230424.txt"
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # transformers needs one of these

@@ -24,6 +24,7 @@ from .names import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
     MODEL_CONFIG,
+    PROCESSOR_TEMPLATE,
     TEMPLATES_FOLDER,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
@@ -37,8 +38,8 @@ _NEW = ".saving-new"
 _WHOLE = ".saving-whole"
 _MOVING = ".saving-moving"
 _LOCK = ".saving-lock"
-# twinpass neither reads nor writes these, but transformers would take them for the tokenizer or the template.
-_OTHER_TOKENIZER_FILES = ("chat_template.json", "tekken.json", "tiktoken.model")
+# These are no files of the tokenizer's own, but transformers would take them for it or for the template.
+_OTHER_TOKENIZER_FILES = (PROCESSOR_TEMPLATE, "tekken.json", "tiktoken.model")
 
 
 @dataclass(frozen=True)

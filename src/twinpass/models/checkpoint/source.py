@@ -5,9 +5,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .names import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_CONFIG, TOKENIZER_PATTERNS
+from .names import (
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    MODEL_CONFIG,
+    PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
+    TOKENIZER_PATTERNS,
+)
 from .saving import finish_interrupted_save
 from .small_files import read_json
+
+_SMALL_FILES = (
+    MODEL_CONFIG,
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    *TOKENIZER_PATTERNS,
+    *PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +56,7 @@ class Source:
             return cls(_find_config(path.absolute(), name))
         if path.suffix == ".pth":
             raise FileNotFoundError(f"{name} does not exist; give a .pth file that is on this machine")
-        snapshot = download(str(name), [MODEL_CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *TOKENIZER_PATTERNS], revision)
+        snapshot = download(str(name), list(_SMALL_FILES), revision)
         return cls(_find_config(snapshot.absolute(), name), hub_id=str(name), commit=snapshot.name)
 
     @property

@@ -11,7 +11,7 @@ from .common import Config, Family, Wrapper
 from .llama import llama  # This rebinds the name from the submodule to the function, which is what users import.
 from .rwkv.pth import infer_pth_config
 
-__all__ = ["FAMILIES", "Config", "Family", "family_of", "find_wrapper", "infer_pth_config", "llama"]
+__all__ = ["FAMILIES", "Config", "Family", "all_wrappers", "family_of", "infer_pth_config", "llama"]
 
 # The error for an unknown `model_type` lists these first, and the others in the order of their files' names.
 _LISTED_FIRST = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
@@ -37,7 +37,6 @@ def family_of(config: Config) -> Family:
     return FAMILIES[config.model_type]
 
 
-def find_wrapper(model_type: object) -> Wrapper | None:
-    """Return the multimodal wrapper that has this `model_type`, if a family declares one."""
-    wrappers = (wrapper for family in FAMILIES.values() for wrapper in family.wrappers)
-    return next((wrapper for wrapper in wrappers if wrapper.model_type == model_type), None)
+def all_wrappers() -> dict[str, Wrapper]:
+    """Return the multimodal wrappers that the families declare, by `model_type`."""
+    return {wrapper.model_type: wrapper for family in FAMILIES.values() for wrapper in family.wrappers}

@@ -8,6 +8,7 @@ from typing import Any
 from ..checkpoint.names import (
     CHAT_TEMPLATE_FILE,
     GENERATION_CONFIG,
+    PROCESSOR_TEMPLATE,
     TOKENIZER_CONFIG,
     TOKENIZER_PATTERNS,
     VOCABULARY_FILES,
@@ -133,4 +134,6 @@ def _load_with_transformers(folder: Path, class_name: Any, config: Config) -> An
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"the tokenizer in {folder} needs a tokenizer.json; add one or use skip_tokenizer_init=True")
     tokenizer.name_or_path = str(folder)
+    if tokenizer.chat_template is None:  # a multimodal model may have one for its processor alone
+        tokenizer.chat_template = read_optional_json(folder / PROCESSOR_TEMPLATE).get("chat_template")
     return tokenizer

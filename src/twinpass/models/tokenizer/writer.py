@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.names import GENERATION_CONFIG, TOKENIZER_CONFIG, WORLD_VOCABULARY
+from ..checkpoint.names import (
+    CHAT_TEMPLATE_FILE,
+    GENERATION_CONFIG,
+    PROCESSOR_TEMPLATE,
+    TOKENIZER_CONFIG,
+    WORLD_VOCABULARY,
+)
 from ..checkpoint.saving import ADAPTER, MODEL, finish_interrupted_save
 from ..checkpoint.small_files import copy_for_transformers, read_json, read_optional_json, write_json
 from ..families import Config
@@ -63,6 +69,7 @@ class TextFiles:
         else:
             for origin in self.tokenizer_folders:
                 copy_for_transformers(origin, tokenizer_files(origin), folder)
+                _copy_processors_template(origin, folder)
             _correct_label(folder)
         if self.generation_config:
             write_json(folder / GENERATION_CONFIG, self.generation_config)
@@ -103,6 +110,15 @@ def _config_stamps(folder: Path) -> set[tuple[int, int]]:
             status = (folder / kind.config_name).stat()
             stamps.add((status.st_ino, status.st_mtime_ns))
     return stamps
+
+
+def _copy_processors_template(origin: Path, folder: Path) -> None:
+    """Give a copied tokenizer the chat template that a multimodal model has for its processor, if it has none."""
+    if (folder / CHAT_TEMPLATE_FILE).is_file() or read_optional_json(folder / TOKENIZER_CONFIG).get("chat_template"):
+        return
+    template = read_optional_json(origin / PROCESSOR_TEMPLATE).get("chat_template")
+    if isinstance(template, str):
+        (folder / CHAT_TEMPLATE_FILE).write_text(template, "utf-8")
 
 
 def _correct_label(folder: Path) -> None:

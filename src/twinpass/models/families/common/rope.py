@@ -113,7 +113,7 @@ def has_short_factor(config: Config) -> bool:
     transformers chooses between the two sets by the longest sequence in a batch. A token's keys would then depend on
     what follows it and on what is beside it, so here the choice is the model's.
     """
-    is_longrope = (config.rope_parameters or {}).get("rope_type") == "longrope"
+    is_longrope = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
     return is_longrope and not getattr(config, USE_LONG_FACTOR, False)
 
 

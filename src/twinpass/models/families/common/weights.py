@@ -28,13 +28,12 @@ class WeightPlan:
     initial_connections: Mapping[str, Tensor]  # the values with which hyper-connections act as plain residuals
     device: torch.device
     dtype: torch.dtype
-    fp32_weights: tuple[str, ...] = ()  # how their names end
+    wide_weights: Container[str] = ()  # those that stay in fp32 in a model of 16 bits
     zero_centered: Container[str] = ()  # the weights of the norms that scale by 1 + weight
 
     def dtype_of(self, name: str) -> torch.dtype:
-        """Return a weight's dtype. A connection's bias and alphas stay wide: 16 bits would lose small updates."""
-        is_connection_vector = name in self.initial_connections and self.initial_connections[name].ndim == 1
-        return wide_dtype(self.dtype) if is_connection_vector or name.endswith(self.fp32_weights) else self.dtype
+        """Return a weight's dtype."""
+        return wide_dtype(self.dtype) if name in self.wide_weights else self.dtype
 
 
 def read_weights(

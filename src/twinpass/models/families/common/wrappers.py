@@ -15,7 +15,7 @@ TEXT_PREFIXES = (
 )
 
 # These may stand in the wrapper's config alone.
-_INHERITED = ("dtype", "torch_dtype", "quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
+_INHERITED = ("dtype", "torch_dtype", "quantization_config", "bos_token_id")
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ class Wrapper:
         """Return the text model's entries, given those of the whole checkpoint."""
         text_entries = entries.get(TEXT_CONFIG)
         if not isinstance(text_entries, dict):
-            raise ValueError(
-                f"a {self.model_type} config must have a {TEXT_CONFIG}, which describes its text model"
-            )
+            raise ValueError(f"a {self.model_type} config must have a {TEXT_CONFIG}, which describes its text model")
         inherited = {
             name: entries[name]
             for name in _INHERITED
             if entries.get(name) is not None and text_entries.get(name) is None
         }
+        if entries.get("eos_token_id") is not None:  # the text model's is often only its class's default
+            inherited["eos_token_id"] = entries["eos_token_id"]
         # Versions of transformers differ in which of the two they read. A stored head is used whatever they say.
         stated_ties = [table.get("tie_word_embeddings") for table in (entries, text_entries)]
         is_tied = self.ties_embeddings if stated_ties == [None, None] else any(stated_ties)

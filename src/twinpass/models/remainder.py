@@ -1,0 +1,104 @@
+"""What a checkpoint has beside the text model that twinpass runs, kept so that a saved model comes back whole."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from .checkpoint.files import EMBEDDING, HEAD, list_tensors
+from .checkpoint.names import CHAT_TEMPLATE_FILE, MODEL_CONFIG, PROCESSOR_FILES, PROCESSOR_TEMPLATE
+from .checkpoint.small_files import copy_for_transformers, read_json, write_json
+from .checkpoint.source import Source
+from .config import find_wrapper_of
+from .families import Config, family_of
+from .families.common import MHC_SUFFIX
+from .families.common.wrappers import TEXT_CONFIG
+
+_DECODER_PREFIX = "model."
+# These follow the saved text model, since transformers and other tools read them from the wrapper's config.
+_FOLLOWING_TEXT = ("dtype", "torch_dtype", "tie_word_embeddings", "transformers_version")
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """The rest of a model's checkpoint: a vision tower, layers that predict further tokens, a wrapper's config.
+
+    The tensors are not held. They are read from `folder` when the model is saved.
+    """
+
+    folder: Path
+    shapes: dict[str, list[int]]  # of the tensors that the model does not run, by their stored names
+    wrapper_entries: dict[str, Any] | None  # the config of a multimodal checkpoint, less its text model's
+    decoder_prefix: str = _DECODER_PREFIX  # how the stored names begin that in our model begin with "model."
+    head_name: str = HEAD
+
+    @classmethod
+    def find(cls, source: Source, config: Config) -> "Remainder | None":
+        """Describe the rest of a checkpoint that has been read, or return None if the model is all of it."""
+        names = family_of(config).stored_names(config)
+        if not names.unused:
+            return None
+        folder = source.fetch_weights()
+        stored = list_tensors(folder)
+        shapes = {tensor.key: list(tensor.shape) for tensor in stored if names.is_unused(tensor.key)}
+        entries = read_json(source.config_file)
+        if find_wrapper_of(entries) is None:
+            return cls(folder, shapes, None) if shapes else None
+
+        del entries[TEXT_CONFIG]
+        keys = {names.in_model(tensor.key): tensor.key for tensor in stored}
+        any_layer = next(name for name in keys if name.startswith(f"{_DECODER_PREFIX}layers.") or name == EMBEDDING)
+        prefix = keys[any_layer].removesuffix(any_layer.removeprefix(_DECODER_PREFIX))
+        usual_head = f"language_model.{HEAD}" if prefix.startswith("language_model.") else HEAD
+        return cls(folder, shapes, entries, prefix, keys.get(HEAD, usual_head))
+
+    def join_tensors(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the model's weights under the source's names, and with them the tensors that it does not run."""
+        renamed = {
+            self.head_name if name == HEAD else self.decoder_prefix + name.removeprefix(_DECODER_PREFIX): weight
+            for name, weight in weights.items()
+        }
+        return self._read_tensors() | renamed
+
+    def wrap(self, folder: Path, *, has_new_end_tokens: bool) -> None:
+        """Make the text model's files in a folder into the multimodal model's: wrap the config, add the processor."""
+        if self.wrapper_entries is None:
+            return
+        text_entries = read_json(folder / MODEL_CONFIG)
+        following = [*_FOLLOWING_TEXT, "eos_token_id"] if has_new_end_tokens else _FOLLOWING_TEXT
+        entries = self.wrapper_entries | {name: text_entries[name] for name in following if name in text_entries}
+        if text_entries["model_type"].endswith(MHC_SUFFIX):
+            entries |= {
+                "model_type": entries["model_type"].removesuffix(MHC_SUFFIX) + MHC_SUFFIX,
+                "architectures": None,
+            }
+        text_entries.pop("transformers_version", None)
+        write_json(folder / MODEL_CONFIG, entries | {TEXT_CONFIG: text_entries})
+
+        copy_for_transformers(self.folder, PROCESSOR_FILES, folder)
+        if not (folder / CHAT_TEMPLATE_FILE).is_file():  # the processor's older file would hide that template
+            copy_for_transformers(self.folder, [PROCESSOR_TEMPLATE], folder)
+
+    def _read_tensors(self) -> dict[str, Tensor]:
+        """Map the unused tensors from the source's files, which a save into that folder may have sharded anew."""
+        if not self.shapes:
+            return {}
+        try:
+            found = [
+                tensor for tensor in list_tensors(self.folder) if self.shapes.get(tensor.key) == list(tensor.shape)
+            ]
+        except FileNotFoundError:
+            found = []
+        if missing := sorted(self.shapes.keys() - {tensor.key for tensor in found}):
+            raise FileNotFoundError(
+                f"the model came with {len(missing)} tensors that twinpass does not run, such as {missing[0]}, and "
+                f"they are no longer in {self.folder}; put its files back, or save with text_only=True"
+            )
+        tensors = {}
+        for file in dict.fromkeys(tensor.file for tensor in found):
+            with safe_open(file, "pt") as shard:
+                tensors |= {tensor.key: shard.get_tensor(tensor.key) for tensor in found if tensor.file == file}
+        return tensors
