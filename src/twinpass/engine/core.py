@@ -28,6 +28,7 @@ from .weights import (
     checksum_weights,
     move_weights,
     move_weights_to_host,
+    weight_named,
 )
 
 _NOT_FINITE = "the logits are not finite; check the weights, or use bfloat16 or float32 if float16 overflows"
@@ -209,7 +210,7 @@ class Engine:
 
     def _write_weights(self, values: dict[str, Tensor]) -> None:
         for name, value in values.items():
-            self._model.get_parameter(name).copy_(value)
+            weight_named(self._model, name).copy_(value)
 
     def _free_device(self) -> None:
         move_weights_to_host(self._model)

@@ -43,8 +43,8 @@ def add(
     """Give the model new adapters, which change nothing until they train, and freeze its other parameters.
 
     `targets` is a list of endings of names, or a regular expression for whole names. By default every projection but
-    the routers and the LM head is adapted, and the experts' gate and up together, as `gate_up_proj`. The other
-    arguments have the meanings that PEFT's `LoraConfig` gives them.
+    the routers, a shared expert's gate and the LM head is adapted, and the experts' gate and up together, as
+    `gate_up_proj`. The other arguments have the meanings that PEFT's `LoraConfig` gives them.
     """
     candidates = _find_unadapted_targets(model)
     if isinstance(targets, set | frozenset):
@@ -162,7 +162,7 @@ def _choose_text_files(model: nn.Module, tokenizer: Any, eos_token_ids: Iterable
 def _select(candidates: Sequence[LoRATarget], selector: NameSelector) -> list[LoRATarget]:
     """Return the weights that the `targets` argument of `add` names. Raise if any part of it names none."""
     if selector is None or selector == "all-linear":
-        return [target for target in candidates if not target.is_router and target.part not in GATE_AND_UP]
+        return [target for target in candidates if not target.is_gate and target.part not in GATE_AND_UP]
 
     def matching(selector: NameSelector) -> list[LoRATarget]:
         return [target for target in candidates if any(matches(selector, alias) for alias in target.aliases)]

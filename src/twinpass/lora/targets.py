@@ -40,6 +40,11 @@ class LoRATarget(NamedTuple):
         return isinstance(self.module, Router)
 
     @property
+    def is_gate(self) -> bool:
+        """Whether the weight only weighs experts: it is a router's, or the one row that gates a shared expert."""
+        return self.is_router or (isinstance(self.module, Linear) and self.module.out_features == 1)
+
+    @property
     def aliases(self) -> tuple[str, ...]:
         """The names by which a user may mean this weight. PEFT names a router as a parameter, so that name counts."""
         return (self.name, f"{self.name}.weight") if self.is_router else (self.name,)

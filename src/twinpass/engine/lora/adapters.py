@@ -188,7 +188,7 @@ def _prepare_factors(
     prepared = {}
     for name, factors in join_gate_and_up(targets, factors_by_target).items():
         rank = factors.a.shape[-2]
-        if max_lora_rank is not None and rank > max_rank_of(name, max_lora_rank):
+        if max_lora_rank is not None and rank > max_rank_of(targets[name], max_lora_rank):
             raise ValueError(f"{label} has rank {rank} at {name}, beyond max_lora_rank={max_lora_rank}; raise that")
         a = factors.a.to("cpu", dtype, copy=True)
         b = factors.b.to("cpu", dtype, copy=True)

@@ -36,8 +36,8 @@ class PoolShape(NamedTuple):
         shares_scales = all(map(_has_uniform_expert_scales, adapters))
         if config.max_lora_rank is not None:
             # The experts' gate and up are served together, as the target "gate_up_proj".
-            names = [name for name, target in find_targets(model).items() if target.part not in GATE_AND_UP]
-            reserved_ranks = {name: max_rank_of(name, config.max_lora_rank) for name in names}
+            served = [target for target in find_targets(model).values() if target.part not in GATE_AND_UP]
+            reserved_ranks = {target.name: max_rank_of(target, config.max_lora_rank) for target in served}
             return cls(config.max_loras, reserved_ranks, shares_scales)
         ranks: dict[str, int] = {}
         for adapter in adapters:
@@ -126,9 +126,9 @@ class LoRAPool:
         return [*outdated, *empty, *evictable]
 
 
-def max_rank_of(weight_name: str, max_lora_rank: int) -> int:
+def max_rank_of(target: LoRATarget, max_lora_rank: int) -> int:
     """Return the rank that one adapter may have at a weight. The experts' gate and up may each bring the limit."""
-    return 2 * max_lora_rank if weight_name.endswith("gate_up_proj") else max_lora_rank
+    return 2 * max_lora_rank if target.part == "gate_up_proj" else max_lora_rank
 
 
 def _dense_slots(model: CausalLM, targets: Mapping[str, LoRATarget], shape: PoolShape) -> list[DenseSlots]:

@@ -23,6 +23,7 @@ from ..execution.warm_up import warm_up
 from ..lora.pool import LoRAPool
 from ..scheduling.request import Adapter
 from ..scheduling.scheduler import Step
+from ..weights import weight_named
 from .communicator import TIMEOUT, Communicator
 from .sharding import shard_model, weight_slices
 from .worker_pool import WorkerPool
@@ -127,7 +128,7 @@ class ParallelEngine(Engine):
                 # A copy is sent of an undivided weight, since pickling a view would send all that it is a view of.
                 parts = [slices[name].of(value) if name in slices else value.clone() for slices in self._slices_by_rank]
                 self.workers.request_each("write_weight", [(name, part.cpu()) for part in parts])
-                self._model.get_parameter(name).copy_(parts[0])
+                weight_named(self._model, name).copy_(parts[0])
                 self.workers.replies()
 
         self.workers.run(write_on_all_ranks)

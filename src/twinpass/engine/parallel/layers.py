@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...layers import Linear
+from ...layers.embedding import ScaledEmbedding
 from ...layers.moe import Experts
 from .communicator import Communicator
 
@@ -45,6 +46,10 @@ class VocabParallelEmbedding(nn.Embedding):
         is_elsewhere = clamped_ids != local_ids
         embeddings = F.embedding(clamped_ids, self.weight).masked_fill_(is_elsewhere[:, None], 0)
         return self.communicator.all_reduce(embeddings)
+
+
+class VocabParallelScaledEmbedding(ScaledEmbedding, VocabParallelEmbedding):
+    """Scales the sum of the ranks' results."""
 
 
 class ParallelLMHead(Linear):

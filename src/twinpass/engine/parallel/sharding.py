@@ -7,13 +7,22 @@ import torch
 from torch import nn
 
 from ...layers import MLP, Attention
+from ...layers.attention import FusedQKVAttention, GatedAttention
+from ...layers.embedding import ScaledEmbedding
+from ...layers.mlp import StackedMLP
 from ...layers.moe import Experts
 from ...layers.state import KVState, declared_states
 from ...models import CausalLM
 from ...models.checkpoint.files import EMBEDDING, HEAD
 from ...models.checkpoint.slices import WeightSlice
 from .communicator import Communicator
-from .layers import ParallelExperts, ParallelLMHead, RowParallelLinear, VocabParallelEmbedding
+from .layers import (
+    ParallelExperts,
+    ParallelLMHead,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+    VocabParallelScaledEmbedding,
+)
 
 # The axes of a weight `[..., out, in]`. A bias has the last alone.
 _OUTPUTS = -2
@@ -25,8 +34,8 @@ def weight_slices(whole_model: CausalLM, rank: int, size: int) -> dict[str, Weig
     for spec in declared_states(whole_model):
         if not isinstance(spec, KVState):
             raise ValueError(
-                f"tensor_parallel_size divides attention, MLPs and experts, not RWKV or any other layer that keeps a "
-                f"{type(spec).__name__}; use 1"
+                f"tensor_parallel_size divides attention, MLPs and experts, not a recurrent layer, such as RWKV or "
+                f"Gated DeltaNet, and this model keeps a {type(spec).__name__}; use 1"
             )
     token_ids = _rank_range(whole_model.config.vocab_size, rank, size, "token ids")
     slices = dict.fromkeys((EMBEDDING, HEAD), WeightSlice(_OUTPUTS, (token_ids,)))
@@ -51,29 +60,29 @@ def shard_model(model: CausalLM, communicator: Communicator) -> None:
             q_heads, kv_heads = _rank_heads(module.state, rank, size)
             module.state = replace(module.state, q_heads=len(q_heads), kv_heads=len(kv_heads))
             _change_class(module.o_proj, RowParallelLinear, communicator=communicator)
-        elif isinstance(module, MLP):
-            _change_class(module.down_proj, RowParallelLinear, communicator=communicator)
+        elif isinstance(module, MLP | StackedMLP):
+            _change_class(module.down, RowParallelLinear, communicator=communicator)
         elif isinstance(module, Experts):
             _change_class(module, ParallelExperts, communicator=communicator)
     vocab_ranges = [_rank_range(model.config.vocab_size, other, size, "token ids") for other in range(size)]
-    _change_class(
-        model.model.embed_tokens, VocabParallelEmbedding, communicator=communicator, vocab_ranges=vocab_ranges
-    )
+    embedding = model.model.embed_tokens
+    embedding_class = VocabParallelScaledEmbedding if isinstance(embedding, ScaledEmbedding) else VocabParallelEmbedding
+    _change_class(embedding, embedding_class, communicator=communicator, vocab_ranges=vocab_ranges)
     _change_class(model.lm_head, ParallelLMHead, communicator=communicator, vocab_ranges=vocab_ranges)
 
 
 def _slices_of_module(module: nn.Module, rank: int, size: int) -> dict[str, WeightSlice]:
     """Return a rank's slices of a sublayer's weights, by their names within it."""
     if isinstance(module, Attention):
-        dim = module.state.dim
-        q_heads, kv_heads = _rank_heads(module.state, rank, size)
-        q_channels = range(q_heads.start * dim, q_heads.stop * dim)
-        kv_channels = range(kv_heads.start * dim, kv_heads.stop * dim)
-        outputs = _output_slices(module, q_proj=q_channels, k_proj=kv_channels, v_proj=kv_channels)
-        return {"o_proj.weight": WeightSlice(_INPUTS, (q_channels,))} | outputs
+        return _slices_of_attention(module, rank, size)
+    if isinstance(module, StackedMLP):
+        inner_size = module.down.in_features
+        channels = _rank_range(inner_size, rank, size, "inner channels")
+        outputs = _output_slices(module, **{module.gate_up_name: (channels, _shifted(channels, inner_size))})
+        return {f"{module.down_name}.weight": WeightSlice(_INPUTS, (channels,))} | outputs
     if isinstance(module, MLP):
         channels = _rank_range(module.down_proj.in_features, rank, size, "inner channels")
-        outputs = _output_slices(module, gate_proj=channels, up_proj=channels)
+        outputs = _output_slices(module, gate_proj=(channels,), up_proj=(channels,))
         return {"down_proj.weight": WeightSlice(_INPUTS, (channels,))} | outputs
     if isinstance(module, Experts):
         inner_size = module.down_proj.shape[2]
@@ -86,13 +95,43 @@ def _slices_of_module(module: nn.Module, rank: int, size: int) -> dict[str, Weig
     return {}
 
 
-def _output_slices(module: nn.Module, **channels_of: range) -> dict[str, WeightSlice]:
+def _slices_of_attention(module: Attention, rank: int, size: int) -> dict[str, WeightSlice]:
+    """Return a rank's slices of an attention layer's weights: those of its heads."""
+    if module.qk_norm_across_heads:
+        raise ValueError(
+            "tensor_parallel_size divides attention by heads, and this model's QK norm spans all of them; use 1"
+        )
+    state = module.state
+    q_heads, kv_heads = _rank_heads(state, rank, size)
+    q_channels = _channels(q_heads, state.dim)
+    kv_channels = _channels(kv_heads, state.dim)
+    if isinstance(module, FusedQKVAttention):
+        k_channels = _shifted(kv_channels, state.q_heads * state.dim)
+        v_channels = _shifted(k_channels, state.kv_heads * state.dim)
+        slices = _output_slices(module, qkv_proj=(q_channels, k_channels, v_channels))
+    else:
+        q_outputs = _channels(q_heads, 2 * state.dim) if isinstance(module, GatedAttention) else q_channels
+        slices = _output_slices(module, q_proj=(q_outputs,), k_proj=(kv_channels,), v_proj=(kv_channels,))
+    if module.sinks is not None:
+        slices["sinks"] = WeightSlice(-1, (q_heads,))
+    return slices | {"o_proj.weight": WeightSlice(_INPUTS, (q_channels,))}
+
+
+def _channels(heads: range, per_head: int) -> range:
+    return range(heads.start * per_head, heads.stop * per_head)
+
+
+def _shifted(channels: range, offset: int) -> range:
+    return range(channels.start + offset, channels.stop + offset)
+
+
+def _output_slices(module: nn.Module, **channels_of: tuple[range, ...]) -> dict[str, WeightSlice]:
     """Return the slices of weights and biases that give these output channels of the named projections."""
     slices = {}
     for projection, channels in channels_of.items():
-        slices[f"{projection}.weight"] = WeightSlice(_OUTPUTS, (channels,))
+        slices[f"{projection}.weight"] = WeightSlice(_OUTPUTS, channels)
         if getattr(module, projection).bias is not None:
-            slices[f"{projection}.bias"] = WeightSlice(-1, (channels,))
+            slices[f"{projection}.bias"] = WeightSlice(-1, channels)
     return slices
 
 

@@ -18,7 +18,7 @@ from ..execution.warm_up import warm_up
 from ..lora.pool import LoRAPool, PoolShape
 from ..scheduling.pages import PageCopy
 from ..scheduling.request import Adapter
-from ..weights import move_weights, move_weights_to_host
+from ..weights import move_weights, move_weights_to_host, weight_named
 from .communicator import Communicator
 from .sharding import shard_model
 from .worker_pool import WorkerCall, WorkerReply
@@ -79,7 +79,7 @@ class Worker:
 
     def write_weight(self, name: str, value: Tensor) -> None:
         """Overwrite this rank's slice of a weight."""
-        self.model.get_parameter(name).copy_(value)
+        weight_named(self.model, name).copy_(value)
 
     def free_device(self) -> None:
         """Give back all the memory of the device."""

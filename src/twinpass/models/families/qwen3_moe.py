@@ -9,9 +9,8 @@ from .qwen3 import qwen3
 
 
 def qwen3_moe(config: Config, layer: int, backend: str) -> Block:
-    """Build Qwen3's block. Every `decoder_sparse_step`-th layer has experts, unless `mlp_only_layers` lists it."""
-    is_sparse_step = (layer + 1) % config.decoder_sparse_step == 0
-    if not is_sparse_step or layer in (config.mlp_only_layers or ()):
+    """Build Qwen3's block, with experts in the layers that the config chooses."""
+    if not is_sparse_layer(config, layer):
         return qwen3(config, layer, backend)
     moe = MoE(
         config.hidden_size,
@@ -24,6 +23,20 @@ def qwen3_moe(config: Config, layer: int, backend: str) -> Block:
     return qwen3(config, layer, backend, moe)
 
 
+def is_sparse_layer(config: Config, layer: int) -> bool:
+    """Return whether a layer has experts. Every `decoder_sparse_step`-th has, unless `mlp_only_layers` lists it."""
+    return (layer + 1) % config.decoder_sparse_step == 0 and layer not in (config.mlp_only_layers or ())
+
+
+def complete_sparse_layers(entries: dict[str, Any]) -> dict[str, Any]:
+    """Check the entries that `is_sparse_layer` reads, and return all entries with `mlp_only_layers` as a list."""
+    check_positive_integers(entries, "decoder_sparse_step")
+    dense_layers = entries["mlp_only_layers"] or []
+    if not isinstance(dense_layers, list | tuple) or not all(type(layer) is int for layer in dense_layers):
+        raise ValueError(f"mlp_only_layers must be a list of layer numbers, not {dense_layers!r}")
+    return entries | {"mlp_only_layers": list(dense_layers)}
+
+
 class Qwen3MoeFamily(Family):
     """Adds the checks of the experts' entries."""
 
@@ -31,11 +44,8 @@ class Qwen3MoeFamily(Family):
         """Complete a transformer's config, and check the experts' sizes and which layers have them."""
         entries = super().complete_config(entries, overrides, file)
         check_expert_counts(entries, "num_experts")
-        check_positive_integers(entries, "moe_intermediate_size", "decoder_sparse_step")
-        dense_layers = entries["mlp_only_layers"] or []
-        if not isinstance(dense_layers, list | tuple) or not all(type(layer) is int for layer in dense_layers):
-            raise ValueError(f"mlp_only_layers must be a list of layer numbers, not {dense_layers!r}")
-        return entries | {"mlp_only_layers": list(dense_layers)}
+        check_positive_integers(entries, "moe_intermediate_size")
+        return complete_sparse_layers(entries)
 
     def has_sliding_window(self, entries: dict[str, Any]) -> bool:
         """Return whether the layers have a window. Unlike the dense Qwen3, this model ignores `max_window_layers`."""

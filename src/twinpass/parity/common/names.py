@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import nn
 
-from ...layers import MLP
-from ...layers.hooks import is_unmodified
+from ...layers.mlp import GatedMLP
 from ...ops.runtime.private import child_modules, is_compiled_in_place
 
 # The user's map from the candidate's names to the reference's. A name that maps to None is left out.
@@ -95,7 +94,7 @@ def _hookable_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, 
         if child is None or child_name == _COMPILED_CHILD:
             continue
         # A hook on an MLP's activation would turn off the fused SwiGLU kernel, which is what should be checked.
-        is_fused_activation = isinstance(module, MLP) and child_name == "act_fn" and is_unmodified(child, nn.SiLU)
+        is_fused_activation = isinstance(module, GatedMLP) and child_name == "act_fn" and module.has_fused_activation()
         if not is_fused_activation:
             yield from _hookable_modules(child, f"{name}.{child_name}".lstrip("."))
 

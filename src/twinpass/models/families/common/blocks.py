@@ -16,21 +16,21 @@ def build_attention(
     scale: float | None = None,
     *,
     softcap: float | None = None,
+    kind: type[Attention] = Attention,
     **options: Any,
 ) -> Attention:
     """Build a layer's attention, with the window and the RoPE that the family gives that layer.
 
-    `scale` replaces `head_dim ** -0.5`, `softcap` bounds the scores, and `options` go to `Attention`.
+    `scale` replaces `head_dim ** -0.5`, `softcap` bounds the scores, and `options` go to the class `kind`.
     """
     from .. import family_of
 
     family = family_of(config)
     heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-    more = {"window": family.window(config, layer), "softcap": softcap}
-    state = KVState(layer, *heads, scale, **{name: value for name, value in more.items() if value is not None})
-    if rope_key := family.rope_key(config, layer):
-        options["rope_key"] = rope_key
-    return Attention(config.hidden_size, state, dropout=config.attention_dropout or 0.0, backend=backend, **options)
+    state = KVState(layer, *heads, scale, window=family.window(config, layer), softcap=softcap)
+    dropout = config.attention_dropout or 0.0
+    rope_key = family.rope_key(config, layer)
+    return kind(config.hidden_size, state, dropout=dropout, rope_key=rope_key, backend=backend, **options)
 
 
 def build_block(

@@ -25,7 +25,7 @@ _MULTIPLIERS = ("embedding_multiplier", "logits_scaling")  # that the model appl
 
 @dataclass(frozen=True)
 class OptimiserRecipe:
-    """How AdamW trains a family. Vectors and the embedding never decay."""
+    """How AdamW trains a family. Vectors, biases and the embedding never decay."""
 
     betas: tuple[float, float] = (0.9, 0.95)
     eps: float = 1e-8

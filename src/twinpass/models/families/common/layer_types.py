@@ -50,7 +50,7 @@ def override_layer_lists(entries: Entries, overrides: Entries) -> Entries:
 def check_layer_count(entries: Entries) -> None:
     """Refuse a `layer_types` that has not one entry for each layer."""
     layer_types = entries.get("layer_types")
-    if layer_types and len(layer_types) != entries["num_hidden_layers"]:
+    if layer_types is not None and len(layer_types) != entries["num_hidden_layers"]:
         raise ValueError(
             f"layer_types has {len(layer_types)} entries, but num_hidden_layers is {entries['num_hidden_layers']}"
         )
