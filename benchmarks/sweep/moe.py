@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from twinpass.ops.moe import kernels, kernels_decode, kernels_route, sizes
+from twinpass.ops.moe import kernels, kernels_route, moe_experts, sizes
+from twinpass.ops.moe.arguments import FlatKind
 from twinpass.ops.moe.kernels_backward import weight_gradient
 from twinpass.ops.moe.kernels_swiglu import swiglu_backward
 from twinpass.ops.moe.kernels_tiles import SortedPairs
@@ -117,6 +118,8 @@ def calls(tokens: int, device: str) -> dict[str, Callable[[], Any]]:
     topk_weights, topk_ids = _new(device, tokens, EXPERTS, dtype=torch.float32).topk(TOPK)
     pairs = _sort(topk_ids)
     keep = None
+    bias = None
+    kind = FlatKind()
     for_backward = True
     # Decoding takes other experts each time, or one token's weights would stay in L2.
     rotating_ids = cycle([(topk_ids + TOPK * turn) % EXPERTS for turn in range(4)])
@@ -133,14 +136,20 @@ def calls(tokens: int, device: str) -> dict[str, Callable[[], Any]]:
         )
 
     def decode() -> torch.Tensor:
-        return kernels_decode.moe_decode(x, gate_up, down, next(rotating_ids), topk_weights)
+        return moe_experts(x, gate_up, down, next(rotating_ids), topk_weights, backend="triton")
 
     return {
-        "gate_up": partial(kernels.moe_gate_up, x, *pairs, gate_up, shrunk, gate_up_b, topk_weights, for_backward),
-        "down": partial(kernels.moe_down, activations, *pairs, down, shrunk, down_b),
-        "down_backward": partial(kernels.moe_down_backward, x, *pairs, down, shrunk, down_a, keep),
+        "gate_up": partial(
+            kernels.moe_gate_up, x, *pairs, gate_up, bias, shrunk, gate_up_b, topk_weights, *kind, for_backward
+        ),
+        "down": partial(
+            kernels.moe_down, activations, *pairs, down, bias, shrunk, down_b, topk_weights, kind.transposed
+        ),
+        "down_backward": partial(kernels.moe_down_backward, x, *pairs, down, shrunk, down_a, keep, kind.transposed),
         "swiglu_backward": swiglu,
-        "x_backward": partial(kernels.moe_x_backward, projected, *pairs, gate_up, shrunk, gate_up_a, keep),
+        "x_backward": partial(
+            kernels.moe_x_backward, projected, *pairs, gate_up, shrunk, gate_up_a, keep, kind.transposed
+        ),
         "grad_gate_up": partial(weight_gradient, gate_up, x, projected, pairs, gather=True, transpose=True),
         "grad_down": partial(weight_gradient, down, x, activations, pairs, gather=True),
         "shrink_tokens": partial(kernels.lora_shrink, x, pairs, gate_up_a, gather=True, scale=2.0),

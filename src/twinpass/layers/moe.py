@@ -18,8 +18,7 @@ from ..ops.runtime.backend import wide
 from .hooks import has_hooks, is_unmodified
 from .linear import Linear, is_plain_linear
 from .lora import LoRAWeights, as_dense_lora
-from .mlp import MLP
-from .residual import Sublayer
+from .mlp import MLP, GatedMLP
 
 
 class Routing(NamedTuple):
@@ -273,29 +272,35 @@ def moe_beside_mlp(moe: nn.Module, mlp: nn.Module, h: Tensor) -> Tensor:
     return moe(h) + mlp(h)
 
 
-def _shared_weights(mlp: nn.Module, gate: nn.Module | None) -> SharedExpert | None:
+def _shared_weights(mlp: nn.Module, gate: Linear | None) -> SharedExpert | None:
     """Return the weights of a shared expert and of its gate, if the engine has stacked them and they say it all."""
-    if not (isinstance(mlp, MLP) and not has_hooks(mlp) and mlp.can_fuse()):
+    if not (isinstance(mlp, GatedMLP) and mlp.activation == "silu" and not has_hooks(mlp) and mlp.can_fuse()):
         return None
     stacked = mlp.stacked
     assert stacked is not None
     if stacked.bias is not None or stacked.served_lora is not None:
         return None
-    linears = [mlp.down_proj] if gate is None else [mlp.down_proj, gate]
+    linears = [mlp.down] if gate is None else [mlp.down, gate]
     if not all(is_plain_linear(linear) and linear.bias is None for linear in linears):
         return None
-    return SharedExpert(stacked.weight, mlp.down_proj.weight, None if gate is None else gate.weight)
+    return SharedExpert(stacked.weight, mlp.down.weight, None if gate is None else gate.weight)
 
 
 def _run_mlp(mlp: nn.Module, h: Tensor) -> Tensor:
     """Return `mlp(h)` for `h[T, hidden]` by its fastest path, as `[T, hidden]` or as split-K parts `[S, T, hidden]`."""
-    if not isinstance(mlp, Sublayer):
+    if not isinstance(mlp, GatedMLP):
         return mlp(h)
     if not has_hooks(mlp) and mlp.can_fuse():
         stacked = mlp.stacked
         assert stacked is not None
         projected = ops.linear(
-            h, stacked.weight, stacked.bias, gated=mlp.GATED, lora=stacked.served_lora, backend=mlp.backend
+            h,
+            stacked.weight,
+            stacked.bias,
+            gated=True,
+            activation=mlp.activation,
+            lora=stacked.served_lora,
+            backend=mlp.backend,
         )
         return mlp.forward_projected(projected)
     if decide_once(mlp, not has_hooks(mlp) and mlp.can_run_frozen(h)):

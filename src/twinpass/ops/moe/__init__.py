@@ -32,6 +32,7 @@ from .arguments import (
     check_shared_expert,
     check_shared_output,
     check_sigmoid_scoring,
+    flatten_kind,
     flatten_lora,
 )
 
@@ -104,7 +105,7 @@ def _route_sigmoid(
     from .functions import MoESigmoidRouteFunction
 
     logits = logits.contiguous()
-    bias = contiguous_or_none(selection_bias)
+    bias = None if selection_bias is None else selection_bias.detach().contiguous()
 
     def route(imposed_groups: Tensor | None, imposed_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         imposed = (contiguous_or_none(imposed_groups), contiguous_or_none(imposed_ids))
@@ -184,27 +185,34 @@ def moe_experts(
         return _add_shared_expert(y, x, shared, backend)
     from . import functions, kernels_decode, passes
 
-    if gate_up_bias is not None or down_bias is not None or clamp is not None or transposed:
-        raise NotImplementedError("the kernels do not take biases, a clamp or transposed weights yet")
     x = x.contiguous()
-    gate_up = gate_up.contiguous()
-    down = down.contiguous()
-    topk_ids = topk_ids.contiguous()
-    topk_weights = topk_weights.contiguous()
+    tensors = (
+        x,
+        gate_up.contiguous(),
+        down.contiguous(),
+        topk_ids.contiguous(),
+        topk_weights.contiguous(),
+        contiguous_or_none(gate_up_bias),
+        contiguous_or_none(down_bias),
+    )
     gate_up_lora = flatten_lora(gate_up_factors)
     down_lora = flatten_lora(down_factors)
-    if needs_grad(x, gate_up, down, topk_weights, gate_up_lora.a, gate_up_lora.b, down_lora.a, down_lora.b):
-        y = functions.MoEExpertsFunction.apply(x, gate_up, down, topk_ids, topk_weights, *gate_up_lora, *down_lora)
+    kind = flatten_kind(transposed, clamp)
+    if needs_grad(*tensors, gate_up_lora.a, gate_up_lora.b, down_lora.a, down_lora.b):
+        y = functions.MoEExpertsFunction.apply(*tensors, *gate_up_lora, *down_lora, *kind)
         return _add_shared_expert(y, x, shared, backend)
 
     # The decoding kernels take no adapters, and their bits differ from those of the grouped products.
     may_decode = gate_up_factors is None and down_factors is None and backend != EXACT
-    if may_decode and sizes.uses_decode_kernels(tokens=x.shape[0], k=topk_ids.shape[1], experts=len(down)):
-        return _add_shared_expert(
-            kernels_decode.moe_decode(x, gate_up, down, topk_ids, topk_weights), x, shared, backend
-        )
-    for_backward = False
-    (y,) = passes.moe_forward(x, gate_up, down, topk_ids, topk_weights, *gate_up_lora, *down_lora, for_backward)
+    if not (may_decode and sizes.uses_decode_kernels(tokens=x.shape[0], k=topk_ids.shape[1], experts=len(down))):
+        for_backward = False
+        (y,) = passes.moe_forward(*tensors, *gate_up_lora, *down_lora, *kind, for_backward)
+    elif transposed:
+        y = kernels_decode.moe_decode_transposed(*tensors, kind.alpha, kind.limit)
+    elif shared is None or needs_grad(*shared):
+        y = kernels_decode.moe_decode(*tensors, kind.alpha, kind.limit, None, None, None)
+    else:
+        return kernels_decode.moe_decode(*tensors, kind.alpha, kind.limit, *map(contiguous_or_none, shared))
     return _add_shared_expert(y, x, shared, backend)
 
 
@@ -228,4 +236,10 @@ def moe_add_shared(
     `shared` may also be the parts `[S, T, H]` from `linear_parts`. The op is differentiable.
     """
     check_shared_output(routed, shared, gate_logits)
-    return reference.add_shared(routed, shared, gate_logits)
+    if not use_triton(backend, routed):
+        return reference.add_shared(routed, shared, gate_logits)
+    from .functions import MoEAddSharedFunction
+
+    if shared.ndim == 3 and needs_grad(shared, gate_logits):  # The backward kernel takes no parts.
+        shared = shared.sum(0).to(routed.dtype)
+    return MoEAddSharedFunction.apply(routed.contiguous(), shared.contiguous(), contiguous_or_none(gate_logits))

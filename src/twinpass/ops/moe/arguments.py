@@ -126,6 +126,21 @@ def flatten_lora(factors: Factors | None) -> FlatLora:
     return FlatLora(a, b, keep, scale=float(factors.scale))
 
 
+class FlatKind(NamedTuple):
+    """How the experts' weights lie and which activation they have, as three arguments of a launcher."""
+
+    transposed: bool = False
+    alpha: float | None = None  # `ClampedSwiglu.alpha`, or None for SwiGLU
+    limit: float | None = None  # `ClampedSwiglu.limit`, or None for SwiGLU
+
+
+def flatten_kind(transposed: bool, clamp: ClampedSwiglu | None) -> FlatKind:
+    """Return the experts' layout and activation as the launchers take them."""
+    if clamp is None:
+        return FlatKind(bool(transposed))
+    return FlatKind(bool(transposed), float(clamp.alpha), float(clamp.limit))
+
+
 MAX_EXPERTS = 4096  # a kernel holds one number for each expert in registers
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..runtime.cases import Case, TensorMaker, meta_tensor
-from . import moe_experts, moe_route
-from .arguments import ExpertLora, Factors
+from . import moe_add_shared, moe_experts, moe_route, moe_wide_logits
+from .arguments import ClampedSwiglu, ExpertLora, Factors, SharedExpert, SigmoidScoring
 
 
 def check_cases(new: TensorMaker) -> Iterator[Case]:
-    """Yield a case each for the router, the grouped products with both adapters, and the decoding kernels."""
+    """Yield cases for the routers, the grouped products with both adapters, the decoding kernels and shared experts."""
     tokens = new.size(1000, 130)  # The sort counts its pairs first only if there are over 256.
     experts = new.size(32, 3)
     k = new.size(8, 2)
@@ -40,12 +40,36 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     yield Case("moe_experts with LoRA", _experts_with_lora, tensors)
     yield Case("moe_experts, one token", _experts, [*routed_tokens(1), gate_up, down], grad=False)
 
+    router_weight = new(128, hidden_size, std=hidden_size**-0.5)
+    yield Case("moe_wide_logits", moe_wide_logits, [new(tokens, hidden_size), router_weight])
+    yield Case("moe_wide_logits, one token", moe_wide_logits, [new(1, hidden_size), router_weight], grad=False)
+    sigmoid_route = partial(moe_route, k=8, sigmoid=SigmoidScoring(groups=8, top_groups=4, scale=2.5))
+    yield Case("moe_route with sigmoid scores", sigmoid_route, [logits[:32].to(new.dtype)])
+
+    outputs = [new(tokens, hidden_size), new(tokens, hidden_size), new(tokens, 1)]
+    yield Case("moe_add_shared", moe_add_shared, outputs)
+    shared = [gate_up[0].clone(), down[0].clone(), new(1, hidden_size, std=hidden_size**-0.5)]
+    tensors = [*routed_tokens(1), gate_up, down, *shared]
+    yield Case("moe_experts with a shared expert, one token", _experts_with_shared, tensors, grad=False)
+
+    transposed = [gate_up.mT.contiguous(), down.mT.contiguous()]
+    biases = [new(experts, 2 * intermediate_size), new(experts, hidden_size)]
+    tensors = [*routed_tokens(new.size(1000, 9)), *transposed, *biases]
+    yield Case("moe_experts with biases and a clamp", _clamped_experts, tensors)
+    tensors = [*routed_tokens(1), *transposed, *biases]
+    yield Case("moe_experts with biases and a clamp, one token", _clamped_experts, tensors, grad=False)
+
 
 def launch_at_real_shapes() -> None:
-    """Launch every kernel at the sizes of Qwen3-30B-A3B: for inference at three loads, and for training."""
+    """Launch every kernel at the sizes of Qwen3-30B-A3B: for inference at three loads, and for training.
+
+    The other kinds of router and of expert run at the sizes of GLM-4.5-Air and of gpt-oss-20b.
+    """
     for tokens in (1, 64, 1024):
         _run_layer(tokens, train=False)
     _run_layer(8192, train=True)
+    _run_other_kinds(1, train=False)
+    _run_other_kinds(8192, train=True)
 
 
 def launch_at_other_lengths() -> None:
@@ -53,6 +77,8 @@ def launch_at_other_lengths() -> None:
     for tokens in (3, 7, 600):
         _run_layer(tokens, train=False)
     _run_layer(3001, train=True)
+    _run_other_kinds(2, train=False)
+    _run_other_kinds(3001, train=True)
 
 
 def _run_layer(tokens: int, train: bool) -> None:
@@ -80,6 +106,47 @@ def _run_layer(tokens: int, train: bool) -> None:
     y = moe_experts(x, gate_up, down, topk_ids, topk_weights, lora=lora, backend="triton")
     if train:
         y.sum().backward()
+
+
+def _run_other_kinds(tokens: int, train: bool) -> None:
+    """Run a sigmoid router, a gated shared expert and gpt-oss's experts on meta tensors, with `train` both ways."""
+
+    def new(*shape: int) -> Tensor:
+        return meta_tensor(*shape).requires_grad_(train)
+
+    x = new(tokens, 4096)
+    logits = moe_wide_logits(x, new(128, 4096), backend="triton")
+    scoring = SigmoidScoring(groups=8, top_groups=4, scale=2.5)
+    selection_bias = meta_tensor(128, dtype=torch.float32)
+    topk_weights, topk_ids = moe_route(logits, k=8, sigmoid=scoring, selection_bias=selection_bias, backend="triton")
+    if train:
+        y = moe_add_shared(x, new(tokens, 4096), new(tokens, 1), backend="triton")
+        (y.sum() + topk_weights.sum()).backward()
+    else:
+        weights = [new(128, 2816, 4096), new(128, 4096, 1408), new(2816, 4096), new(4096, 1408), new(1, 4096)]
+        _experts_with_shared(x, topk_ids, topk_weights, *weights, backend="triton")
+
+    routing = [meta_tensor(tokens, 4, dtype=torch.int64), meta_tensor(tokens, 4, dtype=torch.float32)]
+    routing[1].requires_grad_(train)
+    weights = [new(32, 2880, 5760), new(32, 2880, 2880), new(32, 5760), new(32, 2880)]
+    y = _clamped_experts(new(tokens, 2880), *routing, *weights, backend="triton")
+    if train:
+        y.sum().backward()
+
+
+def _experts_with_shared(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *weights: Tensor, backend: str) -> Tensor:
+    """Call `moe_experts`. The weights are gate_up and down, and then the fields of a `SharedExpert`."""
+    gate_up, down, *shared = weights
+    return moe_experts(x, gate_up, down, topk_ids, topk_weights, shared=SharedExpert(*shared), backend=backend)
+
+
+def _clamped_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *weights: Tensor, backend: str) -> Tensor:
+    """Call `moe_experts` as gpt-oss does. The weights are gate_up and down, transposed, and then their biases."""
+    gate_up, down, gate_up_bias, down_bias = weights
+    return moe_experts(
+        x, gate_up, down, topk_ids, topk_weights,
+        gate_up_bias=gate_up_bias, down_bias=down_bias, clamp=ClampedSwiglu(), transposed=True, backend=backend,
+    )  # fmt: skip
 
 
 def _experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, backend: str) -> Tensor:

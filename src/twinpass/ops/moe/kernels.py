@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import silu_and_mul
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
 from . import sizes
+from .kernels_activation import activate
 from .kernels_tiles import (
     SortedPairs,
     add_product,
@@ -65,38 +65,44 @@ def _moe_lora_shrink(
 def _moe_gate_up(
     X: tl.tensor,  # input: [T, H]
     Order: tl.tensor, Offsets: tl.tensor,
-    Weight: tl.tensor,  # input: [E, 2 * INNER, H]
+    Weight: tl.tensor,  # input: [E, 2 * INNER, H], or if TRANSPOSED, [E, H, 2 * INNER] with gate and up in turn
+    Bias: tl.tensor,  # input: [E, 2 * INNER], or None
     Shrunk: tl.tensor, LoraB: tl.tensor,  # inputs: [rows, R] and [E, 2 * INNER, R], or None
     TopkWeights: tl.tensor,  # input: [T, TOPK]
     Activations: tl.tensor, Projected: tl.tensor,  # outputs: [rows, INNER], and [rows, 2 * INNER] or None
-    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TAIL_M: tl.constexpr,
+    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, TAIL_M: tl.constexpr,
     E: tl.constexpr, TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Project each row's token to gate and up, and store their SwiGLU times the routing weight."""
+    """Project each row's token to gate and up, and store their activation times the routing weight.
+
+    `Projected` gets all of gate and then all of up, however the weight has them.
+    """
     column_blocks: tl.constexpr = (2 * INNER + BLOCK_N - 1) // BLOCK_N
     join(PDL)
     expert, first_row, end_row = find_tile(Offsets, tl.program_id(0) // column_blocks, E, BLOCK_M)
     block = tl.program_id(0) % column_blocks
     if end_row - first_row > TAIL_M:
         _gate_up_tile(
-            X, Order, Weight, Shrunk, LoraB, TopkWeights, Activations, Projected, expert, first_row, end_row, block,
-            H, INNER, R, TOPK, BLOCK_M, BLOCK_N, BLOCK_K,
+            X, Order, Weight, Bias, Shrunk, LoraB, TopkWeights, Activations, Projected, expert,
+            first_row, end_row, block, H, INNER, R, TRANSPOSED, ALPHA, LIMIT, TOPK, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
     elif TAIL_M > 0:  # noqa: SIM102 (this test is made at compile time)
         if end_row > first_row:
             _gate_up_tile(
-                X, Order, Weight, Shrunk, LoraB, TopkWeights, Activations, Projected, expert, first_row, end_row, block,
-                H, INNER, R, TOPK, TAIL_M, BLOCK_N, BLOCK_K,
+                X, Order, Weight, Bias, Shrunk, LoraB, TopkWeights, Activations, Projected, expert,
+                first_row, end_row, block, H, INNER, R, TRANSPOSED, ALPHA, LIMIT, TOPK, TAIL_M, BLOCK_N, BLOCK_K,
             )  # fmt: skip
 
 
 @triton.jit
 def _gate_up_tile(
-    X: tl.tensor, Order: tl.tensor, Weight: tl.tensor, Shrunk: tl.tensor, LoraB: tl.tensor, TopkWeights: tl.tensor,
-    Activations: tl.tensor, Projected: tl.tensor,
+    X: tl.tensor, Order: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Shrunk: tl.tensor, LoraB: tl.tensor,
+    TopkWeights: tl.tensor, Activations: tl.tensor, Projected: tl.tensor,
     expert: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, block: tl.tensor,
-    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TOPK: tl.constexpr,
+    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, TOPK: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute one block of columns of one tile for `_moe_gate_up`.
@@ -107,13 +113,19 @@ def _gate_up_tile(
     row, pair, row_mask = tile_rows(Order, first_row, end_row, BLOCK_M)
     first_channel = block * CHANNELS
     tile_column = tl.arange(0, BLOCK_N)[None, :]
-    column_channel = first_channel + tile_column // 2
-    column = column_channel + tile_column % 2 * INNER
-    column_mask = in_bounds(column_channel, INNER, CHANNELS)
+    if TRANSPOSED:
+        column = block * BLOCK_N + tile_column
+        column_mask = in_bounds(column, 2 * INNER, BLOCK_N)
+    else:
+        column_channel = first_channel + tile_column // 2
+        column = column_channel + tile_column % 2 * INNER
+        column_mask = in_bounds(column_channel, INNER, CHANNELS)
     routing_weights = load_routing_weights(TopkWeights, Order, first_row, end_row, BLOCK_M)
     acc = lora_expand(Shrunk, LoraB, None, row, None, expert, column, column_mask, 2 * INNER, R, TRANSPOSED=False)
+    if Bias is not None:
+        acc += tl.load(Bias + expert * (2 * INNER) + column, column_mask, other=0.0)
     Rows = X + pair // TOPK * H
-    acc = add_product(acc, Rows, Weight, expert, column, column_mask, 2 * INNER, H, BLOCK_K, TRANSPOSED=False)
+    acc = add_product(acc, Rows, Weight, expert, column, column_mask, 2 * INNER, H, BLOCK_K, TRANSPOSED)
 
     gate, up = tl.split(tl.reshape(acc.to(X.dtype.element_ty), [BLOCK_M, CHANNELS, 2]))
     channel = first_channel + tl.arange(0, CHANNELS)[None, :]
@@ -121,7 +133,7 @@ def _gate_up_tile(
     if Projected is not None:
         tl.store(Projected + row * (2 * INNER) + channel, gate, mask)
         tl.store(Projected + row * (2 * INNER) + INNER + channel, up, mask)
-    tl.store(Activations + row * INNER + channel, silu_and_mul(gate, up) * routing_weights, mask)
+    tl.store(Activations + row * INNER + channel, activate(gate, up, ALPHA, LIMIT) * routing_weights, mask)
 
 
 @triton.jit
@@ -129,47 +141,71 @@ def _moe_product(
     X: tl.tensor,  # input: [rows, K], or if GATHER, [T, K]
     Order: tl.tensor, Offsets: tl.tensor,
     Weight: tl.tensor,  # input: [E, N, K], or if TRANSPOSED, [E, K, N]
+    Bias: tl.tensor, TopkWeights: tl.tensor,  # inputs: [E, N] and [T, TOPK], or None
     Shrunk: tl.tensor, Factor: tl.tensor, Keep: tl.tensor,  # the adapter, as `lora_expand` takes it
     Out: tl.tensor,  # output: [pairs, N], or if GATHER, [rows, N]
     N: tl.constexpr, K: tl.constexpr, R: tl.constexpr, GATHER: tl.constexpr, TRANSPOSED: tl.constexpr,
-    TAIL_M: tl.constexpr,
+    FACTOR_TRANSPOSED: tl.constexpr, TAIL_M: tl.constexpr,
     E: tl.constexpr, TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Multiply by each row's expert's weight and add the adapter's term: from rows to pairs, or from tokens to rows."""
+    """Multiply by each row's expert's weight and add the adapter's term: from rows to pairs, or from tokens to rows.
+
+    The rows already carry their routing weights, so the bias is multiplied by them here.
+    """
     column_blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     join(PDL)
     expert, first_row, end_row = find_tile(Offsets, tl.program_id(0) // column_blocks, E, BLOCK_M)
     block = tl.program_id(0) % column_blocks
     if end_row - first_row > TAIL_M:
         _product_tile(
-            X, Order, Weight, Shrunk, Factor, Keep, Out, expert, first_row, end_row, block,
-            N, K, R, GATHER, TRANSPOSED, TOPK, BLOCK_M, BLOCK_N, BLOCK_K,
+            X, Order, Weight, Bias, TopkWeights, Shrunk, Factor, Keep, Out, expert, first_row, end_row, block,
+            N, K, R, GATHER, TRANSPOSED, FACTOR_TRANSPOSED, TOPK, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
     elif TAIL_M > 0:  # noqa: SIM102 (this test is made at compile time)
         if end_row > first_row:
             _product_tile(
-                X, Order, Weight, Shrunk, Factor, Keep, Out, expert, first_row, end_row, block,
-                N, K, R, GATHER, TRANSPOSED, TOPK, TAIL_M, BLOCK_N, BLOCK_K,
+                X, Order, Weight, Bias, TopkWeights, Shrunk, Factor, Keep, Out, expert, first_row, end_row, block,
+                N, K, R, GATHER, TRANSPOSED, FACTOR_TRANSPOSED, TOPK, TAIL_M, BLOCK_N, BLOCK_K,
             )  # fmt: skip
 
 
 @triton.jit
 def _product_tile(
-    X: tl.tensor, Order: tl.tensor, Weight: tl.tensor, Shrunk: tl.tensor, Factor: tl.tensor, Keep: tl.tensor,
-    Out: tl.tensor, expert: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, block: tl.tensor,
+    X: tl.tensor, Order: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, TopkWeights: tl.tensor,
+    Shrunk: tl.tensor, Factor: tl.tensor, Keep: tl.tensor, Out: tl.tensor,
+    expert: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, block: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, R: tl.constexpr, GATHER: tl.constexpr, TRANSPOSED: tl.constexpr,
-    TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    FACTOR_TRANSPOSED: tl.constexpr, TOPK: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute one block of columns of one tile for `_moe_product`."""
     row, pair, row_mask = tile_rows(Order, first_row, end_row, BLOCK_M)
     token = pair // TOPK
     column = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     column_mask = in_bounds(column, N, BLOCK_N)
-    acc = lora_expand(Shrunk, Factor, Keep, row, token, expert, column, column_mask, N, R, TRANSPOSED)
+    acc = lora_expand(Shrunk, Factor, Keep, row, token, expert, column, column_mask, N, R, FACTOR_TRANSPOSED)
+    if Bias is not None:
+        bias = tl.load(Bias + expert * N + column, column_mask, other=0.0).to(tl.float32)
+        acc = tl.fma(load_routing_weights(TopkWeights, Order, first_row, end_row, BLOCK_M), bias, acc)
     Rows = X + (token if GATHER else row) * K
     acc = add_product(acc, Rows, Weight, expert, column, column_mask, N, K, BLOCK_K, TRANSPOSED)
     tl.store(Out + (row if GATHER else pair) * N + column, acc, row_mask & column_mask)
+
+
+@triton.jit
+def _dot_with_biases(
+    Vector: tl.tensor, Bias: tl.tensor, experts: tl.tensor,  # [H], [E, H] and [choices, 1]
+    E: tl.constexpr, H: tl.constexpr, ELEMENTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return the vector's products `[choices, 1]` with the biases of these experts, in tiles of about ELEMENTS."""
+    block: tl.constexpr = max(ELEMENTS // experts.shape[0], 16)
+    terms = tl.zeros([experts.shape[0], block], tl.float32)
+    for first_column in tl.range(0, H, block, loop_unroll_factor=3):
+        column = first_column + tl.arange(0, block)[None, :]
+        bias = tl.load(Bias + experts * H + column, (column < H) & (experts >= 0) & (experts < E), other=0.0)
+        terms += tl.load(Vector + column, column < H, other=0.0).to(tl.float32) * bias
+    return tl.sum(terms, 1, keep_dims=True)
 
 
 @triton.jit
@@ -177,11 +213,13 @@ def _moe_combine(
     TopkIds: tl.tensor,  # input: [T, TOPK]
     PairValues: tl.tensor, TokenSums: tl.tensor,  # the input [pairs, H] and the output [T, H], or None
     Partials: tl.tensor, PairSums: tl.tensor,  # the input [pairs, PARTS] and the output [T, TOPK], or None
+    GradOutput: tl.tensor, DownBias: tl.tensor,  # inputs: [T, H] and [E, H], or None
     E: tl.constexpr, TOPK: tl.constexpr, H: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sum `PairValues` over each token's pairs, and `Partials` over each pair's parts.
 
-    The grid is (T, blocks of H). Nothing was written for a pair without an expert, so its loads are masked.
+    With a `DownBias`, each pair's sum also gets the product of its expert's bias with its token's `GradOutput`. The
+    grid is (T, blocks of H). Nothing was written for a pair without an expert, so its loads are masked.
     """
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -200,7 +238,11 @@ def _moe_combine(
         pair_mask = (choices < TOPK) & (tl.program_id(1) == 0)  # the token's first program does all of this
         experts = tl.load(TopkIds + pair, pair_mask, other=-1)
         partials = tl.load(Partials + pair * PARTS + part, (part < PARTS) & (experts >= 0) & (experts < E), other=0.0)
-        tl.store(PairSums + pair, tl.sum(partials, 1, keep_dims=True), pair_mask)
+        pair_sums = tl.sum(partials, 1, keep_dims=True)
+        if DownBias is not None:  # noqa: SIM102 (this test is made at compile time)
+            if tl.program_id(1) == 0:
+                pair_sums += _dot_with_biases(GradOutput + token * H, DownBias, experts, E, H, BLOCK)
+        tl.store(PairSums + pair, pair_sums, pair_mask)
 
 
 def lora_shrink(
@@ -256,15 +298,19 @@ def moe_gate_up(
     offsets: Tensor,
     k: int,
     gate_up: Tensor,
+    bias: Tensor | None,
     shrunk: Tensor | None,
     lora_b: Tensor | None,
     topk_weights: Tensor,
+    transposed: bool,
+    alpha: float | None,
+    limit: float | None,
     for_backward: bool,
 ) -> list[Tensor]:
     """Return `activations[rows, I]` for the tokens `x[T, H]`, and with `for_backward`, `projected[rows, 2 * I]`."""
     rows = order.shape[0]
-    columns = int(gate_up.shape[1])
-    hidden_size = int(gate_up.shape[2])
+    columns = int(gate_up.shape[2 if transposed else 1])
+    hidden_size = int(x.shape[1])
     intermediate_size = columns // 2
     load = expert_load(order, offsets, k)
     tile = sizes.fit(sizes.product(load), columns=columns, depth=hidden_size, itemsize=x.itemsize)
@@ -272,9 +318,9 @@ def moe_gate_up(
     projected = x.new_empty(rows, columns) if for_backward else None
     launch(
         _moe_gate_up, grouped_grid(order, offsets, columns, tile),
-        x, order, offsets, gate_up, shrunk, lora_b, topk_weights, activations, projected,
-        H=hidden_size, INNER=intermediate_size, R=lora_rank(shrunk), TAIL_M=tile.tail_rows,
-        **grouped_options(offsets, k, tile),
+        x, order, offsets, gate_up, bias, shrunk, lora_b, topk_weights, activations, projected,
+        H=hidden_size, INNER=intermediate_size, R=lora_rank(shrunk), TRANSPOSED=transposed, ALPHA=alpha, LIMIT=limit,
+        TAIL_M=tile.tail_rows, **grouped_options(offsets, k, tile),
     )  # fmt: skip
     return [activations] if projected is None else [activations, projected]
 
@@ -286,12 +332,18 @@ def moe_down(
     offsets: Tensor,
     k: int,
     down: Tensor,
+    bias: Tensor | None,
     shrunk: Tensor | None,
     lora_b: Tensor | None,
+    topk_weights: Tensor,
+    transposed: bool,
 ) -> Tensor:
     """Return the down projection of `activations[rows, I]`, in the order of the pairs: `[pairs, H]`."""
     pairs = SortedPairs(order, offsets, k)
-    return _launch_product(activations, pairs, down, shrunk, lora_b, keep=None, gather=False, transposed=False)
+    return _launch_product(
+        activations, pairs, down, shrunk, lora_b,
+        backward=False, transposed=transposed, bias=bias, topk_weights=None if bias is None else topk_weights,
+    )  # fmt: skip
 
 
 @compilable
@@ -304,10 +356,13 @@ def moe_down_backward(
     grad_shrunk: Tensor | None,
     lora_a: Tensor | None,
     keep: Tensor | None,
+    transposed: bool,
 ) -> Tensor:
     """Return the gradient `[rows, I]` of the activations, given that of the output `[T, H]`."""
     pairs = SortedPairs(order, offsets, k)
-    return _launch_product(grad_output, pairs, down, grad_shrunk, lora_a, keep=keep, gather=True, transposed=True)
+    return _launch_product(
+        grad_output, pairs, down, grad_shrunk, lora_a, backward=True, transposed=transposed, keep=keep, gather=True
+    )
 
 
 @compilable
@@ -320,11 +375,12 @@ def moe_x_backward(
     grad_shrunk: Tensor | None,
     lora_a: Tensor | None,
     keep: Tensor | None,
+    transposed: bool,
 ) -> Tensor:
     """Return each pair's term `[pairs, H]` of the gradient of x, given the gradient `[rows, 2 * I]` of gate and up."""
     pairs = SortedPairs(order, offsets, k)
     return _launch_product(
-        grad_projected, pairs, gate_up, grad_shrunk, lora_a, keep=keep, gather=False, transposed=True
+        grad_projected, pairs, gate_up, grad_shrunk, lora_a, backward=True, transposed=transposed, keep=keep
     )
 
 
@@ -335,38 +391,51 @@ def _launch_product(
     shrunk: Tensor | None,
     factor: Tensor | None,
     *,
-    keep: Tensor | None,
-    gather: bool,
+    backward: bool,
     transposed: bool,
+    bias: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+    keep: Tensor | None = None,
+    gather: bool = False,
 ) -> Tensor:
-    """Return `rows @ weight.T + (shrunk @ factor.T) * keep` by pair, or with `transposed`, the same without `.T`.
+    """Return `rows @ weight.T + (shrunk @ factor.T) * keep` by pair, or with `backward`, the same without `.T`.
 
-    With `gather`, the input has a row for each token, and the result is in the order of the rows.
+    With `transposed`, it is the weight's transpose that is given. A bias is added times the pairs' `topk_weights`. With
+    `gather`, the input has a row for each token, and the result is in the order of the rows.
     """
     order, offsets, k = pairs
-    columns = int(weight.shape[2 if transposed else 1])
+    has_depth_first = backward != transposed
+    columns = int(weight.shape[2 if has_depth_first else 1])
     depth = int(rows.shape[1])
     load = expert_load(order, offsets, k)
     tile = sizes.fit(sizes.product(load), columns=columns, depth=depth, itemsize=rows.itemsize)
     out = rows.new_empty(order.shape[0], columns)
     launch(
         _moe_product, grouped_grid(order, offsets, columns, tile),
-        rows, order, offsets, weight, shrunk, factor, keep, out,
-        N=columns, K=depth, R=lora_rank(shrunk), GATHER=gather, TRANSPOSED=transposed, TAIL_M=tile.tail_rows,
-        **grouped_options(offsets, k, tile),
+        rows, order, offsets, weight, bias, topk_weights, shrunk, factor, keep, out,
+        N=columns, K=depth, R=lora_rank(shrunk), GATHER=gather, TRANSPOSED=has_depth_first, FACTOR_TRANSPOSED=backward,
+        TAIL_M=tile.tail_rows, **grouped_options(offsets, k, tile),
     )  # fmt: skip
     return out
 
 
 @compilable
-def moe_combine(pair_values: Tensor | None, partials: Tensor | None, topk_ids: Tensor, experts: int) -> list[Tensor]:
+def moe_combine(
+    pair_values: Tensor | None,
+    partials: Tensor | None,
+    topk_ids: Tensor,
+    experts: int,
+    grad_output: Tensor | None,
+    down_bias: Tensor | None,
+) -> list[Tensor]:
     """Return a sum for each input that is given: `[T, H]` of `pair_values[pairs, H]`, `[T, k]` of `partials[pairs, *]`.
 
-    The backward pass uses the second for the gradient of the routing weights.
+    The backward pass uses the second for the gradient of the routing weights. If the experts have a `down_bias[E, H]`,
+    that gradient also has the bias's product with `grad_output[T, H]`.
     """
     tokens = topk_ids.shape[0]
     k = int(topk_ids.shape[1])
-    width = 1
+    width = 1 if down_bias is None else int(down_bias.shape[1])
     token_sums = None
     if pair_values is not None:
         width = int(pair_values.shape[1])
@@ -379,7 +448,7 @@ def moe_combine(pair_values: Tensor | None, partials: Tensor | None, topk_ids: T
     block = min(next_pow2(width), 2048)
     launch(
         _moe_combine, (tokens, ceil_div(width, block)),
-        topk_ids, pair_values, token_sums, partials, pair_sums,
+        topk_ids, pair_values, token_sums, partials, pair_sums, grad_output, down_bias,
         E=experts, TOPK=k, H=width, PARTS=parts, BLOCK=block, num_warps=max(block // 256, 1),
     )  # fmt: skip
     return [sums for sums in (token_sums, pair_sums) if sums is not None]

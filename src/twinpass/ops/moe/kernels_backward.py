@@ -1,4 +1,4 @@
-"""The gradients of the experts' weights and of their adapters' factors.
+"""The gradients of the experts' weights, of their biases and of their adapters' factors.
 
 `passes.py` describes the pairs, the rows and the tensors. Every sum has a fixed order and none uses atomics, so the
 gradients have the same bits on every run.
@@ -49,6 +49,53 @@ def _moe_weight_backward(
     out_offsets = n[None, :] * M + m[:, None] if TRANSPOSE else m[:, None] * N + n[None, :]
     OutTile = Out + expert.to(tl.int64) * (M * N) + out_offsets
     tl.store(OutTile, acc, in_bounds(m, M, BLOCK_M)[:, None] & in_bounds(n, N, BLOCK_N)[None, :])
+
+
+@triton.jit
+def _moe_bias_backward(
+    Grad: tl.tensor,  # input: [rows, N], or with `TopkWeights`, [T, N]
+    Order: tl.tensor, Offsets: tl.tensor,
+    TopkWeights: tl.tensor,  # input: [T, TOPK], or None
+    GradBias: tl.tensor,  # output: [E, N]
+    N: tl.constexpr, TOPK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Sum each expert's rows, or their tokens' rows times the routing weights. The grid is (blocks of N, E)."""
+    column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    column_mask = in_bounds(column, N, BLOCK_N)
+    expert = tl.program_id(1)
+    join(PDL)
+    terms = tl.zeros([BLOCK_K, BLOCK_N], tl.float32)
+    end_row = tl.load(Offsets + expert + 1)
+    for first_row in tl.range(tl.load(Offsets + expert), end_row, BLOCK_K, num_stages=STAGES):
+        row = first_row + tl.arange(0, BLOCK_K)
+        mask = (row < end_row)[:, None] & column_mask[None, :]
+        if TopkWeights is None:
+            terms += tl.load(Grad + row.to(tl.int64)[:, None] * N + column[None, :], mask, other=0.0)
+        else:
+            pair = tl.load(Order + row, row < end_row, other=0)
+            routing_weights = tl.load(TopkWeights + pair, row < end_row, other=0.0).to(tl.float32)
+            grad = tl.load(Grad + (pair // TOPK).to(tl.int64)[:, None] * N + column[None, :], mask, other=0.0)
+            terms += routing_weights[:, None] * grad
+    tl.store(GradBias + expert * N + column, tl.sum(terms, 0), column_mask)
+
+
+@compilable
+def moe_bias_backward(grad: Tensor, order: Tensor, offsets: Tensor, k: int, topk_weights: Tensor | None) -> Tensor:
+    """Return the gradient `[E, N]` of a bias, given `grad[rows, N]` of the projection that it is added to.
+
+    With `topk_weights[T, k]`, `grad` is `[T, N]`, and the bias was multiplied by those weights.
+    """
+    columns = int(grad.shape[1])
+    experts = count_experts(offsets)
+    tile = sizes.bias_backward()
+    grad_bias = grad.new_empty(experts, columns)
+    launch(
+        _moe_bias_backward, (ceil_div(columns, tile.columns), experts),
+        grad, order, offsets, topk_weights, grad_bias,
+        N=columns, TOPK=k, BLOCK_N=tile.columns, BLOCK_K=tile.depth, STAGES=tile.stages, num_warps=tile.warps,
+    )  # fmt: skip
+    return grad_bias
 
 
 def weight_gradient(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
+from . import sizes
 
 _SORT_CHUNK = 256  # the pairs of one program, which compares each of them with each other
 
@@ -20,6 +21,44 @@ def _masked_softmax(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
     logits = tl.where(mask, logits, -float("inf"))
     exps = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
     return exps / tl.sum(exps, 1, keep_dims=True)
+
+
+@triton.jit
+def rank_best(
+    scores: tl.tensor,  # [tokens, options], without NaN
+    option: tl.tensor, is_allowed: tl.tensor,  # each option's id, and whether it may be chosen
+    Imposed: tl.tensor,  # [T, K] ids to take in place of the best, or None
+    token: tl.tensor, token_mask: tl.tensor,  # [tokens, 1]
+    K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return each option's place among its token's K best, or K if it has none. Of equal scores the lowest id wins."""
+    ranks = tl.full(scores.shape, K, tl.int32)
+    for rank in range(K):
+        if Imposed is None:
+            is_free = (ranks == K) & is_allowed
+            best_score = tl.max(tl.where(is_free, scores, -float("inf")), 1, keep_dims=True)
+            best = tl.min(tl.where(is_free & (scores == best_score), option, scores.shape[1]), 1, keep_dims=True)
+        else:
+            best = tl.load(Imposed + token * K + rank, token_mask, other=rank)
+        ranks = tl.where(option == best, rank, ranks)
+    return ranks
+
+
+@triton.jit
+def spread_over_experts(
+    Values: tl.tensor, TopkIds: tl.tensor,  # [T, TOPK]
+    token: tl.tensor, tokens: tl.tensor, expert: tl.tensor,  # [BLOCK_T], T, and [1, E_PAD]
+    TOPK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Return, both `[BLOCK_T, E_PAD]`, the values at their experts' places with 0 elsewhere, and the mask of those."""
+    is_chosen = tl.zeros([token.shape[0], expert.shape[1]], tl.int1)
+    spread = tl.zeros([token.shape[0], expert.shape[1]], tl.float32)
+    for rank in range(TOPK):
+        has_rank = expert == tl.load(TopkIds + token * TOPK + rank, token < tokens, other=rank)[:, None]
+        value = tl.load(Values + token * TOPK + rank, token < tokens, other=0.0)[:, None]
+        spread = tl.where(has_rank, value, spread)
+        is_chosen |= has_rank
+    return spread, is_chosen
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -39,15 +78,7 @@ def _moe_topk(
     join(PDL)
     logits = tl.load(Logits + token * E + expert, (token < tokens) & (expert < E), other=0.0).to(tl.float32)
     scores = tl.where(logits == logits, logits, float("inf"))
-    ranks = tl.full([BLOCK_T, E_PAD], TOPK, tl.int32)  # each expert's place among the chosen, or TOPK if it has none
-    for rank in range(TOPK):
-        if ImposedIds is None:
-            is_free = (ranks == TOPK) & (expert < E)
-            best_score = tl.max(tl.where(is_free, scores, -float("inf")), 1, keep_dims=True)
-            best_expert = tl.min(tl.where(is_free & (scores == best_score), expert, E_PAD), 1, keep_dims=True)
-        else:
-            best_expert = tl.load(ImposedIds + token * TOPK + rank, token < tokens, other=rank)
-        ranks = tl.where(expert == best_expert, rank, ranks)
+    ranks = rank_best(scores, expert, expert < E, ImposedIds, token, token < tokens, TOPK)
     is_chosen = ranks < TOPK
     WeightsTile = TopkWeights + token * TOPK + ranks
     weights = _masked_softmax(logits, is_chosen if NORMALIZE else expert < E)
@@ -69,13 +100,7 @@ def _moe_topk_backward(
     offsets = token[:, None] * E + expert
     mask = (token[:, None] < tokens) & (expert < E)
     join(PDL)
-    is_chosen = tl.zeros([BLOCK_T, E_PAD], tl.int1)
-    grad_probs = tl.zeros([BLOCK_T, E_PAD], tl.float32)
-    for rank in range(TOPK):
-        has_rank = expert == tl.load(TopkIds + token * TOPK + rank, token < tokens, other=rank)[:, None]
-        grad_weight = tl.load(GradWeights + token * TOPK + rank, token < tokens, other=0.0)[:, None]
-        grad_probs = tl.where(has_rank, grad_weight, grad_probs)
-        is_chosen |= has_rank
+    grad_probs, is_chosen = spread_over_experts(GradWeights, TopkIds, token, tokens, expert, TOPK)
     logits = tl.load(Logits + offsets, mask, other=0.0).to(tl.float32)
     probs = _masked_softmax(logits, is_chosen if NORMALIZE else expert < E)
     tl.store(GradLogits + offsets, probs * (grad_probs - tl.sum(probs * grad_probs, 1, keep_dims=True)), mask)
@@ -144,7 +169,7 @@ def moe_topk(logits: Tensor, imposed_ids: Tensor | None, k: int, normalize: bool
     tokens = logits.shape[0]
     weights = logits.new_empty(tokens, k, dtype=torch.float32)
     ids = logits.new_empty(tokens, k, dtype=torch.int64)
-    grid, options = _topk_grid_and_options(logits, k)
+    grid, options = topk_grid_and_options(logits, k)
     launch(_moe_topk, grid, logits, imposed_ids, weights, ids, tokens, NORMALIZE=normalize, **options)
     return weights, ids
 
@@ -154,17 +179,16 @@ def moe_topk_backward(logits: Tensor, ids: Tensor, grad_weights: Tensor, normali
     """Return the gradient of `logits[T, E]`, given that of the weights `[T, k]` of the experts `ids[T, k]`."""
     tokens = logits.shape[0]
     grad_logits = logits.new_empty(logits.shape)
-    grid, options = _topk_grid_and_options(logits, k=int(ids.shape[1]))
+    grid, options = topk_grid_and_options(logits, k=int(ids.shape[1]))
     launch(_moe_topk_backward, grid, logits, ids, grad_weights, grad_logits, tokens, NORMALIZE=normalize, **options)
     return grad_logits
 
 
-def _topk_grid_and_options(logits: Tensor, k: int) -> tuple[tuple[int], dict[str, int]]:
-    """Return the grid of both top-k kernels, and their constants and warps. A program holds at least 128 logits."""
+def topk_grid_and_options(logits: Tensor, k: int) -> tuple[tuple[int], dict[str, int]]:
+    """Return the grid, the constants and the warps of a kernel that holds whole rows of `logits[T, E]`."""
     experts = int(logits.shape[1])
     padded_experts = max(next_pow2(experts), 2)
-    block_tokens = max(128 // padded_experts, 1)
-    warps = min(max(padded_experts // 512, 1), 8)
+    block_tokens, warps = sizes.topk(padded_experts)
     grid = (ceil_div(logits.shape[0], block_tokens),)
     return grid, {"E": experts, "E_PAD": padded_experts, "TOPK": k, "BLOCK_T": block_tokens, "num_warps": warps}
 

@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation.kernels import silu_and_mul, silu_and_mul_backward
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import INTERPRETED, join, launch
 from . import sizes
+from .kernels_activation import activate, activate_backward
 from .kernels_tiles import SortedPairs, accumulate, count_experts, find_tile, in_bounds, lora_rank, max_tiles
 
 _HAS_PTX = tl.constexpr(not INTERPRETED and not torch.version.hip)
@@ -61,11 +61,13 @@ def _moe_swiglu_backward(
     GradDownShrunk: tl.tensor,  # input of the down projection's adapter: [rows, DOWN_R], or None
     GradDownA: tl.tensor, GradDownAPartials: tl.tensor,  # its outputs: [E, DOWN_R, INNER] and [segments, DOWN_R, INNER]
     INNER: tl.constexpr, R: tl.constexpr, DOWN_R: tl.constexpr, E: tl.constexpr, SEGMENT: tl.constexpr,
+    INTERLEAVED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Take the activations' gradient back through the routing weights and SwiGLU.
 
-    A program has one block of BLOCK_N channels of one segment, whose rows it takes BLOCK_M at a time.
+    A program has one block of BLOCK_N channels of one segment, whose rows it takes BLOCK_M at a time. If INTERLEAVED,
+    gate and up alternate in `GradProjected`, and in b and its gradient, as they do in the weight.
     """
     blocks: tl.constexpr = (INNER + BLOCK_N - 1) // BLOCK_N
     dtype: tl.constexpr = Projected.dtype.element_ty
@@ -79,11 +81,12 @@ def _moe_swiglu_backward(
     if segment_start == expert_end:
         return
     end_row = tl.minimum(segment_start + SEGMENT, expert_end)
-    b_offsets = channel[:, None] * R + rank
+    b_offsets = channel[:, None] * (2 * R if INTERLEAVED else R) + rank  # of gate
+    to_up_b: tl.constexpr = R if INTERLEAVED else INNER * R
     b_mask = channel_mask[:, None] & (rank < R)
     if Shrunk is not None:
         gate_b = tl.load(LoraB + expert * (2 * INNER * R) + b_offsets, b_mask, other=0.0).to(dtype)
-        up_b = tl.load(LoraB + expert * (2 * INNER * R) + INNER * R + b_offsets, b_mask, other=0.0).to(dtype)
+        up_b = tl.load(LoraB + expert * (2 * INNER * R) + to_up_b + b_offsets, b_mask, other=0.0).to(dtype)
     grad_gate_b = tl.zeros([BLOCK_R, BLOCK_N], tl.float32)
     grad_up_b = tl.zeros([BLOCK_R, BLOCK_N], tl.float32)
     grad_down_a = tl.zeros([BLOCK_R, BLOCK_N], tl.float32)
@@ -102,13 +105,18 @@ def _moe_swiglu_backward(
         gate = tl.load(Projected + gate_offsets, mask, other=0.0).to(tl.float32)
         up = tl.load(Projected + gate_offsets + INNER, mask, other=0.0)
 
-        grad_gate, grad_up = silu_and_mul_backward(grad_activations * routing_weights, gate, up)
+        grad_gate, grad_up = activate_backward(grad_activations * routing_weights, gate, up, ALPHA, LIMIT)
         grad_gate = _round_once(grad_gate, dtype)
         grad_up = _round_once(grad_up, dtype)
-        swiglu = silu_and_mul(gate, up)
+        swiglu = activate(gate, up, ALPHA, LIMIT)
         activations = _round_once(swiglu * routing_weights, dtype)
-        tl.store(GradProjected + gate_offsets, grad_gate, mask)
-        tl.store(GradProjected + gate_offsets + INNER, grad_up, mask)
+        if INTERLEAVED:
+            column = block * (2 * BLOCK_N) + tl.arange(0, 2 * BLOCK_N)[None, :]
+            both_mask = row_mask & in_bounds(column, 2 * INNER, 2 * BLOCK_N)
+            tl.store(GradProjected + row * (2 * INNER) + column, tl.interleave(grad_gate, grad_up), both_mask)
+        else:
+            tl.store(GradProjected + gate_offsets, grad_gate, mask)
+            tl.store(GradProjected + gate_offsets + INNER, grad_up, mask)
         tl.store(TopkWeightPartials + pair * blocks + block, tl.sum(grad_activations * swiglu, 1), flat_mask)
         if Activations is not None:
             tl.store(Activations + activation_offsets, activations, mask)
@@ -131,7 +139,7 @@ def _moe_swiglu_backward(
             expert, segment, is_whole_expert, 2 * INNER * R,
         )  # fmt: skip
         _store_segment(
-            GradLoraB, GradLoraBPartials, INNER * R + b_offsets, tl.trans(grad_up_b), b_mask,
+            GradLoraB, GradLoraBPartials, to_up_b + b_offsets, tl.trans(grad_up_b), b_mask,
             expert, segment, is_whole_expert, 2 * INNER * R,
         )  # fmt: skip
     if GradDownShrunk is not None:
@@ -201,11 +209,16 @@ def swiglu_backward(
     needs_activations: bool,
     gate_up_adapter: tuple[Tensor, Tensor, float] | None,
     down_adapter: tuple[Tensor, Tensor] | None,
+    *,
+    interleaved: bool = False,
+    alpha: float | None = None,
+    limit: float | None = None,
 ) -> SwigluGradients:
     """Take the gradient of the activations `[rows, I]` back to gate and up and to the routing weights `[T, k]`.
 
     `gate_up_adapter` is an adapter's shrunk input `[rows, r]`, its b and its scale, and asks for the gradients of the
     first two. `down_adapter` is the gradient of an adapter's shrunk input and its a, and asks for the gradient of a.
+    With `interleaved`, gate and up alternate in b and in the gradients. A `limit` makes the activation the clamped one.
     """
     order, offsets, _ = pairs
     rows = order.shape[0]
@@ -232,6 +245,7 @@ def swiglu_backward(
         shrunk, lora_b, grad_shrunk_partials, grad_lora_b, grad_lora_b_partials,
         grad_down_shrunk, grad_down_a, grad_down_a_partials,
         INNER=intermediate_size, R=rank, DOWN_R=down_rank, E=count_experts(offsets), SEGMENT=tile.rows,
+        INTERLEAVED=interleaved, ALPHA=alpha, LIMIT=limit,
         BLOCK_M=tile.depth, BLOCK_N=block_channels, BLOCK_R=block_rank, STAGES=tile.stages,
         num_warps=tile.warps, maxnreg=tile.registers,
     )  # fmt: skip

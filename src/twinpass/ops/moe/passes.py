@@ -11,7 +11,8 @@ so that each product is a grouped matmul. The forward pass makes these tensors i
 An adapter first shrinks a projection's input with its a, to `shrunk[rows, r]`. The projection's kernel then starts its
 sum from `shrunk @ b.T`. Of all these tensors, only `projected` and the shrunk inputs are saved for the backward pass.
 
-A launcher takes only tensors and plain values, so each adapter comes as the fields of a `FlatLora`.
+A launcher takes only tensors and plain values, so each adapter comes as the fields of a `FlatLora`, and the
+experts' kind as those of a `FlatKind`.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from torch import Tensor
 from ..runtime.launch import compilable
 from . import sizes
 from .kernels import lora_shrink, moe_combine, moe_down, moe_down_backward, moe_gate_up, moe_x_backward
-from .kernels_backward import weight_gradient
+from .kernels_backward import moe_bias_backward, weight_gradient
 from .kernels_route import moe_sort
 from .kernels_swiglu import swiglu_backward
 from .kernels_tiles import SortedPairs, lora_rank
@@ -33,6 +34,8 @@ INPUT_NAMES = (
     "down",
     "topk_ids",
     "topk_weights",
+    "gate_up_bias",
+    "down_bias",
     "gate_up_a",
     "gate_up_b",
     "gate_up_keep",
@@ -43,6 +46,9 @@ INPUT_NAMES = (
     "down_keep",
     "down_token_scales",
     "down_scale",
+    "transposed",
+    "alpha",
+    "limit",
 )
 
 
@@ -53,6 +59,8 @@ def moe_forward(
     down: Tensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
     gate_up_a: Tensor | None,
     gate_up_b: Tensor | None,
     gate_up_keep: Tensor | None,
@@ -63,6 +71,9 @@ def moe_forward(
     down_keep: Tensor | None,
     down_token_scales: Tensor | None,
     down_scale: float,
+    transposed: bool,
+    alpha: float | None,
+    limit: float | None,
     for_backward: bool,
 ) -> list[Tensor]:
     """Return a list that starts with the experts' output `y[T, H]`.
@@ -80,7 +91,17 @@ def moe_forward(
             x, pairs, gate_up_a, gather=True, keep=gate_up_keep, token_scales=gate_up_token_scales, scale=gate_up_scale
         )
     activations, *optional_projected = moe_gate_up(
-        x, *pairs, gate_up, gate_up_shrunk, gate_up_b, topk_weights, for_backward
+        x,
+        *pairs,
+        gate_up,
+        gate_up_bias,
+        gate_up_shrunk,
+        gate_up_b,
+        topk_weights,
+        transposed,
+        alpha,
+        limit,
+        for_backward,
     )
 
     down_shrunk = None
@@ -88,10 +109,10 @@ def moe_forward(
         down_shrunk = lora_shrink(
             activations, pairs, down_a, keep=down_keep, token_scales=down_token_scales, scale=down_scale
         )
-    pair_outputs = moe_down(activations, *pairs, down, down_shrunk, down_b)
+    pair_outputs = moe_down(activations, *pairs, down, down_bias, down_shrunk, down_b, topk_weights, transposed)
     del activations  # its memory can serve y
 
-    (y,) = moe_combine(pair_outputs, None, topk_ids, experts)
+    (y,) = moe_combine(pair_outputs, None, topk_ids, experts, None, None)
     if not for_backward:
         return [y]
     shrunk = [tensor for tensor in (gate_up_shrunk, down_shrunk) if tensor is not None]
@@ -105,6 +126,8 @@ def moe_backward(
     down: Tensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
     gate_up_a: Tensor | None,
     gate_up_b: Tensor | None,
     gate_up_keep: Tensor | None,
@@ -120,6 +143,9 @@ def moe_backward(
     down_shrunk: Tensor | None,
     gate_up_scale: float,
     down_scale: float,
+    transposed: bool,
+    alpha: float | None,
+    limit: float | None,
     grad_output: Tensor,
     needs_input_grad: Sequence[bool],
 ) -> list[Tensor]:
@@ -139,7 +165,9 @@ def moe_backward(
         )
     if "down_b" in needed:
         grads["down_b"] = weight_gradient(down_b, grad_output, down_shrunk, pairs, gather=True)
-    grad_activations = moe_down_backward(grad_output, *pairs, down, grad_down_shrunk, down_a, down_keep)
+    if "down_bias" in needed:
+        grads["down_bias"] = moe_bias_backward(grad_output, *pairs, topk_weights)
+    grad_activations = moe_down_backward(grad_output, *pairs, down, grad_down_shrunk, down_a, down_keep, transposed)
 
     # Back through the routing weights and SwiGLU. That kernel also takes the adapters' products that suit it.
     gate_up_adapter = None
@@ -155,12 +183,13 @@ def moe_backward(
     needs_activations = "down" in needed or ("down_a" in needed and down_adapter is None)
     grad_projected, topk_weight_partials, activations, grad_gate_up_shrunk, grad_gate_up_b, grad_down_a = (
         swiglu_backward(
-            grad_activations, projected, pairs, topk_weights, needs_activations, gate_up_adapter, down_adapter
+            grad_activations, projected, pairs, topk_weights, needs_activations, gate_up_adapter, down_adapter,
+            interleaved=transposed, alpha=alpha, limit=limit,
         )
-    )
+    )  # fmt: skip
     del grad_activations
     if "down" in needed:
-        grads["down"] = weight_gradient(down, grad_output, activations, pairs, gather=True)
+        grads["down"] = weight_gradient(down, grad_output, activations, pairs, gather=True, transpose=transposed)
     if grad_down_a is not None:
         grads["down_a"] = grad_down_a
     elif "down_a" in needed:
@@ -173,7 +202,9 @@ def moe_backward(
             grad_projected, pairs, gate_up_b, transposed=True, token_scales=gate_up_token_scales, scale=gate_up_scale
         )
     if "gate_up" in needed:
-        grads["gate_up"] = weight_gradient(gate_up, x, grad_projected, pairs, gather=True, transpose=True)
+        grads["gate_up"] = weight_gradient(gate_up, x, grad_projected, pairs, gather=True, transpose=not transposed)
+    if "gate_up_bias" in needed:
+        grads["gate_up_bias"] = moe_bias_backward(grad_projected, *pairs, None)
     if "gate_up_a" in needed:
         grads["gate_up_a"] = weight_gradient(
             gate_up_a, x, grad_gate_up_shrunk, pairs, gather=True, keep=gate_up_keep, transpose=True
@@ -184,13 +215,16 @@ def moe_backward(
         grads["gate_up_b"] = weight_gradient(gate_up_b, grad_projected, gate_up_shrunk, pairs)
     pair_grads = None
     if "x" in needed:
-        pair_grads = moe_x_backward(grad_projected, *pairs, gate_up, grad_gate_up_shrunk, gate_up_a, gate_up_keep)
+        pair_grads = moe_x_backward(
+            grad_projected, *pairs, gate_up, grad_gate_up_shrunk, gate_up_a, gate_up_keep, transposed
+        )
     del grad_projected
 
     # One kernel sums the gradients of x and of the routing weights.
     summed = [name for name in ("x", "topk_weights") if name in needed]
     if summed:
         partials = topk_weight_partials if "topk_weights" in needed else None
-        sums = moe_combine(pair_grads, partials, topk_ids, down.shape[0])
+        bias_term = (None, None) if partials is None or down_bias is None else (grad_output, down_bias)
+        sums = moe_combine(pair_grads, partials, topk_ids, down.shape[0], *bias_term)
         grads.update(zip(summed, sums, strict=True))
     return [grads[name] for name in needed]

@@ -26,6 +26,7 @@ SOME_ROWS = 1  # at most 64
 MANY_ROWS = 2
 
 MAX_FUSED_RANK = 32  # up to this rank, SwiGLU's backward pass has the registers for the factors' gradients
+MAX_DECODE_LOGITS_TOKENS = 8  # up to here, each of a router's fp32 logits has a program of its own
 _FP32_TILE = MoETile(rows=32, columns=64, depth=32, warps=4, stages=2)  # fp32 products run on the CUDA cores
 
 
@@ -62,6 +63,18 @@ def fit(tile: MoETile, columns: int, depth: int, itemsize: int) -> MoETile:
         registers=tile.registers,
         tail_rows=tile.tail_rows,
     )
+
+
+def topk(padded_experts: int) -> tuple[int, int]:
+    """Return the tokens and the warps of a program that chooses experts. It holds at least 128 logits."""
+    return max(128 // padded_experts, 1), min(max(padded_experts // 512, 1), 8)
+
+
+def logits(tokens: int) -> MoETile:
+    """Return the tile of a router's product in fp32."""
+    if tokens <= 512:
+        return MoETile(rows=16, columns=16, depth=256, warps=2, stages=5)
+    return MoETile(rows=64, columns=64, depth=128, warps=4, stages=4)
 
 
 def product(load: int) -> MoETile:
@@ -109,6 +122,11 @@ def factor_backward(load: int) -> MoETile:
     return MoETile(rows=128, columns=64, depth=32, warps=4, stages=3)
 
 
+def bias_backward() -> MoETile:
+    """Return the tile of a bias's gradient, whose depth runs over an expert's rows."""
+    return MoETile(rows=1, columns=64, depth=128, warps=4, stages=3)
+
+
 def decode_gate_up() -> MoETile:
     """Return the tile of the decoding kernel for gate and up."""
     return MoETile(rows=1, columns=1, depth=2048, warps=8)
@@ -117,3 +135,13 @@ def decode_gate_up() -> MoETile:
 def decode_down() -> MoETile:
     """Return the tile of the decoding kernel for the down projection."""
     return MoETile(rows=1, columns=1, depth=256, warps=8)
+
+
+def decode_transposed_gate_up() -> MoETile:
+    """Return the tile of the decoding kernel for a transposed gate and up."""
+    return MoETile(rows=1, columns=64, depth=64, warps=4, stages=5)
+
+
+def decode_transposed_down() -> MoETile:
+    """Return the tile of the decoding kernel for a transposed down projection."""
+    return MoETile(rows=1, columns=64, depth=128, warps=4, stages=5)
