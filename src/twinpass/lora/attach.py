@@ -22,6 +22,7 @@ from ..ops.runtime.backend import EXACT, wide_dtype
 from .config import AdapterConfig, NameSelector, matches
 from .reader import find_folder, read_adapter
 from .targets import GATE_AND_UP, LoRATarget, find_targets
+from .wrapped import WRAPPED_DECODER_PREFIX, rename_targets
 from .writer import write
 
 logger = logging.getLogger(__name__)
@@ -91,14 +92,19 @@ def save(
     *,
     tokenizer: Any = None,
     eos_token_ids: Iterable[int] | None = None,
+    text_only: bool = False,
 ) -> list[Path]:
     """Write the model's adapter as PEFT does, in place of any adapter in the folder. Return the files' paths.
 
     The adapter carries `tokenizer`, with its chat template, and `eos_token_ids`, at which generation stops. An adapter
-    from `lora.load` keeps those that it came with, unless others are given.
+    from `lora.load` keeps those that it came with, unless others are given. The adapter of a multimodal checkpoint
+    is for transformers' multimodal class, or with `text_only`, for the class of its text model.
     """
     destination = Path(folder).expanduser()
     targets = find_targets(model)
+    remainder = None if text_only else getattr(model, "remainder", None)
+    if remainder is not None and remainder.wrapper_entries is not None:
+        targets = rename_targets(targets, WRAPPED_DECODER_PREFIX)
     adapters = _attached_adapters(targets)
     history = getattr(model, "saves", None) or SaveHistory()
     text_files = _choose_text_files(model, tokenizer, eos_token_ids)

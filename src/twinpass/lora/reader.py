@@ -18,6 +18,7 @@ from ..ops.runtime.backend import wide, wide_dtype
 from .config import CONFIG_NAME, AdapterConfig
 from .layouts import A_SUFFIX, B_SUFFIX, KEY_PREFIX, StoredPair, expected_pairs, from_stacked
 from .targets import LoRATarget
+from .wrapped import find_decoder_prefix, rename_targets, without_other_modules
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 
@@ -46,10 +47,21 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
 def read_adapter(folder: Path, targets: Mapping[str, LoRATarget]) -> tuple[AdapterConfig, dict[str, Factors]]:
     """Return an adapter's config, and its factors on the CPU by the names of the targets that they adapt.
 
-    Whatever their layout in the file, the experts' factors come as `[E, r, in]` and `[E, out, r]`.
+    Whatever their layout in the file, the experts' factors come as `[E, r, in]` and `[E, out, r]`. The adapter
+    may have been trained on a multimodal model of which ours is the text model.
     """
     config = AdapterConfig.read(folder)
-    tensors = _read_tensors(folder / WEIGHTS_NAME)
+    tensors = without_other_modules(_read_tensors(folder / WEIGHTS_NAME), folder)
+    stored_targets = rename_targets(targets, find_decoder_prefix(tensors))
+    our_names = dict(zip(stored_targets, targets, strict=True))
+    factors = _find_factors(tensors, stored_targets, config, folder)
+    return config, {our_names[name]: target_factors for name, target_factors in factors.items()}
+
+
+def _find_factors(
+    tensors: Mapping[str, Tensor], targets: Mapping[str, LoRATarget], config: AdapterConfig, folder: Path
+) -> dict[str, Factors]:
+    """Check a file's tensors against the targets, which are named as in the file, and return each one's factors."""
     stems = {key.removesuffix(suffix) for key in tensors for suffix in (A_SUFFIX, B_SUFFIX) if key.endswith(suffix)}
     pairs = list(expected_pairs(targets, config, stems))
     _check_tensors(tensors, pairs, config, folder)
@@ -71,7 +83,7 @@ def read_adapter(folder: Path, targets: Mapping[str, LoRATarget]) -> tuple[Adapt
             _, factors[name] = stored[0]
         else:
             raise ValueError(f"the adapter in {folder} stores {name} in two layouts")
-    return config, factors
+    return factors
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:

@@ -12,9 +12,10 @@ from torch import nn
 from ..checks import integer
 from ..engine.llm import LLM
 from ..models.checkpoint.files import INDEX
-from ..models.checkpoint.small_files import copy_for_transformers
-from ..models.config import context_length, read_config, transformers_has_model_type, write_config
+from ..models.checkpoint.small_files import copy_for_transformers, read_json, write_json
+from ..models.config import context_length, find_wrapper_of, read_config, transformers_has_model_type, write_config
 from ..models.families import family_of
+from ..models.families.common.wrappers import TEXT_CONFIG
 from ..models.load import ModelLoader
 from ..models.tokenizer import load_tokenizer
 from .alignment.align import align
@@ -80,6 +81,7 @@ def transformers_model(config_file: Path, dtype: torch.dtype, overrides: dict[st
     """Load a checkpoint with transformers, in eval mode and with no KV cache.
 
     transformers sees the config and the safetensors files only, so that no code or pickle from the folder is run.
+    Of a multimodal checkpoint the result is the text model.
     """
     import transformers
 
@@ -91,20 +93,39 @@ def transformers_model(config_file: Path, dtype: torch.dtype, overrides: dict[st
             clean_folder = Path(scratch)
             copy_for_transformers(folder, (config_file.name, INDEX), clean_folder)
             (clean_folder / config_file.name).rename(clean_folder / "config.json")
+            entries = read_json(config_file)
+            is_wrapped = find_wrapper_of(entries) is not None
             if overrides:
                 write_config(read_config(config_file, overrides), clean_folder)
+            if overrides and is_wrapped:
+                entries[TEXT_CONFIG] = read_json(clean_folder / "config.json")
+                write_json(clean_folder / "config.json", entries)
             for file in folder.glob("*.safetensors"):
                 (clean_folder / file.name).symlink_to(file.absolute())
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                scratch, dtype=dtype, use_safetensors=True, trust_remote_code=False
-            )
+            auto_class = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
+            model = auto_class.from_pretrained(scratch, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+            if is_wrapped:
+                model = _text_model_of(model)
     except Exception as error:  # its config checks raise no common class
         raise ValueError(f"transformers cannot load {folder}: {' '.join(str(error).split())}") from error
     finally:
         if had_progress_bar:
             transformers.logging.enable_progress_bar()
     model.config.use_cache = False
+    if getattr(model.config, "attn_logit_softcapping", None):  # its default attention leaves the cap out
+        model.set_attn_implementation("eager")
     return model.eval()
+
+
+def _text_model_of(multimodal: Any) -> Any:
+    """Return the decoder and the head of one of transformers' multimodal models, in its class for text alone."""
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(multimodal.config.get_text_config())
+    model.model = multimodal.model.language_model
+    model.lm_head = multimodal.lm_head
+    return model
 
 
 def gradcheck_checkpoint(

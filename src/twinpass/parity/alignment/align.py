@@ -9,7 +9,7 @@ from torch import nn
 from ...checks import integer
 from ...engine.input_processor import as_batch
 from ...engine.llm import LLM
-from ..common.names import NameMap
+from ..common.names import NameMap, wrapper_name_map
 from ..common.precision import ERROR_FLOOR, dtype_name
 from ..report import ROOT, Report, Row
 from .attribution import ErrorAttribution
@@ -54,6 +54,8 @@ def align(
         raise ValueError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}")
     if truth_dtype not in (None, torch.float32, torch.float64):
         raise ValueError(f"truth_dtype must be torch.float32 or torch.float64, not {truth_dtype!r}")
+    if name_map is None:
+        name_map = wrapper_name_map(candidate.model if isinstance(candidate, LLM) else candidate, reference)
     options = AlignOptions(name_map=name_map, dtype=dtype, truth_dtype=truth_dtype, seed=integer("seed", seed))
 
     if isinstance(candidate, nn.Module):

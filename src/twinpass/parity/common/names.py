@@ -66,6 +66,16 @@ class NamePairing:
         return self.reference_name(name)
 
 
+def wrapper_name_map(candidate: nn.Module, reference: nn.Module) -> NameMap:
+    """Return the map from a text model's names to those in a multimodal reference, or None for any other pair."""
+    candidate_is_wrapped, reference_is_wrapped = (
+        hasattr(getattr(model, "model", None), "language_model") for model in (candidate, reference)
+    )
+    if reference_is_wrapped and not candidate_is_wrapped and isinstance(getattr(candidate, "model", None), nn.Module):
+        return {"model": "model.language_model"}
+    return None
+
+
 def named_parameters(model: nn.Module, *, duplicates: bool = False) -> dict[str, nn.Parameter]:
     """Return a model's parameters by their names before torch.compile. `duplicates` lists tied ones under each name."""
     parameters = model.named_parameters(remove_duplicate=not duplicates)
