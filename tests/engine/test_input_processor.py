@@ -71,3 +71,8 @@ def test_the_revision_reaches_the_hub(tiny, monkeypatch):
     )
     LLM("someone/model", device="cpu", num_kv_blocks=8, revision="v2").close()
     assert revisions[0] == "v2"
+
+
+def test_an_image_is_refused_by_name(tiny):
+    with LLM(tiny(), device="cpu", num_kv_blocks=8) as llm, pytest.raises(ValueError, match="takes no images"):
+        llm.generate({"prompt": "Describe it.", "multi_modal_data": {"image": object()}})

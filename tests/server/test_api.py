@@ -276,6 +276,7 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
     with server.send("/v1/completions", {"prompt": "a", "n": 2, "max_tokens": 300_000, "stream": stream, **WITH_IDS}):
         until(lambda: server.gauge("choices_running") == 2)
         assert server.gauge("kv_pages_held") >= 2
+        assert 0 < server.gauge("kv_cache_usage") <= 1
     assert server.pages_held() == server.gauge("choices_running") == 0
 
 

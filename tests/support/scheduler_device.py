@@ -7,7 +7,7 @@ from twinpass.engine.scheduling.pages import PageManager, PagePool
 from twinpass.engine.scheduling.prefixes import Prefixes
 from twinpass.engine.scheduling.request import Request
 from twinpass.engine.scheduling.scheduler import Scheduler
-from twinpass.engine.scheduling.slots import SlotManager
+from twinpass.engine.scheduling.slots import SlotManager, SnapshotSpacing
 
 
 def next_token(prefix, index):
@@ -19,7 +19,8 @@ def make_scheduler(pools, block_size, *, caching=True, snapshots=None, min_saved
     limits = {"max_step_tokens": 1000, "max_num_seqs": 4} | limits
     prefixes = Prefixes(block_size, enabled=caching)
     pages = PageManager([PagePool(size, block_size, window) for size, window in pools], prefixes)
-    slots = None if snapshots is None else SlotManager(limits["max_num_seqs"] + snapshots, prefixes, min_saved_pages)
+    spacing = SnapshotSpacing(min_saved=min_saved_pages, first_distance=min_saved_pages)
+    slots = None if snapshots is None else SlotManager(limits["max_num_seqs"] + snapshots, prefixes, spacing)
     return Scheduler(pages, slots, **limits)
 
 

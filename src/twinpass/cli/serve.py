@@ -46,7 +46,7 @@ def serve(
     num_kv_blocks: Annotated[int | None, Option(help="KV pages on the device.")] = None,
     gpu_memory_utilization: Annotated[float, Option(help="The engine's share of the GPU.")] = 0.9,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="No CUDA graphs.")] = False,
-    enable_prefix_caching: Annotated[bool, Option(help="Reuse the pages of earlier prompts.")] = True,
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse the state of earlier prompts.")] = True,
     max_loras: Annotated[int, Option(help="Adapters in one step.")] = 4,
     max_lora_rank: Annotated[int | None, Option(help="Keep GPU memory for adapters of up to this rank.")] = None,
     enable_cpu_offload: CpuOffload = False,
@@ -62,6 +62,9 @@ def serve(
         float, Option(help="Seconds that a client may take to send a request, or leave an answer unread.")
     ] = ServerSettings.client_timeout,
     revision: Revision = None,
+    num_state_snapshots: Annotated[
+        int | None, Option(help="Slots for a recurrent model's prefix cache, beside those of --max-num-seqs.")
+    ] = None,
 ) -> None:
     """Serve a model through OpenAI's HTTP API."""
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
@@ -107,6 +110,7 @@ def serve(
             load_format=load_format,
             config_overrides=config_overrides,
             revision=revision,
+            num_state_snapshots=num_state_snapshots,
         ) as llm:
             run_server(llm, listener, settings)
 

@@ -20,7 +20,7 @@ from .scheduling.pages import PageManager, PagePool
 from .scheduling.prefixes import Prefixes
 from .scheduling.request import Request
 from .scheduling.scheduler import Scheduler, Step
-from .scheduling.slots import SlotManager
+from .scheduling.slots import CPU_SPACING, GPU_SPACING, SlotManager
 from .weights import (
     ModelFingerprint,
     NamedTensors,
@@ -33,8 +33,6 @@ from .weights import (
 
 _NOT_FINITE = "the logits are not finite; check the weights, or use bfloat16 or float32 if float16 overflows"
 _INTERRUPTED = "the request was dropped when the engine was interrupted by"
-# A GPU takes as long to read the weights for one more step as to compute about this many pages of 64 tokens.
-_PAGES_WORTH_A_GPU_STEP = 4
 
 
 class Engine:
@@ -221,10 +219,10 @@ class Engine:
         config = self.config
         prefixes = Prefixes(config.block_size, enabled=self._prefix_caching)
         pools = [PagePool(group.num_units, config.block_size, group.window) for group in cache.paged_groups]
-        min_saved_pages = _PAGES_WORTH_A_GPU_STEP if self.device.type == "cuda" else 1
+        spacing = GPU_SPACING if self.device.type == "cuda" else CPU_SPACING
         return Scheduler(
             PageManager(pools, prefixes),
-            SlotManager(cache.num_slots, prefixes, min_saved_pages) if cache.slot_groups else None,
+            SlotManager(cache.num_slots, prefixes, spacing) if cache.slot_groups else None,
             max_step_tokens=config.max_step_tokens,
             max_num_seqs=config.max_num_seqs,
             max_loras=config.max_loras,

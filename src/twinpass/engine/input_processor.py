@@ -29,13 +29,22 @@ def as_batch(prompts: Any) -> list[Any]:
         prompts = prompts.tolist()
     if isinstance(prompts, str):
         return [prompts]
+    _refuse_media(prompts)
     if isinstance(prompts, bytes | Mapping) or not hasattr(prompts, "__iter__"):
         raise ValueError(
             f"prompts must be a string, a list of token ids or a list of those, not {type(prompts).__name__}"
         )
     prompts = list(prompts)
+    for prompt in prompts:
+        _refuse_media(prompt)
     is_single = bool(prompts) and isinstance(prompts[0], Number | Mapping)
     return [prompts] if is_single else prompts
+
+
+def _refuse_media(prompt: Any) -> None:
+    """Refuse a prompt in the form in which vLLM takes images."""
+    if isinstance(prompt, dict) and "multi_modal_data" in prompt:
+        raise ValueError("a prompt has multi_modal_data, and twinpass takes no images, video or audio; give text alone")
 
 
 def params_for_each(params: Params, num_prompts: int, sampling_params: Params = None) -> list[SamplingParams]:

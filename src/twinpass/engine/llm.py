@@ -20,6 +20,7 @@ from .core import Engine
 from .execution.libraries import start_gpu_libraries
 from .input_processor import Conversation, InputProcessor, KVCapacity, Params, as_batch, params_for_each
 from .lora.adapters import AdapterCache, AdapterName, AdapterNames
+from .offload.support import check_offload_support
 from .outputs import RequestOutput, make_request_output
 from .parallel.driver import ParallelEngine
 from .progress import progress_bar
@@ -296,7 +297,10 @@ def _fit_to_model(config: EngineConfig, loader: ModelLoader) -> EngineConfig:
             f"max_model_len={config.max_model_len} exceeds the model's context of {context}; lower it, or "
             f"{context_remedy(loader.config)}"
         )
-    states = declared_states(loader.skeleton())
+    skeleton = loader.skeleton()
+    if config.enable_cpu_offload:
+        check_offload_support(skeleton, config.max_model_len)
+    states = declared_states(skeleton)
     if loader.backend == "triton":
         for state in states:
             state.check_kernel_limits(config.cache_settings(loader.dtype, loader.exact))

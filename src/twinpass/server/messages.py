@@ -116,7 +116,8 @@ class EngineStats(NamedTuple):
 
     running: int  # choices
     waiting: int  # choices
-    pages_held: int
+    pages_held: int  # in the pool that has the most held
+    cache_usage: float  # the held share of the fullest pool of pages
     preemptions: int  # since the start
 
 

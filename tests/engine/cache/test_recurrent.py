@@ -80,11 +80,11 @@ def test_a_slot_forgets_a_cancelled_request(folder, device):
     assert (again.token_ids, again.token_logprobs) == (first.token_ids, first.token_logprobs)
 
 
-def test_a_repeated_prompt_is_computed_again_and_siblings_share_theirs(folder):
+def test_siblings_share_their_prompt_and_a_repeat_resumes_from_a_snapshot(folder):
     llm, prompts, rows = engine(folder, "cpu"), random_prompts(24), []
     llm.engine.observer = lambda step: rows.append(step.num_tokens)
     assert ids(run(llm, prompts, greedy(3, n=4))) == ids(run(llm, prompts, greedy(3, n=4)))
-    assert sum(rows) == 2 * (23 + 4 * 3)
+    assert sum(rows) == 2 * (23 + 4 * 3) - 18
 
 
 def test_rwkv7_takes_the_same_memory_at_any_length(tmp_path):

@@ -152,12 +152,12 @@ def test_layers_with_equal_specs_share_a_group(write_model):
 
 
 @default_backends
-@pytest.mark.parametrize(("block", "cached"), [(attention_block, 32), (hybrid_block, 0)])
-def test_a_prefix_is_reused_if_every_group_is_paged(write_model, device, block, cached):
+@pytest.mark.parametrize("block", [attention_block, hybrid_block])
+def test_a_prefix_is_reused_in_every_group(write_model, device, block):
     folder = write_model(block)
     llm = engine(folder, device)
     first, again = (run(llm, random_prompts(37), greedy(logprobs=0)) for _ in range(2))
-    assert again[0].num_cached_tokens == cached
+    assert again[0].num_cached_tokens == 32
     assert ids(again) == ids(first)
     assert_is_the_training_forward(again, folder, device)
 

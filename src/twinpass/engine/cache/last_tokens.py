@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...layers import Sequences
-from ...layers.attention import Attention
+from ...layers.attention import Attention, FusedQKVAttention, GatedAttention
 from ...layers.block import Block
 from ...layers.rotary import Rope
 from ...layers.state import KVState, LayerCache, StepLayout
@@ -25,9 +25,11 @@ def prunable_state(model: CausalLM) -> KVState | None:
     Only our own classes qualify, because a subclass may mix tokens outside attention, or have an op of its own.
     """
     layer = model.model.layers[-1]
-    if type(layer) is not Block or type(layer.self_attn) is not Attention or model.model.streams:
+    if type(layer) is not Block or model.model.streams:
         return None
-    state = layer.self_attn.state
+    if type(layer.mixer) not in (Attention, FusedQKVAttention, GatedAttention):
+        return None
+    state = layer.mixer.state
     return state if type(state) is KVState else None
 
 

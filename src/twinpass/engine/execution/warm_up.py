@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from ...layers.moe import Experts
-from ...layers.state import declared_states
 from ...models import CausalLM
 from ...ops.matmul.sizes import ROW_COUNTS_TO_COMPILE
 from ..cache.last_tokens import prunable_state
@@ -18,6 +17,7 @@ from ..config import EngineConfig
 from ..sampling.params import SamplingParams
 from ..scheduling.request import Adapter, Request
 from ..scheduling.scheduler import Chunk, Step
+from .distinct_layers import distinct_layers
 from .graphs import LARGEST_BUCKET, DecodeGraphs, bucket_sizes
 from .prompt_graphs import PromptGraphs, token_buckets
 from .runner import ModelRunner
@@ -123,20 +123,11 @@ def _distinct_layers_only(runner: ModelRunner) -> Iterator[None]:
     """Inside this context the decoder has only as many layers as it needs to launch each of its kernels."""
     decoder = runner.model.model
     all_layers = decoder.layers
-    # The first layer has no residual to add. The rest launch the same kernels if they are built alike.
-    distinct_layers = {_layer_signature(runner, layer): layer for layer in all_layers[1:]}
     try:
-        decoder.layers = nn.ModuleList([all_layers[0], *distinct_layers.values()])
+        decoder.layers = nn.ModuleList(distinct_layers(list(all_layers)))
         yield
     finally:
         decoder.layers = all_layers
-
-
-def _layer_signature(runner: ModelRunner, layer: nn.Module) -> tuple[object, ...]:
-    shapes = [(name, parameter.shape) for name, parameter in layer.named_parameters()]
-    groups = [runner.cache.group_of[spec] for spec in declared_states(layer)]
-    classes = [type(module) for module in layer.modules()]
-    return (*shapes, *groups, *classes)
 
 
 def _steps_to_compile(runner: ModelRunner) -> list[Step]:

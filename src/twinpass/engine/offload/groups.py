@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ...layers.state import ChunkState, KVState, StateTensor
+from ...layers.state import ChunkState, StateTensor
 from ..cache.groups import StateGroup
 from .ring import Ring
 
@@ -45,10 +45,7 @@ class OffloadedGroup(StateGroup):
 
 
 def offload_paged_groups(groups: Sequence[StateGroup], ring_pages: int) -> list[StateGroup]:
-    """Return the groups with each paged one moved to the host. Slots are small, and stay on the device."""
-    for group in groups:
-        if group.is_paged and type(group.spec) not in (KVState, ChunkState):
-            raise ValueError(f"enable_cpu_offload cannot stream a {type(group.spec).__name__}; leave it out")
+    """Return the groups with each paged one moved to the host. Slots do not grow, and stay on the device."""
     return [OffloadedGroup(group, ring_pages) if group.is_paged else group for group in groups]
 
 

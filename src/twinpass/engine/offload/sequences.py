@@ -1,7 +1,7 @@
 """The `Sequences` of a step whose keys and values are in host memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,7 @@ class OffloadedSequences(CachedSequences):
         """Return the step's transfers, which all layers of the group share: a window on each whole sequence."""
         if group not in self._transfers:
             plan = self.plans[group]
-            shape = state.shape(group.settings)
+            shape = replace(state, window=None).shape(group.settings)  # any window is wider than the context
             counts, lengths = plan.layout.counts, plan.layout.lengths
             assert plan.layout.pages is not None
             page_tables = np.split(plan.layout.pages, starts(-(-lengths // shape.block_size))[1:])

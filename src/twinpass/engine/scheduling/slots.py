@@ -7,7 +7,20 @@ from .pool import Pool
 from .prefixes import Prefixes
 from .request import NO_SLOT, TokenSequence
 
-_SPACING_GROWTH = 4  # each snapshot in a prompt lies this many times further from its end than the next one
+_DISTANCE_GROWTH = 4  # each snapshot inside a prompt lies this many times further from the end than the next one
+
+
+class SnapshotSpacing(NamedTuple):
+    """How sparingly a prompt is cut for snapshots that no prompt has asked for yet, in pages."""
+
+    min_saved: int  # a snapshot lies at least this far after the one before it, or after the start
+    first_distance: int  # from the last snapshot of a prompt back to the one before it
+
+
+# A GPU reads the weights for one more step in the time that about 4 pages of 64 tokens take, and a chunk of under 16
+# leaves it partly idle. On a CPU, a step costs little beside its tokens.
+GPU_SPACING = SnapshotSpacing(min_saved=4, first_distance=16)
+CPU_SPACING = SnapshotSpacing(min_saved=1, first_distance=1)
 
 
 class SlotCopy(NamedTuple):
@@ -28,15 +41,15 @@ class SlotManager:
 
     - at every branch point, so that prompts with a shared start compute it once;
     - after a prompt's last full page and at growing distances before it, for the next turn of a chat that rewrites the
-      answer, and for another question about the same text. Each must save `min_saved_pages` over the one before it;
+      answer, and for another question about the same text;
     - after an answer's newest full page, for the next turn of a chat and for a sequence that is preempted.
     """
 
-    def __init__(self, num_slots: int, prefixes: Prefixes, min_saved_pages: int = 1) -> None:
+    def __init__(self, num_slots: int, prefixes: Prefixes, spacing: SnapshotSpacing) -> None:
         self.pool = Pool(num_slots)
         self.prefixes = prefixes
         self.block_size = prefixes.block_size
-        self.min_saved_pages = min_saved_pages
+        self.spacing = spacing
 
     def has_snapshot(self, key: bytes) -> bool:
         """Return whether the prefix cache has the state at the end of the page with this key."""
@@ -126,14 +139,14 @@ class SlotManager:
         """Return the positions after `start` at which a prompt is cut for a snapshot, apart from branch points."""
         for_next_turn, for_repeat = self.prefixes.prompt_ends(sequence.request)
         candidates = [for_repeat, for_next_turn]  # in pages, from the end backwards
-        distance = self.min_saved_pages
+        distance = self.spacing.first_distance
         while distance < for_next_turn:
             candidates.append(for_next_turn - distance)
-            distance *= _SPACING_GROWTH
+            distance *= _DISTANCE_GROWTH
         positions = []
         previous = start // self.block_size
         for num_pages in reversed(candidates):
-            if num_pages - previous >= self.min_saved_pages:
+            if num_pages - previous >= self.spacing.min_saved:
                 positions.append(num_pages * self.block_size)
                 previous = num_pages
         return positions

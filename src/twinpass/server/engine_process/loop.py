@@ -170,6 +170,7 @@ class EngineLoop:
             running=running,
             waiting=unfinished_choices - running,
             pages_held=scheduler.pages.num_held_pages,
+            cache_usage=scheduler.pages.usage,
             preemptions=scheduler.preemptions,
         )
         with suppress(OSError):  # the HTTP process has ended, which `_receive_commands` reports

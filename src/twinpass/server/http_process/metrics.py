@@ -14,7 +14,7 @@ class ServerMetrics:
 
     def __init__(self, num_pages: int) -> None:
         self.registry = CollectorRegistry()
-        self.engine_stats = EngineStats(running=0, waiting=0, pages_held=0, preemptions=0)
+        self.engine_stats = EngineStats(running=0, waiting=0, pages_held=0, cache_usage=0.0, preemptions=0)
         counter = partial(Counter, namespace="twinpass", registry=self.registry)
         gauge = partial(Gauge, namespace="twinpass", registry=self.registry)
         histogram = partial(Histogram, namespace="twinpass", registry=self.registry, buckets=_BUCKETS_IN_SECONDS)
@@ -32,8 +32,10 @@ class ServerMetrics:
         running = gauge("choices_running", "Choices that have a place in the batch.")
         waiting = gauge("choices_waiting", "Choices that wait for one.")
         pages_held = gauge("kv_pages_held", "KV pages that running choices hold.")
+        cache_usage = gauge("kv_cache_usage", "The share of the fullest pool of KV pages that running choices hold.")
         preemptions = gauge("preemptions", "How often a choice has had to give its pages up.")
         running.set_function(lambda: self.engine_stats.running)
         waiting.set_function(lambda: self.engine_stats.waiting)
         pages_held.set_function(lambda: self.engine_stats.pages_held)
+        cache_usage.set_function(lambda: self.engine_stats.cache_usage)
         preemptions.set_function(lambda: self.engine_stats.preemptions)
