@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArgu
 
 from tests.support.adapters import ATTENTION, EXPERTS, loaded_by_peft, peft_model, randomise
 from tests.support.checkpoints import TINY
+from tests.support.family_rows import ROWS
 from tests.support.oracle import random_prompts, reference_model
 from tests.support.rule import assert_rule, each_device, error
 from twinpass import hf, ops
@@ -69,6 +70,17 @@ def test_outputs_and_every_gradient_stay_the_same(tiny, device, calls):
     assert identities(model.named_parameters()) == identities(parameters)
 
 
+@each_device
+def test_gpt_oss_with_an_adapter_and_a_limit_that_bites(tiny, device, calls):
+    model = peft_model(tiny("gpt_oss", **ROWS["gpt_oss"].tiny)).to(device)
+    for module in filter(hf.is_experts, model.modules()):
+        module.limit = 1.0
+    x = torch.randn(1, 5, 48)
+    before = results(model, x)
+    assert_same(results(hf.fuse(model, backend="triton"), x), before)
+    assert calls[0].gate_up.b.shape == (5, 160, 3)
+
+
 @pytest.mark.gpu
 def test_bf16_by_the_rule(tiny):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 8}
@@ -89,10 +101,11 @@ def test_bf16_by_the_rule(tiny):
         assert_rule(fast, plain[name], truth[name], torch.bfloat16, name)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "mixtral", "gpt_oss"])
 def test_without_an_adapter_for_this_instance_only(tiny, family, calls):
-    model = reference_model(tiny(family))
-    other_model = reference_model(tiny(family))
+    folder = tiny(family, **ROWS[family].tiny)
+    model = reference_model(folder)
+    other_model = reference_model(folder)
     x = torch.randn(2, 5, 48)
     hf.fuse(hf.fuse(model))
     before = results(other_model, x)
@@ -154,5 +167,12 @@ def test_models_that_cannot_be_fused(tiny):
         hf.fuse(reference_model(tiny()))
     with pytest.raises(ValueError, match="activation GELU"):
         hf.fuse(reference_model(tiny("qwen3_moe", hidden_act="gelu")))
-    with pytest.raises(ValueError, match="has_bias=True"):
-        hf.fuse(AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_oss", **TINY, num_local_experts=4)))
+    gpt_oss = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_oss", **TINY, num_local_experts=4))
+    experts = gpt_oss.model.layers[1].mlp.experts
+    clamped_gate = experts._apply_gate
+    experts._apply_gate = lambda projected: clamped_gate(projected).clamp(max=experts.limit)
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts have a gate of their own"):
+        hf.fuse(gpt_oss)
+    experts.is_concatenated = True
+    with pytest.raises(ValueError, match="is_transposed=True with is_concatenated=True"):
+        hf.fuse(gpt_oss)

@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import ops
 from .lora.layouts import from_stacked
-from .ops.moe.arguments import side_by_side
+from .ops.moe.arguments import ClampedSwiglu, side_by_side
+from .ops.moe.reference import clamped_swiglu
 from .ops.runtime.backend import autocast_dtype, resolve_backend
 
 __all__ = ["fuse", "unfuse"]
@@ -22,15 +24,9 @@ __all__ = ["fuse", "unfuse"]
 Model = TypeVar("Model", bound=nn.Module)
 
 _WEIGHT_NAMES = ("gate_up_proj", "down_proj")
+_BIAS_NAMES = ("gate_up_proj_bias", "down_proj_bias")
 # The flags with which transformers describes a module of experts, and the values that our kernels implement.
-_SUPPORTED_FLAGS = {
-    "has_gate": True,
-    "is_concatenated": True,
-    "is_transposed": False,
-    "has_bias": False,
-    "has_post_expert_norm": False,
-    "_is_expert_parallel": False,
-}
+_SUPPORTED_FLAGS = {"has_gate": True, "has_post_expert_norm": False, "_is_expert_parallel": False}
 
 
 def fuse(model: Model, *, backend: str = "auto") -> Model:
@@ -81,21 +77,48 @@ def _is_peft_wrapper(module: nn.Module) -> bool:
 
 
 def _check_fusable(name: str, experts: Any, backend: str) -> None:
-    """Raise unless these are plain SwiGLU experts, on a device and in a dtype that the back end can serve."""
+    """Raise unless our kernels compute what these experts do, on their device and in their dtype."""
     obstacles = []
     for flag, supported in _SUPPORTED_FLAGS.items():
         if getattr(experts, flag, supported) != supported:
             obstacles.append(f"{flag}={not supported}")
-    activation = getattr(experts, "act_fn", None)
-    if activation is not F.silu and type(activation).__name__ not in ("SiLU", "SiLUActivation"):
+    if experts.is_transposed == experts.is_concatenated:
+        obstacles.append(f"is_transposed={experts.is_transposed} with is_concatenated={experts.is_concatenated}")
+    elif not _has_default_gate(experts):
+        if not _has_clamped_gate(experts):
+            obstacles.append("a gate of their own")
+    elif experts.is_transposed:  # The default gate takes two halves, and our kernels would alternate.
+        obstacles.append("is_transposed=True with the default gate")
+    elif not _is_silu(activation := getattr(experts, "act_fn", None)):
         obstacles.append(f"the activation {type(activation).__name__}")
-    if experts._apply_gate.__name__ != "_default_apply_gate":
-        obstacles.append("a gate of their own")
-    if not obstacles and not all(_is_plain_weight(getattr(experts, weight, None)) for weight in _WEIGHT_NAMES):
+    weight_names = _WEIGHT_NAMES + _BIAS_NAMES if experts.has_bias else _WEIGHT_NAMES
+    if not obstacles and not all(_is_plain_weight(getattr(experts, weight, None)) for weight in weight_names):
         obstacles.append("quantised or sharded weights")
     if obstacles:
-        raise ValueError(f"the experts {name} have {' and '.join(obstacles)}; only plain SwiGLU experts can be fused")
+        raise ValueError(
+            f"the experts {name} have {' and '.join(obstacles)}; only SwiGLU experts and gpt-oss's can be fused"
+        )
     resolve_backend(backend, experts.gate_up_proj.device, experts.gate_up_proj.dtype)
+
+
+def _is_silu(activation: Any) -> bool:
+    return activation is F.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
+def _has_default_gate(experts: Any) -> bool:
+    """Return whether the experts multiply `act_fn` of the first half of their projection by the second half."""
+    return experts._apply_gate.__name__ == "_default_apply_gate"
+
+
+def _has_clamped_gate(experts: Any) -> bool:
+    """Return whether the experts' own gate is `ClampedSwiglu`, by trying it on values within and beyond its limit."""
+    if not all(isinstance(getattr(experts, name, None), int | float) for name in ClampedSwiglu._fields):
+        return False
+    clamp = ClampedSwiglu(experts.alpha, experts.limit)
+    values = clamp.limit * torch.tensor([-3, -0.6, -0.1, 0.2, 0.7, 3], dtype=torch.float64, device="cpu")
+    gate, up = torch.meshgrid(values, values, indexing="ij")
+    projected = torch.stack([gate, up], 2).flatten(1) if experts.is_transposed else torch.cat([gate, up], 1)
+    return torch.allclose(experts._apply_gate(projected).double(), clamped_swiglu(gate, up, clamp))
 
 
 def _is_plain_weight(weight: Any) -> bool:
@@ -125,12 +148,24 @@ class _FusedForward:
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Return `[T, hidden]`: for each token, the outputs of its experts `[T, k]`, summed with weights `[T, k]`."""
-        gate_up = self.experts.gate_up_proj
-        down = self.experts.down_proj
+        experts = self.experts
+        down = experts.down_proj
         x = hidden_states if autocast_dtype(hidden_states) else hidden_states.to(down.dtype)
         factors = self.active_factors
         lora = ops.ExpertLora(gate_up=factors.get("gate_up_proj"), down=factors.get("down_proj"))
-        output = ops.moe_experts(x, gate_up, down, top_k_index, top_k_weights, lora=lora, backend=self.backend)
+        output = ops.moe_experts(
+            x,
+            experts.gate_up_proj,
+            down,
+            top_k_index,
+            top_k_weights,
+            lora=lora,
+            gate_up_bias=experts.gate_up_proj_bias if experts.has_bias else None,
+            down_bias=experts.down_proj_bias if experts.has_bias else None,
+            clamp=None if _has_default_gate(experts) else ClampedSwiglu(experts.alpha, experts.limit),
+            transposed=experts.is_transposed,
+            backend=self.backend,
+        )
         return output.to(hidden_states.dtype)
 
 

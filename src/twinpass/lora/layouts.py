@@ -10,7 +10,8 @@ weight has one layout, and the weights of E experts have three:
 | per expert | PEFT on transformers 4      | `mlp.experts.3.down_proj`     | `[r, in]`     | `[out, r]`     |
 | fused      | qwen3_moe_fused             | `mlp.down_proj`               | `[E, r, in]`  | `[E, out, r]`  |
 
-If both stacked weights are adapted, `gate_up_proj` has the stem `mlp.experts.base_layer`.
+If both stacked weights are adapted, `gate_up_proj` has the stem `mlp.experts.base_layer`. Some stems of
+transformers 4 have other names: `block_sparse_moe` for `mlp`, and `w1`, `w2` and `w3` for an expert's projections.
 """
 
 import re
@@ -25,6 +26,7 @@ from .targets import LoRATarget
 KEY_PREFIX = "base_model.model."
 A_SUFFIX = ".lora_A.weight"
 B_SUFFIX = ".lora_B.weight"
+_NUMBERED_PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
 class StoredPair(NamedTuple):
@@ -101,9 +103,14 @@ def _expert_pairs(target: LoRATarget, config: AdapterConfig, stored_forms: Colle
     if _without_numbers(stem) in stored_forms and config.targets_module(stem):
         yield StoredPair(stem, target, "fused", config_name=stem)
 
-    if _without_numbers(f"{experts_name}.0.{target.part}") in stored_forms:
+    spellings = [(experts_name, target.part)]
+    if target.part in _NUMBERED_PROJECTIONS:
+        spellings.append((_older_name(experts_name), _NUMBERED_PROJECTIONS[target.part]))
+    for module_name, projection in spellings:
+        if f"{_without_numbers(module_name)}.#.{projection}" not in stored_forms:
+            continue
         for expert in range(len(target.weight)):
-            stem = f"{experts_name}.{expert}.{target.part}"
+            stem = f"{module_name}.{expert}.{projection}"
             if config.targets_module(stem):
                 yield StoredPair(stem, target, "per expert", config_name=stem, expert=expert)
 
@@ -115,13 +122,18 @@ def _dense_pairs(target: LoRATarget, config: AdapterConfig, stored_forms: Collec
         yield StoredPair(target.name, target, "dense", config_name=parameter_name)
     elif target.is_router:
         # In transformers 4, Granite's router kept its projection in a submodule named `layer`.
-        for stem in (target.name, f"{target.name}.layer"):
+        for stem in dict.fromkeys((target.name, f"{target.name}.layer", _older_name(target.name))):
             if config.targets_module(stem) and _without_numbers(stem) in stored_forms:
                 yield StoredPair(stem, target, "dense", config_name=stem)
     elif config.targets_module(target.name):
         yield StoredPair(target.name, target, "dense", config_name=target.name)
 
 
+def _older_name(name: str) -> str:
+    """Return the name of a router or of experts in the files of transformers 4 that call `mlp` `block_sparse_moe`."""
+    return name.replace(".mlp.", ".block_sparse_moe.")
+
+
 def _without_numbers(stem: str) -> str:
     """Return the form that a stem shares with those of other layers and experts."""
-    return re.sub(r"\d+", "#", stem)
+    return re.sub(r"\b\d+\b", "#", stem)

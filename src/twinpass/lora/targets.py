@@ -26,13 +26,7 @@ class LoRATarget(NamedTuple):
         """A view of the weight without gradients, `[out, in]` or for experts `[E, out, in]`."""
         if isinstance(self.module, Linear):
             return self.module.weight.detach()
-        if self.part == "down_proj":
-            return self.module.down_proj.detach()
-        gate_up = self.module.gate_up_proj.detach()
-        if self.part not in GATE_AND_UP:
-            return gate_up
-        gate, up = gate_up.chunk(2, 1)
-        return gate if self.part == "gate_proj" else up
+        return self.module.projection_weight(self.part)
 
     @property
     def is_router(self) -> bool:
@@ -95,7 +89,7 @@ def join_gate_and_up(targets: Mapping[str, LoRATarget], factors: Mapping[str, Fa
     """
     joined = {}
     for name, target_factors in factors.items():
-        part = targets[name].part
+        _, module, part = targets[name]
         if part in ("", "down_proj"):
             joined[name] = target_factors
             continue
@@ -106,7 +100,7 @@ def join_gate_and_up(targets: Mapping[str, LoRATarget], factors: Mapping[str, Fa
                 gate=factors.get(f"{prefix}gate_proj"),
                 up=factors.get(f"{prefix}up_proj"),
                 gate_up=factors.get(gate_up_name),
-            ).stacked()
+            ).stacked(interleaved=isinstance(module, Experts) and module.transposed)
             assert gate_up is not None
             joined[gate_up_name] = gate_up
     return joined

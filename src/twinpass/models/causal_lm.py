@@ -255,14 +255,14 @@ class CausalLM(nn.Module):
         def record(router: nn.Module, inputs: Any, routing: Any) -> None:
             routings.append(Routing(*routing))
 
+        routers = [module for module in self.modules() if isinstance(module, Router)]
         with ExitStack() as hooks:
-            for module in self.modules():
-                if isinstance(module, Router):
-                    hooks.enter_context(module.register_forward_hook(record))
+            for router in routers:
+                hooks.enter_context(router.register_forward_hook(record))
             output = predict()
         if not routings:
             raise ValueError("output_router_logits needs a model with experts")
-        output.aux_loss = load_balancing_loss(routings, is_real)
+        output.aux_loss = load_balancing_loss(routings, is_real, sigmoid=routers[0].sigmoid is not None)
         output.router_logits = tuple(routing.logits for routing in routings)
         if output.loss is not None:
             output.loss = output.loss + self.config.router_aux_loss_coef * output.aux_loss

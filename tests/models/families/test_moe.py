@@ -149,7 +149,6 @@ def test_hyper_connections_start_at_the_same_function(tiny):
         ("qwen3_moe", {"num_experts": 4}, r"unexpected: model.layers.0.mlp.experts.4"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers must be a list"),
-        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8}, "sliding window"),
         ("granitemoe", {"logits_scaling": 0}, "logits_scaling must be a positive number"),
         ("granitemoe", {"num_local_experts": "5"}, "num_local_experts"),
     ],

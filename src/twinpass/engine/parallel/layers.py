@@ -26,7 +26,7 @@ class RowParallelLinear(Linear):
 
 
 class ParallelExperts(Experts):
-    """Holds some of every expert's inner channels, and sums the ranks' results."""
+    """Holds some of every expert's inner channels, and sums the ranks' results. Rank 0 alone adds the down bias."""
 
     communicator: Communicator
 

@@ -63,7 +63,7 @@ def shard_model(model: CausalLM, communicator: Communicator) -> None:
         elif isinstance(module, MLP | StackedMLP):
             _change_class(module.down, RowParallelLinear, communicator=communicator)
         elif isinstance(module, Experts):
-            _change_class(module, ParallelExperts, communicator=communicator)
+            _change_class(module, ParallelExperts, communicator=communicator, adds_down_bias=rank == 0)
     vocab_ranges = [_rank_range(model.config.vocab_size, other, size, "token ids") for other in range(size)]
     embedding = model.model.embed_tokens
     embedding_class = VocabParallelScaledEmbedding if isinstance(embedding, ScaledEmbedding) else VocabParallelEmbedding
@@ -85,14 +85,27 @@ def _slices_of_module(module: nn.Module, rank: int, size: int) -> dict[str, Weig
         outputs = _output_slices(module, gate_proj=(channels,), up_proj=(channels,))
         return {"down_proj.weight": WeightSlice(_INPUTS, (channels,))} | outputs
     if isinstance(module, Experts):
-        inner_size = module.down_proj.shape[2]
-        channels = _rank_range(inner_size, rank, size, "inner channels")
-        up_channels = range(inner_size + channels.start, inner_size + channels.stop)
-        return {
-            "gate_up_proj": WeightSlice(_OUTPUTS, (channels, up_channels)),
-            "down_proj": WeightSlice(_INPUTS, (channels,)),
-        }
+        return _slices_of_experts(module, rank, size)
     return {}
+
+
+def _slices_of_experts(module: Experts, rank: int, size: int) -> dict[str, WeightSlice]:
+    """Return a rank's slices of the experts' weights: some inner channels of each. The down bias stays whole."""
+    inner_size = module.sizes.intermediate
+    channels = _rank_range(inner_size, rank, size, "inner channels")
+    if module.transposed:  # gate and up alternate
+        gate_and_up: tuple[range, ...] = (_channels(channels, 2),)
+        outputs_dim, inputs_dim = _INPUTS, _OUTPUTS
+    else:
+        gate_and_up = (channels, _shifted(channels, inner_size))
+        outputs_dim, inputs_dim = _OUTPUTS, _INPUTS
+    slices = {
+        "gate_up_proj": WeightSlice(outputs_dim, gate_and_up, module.transposed),
+        "down_proj": WeightSlice(inputs_dim, (channels,), module.transposed),
+    }
+    if module.gate_up_proj_bias is not None:
+        slices["gate_up_proj_bias"] = WeightSlice(-1, gate_and_up)
+    return slices
 
 
 def _slices_of_attention(module: Attention, rank: int, size: int) -> dict[str, WeightSlice]:

@@ -1,7 +1,7 @@
 """The layouts in which checkpoints store experts.
 
 Our model holds a block's experts in two parameters: `gate_up_proj [E, 2 * intermediate, hidden]`, with the gate's rows
-first, and `down_proj [E, hidden, intermediate]`.
+first, and `down_proj [E, hidden, intermediate]`. Transposed experts are only ever stored as the model holds them.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence

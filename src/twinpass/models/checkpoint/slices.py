@@ -16,6 +16,7 @@ class WeightSlice(NamedTuple):
 
     dim: int  # counted from the end: -2 for a matrix's outputs, and -1 for its inputs
     spans: tuple[range, ...]
+    transposed: bool = False  # whether the matrix is stored as `[in, out]`, so that its outputs are dimension -1
 
     def of(self, whole: Tensor) -> Tensor:
         """Return a copy of this slice of a whole weight."""
@@ -29,9 +30,10 @@ class WeightSlice(NamedTuple):
 
     def of_adapter(self, whole: Factors) -> Factors:
         """Return the LoRA factors for this slice: B is sliced with the outputs, and A with the inputs."""
-        if self.dim == -2:
-            return whole._replace(b=self.of(whole.b))
-        return whole._replace(a=self.of(whole.a))
+        outputs_dim = -1 if self.transposed else -2
+        if self.dim == outputs_dim:
+            return whole._replace(b=WeightSlice(-2, self.spans).of(whole.b))
+        return whole._replace(a=WeightSlice(-1, self.spans).of(whole.a))
 
     def copies(self, whole_shape: Sequence[int], part: Index) -> Iterator[tuple[Index, Index]]:
         """Yield the copies that bring this slice's share of a stored tensor into the rank's weight.

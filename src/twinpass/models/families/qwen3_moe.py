@@ -4,7 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from ...layers import Block, MoE
-from .common import LLAMA_FEATURES, Config, Family, TransformersDefaults, check_expert_counts, check_positive_integers
+from .common import (
+    WINDOWED_FEATURES,
+    Config,
+    Family,
+    TransformersDefaults,
+    check_expert_counts,
+    check_positive_integers,
+)
 from .qwen3 import qwen3
 
 
@@ -57,6 +64,6 @@ MODEL_TYPES = {
         block=qwen3_moe,
         defaults=TransformersDefaults("qwen3_moe"),
         tokenizers=("Qwen2Tokenizer",),
-        features=LLAMA_FEATURES,
+        features=WINDOWED_FEATURES,
     )
 }

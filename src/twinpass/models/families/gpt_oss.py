@@ -1,0 +1,78 @@
+"""gpt-oss: attention with sinks and a window in every other layer, and experts with biases and a clamped SwiGLU."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...layers import Block, MoE
+from ...ops.moe.arguments import ClampedSwiglu
+from ..checkpoint.expert_layouts import stacked_layout
+from .common import (
+    WINDOWED_FEATURES,
+    Config,
+    Family,
+    OptimiserRecipe,
+    TransformersDefaults,
+    WeightPlan,
+    build_block,
+    check_expert_counts,
+    check_positive_numbers,
+)
+from .common.weights import random_weights
+
+
+def gpt_oss(config: Config, layer: int, backend: str) -> Block:
+    """Build a block of attention with sinks and of experts, whose weights lie transposed as in transformers."""
+    moe = MoE(
+        config.hidden_size,
+        config.intermediate_size,
+        config.num_local_experts,
+        config.num_experts_per_tok,
+        router_name="router",
+        bias=True,
+        clamp=ClampedSwiglu(config.swiglu_alpha, config.swiglu_limit),
+        transposed=True,
+        backend=backend,
+    )
+    bias = config.attention_bias
+    return build_block(config, layer, backend, moe, qkv_bias=bias, o_bias=bias, sinks=True)
+
+
+class GptOssFamily(Family):
+    """Adds the checks of the experts' entries, and the refusal of the 4-bit weights in which gpt-oss is published."""
+
+    def complete_config(self, entries: dict[str, Any], overrides: dict[str, Any], file: Path) -> dict[str, Any]:
+        """Complete a transformer's config, and check the experts' counts and their activation."""
+        quantization = (entries | overrides).get("quantization_config")
+        if isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4":
+            raise ValueError(
+                "MXFP4 weights (quantization_config) are not supported; use a bfloat16 copy, which transformers saves "
+                "after from_pretrained(..., quantization_config=Mxfp4Config(dequantize=True))"
+            )
+        entries = super().complete_config(entries, overrides, file)
+        check_expert_counts(entries, "num_local_experts")
+        check_positive_numbers(entries, "swiglu_alpha", "swiglu_limit")
+        return entries
+
+    def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Tensor]:
+        """Draw the weights of a new model. As in transformers, the sinks and the routers' biases are normal too."""
+
+        def fill_normal(weight: Tensor, generator: torch.Generator) -> None:
+            weight.normal_(0, plan.config.initializer_range, generator=generator)
+
+        return random_weights(plan, seed, {".sinks": fill_normal, ".router.bias": fill_normal})
+
+
+MODEL_TYPES = {
+    "gpt_oss": GptOssFamily(
+        block=gpt_oss,
+        # Older versions of transformers have these two numbers in their code, and not in the config.
+        defaults=TransformersDefaults("gpt_oss", swiglu_alpha=1.702, swiglu_limit=7.0),
+        tokenizers=(),
+        features=WINDOWED_FEATURES,
+        expert_layouts=(stacked_layout,),
+        optimiser=OptimiserRecipe(no_decay=("_proj_bias",)),
+    )
+}
