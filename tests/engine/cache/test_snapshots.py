@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support.adapters import save_adapter
+from tests.support.family_rows import ROWS
 from tests.support.oracle import assert_idle, greedy, random_prompts, run
 from tests.support.rule import default_backends, error
 from tests.support.rwkv_models import SPARSE, save_random
@@ -12,10 +13,14 @@ from twinpass import LLM, load_model, lora
 
 SMALL = {"max_num_seqs": 4, "block_size": 4, "num_kv_blocks": 128, "max_model_len": 200}
 SCORED = greedy(6, logprobs=0)
+hybrid_only = pytest.mark.parametrize("folder", ["qwen3_5"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=["rwkv7", "rwkv_x"])
-def folder(request, tmp_path_factory):
+@pytest.fixture(scope="module", params=["rwkv7", "rwkv_x", "qwen3_5"])
+def folder(request, tmp_path_factory, tiny):
+    if request.param in ROWS:
+        row = ROWS[request.param]
+        return tiny(row.model_type, **row.tiny)
     return save_random(tmp_path_factory.mktemp("rwkv"), **(SPARSE if request.param == "rwkv_x" else {}))
 
 
@@ -54,6 +59,7 @@ def test_a_system_prompt_and_the_turns_of_a_chat_are_computed_once(folder, devic
     assert_idle(llm)
 
 
+@hybrid_only
 def test_each_adapter_has_its_own_snapshots(folder, tmp_path):
     llm, prompts = engine(folder), random_prompts(14)
     adapter = save_adapter(folder, tmp_path)
@@ -63,6 +69,7 @@ def test_each_adapter_has_its_own_snapshots(folder, tmp_path):
     assert_right(outputs[::3], load_model(folder, "float32", "cpu"))
 
 
+@hybrid_only
 @pytest.mark.parametrize("event", ["reset", "sleep", "update_weights", "write_in_place"])
 def test_snapshots_go_with_the_prefix_cache(folder, event):
     llm, prompts = engine(folder), random_prompts(14)
@@ -84,6 +91,7 @@ def test_snapshots_go_with_the_prefix_cache(folder, event):
     assert_right(outputs, model)
 
 
+@hybrid_only
 def test_hidden_states_are_whole_although_the_prompt_is_cached(folder):
     llm, prompts = engine(folder), random_prompts(14)
     first, again = (run(llm, prompts, greedy(2, hidden_states=[1]))[0] for _ in range(2))
@@ -91,6 +99,7 @@ def test_hidden_states_are_whole_although_the_prompt_is_cached(folder):
     assert error(again.outputs[0].hidden_states[1], first.outputs[0].hidden_states[1]) < 1e-5
 
 
+@hybrid_only
 def test_the_number_of_snapshots_follows_the_memory_or_the_argument(folder, monkeypatch):
     def num_snapshots(**options):
         return engine(folder, num_kv_blocks=1, **options).engine.runner.cache.num_slots - SMALL["max_num_seqs"]

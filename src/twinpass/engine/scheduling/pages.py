@@ -161,25 +161,14 @@ class PageManager:
             table.extend([pool.take() for _ in range(len(table), -(-end // self.block_size))])
         return end
 
-    def slide_windows(self, sequence: TokenSequence) -> None:
-        """Take back the pages that a running sequence's next token cannot see. No step may be half scheduled."""
+    def slide_windows(self, sequences: Sequence[TokenSequence]) -> None:
+        """Take back the pages that running sequences' next tokens cannot see. No step may be half scheduled."""
         for group, pool in self.windowed_pools.items():
-            table = sequence.page_tables[group]
-            first_visible = first_held = pool.first_visible_page(sequence.num_computed)
-            while first_held and table[first_held - 1] != pool.scratch_page:
-                first_held -= 1
-            if first_held == first_visible:
-                continue
-            self.publish(sequence)
-            passed = range(first_held, first_visible)
-            worth_keeping = self._pages_before_resume_points(sequence, pool, passed)
-            for index in passed:
-                if index in worth_keeping:
-                    self._release_and_keep(sequence, pool, table[index], index)
-                else:  # or one long prompt would push the last window of every conversation out of the prefix cache
-                    pool.release([table[index]])
-                    pool.evict_first(table[index])
-                table[index] = pool.scratch_page
+            for sequence in sequences:
+                table = sequence.page_tables[group]
+                first_visible = pool.first_visible_page(sequence.num_computed)
+                if first_visible and table[first_visible - 1] != pool.scratch_page:
+                    self._release_passed_pages(sequence, pool, table, first_visible)
 
     def holds_window_of(self, sequence: TokenSequence, position: int) -> bool:
         """Return whether a running sequence still has the pages that its token at this earlier position read."""
@@ -200,8 +189,7 @@ class PageManager:
     def release(self, sequence: TokenSequence) -> None:
         """Take back all the pages of a sequence. The full ones stay in the prefix cache until they are needed."""
         self.publish(sequence)
-        if self.windowed_pools:
-            self.slide_windows(sequence)
+        self.slide_windows([sequence])
         for pool, table in zip(self.pools, sequence.page_tables, strict=True):
             if pool.window is None:
                 pool.release(table)
@@ -209,6 +197,21 @@ class PageManager:
             for index in reversed(range(pool.first_visible_page(sequence.num_computed), len(table))):
                 self._release_and_keep(sequence, pool, table[index], index)
         sequence.page_tables = []
+
+    def _release_passed_pages(
+        self, sequence: TokenSequence, pool: PagePool, table: "array[int]", first_visible: int
+    ) -> None:
+        """Release the pages of a table before `first_visible`, and put the scratch page in their place."""
+        self.publish(sequence)
+        passed = range(table.count(pool.scratch_page), first_visible)
+        worth_keeping = self._pages_before_resume_points(sequence, pool, passed)
+        for index in passed:
+            if index in worth_keeping:
+                self._release_and_keep(sequence, pool, table[index], index)
+            else:  # or one long prompt would push the last window of every conversation out of the prefix cache
+                pool.release([table[index]])
+                pool.evict_first(table[index])
+            table[index] = pool.scratch_page
 
     def _release_and_keep(self, sequence: TokenSequence, pool: PagePool, page: int, index: int) -> None:
         """Release a windowed page, and see that the prefix cache keeps its content for as long as it can.

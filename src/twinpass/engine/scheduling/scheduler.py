@@ -112,8 +112,7 @@ class Scheduler:
         step = Step()
         earlier_preemptions = self.preemptions
         if self.pages.windowed_pools:
-            for sequence in self.running:
-                self.pages.slide_windows(sequence)
+            self.pages.slide_windows(self.running)
         # These are chosen before the step moves anything, because state is copied before the step writes it.
         forkable = {}
         if self.waiting:
@@ -130,6 +129,8 @@ class Scheduler:
 
     def _can_fork(self, sequence: TokenSequence) -> bool:
         """Return whether siblings can start from this sequence's state before the last token of the prompt."""
+        if len(sequence.request.sequences) == 1:
+            return False
         fork_position = len(sequence.request.prompt) - 1
         if self.slots is not None:  # pages keep earlier positions, but a slot only the newest
             return sequence.num_computed == fork_position
