@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.private import is_persistent_buffer
 from ..common.choices import ChoiceHook, TopKMode
+from ..common.layouts import in_our_layouts
 from ..common.model_state import restoring_state, seeded
 from ..common.names import NameMap, NamePairing
 from ..common.precision import (
@@ -107,6 +108,7 @@ class ModelPair(ABC):
             torch.set_grad_enabled(self.backward),
             seeded(self.options.seed) as drew_random_numbers,
             tracer.hooked(hooked_modules),
+            nullcontext() if variant == "candidate" else in_our_layouts(self.names, hooked_modules),
             TopKMode(choice_hook) if choice_hook else nullcontext(),
         ):
             gradients = self.call_model(variant, tracer)

@@ -5,6 +5,7 @@ the casts in its code: transformers' norms and RoPE, for example, compute in flo
 """
 
 import copy
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,13 @@ DtypeRule = Callable[[nn.Module, str, Tensor], torch.dtype]
 
 _CAST_METHODS = {Tensor.float: torch.float32, Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
 _RANDOM_FUNCTIONS = {torch.rand, torch.randn, torch.rand_like, torch.randn_like}
+# transformers replaces these functions of a model's file by fla's and causal-conv1d's, if it can import them.
+_OPTIONAL_KERNELS = (
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+)
 _PARITY_PACKAGE = __name__.rsplit(".", 2)[0]  # all of twinpass.parity, since other folders have function modes too
 
 
@@ -66,7 +74,7 @@ def temporarily_cast(model: nn.Module, dtype_rule: DtypeRule, device: torch.devi
             cast_tensors[id(tensor)] = replacement
         return cast_tensors[id(tensor)]
 
-    with restoring_state(model):
+    with restoring_state(model), without_optional_kernels(model):
         for module in unfuse(model).modules():
             for table in attribute_tables(module):
                 tensors = {name: value for name, value in table.items() if isinstance(value, Tensor)}
@@ -78,6 +86,21 @@ def temporarily_cast(model: nn.Module, dtype_rule: DtypeRule, device: torch.devi
                 attributes["config"] = copy.deepcopy(attributes["config"])
                 attributes["config"]._experts_implementation = "eager"
         yield
+
+
+@contextmanager
+def without_optional_kernels(model: nn.Module) -> Iterator[None]:
+    """Have a model of transformers' run its Gated DeltaNet in plain PyTorch, which alone takes any dtype and device."""
+    file_names = {type(module).__module__ for module in model.modules() if is_from_package(module, "transformers")}
+    namespaces = [vars(sys.modules[name]) for name in file_names if name in sys.modules]
+    replaced = [(table, name, table[name]) for table in namespaces for name in _OPTIONAL_KERNELS if table.get(name)]
+    try:
+        for table, name, function in replaced:
+            table[name] = inspect.unwrap(function)
+        yield
+    finally:
+        for table, name, function in replaced:
+            table[name] = function
 
 
 class UpcastMode(TorchFunctionMode):
