@@ -21,6 +21,10 @@ from twinpass.train.trainer import Trainer
 
 IDS = torch.tensor(random_prompts(70, 70))  # longer than the rows' windows, and than a chunk of a recurrence
 TOLERANCE = 1e-4
+# What tensor parallelism names when it refuses a family.
+UNDIVIDED = dict.fromkeys(["olmo2", "olmo3"], "QK norm") | dict.fromkeys(
+    ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], "Gated DeltaNet"
+)
 
 
 class TinyFamily:
@@ -188,6 +192,29 @@ def test_update_weights_takes_transformers_names(family):
     llm = family.engine(num_kv_blocks=24, load_format="dummy")
     llm.update_weights(reference.state_dict())
     assert_matches(run(llm, family.prompts(20), everything(2)), reference, TOLERANCE)
+
+
+def test_offload_works_or_is_refused_by_name(family):
+    options = {"enable_cpu_offload": True, "num_kv_blocks": 2, "max_num_batched_tokens": 16}
+    if family.row.tiny.get("sliding_window"):
+        with pytest.raises(ValueError, match="enable_cpu_offload cannot stream a sliding window"):
+            family.engine(**options)
+    else:
+        assert_matches(run(family.engine(**options), family.prompts(45), everything(3)), family.reference(), TOLERANCE)
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_works_or_is_refused_by_name(family, tmp_path):
+    options = {"tensor_parallel_size": 3 if family.row.tiny.get("num_key_value_heads") == 1 else 2, "num_kv_blocks": 24}
+    if cause := UNDIVIDED.get(family.row.model_type):
+        with pytest.raises(ValueError, match=f"tensor_parallel_size.*{cause}"):
+            family.engine(**options)
+        return
+    lora.save(randomise(lora.add(family.model(), rank=3)), tmp_path)
+    with family.engine(**options) as llm:
+        adapted, plain = llm.generate(family.prompts(30, 41), everything(9), use_tqdm=False, lora=[tmp_path, None])
+    assert_matches([adapted], loaded_by_peft(family.folder, tmp_path, attn_implementation="eager"), TOLERANCE)
+    assert_matches([plain], family.reference(), TOLERANCE)
 
 
 @pytest.mark.slow

@@ -1,0 +1,159 @@
+"""Every family on a GPU, in bf16 at the widths of a published model, against transformers by the error rule.
+
+The truth is transformers in fp32 on the same weights, and the budget is twice the error that it has in bf16.
+"""
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.adapters import randomise
+from tests.support.checkpoints import perturb
+from tests.support.exactness import gap
+from tests.support.family_rows import ROWS
+from tests.support.oracle import greedy, random_prompts
+from tests.support.rule import assert_rule
+from twinpass import LLM, load_model, lora
+from twinpass.parity.common.precision import without_optional_kernels
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda"
+DTYPE = torch.bfloat16
+VOCAB = 8192
+SPECIAL_IDS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+LIMITS = {"max_model_len": 640, "max_num_seqs": 2, "max_num_batched_tokens": 256, "num_kv_blocks": 40}
+PROMPTS = random_prompts(530, 45, vocab=VOCAB)  # the first is cut into chunks, and is longer than any row's window
+NEW_TOKENS = 70  # past the end of a page, and of a recurrence's chunk
+MAX_COMPARED = 2**18  # of the numbers in one gradient
+
+
+class RealFamily:
+    """A row's model in transformers, with random weights that stay on the GPU, and ours with copies of them."""
+
+    def __init__(self, row, folder):
+        config = AutoConfig.for_model(row.model_type, **row.real | SPECIAL_IDS | {"vocab_size": VOCAB})
+        config.save_pretrained(folder)
+        config.use_cache = False
+        options = {"dtype": DTYPE, "attn_implementation": "eager", "experts_implementation": "eager"}
+        with torch.device(DEVICE):
+            self.reference = perturb(AutoModelForCausalLM.from_config(config, **options), gain=1).eval()
+        self.folder = folder
+        self.overrides = row.overrides
+
+    def model(self, **options):
+        model = load_model(self.folder, DTYPE, DEVICE, load_format="dummy", **self.overrides | options)
+        model.load_state_dict(self.reference.state_dict())
+        return model
+
+    def engine(self, **options):
+        llm = LLM(self.folder, DTYPE, DEVICE, load_format="dummy", config_overrides=self.overrides, **LIMITS | options)
+        llm.update_weights(self.reference.state_dict())
+        return llm
+
+    def assert_rule(self, ours, compute):
+        """Hold our results to the rule. `compute` gives the same results, by name, of the reference."""
+        with without_optional_kernels(self.reference):
+            plain = compute(self.reference)
+            truth = compute(self.reference.float())
+        assert ours.keys() == truth.keys()
+        for name in truth:
+            assert_rule(ours[name], plain[name], truth[name], DTYPE, name)
+
+
+@pytest.fixture(params=[name for name, row in ROWS.items() if row.real])
+def family(request, tmp_path):
+    return RealFamily(ROWS[request.param], tmp_path / "model")
+
+
+def token_ids(output):
+    return output.prompt_token_ids + output.outputs[0].token_ids
+
+
+def served_logprobs(output):
+    return torch.tensor(output.prompt_token_logprobs[1:] + output.outputs[0].token_logprobs)
+
+
+def run_reference(reference, sequence):
+    """Return the logprob of each token after the first, and the hidden states after the final norm."""
+    ids = torch.tensor([sequence], device=DEVICE)
+    output = reference(ids[:, :-1], output_hidden_states=True)
+    return output.logits[0].float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0], output.hidden_states[-1][0]
+
+
+def take_gradients(model):
+    """Return and drop the gradients: a sample of each matrix's, and all the others' as one, since few numbers scatter."""
+    matrices, small = {}, []
+    for name, weight in sorted(model.named_parameters()):
+        flat = weight.grad.flatten()
+        weight.grad = None
+        if weight.ndim > 1 and len(weight) > 1:
+            matrices[name] = flat[:: len(flat) // MAX_COMPARED | 1].float().cpu()
+        else:
+            small.append(flat.float().cpu())
+    return matrices | {"vectors": torch.cat(small)}
+
+
+def test_serving_and_training(family):
+    with family.engine() as llm:
+        params = greedy(NEW_TOKENS, logprobs=0, prompt_logprobs=0, hidden_states=[-1])
+        outputs = llm.generate(PROMPTS, params, use_tqdm=False)
+        assert llm.engine.runner.graphs is not None
+    del llm
+    sequences = [token_ids(output) for output in outputs]
+    model = family.model()
+    trained = torch.cat(model.token_logprobs(sequences))
+    trained.mean().backward()
+    ours = take_gradients(model) | {
+        "trained logprobs": trained.detach(),
+        "served logprobs": torch.cat([served_logprobs(output) for output in outputs]),
+        "hidden states": torch.cat([output.outputs[0].hidden_states[-1] for output in outputs]),
+    }
+    del model, trained
+
+    def compute(reference):
+        logprobs, hidden = map(torch.cat, zip(*(run_reference(reference, ids) for ids in sequences), strict=True))
+        logprobs.mean().backward()
+        results = dict.fromkeys(["trained logprobs", "served logprobs"], logprobs.detach())
+        return take_gradients(reference) | results | {"hidden states": hidden.detach()}
+
+    family.assert_rule(ours, compute)
+
+
+def test_adapters_and_exact_mode(family, tmp_path):
+    model = family.model(exact=True)
+    with family.engine(exact=True) as llm:
+        randomise(lora.add(model, rank=16, alpha=2))
+        llm.update_adapter("tuned", model)
+        params = greedy(NEW_TOKENS, logprobs=0, prompt_logprobs=0)
+        adapted, plain = llm.generate(PROMPTS, params, use_tqdm=False, lora=["tuned", None])
+        assert llm.engine.runner.lora_pool.graphs is not None
+        assert gap(llm.model, [plain], [1], 1) == 0
+    del llm
+    assert gap(model, [adapted], [1], 1) == 0
+
+    lora.save(model, tmp_path / "adapter")
+    model.token_logprobs([token_ids(adapted)])[0].mean().backward()
+    for factor in model.parameters():
+        if factor.requires_grad:
+            factor.data = factor.grad
+    lora.save(model, tmp_path / "gradients")  # which gives them PEFT's names and layouts
+    del model
+    gradients = load_file(tmp_path / "gradients" / "adapter_model.safetensors")
+    ours = {"logprobs": served_logprobs(adapted), "gradients": joined(gradients)}
+
+    def compute(reference):
+        logprobs, _ = run_reference(reference, token_ids(adapted))
+        reference.zero_grad()
+        logprobs.mean().backward()
+        factors = {name.replace(".default", ""): factor for name, factor in reference.named_parameters()}
+        return {"logprobs": logprobs.detach(), "gradients": joined({name: factors[name].grad for name in gradients})}
+
+    family.reference = PeftModel.from_pretrained(family.reference, tmp_path / "adapter", is_trainable=True).eval()
+    family.assert_rule(ours, compute)
+
+
+def joined(tensors):
+    return torch.cat([tensors[name].flatten().cpu() for name in sorted(tensors)])
