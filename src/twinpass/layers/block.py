@@ -4,9 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from ..ops.norm.arguments import ResidualTransform, RowNorm
 from ..ops.norm.reference import sum_parts
+from ..ops.runtime.backend import EXACT
+from .hooks import is_unmodified
 from .hyper_residual import HyperConnection, HyperStreams
 from .moe import moe_beside_mlp
 from .norm import RMSNorm
@@ -80,6 +84,8 @@ class Block(nn.Module):
         self.mlp_name = mlp_name
         self.mixer_name = mixer_name
         self.norm_names = NORM_PLACEMENTS[norm_placement]
+        # The norm before the next sublayer can finish a branch. In exact mode every pass takes the ops of training.
+        self._defers_transforms = self.norm_names.before_mixer is not None and backend != EXACT
         self.has_shared_mlp = shared_mlp is not None
         setattr(self, mixer_name, self_attn)
         setattr(self, mlp_name, mlp)
@@ -138,10 +144,15 @@ class Block(nn.Module):
         update = stream.update
         if update is None or (norm_name is None and self.multiplier == 1):
             return stream
-        if norm_name is not None:
-            norm = getattr(self, norm_name)
-            if isinstance(stream, ResidualStream) and self.multiplier == 1:
+        norm = None if norm_name is None else getattr(self, norm_name)
+        if isinstance(stream, ResidualStream):
+            can_defer = self._defers_transforms and not torch.is_grad_enabled()
+            if can_defer and (norm is None or is_unmodified(norm, RMSNorm)):
+                row_norm = None if norm is None else RowNorm(norm.weight, norm.eps, norm.zero_centered)
+                return stream._replace(transform=ResidualTransform(row_norm, self.multiplier))
+            if norm is not None and self.multiplier == 1:
                 return ResidualStream(normalise_and_add(stream, norm))
+        if norm is not None:
             one_stream = stream.base if isinstance(stream, ResidualStream) else stream.base[:, 0]
             update = norm(sum_parts(update, one_stream))
         return stream._replace(update=update if self.multiplier == 1 else update * self.multiplier)

@@ -2,7 +2,7 @@
 
 A pre-norm block computes `x + sublayer(norm(x))`. That addition is put off until the next norm, whose kernel reads the
 stream anyway. In the engine the norm also joins the sublayer's first projections, so that one op does all three.
-A norm that follows a sublayer does the addition of that sublayer's output at once.
+A norm or a factor on a sublayer's output can be put off with the addition, as the stream's `transform`.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops.lora.frozen import NormInput
-from ..ops.norm import rms_norm_add
+from ..ops.norm import rms_norm_add, transform_residual
+from ..ops.norm.arguments import ResidualTransform
 from ..ops.norm.reference import add_residual, sum_parts
 from ..ops.recompute import decide_once
 from .hooks import has_hooks, is_unmodified
@@ -21,14 +22,20 @@ from .norm import LayerNorm, RMSNorm
 
 
 class ResidualStream(NamedTuple):
-    """The hidden states `base + update`, with that addition still pending."""
+    """The hidden states `base + transform(update)`, with all of that still pending."""
 
     base: Tensor  # [T, hidden]; after a sublayer, the hidden states that entered it
     update: Tensor | None = None  # the sublayer's output: [T, hidden], or split-K parts [S, T, hidden]
+    transform: ResidualTransform | None = None  # only in a pass without gradients
 
     def total(self) -> Tensor:
         """Do the addition, and return the hidden states `[T, hidden]`."""
-        return self.base if self.update is None else add_residual(self.base, self.update)
+        base, update, transform = self
+        if update is None:
+            return base
+        if transform is not None:
+            update = transform_residual(transform, update, base, backend="torch")
+        return add_residual(base, update)
 
 
 class Sublayer(nn.Module):
@@ -84,12 +91,18 @@ def add_and_normalise(stream: ResidualStream, norm: nn.Module | None) -> tuple[T
 
     Without a norm, both are the total.
     """
-    base, update = stream
+    base, update, transform = stream
     if isinstance(norm, RMSNorm) and is_unmodified(norm, RMSNorm):
         return ops.add_rms_norm(
-            base, update, norm.weight, norm.eps, zero_centered=norm.zero_centered, backend=norm.backend
+            base,
+            update,
+            norm.weight,
+            norm.eps,
+            zero_centered=norm.zero_centered,
+            residual_transform=transform,
+            backend=norm.backend,
         )
-    if isinstance(norm, LayerNorm) and is_unmodified(norm, LayerNorm):
+    if transform is None and isinstance(norm, LayerNorm) and is_unmodified(norm, LayerNorm):
         return ops.add_layer_norm(base, update, norm.weight, norm.bias, norm.eps, backend=norm.backend)
     total = stream.total()
     return total if norm is None else norm(total), total
@@ -97,7 +110,7 @@ def add_and_normalise(stream: ResidualStream, norm: nn.Module | None) -> tuple[T
 
 def normalise_and_add(stream: ResidualStream, norm: nn.Module) -> Tensor:
     """Return `base + norm(update)` of the stream, `[T, hidden]`. One op does both if the norm is unmodified."""
-    base, update = stream
+    base, update, _ = stream
     assert update is not None
     if decide_once(norm, is_unmodified(norm, RMSNorm)):
         assert isinstance(norm, RMSNorm)
@@ -142,4 +155,13 @@ def _project_stacked(stream: ResidualStream, norm: RMSNorm | None, sublayer: Sub
     if norm is None:
         total = stream.total()
         return ops.linear(total, stacked.weight, **options), total
-    return ops.norm_linear(*stream, norm.weight, norm.eps, stacked.weight, zero_centered=norm.zero_centered, **options)
+    return ops.norm_linear(
+        stream.base,
+        stream.update,
+        norm.weight,
+        norm.eps,
+        stacked.weight,
+        zero_centered=norm.zero_centered,
+        residual_transform=stream.transform,
+        **options,
+    )

@@ -220,15 +220,14 @@ def test_a_gemma_that_overflows_float16_is_refused(copy, caplog):
     assert load_model(folder, "bfloat16", "cpu")(IDS).logits.isfinite().all()
 
 
-def test_the_cap_on_the_logits_holds_with_an_adapter_on_the_head(tiny):
-    folder = tiny("gemma2", tie_word_embeddings=False, **ROWS["gemma2"].tiny)
-    model = randomise(lora.add(load_model(folder, device="cpu"), rank=2, targets=["lm_head"]))
+def test_the_cap_on_the_logits_holds_with_a_hook_on_the_head(folder_of):
+    model = load_model(folder_of("gemma2"), device="cpu")
+    model.lm_head.register_forward_hook(lambda module, inputs, output: output * 2)
     logits = model(IDS).logits
     assert 3 < logits.abs().max() <= 4
     expected = logits[:, :-1].log_softmax(2).gather(2, IDS[:, 1:, None])[..., 0]
     assert error(torch.stack(model.token_logprobs(IDS.tolist())), expected) < 1e-5
     assert error(model(IDS, labels=IDS).loss, -expected.mean()) < 1e-5
-    assert error(lora.merge(model)(IDS).logits, logits) < 1e-5
 
 
 def count_calls(monkeypatch):

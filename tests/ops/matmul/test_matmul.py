@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.support.rule import check_op, error, everywhere, on_gpu
 from twinpass import ops
+from twinpass.ops.norm.arguments import ResidualTransform, RowNorm
 
 
 def operands(rows, weight_rows, in_features, has_bias, device, dtype):
@@ -186,3 +187,24 @@ def test_a_gelu_gate_has_the_same_bits_in_any_batch_and_in_training():
     for rows in (1, 150):
         assert torch.equal(project(x[-rows:], backend="exact"), whole[-rows:]), rows
     assert torch.equal(project(x.requires_grad_(), backend="exact"), whole)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("rows", "parts", "has_norm", "scale", "grad"),
+    [(1, (), True, 1, False), (1, (), False, 0.3, False), (9, (2,), True, 0.3, False), (9, (), True, 0.3, True)],
+)
+def test_a_transformed_residual(device, dtype, rows, parts, has_norm, scale, grad):
+    def op(x, residual, residual_weight, norm_weight, weight, backend):
+        transform = ResidualTransform(RowNorm(residual_weight, 0.2, zero_centered=True) if has_norm else None, scale)
+        return ops.norm_linear(x, residual, norm_weight, 0.1, weight, residual_transform=transform, backend=backend)
+
+    x, weight, _ = operands(rows, 140, 72, has_bias=False, device=device, dtype=dtype)
+    residual = 3 * torch.randn(*parts, rows, 72, device=device, dtype=dtype)
+    tensors = [x, residual, torch.randn_like(x[0]), torch.randn_like(x[0]), weight]
+    check_op(op, tensors, grad)
+    x, residual, residual_weight, *_ = tensors = [tensor.double() for tensor in tensors]
+    residual = residual.view(-1, rows, 72).sum(0)
+    if has_norm:
+        residual = F.rms_norm(residual, (72,), 1 + residual_weight, 0.2)
+    torch.testing.assert_close(op(*tensors, "torch")[1], x + scale * residual)

@@ -13,8 +13,8 @@ from torch import Tensor
 from ..activation import check_activation, gated_activation
 from ..lora import DenseLora, add_lora
 from ..lora.arguments import check_lora
-from ..norm import add_rms_norm, expect_residual
-from ..norm.arguments import RowNorm
+from ..norm import add_rms_norm, can_fuse_transform, expect_residual, transform_residual
+from ..norm.arguments import ResidualTransform, RowNorm
 from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, expect, needs_grad, use_triton
 from . import reference, sizes
 
@@ -69,17 +69,22 @@ def norm_linear(
     activation: str = "silu",
     lora: DenseLora | None = None,
     zero_centered: bool = False,
+    residual_transform: ResidualTransform | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Return `linear(rms_norm(total))` and `total[T, K]`, which is `x + residual`, or without a residual, `x`.
 
-    The residual is `[T, K]`, or the parts `[S, T, K]` from `linear_parts`. If the norm's weight is `zero_centered`,
-    the norm scales by `1 + norm_weight`. It is differentiable.
+    The residual is `[T, K]`, or the parts `[S, T, K]` from `linear_parts`. `zero_centered` and
+    `residual_transform` are as for `add_rms_norm`. It is differentiable.
     """
     _check_operands(x, weight, bias, gated)
     check_activation(activation)
     expect_residual(residual, x)
     expect("norm_weight", norm_weight, x.shape[1:], x, None)
+    if residual_transform is not None and not can_fuse_transform(residual_transform, residual, x, backend):
+        assert residual is not None
+        residual = transform_residual(residual_transform, residual, x, backend=backend)
+        residual_transform = None
     uses_kernels = use_triton(backend, x)
     if not uses_kernels and lora is None:
         return reference.norm_linear(
@@ -106,12 +111,21 @@ def norm_linear(
             gated and lora is None,
             activation,
             residual=contiguous_or_none(residual),
+            transform=residual_transform,
             norm=norm,
         )
         if lora is not None:
             y = _adapt_one_row(y, total, lora, gated, activation, norm)
         return y, total
-    normed, total = add_rms_norm(x, residual, norm_weight, eps, zero_centered=zero_centered, backend=backend)
+    normed, total = add_rms_norm(
+        x,
+        residual,
+        norm_weight,
+        eps,
+        zero_centered=zero_centered,
+        residual_transform=residual_transform,
+        backend=backend,
+    )
     return linear(normed, weight, bias, gated=gated, activation=activation, lora=lora, backend=backend), total
 
 

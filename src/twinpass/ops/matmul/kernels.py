@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ..activation.kernels import activate_and_mul
-from ..norm.arguments import RowNorm
-from ..norm.kernels import inverse_rms, load_gain, touch_weight
+from ..norm.arguments import ResidualTransform, RowNorm
+from ..norm.kernels import inverse_rms, load_gain, touch_weight, transform_arguments, transform_tile
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch, prefetch, release
 from . import sizes
@@ -47,16 +47,20 @@ def _store_tile(
 
 @triton.jit
 def _one_row(
-    X: tl.tensor, Residual: tl.tensor, NormWeight: tl.tensor, Weight: tl.tensor, Bias: tl.tensor,
+    X: tl.tensor, Residual: tl.tensor, ResidualWeight: tl.tensor, NormWeight: tl.tensor,
+    Weight: tl.tensor, Bias: tl.tensor,
     Y: tl.tensor, Total: tl.tensor, Slot: tl.tensor, out_features: tl.tensor, eps: tl.tensor, slot_stride: tl.tensor,
     K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, ZERO_CENTERED: tl.constexpr,
+    RESIDUAL_EPS: tl.constexpr, RESIDUAL_ZERO_CENTERED: tl.constexpr, RESIDUAL_SCALE: tl.constexpr,
     AT_REST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Project `X[1, K]` by `Weight[N, K]` into `Y[1, out_features]`. Each program takes BLOCK_N whole weight rows.
 
-    With a `NormWeight[K]`, X is RMS-normalised first. Any `Residual[1, K]` is added before that, and the sum goes to
-    `Total[1, K]`. AT_REST says that no running kernel writes the weight, so it is loaded before the wait for them.
+    With a `NormWeight[K]`, X is RMS-normalised first. Any `Residual[1, K]` is transformed and added before that, and
+    the sum goes to `Total[1, K]`.
+
+    AT_REST says that no running kernel writes the weight, so it is loaded before the wait for them.
     With a `Slot[1]`, the weight is the one of that number among several. A negative number takes the first.
     """
     if Slot is not None:
@@ -66,6 +70,8 @@ def _one_row(
     weight_row = _weight_rows(tile_n, tl.arange(0, BLOCK_N)[:, None], out_features, BLOCK_N, GATED)
     if NormWeight is not None:
         touch_weight(NormWeight, K, PDL)
+    if ResidualWeight is not None:
+        touch_weight(ResidualWeight, K, PDL)
     if AT_REST:
         release(PDL)
     else:
@@ -79,6 +85,10 @@ def _one_row(
         gain = load_gain(NormWeight, feature, K, ZERO_CENTERED)
         if Residual is not None:
             residual = tl.load(Residual + feature, feature < K, 0.0).to(tl.float32)
+            residual = transform_tile(
+                residual, Residual.dtype.element_ty, ResidualWeight, feature, K,
+                RESIDUAL_EPS, RESIDUAL_ZERO_CENTERED, RESIDUAL_SCALE,
+            )  # fmt: skip
             total = (x + residual).to(X.dtype.element_ty)
             tl.store(Total + feature, total, (feature < K) & (tile_n == 0))
             x = total.to(tl.float32)
@@ -147,6 +157,7 @@ def one_row(
     activation: str = "silu",
     *,
     residual: Tensor | None = None,
+    transform: ResidualTransform | None = None,
     norm: RowNorm | None = None,
     slot: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -162,11 +173,12 @@ def one_row(
     y = x.new_empty(1, out_features)
     total = x if residual is None else torch.empty_like(x)
     norm_weight, eps, zero_centered = (None, 0.0, False) if norm is None else norm
+    residual_weight, transform_constants = transform_arguments(transform)
     launch(
         _one_row, (ceil_div(weight_rows, tiles.block_n),),
-        x, residual, norm_weight, weight, bias, y, total, slot, out_features, eps, slot_stride,
+        x, residual, residual_weight, norm_weight, weight, bias, y, total, slot, out_features, eps, slot_stride,
         K=in_features, BLOCK_N=tiles.block_n, BLOCK_K=next_pow2(in_features),
-        GATED=gated, ACTIVATION=activation, ZERO_CENTERED=zero_centered,
+        GATED=gated, ACTIVATION=activation, ZERO_CENTERED=zero_centered, **transform_constants,
         AT_REST=isinstance(weight, nn.Parameter) or slot is not None, num_warps=tiles.warps,
     )  # fmt: skip
     return y, total

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ..runtime.backend import contiguous_or_none, expect, needs_grad, use_triton
 from . import reference
+from .arguments import ResidualTransform
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, zero_centered: bool = False, backend: str = "auto") -> Tensor:
@@ -27,6 +28,7 @@ def add_rms_norm(
     eps: float,
     *,
     zero_centered: bool = False,
+    residual_transform: ResidualTransform | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Return `rms_norm(total)` and `total = x + residual`, both `[..., C]` in x's dtype. It is differentiable.
@@ -34,9 +36,27 @@ def add_rms_norm(
     The residual has x's shape, or is the split-K parts `[S, ..., C]` that `linear_parts` returns. Parts are summed
     and rounded to x's dtype before they are added, as if the projection had returned its whole result. Without a
     residual, the total equals x. `zero_centered` is as for `rms_norm`.
+
+    The residual first goes through any `residual_transform`. Where no gradient is needed, that takes no other kernel.
     """
     expect("weight", weight, x.shape[-1:], x, None)
     expect_residual(residual, x)
+    if residual_transform is not None:
+        if can_fuse_transform(residual_transform, residual, x, backend) and not needs_grad(weight):
+            from . import kernels
+
+            return kernels.norm_forward(
+                x.contiguous(),
+                contiguous_or_none(residual),
+                weight.contiguous(),
+                bias=None,
+                eps=eps,
+                subtract_mean=False,
+                zero_centered=zero_centered,
+                transform=residual_transform,
+            )
+        assert residual is not None
+        residual = transform_residual(residual_transform, residual, x, backend=backend)
     if not use_triton(backend, x):
         return reference.add_rms_norm(x, residual, weight, eps, zero_centered)
     return _norm_with_kernels(x, residual, weight, bias=None, eps=eps, subtract_mean=False, zero_centered=zero_centered)
@@ -87,6 +107,24 @@ def add_layer_norm(
     return _norm_with_kernels(
         x, residual, weight, contiguous_or_none(bias), eps, subtract_mean=True, zero_centered=False
     )
+
+
+def transform_residual(transform: ResidualTransform, residual: Tensor, x: Tensor, *, backend: str = "auto") -> Tensor:
+    """Return what the transform makes of a residual of `x[..., C]`, or of its split-K parts, by separate ops."""
+    residual = reference.sum_parts(residual, x)
+    if transform.norm is not None:
+        weight, eps, zero_centered = transform.norm
+        residual = rms_norm(residual, weight, eps, zero_centered=zero_centered, backend=backend)
+    return residual if transform.scale == 1 else residual * transform.scale
+
+
+def can_fuse_transform(transform: ResidualTransform, residual: Tensor | None, x: Tensor, backend: str) -> bool:
+    """Check a transform of a residual of `x[..., C]`, and return whether the kernel that adds the two can apply it."""
+    if residual is None:
+        raise ValueError("a residual_transform needs a residual")
+    weight = None if transform.norm is None else transform.norm.weight
+    expect("the weight of the residual's norm", weight, x.shape[-1:], x, None)
+    return use_triton(backend, x) and not needs_grad(x, residual, weight)
 
 
 def expect_residual(residual: Tensor | None, x: Tensor, name: str = "residual") -> None:

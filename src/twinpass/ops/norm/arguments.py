@@ -1,4 +1,4 @@
-"""An RMSNorm's parameters, as the kernels take them that apply the norm on the way to something else."""
+"""Norms and factors, as the kernels take them that apply them on the way to something else."""
 
 from typing import NamedTuple
 
@@ -11,3 +11,10 @@ class RowNorm(NamedTuple):
     weight: Tensor  # [C]
     eps: float
     zero_centered: bool = False  # whether the scale is 1 + weight
+
+
+class ResidualTransform(NamedTuple):
+    """What a residual goes through before it is added: any norm, as in Gemma, and then a factor, as in Granite."""
+
+    norm: RowNorm | None = None
+    scale: float = 1.0

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from ... import ops
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from . import rms_norm_add
+from .arguments import ResidualTransform, RowNorm
 
 
 def check_cases(new: TensorMaker) -> Iterator[Case]:
@@ -20,10 +22,19 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     yield Case("add_rms_norm", partial(ops.add_rms_norm, eps=1e-6), [x, new(rows, width), weight])
     centered_norm_add = partial(rms_norm_add, eps=1e-6, zero_centered=True)
     yield Case("rms_norm_add, zero-centred", centered_norm_add, [new(rows, width), x, weight])
+    yield Case("add_rms_norm with a transform", _add_transformed, [x, new(rows, width), weight, new(width)], grad=False)
     off_centre = x + 1  # so that a kernel which did not subtract the mean would fail
     yield Case(
         "add_layer_norm", partial(ops.add_layer_norm, eps=1e-5), [off_centre, new(rows, width), weight, new(width)]
     )
+
+
+def _add_transformed(
+    x: Tensor, residual: Tensor, weight: Tensor, residual_weight: Tensor, backend: str
+) -> tuple[Tensor, Tensor]:
+    """Run `add_rms_norm` on a residual that goes through a norm and a factor."""
+    transform = ResidualTransform(RowNorm(residual_weight, 1e-6, zero_centered=True), scale=0.3)
+    return ops.add_rms_norm(x, residual, weight, 1e-6, residual_transform=transform, backend=backend)
 
 
 def launch_at_real_shapes() -> None:
@@ -58,9 +69,9 @@ def _launch_norms(tokens: int) -> None:
     # Gemma 3 4B, whose norms after the sublayers are zero-centred: in the engine, and in training.
     x = meta_tensor(tokens, 2560)
     weight = meta_tensor(2560)
-    rms_norm_add(
-        meta_tensor(4, tokens, 2560, dtype=torch.float32), x, weight, 1e-6, zero_centered=True, backend="triton"
-    )
+    parts = meta_tensor(2, tokens, 2560, dtype=torch.float32)
+    _add_transformed(x, parts, weight, weight, backend="triton")
+    rms_norm_add(parts, x, weight, 1e-6, zero_centered=True, backend="triton")
     rms_norm_add(x, x, weight.requires_grad_(), 1e-6, zero_centered=True, backend="triton").sum().backward()
 
     # An RWKV-7 in training.

@@ -1,14 +1,15 @@
 """The Triton kernels of RMSNorm and LayerNorm. A program holds whole rows, so it reads each of them once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.backend import ceil_div, next_pow2
+from ..runtime.backend import ceil_div, contiguous_or_none, next_pow2
 from ..runtime.launch import join, launch, touch
+from .arguments import ResidualTransform
 
 MAX_BACKWARD_PROGRAMS = 528  # four for each of an H100's 132 SMs
 
@@ -57,14 +58,38 @@ def touch_weight(Weight: tl.tensor, C: tl.constexpr, PDL: tl.constexpr) -> None:
         touch(Weight + tl.arange(0, 256) * C // 256, PDL)
 
 
+@triton.jit
+def transform_tile(
+    residual: tl.tensor, dtype: tl.constexpr, NormWeight: tl.tensor, columns: tl.tensor, C: tl.constexpr,
+    EPS: tl.constexpr, ZERO_CENTERED: tl.constexpr, SCALE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Apply a `ResidualTransform` to an fp32 tile of whole rows. Each step rounds to `dtype`, as its own op would."""
+    if NormWeight is not None:
+        gain = load_gain(NormWeight, columns, C, ZERO_CENTERED)
+        residual = (residual * inverse_rms(residual, C, EPS) * gain).to(dtype).to(tl.float32)
+    if SCALE != 1:
+        residual = (residual * SCALE).to(dtype).to(tl.float32)
+    return residual
+
+
+def transform_arguments(transform: ResidualTransform | None) -> tuple[Tensor | None, dict[str, Any]]:
+    """Return the weight of a transform's norm, if it has one, and the constants of a kernel that applies it."""
+    norm, scale = ResidualTransform() if transform is None else transform
+    weight, eps, zero_centered = (None, 0.0, False) if norm is None else norm
+    constants = {"RESIDUAL_EPS": float(eps), "RESIDUAL_ZERO_CENTERED": zero_centered, "RESIDUAL_SCALE": float(scale)}
+    return contiguous_or_none(weight), constants
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _norm_forward(
     X: tl.tensor,  # [num_rows, C]
     Residual: tl.tensor,  # [num_rows, C] if PARTS is 0, else [PARTS, num_rows, C]; or None
+    ResidualWeight: tl.tensor,  # [C], of a norm of the residual; or None
     Weight: tl.tensor, Bias: tl.tensor,  # [C]; the bias may be None
     Output: tl.tensor, Total: tl.tensor,  # [num_rows, C]; the total is written only if there is a residual
     num_rows: tl.tensor, eps: tl.tensor,
     C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr,
+    RESIDUAL_EPS: tl.constexpr, RESIDUAL_ZERO_CENTERED: tl.constexpr, RESIDUAL_SCALE: tl.constexpr,
     PARTS: tl.constexpr, SUBTRACT_MEAN: tl.constexpr, ZERO_CENTERED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write `Total = X + Residual` and its norm. The grid has one program for each BLOCK_ROWS rows."""
@@ -73,6 +98,8 @@ def _norm_forward(
     offsets = rows * C + columns
     mask = (rows < num_rows) & (columns < C)
     touch_weight(Weight, C, PDL)
+    if ResidualWeight is not None:
+        touch_weight(ResidualWeight, C, PDL)
     join(PDL)
     gain = load_gain(Weight, columns, C, ZERO_CENTERED)
     x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
@@ -81,8 +108,12 @@ def _norm_forward(
         for part in tl.static_range(1, PARTS):
             residual += tl.load(Residual + (part * num_rows + rows) * C + columns, mask=mask, other=0.0).to(tl.float32)
         # The sum of the parts and the total are rounded where separate ops would have stored them.
+        dtype: tl.constexpr = Total.dtype.element_ty if PARTS else Residual.dtype.element_ty
         if PARTS:
-            residual = residual.to(Total.dtype.element_ty).to(tl.float32)
+            residual = residual.to(dtype).to(tl.float32)
+        residual = transform_tile(
+            residual, dtype, ResidualWeight, columns, C, RESIDUAL_EPS, RESIDUAL_ZERO_CENTERED, RESIDUAL_SCALE
+        )
         total = (x + residual).to(Total.dtype.element_ty)
         tl.store(Total + offsets, total, mask=mask)
         x = total.to(tl.float32)
@@ -102,6 +133,7 @@ def norm_forward(
     eps: float,
     subtract_mean: bool,
     zero_centered: bool = False,
+    transform: ResidualTransform | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the norm of `total = x + residual`, and that total, which is x itself if there is no residual.
 
@@ -113,13 +145,14 @@ def norm_forward(
     parts = len(residual) if residual is not None and residual.ndim > x.ndim else 0
     output = torch.empty_like(x)
     total = x if residual is None else torch.empty_like(x)
+    residual_weight, transform_constants = transform_arguments(transform)
     launch(
         _norm_forward, (ceil_div(rows, tile.rows),),
-        x, residual, weight, bias,  # inputs
+        x, residual, residual_weight, weight, bias,  # inputs
         output, total,  # outputs
         rows, eps,
         C=width, BLOCK_ROWS=tile.rows, BLOCK_C=tile.columns, PARTS=parts, SUBTRACT_MEAN=subtract_mean,
-        ZERO_CENTERED=zero_centered, num_warps=tile.warps,
+        ZERO_CENTERED=zero_centered, **transform_constants, num_warps=tile.warps,
     )  # fmt: skip
     return output, total
 
