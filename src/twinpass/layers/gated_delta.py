@@ -1,26 +1,19 @@
 """Gated DeltaNet, the linear attention of Qwen3.5 and Qwen3-Next, under transformers' module names."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.gated_delta import delta_gates
+from ..ops.gated_delta.decode import DeltaWeights, Projected
 from ..ops.gated_norm import gated_rms_norm
 from ..ops.lora.frozen import NormInput, project
+from .hooks import is_unmodified
 from .linear import Linear, can_run_frozen, project_split_k
 from .residual import Sublayer
 from .sequences import Sequences
 from .state.gated_delta import DeltaSequences, GatedDeltaState
-
-
-class Projected(NamedTuple):
-    """What the input projections give for T tokens."""
-
-    qkv: Tensor  # [T, 2 * key_heads * key_dim + value_heads * value_dim], before the convolution
-    z: Tensor  # [T, value_heads * value_dim], the gate of the norm
-    b: Tensor  # [T, value_heads], the logit of beta
-    a: Tensor  # [T, value_heads], from which the decay follows
 
 
 class ShortConvolution(nn.Module):
@@ -60,14 +53,15 @@ class GatedDeltaNet(Sublayer):
     norm. `A_log`, `dt_bias` and the weights of `conv1d` and `norm` may have another float dtype than the projections.
     """
 
-    INPUT_PROJECTIONS: tuple[str, ...] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")  # type: ignore[misc]
+    INPUT_PROJECTIONS: ClassVar[tuple[str, ...]] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+    INTERLEAVED: ClassVar[bool] = False
 
     def __init__(self, hidden: int, state: GatedDeltaState, eps: float, *, backend: str = "auto") -> None:
         super().__init__(backend)
         self.state = state
         for name, width in zip(self.INPUT_PROJECTIONS, self._projection_widths(), strict=True):
             setattr(self, name, Linear(hidden, width, backend=backend))
-        self.conv1d = ShortConvolution(sum(state.widths), state.conv_width)
+        self.conv1d = ShortConvolution(state.conv_channels, state.conv_width)
         self.dt_bias = nn.Parameter(torch.ones(state.value_heads))
         self.A_log = nn.Parameter(torch.empty(state.value_heads).uniform_(0.01, 16).log())
         self.norm = GatedRMSNorm(state.value_dim, eps, backend=backend)
@@ -80,7 +74,8 @@ class GatedDeltaNet(Sublayer):
     def forward(self, h: Tensor, seqs: Sequences, shared: Any = None) -> Tensor:
         """Return the sublayer's output `[T, hidden]` for the normalised hidden states. It has no use for `shared`."""
         outputs = [projection(h) for projection in self.input_projections()]
-        return self.out_proj(self._mix(self._arrange(*outputs), seqs.run(self.state, outputs[0])))
+        projected = Projected.from_interleaved(self.state.heads, *outputs) if self.INTERLEAVED else Projected(*outputs)
+        return self.out_proj(self._mix(projected, seqs.run(self.state, projected.qkv)))
 
     def can_fuse(self) -> bool:
         """Return whether the fused path computes what `forward` would."""
@@ -89,7 +84,13 @@ class GatedDeltaNet(Sublayer):
     def forward_projected(self, projected: Tensor, *args: Any) -> Tensor:
         """Do the rest of `forward`, given the outputs of the input projections side by side, and then `seqs`."""
         sequences: DeltaSequences = args[0].run(self.state, projected)
-        mixed = self._mix(self._arrange(*projected.split(self._projection_widths(), 1)), sequences)
+        can_skip_calls = is_unmodified(self.conv1d, ShortConvolution) and is_unmodified(self.norm, GatedRMSNorm)
+        if can_skip_calls and sequences.suits_one_kernel(self.state.heads):
+            conv_weight = self.conv1d.weight.squeeze(1)
+            weights = DeltaWeights(conv_weight, self.A_log, self.dt_bias, self.norm.weight, self.norm.eps)
+            mixed = sequences.step(projected, weights, self.INTERLEAVED)
+        else:
+            mixed = self._mix(Projected.from_stacked(projected, self.state.heads, self.INTERLEAVED), sequences)
         return project_split_k(self.out_proj, mixed)
 
     def can_run_frozen(self, h: Tensor) -> bool:
@@ -101,22 +102,15 @@ class GatedDeltaNet(Sublayer):
 
     def _projection_widths(self) -> list[int]:
         """Return the output features of the input projections."""
-        state = self.state
-        return [sum(state.widths), state.value_heads * state.value_dim, state.value_heads, state.value_heads]
-
-    def _arrange(self, *outputs: Tensor) -> Projected:
-        """Sort the outputs of the input projections by their use."""
-        return Projected(*outputs)
+        q, k, v, z, b, a = self.state.heads.widths
+        return [q + k + v + z, b + a] if self.INTERLEAVED else [q + k + v, z, b, a]
 
     def _mix(self, projected: Projected, sequences: DeltaSequences) -> Tensor:
         """Return the input `[T, value_heads * value_dim]` of the output projection."""
-        state = self.state
-        q, k, v = self.conv1d(projected.qkv, sequences).split(state.widths, 1)
-        key_shape = state.key_heads, state.key_dim
-        value_shape = state.value_heads, state.value_dim
+        heads = self.state.heads
+        q, k, v = heads.split(self.conv1d(projected.qkv, sequences))
         g, beta = delta_gates(projected.a, projected.b, self.A_log, self.dt_bias, backend=self.backend)
-        q, k, v = q.unflatten(1, key_shape), k.unflatten(1, key_shape), v.unflatten(1, value_shape)
-        return self.norm(sequences.recur(q, k, v, g, beta), projected.z.unflatten(1, value_shape)).flatten(1)
+        return self.norm(sequences.recur(q, k, v, g, beta), heads.values(projected.z)).flatten(1)
 
 
 class InterleavedGatedDeltaNet(GatedDeltaNet):
@@ -127,16 +121,4 @@ class InterleavedGatedDeltaNet(GatedDeltaNet):
     """
 
     INPUT_PROJECTIONS = ("in_proj_qkvz", "in_proj_ba")
-
-    def _projection_widths(self) -> list[int]:
-        qkv, z, b, a = super()._projection_widths()
-        return [qkv + z, b + a]
-
-    def _arrange(self, *outputs: Tensor) -> Projected:
-        state = self.state
-        qkvz, ba = (output.unflatten(1, (state.key_heads, -1)) for output in outputs)
-        group_width = state.value_heads // state.key_heads * state.value_dim
-        q, k, v, z = qkvz.split([state.key_dim, state.key_dim, group_width, group_width], 2)
-        b, a = ba.chunk(2, 2)
-        qkv = torch.cat([q.flatten(1), k.flatten(1), v.flatten(1)], 1)
-        return Projected(qkv, z.flatten(1), b.flatten(1), a.flatten(1))
+    INTERLEAVED = True

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...ops.gated_delta import DeltaBatch, DeltaSlots, gated_delta_packed, gated_delta_slots, plan_sequences
 from ...ops.gated_delta import batch as delta_batch
 from ...ops.gated_delta.arguments import check_heads
+from ...ops.gated_delta.decode import DeltaHeads, DeltaWeights, gated_delta_step, suits_one_kernel
 from ...ops.gated_delta.sizes import CHUNK, block_length
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.packing import Ints
@@ -35,6 +36,18 @@ class DeltaSequences(NamedTuple):
             return gated_delta_packed(q, k, v, g, beta, self.batch, backend=self.backend)
         return gated_delta_slots(q, k, v, g, beta, self.slots, self.batch, backend=self.backend)
 
+    def suits_one_kernel(self, heads: DeltaHeads) -> bool:
+        """Return whether `step` should take the place of both ops, the gates and the norm."""
+        return self.slots is not None and suits_one_kernel(heads, self.batch, self.backend)
+
+    def step(self, stacked: Tensor, weights: DeltaWeights, interleaved: bool) -> Tensor:
+        """Compute `gated_delta_step` on the cache."""
+        assert self.recent is not None
+        assert self.slots is not None
+        return gated_delta_step(
+            stacked, weights, self.recent, self.slots, self.batch, interleaved=interleaved, backend=self.backend
+        )
+
 
 @dataclass(frozen=True)
 class GatedDeltaState(StateSpec):
@@ -58,10 +71,14 @@ class GatedDeltaState(StateSpec):
         check_width(self.conv_width)
 
     @property
-    def widths(self) -> tuple[int, int, int]:
+    def heads(self) -> DeltaHeads:
+        """The number and size of the heads, as the ops take them."""
+        return DeltaHeads(self.key_heads, self.value_heads, self.key_dim, self.value_dim)
+
+    @property
+    def conv_channels(self) -> int:
         """The channels of q, k and v, which the convolution takes side by side."""
-        key_width = self.key_heads * self.key_dim
-        return key_width, key_width, self.value_heads * self.value_dim
+        return sum(self.heads.widths[:3])
 
     @property
     def can_graph_prompts(self) -> bool:
@@ -71,7 +88,7 @@ class GatedDeltaState(StateSpec):
         """A layer's cache is `recent` as `short_conv` takes it, and the tensors of `DeltaSlots`."""
         wide = wide_dtype(settings.dtype)
         return {
-            "recent": StateTensor((self.conv_width, sum(self.widths)), settings.dtype),
+            "recent": StateTensor((self.conv_width, self.conv_channels), settings.dtype),
             "states": StateTensor((self.value_heads, self.value_dim, self.key_dim), wide),
             "keys": StateTensor((self.key_heads, CHUNK, self.key_dim), settings.dtype),
             "values": StateTensor((self.value_heads, CHUNK, self.value_dim), settings.dtype),

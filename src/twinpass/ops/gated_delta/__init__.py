@@ -8,28 +8,26 @@ of size DV, and two numbers: the logarithm g of a decay, and a learning rate bet
     o_t = q_t @ S_t
 
 **The chunked form.** The tokens are taken C at a time, as the rows of matrices. Let `S_0` be the state before the
-chunk, `G_t = g_1 + ... + g_t`, and `D[t, s] = exp(G_t - G_s)` for s <= t. Each error depends on the earlier ones,
-which makes a unit triangular system. Its inverse, and two products with it, do not depend on the state:
+chunk, `G_t = g_1 + ... + g_t`, and `D[t, s] = exp(G_t - G_s)` for s <= t. A column such as G or beta scales a matrix's
+rows, and `beta.T` its columns. Each error depends on the earlier ones, which makes a unit triangular system:
 
-    inverse = (I + beta * D * K @ K.T, below the diagonal) ** -1
-    mixing  = (D * Q @ K.T) @ inverse                          [C, C]
-    writers = inverse.T @ (exp(G_C - G) * K)                   [C, DK]
+    inverse = (I + (D * (K @ K.T) * beta.T, below the diagonal)) ** -1
+    mixing  = (D * (Q @ K.T) * beta.T) @ inverse
 
-So they are computed for all chunks in parallel, and only these three lines are a sequential scan:
+These do not depend on the state, so they are computed for all chunks in parallel. Only the rest is a sequential scan:
 
-    R   = beta * (V - exp(G) * K @ S_0)
+    R   = V - exp(G) * K @ S_0
     O   = exp(G) * Q @ S_0 + mixing @ R
-    S_C = exp(G_C) * S_0 + writers.T @ R
+    E   = inverse @ R
+    S_C = exp(G_C) * S_0 + K.T @ (exp(G_C - G) * beta * E)
 
-Where a key repeats, the terms of a product with the inverse nearly cancel. In this form that happens before anything
-is rounded to the inputs' dtype.
+**The backward pass** is a like scan backward in time. Its inverse has `beta` in place of `beta.T`, and its mixing has
+neither, so that nothing is ever divided by beta:
 
-**The backward pass** is the same scan backward in time. With X as the gradient of R,
-
-    X    = mixing.T @ dO + writers @ dS_C
+    X    = mixing.T @ dO + inverse.T @ (exp(G_C - G) * K @ dS_C)
     dS_0 = exp(G_C) * dS_C + Q.T @ (exp(G) * dO) - K.T @ (exp(G) * beta * X)
 
-and `dV = beta * X`, `dbeta_t = X_t @ e_t`. The other gradients are those of linear attention, and need no scan.
+Then `dV = beta * X` and `dbeta_t = X_t @ E_t`. The other gradients are those of linear attention, and need no scan.
 
 **Serving** uses the same chunks. A slot holds the state at its sequence's last chunk boundary and the inputs since,
 and a call computes that chunk again with the new tokens. So a token has the bits that it has in training, however the

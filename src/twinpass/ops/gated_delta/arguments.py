@@ -8,6 +8,7 @@ from ..runtime.backend import expect, expect_floats, wide_dtype
 from .sizes import CHUNK, MAX_HEAD_SIZE
 
 L2_NORM_EPS = 1e-6  # is added to the sum of squares, as in fla and transformers
+_MAX_TOKEN_STRIDE = 1 << 24  # Offsets within a tile of tokens are int32.
 
 
 class DeltaInputs(NamedTuple):
@@ -64,3 +65,13 @@ def check_slots(slots: DeltaSlots, k: Tensor, v: Tensor, slots_needed: int) -> N
     expect("slots.gates", slots.gates, (count, heads, 2, CHUNK), k, wide_dtype(k.dtype))
     if not all(tensor.is_contiguous() for tensor in slots):
         raise ValueError("the tensors of the slots must be contiguous")
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """Return `x[T, ...]` with no gaps within a token, as the kernels take it. There may be gaps between tokens."""
+    size = 1
+    for length, stride in zip(x.shape[:0:-1], x.stride()[:0:-1], strict=True):
+        if length > 1 and stride != size:
+            return x.contiguous()
+        size *= length
+    return x if x.stride(0) <= _MAX_TOKEN_STRIDE else x.contiguous()

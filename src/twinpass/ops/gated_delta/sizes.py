@@ -1,7 +1,26 @@
-"""Launch sizes of the gated delta rule's kernels."""
+"""Launch sizes of the gated delta rule's kernels. `itemsize` is the bytes in an element of the inputs."""
+
+from typing import NamedTuple
+
+from ..runtime.backend import next_pow2
 
 CHUNK = 32  # tokens in a step of the scan. A slot keeps the inputs of up to one chunk, so it decides a slot's size too.
 MAX_HEAD_SIZE = 256
+MAX_FUSED_HEADS = 264  # of all sequences of a step together, up to which one kernel decodes
+
+
+class DeltaLaunch(NamedTuple):
+    """How a kernel that goes through a state some rows at a time is compiled."""
+
+    rows: int  # of a state, one for each value channel
+    warps: int
+    stages: int
+    registers: int | None = None  # a cap for each thread, with which more programs fit a multiprocessor
+
+
+def padded(dim: int) -> int:
+    """Return the length of a tile that holds a head."""
+    return max(next_pow2(dim), 16)
 
 
 def block_length(itemsize: int) -> int:
@@ -10,3 +29,29 @@ def block_length(itemsize: int) -> int:
     Blocks are short in fp32, whose products run on the CUDA cores.
     """
     return 2 * CHUNK if itemsize <= 2 else CHUNK
+
+
+def intra_chunk_warps(key_dim: int, itemsize: int) -> int:
+    """Return the warps of the kernel that solves each chunk's triangular system."""
+    return 2 if itemsize <= 2 and key_dim <= 128 else 4
+
+
+def scan(key_dim: int, value_dim: int, itemsize: int, is_decode: bool = False) -> DeltaLaunch:
+    """Return the sizes of the scan, in either direction. A program carries `rows`, which do not interact."""
+    if itemsize > 2:
+        return DeltaLaunch(rows=16, warps=4, stages=1)
+    if key_dim > 128:
+        return DeltaLaunch(rows=min(padded(value_dim), 32), warps=4, stages=1 if is_decode else 2)
+    return DeltaLaunch(rows=min(padded(value_dim), 64), warps=4, stages=1 if is_decode else 3)
+
+
+def gradients(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
+    """Return the sizes of the kernel that computes a block's gradients. It sums over `rows` at a time."""
+    if itemsize > 2:
+        return DeltaLaunch(rows=16, warps=8, stages=1)
+    return DeltaLaunch(rows=min(padded(value_dim), 32), warps=4 if key_dim <= 128 else 8, stages=3)
+
+
+def step_warps(key_dim: int, value_dim: int) -> int:
+    """Return the warps of the kernel that does a whole decode step, whose programs hold a head's state each."""
+    return 8 if key_dim * value_dim > 64 * 64 else 4
