@@ -8,11 +8,13 @@ import torch
 from transformers import AutoConfig
 
 from tests.support.checkpoints import FAMILY_ENTRIES, TEMPLATE, TINY, edit_json
+from tests.support.family_rows import ROWS
 from tests.support.oracle import assert_matches, everything, random_prompts, reference_model
 from tests.support.rule import error
 from twinpass import LLM, load_model
-from twinpass.models.config import config_differences, read_config
+from twinpass.models.config import config_differences, read_config, write_config
 from twinpass.models.families import FAMILIES
+from twinpass.models.families.common.rope import LOCAL_BASE
 from twinpass.models.load import ModelLoader
 
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -65,15 +67,19 @@ def test_defaults_are_those_of_transformers(family, tmp_path):
     assert type(ours) is type(theirs)
     for name in {*FAMILIES[family].defaults, "rope_parameters"} - {"sliding_window"}:
         assert getattr(ours, name) == getattr(theirs, name), name
-    assert ours.head_dim == (64 if family == "qwen3_moe" else 128)
+    assert ours.head_dim == (getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads)
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
-        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding window"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
+        ({"use_sliding_window": True, "sliding_window": 0.5, "max_window_layers": 1}, "sliding_window must be"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window must be a positive integer"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "layer_types has 'chunked_attention'"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types has 'linear_attention'"),
+        ({"layer_types": ["full_attention"]}, "layer_types has 1 entries, but num_hidden_layers is 2"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "for each type of layer"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
         ({"rope_scaling": {"type": "llama3", "factor": 2.0}}, "low_freq_factor"),
@@ -109,6 +115,84 @@ def test_a_window_in_llama_is_refused(copy):
         load_model(folder)
 
 
+@pytest.mark.parametrize(
+    ("family", "layers", "overrides", "expected"),
+    [
+        ("gemma3_text", "ssf", {"num_hidden_layers": 7}, "ssfssfs"),
+        ("gemma3_text", "ssf", {"num_hidden_layers": 2}, "ss"),
+        ("gemma3_text", "ssf", {"layer_types": ["full_attention"] * 3}, "fff"),
+        ("qwen3_5_text", "lflf", {"num_hidden_layers": 5}, "lflfl"),
+        ("qwen3_5_text", "lflf", {"full_attention_interval": 3}, "llfl"),
+        ("qwen3", "fff", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, "fss"),
+    ],
+)
+def test_layer_types_follow_overrides(tmp_path, family, layers, overrides, expected):
+    names = {"s": "sliding_attention", "f": "full_attention", "l": "linear_attention"}
+    stated = {"layer_types": [names[letter] for letter in layers], "num_hidden_layers": len(layers)}
+    config = read_config(write_tiny_config(tmp_path, family, **stated), overrides)
+    assert config.layer_types == [names[letter] for letter in expected]
+    write_config(config, tmp_path / "saved")
+    assert AutoConfig.from_pretrained(tmp_path / "saved").layer_types == config.layer_types
+
+
+@pytest.mark.parametrize("as_override", [False, True])
+@pytest.mark.parametrize(
+    ("row", "changes"),
+    [
+        ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}, "rope_theta": 900.0, LOCAL_BASE: 30.0}),
+        ("qwen3_5", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}, "rope_theta": 900.0}),
+        ("qwen3_next", {"partial_rotary_factor": 0.5, "rope_theta": 900.0}),
+    ],
+)
+def test_the_older_spellings_of_partial_and_local_rope(tiny, copy, tmp_path, row, changes, as_override):
+    original, folder = (make(ROWS[row].model_type, **ROWS[row].tiny) for make in (tiny, copy))
+    edit_json(folder / "config.json", "rope_parameters", "partial_rotary_factor", **changes)
+    model = load_model(original, device="cpu", **changes) if as_override else load_model(folder, device="cpu")
+    expected = logits(reference_model(folder))
+    assert error(logits(model), expected) < 1e-5
+    assert error(logits(load_model(original, device="cpu")), expected) > 0.01
+
+    model.save_pretrained(tmp_path / "saved")
+    assert error(logits(reference_model(tmp_path / "saved")), expected) < 1e-5
+    edit_json(tmp_path / "saved" / "config.json", "rope_parameters")  # which transformers 4 does not read
+    assert error(logits(reference_model(tmp_path / "saved")), expected) < 1e-5
+
+
+def test_longrope_has_one_set_of_factors_for_each_model(tiny, tmp_path):
+    folder = tiny("phi3", **ROWS["phi3_longrope"].tiny)
+    ids = torch.tensor(random_prompts(129))
+    for too_long in (
+        lambda: load_model(folder, device="cpu")(ids),
+        lambda: load_model(folder, device="cpu").token_logprobs(ids.tolist()),
+        lambda: LLM(folder, device="cpu", max_model_len=129),
+    ):
+        with pytest.raises(ValueError, match=r"context of 128.*use_long_factor=True"):
+            too_long()
+    load_model(folder, device="cpu", use_long_factor=True).save_pretrained(tmp_path)
+    llm = LLM(tmp_path, device="cpu")
+    assert llm.max_model_len == TINY["max_position_embeddings"]
+    assert_matches(llm.generate(ids.tolist(), everything(3), use_tqdm=False), reference_model(folder))
+
+
+@pytest.mark.parametrize(
+    ("row", "changes", "cause"),
+    [
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate False"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
+        ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads must divide"),
+        ("qwen3_5", {"partial_rotary_factor": 0.1}, "partial_rotary_factor 0.1 must give an even number"),
+        ("qwen3_5", {"layer_types": ["linear_attention", "sliding_attention"]}, "sliding window"),
+        ("qwen3_5_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_next", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("qwen3_moe", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is not supported"),
+    ],
+    ids=str,
+)
+def test_what_a_newer_family_lacks_is_refused_by_name(tmp_path, row, changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_config(write_tiny_config(tmp_path, ROWS[row].model_type, **ROWS[row].tiny | changes), {})
+
+
 def test_overrides(tiny):
     assert len(load_model(tiny(), device="cpu", load_format="dummy", num_hidden_layers=5).model.layers) == 5
     with pytest.raises(ValueError, match="unknown config override num_layers"):
@@ -117,7 +201,7 @@ def test_overrides(tiny):
 
 @pytest.mark.parametrize(
     ("family", "name"),
-    [("llama", "use_cache"), ("llama", "pretraining_tp"), ("qwen3", "layer_types"), ("qwen3_moe", "num_local_experts")],
+    [("llama", "use_cache"), ("llama", "pretraining_tp"), ("llama", "layer_types"), ("qwen3_moe", "num_local_experts")],
 )
 def test_an_entry_that_only_the_class_has_is_no_override(tmp_path, family, name):
     with pytest.raises(ValueError, match=f"unknown config override {name}"):

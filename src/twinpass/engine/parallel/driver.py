@@ -113,7 +113,7 @@ class ParallelEngine(Engine):
 
         def allocate_on_all_ranks() -> None:
             workers.request("warm_up", config, compile_kernels)
-            num_pages = min([pages_on_driver, *workers.replies()])
+            num_pages = tuple(min(sizes) for sizes in zip(pages_on_driver, *workers.replies(), strict=True))
             workers.request("allocate_pages", num_pages)
             runner.cache.allocate_pages(num_pages)
             workers.replies()

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...children import parent
 from ...models.families import FAMILIES, Family
 from ...models.load import ModelLoader
+from ..cache.pool_sizes import PoolSizes
 from ..config import EngineConfig
 from ..execution.inputs import DecoderInputs
 from ..execution.runner import ModelRunner
@@ -43,14 +44,14 @@ class Worker:
         """Meet the other ranks."""
         self.communicator.join(rendezvous_file)
 
-    def warm_up(self, config: EngineConfig, compile_kernels: bool) -> int:
-        """Make a runner, and return how many pages this rank has room for."""
+    def warm_up(self, config: EngineConfig, compile_kernels: bool) -> PoolSizes:
+        """Make a runner, and return how many pages of each group this rank has room for."""
         move_weights(self.model, self.device)
         self.runner = ModelRunner(self.model, config)
         with self.communicator.disconnected():
             return warm_up(self.runner, use_graphs=False, compile_kernels=compile_kernels)
 
-    def allocate_pages(self, num_pages: int) -> None:
+    def allocate_pages(self, num_pages: PoolSizes) -> None:
         """Give the cache the size on which the ranks have agreed."""
         self.runner.cache.allocate_pages(num_pages)
 

@@ -9,6 +9,7 @@ from math import prod
 from operator import mul
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -87,3 +88,14 @@ def expand_over_batch(tensor: Tensor, signature: TensorSignature) -> Tensor:
         return tensor
     expanded = tensor.expand(batch_size, *tensor.shape[1:])
     return expanded if TensorSignature.of(expanded).matches(signature) else tensor
+
+
+def repeat_half_table(tensor: Tensor, path: str, signature: TensorSignature) -> Tensor:
+    """Repeat a RoPE table `[..., D / 2]` to match the candidate's `[..., D]`, whose two halves are equal.
+
+    `path` is the candidate's. Any other tensor is returned itself.
+    """
+    is_half = tensor.ndim >= 2 and signature.shape[-1:] == (2 * tensor.shape[-1],)
+    if path not in ("cos", "sin") or tensor.requires_grad or not is_half:
+        return tensor
+    return torch.cat([tensor, tensor], -1)

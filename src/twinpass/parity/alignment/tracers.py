@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .errors import ALL_ROWS, NOT_MEASURED, GroundTruth, RowSelection
 from .hooks import MODEL_OUTPUT, HookPoint, ModuleCall, TensorsByPath, Tracer, straight_through
-from .matching import Signatures, TensorSignature, expand_over_batch, pair_inputs, pair_outputs
+from .matching import Signatures, TensorSignature, expand_over_batch, pair_inputs, pair_outputs, repeat_half_table
 
 
 @dataclass(eq=False)
@@ -94,6 +94,8 @@ class TruthRecorder(Tracer):
         replacements = {}
         for candidate_path, reference_path in pairs.items():
             tensor = tensors[reference_path]
+            if point != MODEL_OUTPUT:
+                tensor = repeat_half_table(tensor, candidate_path, candidate_signatures[candidate_path])
             if point != MODEL_OUTPUT and self.num_tokens is None:
                 tensor = expand_over_batch(tensor, candidate_signatures[candidate_path])
             signature = self.signature(tensor)
@@ -203,18 +205,21 @@ class ErrorTracer(Tracer):
 
     def _visit_probe(self, probe: Probe, tensor: Tensor) -> Tensor | None:
         """Measure one tensor, and return its replacement, or None to leave it."""
-        expanded = self._expand_to_truth(probe, tensor)
+        whole = repeat_half_table(tensor, probe.candidate_path, probe.signature) if self._is_reference else tensor
+        expanded = self._expand_to_truth(probe, whole)
         if not self.measure(probe, expanded, self.rows):
             return None
         gradient_hook = None if probe.gradient is None else partial(self._visit_gradient, probe.gradient)
         if not self._isolated:
             return None if gradient_hook is None else straight_through(tensor, tensor, gradient_hook)
 
-        was_expanded = expanded is not tensor
+        was_expanded = expanded is not whole
         if gradient_hook is not None and not probe.point.is_input and not tensor.requires_grad:
             # The module has detached its output. Rejoin the graph, so that only this module misses its gradient.
             tensor = tensor.detach().requires_grad_()
         truth = (probe.override or probe.truth).in_place_of(expanded, self.rows)
+        if whole is not tensor:
+            truth = truth[..., : tensor.shape[-1]]
         return straight_through(tensor, truth[:1] if was_expanded else truth, gradient_hook)
 
     def _expand_to_truth(self, probe: Probe, tensor: Tensor) -> Tensor:

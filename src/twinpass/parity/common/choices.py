@@ -57,10 +57,12 @@ class TopKMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "topk" and "sorted" in kwargs:  # Any order would do, and two runs must have the same.
+            kwargs = kwargs | {"sorted": True}
         result = func(*args, **kwargs)
         if func is announce_choice:
             return self._on_kernel_choice(scores=args[0], indices=result)
-        name = getattr(func, "__name__", "")
         # `max` and `min` return indices only when they are given a dimension.
         if name in _ARGUMENT_NAMES and (isinstance(result, tuple) or name.startswith("arg")):
             arguments = dict(zip(_ARGUMENT_NAMES[name], args, strict=False)) | kwargs
