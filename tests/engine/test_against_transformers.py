@@ -5,8 +5,6 @@ from tests.support.checkpoints import SMOLLM
 from tests.support.oracle import assert_idle, assert_matches, everything, greedy, ids, random_prompts, reference_model
 from tests.support.rule import default_backends
 from twinpass import LLM, SamplingParams
-from twinpass.models.families import FAMILIES, Family
-from twinpass.models.families.common import TransformersDefaults, build_block
 
 TIGHT = {"num_kv_blocks": 10, "max_num_batched_tokens": 13}
 
@@ -106,11 +104,7 @@ def test_smollm2_chat_ends_where_transformers_does(smollm):
 
 
 @default_backends
-def test_layers_without_rope(tiny, device, monkeypatch):
-    def block(config, layer, backend):
-        return build_block(config, layer, backend, use_rope=bool(config.no_rope_layers[layer]))
-
-    monkeypatch.setitem(FAMILIES, "smollm3", Family(block, TransformersDefaults("smollm3"), ()))
+def test_layers_without_rope(tiny, device):
     folder = tiny("smollm3", no_rope_layers=[1, 0])
     with LLM(folder, "float32", device, num_kv_blocks=16, max_num_seqs=2) as llm:
         assert_matches(llm.generate(random_prompts(20, 3), everything(), False), reference_model(folder))

@@ -61,11 +61,15 @@ def test_yarn_extends_the_context(tiny):
 
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.in_transformers])
 def test_defaults_are_those_of_transformers(family, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    # Without these, the defaults of two classes describe no model that twinpass runs.
+    needed = {"glm4_moe": {"head_dim": 128}, "granitemoehybrid": {"layer_types": ["full_attention"] * 32}}.get(
+        family, {}
+    )
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | needed))
     ours = read_config(tmp_path / "config.json", {})
-    theirs = AutoConfig.for_model(family)
+    theirs = AutoConfig.for_model(family, **needed)
     assert type(ours) is type(theirs)
-    for name in {*FAMILIES[family].defaults, "rope_parameters"} - {"sliding_window"}:
+    for name in {*FAMILIES[family].defaults, "rope_parameters"} - {"sliding_window", "head_dim"}:
         assert getattr(ours, name) == getattr(theirs, name), name
     assert ours.head_dim == (getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads)
 

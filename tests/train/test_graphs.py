@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
 
+from tests.support.family_rows import ROWS
 from tests.support.rule import error
 from twinpass import load_model, lora
 from twinpass.ops.runtime import capture, launch
@@ -26,6 +27,8 @@ MODELS = {
     "dense": ("qwen3", {"tie_word_embeddings": True}),
     "moe": ("qwen3_moe", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
     "mhc": ("qwen3", {}),
+    "hybrid": ("qwen3_5_moe_text", ROWS["qwen3_5_moe"].tiny | {"output_router_logits": True}),
+    "windows": ("gpt_oss", ROWS["gpt_oss"].tiny),
 }
 ON_CPU_AND_GPU = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -99,7 +102,14 @@ def run_steps(trainer, batches, first_step=1):
 @pytest.mark.parametrize("device", ON_CPU_AND_GPU)
 @pytest.mark.parametrize(
     ("kind", "accumulate", "adapter"),
-    [("dense", 1, None), ("dense", 2, {"targets": ["q_proj", "down_proj"]}), ("moe", 2, None), ("mhc", 1, None)],
+    [
+        ("dense", 1, None),
+        ("dense", 2, {"targets": ["q_proj", "down_proj"]}),
+        ("moe", 2, None),
+        ("mhc", 1, None),
+        ("hybrid", 1, None),
+        ("windows", 1, {}),
+    ],
 )
 def test_padded_steps_equal_unpadded_ones(tiny, captures, device, kind, accumulate, adapter):
     outcomes = []

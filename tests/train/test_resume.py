@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 from tests.support.checkpoints import edit_json
 from tests.support.rule import default_backends, error
+from tests.support.family_rows import ROWS
 from tests.support.rwkv_models import SPARSE, write_config
 from twinpass.models.decoder import Decoder
 from twinpass.train import export, train
@@ -191,6 +192,8 @@ def test_two_processes_continue_every_architecture(tiny, tmp_path, prose):
         "lora": {"model": tiny("qwen3_moe"), "lora_rank": 3},
         "mhc": {"model": tiny(), "config_overrides": {"hc_streams": 2}, "checkpoint_activations": True},
         "rwkv": {"model": write_config(tmp_path / "config", **SPARSE, rwkv_init="random") / "config.json"},
+        "hybrid": {"model": tiny("qwen3_next", **ROWS["qwen3_next"].tiny)},
+        "buffers": {"model": tiny("glm4_moe", **ROWS["glm4_moe"].tiny)},
     }
     runs = {name: options | SMALL | {"data": prose, "steps": 4} for name, options in runs.items()}
     for name, options in runs.items():

@@ -64,7 +64,9 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
 def find_wrapper_of(entries: Mapping[str, Any]) -> Wrapper | None:
     """Return the multimodal wrapper that a config file describes, or None if it describes a text model."""
     model_type = entries.get("model_type")
-    return all_wrappers().get(model_type.removesuffix(MHC_SUFFIX)) if isinstance(model_type, str) else None
+    if not isinstance(model_type, str) or model_type in FAMILIES:
+        return None
+    return all_wrappers().get(model_type.removesuffix(MHC_SUFFIX))
 
 
 def write_config(config: Config, folder: str | Path, **changes: Any) -> None:
@@ -136,7 +138,7 @@ def _unknown_type_error(model_type: object, file: Path) -> ValueError:
     wrappers = sorted(all_wrappers())
     return ValueError(
         f"model_type {model_type!r} in {file} is not supported; twinpass runs {', '.join(FAMILIES)}, and the text "
-        f"model inside {', '.join(wrappers)}. A new family is one file: see docs/extending.md"
+        f"model inside {', '.join(wrappers)}. A new family is one file: see docs/extending.md, under 'A family'"
     )
 
 

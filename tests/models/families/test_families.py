@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from transformers import MistralConfig, PreTrainedConfig
+from transformers import MinistralConfig, PreTrainedConfig
 
 import twinpass
 from tests.support.checkpoints import TINY
@@ -62,26 +62,25 @@ def test_no_source_outside_the_folder_names_a_model_type():
     assert mentions == []
 
 
-def test_the_file_in_the_manual_adds_mistral(tiny, tmp_path, monkeypatch):
+def test_the_file_in_the_manual_adds_ministral(tiny, tmp_path, monkeypatch):
     source = MANUAL.read_text("utf-8").split("```py\n")[1].split("```")[0]
     (tmp_path / "from_the_manual.py").write_text(source)
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
     discovered = families._discover_families()
     del sys.modules[families.from_the_manual.__name__], families.from_the_manual
-    monkeypatch.setitem(FAMILIES, "mistral", discovered["mistral"])
+    monkeypatch.setitem(FAMILIES, "ministral", discovered["ministral"])
 
-    folder = tiny("mistral", sliding_window=None)
+    folder = tiny("ministral", sliding_window=4, layer_types=["sliding_attention", "full_attention"])
     model = load_model(folder, device="cpu")
-    assert type(model.config) is MistralConfig
+    assert type(model.config) is MinistralConfig
     assert error(model(IDS).logits, reference_model(folder)(IDS).logits) < 1e-5
-    with pytest.raises(ValueError, match="sliding window"):
-        load_model(tiny("mistral"), device="cpu")
 
 
 def test_an_unknown_type_is_told_the_known_ones(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(ValueError, match=r"twinpass runs llama, qwen2, qwen3, qwen3_moe, granitemoe, .*rwkv7, rwkv_x"):
+    with pytest.raises(ValueError, match=r"'gpt2' .* twinpass runs .* inside gemma3, .*docs/extending\.md") as error:
         load_model(tmp_path)
+    assert all(model_type in str(error.value) for model_type in FAMILIES)
 
 
 def test_a_type_that_transformers_lacks_takes_the_given_defaults(load_new_family, tiny, tmp_path):
@@ -155,6 +154,5 @@ def test_a_feature_that_transformers_class_turns_on_is_refused(tmp_path, monkeyp
         load_model(tmp_path, load_format="dummy")
 
 
-def test_a_window_that_overrides_turn_on_is_refused_whatever_the_file_derived(tiny):
-    with pytest.raises(ValueError, match="a sliding window"):
-        load_model(tiny("qwen3"), use_sliding_window=True, sliding_window=2, max_window_layers=0)
+def test_every_family_can_be_sent_to_another_rank():
+    assert pickle.loads(pickle.dumps(FAMILIES)).keys() == FAMILIES.keys()

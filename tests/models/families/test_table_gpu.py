@@ -84,7 +84,7 @@ def run_reference(reference, sequence):
 
 
 def take_gradients(model):
-    """Return and drop the gradients: a sample of each matrix's, and all the others' as one, since few numbers scatter."""
+    """Return and drop the gradients: a sample of each matrix's, and the rest as one, since few numbers scatter."""
     matrices, small = {}, []
     for name, weight in sorted(model.named_parameters()):
         flat = weight.grad.flatten()

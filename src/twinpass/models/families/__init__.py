@@ -13,9 +13,6 @@ from .rwkv.pth import infer_pth_config
 
 __all__ = ["FAMILIES", "Config", "Family", "all_wrappers", "family_of", "infer_pth_config", "llama"]
 
-# The error for an unknown `model_type` lists these first, and the others in the order of their files' names.
-_LISTED_FIRST = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
-
 
 def _discover_families() -> dict[str, Family]:
     """Import every family's module, and return the families by `model_type`."""
@@ -26,7 +23,7 @@ def _discover_families() -> dict[str, Family]:
         model_types = importlib.import_module(f".{module.name}", __name__).MODEL_TYPES
         assert not families.keys() & model_types.keys(), f"{module.name} repeats the model_type of another family"
         families |= model_types
-    return {model_type: families[model_type] for model_type in (*_LISTED_FIRST, *families)}
+    return families
 
 
 FAMILIES = _discover_families()

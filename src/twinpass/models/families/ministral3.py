@@ -3,10 +3,17 @@
 from torch import nn
 
 from ...layers.rotary import QueryScalingRotaryEmbedding
-from .common import WINDOWED_FEATURES, Config, Family, TransformersDefaults, check_positive_integers
+from .common import (
+    WINDOWED_FEATURES,
+    Config,
+    Family,
+    TransformersDefaults,
+    check_positive_integers,
+    refuse_windows_by_layer,
+)
 from .common.checks import check_non_negative_numbers
 from .common.rope import rope_frequencies
-from .mistral import MISTRAL3, mistral, refuse_windows_by_layer
+from .mistral import MISTRAL3, mistral
 
 # These entries of `rope_parameters` multiply the queries at position p by `1 + beta * log(1 + p // interval)`.
 BETA = "llama_4_scaling_beta"

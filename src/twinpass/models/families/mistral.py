@@ -1,7 +1,7 @@
 """Mistral 7B, NeMo and Small: Llama without biases, and in the first of them, with a sliding window."""
 
 from ...layers import Block
-from .common import FULL_ATTENTION, WINDOWED_FEATURES, Config, Family, TransformersDefaults, Wrapper, build_block
+from .common import WINDOWED_FEATURES, Config, Family, TransformersDefaults, Wrapper, build_block
 
 # Mistral Small 3.1 and Ministral 3 are published inside this. Its `text_config` says which of the two it holds.
 MISTRAL3 = Wrapper("mistral3", "mistral", other_modules=("vision_tower", "multi_modal_projector"), ties_embeddings=True)
@@ -10,14 +10,6 @@ MISTRAL3 = Wrapper("mistral3", "mistral", other_modules=("vision_tower", "multi_
 def mistral(config: Config, layer: int, backend: str) -> Block:
     """Build a block of grouped-query attention and a SwiGLU MLP."""
     return build_block(config, layer, backend)
-
-
-def refuse_windows_by_layer(config: Config) -> None:
-    """Refuse a `layer_types` that takes the window from some layers, in a family for which transformers ignores it."""
-    if config.sliding_window and FULL_ATTENTION in (getattr(config, "layer_types", None) or ()):
-        raise ValueError(
-            f"layer_types is not supported with a sliding_window, which a {config.model_type} model has in every layer"
-        )
 
 
 MODEL_TYPES = {

@@ -5,8 +5,7 @@ from dataclasses import replace
 from ...layers import Block
 from ...layers.attention import FusedQKVAttention
 from ...layers.mlp import StackedMLP
-from .common import WINDOWED_FEATURES, Config, Family, TransformersDefaults, build_block
-from .mistral import refuse_windows_by_layer
+from .common import WINDOWED_FEATURES, Config, Family, TransformersDefaults, build_block, refuse_windows_by_layer
 
 
 def phi3(config: Config, layer: int, backend: str) -> Block:

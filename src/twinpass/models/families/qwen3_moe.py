@@ -11,6 +11,7 @@ from .common import (
     TransformersDefaults,
     check_expert_counts,
     check_positive_integers,
+    refuse_windows_by_layer,
 )
 from .qwen3 import qwen3
 
@@ -53,6 +54,11 @@ class Qwen3MoeFamily(Family):
         check_expert_counts(entries, "num_experts")
         check_positive_integers(entries, "moe_intermediate_size")
         return complete_sparse_layers(entries)
+
+    def check_config(self, config: Config) -> None:
+        """Check a transformer's config, and that any window is in every layer."""
+        super().check_config(config)
+        refuse_windows_by_layer(config)
 
     def has_sliding_window(self, entries: dict[str, Any]) -> bool:
         """Return whether the layers have a window. Unlike the dense Qwen3, this model ignores `max_window_layers`."""

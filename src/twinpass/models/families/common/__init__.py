@@ -5,7 +5,7 @@ from .checks import check_expert_counts, check_flags, check_positive_integers, c
 from .defaults import Config, TransformersDefaults
 from .family import UNLIMITED_CONTEXT, Family, OptimiserRecipe
 from .features import LLAMA_FEATURES, MHC_SUFFIX, WINDOWED_FEATURES, ConfigFeatures
-from .layer_types import FULL_ATTENTION, LINEAR_ATTENTION, SLIDING_ATTENTION
+from .layer_types import FULL_ATTENTION, LINEAR_ATTENTION, SLIDING_ATTENTION, refuse_windows_by_layer
 from .weights import WeightPlan
 from .wrappers import Wrapper
 
@@ -30,4 +30,5 @@ __all__ = [
     "check_flags",
     "check_positive_integers",
     "check_positive_numbers",
+    "refuse_windows_by_layer",
 ]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .defaults import Entries
+from .defaults import Config, Entries
 
 FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
@@ -53,6 +53,14 @@ def check_layer_count(entries: Entries) -> None:
     if layer_types is not None and len(layer_types) != entries["num_hidden_layers"]:
         raise ValueError(
             f"layer_types has {len(layer_types)} entries, but num_hidden_layers is {entries['num_hidden_layers']}"
+        )
+
+
+def refuse_windows_by_layer(config: Config) -> None:
+    """Refuse a `layer_types` that takes the window from some layers, in a family for which transformers ignores it."""
+    if config.sliding_window and FULL_ATTENTION in (getattr(config, "layer_types", None) or ()):
+        raise ValueError(
+            f"layer_types is not supported with a sliding_window, which a {config.model_type} model has in every layer"
         )
 
 

@@ -1,0 +1,67 @@
+"""What the newer families add to training: buffers, weights that stay in fp32, and vectors that must not decay."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.family_rows import ROWS
+from twinpass import load_model, lora
+from twinpass.train import export, train
+from twinpass.train.optimiser import Optimiser
+
+DATA = [{"text": f"Sentence number {number}, " * (1 + number % 3)} for number in range(8)]
+OPTIONS = {"seq_len": 48, "batch_size": 2, "device": "cpu", "dtype": "bfloat16", "quiet": True, "lr": 1e-2}
+SELECTION_BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
+
+
+@pytest.fixture
+def checkpoint(tiny):
+    return lambda row: tiny(ROWS[row].model_type, **ROWS[row].tiny)
+
+
+def saved(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("row", "decaying"),
+    [
+        ("qwen3_5", {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj", "gate_proj", "up_proj"}),
+        ("gpt_oss", {"q_proj", "k_proj", "v_proj", "o_proj", "router", "gate_up_proj"}),
+    ],
+)
+def test_only_projections_decay(checkpoint, row, decaying):
+    model = load_model(checkpoint(row), device="cpu")
+    before = {name: weight.clone() for name, weight in model.model.layers[0].named_parameters()}
+    Optimiser(model, weight_decay=0.5).step(lr=0.1)  # with no gradients
+    changed = [
+        name for name, weight in model.model.layers[0].named_parameters() if not torch.equal(weight, before[name])
+    ]
+    assert {name.removesuffix(".weight").rpartition(".")[2] for name in changed} == decaying | {"down_proj"}
+
+
+@pytest.mark.parametrize(
+    ("row", "wide_weight"), [("glm4_moe", SELECTION_BIAS), ("qwen3_next", "model.layers.0.linear_attn.dt_bias")]
+)
+def test_a_run_in_bf16_resumes_and_exports_bit_for_bit(checkpoint, tmp_path, row, wide_weight):
+    options = OPTIONS | {"warmup": 0, "decay_to": 1.0}
+    train(checkpoint(row), DATA, tmp_path / "whole", 3, **options)
+    train(checkpoint(row), DATA, tmp_path / "resumed", 1, **options)
+    train(checkpoint(row), DATA, tmp_path / "resumed", 3, resume=True, **options)
+    export(tmp_path / "resumed", tmp_path / "exported")
+    expected = saved(tmp_path / "whole")
+    for folder in ("resumed", "exported"):
+        torch.testing.assert_close(saved(tmp_path / folder), expected, rtol=0, atol=0)
+    assert expected[wide_weight].dtype == torch.float32
+    assert expected["model.norm.weight"].dtype == torch.bfloat16
+    is_unchanged = torch.equal(expected[wide_weight], saved(checkpoint(row))[wide_weight])
+    assert is_unchanged == (wide_weight == SELECTION_BIAS)
+
+
+@pytest.mark.parametrize(
+    ("row", "name"), [("glm4_moe", SELECTION_BIAS), ("qwen3_5", "model.layers.0.linear_attn.A_log")]
+)
+def test_merging_into_bf16_keeps_what_stays_in_fp32(checkpoint, tmp_path, row, name):
+    train(checkpoint(row), DATA, tmp_path / "run", 1, lora_rank=2, **OPTIONS)
+    lora.merge_and_save(tmp_path / "run", tmp_path / "merged", dtype="bfloat16")
+    torch.testing.assert_close(saved(tmp_path / "merged")[name], saved(checkpoint(row))[name], rtol=0, atol=0)
