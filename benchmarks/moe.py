@@ -1,7 +1,8 @@
-"""Qwen3-30B-A3B: one MoE block and a LoRA training step against transformers and PEFT, and decoding."""
+"""MoE blocks against transformers and PEFT, and for Qwen3-30B-A3B also a LoRA training step and decoding."""
 
 import copy
 import gc
+import json
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from typer import Argument, Option
 
 from twinpass import hf, layers, load_model, lora
 from twinpass.lora.layouts import from_stacked
+from twinpass.models.load import ModelLoader
 
 from .engine import tokens_per_second, warm_engine
 from .models import QWEN3, one_request, write_config
@@ -46,7 +48,14 @@ BLOCKS = {
     "full": MoEBlockCase(tokens=8192, use_lora=False, floor_ms=2.5),
     "lora-skewed": MoEBlockCase(tokens=8192, use_lora=True, floor_ms=1.7, skew=1),
 }
-WORKLOADS = (*BLOCKS, "training", "decoding")
+# Blocks with other routers and experts: the entries that differ from the defaults of transformers' config classes.
+OTHER_BLOCKS: dict[str, dict[str, Any]] = {
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_local_experts": 32},
+    "qwen3.5-35b": {"model_type": "qwen3_5_moe_text"},
+    "glm-4.5-air": {"model_type": "glm4_moe", "first_k_dense_replace": 0, "head_dim": 128},
+}
+OTHER_BLOCK_TOKENS = 8192
+WORKLOADS = (*BLOCKS, *OTHER_BLOCKS, "training", "decoding")
 SIZE = "30B-A3B"
 LORA_RANK = 16
 EXPERT_TARGETS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -65,6 +74,7 @@ def moe(
     table = MarkdownTable("Workload", "Floor", "twinpass", "hf.fuse", "transformers")
     with tempfile.TemporaryDirectory() as scratch:
         our_steps = {name: _measure_block(table, name) for name in names if name in BLOCKS}
+        our_steps |= {name: _measure_other_block(table, name, Path(scratch)) for name in names if name in OTHER_BLOCKS}
         if "training" in names:
             our_steps["training"] = _measure_training(table, Path(scratch))
         if profile:
@@ -121,25 +131,8 @@ def _measure_block(table: MarkdownTable, name: str) -> TimedStep:
     x = (x + case.skew * x[0, 0]) / (1 + case.skew**2) ** 0.5
     x.requires_grad_()
 
-    def make_step(block: nn.Module) -> TimedStep:
-        leaves = [x, *(parameter for parameter in block.parameters() if parameter.requires_grad)]
-
-        def step() -> tuple[Tensor, ...]:
-            output = block(x)
-            return output, *torch.autograd.grad(output, leaves, grad_output)
-
-        return step
-
     ours, fused, peer = _build_blocks(case.use_lora)
-    our_step = make_step(ours)
-    fused_step = make_step(fused)
-    peer_step = make_step(peer)
-    for step in (our_step, fused_step):
-        # The first two results are the output and the gradient of x.
-        for result, peer_result in zip(step()[:2], peer_step(), strict=False):
-            assert_most_rows_agree(result, peer_result, tolerance=0.03)
-
-    steps = [our_step, fused_step, peer_step]
+    steps = _agreeing_steps([ours, fused, peer], x, grad_output)
     cells = [time_and_memory(step) for step in steps]
     label = name
     if case.skew:
@@ -149,7 +142,58 @@ def _measure_block(table: MarkdownTable, name: str) -> TimedStep:
     table.add_row(label, f"{case.floor_ms} ms", *cells)
     if case.is_host_bound:
         table.add_row(f"{name}, on the calling thread", "", *times_on_calling_thread(steps))
-    return our_step
+    return steps[0]
+
+
+def _measure_other_block(table: MarkdownTable, name: str, folder: Path) -> TimedStep:
+    """Add the row of one of `OTHER_BLOCKS`, with all weights trained. Return our step."""
+    torch.manual_seed(0)
+    ours, peer = _build_other_blocks(name, folder, "cuda")
+    fused = hf.fuse(copy.deepcopy(peer))
+    x = torch.randn(1, OTHER_BLOCK_TOKENS, ours.experts.sizes.hidden, device="cuda", dtype=torch.bfloat16)
+    steps = _agreeing_steps([ours, fused, peer], x.requires_grad_(), torch.randn_like(x))
+    table.add_row(name, "", *map(time_and_memory, steps))
+    return steps[0]
+
+
+def _build_other_blocks(name: str, folder: Path, device: str) -> tuple[layers.MoE, nn.Module]:
+    """Return our block and transformers' block for one of `OTHER_BLOCKS`. They share their random weights."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    (folder / "config.json").write_text(json.dumps(OTHER_BLOCKS[name]))
+    ours = ModelLoader.read(folder, "bfloat16", device).skeleton().get_submodule("model.layers.0.mlp")
+    assert isinstance(ours, layers.MoE)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
+    model.config._experts_implementation = "grouped_mm"
+    peer = model.model.layers[0].mlp.to_empty(device=device)
+    for key, weight in peer.state_dict(keep_vars=True).items():
+        is_selection_bias = key.endswith("e_score_correction_bias")
+        weight.data = weight.data.normal_(std=0.02).to(torch.float32 if is_selection_bias else torch.bfloat16)
+    ours.load_state_dict(peer.state_dict(), assign=True)
+    return ours, peer
+
+
+def _agreeing_steps(blocks: list[nn.Module], x: Tensor, grad_output: Tensor) -> list[TimedStep]:
+    """Return a forward and backward step of each block, after checking that all compute what the last one does."""
+
+    def make_step(block: nn.Module) -> TimedStep:
+        leaves = [x, *(parameter for parameter in block.parameters() if parameter.requires_grad)]
+
+        def step() -> tuple[Tensor, ...]:
+            output = block(x)
+            if isinstance(output, tuple):  # gpt-oss's block returns its routing weights too
+                output = output[0]
+            return output, *torch.autograd.grad(output, leaves, grad_output)
+
+        return step
+
+    *steps, peer_step = map(make_step, blocks)
+    for step in steps:
+        # The first two results are the output and the gradient of x.
+        for result, peer_result in zip(step()[:2], peer_step(), strict=False):
+            assert_most_rows_agree(result, peer_result, tolerance=0.03)
+    return [*steps, peer_step]
 
 
 def _measure_training(table: MarkdownTable, folder: Path) -> TimedStep:

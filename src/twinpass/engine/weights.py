@@ -29,9 +29,8 @@ class ModelFingerprint(NamedTuple):
     @classmethod
     def of(cls, model: CausalLM) -> "ModelFingerprint":
         modules = _list_modules(model)
-        weights = [
-            weight for module in modules for weight in private.parameter_table(module).values() if weight is not None
-        ]
+        tables = [*map(private.parameter_table, modules), *map(private.buffer_table, modules)]
+        weights = [weight for table in tables for weight in table.values() if weight is not None]
         return cls(
             has_hooks=any(map(has_hooks, modules)),
             structure=[*map(weakref.ref, modules), *(weight.data_ptr() for weight in weights)],

@@ -3,7 +3,7 @@
 In shapes, E is the number of experts, and k the number that each token takes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,6 +70,18 @@ class Router(Linear):
             backend=self.backend,
         )
         return Routing(logits, weights, ids)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
+        """Let `to`, `half` and their like move the selection bias, but not round it.
+
+        A trained bias is a large offset with small differences between the experts, and 16 bits would erase those.
+        """
+        bias = self.e_score_correction_bias
+        super()._apply(fn, recurse)
+        converted = self.e_score_correction_bias
+        if bias is not None and converted is not None and converted.itemsize < 4:
+            self.e_score_correction_bias = bias.to(converted.device)
+        return self
 
     def _wide_logits(self, x: Tensor) -> Tensor:
         """Return the logits `[T, E]` in at least fp32. An adapter's term is computed in the dtype of x."""

@@ -8,7 +8,7 @@ ROWS = {
     "granitemoe": FamilyRow("granitemoe"),
     "mixtral": FamilyRow(
         "mixtral",
-        tiny={"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 12},
+        tiny={"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 30},
         real=widths(4096, 14336, 32, 8, 128) | {"num_local_experts": 2, "num_experts_per_tok": 2},
     ),
     "gpt_oss": FamilyRow(
