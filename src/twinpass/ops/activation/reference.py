@@ -1,5 +1,6 @@
 """The twins of the activations. Like the kernels, they compute in at least fp32 and round once, at the end."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch.nn.functional as F
@@ -8,7 +9,10 @@ from torch import Tensor
 from ..runtime.backend import wide
 
 # The functions that a gate can go through, by name. `gelu_tanh` is transformers' `gelu_pytorch_tanh`.
-GATE_ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+GATE_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:

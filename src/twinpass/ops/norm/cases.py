@@ -69,9 +69,9 @@ def _launch_norms(tokens: int) -> None:
     # Gemma 3 4B, whose norms after the sublayers are zero-centred: in the engine, and in training.
     x = meta_tensor(tokens, 2560)
     weight = meta_tensor(2560)
-    parts = meta_tensor(2, tokens, 2560, dtype=torch.float32)
-    _add_transformed(x, parts, weight, weight, backend="triton")
-    rms_norm_add(parts, x, weight, 1e-6, zero_centered=True, backend="triton")
+    update = meta_tensor(2, tokens, 2560, dtype=torch.float32)
+    _add_transformed(x, update, weight, weight, backend="triton")
+    rms_norm_add(update, x, weight, 1e-6, zero_centered=True, backend="triton")
     rms_norm_add(x, x, weight.requires_grad_(), 1e-6, zero_centered=True, backend="triton").sum().backward()
 
     # An RWKV-7 in training.
