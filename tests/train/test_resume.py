@@ -17,8 +17,8 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 from tests.support.checkpoints import edit_json
-from tests.support.rule import default_backends, error
 from tests.support.family_rows import ROWS
+from tests.support.rule import default_backends, error
 from tests.support.rwkv_models import SPARSE, write_config
 from twinpass.models.decoder import Decoder
 from twinpass.train import export, train

@@ -58,6 +58,8 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
         raise ValueError(f"{file}: the RoPE parameters are incomplete: {error.args[0]}") from error
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{file}: {' '.join(str(error).split())}") from error
+    if wrapper is not None and not config.architectures:  # other tools need it in a text model that is saved alone
+        config.architectures = [type(config).__name__.removesuffix("Config").removesuffix("Text") + "ForCausalLM"]
     return config
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..layers.hyper_residual import HyperConnection
 from ..ops.runtime.backend import EXACT, resolve_backend
+from ..ops.runtime.private import is_persistent_buffer
 from .causal_lm import CausalLM
 from .checkpoint.files import EMBEDDING, HEAD
 from .checkpoint.source import Source
@@ -166,9 +167,16 @@ def find_device(name: str | torch.device) -> torch.device:
 
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Return, by name, the buffers that a checkpoint holds beside the weights, such as a router's selection bias."""
-    stored = model.state_dict(keep_vars=True)
-    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    """Return, by name, the buffers that a checkpoint holds beside the weights, such as a router's selection bias.
+
+    One rank may ask alone, so this does not call `state_dict`, in which FSDP would reshard that rank's weights.
+    """
+    return {
+        f"{module_name}.{name}": buffer
+        for module_name, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if is_persistent_buffer(module, name)
+    }
 
 
 def wide_weight_names(model: CausalLM) -> set[str]:

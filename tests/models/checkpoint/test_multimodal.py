@@ -112,7 +112,9 @@ def test_it_loads_and_is_saved_whole(wrapped, wrapper, tmp_path):
         key.startswith(("model.layers", "model.embed", "model.norm", "lm_")) for key in tensors_in(tmp_path / "text")
     )
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    assert error(AutoModelForCausalLM.from_pretrained(tmp_path / "text", **options)(IDS).logits, expected) < 1e-5
+    text_model = AutoModelForCausalLM.from_pretrained(tmp_path / "text", **options)
+    assert error(text_model(IDS).logits, expected) < 1e-5
+    assert text_model.config.architectures == [type(text_model).__name__]
 
 
 def test_the_names_that_gemma_has_in_memory_load_and_stay(wrapped, tmp_path):
