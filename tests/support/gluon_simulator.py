@@ -12,7 +12,10 @@ from types import FunctionType, SimpleNamespace
 
 import torch
 from triton.experimental.gluon import language as gl
+from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITCallable
+
+from twinpass.ops.activation.reference import gated_activation
 
 WARPGROUP_THREADS = 128
 DEADLOCK_SECONDS = 30
@@ -214,8 +217,8 @@ LANGUAGE = SimpleNamespace(
     load=load,
     log2=torch.log2,
     max=torch.amax,
-    maximum=lambda a, b: a.clamp(min=b),
-    minimum=lambda a, b: a.clamp(max=b),
+    maximum=lambda a, b: torch.as_tensor(a).clamp(min=b),
+    minimum=lambda a, b: torch.as_tensor(a).clamp(max=b),
     num_programs=lambda axis: _program.grid[axis],
     program_id=lambda axis: _program.index[axis],
     static_range=range,
@@ -237,7 +240,7 @@ SIMULATED_NAMES = {
     "fence_async_shared": ignore,
     "join": ignore,
     "prefetch": check_prefetch,
-    "silu_and_mul": lambda gate, up: torch.nn.functional.silu(gate.float()) * up,
+    "activate_and_mul": gated_activation,
 }
 _simulated_modules = {}
 
@@ -246,7 +249,7 @@ def _simulate(value):
     """Return a jit function as plain Python that sees the simulated names, and a constant as its value."""
     if isinstance(value, gl.constexpr):
         return value.value
-    if not isinstance(value, JITCallable):
+    if not isinstance(value, JITCallable | InterpretedFunction):
         return value
     function = value.fn
     if function.__module__ not in _simulated_modules:

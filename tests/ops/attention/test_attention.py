@@ -109,11 +109,12 @@ def test_twin_against_the_formula():
 @given(
     st.lists(st.tuples(st.sampled_from([1, 1, 1, 2, 300]), st.integers(0, 40_000)), min_size=1, max_size=70),
     st.sampled_from([1, 3, 8, 40]),
+    st.sampled_from([None, 1, 128, 4097]),
 )
-def test_a_plan_covers_every_key_once_and_fits_its_bound(sequences, kv_heads):
+def test_a_plan_covers_every_visible_key_once_and_fits_its_bound(sequences, kv_heads, window):
     counts, cached_lengths = np.array(sequences).T
     lengths = counts + cached_lengths
-    geometry = AttentionShape(3 * kv_heads, kv_heads, dim=128, block_size=16, dtype=torch.bfloat16)
+    geometry = AttentionShape(3 * kv_heads, kv_heads, dim=128, block_size=16, dtype=torch.bfloat16, window=window)
     tiles, parts, merges = plan(geometry, counts, lengths)
     assert tiles.size + parts.size + merges.size <= plan_size(geometry, counts.sum(), len(counts))
     tokens = int(counts.sum())
@@ -125,11 +126,12 @@ def test_a_plan_covers_every_key_once_and_fits_its_bound(sequences, kv_heads):
     for row, count, length in zip(counts.cumsum() - counts, counts, lengths, strict=True):
         spans = sorted(parts[(parts[:, 0] == row) & (parts[:, 3] > 0), 2:4].tolist())
         if count == 1:
-            assert [0] + [end for _, end in spans] == [start for start, _ in spans] + [length]
+            first_key = 0 if window is None else max(length - window, 0)
+            assert [first_key] + [end for _, end in spans] == [start for start, _ in spans] + [length]
             assert len(spans) <= sizes.MAX_PARTS
             assert merges[merges[:, 0] == row, 2].sum() == (len(spans) if len(spans) > 1 else 0)
         else:
-            assert sorted(tiles[tiles[:, 0] == row, 4]) == list(range(0, 3 * count, sizes.prefill(128, 2).pairs))
+            assert sorted(tiles[tiles[:, 0] == row, 4]) == list(range(0, 3 * count, sizes.planned_pairs(128, 2)))
 
 
 @everywhere

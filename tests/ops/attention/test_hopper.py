@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.ops.attention.test_attention import check_paged, packed_inputs, paged_inputs
+from tests.ops.attention.test_options import check_packed_options, check_paged_options
 from tests.support import gluon_simulator
 from tests.support.rule import check_op
 from twinpass import ops
@@ -44,6 +45,21 @@ def test_simulated_chunks_over_pages(simulated, shape):
 def test_simulated_packed_sequences_and_their_gradients(simulated, shape):
     cu_seqlens = [0, 1, 1, 71, 271, 399]
     check_op(partial(ops.causal_attention, cu_seqlens=cu_seqlens), packed_inputs(cu_seqlens, shape, "cpu", torch.half))
+
+
+# These are a shape, a window, and whether there are a soft cap and sinks.
+@pytest.mark.parametrize(
+    ("shape", "window", "extras"),
+    [
+        ((8, 1, 64, 16), 128, True),
+        ((1, 1, 64, 64), 7, False),
+        ((2, 1, 256, 48), 200, True),
+        ((3, 1, 256, 64), None, False),
+    ],
+)
+def test_simulated_options_and_large_heads(simulated, shape, window, extras):
+    check_paged_options([70, 9, 130], [70, 140, 400], shape, "cpu", torch.float16, window, extras)
+    check_packed_options([0, 1, 66, 400], shape[:3], "cpu", torch.float16, window, extras)
 
 
 def padded_batch(geometry, lengths, max_sequences, device):

@@ -4,9 +4,7 @@
 - `paged_attention` reads a paged KV cache, for prefill and decode in one batch. The engine uses it.
 - `partial_attention` takes the keys in parts, for a cache that does not fit the GPU.
 
-The first two take three options. A sliding `window` lets a token see only itself and the `window - 1` before it. A
-`softcap` turns each scaled score s into `softcap * tanh(s / softcap)`. `sinks[q_heads]` adds to each head's softmax one
-more score, which is neither scaled nor capped, and whose value is zero.
+The first two take a sliding window, a soft cap and sinks. `gate_output` is the gate that some models put after them.
 
 The plain Triton kernels run on every card and in the interpreter. On Hopper, those in `kernels_hopper*.py` take their
 place for the commonest heads, in `causal_attention` and for the prompts of `paged_attention`.
@@ -15,18 +13,21 @@ T is the number of query tokens and D the head size.
 """
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..recompute import compute_once
-from ..runtime.backend import autocast_dtype, expect, expect_exact, needs_grad, use_triton, wide_dtype
+from ..runtime.backend import (
+    autocast_dtype,
+    contiguous_or_none,
+    expect,
+    expect_exact,
+    needs_grad,
+    use_triton,
+    wide_dtype,
+)
 from ..runtime.packing import Boundaries, sequence_lengths
-from . import reference, sizes
+from . import reference
 from .batch import AttentionShape, PackedBatch, PagedBatch, Partial, WindowBatch, check_window
 
 __all__ = [
@@ -108,47 +109,15 @@ def packed_causal_attention(
             raise ValueError("a PackedBatch is for the Triton kernels; give the torch back end the lengths")
         return reference.packed_attention(q, k, v, lengths, scale, window=window, softcap=softcap, sinks=sinks)
     _check_head_dim(head_dim)
-    if window or softcap or sinks is not None:
-        raise NotImplementedError("the attention kernels have no window, soft cap or sinks; use backend='torch'")
     dtype = autocast_dtype(q) or q.dtype
     q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
     geometry = AttentionShape(q_heads, kv_heads=k.shape[1], dim=head_dim, block_size=0, dtype=dtype, window=window)
     batch = lengths if isinstance(lengths, PackedBatch) else _cached_packed_batch(geometry, lengths, q.device)
     if batch.geometry != geometry:
         raise ValueError(f"the batch was planned for {batch.geometry}, and the tensors have {geometry}")
-    return PackedAttentionFunction.apply(q, k, v, batch, scale)
+    from .functions import PackedAttentionFunction
 
-
-class PackedAttentionFunction(torch.autograd.Function):
-    """Attention within packed sequences. Its forward kernel is the engine's prefill kernel, so their bits agree."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, scale: float) -> Tensor:
-        prefill = _prefill_launcher(q, k, v)
-
-        def attend() -> tuple[Tensor, Tensor]:
-            out = torch.empty_like(q)
-            lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-            tiles = batch.tables["tiles"]
-            prefill(q, k, v, out, page_table=None, tiles=tiles, geometry=batch.geometry, scale=scale, lse=lse)
-            return out, lse
-
-        out, lse = compute_once(attend)
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.batch = batch
-        ctx.scale = scale
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        grad_output = grad_output.contiguous()
-        backward = _backward_launcher(q, k, v, out, grad_output)
-        grad_q, grad_k, grad_v = backward(
-            q, k, v, out=out, lse=lse, grad_output=grad_output, batch=ctx.batch, scale=ctx.scale
-        )
-        return grad_q, grad_k, grad_v, None, None
+    return PackedAttentionFunction.apply(q, k, v, contiguous_or_none(sinks), batch, scale, softcap)
 
 
 def paged_attention(
@@ -177,17 +146,20 @@ def paged_attention(
     if not use_triton(backend, q):
         return reference.paged_attention(q, cache, batch, scale, softcap, sinks)
     _check_head_dim(q.shape[2])
-    if batch.geometry.window or softcap or sinks is not None:
-        raise NotImplementedError("the attention kernels have no window, soft cap or sinks; use backend='torch'")
+    from .functions import prefill_launcher
     from .kernels_decode import decode
 
     q = q.contiguous()
+    sinks = contiguous_or_none(sinks)
     out = q.new_empty(q.shape)
     if len(batch.tiles):
         keys, values = cache.unbind()
-        prefill = _prefill_launcher(q, keys, values)
-        prefill(q, keys, values, out, page_table=batch.pages, tiles=batch.tiles, geometry=batch.geometry, scale=scale)
-    decode(q, cache, batch, scale, out)
+        prefill = prefill_launcher(q, keys, values)
+        prefill(
+            q, keys, values, out, page_table=batch.pages, tiles=batch.tiles, geometry=batch.geometry,
+            scale=scale, softcap=softcap, sinks=sinks,
+        )  # fmt: skip
+    decode(q, cache, batch, scale, out, softcap, sinks)
     return out
 
 
@@ -232,40 +204,17 @@ def gate_output(attended: Tensor, gate: Tensor, *, backend: str = "auto") -> Ten
     if attended.ndim != 3:
         raise ValueError(f"attended must be [tokens, heads, D], not {list(attended.shape)}")
     expect("gate", gate, attended.shape, attended, None)
-    return reference.gate_output(attended, gate)
+    if not use_triton(backend, attended):
+        return reference.gate_output(attended, gate)
+    from .functions import GateOutputFunction
+
+    return GateOutputFunction.apply(attended.contiguous(), gate if gate.stride(2) == 1 else gate.contiguous())
 
 
 def check_softcap(softcap: float | None) -> None:
     """Raise unless this is a soft cap on scores, or None."""
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None for no cap, not {softcap}")
-
-
-def _use_hopper_kernels(q: Tensor, *other_inputs: Tensor) -> bool:
-    """Return whether the Hopper kernels take these tensors: the heads, the card and Triton's version must all suit."""
-    from ..runtime.launch import can_launch_gluon
-
-    return sizes.suits_hopper(q.shape[2], q.itemsize) and can_launch_gluon(q, *other_inputs)
-
-
-def _prefill_launcher(*inputs: Tensor) -> Callable[..., None]:
-    """Return the function that launches the forward kernel on these tensors, of which q is the first."""
-    if _use_hopper_kernels(*inputs):
-        from .kernels_hopper_prefill import prefill as hopper_prefill
-
-        return hopper_prefill
-    from .kernels_prefill import prefill
-
-    return prefill
-
-
-def _backward_launcher(*inputs: Tensor) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    """Return the function that launches the backward kernels on these tensors, of which q is the first."""
-    if _use_hopper_kernels(*inputs):
-        from .kernels_hopper_backward import backward
-    else:
-        from .kernels_backward import backward
-    return backward
 
 
 def _check_cache(q: Tensor, cache: Tensor, geometry: AttentionShape, page_table: Tensor, tokens: int) -> None:

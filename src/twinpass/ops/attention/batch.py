@@ -170,6 +170,7 @@ class PackedBatch(NamedTuple):
         counts = np.array(lengths)
         rows = starts(counts)
         itemsize = geometry.dtype.itemsize
+        query_tile_pairs, tile_keys = sizes.planned_backward_rows(geometry.dim, itemsize)
         group_size = geometry.q_heads // geometry.kv_heads
         tokens = int(counts.sum())
         _check_sequence_count(len(counts), max_sequences)
@@ -185,14 +186,13 @@ class PackedBatch(NamedTuple):
             tiles = _plan_prefill(geometry, tile_pairs, rows=rows, counts=counts, lengths=counts, first_pages=rows)
             return finish(tiles, tokens * group_size, tile_pairs)
 
-        tile_keys = sizes.keys_backward(geometry.dim, itemsize).held_rows
         sequence, tile_index = spread(ceil_div(counts, tile_keys))
         first_key = tile_index * tile_keys
         costliest_first = np.argsort(first_key - counts[sequence])
         key_tiles = np.stack([rows[sequence], counts[sequence], first_key], 1)[costliest_first]
         return {
-            "tiles": plan_pairs(sizes.prefill(geometry.dim, itemsize).pairs),
-            "query_tiles": plan_pairs(sizes.queries_backward(geometry.dim, itemsize).held_rows),
+            "tiles": plan_pairs(sizes.planned_pairs(geometry.dim, itemsize)),
+            "query_tiles": plan_pairs(query_tile_pairs),
             "key_tiles": finish(key_tiles, tokens, tile_keys),
         }
 
@@ -296,7 +296,7 @@ def plan(
 
     - `tiles` is for sequences with several queries: (row, count, length, first page, first pair).
     - `parts` is for sequences with one query: (row, first page, first key, end key, slot). The slot is where the
-      part's result waits to be merged, or -1 if the part is its whole sequence.
+      part's result waits to be merged, or -1 if the part is all that its query sees.
     - `merges` is for sequences that were split into several parts: (row, first slot, number of parts).
 
     A first page is an index into the page table. `parts` and `merges` are padded with zeros to sizes that the number
@@ -320,7 +320,7 @@ def plan(
     prefilling = ~decoding
     tiles = _plan_prefill(
         geometry,
-        tile_pairs=sizes.prefill(geometry.dim, geometry.dtype.itemsize).pairs,
+        tile_pairs=sizes.planned_pairs(geometry.dim, geometry.dtype.itemsize),
         rows=rows[prefilling],
         counts=counts[prefilling],
         lengths=lengths[prefilling],
@@ -338,7 +338,7 @@ def plan_size(geometry: AttentionShape, tokens: int, sequences: int) -> int:
 
 def _max_table_rows(geometry: AttentionShape, tokens: int, sequences: int, exact: bool) -> tuple[int, int, int]:
     """Return the most rows that `tiles`, `parts` and `merges` need for up to this many query tokens and sequences."""
-    tile_pairs = sizes.prefill(geometry.dim, geometry.dtype.itemsize).pairs
+    tile_pairs = sizes.planned_pairs(geometry.dim, geometry.dtype.itemsize)
     group_size = geometry.q_heads // geometry.kv_heads
     prefilling = min(sequences, tokens // 2)
     tiles = _max_tiles(tokens * group_size, tile_pairs, prefilling) if prefilling else 0
@@ -397,23 +397,26 @@ def _plan_decode(
 ) -> tuple[Ints, Ints]:
     """Return the `parts` and `merges` of `plan`, for sequences that each have one query."""
     sequences = len(rows)
+    first_keys = geometry.first_visible_key(lengths - 1)
     if exact or sequences == 0:
-        first_keys = np.zeros_like(rows)
         no_slots = np.full_like(rows, -1)
         whole_sequences = np.stack([rows, first_pages, first_keys, lengths, no_slots], 1)
-        return whole_sequences[np.argsort(-lengths)], np.zeros((0, _MERGE_COLUMNS), np.int32)
+        return whole_sequences[np.argsort(first_keys - lengths)], np.zeros((0, _MERGE_COLUMNS), np.int32)
 
-    # Every part but a sequence's last has the same whole number of key tiles.
+    # Every part but a sequence's last has the same whole number of key tiles, and tiles lie at fixed positions.
     target_parts = _target_parts(geometry, sequences)
     key_tile = sizes.key_tile(geometry.dtype.itemsize)
-    part_keys = max(ceil_div(int(lengths.sum()), target_parts), ceil_div(int(lengths.max()), sizes.MAX_PARTS))
+    origins = first_keys // key_tile * key_tile
+    key_counts = lengths - origins
+    part_keys = max(ceil_div(int(key_counts.sum()), target_parts), ceil_div(int(key_counts.max()), sizes.MAX_PARTS))
     part_keys = ceil_div(part_keys, key_tile) * key_tile
-    part_counts = (lengths + (part_keys - 1)) // part_keys
+    part_counts = (key_counts + (part_keys - 1)) // part_keys
     is_split = part_counts > 1
 
     sequence, part_index = spread(part_counts)
-    first_key = part_index * part_keys
-    end_key = np.minimum(first_key + part_keys, lengths[sequence])
+    part_origin = origins[sequence] + part_index * part_keys
+    first_key = np.maximum(part_origin, first_keys[sequence])
+    end_key = np.minimum(part_origin + part_keys, lengths[sequence])
     slot = np.where(is_split[sequence], np.arange(len(sequence)), -1)
     live_parts = np.array([rows[sequence], first_pages[sequence], first_key, end_key, slot]).T
     parts = np.zeros((sequences + target_parts, _PART_COLUMNS), np.int32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ..runtime.backend import ceil_div
 from ..runtime.cases import Case, TensorMaker, meta_tensor
-from . import causal_attention, paged_attention, partial_attention
+from . import causal_attention, gate_output, paged_attention, partial_attention
 from .batch import AttentionShape, PagedBatch, Partial, WindowBatch, plan
 
 _QWEN3_0_6B = AttentionShape(q_heads=16, kv_heads=8, dim=128, block_size=64, dtype=torch.bfloat16)
@@ -39,13 +40,37 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     qkv = [new(1, cu_seqlens[-1], heads, head_dim) for heads in (q_heads, kv_heads, kv_heads)]
     yield Case("causal_attention", partial(causal_attention, cu_seqlens=cu_seqlens), qkv)
 
+    options: dict[str, Any] = {"window": new.size(100, 30), "softcap": 5.0}
+    sinks = new(q_heads)
+    counts = [70, 1, 1]
+    q = new(sum(counts), q_heads, head_dim, std=2)
+    cache = new(2, sum(page_counts), kv_heads, block_size, head_dim)
+    attend = partial(_attend_to_pages, counts=counts, lengths=lengths, pages=pages, **options)
+    yield Case("paged_attention with a window, a cap and sinks", attend, [q, cache, sinks], grad=False)
+
+    def attend_with_options(q: Tensor, k: Tensor, v: Tensor, backend: str) -> Tensor:
+        return causal_attention(q, k, v, cu_seqlens=cu_seqlens, sinks=sinks, **options, backend=backend)
+
+    qkv = [new(1, cu_seqlens[-1], heads, new.size(256, 32)) for heads in (q_heads, kv_heads, kv_heads)]
+    yield Case("causal_attention with a window, a cap and sinks", attend_with_options, qkv)
+    yield Case("gate_output", gate_output, [new(5, q_heads, head_dim), new(5, q_heads, head_dim)])
+
 
 def _attend_to_pages(
-    q: Tensor, cache: Tensor, *, counts: list[int], lengths: list[int], pages: list[list[int]], backend: str
+    q: Tensor,
+    cache: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    counts: list[int],
+    lengths: list[int],
+    pages: list[list[int]],
+    window: int | None = None,
+    softcap: float | None = None,
+    backend: str,
 ) -> Sequence[Tensor]:
     """Return each sequence's attention apart, so that a long sequence cannot hide a short one's error."""
-    batch = PagedBatch.build(q, cache, counts, lengths, pages)
-    return paged_attention(q, cache, batch, backend=backend).split(counts)
+    batch = PagedBatch.build(q, cache, counts, lengths, pages, window=window)
+    return paged_attention(q, cache, batch, softcap=softcap, sinks=sinks, backend=backend).split(counts)
 
 
 def _attend_in_two_parts(q: Tensor, cache: Tensor, backend: str) -> Tensor:
@@ -71,11 +96,18 @@ def launch_at_real_shapes() -> None:
         AttentionShape(q_heads=16, kv_heads=2, dim=256, block_size=64, dtype=torch.bfloat16),
     ):
         _launch_paged(geometry, prefill_and_decode)
+    gpt_oss = AttentionShape(q_heads=64, kv_heads=8, dim=64, block_size=64, dtype=torch.bfloat16, window=128)
+    _launch_paged(gpt_oss, prefill_and_decode, sinks=meta_tensor(64))
 
     for head_dim in (128, 96):  # The Hopper kernels take the first, and the plain ones the second.
         q = meta_tensor(1, 8192, 32, head_dim).requires_grad_()
         kv = meta_tensor(1, 8192, 8, head_dim).requires_grad_()
         causal_attention(q, kv, kv, cu_seqlens=[0, 5, 8192], backend="triton").sum().backward()
+    q = meta_tensor(1, 8192, 16, 256).requires_grad_()  # Gemma 2 9B
+    kv = meta_tensor(1, 8192, 8, 256).requires_grad_()
+    causal_attention(q, kv, kv, window=4096, softcap=50.0, backend="triton").sum().backward()
+    gate = meta_tensor(8192, 40, 256).requires_grad_()[:, 1:32:2]  # Qwen3.5-9B
+    gate_output(q[0], gate, backend="triton").sum().backward()
 
 
 def launch_at_other_lengths() -> None:
@@ -83,7 +115,7 @@ def launch_at_other_lengths() -> None:
     _launch_paged(_QWEN3_0_6B, counts=[1, 17, 1, 16])
 
 
-def _launch_paged(geometry: AttentionShape, counts: list[int]) -> None:
+def _launch_paged(geometry: AttentionShape, counts: list[int], sinks: Tensor | None = None) -> None:
     """Launch paged attention on sequences with these counts of queries, and partial attention if the first prefills."""
     tokens = sum(counts)
     q = meta_tensor(tokens, geometry.q_heads, geometry.dim, dtype=geometry.dtype)
@@ -94,7 +126,7 @@ def _launch_paged(geometry: AttentionShape, counts: list[int]) -> None:
         meta_tensor(*table.shape, dtype=torch.int32) for table in plan(geometry, count_array, lengths)
     )
     batch = PagedBatch(geometry, count_array, lengths, tiles, parts, merges, pages=meta_tensor(5000, dtype=torch.int32))
-    paged_attention(q, cache, batch, backend="triton")
-    if counts[0] > 1:
+    paged_attention(q, cache, batch, sinks=sinks, backend="triton")
+    if counts[0] > 1 and geometry.window is None:
         windows = WindowBatch.build(q, cache, [(0, tokens, 5000, 4000, list(range(4000)))])
         partial_attention(q, cache, windows, Partial.blank(q), backend="triton")

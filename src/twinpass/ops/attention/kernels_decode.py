@@ -12,20 +12,31 @@ from torch import Tensor
 from ..runtime.launch import join, launch, prefetch
 from . import sizes
 from .batch import PagedBatch
-from .kernels import LOG2_E, accumulate, load_kv_tile, padded_head_dim, scores, shape_constants, skip_padding
+from .kernels import (
+    NO_SCORE,
+    accumulate,
+    capped_scores,
+    load_kv_tile,
+    load_sinks,
+    padded_head_dim,
+    score_factors,
+    shape_constants,
+    skip_padding,
+)
 
 
 @triton.jit
 def _decode(
     Q: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Out: tl.tensor, PartOut: tl.tensor, PartLse: tl.tensor,
-    Pages: tl.tensor, Parts: tl.tensor, scale: tl.tensor,
+    Pages: tl.tensor, Parts: tl.tensor, Sinks: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, CAP_SCALE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend one token's query heads that share a KV head to one part of its keys. The grid is `parts * KV_HEADS`.
 
     A whole sequence's result goes to `Out[T, q_heads, D]`. A part's result goes to its slot in
-    `PartOut[slots, q_heads, D]` and `PartLse[slots, q_heads]`.
+    `PartOut[slots, q_heads, D]` and `PartLse[slots, q_heads]`, and leaves any sinks to `_merge`.
 
     This is prefill's loop transposed, with the keys along the rows: a few queries would leave all warps but one idle.
     """
@@ -37,7 +48,8 @@ def _decode(
     end_key = tl.load(part + 3)
     slot = tl.load(part + 4).to(tl.int64)
     if end_key > 0:
-        start_key = tl.multiple_of(start_key, BLOCK_N)
+        window_start = None if WINDOW is None else start_key
+        start_key = tl.multiple_of(start_key, BLOCK_N) if WINDOW is None else start_key // BLOCK_N * BLOCK_N
         keys = Keys + kv_head * (PAGE * D)
         values = Values + kv_head * (PAGE * D)
         if PDL and PAGE % BLOCK_N == 0 and D % 8 == 0:
@@ -56,12 +68,20 @@ def _decode(
         q = tl.load(Q + q_offsets, q_mask, 0.0)
         numerator = tl.zeros([BLOCK_D, BLOCK_M], tl.float32)
         denominator = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)  # Its rows are all equal.
-        head_max = tl.full([BLOCK_M], -1e30, tl.float32)
+        head_max = tl.full([BLOCK_M], NO_SCORE, tl.float32)
+        if Sinks is not None:
+            heads = tl.arange(0, BLOCK_M)
+            denominator += tl.where(slot < 0, 1.0, 0.0)
+            head_max = tl.where(slot < 0, load_sinks(Sinks + kv_head * GROUP + heads, heads < GROUP), head_max)
         ones = tl.full([BLOCK_N, BLOCK_N], 1.0, q.dtype)
         for first_key in range(start_key, end_key, BLOCK_N):
-            k, v = load_kv_tile(keys, values, pages, first_key, end_key, KV_HEADS, D, PAGE, BLOCK_N, BLOCK_D, True)
-            score = scores(k, q)
-            score = tl.where(first_key + tl.arange(0, BLOCK_N)[:, None] < end_key, score, float("-inf"))
+            k, v = load_kv_tile(
+                keys, values, pages, first_key, window_start, end_key, KV_HEADS, D, PAGE, BLOCK_N, BLOCK_D, True
+            )
+            score = capped_scores(k, q, CAP_SCALE)
+            key = first_key + tl.arange(0, BLOCK_N)[:, None]
+            visible = key < end_key if WINDOW is None else (key < end_key) & (key >= window_start)
+            score = tl.where(visible, score, float("-inf"))
             new_max = tl.maximum(head_max, tl.max(score, 0) * scale)
             weights = tl.exp2(tl.fma(score, scale, -new_max[None, :])).to(q.dtype)
             rescale = tl.exp2(head_max - new_max)[None, :]
@@ -81,7 +101,7 @@ def _decode(
 
 @triton.jit
 def _merge(
-    PartOut: tl.tensor, PartLse: tl.tensor, Out: tl.tensor, Merges: tl.tensor,
+    PartOut: tl.tensor, PartLse: tl.tensor, Out: tl.tensor, Merges: tl.tensor, Sinks: tl.tensor,
     HEADS: tl.constexpr, D: tl.constexpr, MAX_PARTS: tl.constexpr, BLOCK_D: tl.constexpr,
     HOLD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -100,15 +120,29 @@ def _merge(
         slot_row = (first_slot + part) * HEADS + head
         join(PDL, HOLD)
         part_lse = tl.load(PartLse + slot_row, part < part_count, float("-inf"))
+        if Sinks is not None:
+            sink = load_sinks(Sinks + head, True)
         part_out = tl.load(PartOut + slot_row * D + channel, (part < part_count) & (channel < D), 0.0)
-        weights = tl.exp2(part_lse - tl.max(part_lse, 0, keep_dims=True))
-        out = tl.sum(part_out * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
+        max_lse = tl.max(part_lse, 0, keep_dims=True)
+        weights = tl.exp2(part_lse - max_lse)
+        weight_sum = tl.sum(weights, 0, keep_dims=True)
+        if Sinks is not None:  # If this overflows, the sink takes all the weight, and the result is rightly zero.
+            weight_sum += tl.exp2(sink - max_lse)
+        out = tl.sum(part_out * weights, 0, keep_dims=True) / weight_sum
         tl.store(Out + (row * HEADS + head) * D + channel, out, channel < D)
     else:
         skip_padding(PDL)
 
 
-def decode(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, out: Tensor) -> None:
+def decode(
+    q: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    scale: float,
+    out: Tensor,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> None:
     """Write to `out[T, q_heads, D]` the attention of those of the batch's sequences that have one query."""
     slots = len(batch.parts)
     if not slots:
@@ -118,25 +152,26 @@ def decode(q: Tensor, cache: Tensor, batch: PagedBatch, scale: float, out: Tenso
     size = sizes.decode(q_heads // kv_heads, head_dim, dtype.itemsize, lone_token)
     part_out = q.new_empty(slots, q_heads, head_dim, dtype=torch.float32)
     part_lse = q.new_empty(slots, q_heads, dtype=torch.float32)
+    softmax_scale, cap_scale = score_factors(scale, softcap)
     launch(
         _decode, (slots * kv_heads,),
-        q, cache[0], cache[1], out, part_out, part_lse, batch.pages, batch.parts, scale * LOG2_E,
-        BLOCK_M=size.pairs, BLOCK_N=sizes.key_tile(dtype.itemsize), **shape_constants(batch.geometry),
-        num_warps=size.warps, num_stages=size.stages,
+        q, cache[0], cache[1], out, part_out, part_lse, batch.pages, batch.parts, sinks, softmax_scale,
+        BLOCK_M=size.pairs, BLOCK_N=sizes.key_tile(dtype.itemsize), CAP_SCALE=cap_scale,
+        **shape_constants(batch.geometry), num_warps=size.warps, num_stages=size.stages,
     )  # fmt: skip
-    merge(part_out, part_lse, batch.merges, out)
+    merge(part_out, part_lse, batch.merges, out, sinks)
 
 
-def merge(partial: Tensor, weight: Tensor, merges: Tensor, out: Tensor) -> None:
+def merge(partial: Tensor, weight: Tensor, merges: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
     """Merge the parts' results `partial[slots, heads, D]` into `out[T, heads, D]`, as the table `merges` says.
 
-    `weight[slots, heads]` is each part's log-sum-exp, in base 2.
+    `weight[slots, heads]` is each part's log-sum-exp, in base 2. Any `sinks[heads]` are in none of the parts.
     """
     tokens, heads, head_dim = out.shape
     hold_next_kernel = tokens == 1 and heads * head_dim > sizes.HOLD_ABOVE
     launch(
         _merge, (len(merges), heads),
-        partial, weight, out, merges,
+        partial, weight, out, merges, sinks,
         HEADS=heads, D=head_dim, MAX_PARTS=sizes.MAX_PARTS, BLOCK_D=padded_head_dim(head_dim), HOLD=hold_next_kernel,
         num_warps=4,
     )  # fmt: skip

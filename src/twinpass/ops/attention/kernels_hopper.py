@@ -1,6 +1,6 @@
 """What the attention kernels for Hopper share. `kernels.py` explains their constants.
 
-They are written in Gluon, Triton's lower-level language, and `_use_hopper_kernels` in `__init__.py` says when they run.
+They are written in Gluon, Triton's lower-level language, and `functions.py` says when they run.
 
 A program is three warpgroups of four warps. One, the producer, copies tiles into shared memory. The other two, the
 consumers, each hold ROWS rows and multiply them with those tiles, so that one's softmax runs during the other's
@@ -13,6 +13,9 @@ consumers finish the last. The kernel that holds keys is faster with a program f
 The copies are masked `cp.async` and not TMA. They fill the end of a sequence's last tile with zeros, where memory may
 hold NaN, they follow any page size and group size, and the host has no descriptors to encode.
 
+A tile of heads of 256 takes 32 KB, and a consumer's sums half of its registers. So the held tiles stay in shared memory
+for a whole piece, and keys and values pass through `streamed` in steps of their own, to be drained as early as can be.
+
 Each consumer must wait for and drain every step that the producer fills, or the GPU hangs. Triton also gives the
 memory of an unused barrier to a later buffer, and the chip writes the barrier over it when processes take turns.
 """
@@ -24,6 +27,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, warpgroup_mma
 
 from . import sizes
+from .kernels import TO_BASE_2
 
 Buffer: TypeAlias = gl.shared_memory_descriptor
 
@@ -31,6 +35,7 @@ CONSUMERS = gl.constexpr(2)
 ROWS = gl.constexpr(sizes.HOPPER_ROWS // 2)  # It is also the length of a tile that the consumers go through.
 STAGES = gl.constexpr(4)
 THREADS = gl.constexpr(128)  # in a warpgroup
+LARGE_HEAD_DIM = gl.constexpr(sizes.LARGE_HEAD_DIM)
 
 
 # ---- Layouts
@@ -179,6 +184,46 @@ def read_tile(
 
 
 @gluon.jit
+def find_window_start(first_position: gl.tensor, WINDOW: gl.constexpr) -> gl.tensor:
+    """Return the first key that the queries from `first_position` on see."""
+    if WINDOW is None:
+        return 0
+    else:
+        return gl.maximum(first_position - (WINDOW - 1), 0)
+
+
+@gluon.jit
+def bound_keys(
+    first_pair: gl.tensor, cached_length: gl.tensor, end_key: gl.tensor,
+    CONSUMER: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Return the bounds of a consumer's three loops over the keys of a piece, which begins with `first_pair`.
+
+    Only the middle loop needs no mask. Without a window the first is empty.
+    """
+    diagonal = gl.minimum(cached_length + (first_pair + CONSUMER * ROWS) // GROUP, end_key) // ROWS * ROWS
+    if WINDOW is None:
+        return 0, 0, diagonal, end_key
+    else:
+        start_key = find_window_start(cached_length + first_pair // GROUP, WINDOW) // ROWS * ROWS
+        seen_by_all = gl.minimum(gl.cdiv(gl.maximum(end_key - WINDOW, 0), ROWS) * ROWS, diagonal)
+        return start_key, seen_by_all, diagonal, end_key
+
+
+@gluon.jit
+def after_first_tile(key_bounds: gl.tuple) -> gl.tuple:
+    """Return the bounds of the loops over keys without their first tile, for a consumer that takes that one apart."""
+    start_key = key_bounds[0] + ROWS
+    return start_key, gl.maximum(key_bounds[1], start_key), gl.maximum(key_bounds[2], start_key), key_bounds[3]
+
+
+@gluon.jit
+def count_steps(streamed: Ring, key_bounds: gl.tuple) -> gl.tensor:
+    """Return the steps in which `produce_keys` brings the keys and values within these bounds."""
+    return gl.cdiv(key_bounds[3] - key_bounds[0], ROWS) * (2 // len(streamed.buffers))
+
+
+@gluon.jit
 def locate_pairs(
     row: gl.tensor, kv_head: gl.tensor, first_pair: gl.tensor, pair_in_tile: gl.tensor,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
@@ -211,7 +256,7 @@ def copy_pairs(
     """Start copying pairs of `Source[T, q_heads, D]` into `buffer[ROWS, D]`, with zeros from `end_pair` on."""
     D: gl.constexpr = buffer.shape[1]
     thread_row, fixed_row, channel = _copy_indices(D)
-    if 8 % GROUP == 0:  # The fixed part is a whole number of tokens.
+    if 8 % GROUP == 0 and THREADS * 8 // D % GROUP == 0:  # The fixed part is a whole number of tokens.
         start, offsets = locate_pairs(row, kv_head, first_pair, thread_row, KV_HEADS, GROUP)
         pointers = Source + start * D + (offsets * D + channel) + fixed_row * (KV_HEADS * D)
     else:
@@ -222,18 +267,16 @@ def copy_pairs(
 
 
 @gluon.jit
-def copy_keys(
-    ring: Ring, index: gl.tensor, Keys: gl.tensor, Values: gl.tensor, Pages: gl.tensor,
-    row: gl.tensor, kv_head: gl.tensor, first_key: gl.tensor, end_key: gl.tensor,
-    KV_HEADS: gl.constexpr, PAGE: gl.constexpr,
-) -> None:  # fmt: skip
-    """Start copying ROWS keys and values into tile `index` of the ring's two buffers, with zeros from `end_key` on.
+def locate_keys(
+    Pages: gl.tensor, row: gl.tensor, kv_head: gl.tensor,
+    first_key: gl.tensor, window_start: gl.tensor, end_key: gl.tensor,
+    KV_HEADS: gl.constexpr, D: gl.constexpr, PAGE: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Return where `copy_keys` finds a tile of keys or values, as two terms, and the mask of those before `end_key`.
 
-    `Pages` points at the sequence's pages. Without pages, the keys are packed as `[T, KV_HEADS, D]` from `row` on.
+    `Pages` points at the sequence's pages, of which those that end before any `window_start` are not read. Without
+    pages, the keys are packed as `[T, KV_HEADS, D]` from `row` on.
     """
-    key_tile = ring.buffers[0].index(index)
-    value_tile = ring.buffers[1].index(index)
-    D: gl.constexpr = key_tile.shape[1]
     thread_row, fixed_row, channel = _copy_indices(D)
     mask = fixed_row < end_key - first_key - thread_row
     if Pages is None:
@@ -245,29 +288,39 @@ def copy_keys(
         offsets = fixed_row * D
     else:
         key = first_key + thread_row + fixed_row
+        if window_start is not None:
+            key = gl.maximum(key, window_start)
         page = gl.load(Pages + key // PAGE, mask, 0).to(gl.int64)
         start = ((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * D
         offsets = channel
-    async_copy.async_copy_global_to_shared(key_tile, Keys + start + offsets, mask, cache_modifier=".cg")
-    async_copy.async_copy_global_to_shared(value_tile, Values + start + offsets, mask, cache_modifier=".cg")
+    return start, offsets, mask
+
+
+@gluon.jit
+def copy_keys(buffer: Buffer, Source: gl.tensor, place: gl.tuple) -> None:
+    """Start copying the keys or values that `locate_keys` found into `buffer[ROWS, D]`, with zeros for masked ones."""
+    start, offsets, mask = place
+    async_copy.async_copy_global_to_shared(buffer, Source + start + offsets, mask, cache_modifier=".cg")
 
 
 @gluon.jit
 def produce_keys(
-    work: Work, held: Ring, streamed: Ring, Sources: gl.tuple, Keys: gl.tensor, Values: gl.tensor,
-    Pages: gl.tensor, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, PAGE: gl.constexpr,
+    work: Work, held: Ring, streamed: Ring, Sources: gl.tuple, KeysAndValues: gl.tuple, Pages: gl.tensor,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, PAGE: gl.constexpr, WINDOW: gl.constexpr,
 ) -> None:  # fmt: skip
     """Be the producer of a program that holds pairs and goes through their keys.
 
     `held` has one stage. Each of its buffers gets a tile for each consumer from one of the `Sources[T, q_heads, D]`.
-    `streamed` gets the keys and values, a tile in each step.
+    `streamed` gets a tile of both `KeysAndValues` in each step, or if it has one buffer, a tile of each in turn.
     """
+    D: gl.constexpr = held.buffers[0].shape[2]
     held_step = 0
     step = 0
     for turn in range(count_turns(work)):
         tile, kv_head, count = find_piece(work, turn, KV_HEADS)
         if count > 0:
-            row, first_pair, _, end_key = read_tile(tile, count, GROUP)
+            row, first_pair, cached_length, end_key = read_tile(tile, count, GROUP)
+            window_start = find_window_start(cached_length + first_pair // GROUP, WINDOW)
             pages = None if Pages is None else Pages + gl.load(tile + 3)
             held_stage = wait_until_drained(held, held_step)
             for consumer in range(CONSUMERS):
@@ -278,9 +331,17 @@ def produce_keys(
                     )  # fmt: skip
             mark_filled(held, held_stage)
             held_step += 1
-            for first_key in range(0, end_key, ROWS):
+            for first_key in range(window_start // ROWS * ROWS, end_key, ROWS):
                 stage = wait_until_drained(streamed, step)
-                copy_keys(streamed, stage, Keys, Values, pages, row, kv_head, first_key, end_key, KV_HEADS, PAGE)
+                place = locate_keys(
+                    pages, row, kv_head, first_key, None if WINDOW is None else window_start, end_key, KV_HEADS, D, PAGE
+                )
+                copy_keys(streamed.buffers[0].index(stage), KeysAndValues[0], place)
+                if len(streamed.buffers) == 1:
+                    mark_filled(streamed, stage)
+                    step += 1
+                    stage = wait_until_drained(streamed, step)
+                copy_keys(streamed.buffers[len(streamed.buffers) - 1].index(stage), KeysAndValues[1], place)
                 mark_filled(streamed, stage)
                 step += 1
 
@@ -293,6 +354,25 @@ def start_scores(a: gl.tensor, b: Buffer) -> gl.tensor:
     """Start `a[ROWS, D] @ b[ROWS, D].T`, whose result `warpgroup_mma_wait` gives. `a` may be in shared memory too."""
     unused = gl.zeros([ROWS, ROWS], gl.float32, product_layout(ROWS))
     return warpgroup_mma(a, b.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def cap(score: gl.tensor, CAP_SCALE: gl.constexpr) -> gl.tensor:
+    """Return the scores, or with a soft cap, the tanh that takes their place, with the bits of `capped_scores`."""
+    if CAP_SCALE is None:
+        return score
+    else:
+        return 1.0 - 2.0 / (1.0 + gl.exp2(score * (2 * TO_BASE_2 * CAP_SCALE)))
+
+
+@gluon.jit
+def visible_keys(last_visible: gl.tensor, WINDOW: gl.constexpr) -> gl.tensor:
+    """Return the mask `[ROWS, ROWS]` of a tile of keys, given the key at which each row's window ends."""
+    _, key_in_tile = tile_indices(ROWS, product_layout(ROWS))
+    if WINDOW is None:
+        return key_in_tile <= last_visible[:, None]
+    else:
+        return (key_in_tile <= last_visible[:, None]) & (key_in_tile > last_visible[:, None] - WINDOW)
 
 
 @gluon.jit

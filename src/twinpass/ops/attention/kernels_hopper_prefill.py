@@ -10,17 +10,22 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..runtime.launch import join, launch, multiprocessors
 from .batch import AttentionShape
-from .kernels import LOG2_E
+from .kernels import NO_SCORE, TO_BASE_2, score_factors
 from .kernels_hopper import (
     CONSUMERS,
+    LARGE_HEAD_DIM,
     ROWS,
     STAGES,
     THREADS,
     Buffer,
     Ring,
     Work,
+    after_first_tile,
     allocate_tiles,
     as_operand,
+    bound_keys,
+    cap,
+    count_steps,
     count_turns,
     find_piece,
     locate_pairs,
@@ -34,25 +39,27 @@ from .kernels_hopper import (
     stage_of,
     start_scores,
     store_pairs,
-    tile_indices,
     tile_layout,
+    visible_keys,
     wait_until_filled,
 )
 
 ONES = gl.constexpr(8)  # The denominator is a product with this many columns of ones, the fewest that one can have.
+LARGE_STAGES = gl.constexpr(5)  # tiles of large keys or values, which with the queries fill the shared memory
 
 
 @gluon.jit
 def _softmax_step(
-    score: gl.tensor, row_max: gl.tensor, scale: gl.tensor, last_visible: gl.tensor, MASKED: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    score: gl.tensor, row_max: gl.tensor, scale: gl.tensor, last_visible: gl.tensor,
+    WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr, MASKED: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
     """Return the weights of `score[ROWS, ROWS]`, the factor `[ROWS]` of the earlier sums, and the new `row_max`.
 
-    If MASKED, row i sees only the tile's keys up to `last_visible[i]`.
+    If MASKED, row i sees only the tile's keys in its window, which ends at `last_visible[i]`.
     """
+    score = cap(score, CAP_SCALE)
     if MASKED:
-        _, key_in_tile = tile_indices(ROWS, product_layout(ROWS))
-        score = gl.where(key_in_tile <= last_visible[:, None], score, float("-inf"))
+        score = gl.where(visible_keys(last_visible, WINDOW), score, float("-inf"))
     new_max = gl.maximum(row_max, gl.max(score, 1) * scale)
     weights = gl.exp2(gl.fma(score, scale, -new_max[:, None]))
     return weights, gl.exp2(row_max - new_max), new_max
@@ -115,36 +122,43 @@ def _rescale(numerator: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _attend(
-    q: gl.tensor, streamed: Ring, step: gl.tensor, ones: Buffer, scale: gl.tensor,
-    last_visible: gl.tensor, diagonal: gl.tensor, end_key: gl.tensor,
+    held: Ring, held_stage: gl.tensor, streamed: Ring, step: gl.tensor, ones: Buffer, scale: gl.tensor,
+    sinks: gl.tensor, last_visible: gl.tensor, key_bounds: gl.tuple,
+    CONSUMER: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
-    """Attend `q[ROWS, D]` to the keys up to `end_key`, which the ring brings from `step` on.
+    """Attend the held queries to the keys within `key_bounds`, which the ring brings from `step` on, and drain both.
 
-    Return the softmax's numerator `[ROWS, D]`, its denominator `[ROWS]`, and `row_max[ROWS]`. Row i sees the keys up to
-    `last_visible[i]`, and every row sees those before `diagonal`. A tile's weights are computed while the values of
-    the tile before it are summed.
+    Return the softmax's numerator `[ROWS, D]`, its denominator `[ROWS, ONES]`, and `row_max[ROWS]`. Row i has the score
+    `sinks[i]`, if any, and its window ends at `last_visible[i]`. A tile's weights are computed while the values of the
+    tile before it are summed.
     """
+    q = held.buffers[0].index(CONSUMER).load(operand_layout(ROWS))
+    mark_drained(held, held_stage)
     keys, values = streamed.buffers
     D: gl.constexpr = q.shape[1]
+    end_key = key_bounds[3]
     stage = wait_until_filled(streamed, step)
     score = warpgroup_mma_wait(0, deps=[start_scores(q, keys.index(stage))])
-    row_max = gl.full([ROWS], -1e30, gl.float32, row_layout(ROWS))
-    wide_weights, rescale, row_max = _softmax_step(score, row_max, scale, last_visible, MASKED=True)
-    numerator = gl.zeros([ROWS, D], gl.float32, product_layout(D))
-    denominator = gl.zeros([ROWS, ONES], gl.float32, product_layout(ONES))
-    wait_until_filled(streamed, step + (end_key > ROWS))  # the next tile, if any
+    numerator, denominator, row_max = _start_softmax(sinks, D)
+    wide_weights, rescale, row_max = _softmax_step(
+        score, row_max, scale, last_visible - key_bounds[0], WINDOW, CAP_SCALE, MASKED=True
+    )
+    if sinks is not None:
+        denominator *= _as_column(rescale, ONES)
+    later_bounds = after_first_tile(key_bounds)
+    wait_until_filled(streamed, step + (later_bounds[0] < end_key))  # the next tile, if any
 
-    # The first loop takes the tiles that need no mask, and the second the rest.
-    key_bounds = ROWS, gl.maximum(diagonal, ROWS), end_key
-    for masked in gl.static_range(2):
-        for first_key in range(key_bounds[masked], key_bounds[masked + 1], ROWS):
+    for loop in gl.static_range(1 if WINDOW is None else 0, 3):
+        for first_key in range(later_bounds[loop], later_bounds[loop + 1], ROWS):
             step += 1
             next_stage = stage_of(streamed, step)
             weights = as_operand(wide_weights, values)
             pending_score = start_scores(q, keys.index(next_stage))
             sums = _start_sums(weights, values.index(stage), ones, numerator, denominator)
             score = warpgroup_mma_wait(2, deps=[pending_score])
-            wide_weights, rescale, row_max = _softmax_step(score, row_max, scale, last_visible - first_key, masked)
+            wide_weights, rescale, row_max = _softmax_step(
+                score, row_max, scale, last_visible - first_key, WINDOW, CAP_SCALE, MASKED=loop != 1
+            )
             wide_weights = _compute_now(wide_weights)
             # This waits for the next tile, if any. Its branch keeps ptxas from waiting for the sums before the softmax.
             wait_until_filled(streamed, step + (first_key + ROWS < end_key))
@@ -158,15 +172,63 @@ def _attend(
     last_sums = _start_sums(weights, values.index(stage), ones, numerator, denominator)
     numerator, denominator, weights = warpgroup_mma_wait(0, deps=[last_sums[0], last_sums[1], weights])
     mark_drained(streamed, stage)
-    return numerator, gl.convert_layout(gl.max(denominator, 1), row_layout(ROWS), assert_trivial=True), row_max
+    return numerator, denominator, row_max
+
+
+@gluon.jit
+def _attend_large_heads(
+    held: Ring, held_stage: gl.tensor, streamed: Ring, step: gl.tensor, ones: Buffer, scale: gl.tensor,
+    sinks: gl.tensor, last_visible: gl.tensor, key_bounds: gl.tuple,
+    CONSUMER: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
+    """Do what `_attend` does, with the queries in shared memory, and keys and values in alternate steps.
+
+    The products are so long that the other consumer's hide the softmax, so a consumer does one thing after another.
+    """
+    q = held.buffers[0].index(CONSUMER)
+    tiles = streamed.buffers[0]
+    numerator, denominator, row_max = _start_softmax(sinks, q.shape[1])
+    for loop in gl.static_range(1 if WINDOW is None else 0, 3):
+        for first_key in range(key_bounds[loop], key_bounds[loop + 1], ROWS):
+            stage = wait_until_filled(streamed, step)
+            score = warpgroup_mma_wait(0, deps=[start_scores(q, tiles.index(stage))])
+            mark_drained(streamed, stage)
+            if first_key + ROWS >= key_bounds[3]:  # The next piece's queries may come.
+                mark_drained(held, held_stage)
+            wide_weights, rescale, row_max = _softmax_step(
+                score, row_max, scale, last_visible - first_key, WINDOW, CAP_SCALE, MASKED=loop != 1
+            )
+            numerator = _rescale(numerator, rescale)
+            denominator *= _as_column(rescale, ONES)
+            weights = as_operand(wide_weights, tiles)
+            stage = wait_until_filled(streamed, step + 1)
+            sums = _start_sums(weights, tiles.index(stage), ones, numerator, denominator)
+            numerator, denominator, weights = warpgroup_mma_wait(0, deps=[sums[0], sums[1], weights])
+            mark_drained(streamed, stage)
+            step += 2
+    return numerator, denominator, row_max
+
+
+@gluon.jit
+def _start_softmax(sinks: gl.tensor, D: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Return the numerator, the denominator and `row_max` of rows that have seen nothing but any `sinks[ROWS]`."""
+    numerator = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    denominator = gl.zeros([ROWS, ONES], gl.float32, product_layout(ONES))
+    if sinks is None:
+        return numerator, denominator, gl.full([ROWS], NO_SCORE, gl.float32, row_layout(ROWS))
+    else:
+        return numerator, denominator + 1.0, gl.maximum(sinks.to(gl.float32) * TO_BASE_2, NO_SCORE)
 
 
 @gluon.jit
 def _consume(
-    work: Work, held: Ring, streamed: Ring, ones: Buffer, Out: gl.tensor, Lse: gl.tensor, scale: gl.tensor,
-    CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+    work: Work, held: Ring, streamed: Ring, ones: Buffer,
+    Out: gl.tensor, Lse: gl.tensor, Sinks: gl.tensor, scale: gl.tensor,
+    CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
 ) -> None:  # fmt: skip
     """Attend this consumer's half of the pairs of each piece."""
+    D: gl.constexpr = held.buffers[0].shape[2]
+    attend: gl.constexpr = _attend_large_heads if D == LARGE_HEAD_DIM else _attend
     pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
     held_step = 0
     step = 0
@@ -174,19 +236,20 @@ def _consume(
         tile, kv_head, count = find_piece(work, turn, KV_HEADS)
         if count > 0:
             row, first_pair, cached_length, end_key = read_tile(tile, count, GROUP)
+            key_bounds = bound_keys(first_pair, cached_length, end_key, CONSUMER, GROUP, WINDOW)
             first_pair += CONSUMER * ROWS
             last_visible = cached_length + (first_pair + pair_in_tile) // GROUP
-            diagonal = gl.minimum(cached_length + first_pair // GROUP, end_key) // ROWS * ROWS
+            sinks = None if Sinks is None else gl.load(Sinks + kv_head * GROUP + (first_pair + pair_in_tile) % GROUP)
             held_stage = wait_until_filled(held, held_step)
-            q = held.buffers[0].index(CONSUMER).load(operand_layout(ROWS))
-            mark_drained(held, held_stage)
             held_step += 1
 
-            numerator, denominator, row_max = _attend(
-                q, streamed, gl.cast(step, gl.int32), ones, scale, last_visible, diagonal, end_key
-            )
-            step += gl.cdiv(end_key, ROWS)
-            out = numerator / _as_column(denominator, q.shape[1])
+            numerator, equal_sums, row_max = attend(
+                held, held_stage, streamed, gl.cast(step, gl.int32), ones, scale,
+                sinks, last_visible, key_bounds, CONSUMER, WINDOW, CAP_SCALE,
+            )  # fmt: skip
+            step += count_steps(streamed, key_bounds)
+            denominator = gl.convert_layout(gl.max(equal_sums, 1), row_layout(ROWS), assert_trivial=True)
+            out = numerator / _as_column(denominator, D)
             store_pairs(Out, out, row, kv_head, first_pair, count * GROUP, KV_HEADS, GROUP)
             if Lse is not None:
                 start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
@@ -197,22 +260,26 @@ def _consume(
 @gluon.jit(do_not_specialize=["pieces"])
 def _hopper_prefill(
     Q: gl.tensor, Keys: gl.tensor, Values: gl.tensor, Out: gl.tensor,
-    Pages: gl.tensor, Tiles: gl.tensor, Lse: gl.tensor, pieces: gl.tensor, scale: gl.tensor,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr,
+    Pages: gl.tensor, Tiles: gl.tensor, Lse: gl.tensor, Sinks: gl.tensor, pieces: gl.tensor, scale: gl.tensor,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, PAGE: gl.constexpr,
+    WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Attend `Q[T, q_heads, D]` to its keys and values, into `Out[T, q_heads, D]` and any `Lse[T, q_heads]`."""
     work = Work(Tiles, pieces)
     held = make_ring((allocate_tiles(Q, CONSUMERS, D),), 1)
-    streamed = make_ring((allocate_tiles(Q, STAGES, D), allocate_tiles(Q, STAGES, D)), STAGES)
+    if D == LARGE_HEAD_DIM:
+        streamed = make_ring((allocate_tiles(Q, LARGE_STAGES, D),), LARGE_STAGES)
+    else:
+        streamed = make_ring((allocate_tiles(Q, STAGES, D), allocate_tiles(Q, STAGES, D)), STAGES)
     one_tile = gl.full([ONES, ROWS], 1.0, Q.dtype.element_ty, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
     ones = gl.allocate_shared_memory(Q.dtype.element_ty, [ONES, ROWS], tile_layout(), one_tile)
     fence_async_shared()
     join(PDL)
     gl.warp_specialize(
         [
-            (_consume, (work, held, streamed, ones, Out, Lse, scale, 0, KV_HEADS, GROUP)),
-            (_consume, (work, held, streamed, ones, Out, Lse, scale, 1, KV_HEADS, GROUP)),
-            (produce_keys, (work, held, streamed, (Q,), Keys, Values, Pages, KV_HEADS, GROUP, PAGE)),
+            (_consume, (work, held, streamed, ones, Out, Lse, Sinks, scale, 0, KV_HEADS, GROUP, WINDOW, CAP_SCALE)),
+            (_consume, (work, held, streamed, ones, Out, Lse, Sinks, scale, 1, KV_HEADS, GROUP, WINDOW, CAP_SCALE)),
+            (produce_keys, (work, held, streamed, (Q,), (Keys, Values), Pages, KV_HEADS, GROUP, PAGE, WINDOW)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[216, 72],
@@ -229,16 +296,20 @@ def prefill(
     tiles: Tensor,
     geometry: AttentionShape,
     scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> None:
     """Write to `out[T, q_heads, D]`, and to any `lse[T, q_heads]`, the attention of the queries that `tiles` covers.
 
     The keys and values are `[pages, kv_heads, block_size, D]`, or without a page table, `[T, kv_heads, D]`.
     """
-    q_heads, kv_heads, head_dim, block_size, _, _ = geometry
+    q_heads, kv_heads, head_dim, block_size, _, window = geometry
+    softmax_scale, cap_scale = score_factors(scale, softcap)
     pieces = len(tiles) * kv_heads
     launch(
         _hopper_prefill, (min(pieces, multiprocessors(q.device)),),
-        q, keys, values, out, page_table, tiles, lse, pieces, scale * LOG2_E,
-        KV_HEADS=kv_heads, GROUP=q_heads // kv_heads, D=head_dim, PAGE=block_size, num_warps=4,
+        q, keys, values, out, page_table, tiles, lse, sinks, pieces, softmax_scale,
+        KV_HEADS=kv_heads, GROUP=q_heads // kv_heads, D=head_dim, PAGE=block_size, WINDOW=window, CAP_SCALE=cap_scale,
+        num_warps=4,
     )  # fmt: skip

@@ -103,7 +103,8 @@ def _attend_masked(
     else:  # A sink is one more score, whose value is zero.
         sink_scores = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
         weights = torch.cat([scores, sink_scores], 3).softmax(3)[..., :-1]
-    return (F.dropout(weights, dropout) @ v).to(q.dtype)
+    rounded_weights = F.dropout(weights, dropout).to(q.dtype)
+    return (wide(rounded_weights) @ v).to(q.dtype)
 
 
 def gate_output(attended: Tensor, gate: Tensor) -> Tensor:

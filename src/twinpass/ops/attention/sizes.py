@@ -12,8 +12,9 @@ MAX_PARTS = 32  # A decode step splits one sequence's keys into at most this man
 # projection, whose early fetch of so wide a weight would starve attention of bandwidth.
 HOLD_ABOVE = 2048
 # A program of the Hopper kernels holds this many pairs or keys. Work is planned without regard to the device, so the
-# plain kernels hold as many wherever the Hopper kernels could run.
+# tables have such tiles wherever the Hopper kernels could run. If a plain kernel holds fewer, programs share a tile.
 HOPPER_ROWS = 128
+LARGE_HEAD_DIM = 256  # Heads of this size have Hopper kernels of their own.
 
 
 class AttentionTiles(NamedTuple):
@@ -35,7 +36,19 @@ class AttentionBackwardTiles(NamedTuple):
 
 def suits_hopper(head_dim: int, itemsize: int) -> bool:
     """Return whether the Hopper kernels take such heads."""
-    return itemsize == 2 and head_dim in (64, 128)
+    return itemsize == 2 and head_dim in (64, 128, LARGE_HEAD_DIM)
+
+
+def planned_pairs(head_dim: int, itemsize: int) -> int:
+    """Return the pairs in a tile of the forward pass's table."""
+    return HOPPER_ROWS if suits_hopper(head_dim, itemsize) else prefill(head_dim, itemsize).pairs
+
+
+def planned_backward_rows(head_dim: int, itemsize: int) -> tuple[int, int]:
+    """Return the pairs in a tile of the table for the gradient of q, and the keys in a tile of that for k and v."""
+    if suits_hopper(head_dim, itemsize):
+        return HOPPER_ROWS, HOPPER_ROWS // 2 if head_dim == LARGE_HEAD_DIM else HOPPER_ROWS
+    return queries_backward(head_dim, itemsize).held_rows, keys_backward(head_dim, itemsize).held_rows
 
 
 def key_tile(itemsize: int) -> int:
@@ -45,7 +58,7 @@ def key_tile(itemsize: int) -> int:
 
 def prefill(head_dim: int, itemsize: int) -> AttentionTiles:
     """Return the launch sizes for sequences with several queries."""
-    if suits_hopper(head_dim, itemsize):
+    if suits_hopper(head_dim, itemsize) and head_dim <= 128:
         return AttentionTiles(pairs=HOPPER_ROWS, warps=8, stages=3)
     return windows(head_dim, itemsize)
 
