@@ -14,9 +14,14 @@ from .offload import offload
 from .profile import profile
 from .rwkv import rwkv
 from .serve import serve
+from .snapshots import snapshots
 from .sweep import sweep
+from .windows import windows
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, engine, serve, offload, attention, dense, moe, mhc, rwkv, exact, curves, profile, sweep):
+SERVING = (generate, engine, serve, offload, windows, snapshots)
+TRAINING = (attention, dense, moe, mhc, rwkv, exact, curves)
+TUNING = (profile, sweep)
+for command in (*SERVING, *TRAINING, *TUNING):
     app.command()(command)
 app(prog_name="python -m benchmarks")

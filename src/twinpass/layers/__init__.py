@@ -7,12 +7,14 @@ Where they can, layers skip calls of their submodules and run one fused kernel i
 such a submodule is hooked or replaced: see `hooks`.
 """
 
-from .attention import Attention
+from .attention import Attention, FusedQKVAttention, GatedAttention
 from .block import Block
+from .embedding import ScaledEmbedding
 from .gain import mhc_gain
+from .gated_delta import GatedDeltaNet
 from .linear import Linear
 from .mhc import MHC
-from .mlp import MLP
+from .mlp import MLP, StackedMLP
 from .moe import MoE
 from .norm import LayerNorm, RMSNorm
 from .rotary import RotaryEmbedding
@@ -26,6 +28,9 @@ __all__ = [
     "Block",
     "ChannelMix",
     "ChunkAttention",
+    "FusedQKVAttention",
+    "GatedAttention",
+    "GatedDeltaNet",
     "LayerNorm",
     "Linear",
     "MoE",
@@ -33,7 +38,9 @@ __all__ = [
     "RMSNorm",
     "RotaryEmbedding",
     "RwkvBlock",
+    "ScaledEmbedding",
     "Sequences",
+    "StackedMLP",
     "TimeMix",
     "mhc_gain",
 ]

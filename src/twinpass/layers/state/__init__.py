@@ -1,6 +1,7 @@
 """The kinds of state that layers keep between tokens. `spec.py` explains how to add one."""
 
 from .chunked_kv import ChunkState
+from .gated_delta import GatedDeltaState
 from .kv import KVState
 from .recurrent import ShiftState, WkvState
 from .spec import (
@@ -18,6 +19,7 @@ from .spec import (
 __all__ = [
     "CacheSettings",
     "ChunkState",
+    "GatedDeltaState",
     "KVState",
     "LayerCache",
     "PackedLayout",
