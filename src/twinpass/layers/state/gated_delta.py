@@ -90,6 +90,7 @@ class GatedDeltaState(StateSpec):
         return {
             "recent": StateTensor((self.conv_width, self.conv_channels), settings.dtype),
             "states": StateTensor((self.value_heads, self.value_dim, self.key_dim), wide),
+            "rounded_states": StateTensor((self.value_heads, self.value_dim, self.key_dim), settings.dtype),
             "keys": StateTensor((self.key_heads, CHUNK, self.key_dim), settings.dtype),
             "values": StateTensor((self.value_heads, CHUNK, self.value_dim), settings.dtype),
             "gates": StateTensor((self.value_heads, 2, CHUNK), wide),
@@ -107,8 +108,8 @@ class GatedDeltaState(StateSpec):
     def batch(self, plan: StepPlan, tables: Mapping[str, Tensor], settings: CacheSettings) -> DeltaBatch:
         layout = plan.layout
         assert layout.slots is not None
-        is_decode = layout.max_sequences is None and len(layout.counts) == len(layout.positions)
-        return DeltaBatch(layout.counts, layout.lengths - layout.counts, layout.slots, **tables, is_decode=is_decode)
+        prompts = int((layout.counts > 1).sum()) if layout.max_sequences is None else layout.max_sequences
+        return DeltaBatch(layout.counts, layout.lengths - layout.counts, layout.slots, prompts, **tables)
 
     def plan_packed(self, lengths: Sequence[int], max_sequences: int, dtype: torch.dtype) -> dict[str, Ints]:
         return delta_batch.plan_whole(lengths, block_length(dtype.itemsize), max_sequences)

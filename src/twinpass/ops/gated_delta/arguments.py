@@ -28,6 +28,7 @@ class DeltaSlots(NamedTuple):
     """
 
     states: Tensor  # [S, H, DV, DK] in at least fp32; the transpose of what `gated_delta_rule` returns
+    rounded_states: Tensor  # the same in the inputs' dtype, which is all that most decode steps read of them
     keys: Tensor  # [S, HK, CHUNK, DK]
     values: Tensor  # [S, H, CHUNK, DV]
     gates: Tensor  # [S, H, 2, CHUNK] in at least fp32: g, and then beta
@@ -60,6 +61,7 @@ def check_slots(slots: DeltaSlots, k: Tensor, v: Tensor, slots_needed: int) -> N
     _, key_heads, key_dim = k.shape
     _, heads, value_dim = v.shape
     expect("slots.states", slots.states, (count, heads, value_dim, key_dim), k, wide_dtype(k.dtype))
+    expect("slots.rounded_states", slots.rounded_states, slots.states.shape, k, k.dtype)
     expect("slots.keys", slots.keys, (count, key_heads, CHUNK, key_dim), k, k.dtype)
     expect("slots.values", slots.values, (count, heads, CHUNK, value_dim), k, k.dtype)
     expect("slots.gates", slots.gates, (count, heads, 2, CHUNK), k, wide_dtype(k.dtype))

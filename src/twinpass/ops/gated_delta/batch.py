@@ -56,11 +56,11 @@ class DeltaBatch:
     counts: Ints  # [sequences], the tokens that each brings. They are packed in this order.
     earlier: Ints  # [sequences], the tokens that each had before. With none, what its slot holds is ignored.
     slots: Ints  # [sequences]
+    prompts: int  # Only so many entries at the start of `sequences` can have several tokens, in any replay of the call.
     owners: Tensor
     sequences: Tensor
     chunks: Tensor
     blocks: Tensor
-    is_decode: bool = False  # whether every sequence brings one token, in this call and in any replay of it
 
     @classmethod
     def build(
@@ -71,9 +71,9 @@ class DeltaBatch:
             raise ValueError("each sequence needs at least one new token, a number of earlier tokens and a slot")
         if len(set(slots)) < len(slots) or min(slots) < 0:
             raise ValueError("each sequence needs a slot of its own, numbered from 0")
-        arrays = [np.array(values, np.int64) for values in (counts, earlier, slots)]
-        tables = _uploaded(plan(*arrays, block_length=None), torch.device(device))
-        return cls(*arrays, **tables, is_decode=max(counts) == 1)
+        count_array, earlier_array, slot_array = (np.array(values, np.int64) for values in (counts, earlier, slots))
+        tables = _uploaded(plan(count_array, earlier_array, slot_array, block_length=None), torch.device(device))
+        return cls(count_array, earlier_array, slot_array, int((count_array > 1).sum()), **tables)
 
     @classmethod
     def whole(cls, lengths: Sequence[int], block_length: int, device: torch.device) -> "DeltaBatch":
@@ -84,7 +84,7 @@ class DeltaBatch:
     def from_tables(cls, lengths: Sequence[int], tables: dict[str, Tensor]) -> "DeltaBatch":
         """Return the batch of whole sequences whose `plan_whole` is already on the device."""
         counts = np.array(lengths, np.int64)
-        return cls(counts, np.zeros_like(counts), np.arange(len(counts)), **tables)
+        return cls(counts, np.zeros_like(counts), np.arange(len(counts)), len(tables["sequences"]), **tables)
 
     @cached_property
     def slots_needed(self) -> int:

@@ -45,7 +45,7 @@ def _from_initial_state(
 
 
 def _copied_slots(states: Tensor, keys: Tensor, values: Tensor, gates: Tensor) -> DeltaSlots:
-    return DeltaSlots(wide(states).clone(), keys.clone(), values.clone(), wide(gates).clone())
+    return DeltaSlots(wide(states).clone(), states.clone(), keys.clone(), values.clone(), wide(gates).clone())
 
 
 def _prefill_and_decode(
@@ -106,6 +106,7 @@ def _launch_serving(sequences: int, prompt: int) -> None:
     key_heads, heads, key_dim, value_dim = _HEADS
     slots = DeltaSlots(
         states=meta_tensor(sequences, heads, value_dim, key_dim, dtype=torch.float32),
+        rounded_states=meta_tensor(sequences, heads, value_dim, key_dim),
         keys=meta_tensor(sequences, key_heads, CHUNK, key_dim),
         values=meta_tensor(sequences, heads, CHUNK, value_dim),
         gates=meta_tensor(sequences, heads, 2, CHUNK, dtype=torch.float32),

@@ -82,7 +82,7 @@ def suits_one_kernel(heads: DeltaHeads, batch: DeltaBatch, backend: str) -> bool
     """
     is_small = len(batch.owners) * heads.value_heads <= sizes.MAX_FUSED_HEADS
     fits = sizes.padded(heads.key_dim) * sizes.padded(heads.value_dim) <= 128 * 128
-    return batch.is_decode and is_small and fits and backend != EXACT
+    return not batch.prompts and is_small and fits and backend != EXACT
 
 
 def gated_delta_step(
@@ -102,7 +102,7 @@ def gated_delta_step(
     """
     _, value_heads, value_dim, key_dim = slots.states.shape
     heads = DeltaHeads(slots.keys.shape[1], value_heads, key_dim, value_dim)
-    if not batch.is_decode or backend == EXACT or needs_grad(stacked, *weights[:4]):
+    if batch.prompts or backend == EXACT or needs_grad(stacked, *weights[:4]):
         raise ValueError("gated_delta_step takes one token of each sequence, has no gradient, and is not exact")
     expect("stacked", stacked, (len(batch.owners), sum(heads.widths)), batch.owners, None)
     if not use_triton(backend, stacked):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..runtime.backend import contiguous_or_none, needs_grad
-from . import kernels, kernels_backward
+from . import kernels, kernels_backward, kernels_blocks, kernels_decode
 from .arguments import DeltaInputs, DeltaSlots, dense_rows
 from .batch import DeltaBatch
 
@@ -35,11 +35,12 @@ def continue_slots(inputs: DeltaInputs, slots: DeltaSlots, batch: DeltaBatch, sc
     """Return the outputs, and update the slots."""
     inputs = _for_kernels(inputs)
     solved = kernels.solve_chunks(inputs, batch.chunks, scale, qk_l2norm, slots=slots)
-    states = slots.states
-    output = kernels.scan(
-        inputs, solved, batch.sequences, initial=states, final=states, slots=slots, is_decode=batch.is_decode
-    )
-    kernels.keep_pending(inputs, slots, batch.sequences, batch.is_decode)
+    output = inputs.v.new_empty(inputs.v.shape)
+    if batch.prompts:
+        prompts = batch.sequences[: batch.prompts]
+        kernels.scan(inputs, solved, prompts, output, initial=slots.states, final=slots.states, slots=slots)
+        kernels.keep_pending(inputs, slots, prompts)
+    kernels_decode.decode(inputs, solved, slots, batch.sequences, output)
     return output
 
 
@@ -64,8 +65,9 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     final = _new_states(inputs, len(batch.sequences) if wants_final else 0, torch.float32)
     solved = kernels.solve_chunks(inputs, batch.chunks, scale, qk_l2norm)
-    output = kernels.scan(
-        inputs, solved, batch.sequences, initial=initial, final=final if wants_final else None, saved=saved
+    output = inputs.v.new_empty(inputs.v.shape)
+    kernels.scan(
+        inputs, solved, batch.sequences, output, initial=initial, final=final if wants_final else None, saved=saved
     )
     return output, final
 
@@ -117,7 +119,7 @@ class DeltaRuleFunction(torch.autograd.Function):
             dinitial=dinitial,
             block_dstates=block_dstates,
         )
-        gradients = kernels_backward.block_gradients(
+        gradients = kernels_blocks.block_gradients(
             inputs,
             kernels.Saved(errors, block_states),
             batch.blocks,

@@ -193,11 +193,12 @@ def solve_chunks(
     records = (chunks.shape[0], v.shape[1], 4, sizes.CHUNK)
     solved = SolvedChunks(q.new_empty(*records, sizes.CHUNK), q.new_empty(records, dtype=torch.float32))
     keys, kept_gates = (None, None) if slots is None else (slots.keys, slots.gates)
+    options = sizes.solve(k.shape[2], k.itemsize)
     launch(
         _delta_solve, (chunks.shape[0] * k.shape[1],), q, k, g, beta, keys, kept_gates, chunks, *solved,
         q.stride(0), k.stride(0), scale,
         **head_constants(k, v), L2_NORM=qk_l2norm, BACKWARD=backward,
-        num_warps=sizes.intra_chunk_warps(k.shape[2], k.itemsize),
+        num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip
     return solved
 
@@ -206,7 +207,7 @@ def solve_chunks(
 def _delta_scan(
     Q: tl.tensor, K: tl.tensor,  # [T, HK, DK]
     V: tl.tensor,  # [T, H, DV]
-    Keys: tl.tensor, Values: tl.tensor,  # those of the slots, or None
+    RoundedStates: tl.tensor, Keys: tl.tensor, Values: tl.tensor,  # those of the slots, or None
     Matrices: tl.tensor, Factors: tl.tensor,  # those of `SolvedChunks`
     Sequences: tl.tensor,  # the batch's table
     Initial: tl.tensor,  # [slots, H, DV, DK], or None for zeros
@@ -217,7 +218,10 @@ def _delta_scan(
     H: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     CHUNKS_PER_BLOCK: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Carry BV rows of one head's state through a sequence's chunks. The grid is `(sequences * H * DV / BV,)`."""
+    """Carry BV rows of one head's state through a sequence's chunks. The grid is `(sequences * H * DV / BV,)`.
+
+    With slots, a sequence of one token is left to `_delta_decode`.
+    """
     TILES: tl.constexpr = (DV + BV - 1) // BV
     DTYPE: tl.constexpr = K.dtype.element_ty
     PARTS: tl.constexpr = 1 if DTYPE.is_fp32() else 2
@@ -238,6 +242,8 @@ def _delta_scan(
     pending = 0
     reads_state = in_state
     if Keys is not None:
+        if tokens <= 1:
+            return
         earlier = tl.load(entry + SEQUENCE_EARLIER)
         pending = earlier % CHUNK
         first_row -= pending
@@ -292,39 +298,40 @@ def _delta_scan(
             if PARTS == 2:
                 tl.store(saved + DV, errors_low, is_new)
 
-    if Final is not None:  # noqa: SIM102 (this test is made at compile time)
-        if Keys is None or tokens >= CHUNK:
-            tl.store(Final + (slot * H + head) * DV * DK + state_offsets, state, in_state)
+    state_start = (slot * H + head) * DV * DK
+    if RoundedStates is not None:
+        in_state &= tokens >= CHUNK
+        tl.store(RoundedStates + state_start + state_offsets, state, in_state)
+    if Final is not None:
+        tl.store(Final + state_start + state_offsets, state, in_state)
 
 
 def scan(
     inputs: DeltaInputs,
     solved: SolvedChunks,
     sequences: Tensor,
+    output: Tensor,
     *,
     initial: Tensor | None,
     final: Tensor | None,
     slots: DeltaSlots | None = None,
     saved: Saved | None = None,
-    is_decode: bool = False,
-) -> Tensor:
-    """Return the outputs `[T, H, DV]` of the batch's `sequences`, and write `final` and `saved` if they are given.
+) -> None:
+    """Write `output[T, H, DV]` for these entries of the batch's `sequences`, and `final` and `saved` if they are given.
 
     `initial` and `final` are fp32 `[slots, H, DV, DK]`, and may be one tensor. With `slots` they hold the states at
     chunk boundaries.
     """
     q, k, v, _, _ = inputs
     _, heads, value_dim = v.shape
-    output = v.new_empty(v.shape)
-    options = sizes.scan(k.shape[2], value_dim, k.itemsize, is_decode)
-    keys, values = (None, None) if slots is None else (slots.keys, slots.values)
+    options = sizes.scan(k.shape[2], value_dim, k.itemsize)
+    kept = (None, None, None) if slots is None else (slots.rounded_states, slots.keys, slots.values)
     launch(
-        _delta_scan, (sequences.shape[0] * heads * ceil_div(value_dim, options.rows),), q, k, v, keys, values, *solved,
+        _delta_scan, (sequences.shape[0] * heads * ceil_div(value_dim, options.rows),), q, k, v, *kept, *solved,
         sequences, initial, final, output, *(saved or (None, None)), q.stride(0), k.stride(0), v.stride(0),
         **head_constants(k, v), BV=options.rows, CHUNKS_PER_BLOCK=sizes.block_length(k.itemsize) // sizes.CHUNK,
         STAGES=options.stages, num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip
-    return output
 
 
 @triton.jit
@@ -336,23 +343,23 @@ def _delta_keep_pending(
     Sequences: tl.tensor,  # the batch's table
     k_stride: tl.tensor, v_stride: tl.tensor,
     H: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    ROWS: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copy to a slot one head's new inputs after the last chunk boundary. The grid is `(sequences * H,)`.
 
-    No sequence has more than ROWS of those.
+    A sequence of one token is left to `_delta_decode`.
     """
     head = tl.program_id(0) % H
     key = tl.arange(0, BK)[None, :]
     value = tl.arange(0, BV)[None, :]
-    back = tl.arange(0, ROWS)[:, None] + 1  # tokens from the sequence's end
+    back = tl.arange(0, CHUNK)[:, None] + 1  # tokens from the sequence's end
     entry = Sequences + tl.program_id(0) // H * SEQUENCE_COLUMNS
     join(PDL)
     tokens = tl.load(entry + SEQUENCE_TOKENS)
     slot = tl.load(entry + SEQUENCE_SLOT).to(tl.int64)
     row = tl.load(entry).to(tl.int64) + tokens - back
     t = (tl.load(entry + SEQUENCE_EARLIER) + tokens) % CHUNK - back
-    is_kept = (t >= 0) & (back <= tokens)
+    is_kept = (t >= 0) & (back <= tokens) & (tokens > 1)
     keeps_key = is_kept & within(key, DK) & (head % GROUP == 0)
     k = tl.load(K + row * k_stride + head // GROUP * DK + key, keeps_key)
     v = tl.load(V + row * v_stride + head * DV + value, is_kept & within(value, DV))
@@ -364,12 +371,11 @@ def _delta_keep_pending(
     tl.store(Gates + (slot * H + head) * 2 * CHUNK + CHUNK + t, beta, is_kept)
 
 
-def keep_pending(inputs: DeltaInputs, slots: DeltaSlots, sequences: Tensor, is_decode: bool) -> None:
+def keep_pending(inputs: DeltaInputs, slots: DeltaSlots, sequences: Tensor) -> None:
     """Add to the slots the inputs that their states do not hold yet. The scan must have read the old ones."""
     _, k, v, g, beta = inputs
     launch(
         _delta_keep_pending, (len(sequences) * v.shape[1],), k, v, g, beta, slots.keys, slots.values, slots.gates,
         sequences, k.stride(0), v.stride(0),
-        **head_constants(k, v), BV=sizes.padded(v.shape[2]), ROWS=1 if is_decode else sizes.CHUNK,
-        num_warps=1 if is_decode else 4,
+        **head_constants(k, v), BV=sizes.padded(v.shape[2]),
     )  # fmt: skip

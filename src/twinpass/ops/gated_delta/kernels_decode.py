@@ -1,24 +1,37 @@
-"""One kernel for all that lies between a Gated DeltaNet layer's projections, in a decode step of few sequences.
+"""The kernels that take each sequence of the slots through one token.
 
-Such a step is bound by the latency of its kernels. The slots are those of the other kernels, so steps of either kind
-can follow each other.
+`_delta_decode` takes the scan's place, and has its bits. `_delta_step` does all that lies between a layer's
+projections, for a step of few sequences, which is bound by the latency of its kernels. Both read the state rounded, and
+only the token that ends a chunk reads and writes it in fp32.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch, touch
 from . import sizes
-from .arguments import DeltaSlots
+from .arguments import DeltaInputs, DeltaSlots
+from .kernels import SolvedChunks, head_constants
 from .kernels_tiles import (
     CHUNK,
+    CHUNK_DECAY,
+    FACTORS_SIZE,
+    INVERSE_LOW,
+    KEY_FACTORS,
+    MATRICES_SIZE,
+    MIXING,
     SEQUENCE_COLUMNS,
     SEQUENCE_EARLIER,
+    SEQUENCE_FIRST_CHUNK,
     SEQUENCE_SLOT,
+    SEQUENCE_TOKENS,
+    WRITE_FACTORS,
     decays,
     dot_both_parts,
     gates,
+    load_chunk,
     read_chunk,
     similarities,
     solve_chunk,
@@ -27,6 +40,87 @@ from .kernels_tiles import (
 )
 
 LINE_BYTES = tl.constexpr(128)
+
+
+@triton.jit
+def _delta_decode(
+    Q: tl.tensor, K: tl.tensor,  # [T, HK, DK]
+    V: tl.tensor,  # [T, H, DV]
+    G: tl.tensor, Beta: tl.tensor,  # [T, H]
+    States: tl.tensor, RoundedStates: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Gates: tl.tensor,  # the slots
+    Matrices: tl.tensor, Factors: tl.tensor,  # those of `SolvedChunks`
+    Sequences: tl.tensor,  # the batch's table
+    Out: tl.tensor,  # [T, H, DV], written
+    q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
+    H: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Do `_delta_scan`'s work, on its grid, for the sequences that have one token, and keep that token's inputs."""
+    TILES: tl.constexpr = (DV + BV - 1) // BV
+    head = tl.program_id(0) // TILES % H
+    key_head = head // GROUP
+    value = tl.program_id(0) % TILES * BV + tl.arange(0, BV)[:, None]
+    key = tl.arange(0, BK)[None, :]
+    t_row = tl.arange(0, CHUNK)[:, None]
+    t = tl.arange(0, CHUNK)[None, :]
+    in_state = within(value, DV) & within(key, DK)
+    entry = Sequences + tl.program_id(0) // (TILES * H) * SEQUENCE_COLUMNS
+    join(PDL)
+    row = tl.load(entry).to(tl.int64)
+    earlier = tl.load(entry + SEQUENCE_EARLIER)
+    slot = tl.load(entry + SEQUENCE_SLOT).to(tl.int64)
+    record = tl.load(entry + SEQUENCE_FIRST_CHUNK).to(tl.int64) * H + head
+    if tl.load(entry + SEQUENCE_TOKENS) != 1:
+        return
+    pending = earlier % CHUNK
+    first_row = row - pending
+    Keys += (slot * (H // GROUP) + key_head) * CHUNK * DK
+    Values += (slot * H + head) * CHUNK * DV
+    States += (slot * H + head) * DV * DK
+    RoundedStates += (slot * H + head) * DV * DK
+    state_offsets = value * DK + key
+    matrix = Matrices + record * MATRICES_SIZE + (t_row * CHUNK + t)
+    factors = Factors + record * FACTORS_SIZE
+
+    is_new_key = (t_row == pending) & within(key, DK)
+    rounded = tl.load(RoundedStates + state_offsets, in_state & (earlier >= CHUNK), 0.0, eviction_policy="evict_first")
+    q = tl.load(Q + first_row * q_stride + key_head * DK + (t_row * q_stride + key), is_new_key, 0.0)
+    k = load_chunk(K + first_row * k_stride + key_head * DK, Keys, t_row, key, k_stride, pending, pending + 1, DK)
+    v = load_chunk(V + first_row * v_stride + head * DV, Values, t, value, v_stride, pending, pending + 1, DV)
+    mixing = tl.load(matrix + MIXING, t_row == pending, 0.0)
+    query_factors = tl.load(factors + t)
+    key_factors = tl.load(factors + KEY_FACTORS + t)
+    g = tl.load(G + row * H + head)
+    beta = tl.load(Beta + row * H + head)
+    output, high, low = read_chunk(rounded, q, k, v, mixing, query_factors, key_factors)
+    is_new_value = (t == pending) & within(value, DV)
+    tl.store(Out + (first_row * H + head) * DV + (t * (H * DV) + value), output, is_new_value)
+
+    if pending == CHUNK - 1:
+        errors = dot_both_parts(high, low, tl.trans(tl.load(matrix)), tl.trans(tl.load(matrix + INVERSE_LOW)))
+        state = tl.load(States + state_offsets, in_state & (earlier >= CHUNK), 0.0)
+        state = write_chunk(state, k, errors, tl.load(factors + WRITE_FACTORS + t), tl.load(factors + CHUNK_DECAY))
+        tl.store(States + state_offsets, state, in_state)
+        tl.store(RoundedStates + state_offsets, state, in_state)
+    else:
+        # No program reads this row of the slot.
+        is_first_tile = tl.program_id(0) % TILES == 0
+        tl.store(Keys + (t_row * DK + key), k, is_new_key & is_first_tile & (head % GROUP == 0))
+        tl.store(Values + (t * DV + value), v, is_new_value)
+        tl.store(Gates + (slot * H + head) * 2 * CHUNK + pending, g, is_first_tile)
+        tl.store(Gates + (slot * H + head) * 2 * CHUNK + CHUNK + pending, beta, is_first_tile)
+
+
+def decode(inputs: DeltaInputs, solved: SolvedChunks, slots: DeltaSlots, sequences: Tensor, output: Tensor) -> None:
+    """Advance the sequences that have one token, and write their rows of `output[T, H, DV]`."""
+    q, k, v, _, _ = inputs
+    _, heads, value_dim = v.shape
+    options = sizes.decode(k.shape[2], value_dim, k.itemsize)
+    launch(
+        _delta_decode, (len(sequences) * heads * ceil_div(value_dim, options.rows),), *inputs, *slots, *solved,
+        sequences, output, q.stride(0), k.stride(0), v.stride(0),
+        **head_constants(k, v), BV=options.rows, num_warps=options.warps, maxnreg=options.registers,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -57,7 +151,8 @@ def _convolve(
 def _delta_step(
     Stacked: tl.tensor,  # [T, the channels of q, k, v, z, b and a]
     ConvWeight: tl.tensor, LogRate: tl.tensor, Bias: tl.tensor, NormWeight: tl.tensor,  # those of `DeltaWeights`
-    Recent: tl.tensor, States: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Gates: tl.tensor,  # the slots, updated
+    Recent: tl.tensor,  # the convolution's slots
+    States: tl.tensor, RoundedStates: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Gates: tl.tensor,  # the slots
     Sequences: tl.tensor,  # the batch's table
     Out: tl.tensor,  # [T, H, DV], written
     stride: tl.tensor, scale: tl.tensor, eps: tl.tensor,
@@ -103,11 +198,12 @@ def _delta_step(
     pending = position % CHUNK
     Stacked += row * stride
     Recent += slot * WIDTH * CHANNELS
+    RoundedStates += (slot * H + head) * DV * DK
     States += (slot * H + head) * DV * DK
     Keys += (slot * (H // GROUP) + key_head) * CHUNK * DK
     Values += (slot * H + head) * CHUNK * DV
     Gates += (slot * H + head) * 2 * CHUNK
-    _touch_all(States, DV * DK, BV * BK, PDL)
+    _touch_all(RoundedStates, DV * DK, BV * BK, PDL)
     _touch_all(Keys, pending * DK, CHUNK * BK, PDL)
     _touch_all(Values, pending * DV, CHUNK * BV, PDL)
     _touch_all(Gates, 2 * CHUNK, 2 * CHUNK, PDL)
@@ -133,9 +229,9 @@ def _delta_step(
     beta = tl.load(Gates + CHUNK + token, token < pending, 0.0)
     k = tl.load(Keys + token[:, None] * DK + key[None, :], (token[:, None] < pending) & has_key[None, :], 0.0)
     v = tl.load(Values + token[None, :] * DV + value[:, None], (token[None, :] < pending) & has_value[:, None], 0.0)
-    state_pointers = States + value[:, None] * DK + key[None, :]
+    state_offsets = value[:, None] * DK + key[None, :]
     in_state = has_value[:, None] & has_key[None, :]
-    state = tl.load(state_pointers, in_state & (position >= CHUNK), 0.0)
+    rounded = tl.load(RoundedStates + state_offsets, in_state & (position >= CHUNK), 0.0)
     new_g, new_beta = gates(
         tl.load(Stacked + a_column), tl.load(Stacked + b_column), tl.load(LogRate + head), tl.load(Bias + head)
     )
@@ -153,7 +249,7 @@ def _delta_step(
     inverse_high, inverse_low, mixing = solve_chunk(qk, kk, decay, beta, DTYPE, False)
     query_factors = (from_start * q_factor)[None, :]
     key_factors = (from_start * k_factor)[None, :]
-    outputs, high, low = read_chunk(state.to(DTYPE), q, k, v, mixing.to(DTYPE), query_factors, key_factors)
+    outputs, high, low = read_chunk(rounded, q, k, v, mixing.to(DTYPE), query_factors, key_factors)
     output = tl.sum(tl.where(is_new[None, :], outputs, 0.0), 1).to(DTYPE).to(tl.float32)
     output *= tl.rsqrt(tl.sum(output * output, 0) / DV + eps)
     tl.store(Out + (row * H + head) * DV + value, output * gain * z * tl.sigmoid(z), has_value)
@@ -164,8 +260,10 @@ def _delta_step(
     tl.store(Recent + v_channel + value, v_input, has_value)
     if pending == CHUNK - 1:
         errors = dot_both_parts(high, low, tl.trans(inverse_high), tl.trans(inverse_low))
-        write_factors = (to_end * k_factor * beta)[None, :]
-        tl.store(state_pointers, write_chunk(state, k, errors, write_factors, chunk_decay), in_state)
+        state = tl.load(States + state_offsets, in_state & (position >= CHUNK), 0.0)
+        state = write_chunk(state, k, errors, (to_end * k_factor * beta)[None, :], chunk_decay)
+        tl.store(States + state_offsets, state, in_state)
+        tl.store(RoundedStates + state_offsets, state, in_state)
     else:
         tl.store(Keys + pending * DK + key, new_k, has_key & (member == 0))
         tl.store(Values + pending * DV + value, new_v, has_value)

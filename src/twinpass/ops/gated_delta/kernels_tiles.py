@@ -113,22 +113,35 @@ def gates(a: tl.tensor, b: tl.tensor, log_rate: tl.tensor, bias: tl.tensor) -> t
 
 
 @triton.jit
-def decays(g: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Return the decays of up to 64 tokens: D, those from the start to each, from each to the end, and over all.
+def running_sums(g: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Sum g over up to 64 tokens on axis 0. Return G as two fp32 parts, and the decays to the end and over all.
 
-    The running sums are exact, so their differences do not cancel after a large g. For that, g is rounded to a multiple
-    of 2^-40 and summed in fp64.
+    The sums are exact, so their differences do not cancel after a large g. For that, g is rounded to a multiple of
+    2^-40 and summed in fp64.
     """
-    t = tl.arange(0, g.shape[0])
     g = tl.where(g < MIN_LOG_DECAY, MIN_LOG_DECAY, g).to(tl.float64)
     g = (g + 6144.0) - 6144.0
     running = tl.cumsum(g, 0)
     total = tl.sum(g, 0)
     high = running.to(tl.float32)
-    low = (running - high.to(tl.float64)).to(tl.float32)
-    between = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
-    between = tl.where(t[:, None] >= t[None, :], between, MIN_LOG_DECAY)
-    return exp(between), exp(high), exp(total - running), exp(total)
+    return high, (running - high.to(tl.float64)).to(tl.float32), exp(total - running), exp(total)
+
+
+@triton.jit
+def decays_between(
+    reader_high: tl.tensor, reader_low: tl.tensor, writer_high: tl.tensor, writer_low: tl.tensor
+) -> tl.tensor:
+    """Return the matrix D, given the parts of G as columns `[tokens, 1]` and as rows `[1, tokens]`."""
+    t = tl.arange(0, reader_high.shape[0])
+    between = (reader_high - writer_high) + (reader_low - writer_low)
+    return exp(tl.where(t[:, None] >= t[None, :], between, MIN_LOG_DECAY))
+
+
+@triton.jit
+def decays(g: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return the decays of a chunk: D, those from its start to each token, from each to its end, and over all."""
+    high, low, to_end, chunk_decay = running_sums(g)
+    return decays_between(high[:, None], low[:, None], high[None, :], low[None, :]), exp(high), to_end, chunk_decay
 
 
 @triton.jit

@@ -52,6 +52,7 @@ def continue_slots(inputs: DeltaInputs, slots: DeltaSlots, batch: DeltaBatch, sc
         output[rows] = torch.cat([before_boundary, after_boundary], 1)[:, pending:]
         if boundary:
             slots.states[slot_ids] = state
+            slots.rounded_states[slot_ids] = state.to(output.dtype)
         for store, tensor in zip(stores, joined[1:], strict=True):
             store[slot_ids, :, :still_pending] = tensor[:, boundary:].transpose(1, 2)
     return output

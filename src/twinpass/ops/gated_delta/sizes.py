@@ -6,6 +6,7 @@ from ..runtime.backend import next_pow2
 
 CHUNK = 32  # tokens in a step of the scan. A slot keeps the inputs of up to one chunk, so it decides a slot's size too.
 MAX_HEAD_SIZE = 256
+SPLIT_DSTATE = True
 MAX_FUSED_HEADS = 264  # of all sequences of a step together, up to which one kernel decodes
 
 
@@ -31,18 +32,23 @@ def block_length(itemsize: int) -> int:
     return 2 * CHUNK if itemsize <= 2 else CHUNK
 
 
-def intra_chunk_warps(key_dim: int, itemsize: int) -> int:
-    """Return the warps of the kernel that solves each chunk's triangular system."""
-    return 2 if itemsize <= 2 and key_dim <= 128 else 4
+def solve(key_dim: int, itemsize: int) -> DeltaLaunch:
+    """Return the sizes of the kernel that solves each chunk's triangular system."""
+    return DeltaLaunch(rows=CHUNK, warps=2 if itemsize <= 2 and key_dim <= 128 else 4, stages=1)
 
 
-def scan(key_dim: int, value_dim: int, itemsize: int, is_decode: bool = False) -> DeltaLaunch:
+def scan(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
     """Return the sizes of the scan, in either direction. A program carries `rows`, which do not interact."""
     if itemsize > 2:
         return DeltaLaunch(rows=16, warps=4, stages=1)
     if key_dim > 128:
-        return DeltaLaunch(rows=min(padded(value_dim), 32), warps=4, stages=1 if is_decode else 2)
-    return DeltaLaunch(rows=min(padded(value_dim), 64), warps=4, stages=1 if is_decode else 3)
+        return DeltaLaunch(rows=min(padded(value_dim), 32), warps=4, stages=2)
+    return DeltaLaunch(rows=min(padded(value_dim), 64), warps=4, stages=3)
+
+
+def decode(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
+    """Return the sizes of the kernel that takes sequences through one token."""
+    return scan(key_dim, value_dim, itemsize)._replace(stages=1)
 
 
 def gradients(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:

@@ -69,7 +69,7 @@ def _short_conv_keep_recent(
     stride: tl.tensor,
     C: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BC: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store the last inputs of a sequence that has several new ones. The grid is `(sequences, C / BC)`."""
+    """Store the last inputs of a sequence that has several new ones. The grid is `(prompts, C / BC)`."""
     channel = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
     back = tl.arange(0, ROWS)[:, None] + 1  # tokens from the sequence's end
     entry = Sequences + tl.program_id(0) * SEQUENCE_COLUMNS
@@ -94,9 +94,9 @@ def forward(x: Tensor, weight: Tensor, batch: DeltaBatch, recent: Tensor | None)
         batch.owners, batch.sequences, output, tokens, x.stride(0),
         C=channels, WIDTH=width, ROWS=rows, BC=tile_channels,
     )  # fmt: skip
-    if recent is not None and not batch.is_decode:
+    if recent is not None:
         launch(
-            _short_conv_keep_recent, (len(batch.sequences), ceil_div(channels, 1024)), x, recent, batch.sequences,
+            _short_conv_keep_recent, (batch.prompts, ceil_div(channels, 1024)), x, recent, batch.sequences,
             x.stride(0), C=channels, WIDTH=width, ROWS=next_pow2(width), BC=1024,
         )  # fmt: skip
     return output
