@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import ops
 from ...ops.moba import Chunking, check_kernel_limits, moba_packed, plan_chunks
 from ...ops.moba import batch as moba_batch
-from ...ops.runtime.backend import wide_dtype
+from ...ops.runtime.backend import EXACT, wide_dtype
 from ...ops.runtime.packing import upload
 from .spec import CacheSettings, LayerCache, PackedLayout, Retention, StateSpec, StateTensor, StepLayout, StepPlan
 
@@ -28,7 +28,9 @@ class ChunkState(StateSpec):
 
     def chunking(self, settings: CacheSettings) -> Chunking:
         """Return the chunk sizes as the kernels take them."""
-        return Chunking.of(self.chunk_size, self.past_chunks, settings.max_model_len, settings.block_size)
+        return Chunking.of(
+            self.chunk_size, self.past_chunks, settings.max_model_len, settings.block_size, settings.exact
+        )
 
     def tensors(self, settings: CacheSettings) -> dict[str, StateTensor]:
         """A layer's cache is `kv[2, pages, heads, block_size, dim]` and `means[pages, means a page, heads, dim]`."""
@@ -45,7 +47,6 @@ class ChunkState(StateSpec):
             layout.lengths,
             heads=self.heads,
             itemsize=settings.dtype.itemsize,
-            exact=settings.exact,
         )
         tables = dict(zip(moba_batch.TABLES, planned, strict=True))
         # The list of past chunks grows with the context, so no room is kept for it. It is empty in a decode step.
@@ -69,7 +70,8 @@ class ChunkState(StateSpec):
         check_kernel_limits(self.dim, self.chunking(settings))
 
     def run_packed(self, layout: PackedLayout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        batch = plan_chunks(layout.lengths, self.chunk_size, self.past_chunks, q.itemsize, q.device)
+        exact = layout.backend == EXACT
+        batch = plan_chunks(layout.lengths, self.chunk_size, self.past_chunks, q.itemsize, q.device, exact)
         return moba_packed(q, k, v, batch, layout.backend)
 
     def run_cached(self, cache: LayerCache, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ tile of them shares no keys. Attention therefore takes two passes:
 2. The **current pass** is causal attention within each chunk. Its online softmax starts from the query's partial
    results, so that in the end `out = sum(exp(lse_j) * out_j) / sum(exp(lse_j))` over the picked chunks and chunk c.
 
-A decoding query has no neighbours to share keys with, so it reads its chunks directly, with split-K.
+A decoding query has no neighbours to share keys with, so it reads its chunks directly, with split-K. That sums in
+another order, so on the exact back end it takes the two passes instead, in tiles that hold it alone.
 
 `batch.py` has the tables that divide this work, `kernels_route.py` the routing and the sort, `kernels.py` the two
 passes, and `kernels_decode.py` what only a paged cache needs.
@@ -27,7 +28,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..runtime.backend import expect, expect_exact, needs_grad, use_triton, wide_dtype
+from ..runtime.backend import EXACT, expect, expect_exact, needs_grad, use_triton, wide_dtype
 from ..runtime.choice import announce_choice
 from ..runtime.packing import Boundaries, sequence_lengths
 from ..runtime.private import torch_function_disabled
@@ -65,7 +66,7 @@ def moba(
     """
     _check_inputs(q, k, v, axes=("batch", "tokens", "heads", "head size"))
     lengths = sequence_lengths(q.shape[0], q.shape[1], cu_seqlens)
-    batch = plan_chunks(lengths, chunk_size, past_chunks, q.itemsize, q.device)
+    batch = plan_chunks(lengths, chunk_size, past_chunks, q.itemsize, q.device, backend == EXACT)
     return moba_packed(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), batch, backend).view(q.shape)
 
 
@@ -119,7 +120,11 @@ def paged_moba(
 
     kernels_decode.write_cache(k.contiguous(), v.contiguous(), cache, batch)
     picks = _route(q, cache[0], means, batch, on_kernels=True)
-    out, _ = kernels.forward(q, cache[0], cache[1], batch, kernels_route.sort_picks(q, picks, batch))
+    sorted_picks = kernels_route.sort_picks(q, picks, batch)
+    if batch.exact:  # the results of the past pass stay in fp32, as they do in training
+        out, _ = kernels.forward(q, cache[0], cache[1], batch, sorted_picks, torch.float32, single_picks=picks)
+        return out.to(q.dtype)
+    out, _ = kernels.forward(q, cache[0], cache[1], batch, sorted_picks)
     kernels_decode.decode(q, cache, picks, batch, out)
     return out
 

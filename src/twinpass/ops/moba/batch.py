@@ -8,8 +8,8 @@ its sequence. The keys lie in one of two ways, and a sequence's **base** says wh
     paged    [pages, H, page, D]      its start in the page table      page `pages[base + position // page]`
 
 With paged keys, a sequence that brings one query is a **single**. Singles are left to the decode kernel, and all other
-sequences take the past and the current pass. In exact mode every query is planned as a single, so that its bits do not
-depend on how its prompt was cut into steps.
+sequences take the past and the current pass. In exact mode singles take those two passes as well, as tiles of one
+query, so that a query's bits do not depend on whether it is decoded, prefilled or trained on.
 
 `plan` makes six tables of integers:
 
@@ -48,7 +48,7 @@ import torch
 from torch import Tensor
 
 from ..attention.batch import PagedBatch
-from ..runtime.backend import ceil_div
+from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.packing import Ints, spread, starts
 from . import sizes
 
@@ -70,15 +70,20 @@ class Chunking(NamedTuple):
     page: int = 0  # tokens in a page, or 0 if the keys are packed as the queries are
 
     @classmethod
-    def of(cls, chunk_size: int, past_chunks: int, longest: int, page: int = 0) -> "Chunking":
+    def of(cls, chunk_size: int, past_chunks: int, longest: int, page: int = 0, exact: bool = False) -> "Chunking":
         """Check the settings, and return the chunking for sequences of up to `longest` tokens.
 
         If no sequence has more chunks than a query sees, MoBA is dense causal attention. The result is then one chunk
-        that holds any sequence, with no routing.
+        that holds any sequence, with no routing. That sums in another order, so if `exact` the chunks stay, and only
+        picks that would be void for every query are dropped.
         """
         for name, value, minimum in (("chunk_size", chunk_size, 1), ("past_chunks", past_chunks, 0)):
             if type(value) is not int or value < minimum:
                 raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+        if exact:
+            earlier_chunks = max(longest - 1, 0) // chunk_size
+            useful_picks = next_pow2(earlier_chunks) if earlier_chunks else 0  # rounded, as each count is compiled
+            return cls(size=chunk_size, past=min(past_chunks, useful_picks), page=page)
         if longest <= chunk_size * (past_chunks + 1):
             whole_tiles = ceil_div(max(longest, 1), sizes.LARGEST_PLAN_TILE)
             return cls(size=whole_tiles * sizes.LARGEST_PLAN_TILE, past=0, page=page)
@@ -133,18 +138,24 @@ class ChunkBatch:
         paged = PagedBatch.build(q, cache, counts, lengths, pages)
         # Later steps may be longer and will need the mean keys, so short sequences do not make this dense attention.
         chunking = Chunking.of(chunk_size, past_chunks, longest=_ANY_LENGTH, page=cache.shape[3])
-        tables = plan(chunking, paged.counts, paged.lengths, heads=q.shape[1], itemsize=q.itemsize, exact=exact)
+        tables = plan(chunking, paged.counts, paged.lengths, heads=q.shape[1], itemsize=q.itemsize)
         return cls(chunking, paged.counts, paged.lengths, paged.pages, **_on_device(tables, q.device), exact=exact)
 
     @classmethod
     def whole(
-        cls, counts: Sequence[int], chunk_size: int, past_chunks: int, itemsize: int, device: torch.device
+        cls,
+        counts: Sequence[int],
+        chunk_size: int,
+        past_chunks: int,
+        itemsize: int,
+        device: torch.device,
+        exact: bool = False,
     ) -> "ChunkBatch":
         """Plan a batch of whole sequences with packed keys. Sequence i has `counts[i]` tokens, which may be 0."""
         lengths = np.array(counts, np.int64)
-        chunking = Chunking.of(chunk_size, past_chunks, longest=max(counts))
+        chunking = Chunking.of(chunk_size, past_chunks, longest=max(counts), exact=exact)
         tables = plan(chunking, lengths, lengths, heads=1, itemsize=itemsize)  # heads matter only to singles
-        return cls(chunking, counts=lengths, lengths=lengths, pages=None, **_on_device(tables, device), exact=False)
+        return cls(chunking, counts=lengths, lengths=lengths, pages=None, **_on_device(tables, device), exact=exact)
 
     @cached_property
     def tokens(self) -> int:
@@ -158,18 +169,13 @@ def _on_device(tables: list[Ints], device: torch.device) -> dict[str, Tensor]:
     return {name: torch.tensor(table, dtype=torch.int32).to(device) for name, table in zip(TABLES, tables, strict=True)}
 
 
-def plan(chunking: Chunking, counts: Ints, lengths: Ints, heads: int, itemsize: int, exact: bool = False) -> list[Ints]:
+def plan(chunking: Chunking, counts: Ints, lengths: Ints, heads: int, itemsize: int) -> list[Ints]:
     """Return the tables in the order of `TABLES`. The module's docstring has their columns.
 
     Sequence i brings the last `counts[i]` of its `lengths[i]` tokens. `itemsize` is that of the queries' dtype.
     """
     size, past, page = chunking
     bases = starts((lengths + (page - 1)) // page if page else counts)
-    if exact:  # each query becomes a sequence that ends with it, and shares the keys of the real one
-        sequence, rank = spread(counts)
-        bases = bases[sequence]
-        lengths = (lengths - counts)[sequence] + rank + 1
-        counts = np.ones_like(sequence)
     first_rows = starts(counts)
     cached_lengths = lengths - counts
     is_single = (counts == 1) & (page > 0)
@@ -206,7 +212,7 @@ def plan(chunking: Chunking, counts: Ints, lengths: Ints, heads: int, itemsize: 
 
     single = np.flatnonzero(is_single)
     singles = tile_table(single, cached_lengths[single], lengths[single])
-    parts = sizes.decode_parts(len(single), heads, exact)
+    parts = sizes.decode_parts(len(single), heads)
     merges = np.stack([first_rows[single], np.arange(len(single)) * parts, np.full(len(single), parts)], 1)
     single_closes = (lengths[single] % size == 0) & (past > 0)
     closed_by_singles = np.stack([bases[single], np.where(single_closes, lengths[single] - size, -1)], 1)
@@ -217,7 +223,7 @@ def plan(chunking: Chunking, counts: Ints, lengths: Ints, heads: int, itemsize: 
 
 def plan_size(chunking: Chunking, tokens: int, sequences: int) -> int:
     """Return an upper bound on the integers in a batch's tables, without `chunks`, which grows with the context."""
-    per_single = TILE_COLUMNS + MERGE_COLUMNS + CHUNK_COLUMNS  # in exact mode, every token is a single
+    per_single = TILE_COLUMNS + MERGE_COLUMNS + CHUNK_COLUMNS
     max_spans = tokens // chunking.size + 2 * sequences
     max_tiles = max_spans + tokens // sizes.SMALLEST_PLAN_TILE
-    return (ROW_COLUMNS + per_single) * tokens + (TILE_COLUMNS + CHUNK_COLUMNS) * max_tiles
+    return ROW_COLUMNS * tokens + per_single * sequences + (TILE_COLUMNS + CHUNK_COLUMNS) * max_tiles

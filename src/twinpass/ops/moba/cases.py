@@ -1,13 +1,14 @@
 """The inputs on which the MoBA kernels are checked, and the shapes at which they are compiled."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.backend import wide
+from ..runtime.backend import EXACT, wide
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from . import moba, paged_moba
 from .batch import TABLES, ChunkBatch, Chunking, plan
@@ -69,3 +70,4 @@ def _launch(tokens: int) -> None:
     cache = meta_tensor(2, cache_pages, heads, chunking.page, dim)
     means = meta_tensor(cache_pages, chunking.means_per_page, heads, dim, dtype=torch.float32)
     paged_moba(q, k, v, cache, means, batch, backend="triton")
+    paged_moba(q, k, v, cache, means, replace(batch, exact=True), backend=EXACT)

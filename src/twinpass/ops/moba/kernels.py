@@ -2,6 +2,9 @@
 
 Both passes are one FlashAttention kernel. Its softmax is in base 2, so `scale` includes log2(e), and every log-sum-exp
 is in base 2. `kernels_tiles.py` explains places and the kernels' constants.
+
+A query's bits do not depend on the others in its tile. Steps over the keys start where the chunk does, a step that a
+query cannot see changes nothing for it, and each product that meets a sum is an explicit `tl.fma`.
 """
 
 from typing import Any
@@ -16,7 +19,14 @@ from ..runtime.launch import join, launch
 from . import sizes
 from .batch import ChunkBatch
 from .kernels_route import SortedPicks
-from .kernels_tiles import load_keys_and_values, load_rows, locate_queries, shape_constants, store_rows
+from .kernels_tiles import (
+    load_keys_and_values,
+    load_rows,
+    locate_pick_of_single,
+    locate_queries,
+    shape_constants,
+    store_rows,
+)
 
 
 @triton.jit(do_not_specialize=["chunk_size"])
@@ -26,18 +36,21 @@ def _moba_forward(
     PastOut: tl.tensor, PastLse: tl.tensor,  # the results of the past pass, or None
     Out: tl.tensor, Lse: tl.tensor,  # written: [T, H, D] and [T, H], with a PAST axis after H in the past pass
     Tiles: tl.tensor, Order: tl.tensor, Chunks: tl.tensor,  # as `locate_queries` takes them
+    Picks: tl.tensor,  # [T, H, PAST] in the past pass of singles, whose table is then Tiles, and otherwise None
     chunk_size: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, PAGE: tl.constexpr, PAST: tl.constexpr,
     TILE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, EVEN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Attend BM queries of one head to one chunk, by online softmax. Given an Order, it is the past pass.
+    """Attend BM queries of one head to one chunk, by online softmax. Given an Order or Picks, it is the past pass.
 
-    The grid is `past_grid` or `current_grid`.
+    The grid is `past_grid` or `current_grid`, or for singles, a program for each head and pick, or for each head.
     """
     join(PDL)
-    head, places, out_places, mask, base, key_bounds, last_visible, valid_picks = locate_queries(
-        Tiles, Order, Chunks, chunk_size, H, PAST, TILE, BM, BN
-    )
+    if Picks is None:
+        located = locate_queries(Tiles, Order, Chunks, chunk_size, H, PAST, TILE, BM, BN)
+    else:
+        located = locate_pick_of_single(Tiles, Picks, chunk_size, H, PAST, BM, BN)
+    head, places, out_places, mask, base, key_bounds, last_visible, valid_picks = located
     key_end = key_bounds[2]
     if key_bounds[0] >= key_end:
         return
@@ -53,12 +66,13 @@ def _moba_forward(
             new_max = tl.maximum(running_max, past_lse)
             rescale = tl.exp2(running_max - new_max)
             weight = tl.exp2(past_lse - new_max)
-            acc = acc * rescale[:, None] + load_rows(PastOut, places * PAST + pick, mask, D, BD) * weight[:, None]
-            denominator = denominator * rescale + weight
+            past_out = load_rows(PastOut, places * PAST + pick, mask, D, BD)
+            acc = tl.fma(acc, rescale[:, None], past_out * weight[:, None])
+            denominator = tl.fma(denominator, rescale, weight)
             running_max = new_max
 
     # First come the steps whose keys every query sees, and then those that need a mask. An even past chunk has none.
-    for masked in tl.static_range(1 if EVEN and Order is not None else 2):
+    for masked in tl.static_range(1 if EVEN and (Order is not None or Picks is not None) else 2):
         for first_key in range(key_bounds[masked], key_bounds[masked + 1], BN):
             k, v = load_keys_and_values(K, V, Pages, base, first_key, key_end, head, H, D, PAGE, BN, BD, EVEN, masked)
             score = scores(q, tl.trans(k))
@@ -68,7 +82,7 @@ def _moba_forward(
             p = tl.exp2(tl.fma(score, scale, -new_max[:, None]))
             rescale = tl.exp2(running_max - new_max)
             acc = accumulate(p.to(q.dtype), v, acc, rescale[:, None])
-            denominator = denominator * rescale + tl.sum(p, 1)
+            denominator = tl.fma(denominator, rescale, tl.sum(p, 1))
             running_max = new_max
     store_rows(Out, out_places, mask, acc / denominator[:, None], D)
     tl.store(Lse + out_places, running_max + tl.log2(denominator), mask)
@@ -111,23 +125,26 @@ def forward(
     batch: ChunkBatch,
     sorted_picks: SortedPicks | None,
     out_dtype: torch.dtype | None = None,
+    single_picks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the attention `[T, H, D]` of `q[T, H, D]` to packed or paged k and v, and its fp32 log-sum-exp `[T, H]`.
 
-    The result has `out_dtype`, or else q's. The rows of the batch's singles are left unwritten.
+    The result has `out_dtype`, or else q's. The rows of the batch's singles are left unwritten, unless the picks
+    `[T, H, past]` are given as `single_picks`.
     """
     tokens, heads, dim = q.shape
     chunk_size, past, _ = batch.chunking
     scale = softmax_scale(dim)
     constants = pass_constants(q, batch, sizes.forward(dim, q.itemsize))
     past_out = past_lse = None
-    if sorted_picks is not None:
+    if sorted_picks is not None or (single_picks is not None and past):
         past_out = q.new_empty(tokens, heads, past, dim, dtype=out_dtype)
         past_lse = q.new_empty(tokens, heads, past, dtype=torch.float32)
+    if sorted_picks is not None:
         launch(
             _moba_forward, past_grid(sorted_picks, constants), q, k, v, batch.pages,
             None, None, past_out, past_lse,
-            sorted_picks.tiles, sorted_picks.order, batch.chunks,
+            sorted_picks.tiles, sorted_picks.order, batch.chunks, None,
             chunk_size, scale, **constants,
         )  # fmt: skip
     out = q.new_empty(tokens, heads, dim, dtype=out_dtype)
@@ -135,7 +152,21 @@ def forward(
     launch(
         _moba_forward, current_grid(batch, constants), q, k, v, batch.pages,
         past_out, past_lse, out, lse,
-        batch.tiles, None, None,
+        batch.tiles, None, None, None,
         chunk_size, scale, **constants,
     )  # fmt: skip
+    if single_picks is not None:
+        constants["TILE"] = constants["BM"]
+        launch(
+            _moba_forward, (len(batch.singles) * heads * past,), q, k, v, batch.pages,
+            None, None, past_out, past_lse,
+            batch.singles, None, None, single_picks,
+            chunk_size, scale, **constants,
+        )  # fmt: skip
+        launch(
+            _moba_forward, (len(batch.singles) * heads,), q, k, v, batch.pages,
+            past_out, past_lse, out, lse,
+            batch.singles, None, None, None,
+            chunk_size, scale, **constants,
+        )  # fmt: skip
     return out, lse

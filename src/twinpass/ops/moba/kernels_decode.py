@@ -130,7 +130,7 @@ def decode(q: Tensor, cache: Tensor, picks: Tensor, batch: ChunkBatch, out: Tens
     _, heads, dim = q.shape
     chunk_size, past, _ = batch.chunking
     singles = len(batch.singles)
-    parts = sizes.decode_parts(singles, heads, batch.exact)
+    parts = sizes.decode_parts(singles, heads)
     part_out = q.new_empty(singles * parts, heads, dim, dtype=torch.float32)
     part_lse = q.new_empty(singles * parts, heads, dtype=torch.float32)
     launch(

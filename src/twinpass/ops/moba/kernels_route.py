@@ -121,9 +121,10 @@ def route(q: Tensor, means: Tensor, batch: ChunkBatch) -> Tensor:
     chunk_size, past, _ = batch.chunking
     tiles = sizes.route(dim, q.itemsize)
     picks = q.new_empty(tokens, heads, past, dtype=torch.int32)
+    single_rows = tiles.program_rows if batch.exact else _SINGLE_ROWS  # equal tiles give equal scores
     for table, plan_tile, program_rows in (
         (batch.tiles, sizes.plan_tile(q.itemsize), tiles.program_rows),
-        (batch.singles, _SINGLE_ROWS, _SINGLE_ROWS),
+        (batch.singles, single_rows, single_rows),
     ):
         grid = (len(table) * heads * (plan_tile // program_rows),)
         launch(

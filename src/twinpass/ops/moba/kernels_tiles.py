@@ -174,6 +174,29 @@ def locate_queries(
     return head, places, out_places, mask, base, key_bounds, last_visible, valid_picks
 
 
+@triton.jit
+def locate_pick_of_single(
+    Singles: tl.tensor, Picks: tl.tensor, chunk_size: tl.tensor,
+    H: tl.constexpr, PAST: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Find the one query and picked chunk of this program, in a past pass whose grid is `(singles * H * PAST,)`.
+
+    `Singles` is the batch's table, and `Picks` is `[T, H, PAST]`. It returns what `locate_queries` does.
+    """
+    query = tl.arange(0, BM)
+    pick = tl.program_id(0) % PAST
+    head = tl.program_id(0) // PAST % H
+    entry = Singles + tl.program_id(0) // (PAST * H) * TILE_COLUMNS
+    place = tl.load(entry).to(tl.int64) * H + head
+    is_void = pick >= tl.load(entry + TILE_POSITION) // chunk_size
+    key_start = tl.load(Picks + place * PAST + pick) * chunk_size
+    key_end = key_start + chunk_size
+    key_bounds = (key_start, key_start + chunk_size // BN * BN, tl.where(is_void, 0, key_end))
+    places = place + 0 * query
+    last_visible = key_end - 1 + 0 * query
+    return head, places, places * PAST + pick, query == 0, tl.load(entry + TILE_BASE), key_bounds, last_visible, 0
+
+
 def shape_constants(q: Tensor, batch: ChunkBatch) -> dict[str, Any]:
     """Return the constants H, D, BD and PAGE for inputs like `q[T, H, D]`."""
     _, heads, dim = q.shape

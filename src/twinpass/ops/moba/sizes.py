@@ -12,7 +12,6 @@ LARGEST_PLAN_TILE = 128
 
 _DECODE_PROGRAMS = 528  # four for each of an H100's multiprocessors
 _MAX_DECODE_PARTS = 32
-_EXACT_DECODE_PARTS = 4
 
 
 class MobaTiles(NamedTuple):
@@ -64,12 +63,10 @@ def route(dim: int, itemsize: int) -> MobaTiles:
     return MobaTiles(program_rows=64, step_rows=32, warps=4, stages=1)
 
 
-def decode_parts(singles: int, heads: int, exact: bool) -> int:
+def decode_parts(singles: int, heads: int) -> int:
     """Return into how many parts split-K divides the keys of each of `singles` decoding queries.
 
-    It is as many as fill the GPU. In exact mode it is fixed, since the order of a sum must not depend on the batch.
+    It is as many as fill the GPU.
     """
-    if exact:
-        return _EXACT_DECODE_PARTS
     parts = _DECODE_PROGRAMS // max(singles * heads, 1)
     return min(max(parts, 1), _MAX_DECODE_PARTS)
