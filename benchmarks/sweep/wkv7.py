@@ -1,4 +1,7 @@
-"""The sweep of the WKV-7 kernels' launch sizes, for bf16 heads of 64. `alone.py` says what such a module offers."""
+"""The sweep of the plain WKV-7 kernels' launch sizes, for bf16 heads of 64. Those for Hopper have none to choose.
+
+`alone.py` says what such a module offers.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -8,8 +11,7 @@ import torch
 
 from twinpass import ops
 from twinpass.ops.wkv7 import kernels, kernels_backward, kernels_decode, sizes
-from twinpass.ops.wkv7.functions import wkv7_forward
-from twinpass.ops.wkv7.sizes import Wkv7GradientLaunch, Wkv7Launch
+from twinpass.ops.wkv7.sizes import Wkv7Launch
 
 from ..rwkv_ops import wkv_inputs
 
@@ -34,11 +36,8 @@ _SCANS = [
     Wkv7Launch(warps=4, stages=3, registers=168),
     Wkv7Launch(warps=4, stages=2, registers=128),
 ]
-_GRADIENTS = [
-    Wkv7GradientLaunch(warps=4, prefetch=False),
-    Wkv7GradientLaunch(warps=8, prefetch=True),
-    Wkv7GradientLaunch(warps=8, prefetch=False),
-]
+_GRADIENTS = [Wkv7Launch(warps=8)]
+_RECURRENT = [(state_rows, Wkv7Launch(warps)) for state_rows, warps in ((8, 1), (16, 1), (16, 2), (32, 2), (32, 4))]
 _STEPS = [(state_rows, Wkv7Launch(warps)) for state_rows, warps in ((16, 1), (16, 2), (32, 2), (64, 4), (64, 8))]
 
 # For each call: the function in `sizes` that rules it, and the candidates for that function's result by shape.
@@ -48,6 +47,7 @@ SEARCH: dict[str, tuple[str, dict[Shape, list[Any]]]] = {
     "reverse": ("scan", {_MANY_HEADS: _SCANS}),
     "gradients": ("gradients", {_MANY_HEADS: _GRADIENTS}),
     "step": ("step", {_DECODE: _STEPS}),
+    "recurrent": ("recurrent", {_FEW_HEADS: _RECURRENT}),
 }
 
 
@@ -62,11 +62,13 @@ def calls(shape: Shape, device: str) -> dict[str, Callable[[], Any]]:
     batch = ops.StateBatch.whole([tokens] * sequences, heads, r.itemsize, r.device)
     states = r.new_zeros(sequences, heads, dim, dim, dtype=torch.float32)
     split = 0  # these shapes fill the GPU with whole sequences
-    if device == "meta":
-        intra, u, block_states = (states.new_empty(1) for _ in range(3))
-    else:
-        _, _, intra, u, block_states = wkv7_forward(*inputs, None, batch.blocks, batch.pieces, split, sequences, True)
-    scan = partial(kernels.scan, inputs, intra, batch.pieces, split, initial=None, y=y, u=u, block_states=block_states)
+    u = torch.empty_like(r, dtype=torch.float32)
+    block_states = states.new_empty(len(batch.blocks), heads, dim, dim)
+    intra = kernels.new_intra(r, batch.blocks) if device == "meta" else kernels.intra_chunk(inputs, batch.blocks)
+    outputs: dict[str, Any] = {"y": y, "u": u, "block_states": block_states}
+    scan = partial(kernels.scan, inputs, intra, batch.pieces, split, initial=None, **outputs)
+    if device != "meta":
+        scan(final=states)
     # The forward pass's tensors stand in for their gradients, which have the same shapes and dtypes.
     gradients = partial(
         kernels_backward.block_gradients,
@@ -84,4 +86,5 @@ def calls(shape: Shape, device: str) -> dict[str, Callable[[], Any]]:
         "reverse": partial(scan, final=None, reverse=True),
         "gradients": gradients,
         "step": partial(kernels_decode.step, inputs, states, batch.sequences, y),
+        "recurrent": partial(kernels_decode.recurrent, inputs, batch.sequences, initial=None, final=states, **outputs),
     }

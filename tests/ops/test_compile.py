@@ -11,8 +11,7 @@ from tests.support.kernels import launched_kernels
 SHARED_MEMORY = 232_448
 # The bytes of registers that a kernel may spill, where that makes it faster.
 SPILLS = {
-    "_wkv7_reader_gradients": 128,
-    "_wkv7_writer_gradients": 128,
+    "_wkv7_hopper_scan": 64,
     "_wkv7_scan": 64,
     "_moba_key_gradients": 128,
     "_keys_backward": 64,

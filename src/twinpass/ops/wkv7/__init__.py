@@ -40,6 +40,9 @@ matrices transposed:
 
 With U and dU known, the other gradients are those of linear attention, and need no scan.
 
+**The exact back end** runs the forward pass token by token, whether it decodes, prefills or trains. In training that
+pass leaves the same U and states as the scan would, so the backward pass is the chunked one all the same.
+
 `batch.py` divides sequences into the kernels' work, `kernels.py` has the scan, `kernels_backward.py` the other
 gradients, and `kernels_decode.py` the recurrence token by token.
 """
@@ -111,8 +114,9 @@ def wkv7_packed(inputs: list[Tensor], initial: Tensor | None, batch: StateBatch,
         return y, torch.cat(final_by_group)[slot_order]
     from .functions import Wkv7Function, wkv7_forward
 
-    inputs = [tensor.contiguous() for tensor in inputs]
-    args = (*inputs, contiguous_or_none(initial), batch.blocks, batch.pieces, batch.split, batch.slots)
+    inputs = [_aligned(tensor.contiguous()) for tensor in inputs]
+    initial = contiguous_or_none(initial)
+    args = (*inputs, initial, batch.sequences, batch.blocks, batch.pieces, batch.split, backend == EXACT)
     if needs_grad(*inputs, initial):
         return Wkv7Function.apply(*args)
     save_for_backward = False
@@ -155,16 +159,17 @@ def wkv7_slots(
             states[group.slots] = final
         return y
     from .kernels import intra_chunk, scan
-    from .kernels_decode import step
+    from .kernels_decode import recurrent, step
 
     inputs = [tensor.contiguous() for tensor in inputs]
     y = r.new_empty(r.shape)
-    exact = backend == EXACT  # the chunked form's bits depend on where the chunks are cut
-    if len(batch.pieces) and not exact:
+    if len(batch.pieces) and backend == EXACT:
+        recurrent(inputs, batch.sequences, initial=states, final=states, y=y, skip_singles=True)
+    elif len(batch.pieces):
         intra = intra_chunk(inputs, batch.blocks)
         scan(inputs, intra, batch.pieces, batch.split, initial=states, final=states, y=y)
-    if batch.has_singles or exact:
-        step(inputs, states, batch.sequences, y, all_sequences=exact)
+    if batch.has_singles:
+        step(inputs, states, batch.sequences, y)
     return y
 
 
@@ -172,6 +177,16 @@ def check_head_size(dim: int) -> None:
     """Raise unless the kernels take this head size. The twin is held to the same sizes."""
     if dim not in HEAD_SIZES:
         raise ValueError(f"head size {dim} is not supported; WKV-7 has {', '.join(map(str, HEAD_SIZES))}")
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Return a tensor that starts at a multiple of 16 bytes, as the kernels for Hopper need.
+
+    Both passes must choose the same kernels, even if a hook has moved the saved tensors in between.
+    """
+    if torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 16 == 0:
+        return tensor
+    return tensor.clone()
 
 
 def _check_inputs(inputs: list[Tensor], axes: tuple[str, ...]) -> None:

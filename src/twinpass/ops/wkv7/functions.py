@@ -1,7 +1,8 @@
 """The chunked WKV-7 kernels as an autograd function.
 
-r, log_w, k, v, a, b, y, u and their gradients are `[T, H, N]`, and every tensor is contiguous. `blocks`, `pieces` and
-`split` are those of a `StateBatch`. The two launchers are `compilable`, so they take flat arguments by position.
+r, log_w, k, v, a, b, y, u and their gradients are `[T, H, N]`, and every tensor is contiguous. `sequences`, `blocks`,
+`pieces` and `split` are those of a `StateBatch`. The two launchers are `compilable`, so they take flat arguments by
+position.
 """
 
 from typing import Any
@@ -12,8 +13,10 @@ from torch.autograd.function import once_differentiable
 
 from ..runtime.backend import contiguous_or_none
 from ..runtime.launch import compilable
-from .kernels import intra_chunk, scan
+from .kernels import intra_chunk, new_intra, scan
 from .kernels_backward import block_gradients
+from .kernels_decode import recurrent
+from .kernels_tiles import suits_hopper
 
 
 def _new_states(r: Tensor, count: int) -> Tensor:
@@ -31,27 +34,51 @@ def wkv7_forward(
     a: Tensor,
     b: Tensor,
     initial: Tensor | None,
+    sequences: Tensor,
     blocks: Tensor,
     pieces: Tensor,
     split: int,
-    sequences: int,
+    exact: bool,
     save_for_backward: bool,
 ) -> list[Tensor]:
     """Return y and the final states `[sequences, H, N, N]`.
 
-    With `save_for_backward`, the intra-chunk matrices, u, and the state before each block follow them.
+    With `save_for_backward`, u and the state before each block follow them, and then, unless `exact`, the intra-chunk
+    matrices.
     """
     inputs = [r, log_w, k, v, a, b]
     y = r.new_empty(r.shape)
-    final = _new_states(r, sequences)
-    intra = intra_chunk(inputs, blocks)
-    if not save_for_backward:
-        scan(inputs, intra, pieces, split, initial=initial, final=final, y=y)
-        return [y, final]
-    u = r.new_empty(r.shape, dtype=torch.float32)
-    block_states = _new_states(r, blocks.shape[0])
-    scan(inputs, intra, pieces, split, initial=initial, final=final, y=y, u=u, block_states=block_states)
-    return [y, final, intra, u, block_states]
+    final = _new_states(r, sequences.shape[0])
+    results = [y, final]
+    u = block_states = None
+    if save_for_backward:
+        u = r.new_empty(r.shape, dtype=torch.float32)
+        block_states = _new_states(r, blocks.shape[0])
+        results += [u, block_states]
+    if exact:
+        recurrent(inputs, sequences, initial=initial, final=final, y=y, u=u, block_states=block_states)
+        return results
+    on_hopper = suits_hopper(inputs)
+    intra = None
+    if not on_hopper:
+        intra = intra_chunk(inputs, blocks)
+    elif save_for_backward:
+        intra = new_intra(r, blocks)
+    scan(
+        inputs,
+        intra,
+        pieces,
+        split,
+        initial=initial,
+        final=final,
+        y=y,
+        u=u,
+        block_states=block_states,
+        on_hopper=on_hopper,
+    )
+    if save_for_backward and intra is not None:
+        results.append(intra)
+    return results
 
 
 @compilable
@@ -64,9 +91,9 @@ def wkv7_backward(
     b: Tensor,
     blocks: Tensor,
     pieces: Tensor,
-    intra: Tensor,
     u: Tensor,
     block_states: Tensor,
+    intra: Tensor | None,
     dy: Tensor,
     dfinal: Tensor | None,
     split: int,
@@ -76,6 +103,10 @@ def wkv7_backward(
 
     Unless `initial_states` is 0, the gradient `[initial_states, H, N, N]` of the initial states follows them.
     """
+    inputs = [r, log_w, k, v, a, b]
+    on_hopper = suits_hopper([*inputs, dy])
+    if not on_hopper and (intra is None or suits_hopper(inputs)):  # the forward pass left no intra-chunk matrices
+        intra = intra_chunk(inputs, blocks)
     dv = v.new_empty(v.shape)
     du = u.new_empty(u.shape)
     block_dstates = block_states.new_empty(block_states.shape)
@@ -91,9 +122,10 @@ def wkv7_backward(
         y=dv,
         u=du,
         block_states=block_dstates,
+        on_hopper=on_hopper,
     )
     dr, dlog_w, dk, da, db = block_gradients(
-        [r, log_w, k, v, a, b], blocks, u=u, du=du, dy=dy, block_states=block_states, block_dstates=block_dstates
+        inputs, blocks, u=u, du=du, dy=dy, block_states=block_states, block_dstates=block_dstates, on_hopper=on_hopper
     )
     grads = [dr, dlog_w, dk, dv, da, db]
     if dinitial is not None:
@@ -114,16 +146,18 @@ class Wkv7Function(torch.autograd.Function):
         a: Tensor,
         b: Tensor,
         initial: Tensor | None,
+        sequences: Tensor,
         blocks: Tensor,
         pieces: Tensor,
         split: int,
-        sequences: int,
+        exact: bool,
     ) -> tuple[Tensor, Tensor]:
         inputs = (r, log_w, k, v, a, b)
-        y, final, intra, u, block_states = wkv7_forward(*inputs, initial, blocks, pieces, split, sequences, True)
-        ctx.save_for_backward(*inputs, blocks, pieces, intra, u, block_states)  # in `wkv7_backward`'s order
+        y, final, u, block_states, *rest = wkv7_forward(*inputs, initial, sequences, blocks, pieces, split, exact, True)
+        intra = None if exact else rest[0]
+        ctx.save_for_backward(*inputs, blocks, pieces, u, block_states, intra)  # in `wkv7_backward`'s order
         ctx.split = split
-        ctx.sequences = sequences
+        ctx.sequences = sequences.shape[0]
         ctx.set_materialize_grads(False)  # the final states are seldom used, and zeros for them would be large
         return y, final
 

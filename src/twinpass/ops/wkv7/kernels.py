@@ -283,20 +283,24 @@ def _wkv7_chain_pieces(
         state = next_state
 
 
-def intra_chunk(inputs: list[Tensor], blocks: Tensor) -> Tensor:
-    """Return the intra-chunk matrices and the decay of every chunk, as fp32 `[chunks, H, 4 * CHUNK * CHUNK + N]`.
+def new_intra(r: Tensor, blocks: Tensor) -> Tensor:
+    """Allocate fp32 `[chunks, H, 4 * CHUNK * CHUNK + N]` for inputs like r. Every block has the room of a full one."""
+    chunks = blocks.shape[0] * (sizes.block_length(r.itemsize) // sizes.CHUNK)
+    return r.new_empty(chunks, r.shape[1], DECAY_OFFSET.value + r.shape[2], dtype=torch.float32)
 
-    `inputs` are r, log_w, k, v, a and b, each `[T, H, N]`. Every block has room for the chunks of a full one.
+
+def intra_chunk(inputs: list[Tensor], blocks: Tensor) -> Tensor:
+    """Return the intra-chunk matrices and the decay of every chunk, in a tensor from `new_intra`.
+
+    `inputs` are r, log_w, k, v, a and b, each `[T, H, N]`.
     """
     r, log_w, k, _, a, b = inputs
     heads, dim = int(r.shape[1]), int(r.shape[2])
-    block_length = sizes.block_length(r.itemsize)
-    chunks = blocks.shape[0] * (block_length // sizes.CHUNK)
-    intra = r.new_empty(chunks, heads, DECAY_OFFSET.value + dim, dtype=torch.float32)
+    intra = new_intra(r, blocks)
     options = sizes.intra_chunk(dim)
     launch(
-        _wkv7_intra_chunk, (chunks * heads,), r, log_w, k, a, b, blocks, intra,
-        H=heads, N=dim, BLOCK=block_length, PRECISION=PRECISIONS[r.dtype],
+        _wkv7_intra_chunk, (intra.shape[0] * heads,), r, log_w, k, a, b, blocks, intra,
+        H=heads, N=dim, BLOCK=sizes.block_length(r.itemsize), PRECISION=PRECISIONS[r.dtype],
         num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip
     return intra
@@ -304,7 +308,7 @@ def intra_chunk(inputs: list[Tensor], blocks: Tensor) -> Tensor:
 
 def scan(
     inputs: list[Tensor],
-    intra: Tensor,
+    intra: Tensor | None,
     pieces: Tensor,
     split: int,
     *,
@@ -314,6 +318,7 @@ def scan(
     u: Tensor | None = None,
     block_states: Tensor | None = None,
     reverse: bool = False,
+    on_hopper: bool = False,
 ) -> None:
     """Scan every piece, and write `y` and those of `final`, `u` and `block_states` that are given.
 
@@ -326,11 +331,13 @@ def scan(
         block_states: `[blocks, H, N, N]`, for the transposed state with which the scan enters each block.
         reverse: Scan the gradients, backward in time. Then dy takes the place of v, and the gradient of the final
             states that of `initial`. `y` receives dv, `u` receives du, and `final` the gradient of the initial states.
+        on_hopper: Use the kernel for Hopper, which needs no `intra_chunk`. `intra` is then None or from `new_intra`,
+            and the forward scan keeps the blocks' inverses there for the reverse one.
     """
     r = inputs[0]
     heads, dim = int(r.shape[1]), int(r.shape[2])
     precision = PRECISIONS[r.dtype]
-    state_rows = sizes.scan_rows(dim, r.itemsize)
+    state_rows = dim if on_hopper else sizes.scan_rows(dim, r.itemsize)
     options = sizes.scan(dim)
     constants: dict[str, Any] = {
         "H": heads,
@@ -344,20 +351,24 @@ def scan(
         "maxnreg": options.registers,
     }
     transitions = r.new_empty(max(split, 1), heads, 2 * dim, dim, dtype=torch.float32)
+
+    def launch_scan(grid: tuple[int, int], intra: Tensor | None, *tensors: Tensor | None) -> None:
+        if on_hopper:
+            from . import kernels_hopper_scan
+
+            kernels_hopper_scan.launch_scan(grid, *inputs, intra, pieces, *tensors, split, heads=heads, reverse=reverse)
+        else:
+            launch(_wkv7_scan, grid, *inputs, intra, pieces, *tensors, split, **constants)
+
     # Where no sequence is split, the first two grids are empty.
-    launch(
-        _wkv7_scan, (split * heads, 2 * dim // state_rows), *inputs, intra, pieces,
+    launch_scan(
+        (split * heads, 2 * dim // state_rows),
+        None if on_hopper and not reverse else intra,  # only the last launch writes the inverses
         None, transitions, None,  # Initial, Transitions, Final
         None, None, None,  # Y, U, BlockStates
-        split, **constants,
     )  # fmt: skip
     launch(
         _wkv7_chain_pieces, (split * heads, dim // CHAIN_ROWS.value), transitions, pieces, initial,
         H=heads, N=dim, REVERSE=reverse, PRECISION="ieee" if precision == "ieee" else "tf32x3", num_stages=1,
     )  # fmt: skip
-    launch(
-        _wkv7_scan, (pieces.shape[0] * heads, dim // state_rows), *inputs, intra, pieces,
-        initial, transitions, final,
-        y, u, block_states,
-        split, **constants,
-    )  # fmt: skip
+    launch_scan((pieces.shape[0] * heads, dim // state_rows), intra, initial, transitions, final, y, u, block_states)

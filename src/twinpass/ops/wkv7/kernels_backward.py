@@ -25,8 +25,10 @@ The readers' kernel runs first, and leaves the first line in `ReaderDLogW`. A re
 t add the same term to the first line and to the second. Both kernels form it from the same rounded operands, so that
 it cancels.
 
-Where a block decays so far that `exp(-g)` would overflow, both kernels go token by token instead. RWKV-7's decays are
-never that strong.
+Where a block decays so far that `exp(-g)` would overflow, both kernels leave it and mark it in `Overflows`, and
+`_wkv7_gradients_by_token` takes it. RWKV-7's decays are never that strong.
+
+On Hopper, one kernel of `kernels_hopper_backward.py` takes the place of the two for bf16 heads of 64.
 """
 
 from typing import Any
@@ -38,7 +40,28 @@ from torch import Tensor
 
 from ..runtime.launch import join, launch, touch
 from . import sizes
-from .kernels_tiles import BLOCK_COLUMNS, BLOCK_END, MAX_LOG_DECAY, PRECISIONS, exp, masked_sums, ones_where, operand
+from .kernels_tiles import (
+    BLOCK_COLUMNS,
+    BLOCK_END,
+    MAX_LOG_DECAY,
+    PRECISIONS,
+    exp,
+    masked_sums,
+    ones_where,
+    operand,
+)
+
+
+@triton.jit
+def _locate_block(
+    Blocks: tl.tensor, H: tl.constexpr, N: tl.constexpr, BK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return where this program's block starts in a tensor `[T, H, N]` and in the states, its tokens and first key."""
+    block_head = (tl.program_id(0) // (N // BK)).to(tl.int64)
+    entry = Blocks + block_head // H * BLOCK_COLUMNS
+    first_row = tl.load(entry)
+    start = (first_row.to(tl.int64) * H + block_head % H) * N
+    return start, block_head * N * N, tl.load(entry + BLOCK_END) - first_row, tl.program_id(0) % (N // BK) * BK
 
 
 @triton.jit
@@ -102,133 +125,67 @@ def _reverse_cumsum(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _reader_gradients_by_token(
-    LogW: tl.tensor, A: tl.tensor, R: tl.tensor, DU: tl.tensor, DY: tl.tensor, State: tl.tensor,
-    B: tl.tensor, K: tl.tensor, U: tl.tensor, V: tl.tensor, DState: tl.tensor,
-    DA: tl.tensor, DR: tl.tensor, ReaderDLogW: tl.tensor,
-    key: tl.tensor, tokens: tl.tensor, STRIDE: tl.constexpr, N: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write da and dr for a block that decays too far to be scaled, by replaying the recurrence on `state[N, BK]`.
-
-    The pointers are at the block's start. Here `ReaderDLogW` gets the terms of the sum over s, not yet summed: row t
-    has `dr_t * r_t + da_{t+1} * a_{t+1}`, and the last row also has `(dS * S_end).sum(values)`.
-    """
-    value = tl.arange(0, N)[:, None]
-    state = tl.load(State + key * N + value)
-    previous_term = tl.zeros(key.shape, tl.float32)
-    for token in range(tokens):
-        keys = token * STRIDE + key
-        values = token * STRIDE + value
-        da = tl.sum(state * _load_fp32(DU + values), 0, keep_dims=True)
-        state *= exp(_load_fp32(LogW + keys))
-        state += _load_fp32(U + values) * _load_fp32(B + keys) + _load_fp32(V + values) * _load_fp32(K + keys)
-        dr = tl.sum(state * _load_fp32(DY + values), 0, keep_dims=True)
-        tl.store(DA + keys, da)
-        tl.store(DR + keys, dr)
-        dstate = tl.load(DState + key * N + value, token == tokens - 1, 0.0)
-        end_term = tl.sum(state * dstate, 0, keep_dims=True)
-        tl.store(ReaderDLogW + keys - STRIDE, previous_term + da * _load_fp32(A + keys), token > 0)
-        previous_term = dr * _load_fp32(R + keys) + end_term
-    tl.store(ReaderDLogW + (tokens - 1) * STRIDE + key, previous_term)
-
-
-@triton.jit
-def _writer_gradients_by_token(
-    LogW: tl.tensor, B: tl.tensor, K: tl.tensor, U: tl.tensor, V: tl.tensor, DState: tl.tensor,
-    A: tl.tensor, R: tl.tensor, DU: tl.tensor, DY: tl.tensor,
-    DB: tl.tensor, DK: tl.tensor, ReaderDLogW: tl.tensor, DLogW: tl.tensor,
-    key: tl.tensor, tokens: tl.tensor, STRIDE: tl.constexpr, N: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write db, dk and dlog_w for a block that decays too far to be scaled, by carrying `dstate[N, BK]` back in time.
-
-    The pointers are at the block's start, and `ReaderDLogW` is as `_reader_gradients_by_token` left it.
-    """
-    value = tl.arange(0, N)[:, None]
-    dstate = tl.load(DState + key * N + value)
-    dlog_w = tl.zeros(key.shape, tl.float32)
-    for step in range(tokens):
-        token = tokens - 1 - step
-        keys = token * STRIDE + key
-        values = token * STRIDE + value
-        dstate += _load_fp32(DY + values) * _load_fp32(R + keys)
-        db = tl.sum(dstate * _load_fp32(U + values), 0, keep_dims=True)
-        dk = tl.sum(dstate * _load_fp32(V + values), 0, keep_dims=True)
-        dstate = dstate * exp(_load_fp32(LogW + keys)) + _load_fp32(DU + values) * _load_fp32(A + keys)
-        dlog_w += tl.load(ReaderDLogW + keys) - db * _load_fp32(B + keys) - dk * _load_fp32(K + keys)
-        tl.store(DB + keys, db)
-        tl.store(DK + keys, dk)
-        tl.store(DLogW + keys, dlog_w)
-
-
-@triton.jit
 def _wkv7_reader_gradients(
     LogW: tl.tensor, A: tl.tensor, R: tl.tensor, DU: tl.tensor, DY: tl.tensor,  # [T, H, N]
     States: tl.tensor,  # [blocks, H, N keys, N values], the state before each block
     B: tl.tensor, K: tl.tensor, U: tl.tensor, V: tl.tensor,  # [T, H, N]
-    DStates: tl.tensor,  # [blocks, H, N keys, N values], the gradient of the state after each block
     DA: tl.tensor, DR: tl.tensor, ReaderDLogW: tl.tensor,  # [T, H, N], written
     Blocks: tl.tensor,  # the batch's table
-    H: tl.constexpr, N: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr, PREFETCH: tl.constexpr,
-    PRECISION: tl.constexpr, PDL: tl.constexpr,
+    Overflows: tl.tensor,  # a flag for each program, written
+    H: tl.constexpr, N: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write da, dr and the readers' part of dlog_w, for BK key channels of one block and head.
 
     The grid is `(blocks * H * N // BK,)`.
     """
-    block_head = (tl.program_id(0) // (N // BK)).to(tl.int64)
-    first_key = tl.program_id(0) % (N // BK) * BK
     t = tl.arange(0, BLOCK)[:, None]
     s = tl.arange(0, BLOCK)[None, :]
-    key = first_key + tl.arange(0, BK)[None, :]
     join(PDL)
-    entry = Blocks + block_head // H * BLOCK_COLUMNS
-    first_row = tl.load(entry)
-    end_row = tl.load(entry + BLOCK_END)
-    start = (first_row.to(tl.int64) * H + block_head % H) * N
-    tokens = end_row - first_row
+    start, state_start, tokens, first_key = _locate_block(Blocks, H, N, BK)
+    if tokens == 0:  # padding
+        tl.store(Overflows + tl.program_id(0), False)
+        return
+    key = first_key + tl.arange(0, BK)[None, :]
     mask = t < tokens
 
     # From here on, every pointer is at this block and head.
     LogW, A, R, DU, DY = LogW + start, A + start, R + start, DU + start, DY + start
     DA, DR = DA + start, DR + start
     B, K, U, V = B + start, K + start, U + start, V + start
-    State, DState = States + block_head * N * N, DStates + block_head * N * N
+    State = States + state_start
     ReaderDLogW += start
     keys = t * (H * N) + key
     values = t * (H * N) + tl.arange(0, N)[None, :]
-    if PREFETCH:
-        _prefetch((B, K, DU, DY, U, V, A, R), State, tokens, H, N, BLOCK, PDL)
+    _prefetch((B, K, DU, DY, U, V, A, R), State, tokens, H, N, BLOCK, PDL)
     state_offsets = (first_key + tl.arange(0, BK)[:, None]) * N + tl.arange(0, N)[None, :]
     log_w = tl.load(LogW + keys, mask, 0.0)
+    overflows = tl.max(tl.sum(tl.abs(log_w.to(tl.float32)), 0)) >= MAX_LOG_DECAY
+    tl.store(Overflows + tl.program_id(0), overflows)
+    if overflows:
+        return
 
-    if tl.max(tl.sum(tl.abs(log_w.to(tl.float32)), 0)) < MAX_LOG_DECAY:
-        log_decay = masked_sums(ones_where(t >= s, log_w), log_w, PRECISION)  # g_t
-        b = _load_scaled(B + keys, mask, -log_decay, PRECISION)
-        k = _load_scaled(K + keys, mask, -log_decay, PRECISION)
-        dy = tl.load(DY + values, mask, 0.0)
-        state = tl.load(State + state_offsets)
-        u = tl.load(U + values, mask, 0.0)
-        v = tl.load(V + values, mask, 0.0)
+    log_decay = masked_sums(ones_where(t >= s, log_w), log_w, PRECISION)  # g_t
+    b = _load_scaled(B + keys, mask, -log_decay, PRECISION)
+    k = _load_scaled(K + keys, mask, -log_decay, PRECISION)
+    dy = tl.load(DY + values, mask, 0.0)
+    state = tl.load(State + state_offsets)
+    u = tl.load(U + values, mask, 0.0)
 
-        dr = _dot_transposed(dy, state, PRECISION)
-        dr = _add_attention(dr, dy, u, t >= s, b, PRECISION)
-        dr = _add_attention(dr, dy, v, t >= s, k, PRECISION)
-        tl.store(DR + keys, dr * exp(log_decay), mask)
-        r_terms = dr * _load_scaled(R + keys, mask, log_decay, PRECISION)
+    dr = _dot_transposed(dy, state, PRECISION)
+    dr = _add_attention(dr, dy, u, t >= s, b, PRECISION)
+    dr = _add_attention(dr, dy, tl.load(V + values, mask, 0.0), t >= s, k, PRECISION)
+    tl.store(DR + keys, dr * exp(log_decay), mask)
+    r_terms = dr * _load_scaled(R + keys, mask, log_decay, PRECISION)
 
-        du = tl.load(DU + values, mask, 0.0)
-        da = _dot_transposed(du, state, PRECISION)
-        da = _add_attention(da, du, u, t > s, b, PRECISION)
-        da = _add_attention(da, du, v, t > s, k, PRECISION)
-        log_decay_before = log_decay - tl.load(LogW + keys, mask, 0.0).to(tl.float32)  # g_{t-1}
-        tl.store(DA + keys, da * exp(log_decay_before), mask)
-        a_terms = da * _load_scaled(A + keys, mask, log_decay_before, PRECISION)
+    du = tl.load(DU + values, mask, 0.0)
+    da = _dot_transposed(du, state, PRECISION)
+    da = _add_attention(da, du, u, t > s, b, PRECISION)
+    da = _add_attention(da, du, tl.load(V + values, mask, 0.0), t > s, k, PRECISION)
+    log_decay_before = log_decay - tl.load(LogW + keys, mask, 0.0).to(tl.float32)  # g_{t-1}
+    tl.store(DA + keys, da * exp(log_decay_before), mask)
+    a_terms = da * _load_scaled(A + keys, mask, log_decay_before, PRECISION)
 
-        tl.store(ReaderDLogW + keys, _reverse_cumsum(r_terms + a_terms, PRECISION) - a_terms, mask)
-    else:
-        _reader_gradients_by_token(
-            LogW, A, R, DU, DY, State, B, K, U, V, DState, DA, DR, ReaderDLogW, key, tokens, H * N, N
-        )
+    tl.store(ReaderDLogW + keys, _reverse_cumsum(r_terms + a_terms, PRECISION) - a_terms, mask)
 
 
 @triton.jit
@@ -241,62 +198,102 @@ def _wkv7_writer_gradients(
     ReaderDLogW: tl.tensor,  # [T, H, N], from `_wkv7_reader_gradients`
     DLogW: tl.tensor,  # [T, H, N], written
     Blocks: tl.tensor,  # the batch's table
-    H: tl.constexpr, N: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr, PREFETCH: tl.constexpr,
-    PRECISION: tl.constexpr, PDL: tl.constexpr,
+    Overflows: tl.tensor,  # a flag for each program
+    H: tl.constexpr, N: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write db, dk and dlog_w, for BK key channels of one block and head. The grid is `(blocks * H * N // BK,)`."""
-    block_head = (tl.program_id(0) // (N // BK)).to(tl.int64)
-    first_key = tl.program_id(0) % (N // BK) * BK
     t = tl.arange(0, BLOCK)[:, None]
     s = tl.arange(0, BLOCK)[None, :]
-    key = first_key + tl.arange(0, BK)[None, :]
     join(PDL)
-    entry = Blocks + block_head // H * BLOCK_COLUMNS
-    first_row = tl.load(entry)
-    end_row = tl.load(entry + BLOCK_END)
-    start = (first_row.to(tl.int64) * H + block_head % H) * N
-    tokens = end_row - first_row
+    start, state_start, tokens, first_key = _locate_block(Blocks, H, N, BK)
+    if (tokens == 0) | tl.load(Overflows + tl.program_id(0)):
+        return
+    key = first_key + tl.arange(0, BK)[None, :]
     mask = t < tokens
 
     # From here on, every pointer is at this block and head.
     LogW, B, K, U, V = LogW + start, B + start, K + start, U + start, V + start
     DB, DK = DB + start, DK + start
     A, R, DU, DY = A + start, R + start, DU + start, DY + start
-    DState, State = DStates + block_head * N * N, States + block_head * N * N
+    DState, State = DStates + state_start, States + state_start
     ReaderDLogW, DLogW = ReaderDLogW + start, DLogW + start
     keys = t * (H * N) + key
     values = t * (H * N) + tl.arange(0, N)[None, :]
-    if PREFETCH:
-        _prefetch((A, R, U, V, DU, DY, B, K), DState, tokens, H, N, BLOCK, PDL)
+    _prefetch((A, R, U, V, DU, DY, B, K), DState, tokens, H, N, BLOCK, PDL)
     state_offsets = (first_key + tl.arange(0, BK)[:, None]) * N + tl.arange(0, N)[None, :]
     log_w = tl.load(LogW + keys, mask, 0.0)
 
-    if tl.max(tl.sum(tl.abs(log_w.to(tl.float32)), 0)) < MAX_LOG_DECAY:
-        log_decay = masked_sums(ones_where(t >= s, log_w), log_w, PRECISION)  # g_t
-        a = _load_scaled(A + keys, mask, log_decay - log_w, PRECISION)
-        r = _load_scaled(R + keys, mask, log_decay, PRECISION)
-        block_decay = exp(tl.sum(log_w.to(tl.float32), 0, keep_dims=True))  # exp(g_end)
-        dstate = tl.load(DState + state_offsets)
-        # (dS * S_end).sum(values) has a part from the state before the block, and below, a part from each writer.
-        end_term = tl.sum(dstate * tl.load(State + state_offsets), 1)[None, :] * block_decay
-        writer_terms = tl.zeros_like(log_decay)
-        du = tl.load(DU + values, mask, 0.0)
-        dy = tl.load(DY + values, mask, 0.0)
-        for i in tl.static_range(2):  # b, which writes u, and then k, which writes v
-            written = tl.load((U, V)[i] + values, mask, 0.0)
-            dwriter = _dot_transposed(written, dstate, PRECISION) * block_decay
-            end_term += tl.sum(dwriter * _load_scaled((B, K)[i] + keys, mask, -log_decay, PRECISION), 0, keep_dims=True)
-            dwriter = _add_attention(dwriter, written, du, t < s, a, PRECISION)
-            dwriter = _add_attention(dwriter, written, dy, t <= s, r, PRECISION)
-            tl.store((DB, DK)[i] + keys, dwriter * exp(-log_decay), mask)
-            writer_terms += dwriter * _load_scaled((B, K)[i] + keys, mask, -log_decay, PRECISION)
-        dlog_w_pointers = DLogW + keys
-        dlog_w = tl.load(ReaderDLogW + keys, mask, 0.0) - _reverse_cumsum(writer_terms, PRECISION) + end_term
-        tl.store(dlog_w_pointers, dlog_w, mask)
-    else:
-        _writer_gradients_by_token(
-            LogW, B, K, U, V, DState, A, R, DU, DY, DB, DK, ReaderDLogW, DLogW, key, tokens, H * N, N
-        )
+    log_decay = masked_sums(ones_where(t >= s, log_w), log_w, PRECISION)  # g_t
+    a = _load_scaled(A + keys, mask, log_decay - log_w, PRECISION)
+    r = _load_scaled(R + keys, mask, log_decay, PRECISION)
+    block_decay = exp(tl.sum(log_w.to(tl.float32), 0, keep_dims=True))  # exp(g_end)
+    # (dS * S_end).sum(values) has a part from the state before the block, and below, a part from each writer.
+    end_term = tl.sum(tl.load(DState + state_offsets) * tl.load(State + state_offsets), 1)[None, :] * block_decay
+    writer_terms = tl.zeros_like(log_decay)
+    for i in tl.static_range(2):  # b, which writes u, and then k, which writes v
+        written = tl.load((U, V)[i] + values, mask, 0.0)
+        dwriter = _dot_transposed(written, tl.load(DState + state_offsets), PRECISION) * block_decay
+        end_term += tl.sum(dwriter * _load_scaled((B, K)[i] + keys, mask, -log_decay, PRECISION), 0, keep_dims=True)
+        dwriter = _add_attention(dwriter, written, tl.load(DU + values, mask, 0.0), t < s, a, PRECISION)
+        dwriter = _add_attention(dwriter, written, tl.load(DY + values, mask, 0.0), t <= s, r, PRECISION)
+        tl.store((DB, DK)[i] + keys, dwriter * exp(-log_decay), mask)
+        writer_terms += dwriter * _load_scaled((B, K)[i] + keys, mask, -log_decay, PRECISION)
+    dlog_w_pointers = DLogW + keys
+    dlog_w = tl.load(ReaderDLogW + keys, mask, 0.0) - _reverse_cumsum(writer_terms, PRECISION) + end_term
+    tl.store(dlog_w_pointers, dlog_w, mask)
+
+
+@triton.jit
+def _wkv7_gradients_by_token(
+    R: tl.tensor, LogW: tl.tensor, K: tl.tensor, V: tl.tensor, A: tl.tensor, B: tl.tensor,  # [T, H, N]
+    U: tl.tensor, DU: tl.tensor, DY: tl.tensor,  # [T, H, N]
+    States: tl.tensor, DStates: tl.tensor,  # [blocks, H, N keys, N values]: before each block, and the gradient after
+    DR: tl.tensor, DLogW: tl.tensor, DK: tl.tensor, DA: tl.tensor, DB: tl.tensor,  # [T, H, N], written
+    Blocks: tl.tensor,  # the batch's table
+    Overflows: tl.tensor,  # a flag for each program
+    H: tl.constexpr, N: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the gradients of BK key channels of a block that decays too far to be scaled. The grid is the others'.
+
+    It replays the recurrence on `state[N, BK]` for the readers, and carries its gradient back in time for the writers.
+    """
+    join(PDL)
+    if not tl.load(Overflows + tl.program_id(0)):
+        return
+    start, state_start, tokens, first_key = _locate_block(Blocks, H, N, BK)
+    t = tl.arange(0, BLOCK)[:, None]
+    key = first_key + tl.arange(0, BK)[None, :]
+    value = tl.arange(0, N)[:, None]
+
+    state = tl.load(States + state_start + key * N + value)
+    reader_terms = tl.zeros([BLOCK, BK], tl.float32)  # row t is `dr_t * r_t + da_{t+1} * a_{t+1}`
+    for token in range(tokens):
+        keys = start + token * (H * N) + key
+        values = start + token * (H * N) + value
+        da = tl.sum(state * _load_fp32(DU + values), 0, keep_dims=True)
+        state *= exp(_load_fp32(LogW + keys))
+        state += _load_fp32(U + values) * _load_fp32(B + keys) + _load_fp32(V + values) * _load_fp32(K + keys)
+        dr = tl.sum(state * _load_fp32(DY + values), 0, keep_dims=True)
+        tl.store(DA + keys, da)
+        tl.store(DR + keys, dr)
+        reader_terms += tl.where(t == token - 1, da * _load_fp32(A + keys), 0.0)
+        reader_terms += tl.where(t == token, dr * _load_fp32(R + keys), 0.0)
+
+    dstate = tl.load(DStates + state_start + key * N + value)
+    dlog_w = tl.sum(state * dstate, 0, keep_dims=True)
+    for step in range(tokens):
+        token = tokens - 1 - step
+        keys = start + token * (H * N) + key
+        values = start + token * (H * N) + value
+        dstate += _load_fp32(DY + values) * _load_fp32(R + keys)
+        db = tl.sum(dstate * _load_fp32(U + values), 0, keep_dims=True)
+        dk = tl.sum(dstate * _load_fp32(V + values), 0, keep_dims=True)
+        dstate = dstate * exp(_load_fp32(LogW + keys)) + _load_fp32(DU + values) * _load_fp32(A + keys)
+        dlog_w += tl.sum(tl.where(t == token, reader_terms, 0.0), 0, keep_dims=True)
+        dlog_w -= db * _load_fp32(B + keys) + dk * _load_fp32(K + keys)
+        tl.store(DB + keys, db)
+        tl.store(DK + keys, dk)
+        tl.store(DLogW + keys, dlog_w)
 
 
 def block_gradients(
@@ -308,31 +305,41 @@ def block_gradients(
     dy: Tensor,
     block_states: Tensor,
     block_dstates: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    on_hopper: bool = False,
+) -> list[Tensor]:
     """Return the gradients of r, log_w, k, a and b.
 
     `inputs` are r, log_w, k, v, a and b. Each of them, and u, du and dy, is `[T, H, N]`. `block_states` and
-    `block_dstates` are `[blocks, H, N, N]`, as the forward and the reverse `scan` left them.
+    `block_dstates` are `[blocks, H, N, N]`, as the forward and the reverse `scan` left them. `on_hopper` chooses
+    the kernel for Hopper, and needs `suits_hopper`.
     """
     r, log_w, k, v, a, b = inputs
     heads, dim = int(r.shape[1]), int(r.shape[2])
-    da, dr, db, dk, dlog_w = (tensor.new_empty(tensor.shape) for tensor in (a, r, b, k, log_w))
-    reader_dlog_w = r.new_empty(r.shape, dtype=torch.float32)
+    grads = [tensor.new_empty(tensor.shape) for tensor in (r, log_w, k, a, b)]
     precision = PRECISIONS[r.dtype]
-    keys = sizes.gradient_keys(dim, one_product=precision == "tf32")
-    options = sizes.gradients(dim)
+    keys = dim if on_hopper else sizes.gradient_keys(dim)
     grid = (blocks.shape[0] * heads * (dim // keys),)
-    constants: dict[str, Any] = {
-        "H": heads,
-        "N": dim,
-        "BK": keys,
-        "BLOCK": sizes.block_length(r.itemsize),
-        "PREFETCH": options.prefetch,
-        "PRECISION": precision,
-        "num_warps": options.warps,
-    }
-    readers = (a, r, du, dy, block_states)
-    writers = (b, k, u, v, block_dstates)
-    launch(_wkv7_reader_gradients, grid, log_w, *readers, *writers, da, dr, reader_dlog_w, blocks, **constants)
-    launch(_wkv7_writer_gradients, grid, log_w, *writers, *readers, db, dk, reader_dlog_w, dlog_w, blocks, **constants)
-    return dr, dlog_w, dk, da, db
+    overflows = r.new_empty(grid, dtype=torch.bool)
+    tensors = (*inputs, u, du, dy, block_states, block_dstates, *grads, blocks, overflows)
+    constants: dict[str, Any] = {"H": heads, "N": dim, "BK": keys, "BLOCK": sizes.block_length(r.itemsize)}
+    constants["num_warps"] = sizes.gradients(dim).warps
+    if on_hopper:
+        from . import kernels_hopper_backward
+
+        kernels_hopper_backward.block_gradients(tensors, grid, heads)
+    else:
+        dr, dlog_w, dk, da, db = grads
+        reader_dlog_w = r.new_empty(r.shape, dtype=torch.float32)
+        readers = (a, r, du, dy, block_states)
+        writers = (b, k, u, v)
+        launch(
+            _wkv7_reader_gradients, grid, log_w, *readers, *writers, da, dr, reader_dlog_w, blocks, overflows,
+            PRECISION=precision, **constants,
+        )  # fmt: skip
+        launch(
+            _wkv7_writer_gradients, grid, log_w, *writers, block_dstates, *readers,
+            db, dk, reader_dlog_w, dlog_w, blocks, overflows,
+            PRECISION=precision, **constants,
+        )  # fmt: skip
+    launch(_wkv7_gradients_by_token, grid, *tensors, **constants)
+    return grads

@@ -1,12 +1,54 @@
-"""WKV-7 token by token, on state slots in place: for decoding, and for the exact back end."""
+"""WKV-7 token by token: a decode step, and the forward pass of the exact back end.
+
+The chunked form's bits depend on where its chunks are cut, so the exact back end takes every token alone, in decoding,
+prefill and training alike. Both kernels compute a token with `_advance`, which fixes the order of every operation.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.launch import join, launch
+from ..runtime.launch import join, launch, touch
 from . import sizes
-from .kernels_tiles import SEQUENCE_COLUMNS, SEQUENCE_FRESH, SEQUENCE_SLOT, SEQUENCE_TOKENS
+from .kernels_tiles import PRECISIONS, SEQUENCE_COLUMNS, SEQUENCE_FRESH, SEQUENCE_SLOT, SEQUENCE_TOKENS, exp, operand
+
+MAX_HALVINGS = tl.constexpr(max(sizes.HEAD_SIZES).bit_length() - 1)  # that bring a head's channels down to one
+SEQUENCES_AT_ONCE = tl.constexpr(128)  # entries of the table in a step of `_count_earlier_blocks`
+
+
+@triton.jit
+def _load_token(inputs: tl.tuple, start: tl.tensor, key: tl.tensor, value: tl.tensor, exists: tl.tensor) -> tuple:
+    """Load a token for `_advance`, or zeros unless it `exists`. All loads come first, so that they wait together."""
+    token = ()  # type: tuple
+    for i in tl.static_range(len(inputs)):
+        token += (tl.load(inputs[i] + start + (value if i == 3 else key), exists, 0.0),)
+    return token
+
+
+@triton.jit
+def _read_state(state: tl.tensor, reader: tl.tensor) -> tl.tensor:
+    """Return the sums `[BV, 1]` of `state[BV, N] * reader[1, N]`, with the same bits in any kernel.
+
+    The compiler would fuse plain products with some of the additions, and the order of one `tl.sum` depends on the
+    layout. So an fma rounds each product, and neighbours are added in pairs.
+    """
+    sums = tl.fma(state, reader.to(tl.float32), 0.0)
+    for _ in tl.static_range(MAX_HALVINGS):
+        if sums.shape[1] > 1:
+            sums = tl.sum(sums.reshape(sums.shape[0], sums.shape[1] // 2, 2), 2)
+    return sums
+
+
+@triton.jit
+def _advance(state: tl.tensor, token: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return `state[BV, N]` after a token, and the token's u and y, each `[BV, 1]`.
+
+    `token` has r, log_w, k, v, a and b. v is `[BV, 1]`, and the others are `[1, N]`. Zeros leave the state as it is.
+    """
+    r, log_w, k, v, a, b = token
+    u = _read_state(state, a)
+    state = tl.fma(state, exp(log_w.to(tl.float32)), tl.fma(u, b.to(tl.float32), v.to(tl.float32) * k))
+    return state, u, _read_state(state, r)
 
 
 @triton.jit
@@ -15,11 +57,11 @@ def _wkv7_step(
     States: tl.tensor,  # [slots, H, N values, N keys], updated in place
     Sequences: tl.tensor,  # the batch's table
     Y: tl.tensor,  # [T, H, N], written
-    H: tl.constexpr, N: tl.constexpr, BV: tl.constexpr, ALL_SEQUENCES: tl.constexpr, PDL: tl.constexpr,
+    H: tl.constexpr, N: tl.constexpr, BV: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Take BV rows of one head's state through a sequence's tokens. The grid is `(sequences * H * N // BV,)`.
+    """Take BV rows of one head's state through a sequence's only token. The grid is `(sequences * H * N // BV,)`.
 
-    Without ALL_SEQUENCES, sequences that do not have exactly one token are skipped.
+    Sequences that do not have exactly one token are skipped.
     """
     sequence_head = tl.program_id(0) // (N // BV)
     head = sequence_head % H
@@ -27,32 +69,95 @@ def _wkv7_step(
     value = tl.program_id(0) % (N // BV) * BV + tl.arange(0, BV)[:, None]
     key = tl.arange(0, N)[None, :]
     join(PDL)
-    first_row = tl.load(entry)
+    row = tl.load(entry)
     tokens = tl.load(entry + SEQUENCE_TOKENS)
     slot = tl.load(entry + SEQUENCE_SLOT)
     fresh = tl.load(entry + SEQUENCE_FRESH)
-    if (tokens == 1) | ALL_SEQUENCES:
+    if tokens == 1:
         state_pointers = States + (slot.to(tl.int64) * H + head) * N * N + value * N + key
         state = tl.load(state_pointers, fresh == 0, 0.0, eviction_policy="evict_first")
-        for token in tl.range(tokens if ALL_SEQUENCES else 1, num_stages=1):
-            start = ((first_row.to(tl.int64) + token) * H + head) * N
-            key_offsets = start + key
-            # All loads come first, so that they wait for memory together.
-            v = tl.load(V + start + value).to(tl.float32)
-            r = tl.load(R + key_offsets)
-            log_w = tl.load(LogW + key_offsets)
-            k = tl.load(K + key_offsets)
-            a = tl.load(A + key_offsets)
-            b = tl.load(B + key_offsets)
-            u = tl.sum(state * a, 1, keep_dims=True)
-            decay = tl.exp(log_w.to(tl.float32))
-            state = tl.fma(state, decay, tl.fma(u, b.to(tl.float32), v * k))
-            tl.store(Y + start + value, tl.sum(state * r, 1, keep_dims=True))
+        start = (row.to(tl.int64) * H + head) * N
+        state, _, y = _advance(state, _load_token((R, LogW, K, V, A, B), start, key, value, True))
+        tl.store(Y + start + value, y)
         tl.store(state_pointers, state, eviction_policy="evict_first")
 
 
-def step(inputs: list[Tensor], states: Tensor, sequences: Tensor, y: Tensor, all_sequences: bool = False) -> None:
-    """Advance the sequences that have one token, or all of them, and write their rows of `y[T, H, N]`.
+@triton.jit
+def _count_earlier_blocks(Sequences: tl.tensor, sequence: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Return how many blocks the sequences before this one have, which is the number of its first block."""
+    blocks = 0
+    for first in range(0, sequence, SEQUENCES_AT_ONCE):
+        earlier = first + tl.arange(0, SEQUENCES_AT_ONCE)
+        tokens = tl.load(Sequences + earlier * SEQUENCE_COLUMNS + SEQUENCE_TOKENS, earlier < sequence, 0)
+        blocks += tl.sum(tl.cdiv(tokens, BLOCK))
+    return blocks
+
+
+@triton.jit(do_not_specialize=["has_initial"])
+def _wkv7_recurrent(
+    R: tl.tensor, LogW: tl.tensor, K: tl.tensor, V: tl.tensor, A: tl.tensor, B: tl.tensor,  # [T, H, N]
+    Sequences: tl.tensor,  # the batch's table
+    Initial: tl.tensor,  # [slots, H, N values, N keys], read if `has_initial`
+    Final: tl.tensor,  # [slots, H, N values, N keys], written
+    Y: tl.tensor,  # [T, H, N], written
+    U: tl.tensor, BlockStates: tl.tensor,  # [T, H, N] and [blocks, H, N keys, N values], written unless None
+    has_initial: tl.tensor,
+    H: tl.constexpr, N: tl.constexpr, BV: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+    SKIP_SINGLES: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Take BV rows of one head's state through all of a sequence's tokens. The grid is `(sequences * H * N // BV,)`.
+
+    Inputs come into L2 a block ahead, and into registers for GROUP tokens at once, so that few loads are waited for.
+    """
+    sequence = tl.program_id(0) // (N // BV) // H
+    head = tl.program_id(0) // (N // BV) % H
+    entry = Sequences + sequence * SEQUENCE_COLUMNS
+    value = tl.program_id(0) % (N // BV) * BV + tl.arange(0, BV)[:, None]
+    key = tl.arange(0, N)[None, :]
+    t = tl.arange(0, GROUP)[None, :]
+    inputs = (R, LogW, K, V, A, B)
+    join(PDL)
+    start = (tl.load(entry).to(tl.int64) * H + head) * N
+    tokens = tl.load(entry + SEQUENCE_TOKENS)
+    slot = tl.load(entry + SEQUENCE_SLOT)
+    if (slot < 0) | ((tokens == 1) & SKIP_SINGLES):  # padding has no slot
+        return
+    state_offsets = (slot.to(tl.int64) * H + head) * N * N + value * N + key
+    # Zeros come from a masked load too. Without one the compiler gives the state a layout that is far slower.
+    continues = (has_initial != 0) & (tl.load(entry + SEQUENCE_FRESH) == 0)
+    state = tl.load(Initial + state_offsets, continues, 0.0)
+    if BlockStates is not None:
+        first_block = _count_earlier_blocks(Sequences, sequence, BLOCK)
+
+    for block_start in range(0, tokens, BLOCK):
+        tokens_left = tokens - block_start
+        if BlockStates is not None:
+            block = (first_block + block_start // BLOCK).to(tl.int64)
+            tl.store(BlockStates + (block * H + head) * N * N + key * N + value, operand(state, PRECISION))
+        row_ahead = tl.minimum(tl.arange(0, 2 * BLOCK), tokens_left - 1)
+        for i in tl.static_range(len(inputs)):
+            touch(inputs[i] + start + row_ahead * (H * N), PDL)
+        for group_start in tl.range(0, tl.minimum(tokens_left, BLOCK), GROUP, num_stages=1):
+            group_tokens = tokens_left - group_start
+            group = ()  # type: tuple
+            for step in tl.static_range(GROUP):
+                group += (_load_token(inputs, start + step * (H * N), key, value, step < group_tokens),)
+            group_u = tl.zeros([BV, GROUP], tl.float32)
+            group_y = tl.zeros([BV, GROUP], tl.float32)
+            for step in tl.static_range(GROUP):
+                state, u, y = _advance(state, group[step])
+                group_u = tl.where(t == step, u, group_u)
+                group_y = tl.where(t == step, y, group_y)
+            offsets = start + t * (H * N) + value
+            tl.store(Y + offsets, group_y, t < group_tokens)
+            if U is not None:
+                tl.store(U + offsets, operand(group_u, PRECISION), t < group_tokens)
+            start += GROUP * (H * N)
+    tl.store(Final + state_offsets, state)
+
+
+def step(inputs: list[Tensor], states: Tensor, sequences: Tensor, y: Tensor) -> None:
+    """Advance the sequences that have one token, and write their rows of `y[T, H, N]`.
 
     `inputs` are r, log_w, k, v, a and b, each `[T, H, N]`. `states` is `[slots, H, N, N]`, and `sequences` the batch's
     table of that name.
@@ -60,7 +165,30 @@ def step(inputs: list[Tensor], states: Tensor, sequences: Tensor, y: Tensor, all
     _, heads, dim = y.shape
     state_rows, options = sizes.step(dim)
     grid = (len(sequences) * heads * (dim // state_rows),)
+    launch(_wkv7_step, grid, *inputs, states, sequences, y, H=heads, N=dim, BV=state_rows, num_warps=options.warps)
+
+
+def recurrent(
+    inputs: list[Tensor],
+    sequences: Tensor,
+    *,
+    initial: Tensor | None,
+    final: Tensor,
+    y: Tensor,
+    u: Tensor | None = None,
+    block_states: Tensor | None = None,
+    skip_singles: bool = False,
+) -> None:
+    """Take every sequence through its tokens one by one, and write what the forward `kernels.scan` would.
+
+    `sequences` is the batch's table of that name, and the other arguments are those of `kernels.scan`. With
+    `skip_singles`, the sequences of one token are left to `step`, which takes them faster and gives the same bits.
+    """
+    heads, dim = int(y.shape[1]), int(y.shape[2])
+    state_rows, options = sizes.recurrent(dim)
     launch(
-        _wkv7_step, grid, *inputs, states, sequences, y,
-        H=heads, N=dim, BV=state_rows, ALL_SEQUENCES=all_sequences, num_warps=options.warps,
+        _wkv7_recurrent, (sequences.shape[0] * heads * (dim // state_rows),), *inputs, sequences,
+        final if initial is None else initial, final, y, u, block_states, int(initial is not None),
+        H=heads, N=dim, BV=state_rows, BLOCK=sizes.block_length(y.itemsize), GROUP=sizes.RECURRENT_GROUP,
+        SKIP_SINGLES=skip_singles, PRECISION=PRECISIONS[y.dtype], num_warps=options.warps,
     )  # fmt: skip

@@ -7,11 +7,14 @@ rules out bf16. So bf16 inputs are multiplied in TF32, fp16 ones in three TF32 p
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ..runtime.launch import can_launch_gluon
 from . import batch, sizes
 
 CHUNK = tl.constexpr(sizes.CHUNK)
 MAX_LOG_DECAY = tl.constexpr(45.0)  # summed over a tile. Beyond it exp would overflow, so the tile goes token by token.
+LOG2_E = tl.constexpr(1.4426950408889634)
 PRECISIONS = {torch.bfloat16: "tf32", torch.float16: "tf32x3", torch.float32: "ieee"}  # `tl.dot`'s, by input dtype
 
 # The columns of the tables that `batch.py` describes. Column 0 of each is the first row.
@@ -57,4 +60,10 @@ def ones_where(mask: tl.tensor, log_w: tl.tensor) -> tl.tensor:
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     """Return e^x through the hardware's exponential in base 2."""
-    return tl.exp2(x * 1.4426950408889634)
+    return tl.exp2(x * LOG2_E)
+
+
+def suits_hopper(tensors: list[Tensor]) -> bool:
+    """Return whether the kernels for Hopper can take these contiguous tensors `[T, H, N]`."""
+    has_their_type = all(tensor.dtype == torch.bfloat16 for tensor in tensors)
+    return has_their_type and tensors[0].shape[2] == sizes.HOPPER_HEAD_SIZE and can_launch_gluon(*tensors)

@@ -10,6 +10,8 @@ from ..runtime.backend import ceil_div
 HEAD_SIZES = (16, 32, 64, 128)
 CHUNK = 16  # tokens in a step of the scan. Where a key repeats, rounding errors grow with its square root.
 SPLIT_ABOVE = 4  # a sequence is split if it is longer than this many pieces, since splitting costs a second scan
+RECURRENT_GROUP = 4  # tokens whose inputs the exact back end's kernel loads at once
+HOPPER_HEAD_SIZE = 64  # the one for which Hopper has kernels of its own
 
 _LONGEST_BLOCK = 64
 _PROGRAMS_TO_FILL_GPU = 264  # two for each of an H100's multiprocessors
@@ -21,13 +23,6 @@ class Wkv7Launch(NamedTuple):
     warps: int
     stages: int = 1
     registers: int | None = None  # a cap for each thread, with which more programs fit a multiprocessor
-
-
-class Wkv7GradientLaunch(NamedTuple):
-    """The options with which the two kernels of `kernels_backward.py` are compiled."""
-
-    warps: int
-    prefetch: bool  # whether a program first asks for all of its inputs to be brought into L2
 
 
 def block_length(itemsize: int) -> int:
@@ -59,21 +54,21 @@ def scan(dim: int) -> Wkv7Launch:
     return Wkv7Launch(warps=4, stages=2)
 
 
-def gradient_keys(dim: int, one_product: bool) -> int:
-    """Return how many key channels of a block one program of the gradient kernels takes.
-
-    `one_product` says that a matmul is a single TF32 product. With more, 64 of 128 channels overflow shared memory.
-    """
-    if one_product or dim <= 64:
-        return min(dim, 64)
-    return 32
+def gradient_keys(dim: int) -> int:
+    """Return how many key channels of a block one program of the plain gradient kernels takes. With 64 they spill."""
+    return min(dim, 32)
 
 
-def gradients(dim: int) -> Wkv7GradientLaunch:
-    """Return the options of the gradient kernels."""
-    return Wkv7GradientLaunch(warps=4, prefetch=True)
+def gradients(dim: int) -> Wkv7Launch:
+    """Return the options of the plain gradient kernels."""
+    return Wkv7Launch(warps=4)
 
 
 def step(dim: int) -> tuple[int, Wkv7Launch]:
     """Return how many rows of a state one program of the decode kernel updates, and that kernel's options."""
     return min(dim, 64), Wkv7Launch(warps=4 if dim > 32 else 1)
+
+
+def recurrent(dim: int) -> tuple[int, Wkv7Launch]:
+    """Return the same for the exact back end's kernel."""
+    return min(dim, 32), Wkv7Launch(warps=max(dim // 16, 1))
