@@ -14,7 +14,7 @@ def token_shift(h: Tensor, mixes: Sequence[Tensor], batch: StateBatch, states: T
     has_previous = batch.firsts[:, None] < 0
     previous = torch.where(has_previous, h.roll(1, 0), 0)
     if states is not None:
-        first_rows, counts, slots, fresh = batch.sequences.long().T
+        first_rows, counts, slots, fresh = batch.sequences[: len(batch.counts)].long().T
         previous[first_rows] = torch.where(fresh[:, None] == 0, states[slots], 0)
         states[slots] = h[first_rows + counts - 1]
     current = wide(h)

@@ -20,9 +20,12 @@ the one before:
 A sequence's state is in its **slot** of the states. A **fresh** sequence starts from zeros, whatever its slot holds.
 A piece is number `rank` of the `siblings` pieces of its sequence. The pieces of a sequence are adjacent and in order,
 and longer sequences come first, so the pieces of all split sequences lead the table.
+
+A CUDA graph needs tables of fixed shapes, so with `max_sequences` they are **padded** with entries that have no tokens.
+The pieces of split sequences and the other pieces are each padded to the most that there can be.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -38,6 +41,10 @@ TABLES = ("firsts", "sequences", "blocks", "pieces")  # in the order of `plan`'s
 SEQUENCE_COLUMNS = 4
 BLOCK_COLUMNS = 2
 PIECE_COLUMNS = 7
+
+_PADDING_SEQUENCE = (0, 0, -1, 1)  # it has no slot
+_PADDING_BLOCK = (0, 0)
+_PADDING_PIECE = (0, 0, 0, 0, 1, -1, 1)  # it is neither the first piece of a sequence nor the last
 
 
 class SameLengthGroup(NamedTuple):
@@ -62,6 +69,7 @@ class StateBatch:
     sequences: Tensor
     blocks: Tensor
     pieces: Tensor
+    padded: bool = False  # If so, a CUDA graph will launch its kernels on other counts too.
 
     @classmethod
     def build(cls, r: Tensor, counts: Sequence[int], slots: Sequence[int], fresh: Sequence[bool]) -> "StateBatch":
@@ -98,6 +106,12 @@ class StateBatch:
         )
 
     @classmethod
+    def from_padded(cls, counts: Sequence[int], heads: int, tables: Mapping[str, Tensor]) -> "StateBatch":
+        """Return the batch of `whole`, given tables that `plan_whole_padded` made and that are on the device."""
+        split = _max_split_pieces(sum(counts), heads)
+        return cls(np.array(counts, np.int64), slots=len(counts), split=split, padded=True, **tables)
+
+    @classmethod
     @torch.inference_mode(False)  # a plan is cached, and autograd may save its tables in a later call
     def _planned(
         cls, counts: Ints, slots: Ints, fresh: Ints, heads: int, itemsize: int, stepping: bool, device: torch.device
@@ -115,8 +129,8 @@ class StateBatch:
 
     @cached_property
     def has_singles(self) -> bool:
-        """Whether any sequence brings exactly one token, as a decoding one does."""
-        return bool((self.counts == 1).any())
+        """Whether a sequence may bring exactly one token, as a decoding one does."""
+        return self.padded or bool((self.counts == 1).any())
 
     @cached_property
     @torch.inference_mode(False)
@@ -155,7 +169,7 @@ def plan(counts: Ints, slots: Ints, fresh: Ints, heads: int, itemsize: int, step
     blocks = np.stack([block_starts, block_ends], 1)
 
     # A sequence without tokens has a piece too, which copies its initial state to its final state.
-    piece_length = sizes.piece_length(int(counts[is_scanned].sum()), heads)
+    piece_length = sizes.piece_length(int(counts.sum()), heads)
     is_split = counts > sizes.SPLIT_ABOVE * piece_length
     piece_counts = np.where(is_scanned, 1, 0)
     piece_counts[is_split] = (counts[is_split] + piece_length - 1) // piece_length
@@ -167,6 +181,40 @@ def plan(counts: Ints, slots: Ints, fresh: Ints, heads: int, itemsize: int, step
     pieces = np.stack([piece_starts, piece_ends, first_blocks, slots[sequence], fresh[sequence], rank, siblings], 1)
     longest_first = np.argsort(-counts[sequence], kind="stable")
     return int(piece_counts[is_split].sum()), [firsts, sequences, blocks, pieces[longest_first]]
+
+
+def pad(split: int, tables: list[Ints], heads: int, itemsize: int, max_sequences: int) -> tuple[int, list[Ints]]:
+    """Pad what `plan` returned, so that it has the same split and shapes for any sequences of as many tokens in all."""
+    firsts, sequences, blocks, pieces = tables
+    max_blocks = len(firsts) // sizes.block_length(itemsize) + max_sequences
+    max_split = _max_split_pieces(len(firsts), heads)
+    split_pieces = _pad_rows(pieces[:split], max_split, _PADDING_PIECE)
+    whole_pieces = _pad_rows(pieces[split:], max_sequences, _PADDING_PIECE)
+    return max_split, [
+        firsts,
+        _pad_rows(sequences, max_sequences, _PADDING_SEQUENCE),
+        _pad_rows(blocks, max_blocks, _PADDING_BLOCK),
+        np.concatenate([split_pieces, whole_pieces]),
+    ]
+
+
+def plan_whole_padded(counts: Sequence[int], heads: int, itemsize: int, max_sequences: int) -> dict[str, Ints]:
+    """Return by name the padded tables of whole sequences, for `StateBatch.from_padded`."""
+    slots = np.arange(len(counts))
+    split, tables = plan(np.array(counts, np.int64), slots, np.zeros_like(slots), heads, itemsize, stepping=False)
+    _, tables = pad(split, tables, heads, itemsize, max_sequences)
+    return dict(zip(TABLES, tables, strict=True))
+
+
+def _max_split_pieces(tokens: int, heads: int) -> int:
+    """Return the most pieces that the split sequences of a batch with this many tokens can have."""
+    piece_length = sizes.piece_length(tokens, heads)
+    max_split_sequences = tokens // (sizes.SPLIT_ABOVE * piece_length + 1)
+    return tokens // piece_length + max_split_sequences if max_split_sequences else 0
+
+
+def _pad_rows(table: Ints, rows: int, padding: tuple[int, ...]) -> Ints:
+    return np.concatenate([table, np.tile(padding, (rows - len(table), 1))])
 
 
 def plan_size(tokens: int, sequences: int) -> int:
