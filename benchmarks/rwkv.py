@@ -1,4 +1,4 @@
-"""RWKV-7 and RWKV-X: their ops, a training step against flash-linear-attention (fla), and decoding."""
+"""RWKV-7 and RWKV-X: their ops, a training step against flash-linear-attention (fla), decoding and exactness."""
 
 import json
 import random
@@ -15,13 +15,14 @@ from twinpass import LLM, load_model
 
 from . import rwkv_ops
 from .engine import tokens_per_second
-from .models import Workload, one_request
+from .models import Workload, many_requests, one_request
 from .report import MarkdownTable, choose_workloads, print_machine, require_gpu
 from .timing import TimedStep, assert_agrees, milliseconds, peak_mib, print_profiles
 from .training import make_peer_step, make_trainer_step
 
-WORKLOADS = (*rwkv_ops.WKV7_CASES, "moba", "training", "decoding", "scaling")
+WORKLOADS = (*rwkv_ops.WKV7_CASES, "moba", "training", "decoding", "exact", "scaling")
 TRAINING_MODEL = {"hidden_size": 768, "num_hidden_layers": 12, "vocab_size": 65_536}
+TRAINING_BATCH = (16, 2048)  # rows and tokens
 DECODING_MODEL = {  # RWKV-7 7.2B
     "hidden_size": 4096,
     "num_hidden_layers": 32,
@@ -57,6 +58,8 @@ def rwkv(
             our_steps["training"] = _measure_training(table, Path(scratch), fla)
         if "decoding" in names:
             our_steps |= _measure_decoding(table, Path(scratch))
+        if "exact" in names:
+            _measure_exact(Path(scratch))
     if "scaling" in names:
         rwkv_ops.measure_scaling()
     if profile:
@@ -71,8 +74,8 @@ def _write_config(folder: Path, sizes: dict[str, Any]) -> Path:
 
 
 def _measure_training(table: MarkdownTable, folder: Path, fla: bool) -> TimedStep:
-    """Time a step on 16 x 2,048 tokens, and return our step."""
-    ids = torch.randint(TRAINING_MODEL["vocab_size"], (16, 2048), device="cuda")
+    """Time a training step, and return ours."""
+    ids = torch.randint(TRAINING_MODEL["vocab_size"], TRAINING_BATCH, device="cuda")
     ours = load_model(_write_config(folder, TRAINING_MODEL), load_format="dummy")
     our_step = make_trainer_step(ours, ids, lr=1e-4)
     steps = [our_step]
@@ -107,3 +110,29 @@ def _measure_decoding(table: MarkdownTable, folder: Path) -> dict[str, TimedStep
         rate = median(tokens_per_second(llm, workload) for _ in range(3))
         table.add_row(label, f"{DECODING_FLOORS[batch_size]:,} tok/s", f"{rate:,.0f} tok/s")
     return short_runs
+
+
+def _measure_exact(folder: Path) -> None:
+    """Print what `exact=True` adds to the training step, and to serving nano-vllm's 256 requests."""
+    print("\nRWKV-7 in exact mode\n")
+    table = MarkdownTable("Workload", "Default", "Exact", "Extra time")
+    for name, measure in (("training", _training_rate), ("many", _serving_rate)):
+        default_rate = measure(folder, exact=False)
+        exact_rate = measure(folder, exact=True)
+        extra_time = default_rate / exact_rate - 1
+        table.add_row(name, f"{default_rate:,.0f} tok/s", f"{exact_rate:,.0f} tok/s", f"{extra_time:+.1%}")
+
+
+def _training_rate(folder: Path, exact: bool) -> float:
+    """Return the tokens a second of the `training` workload."""
+    ids = torch.randint(TRAINING_MODEL["vocab_size"], TRAINING_BATCH, device="cuda")
+    model = load_model(_write_config(folder, TRAINING_MODEL), load_format="dummy", exact=exact)
+    return ids.numel() / milliseconds(make_trainer_step(model, ids, lr=1e-4)) * 1e3
+
+
+def _serving_rate(folder: Path, exact: bool) -> float:
+    """Return the output tokens a second of one run of nano-vllm's requests."""
+    workload = many_requests()
+    with LLM(_write_config(folder, DECODING_MODEL), load_format="dummy", exact=exact) as llm:
+        tokens_per_second(llm, Workload(workload.prompts[:32], output_lengths=[2] * 32))  # warm-up
+        return tokens_per_second(llm, workload)

@@ -9,7 +9,7 @@ from tests.support.exactness import gap, results, shuffled
 from tests.support.interpreter import dot_in_order
 from tests.support.oracle import random_prompts, run
 from tests.support.rule import error
-from tests.support.rwkv_models import SPARSE, save_random
+from tests.support.rwkv_models import save_random
 from twinpass import LLM, SamplingParams, load_model, lora
 
 WHERE = [
@@ -62,21 +62,6 @@ def stirred(model):
     return model
 
 
-@pytest.mark.parametrize(("device", "dtype"), WHERE)
-def test_rwkv_x_does_not_depend_on_the_batch(tmp_path, device, dtype):
-    folder = save_random(tmp_path, **SPARSE | {"num_hidden_layers": 2, "moba_chunk_size": 2 if device == "cpu" else 16})
-    prompts = random_prompts(*((6, 2) if device == "cpu" else (150, 40)))
-    params = sampling(2, 2 if device == "cpu" else 60)[1]
-    options = {"exact": True, "max_num_seqs": 2, "num_kv_blocks": 16}
-    engines = (
-        LLM(folder, dtype, device, "triton", **options),
-        LLM(folder, dtype, device, "triton", max_num_batched_tokens=3, **options),
-    )
-    outputs = run(engines[0], prompts, params)
-    assert results(outputs) == results(shuffled(engines[1], prompts, params, [None] * 2, 1, 0))
-    assert gap(load_model(folder, "float64", "cpu"), outputs, [1, 1], 2) < (0.05 if device == "cpu" else 1)
-
-
 RWKV_X = {"hidden_size": 768, "head_dim": 64, "vocab_size": 65536, "intermediate_size": 3072, "num_hidden_layers": 4}
 RWKV_X |= {"moba_layers": [2], "moba_chunk_size": 64, "moba_past_chunks": 2}
 
@@ -119,14 +104,14 @@ def test_100000_tokens_in_shuffled_batches(tmp_path, kind, record_property):
     )
     assert results(outputs[:48] + outputs[-64:]) == results(again)
     assert (tight.engine.scheduler.preemptions > 0) == (kind != "rwkv7")
-    assert any(output.num_cached_tokens for output in again) == ("rwkv" not in kind)
+    assert any(output.num_cached_tokens for output in again) or "rwkv" in kind  # whose snapshots are at prompts' ends
     largest = 0
     for name, trainer in trainers.items():
         chosen = [i for i, adapter in enumerate(adapters) if adapter == name]
         temperatures = [heats[i] if mode == "tempered" else 1 for i in chosen]
         largest = max(largest, gap(trainer, [outputs[i] for i in chosen], temperatures, 7))
     record_property("gap", largest)
-    assert largest == 0 or "rwkv" in kind
+    assert largest == 0
 
 
 @pytest.mark.gpu
