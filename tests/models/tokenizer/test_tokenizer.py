@@ -5,10 +5,12 @@ import subprocess
 import sys
 
 import pytest
-from transformers import AutoTokenizer
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoTokenizer, Qwen3_5Tokenizer
 
 from benchmarks.models import write_tokenizer
 from tests.support.checkpoints import byte_tokenizer, edit_json
+from tests.support.family_rows import ROWS
 from twinpass import LLM
 from twinpass.models.families import FAMILIES
 
@@ -16,9 +18,9 @@ from twinpass.models.families import FAMILIES
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.in_transformers])
 @pytest.mark.parametrize("named", ["Qwen2Tokenizer", "PreTrainedTokenizerFast", "TokenizersBackend", "GPT2Tokenizer"])
 def test_the_tokenizer_is_the_one_that_transformers_picks(copy, family, named):
-    folder = copy(family)
+    folder = copy(family, **next(row.tiny for row in ROWS.values() if row.model_type == family))
     edit_json(folder / "tokenizer_config.json", tokenizer_class=named)
-    ours = LLM(folder, device="cpu").tokenizer
+    ours = LLM(folder, device="cpu", max_model_len=16).tokenizer
     theirs = AutoTokenizer.from_pretrained(folder)
     assert type(ours) is type(theirs)
     assert ours.backend_tokenizer.to_str() == theirs.backend_tokenizer.to_str()
@@ -72,6 +74,23 @@ def test_a_byte_level_vocabulary_that_is_labelled_as_llama_2s(copy, tmp_path, fa
     for tokenizer in (llm.tokenizer, *(AutoTokenizer.from_pretrained(tmp_path / name) for name in ("copied", "given"))):
         assert tokenizer.encode(text) == expected
         assert tokenizer.decode(expected) == text
+
+
+def test_qwen3_5s_vocabulary_keeps_combining_marks_in_its_words_although_it_is_labelled_as_qwen2s(copy, tmp_path):
+    folder = copy("qwen3_5_text", **ROWS["qwen3_5"].tiny)
+    alphabet = sorted(ByteLevel.alphabet())
+    across_the_mark = ("ķ", "à")  # the last byte of a Hindi letter, and the first of the vowel sign after it
+    vocabulary = {token: token_id for token_id, token in enumerate([*alphabet, "".join(across_the_mark)])}
+    published = Qwen3_5Tokenizer(vocabulary, [across_the_mark])
+    published.save_pretrained(folder)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    expected = published.encode("कि")
+    assert len(expected) == 5
+
+    llm = LLM(folder, device="cpu", max_model_len=16)
+    llm.model.save_pretrained(tmp_path / "saved")
+    assert llm.tokenizer.encode("कि") == expected
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").encode("कि") == expected
 
 
 def test_a_saved_tokenizer_has_the_settings_that_transformers_4_reads(tiny, tmp_path):

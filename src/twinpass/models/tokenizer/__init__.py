@@ -20,6 +20,8 @@ from ..config import transformers_has_model_type
 from ..families import Config, family_of
 from .world import EXTRA_EOS_IDS, world_tokenizer
 
+_LETTERS_AND_MARKS = rb"[\\p{L}\\p{M}]+"  # a word in the regular expression of Qwen3.5's tokenizer, as JSON spells it
+
 
 def named_tokenizer(name: str | os.PathLike[str], config: Config) -> Any:
     """Load the tokenizer that a user names: a folder, a JSON file in one, a hub id or a World vocabulary file."""
@@ -94,15 +96,21 @@ def stated_eos_token_ids(generation_config: dict[str, Any], config: Config, toke
     return list(dict.fromkeys(token_ids))
 
 
-def is_mislabelled_byte_level(folder: Path, class_name: Any) -> bool:
-    """Return whether a byte-level vocabulary is labelled as Llama 2's, as in DeepSeek's R1-Distill-Llama.
+def is_mislabelled(folder: Path, class_name: Any) -> bool:
+    """Return whether the named class would split texts by its own rules, which are not those of `tokenizer.json`.
 
-    That class would put its own handling of spaces in place of the file's, and so lose every space.
+    DeepSeek's R1-Distill-Llama names Llama 2's class for a byte-level vocabulary, which would lose every space. Qwen3.5
+    names Qwen2's, which would cut the words of scripts such as Hindi and Thai at each combining mark.
     """
-    if class_name not in ("LlamaTokenizer", "LlamaTokenizerFast") or not (folder / "tokenizer.json").is_file():
+    file = folder / "tokenizer.json"
+    if not file.is_file():
         return False
-    decoder = read_json(folder / "tokenizer.json").get("decoder") or {}
-    return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
+    if class_name in ("Qwen2Tokenizer", "Qwen2TokenizerFast"):
+        return _LETTERS_AND_MARKS in file.read_bytes()  # parsing so large a file would slow every start
+    if class_name in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        decoder = read_json(file).get("decoder") or {}
+        return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
+    return False
 
 
 def _load_with_transformers(folder: Path, class_name: Any, config: Config) -> Any:
@@ -117,7 +125,7 @@ def _load_with_transformers(folder: Path, class_name: Any, config: Config) -> An
     try:
         with tempfile.TemporaryDirectory() as clean_folder:
             copy_for_transformers(folder, names, Path(clean_folder))
-            if is_mislabelled_byte_level(folder, class_name):
+            if is_mislabelled(folder, class_name):
                 tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(clean_folder)
             elif class_name in family_of(config).tokenizers:  # AutoTokenizer would import torch's compiler
                 tokenizer = getattr(transformers, class_name).from_pretrained(clean_folder)

@@ -17,7 +17,7 @@ from ..checkpoint.names import (
 from ..checkpoint.saving import ADAPTER, MODEL, finish_interrupted_save
 from ..checkpoint.small_files import copy_for_transformers, read_json, read_optional_json, write_json
 from ..families import Config
-from . import has_tokenizer, is_mislabelled_byte_level, stated_eos_token_ids, tokenizer_files
+from . import has_tokenizer, is_mislabelled, stated_eos_token_ids, tokenizer_files
 from .token_ids import check_token_ids
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def _copy_processors_template(origin: Path, folder: Path) -> None:
 def _correct_label(folder: Path) -> None:
     """Name the class that reads a copied vocabulary rightly, so that transformers gives the ids that we did."""
     settings = read_optional_json(folder / TOKENIZER_CONFIG)
-    if is_mislabelled_byte_level(folder, settings.get("tokenizer_class")):
+    if is_mislabelled(folder, settings.get("tokenizer_class")):
         write_json(folder / TOKENIZER_CONFIG, settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
 
