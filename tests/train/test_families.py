@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from tests.support.family_rows import ROWS
 from twinpass import load_model, lora
@@ -65,3 +66,15 @@ def test_merging_into_bf16_keeps_what_stays_in_fp32(checkpoint, tmp_path, row, n
     train(checkpoint(row), DATA, tmp_path / "run", 1, lora_rank=2, **OPTIONS)
     lora.merge_and_save(tmp_path / "run", tmp_path / "merged", dtype="bfloat16")
     torch.testing.assert_close(saved(tmp_path / "merged")[name], saved(checkpoint(row))[name], rtol=0, atol=0)
+
+
+def test_a_model_may_lack_an_added_token_that_the_data_does_not_use(copy, tmp_path):
+    folder = copy("gemma3_text", **ROWS["gemma3"].tiny | {"vocab_size": 258})
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image_soft_token>"]})
+    tokenizer.save_pretrained(folder)
+    train(folder, DATA, tmp_path / "run", 1, **OPTIONS)
+    with pytest.raises(ValueError, match=r"9: the token '<image_soft_token>' has the id 258, .* end at 257"):
+        train(folder, [*DATA, {"text": "A cat: <image_soft_token>"}], tmp_path / "other", 1, **OPTIONS)
+    with pytest.raises(ValueError, match="the tokenizer has 259 ids and the model 256"):
+        train(folder / "config.json", DATA, tmp_path / "other", 1, config_overrides={"vocab_size": 256}, **OPTIONS)

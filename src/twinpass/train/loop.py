@@ -14,7 +14,6 @@ import torch
 
 from . import checkpoint, guards
 from .checkpoint import FORMAT_VERSION, CheckpointState
-from .data import open_training_data
 from .data.packing import PackedRow
 from .folder import RunFolder, locked
 from .logger import Record, open_logger
@@ -160,7 +159,7 @@ class TrainingRun:
     def _open_data(self, run_format: int, resources: ExitStack) -> None:
         """Read the data, settle the number of steps, and pack the held-out rows and the first batch."""
         settings = self._settings
-        self._data = open_training_data(settings, self._setup.tokenizer, self._setup.seq_len, run_format=run_format)
+        self._data = self._setup.open_data(settings, run_format=run_format)
         resources.callback(self._data.close)
         self._announce(self._data.summary())
         self.num_steps = settings.steps or self._data.count_steps(settings.epochs or 0, settings.batch_size)

@@ -17,6 +17,7 @@ from ..models.config import context_length, context_remedy
 from ..models.load import ModelLoader
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from .checkpoint import STATE_FILE
+from .data import TrainingData, open_training_data
 from .data.encoding import byte_tokenizer
 from .settings import Settings
 
@@ -81,7 +82,7 @@ class ModelSetup(NamedTuple):
         num_token_ids = max(tokenizer.get_vocab().values()) + 1
         if shipped_config is not None and "vocab_size" not in settings.config_overrides:
             config.vocab_size = math.ceil(num_token_ids / _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
-        if num_token_ids > config.vocab_size:
+        if not _fits_vocabulary(tokenizer, config.vocab_size):
             raise ValueError(
                 f"the tokenizer has {num_token_ids} ids and the model {config.vocab_size}; name one that fits"
             )
@@ -101,6 +102,11 @@ class ModelSetup(NamedTuple):
     def is_pretraining(self) -> bool:
         """Whether the model starts from random weights."""
         return self.loader.dummy
+
+    def open_data(self, settings: Settings, *, run_format: int) -> TrainingData:
+        """Read the data that the settings name, and check it against this tokenizer and this model."""
+        vocab_size = self.loader.config.vocab_size
+        return open_training_data(settings, self.tokenizer, self.seq_len, run_format=run_format, vocab_size=vocab_size)
 
     def end_token_ids(self, has_conversations: bool) -> list[int]:
         """Return the tokens at which the trained model must stop: those that it had, and what ends a learnt turn."""
@@ -142,6 +148,16 @@ class ModelSetup(NamedTuple):
                     "weights, or give a --chat-template that ends turns with the model's own end token.",
                     self.tokenizer.decode([token_id]),
                 )
+
+
+def _fits_vocabulary(tokenizer: Any, vocab_size: int) -> bool:
+    """Return whether the model has every token that a text can need.
+
+    It may lack an added token, as Gemma 3 1B lacks that of images. A record that spells one out is refused.
+    """
+    needed_ids = set(tokenizer.get_vocab().values()) - tokenizer.added_tokens_decoder.keys()
+    needed_ids |= {tokenizer.bos_token_id, tokenizer.eos_token_id} - {None}
+    return all(token_id < vocab_size for token_id in needed_ids)
 
 
 def _add_adapter(model: CausalLM, settings: Settings) -> None:

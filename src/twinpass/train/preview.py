@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..models.batches import IGNORED_LABEL
-from .data import TrainingData, open_training_data
+from .data import TrainingData
 from .data.report import counted
 from .model_setup import ModelSetup
 from .settings import Data, PathOrName, Settings
@@ -90,7 +90,7 @@ def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
         raise ValueError("a preview needs datasets; run pip install datasets")
     setup = ModelSetup.from_settings(settings, torch.device("cpu"))
     setup.check_new_adapter(settings)
-    data = open_training_data(settings, setup.tokenizer, setup.seq_len, run_format=2)
+    data = setup.open_data(settings, run_format=2)
     examples = (
         PreviewExample(example.token_ids.tolist(), example.labels.tolist(), setup.tokenizer)
         for example in islice(data.examples(), max_examples)

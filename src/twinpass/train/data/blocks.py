@@ -34,10 +34,11 @@ class BlockReader:
         report: DataReport,
         *,
         seq_len: int,
+        vocab_size: int | None,
         named_columns: Mapping[str, str],
         may_stream: bool,
     ) -> None:
-        self._encoder = Encoder(tokenizer, seq_len, report)
+        self._encoder = Encoder(tokenizer, seq_len, report, vocab_size)
         self._reader = DocumentReader(named_columns, report)
         self._is_streamed = may_stream and any(source.is_streamed for source in sources)
         # A stream may never end, so the sources take turns.

@@ -53,11 +53,12 @@ def byte_tokenizer() -> Any:
 class Encoder:
     """Gives documents their examples, cut to the length of a row, and counts in `report` what that costs."""
 
-    def __init__(self, tokenizer: Any, seq_len: int, report: DataReport) -> None:
+    def __init__(self, tokenizer: Any, seq_len: int, report: DataReport, vocab_size: int | None = None) -> None:
         self._tokenizer = tokenizer
         self._seq_len = seq_len
         self._report = report
         self._num_token_ids = max(tokenizer.get_vocab().values()) + 1
+        self._vocab_size = vocab_size or self._num_token_ids  # of the model
         with_special_tokens = tokenizer("a").input_ids
         self._adds_bos = with_special_tokens[:1] == [tokenizer.bos_token_id]
         self._adds_eos = with_special_tokens[-1:] == [tokenizer.eos_token_id]
@@ -79,10 +80,21 @@ class Encoder:
                     examples = [self._ready_example(content)]
                 else:
                     examples = self._conversation_examples(content, location)
+                if self._vocab_size < self._num_token_ids:
+                    self._check_model_has_tokens(examples)
             except ValueError as error:
                 raise ValueError(f"{location}: {error}") from None
             examples_by_document.append(self._fit(examples, location))
         return examples_by_document
+
+    def _check_model_has_tokens(self, examples: list[Example]) -> None:
+        for example in examples:
+            token_id = int(max(example.token_ids.max(initial=0), example.labels.max(initial=0)))
+            if token_id >= self._vocab_size:
+                raise ValueError(
+                    f"the token {self._tokenizer.convert_ids_to_tokens(token_id)!r} has the id {token_id}, and the "
+                    f"model's ids end at {self._vocab_size - 1}; remove it, or name a tokenizer that fits"
+                )
 
     def _tokenise(self, texts: list[str]) -> list[list[int]]:
         """Return each text's ids, with no second BOS token and with no end token added."""

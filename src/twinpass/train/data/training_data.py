@@ -22,10 +22,13 @@ logger = logging.getLogger(__name__)
 class TrainingData:
     """Batches of packed rows in an order that depends on the seed alone, and the rows to evaluate on."""
 
-    def __init__(self, settings: Settings, tokenizer: Any, seq_len: int, run_format: int) -> None:
+    def __init__(
+        self, settings: Settings, tokenizer: Any, seq_len: int, run_format: int, vocab_size: int | None
+    ) -> None:
         self._settings = settings
         self._tokenizer = tokenizer
         self._seq_len = seq_len
+        self._vocab_size = vocab_size
         self._is_format_1 = run_format == 1
         self._report = DataReport()
         self._eval_report = DataReport()
@@ -95,6 +98,7 @@ class TrainingData:
             self._tokenizer,
             report,
             seq_len=self._seq_len,
+            vocab_size=self._vocab_size,
             named_columns=self._settings.column,
             may_stream=self._settings.epochs is None,
         )
@@ -154,9 +158,14 @@ class TrainingData:
             yield block
 
 
-def open_training_data(settings: Settings, tokenizer: Any, seq_len: int, *, run_format: int) -> TrainingData:
-    """Read and check the data that the settings name. A run of format 1 gets the order of rows that it began with."""
-    return TrainingData(settings, tokenizer, seq_len, run_format)
+def open_training_data(
+    settings: Settings, tokenizer: Any, seq_len: int, *, run_format: int, vocab_size: int | None = None
+) -> TrainingData:
+    """Read and check the data that the settings name. A run of format 1 gets the order of rows that it began with.
+
+    `vocab_size` is the model's, which may lack some of the tokenizer's added tokens.
+    """
+    return TrainingData(settings, tokenizer, seq_len, run_format, vocab_size)
 
 
 def _training_options(settings: Settings) -> SourceOptions:
