@@ -187,6 +187,8 @@ def test_longrope_has_one_set_of_factors_for_each_model(tiny, tmp_path):
         ("qwen3_5", {"partial_rotary_factor": 0.1}, "partial_rotary_factor 0.1 must give an even number"),
         ("qwen3_5", {"layer_types": ["linear_attention", "sliding_attention"]}, "sliding window"),
         ("qwen3_5_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob: false"),
+        ("qwen3_next", {"layer_types": ["mamba", "full_attention"]}, "layer_types has 'mamba'"),
         ("qwen3_next", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ("qwen3_moe", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is not supported"),
     ],

@@ -16,13 +16,14 @@ from ..layers.lora import LoRAWeights
 from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..models.checkpoint.saving import ADAPTER, save_folder
+from ..models.families.common.wrappers import WRAPPED_PREFIX
 from ..models.tokenizer.writer import SaveHistory, TextFiles
 from ..ops import Factors
 from ..ops.runtime.backend import EXACT, wide_dtype
 from .config import AdapterConfig, NameSelector, matches
 from .reader import find_folder, read_adapter
 from .targets import GATE_AND_UP, LoRATarget, find_targets
-from .wrapped import WRAPPED_DECODER_PREFIX, rename_targets
+from .wrapped import rename_targets
 from .writer import write
 
 logger = logging.getLogger(__name__)
@@ -104,7 +105,7 @@ def save(
     targets = find_targets(model)
     remainder = None if text_only else getattr(model, "remainder", None)
     if remainder is not None and remainder.wrapper_entries is not None:
-        targets = rename_targets(targets, WRAPPED_DECODER_PREFIX)
+        targets = rename_targets(targets, WRAPPED_PREFIX)
     adapters = _attached_adapters(targets)
     history = getattr(model, "saves", None) or SaveHistory()
     text_files = _choose_text_files(model, tokenizer, eos_token_ids)

@@ -14,7 +14,6 @@ from .targets import LoRATarget
 logger = logging.getLogger(__name__)
 
 DECODER_PREFIX = "model."
-WRAPPED_DECODER_PREFIX = "model.language_model."  # in the multimodal classes of transformers 5
 
 
 def find_decoder_prefix(keys: Iterable[str]) -> str:

@@ -35,6 +35,7 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
 
     entries = infer_pth_config(file) if file.suffix == ".pth" else read_json(file)
     if wrapper := find_wrapper_of(entries):
+        overrides = wrapper.text_overrides(overrides)
         try:
             entries = wrapper.text_entries(entries)
         except ValueError as error:

@@ -8,16 +8,17 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from .checkpoint.files import EMBEDDING, HEAD, list_tensors
+from .checkpoint.files import HEAD, list_tensors
 from .checkpoint.names import CHAT_TEMPLATE_FILE, MODEL_CONFIG, PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from .checkpoint.small_files import copy_for_transformers, read_json, write_json
 from .checkpoint.source import Source
 from .config import find_wrapper_of
 from .families import Config, family_of
 from .families.common import MHC_SUFFIX
-from .families.common.wrappers import TEXT_CONFIG
+from .families.common.wrappers import TEXT_CONFIG, WRAPPED_PREFIX
 
 _DECODER_PREFIX = "model."
+_OLDER_WRAPPED_PREFIX = "language_model.model."  # in the published Gemma 3 and Mistral 3
 # These follow the saved text model, since transformers and other tools read them from the wrapper's config.
 _FOLLOWING_TEXT = ("dtype", "torch_dtype", "tie_word_embeddings", "transformers_version")
 
@@ -32,7 +33,7 @@ class Remainder:
     folder: Path
     shapes: dict[str, list[int]]  # of the tensors that the model does not run, by their stored names
     wrapper_entries: dict[str, Any] | None  # the config of a multimodal checkpoint, less its text model's
-    decoder_prefix: str = _DECODER_PREFIX  # how the stored names begin that in our model begin with "model."
+    decoder_prefix: str = _DECODER_PREFIX  # how the saved names begin that in our model begin with "model."
     head_name: str = HEAD
 
     @classmethod
@@ -49,19 +50,18 @@ class Remainder:
             return cls(folder, shapes, None) if shapes else None
 
         del entries[TEXT_CONFIG]
-        keys = {names.in_model(tensor.key): tensor.key for tensor in stored}
-        any_layer = next(name for name in keys if name.startswith(f"{_DECODER_PREFIX}layers.") or name == EMBEDDING)
-        prefix = keys[any_layer].removesuffix(any_layer.removeprefix(_DECODER_PREFIX))
-        usual_head = f"language_model.{HEAD}" if prefix.startswith("language_model.") else HEAD
-        return cls(folder, shapes, entries, prefix, keys.get(HEAD, usual_head))
+        if any(tensor.key.startswith(_OLDER_WRAPPED_PREFIX) for tensor in stored):
+            return cls(folder, shapes, entries, _OLDER_WRAPPED_PREFIX, f"language_model.{HEAD}")
+        return cls(folder, shapes, entries, WRAPPED_PREFIX)
 
     def join_tensors(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the model's weights under the source's names, and with them the tensors that it does not run."""
+        """Return the model's weights under the wrapper's names, and with them the tensors that it does not run."""
         renamed = {
             self.head_name if name == HEAD else self.decoder_prefix + name.removeprefix(_DECODER_PREFIX): weight
             for name, weight in weights.items()
         }
-        return self._read_tensors() | renamed
+        unused = {_outside_text_model(key): tensor for key, tensor in self._read_tensors().items()}
+        return unused | renamed
 
     def wrap(self, folder: Path, *, has_new_end_tokens: bool) -> None:
         """Make the text model's files in a folder into the multimodal model's: wrap the config, add the processor."""
@@ -102,3 +102,8 @@ class Remainder:
             with safe_open(file, "pt") as shard:
                 tensors |= {tensor.key: shard.get_tensor(tensor.key) for tensor in found if tensor.file == file}
         return tensors
+
+
+def _outside_text_model(key: str) -> str:
+    """Return an unused tensor's right name. transformers 5.4 and 5.5 saved Qwen3.5's vision tower in its text model."""
+    return _DECODER_PREFIX + key.removeprefix(WRAPPED_PREFIX) if key.startswith(WRAPPED_PREFIX) else key

@@ -105,7 +105,9 @@ def test_it_loads_and_is_saved_whole(wrapped, wrapper, tmp_path):
     assert error(model(IDS).logits, expected) < 1e-4
     model.save_pretrained(tmp_path / "whole", max_shard_size="100KB")
     assert_is_whole(tmp_path / "whole", wrapped(wrapper))
-    assert torch.equal(multimodal(tmp_path / "whole")(IDS).logits, expected)
+    saved, source = multimodal(tmp_path / "whole"), multimodal(wrapped(wrapper))
+    torch.testing.assert_close(saved.state_dict(), source.state_dict(), rtol=0, atol=0)
+    assert error(saved(IDS).logits, expected) < 1e-5  # its bits depend on where in their files the weights lie
 
     model.save_pretrained(tmp_path / "text", text_only=True)
     assert all(
@@ -123,6 +125,34 @@ def test_the_names_that_gemma_has_in_memory_load_and_stay(wrapped, tmp_path):
     edit_tensors(source, lambda _: {key: tensor for key, tensor in state.items() if key != "lm_head.weight"})
     load_model(source, device="cpu").save_pretrained(tmp_path / "saved")
     assert_is_whole(tmp_path / "saved", source)
+
+
+@pytest.mark.parametrize(
+    "renamings",
+    [
+        {"model.language_model.": "model." + 3 * "language_model.", "model.visual.": "model.language_model.visual."},
+        {"model.language_model.layers.0.": "model.layers.0."},
+    ],
+    ids=["transformers_5_5", "partly_unwrapped"],
+)
+def test_names_that_other_tools_got_wrong_load_and_are_saved_right(wrapped, renamings, tmp_path):
+    def rename(key):
+        return next((key.replace(right, wrong) for right, wrong in renamings.items() if key.startswith(right)), key)
+
+    source = shutil.copytree(wrapped(), tmp_path / "source")
+    edit_tensors(source, lambda tensors: {rename(key): tensor for key, tensor in tensors.items()})
+    assert tensors_in(source).keys() != tensors_in(wrapped()).keys()
+    load_model(source, device="cpu").save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(tensors_in(tmp_path / "saved"), tensors_in(wrapped()), rtol=0, atol=0)
+
+
+def test_overrides_may_stand_under_text_config_as_in_model_cards(wrapped):
+    yarn = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}}
+    logits = [load_model(wrapped(), device="cpu", **each)(IDS).logits for each in ({}, yarn, {"text_config": yarn})]
+    assert not torch.equal(logits[0], logits[1])
+    assert torch.equal(logits[1], logits[2])
+    with pytest.raises(ValueError, match="rope_parameters is overridden twice"):
+        load_model(wrapped(), text_config=yarn, **yarn)
 
 
 def test_a_text_checkpoint_that_transformers_made_of_a_multimodal_one(wrapped, tmp_path):

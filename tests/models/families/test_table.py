@@ -106,8 +106,10 @@ def test_saving_gives_transformers_the_same_model(family, tmp_path):
         tmp_path, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values())
-    expected = family.reference()(IDS).logits
-    assert torch.equal(saved(IDS).logits, expected)
+    reference = family.reference()
+    torch.testing.assert_close(saved.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    expected = reference(IDS).logits
+    assert error(saved(IDS).logits, expected) < 1e-5  # its bits depend on where in their files the weights lie
     assert error(load_model(tmp_path, device="cpu")(IDS).logits, expected) < TOLERANCE
 
 

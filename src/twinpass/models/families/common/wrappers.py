@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from .defaults import Entries
 
 TEXT_CONFIG = "text_config"
+WRAPPED_PREFIX = "model.language_model."  # of the decoder's modules in the multimodal classes of transformers 5
 # How the text model's tensors begin in a multimodal checkpoint, and how they begin in ours. The first match counts.
 TEXT_PREFIXES = (
+    ("model.language_model.language_model.language_model.", "model."),  # as transformers 5.4 and 5.5 saved Qwen3.5
     ("model.language_model.model.", "model."),
-    ("model.language_model.", "model."),
+    (WRAPPED_PREFIX, "model."),
     ("language_model.lm_head.", "lm_head."),
     ("language_model.model.", "model."),
     ("language_model.", "model."),
@@ -39,6 +41,15 @@ class Wrapper:
     def other_prefixes(self) -> tuple[str, ...]:
         """How the names of the other modules' tensors begin."""
         return tuple(f"{parent}{module}." for module in self.other_modules for parent in ("", "model."))
+
+    def text_overrides(self, overrides: Entries) -> Entries:
+        """Return a user's overrides with those under `text_config`, where model cards put them, among the others."""
+        nested = overrides.get(TEXT_CONFIG, {})
+        if not isinstance(nested, dict):
+            raise ValueError(f"the override {TEXT_CONFIG} must be a dict of the text model's entries, not {nested!r}")
+        if repeated := sorted(nested.keys() & overrides.keys()):
+            raise ValueError(f"{', '.join(repeated)} is overridden twice, by itself and in {TEXT_CONFIG}")
+        return {name: value for name, value in overrides.items() if name != TEXT_CONFIG} | nested
 
     def text_entries(self, entries: Entries) -> Entries:
         """Return the text model's entries, given those of the whole checkpoint."""
