@@ -49,6 +49,9 @@ class GatedRMSNorm(nn.Module):
 class GatedDeltaNet(Sublayer):
     """Gated DeltaNet from `[T, hidden]` to `[T, hidden]`, with Qwen3.5's four input projections.
 
+    They give the queries, keys and values, the output's gate z, and for each head the logit b of its write strength and
+    the number a from which its decay follows.
+
     `state` gives the number and size of the heads, and declares what the layer remembers. `eps` is that of the gated
     norm. `A_log`, `dt_bias` and the weights of `conv1d` and `norm` may have another float dtype than the projections.
     """
@@ -85,10 +88,10 @@ class GatedDeltaNet(Sublayer):
         """Do the rest of `forward`, given the outputs of the input projections side by side, and then `seqs`."""
         sequences: DeltaSequences = args[0].run(self.state, projected)
         can_skip_calls = is_unmodified(self.conv1d, ShortConvolution) and is_unmodified(self.norm, GatedRMSNorm)
-        if can_skip_calls and sequences.suits_one_kernel(self.state.heads):
+        if can_skip_calls and sequences.can_fuse_decode(self.state.heads):
             conv_weight = self.conv1d.weight.squeeze(1)
             weights = DeltaWeights(conv_weight, self.A_log, self.dt_bias, self.norm.weight, self.norm.eps)
-            mixed = sequences.step(projected, weights, self.INTERLEAVED)
+            mixed = sequences.fused_decode(projected, weights, self.INTERLEAVED)
         else:
             mixed = self._mix(Projected.from_stacked(projected, self.state.heads, self.INTERLEAVED), sequences)
         return project_split_k(self.out_proj, mixed)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...ops.gated_delta import DeltaBatch, DeltaSlots, gated_delta_packed, gated_delta_slots, plan_sequences
 from ...ops.gated_delta import batch as delta_batch
 from ...ops.gated_delta.arguments import check_heads
-from ...ops.gated_delta.decode import DeltaHeads, DeltaWeights, gated_delta_step, suits_one_kernel
+from ...ops.gated_delta.decode import DeltaHeads, DeltaWeights, can_fuse_decode, gated_delta_step
 from ...ops.gated_delta.sizes import CHUNK, block_length
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.packing import Ints
@@ -23,12 +23,12 @@ class DeltaSequences(NamedTuple):
 
     batch: DeltaBatch
     backend: str
-    recent: Tensor | None = None  # with a cache, the slots of the convolution
+    conv_state: Tensor | None = None  # with a cache, the slots of the convolution
     slots: DeltaSlots | None = None  # and those of the recurrence
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         """Compute `short_conv` of `x[T, channels]` with `weight[channels, width]`."""
-        return short_conv(x, weight, self.batch, self.recent, backend=self.backend)
+        return short_conv(x, weight, self.batch, self.conv_state, backend=self.backend)
 
     def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         """Return the outputs of `ops.gated_delta_rule` with `qk_l2norm`. No tensor has a batch axis."""
@@ -36,16 +36,16 @@ class DeltaSequences(NamedTuple):
             return gated_delta_packed(q, k, v, g, beta, self.batch, backend=self.backend)
         return gated_delta_slots(q, k, v, g, beta, self.slots, self.batch, backend=self.backend)
 
-    def suits_one_kernel(self, heads: DeltaHeads) -> bool:
-        """Return whether `step` should take the place of both ops, the gates and the norm."""
-        return self.slots is not None and suits_one_kernel(heads, self.batch, self.backend)
+    def can_fuse_decode(self, heads: DeltaHeads) -> bool:
+        """Return whether `fused_decode` should take the place of both ops, the gates and the norm."""
+        return self.slots is not None and can_fuse_decode(heads, self.batch, self.backend)
 
-    def step(self, stacked: Tensor, weights: DeltaWeights, interleaved: bool) -> Tensor:
+    def fused_decode(self, stacked: Tensor, weights: DeltaWeights, interleaved: bool) -> Tensor:
         """Compute `gated_delta_step` on the cache."""
-        assert self.recent is not None
+        assert self.conv_state is not None
         assert self.slots is not None
         return gated_delta_step(
-            stacked, weights, self.recent, self.slots, self.batch, interleaved=interleaved, backend=self.backend
+            stacked, weights, self.conv_state, self.slots, self.batch, interleaved=interleaved, backend=self.backend
         )
 
 
@@ -78,17 +78,17 @@ class GatedDeltaState(StateSpec):
     @property
     def conv_channels(self) -> int:
         """The channels of q, k and v, which the convolution takes side by side."""
-        return sum(self.heads.widths[:3])
+        return self.heads.conv_channels
 
     @property
     def can_graph_prompts(self) -> bool:
         return True
 
     def tensors(self, settings: CacheSettings) -> dict[str, StateTensor]:
-        """A layer's cache is `recent` as `short_conv` takes it, and the tensors of `DeltaSlots`."""
+        """A layer's cache is `conv_state` as `short_conv` takes it, and the tensors of `DeltaSlots`."""
         wide = wide_dtype(settings.dtype)
         return {
-            "recent": StateTensor((self.conv_width, self.conv_channels), settings.dtype),
+            "conv_state": StateTensor((self.conv_width, self.conv_channels), settings.dtype),
             "states": StateTensor((self.value_heads, self.value_dim, self.key_dim), wide),
             "rounded_states": StateTensor((self.value_heads, self.value_dim, self.key_dim), settings.dtype),
             "keys": StateTensor((self.key_heads, CHUNK, self.key_dim), settings.dtype),
@@ -123,4 +123,4 @@ class GatedDeltaState(StateSpec):
 
     def run_cached(self, cache: LayerCache, x: Tensor) -> DeltaSequences:
         slots = DeltaSlots(*(cache.tensors[name] for name in DeltaSlots._fields))
-        return DeltaSequences(cache.batch, cache.backend, cache.tensors["recent"], slots)
+        return DeltaSequences(cache.batch, cache.backend, cache.tensors["conv_state"], slots)

@@ -31,10 +31,10 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     kept_gates = torch.stack([-0.1 * F.softplus(new(2, 2, CHUNK)), new(2, 2, CHUNK).sigmoid()], 2)
     slots = [new(2, 2, dim, dim, std=0.1), new(2, 1, CHUNK, dim), new(2, 2, CHUNK, dim), kept_gates]
     yield Case("gated_delta_slots", _prefill_and_decode, [q[0], k[0], v[0], g[0], beta[0], *slots], grad=False)
-    channels = sum(heads.widths[:3])
+    channels = heads.conv_channels
     weights = [new(channels, _CONV_WIDTH, std=0.5), new(2) - 3, new(2), new(dim)]
-    recent = new(2, _CONV_WIDTH, channels)
-    yield Case("gated_delta_step", _decode_step, [new(2, sum(heads.widths)), *weights, recent, *slots], grad=False)
+    conv_state = new(2, _CONV_WIDTH, channels)
+    yield Case("gated_delta_step", _decode_step, [new(2, sum(heads.widths)), *weights, conv_state, *slots], grad=False)
 
 
 def _from_initial_state(
@@ -63,7 +63,7 @@ def _decode_step(
     log_rate: Tensor,
     bias: Tensor,
     norm: Tensor,
-    recent: Tensor,
+    conv_state: Tensor,
     *tensors: Tensor,
     backend: str,
 ) -> tuple[Tensor, ...]:
@@ -71,7 +71,7 @@ def _decode_step(
     slots = _copied_slots(*tensors)
     weights = DeltaWeights(conv, log_rate, bias, norm, eps=1e-6)
     batch = DeltaBatch.build(counts=[1, 1], earlier=[CHUNK + 5, 2 * CHUNK - 1], slots=[1, 0], device=stacked.device)
-    return gated_delta_step(stacked, weights, recent.clone(), slots, batch, backend=backend), slots.states
+    return gated_delta_step(stacked, weights, conv_state.clone(), slots, batch, backend=backend), slots.states
 
 
 def launch_at_real_shapes() -> None:
@@ -88,7 +88,7 @@ def launch_at_other_lengths() -> None:
 
 def _meta_inputs(tokens: int) -> list[Tensor]:
     """Return q, k, v, g and beta as a layer makes them."""
-    qkv = meta_tensor(tokens, sum(_HEADS.widths[:3])).requires_grad_()
+    qkv = meta_tensor(tokens, _HEADS.conv_channels).requires_grad_()
     a, b = (meta_tensor(tokens, _HEADS.value_heads).requires_grad_() for _ in range(2))
     log_rate, bias = (meta_tensor(_HEADS.value_heads) for _ in range(2))
     return [*_HEADS.split(qkv), *delta_gates(a, b, log_rate, bias, backend="triton")]
@@ -116,8 +116,8 @@ def _launch_serving(sequences: int, prompt: int) -> None:
         batch = DeltaBatch.build(counts, earlier=[prompt] * sequences, slots=range(sequences), device="meta")
         q, k, v, g, beta = _meta_inputs(sum(counts))
         gated_delta_slots(q, k, v, g, beta, slots, batch, backend="triton")
-    channels = sum(_HEADS.widths[:3])
+    channels = _HEADS.conv_channels
     conv = meta_tensor(channels, _CONV_WIDTH)
     weights = DeltaWeights(conv, meta_tensor(heads), meta_tensor(heads), meta_tensor(value_dim), eps=1e-6)
-    recent = meta_tensor(sequences, _CONV_WIDTH, channels)
-    gated_delta_step(meta_tensor(sequences, sum(_HEADS.widths)), weights, recent, slots, batch, backend="triton")
+    conv_state = meta_tensor(sequences, _CONV_WIDTH, channels)
+    gated_delta_step(meta_tensor(sequences, sum(_HEADS.widths)), weights, conv_state, slots, batch, backend="triton")

@@ -23,10 +23,15 @@ class DeltaHeads(NamedTuple):
 
     @property
     def widths(self) -> list[int]:
-        """The channels of q, k, v, z, b and a."""
+        """The channels of q, k and v, of the output's gate z, and of b and a, from which beta and g follow."""
         key_width = self.key_heads * self.key_dim
         value_width = self.value_heads * self.value_dim
         return [key_width, key_width, value_width, value_width, self.value_heads, self.value_heads]
+
+    @property
+    def conv_channels(self) -> int:
+        """The channels of q, k and v, which the convolution takes side by side."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return q, k and v as views `[T, heads, dim]` of a tensor in which they lie side by side."""
@@ -74,7 +79,7 @@ class DeltaWeights(NamedTuple):
     eps: float  # of that norm
 
 
-def suits_one_kernel(heads: DeltaHeads, batch: DeltaBatch, backend: str) -> bool:
+def can_fuse_decode(heads: DeltaHeads, batch: DeltaBatch, backend: str) -> bool:
     """Return whether a step should take `gated_delta_step`.
 
     Its bits are not those of training. With many sequences the separate kernels are faster, and so they are for states
@@ -88,7 +93,7 @@ def suits_one_kernel(heads: DeltaHeads, batch: DeltaBatch, backend: str) -> bool
 def gated_delta_step(
     stacked: Tensor,
     weights: DeltaWeights,
-    recent: Tensor,
+    conv_state: Tensor,
     slots: DeltaSlots,
     batch: DeltaBatch,
     *,
@@ -97,8 +102,8 @@ def gated_delta_step(
 ) -> Tensor:
     """Advance each sequence by one token: `short_conv`, `delta_gates`, `gated_delta_slots` and `gated_rms_norm`.
 
-    `stacked[T, width]` is as `Projected.from_stacked` takes it, and `recent` is the convolution's slots. The result is
-    `[T, value_heads * value_dim]`. It has no gradient.
+    `stacked[T, width]` is as `Projected.from_stacked` takes it, and `conv_state` is the convolution's slots. The
+    result is `[T, value_heads * value_dim]`. It has no gradient.
     """
     _, value_heads, value_dim, key_dim = slots.states.shape
     heads = DeltaHeads(slots.keys.shape[1], value_heads, key_dim, value_dim)
@@ -107,21 +112,21 @@ def gated_delta_step(
     expect("stacked", stacked, (len(batch.owners), sum(heads.widths)), batch.owners, None)
     if not use_triton(backend, stacked):
         projected = Projected.from_stacked(stacked, heads, interleaved)
-        q, k, v = heads.split(short_conv(projected.qkv, weights.conv, batch, recent, backend=backend))
+        q, k, v = heads.split(short_conv(projected.qkv, weights.conv, batch, conv_state, backend=backend))
         g, beta = delta_gates(projected.a, projected.b, weights.log_rate, weights.bias, backend=backend)
         output = gated_delta_slots(q, k, v, g, beta, slots, batch, backend=backend)
         return gated_rms_norm(output, heads.values(projected.z), weights.norm, weights.eps, backend=backend).flatten(1)
     from .kernels_decode import step
 
-    channels, width = sum(heads.widths[:3]), weights.conv.shape[-1]
+    channels, width = heads.conv_channels, weights.conv.shape[-1]
     expect_floats("weights.conv", weights.conv, (channels, width), stacked)
     expect_floats("weights.log_rate", weights.log_rate, (value_heads,), stacked)
     expect_floats("weights.bias", weights.bias, (value_heads,), stacked)
     expect_floats("weights.norm", weights.norm, (value_dim,), stacked)
-    expect("recent", recent, (len(slots.states), width, channels), stacked, stacked.dtype)
+    expect("conv_state", conv_state, (len(slots.states), width, channels), stacked, stacked.dtype)
     _, k, v = heads.split(stacked[:, :channels])
     check_slots(slots, k, v, batch.slots_needed)
-    if not recent.is_contiguous():
+    if not conv_state.is_contiguous():
         raise ValueError("the tensors of the slots must be contiguous")
     tensors = [tensor.contiguous() for tensor in weights[:4]]
-    return step(dense_rows(stacked), tensors, weights.eps, recent, slots, batch.sequences, interleaved)
+    return step(dense_rows(stacked), tensors, weights.eps, conv_state, slots, batch.sequences, interleaved)

@@ -235,10 +235,9 @@ def _delta_block_gradients(
         tl.store(vectors + PAIR_WRITES * BLOCK + token, tl.sum(pairs, 0))
 
     dscores_high, dscores_low = split(dscores, DTYPE)
-    rounded = derasures.to(DTYPE)
-    k = _load_rows(K, k_stride, tokens, key, DK, BLOCK)
-    dk = dot(tl.trans(dscores_high), _load_rows(Q, q_stride, tokens, key, DK, BLOCK))
-    dk = dot(rounded, k, dot(tl.trans(rounded), k, dk))
+    derasures_high, derasures_low = split(derasures + tl.trans(derasures), DTYPE)
+    dk = dot_parts(derasures_high, derasures_low, _load_rows(K, k_stride, tokens, key, DK, BLOCK))
+    dk = dot_parts(tl.trans(dscores_high), tl.trans(dscores_low), _load_rows(Q, q_stride, tokens, key, DK, BLOCK), dk)
     for member in tl.range(GROUP, num_stages=1):
         vectors = Vectors + member * VECTORS * BLOCK
         state = BlockStates + member * DV * DK

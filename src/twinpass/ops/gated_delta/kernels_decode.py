@@ -135,14 +135,14 @@ def _touch_all(Start: tl.tensor, count: tl.tensor, MAX_COUNT: tl.constexpr, PDL:
 def _convolve(
     x: tl.tensor,  # the token's input in these channels
     Weight: tl.tensor,  # [CHANNELS, WIDTH]
-    Recent: tl.tensor,  # the slot's [WIDTH, CHANNELS]
+    ConvState: tl.tensor,  # the slot's [WIDTH, CHANNELS]
     channel: tl.tensor, mask: tl.tensor, position: tl.tensor, CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return `short_conv` of one token's channels."""
     total = x.to(tl.float32) * tl.load(Weight + channel * WIDTH + WIDTH - 1, mask, 0.0).to(tl.float32)
     for back in tl.static_range(1, WIDTH):
         row = (position + WIDTH - back) % WIDTH
-        before = tl.load(Recent + row * CHANNELS + channel, mask & (position >= back), 0.0).to(tl.float32)
+        before = tl.load(ConvState + row * CHANNELS + channel, mask & (position >= back), 0.0).to(tl.float32)
         total += before * tl.load(Weight + channel * WIDTH + WIDTH - 1 - back, mask, 0.0).to(tl.float32)
     return (total * tl.sigmoid(total)).to(x.dtype)
 
@@ -151,7 +151,7 @@ def _convolve(
 def _delta_step(
     Stacked: tl.tensor,  # [T, the channels of q, k, v, z, b and a]
     ConvWeight: tl.tensor, LogRate: tl.tensor, Bias: tl.tensor, NormWeight: tl.tensor,  # those of `DeltaWeights`
-    Recent: tl.tensor,  # the convolution's slots
+    ConvState: tl.tensor,  # the convolution's slots
     States: tl.tensor, RoundedStates: tl.tensor, Keys: tl.tensor, Values: tl.tensor, Gates: tl.tensor,  # the slots
     Sequences: tl.tensor,  # the batch's table
     Out: tl.tensor,  # [T, H, DV], written
@@ -197,7 +197,7 @@ def _delta_step(
     slot = tl.load(entry + SEQUENCE_SLOT).to(tl.int64)
     pending = position % CHUNK
     Stacked += row * stride
-    Recent += slot * WIDTH * CHANNELS
+    ConvState += slot * WIDTH * CHANNELS
     RoundedStates += (slot * H + head) * DV * DK
     States += (slot * H + head) * DV * DK
     Keys += (slot * (H // GROUP) + key_head) * CHUNK * DK
@@ -210,10 +210,10 @@ def _delta_step(
     _touch_all(ConvWeight + q_channel * WIDTH, DK * WIDTH, 8 * BK, PDL)
     _touch_all(ConvWeight + k_channel * WIDTH, DK * WIDTH, 8 * BK, PDL)
     _touch_all(ConvWeight + v_channel * WIDTH, DV * WIDTH, 8 * BV, PDL)
-    for recent_row in tl.static_range(WIDTH):
-        _touch_all(Recent + recent_row * CHANNELS + q_channel, DK, BK, PDL)
-        _touch_all(Recent + recent_row * CHANNELS + k_channel, DK, BK, PDL)
-        _touch_all(Recent + recent_row * CHANNELS + v_channel, DV, BV, PDL)
+    for conv_row in tl.static_range(WIDTH):
+        _touch_all(ConvState + conv_row * CHANNELS + q_channel, DK, BK, PDL)
+        _touch_all(ConvState + conv_row * CHANNELS + k_channel, DK, BK, PDL)
+        _touch_all(ConvState + conv_row * CHANNELS + v_channel, DV, BV, PDL)
     _touch_all(NormWeight, DV, BV, PDL)
     _touch_all(LogRate + head, 1, 1, PDL)
     _touch_all(Bias + head, 1, 1, PDL)
@@ -235,9 +235,9 @@ def _delta_step(
     new_g, new_beta = gates(
         tl.load(Stacked + a_column), tl.load(Stacked + b_column), tl.load(LogRate + head), tl.load(Bias + head)
     )
-    new_q = _convolve(q_input, ConvWeight, Recent, q_channel + key, has_key, position, CHANNELS, WIDTH)
-    new_k = _convolve(k_input, ConvWeight, Recent, k_channel + key, has_key, position, CHANNELS, WIDTH)
-    new_v = _convolve(v_input, ConvWeight, Recent, v_channel + value, has_value, position, CHANNELS, WIDTH)
+    new_q = _convolve(q_input, ConvWeight, ConvState, q_channel + key, has_key, position, CHANNELS, WIDTH)
+    new_k = _convolve(k_input, ConvWeight, ConvState, k_channel + key, has_key, position, CHANNELS, WIDTH)
+    new_v = _convolve(v_input, ConvWeight, ConvState, v_channel + value, has_value, position, CHANNELS, WIDTH)
 
     is_new = token == pending
     q = tl.where(is_new[:, None], new_q[None, :], 0.0)
@@ -254,10 +254,10 @@ def _delta_step(
     output *= tl.rsqrt(tl.sum(output * output, 0) / DV + eps)
     tl.store(Out + (row * H + head) * DV + value, output * gain * z * tl.sigmoid(z), has_value)
 
-    Recent += position % WIDTH * CHANNELS
-    tl.store(Recent + q_channel + key, q_input, has_key & (member == 0))
-    tl.store(Recent + k_channel + key, k_input, has_key & (member == 0))
-    tl.store(Recent + v_channel + value, v_input, has_value)
+    ConvState += position % WIDTH * CHANNELS
+    tl.store(ConvState + q_channel + key, q_input, has_key & (member == 0))
+    tl.store(ConvState + k_channel + key, k_input, has_key & (member == 0))
+    tl.store(ConvState + v_channel + value, v_input, has_value)
     if pending == CHUNK - 1:
         errors = dot_both_parts(high, low, tl.trans(inverse_high), tl.trans(inverse_low))
         state = tl.load(States + state_offsets, in_state & (position >= CHUNK), 0.0)
@@ -275,7 +275,7 @@ def step(
     stacked: Tensor,
     weights: list[Tensor],
     eps: float,
-    recent: Tensor,
+    conv_state: Tensor,
     slots: DeltaSlots,
     sequences: Tensor,
     interleaved: bool,
@@ -284,10 +284,10 @@ def step(
     _, heads, value_dim, key_dim = slots.states.shape
     output = stacked.new_empty(len(stacked), heads * value_dim)
     launch(
-        _delta_step, (len(sequences) * heads,), stacked, *weights, recent, *slots, sequences, output,
+        _delta_step, (len(sequences) * heads,), stacked, *weights, conv_state, *slots, sequences, output,
         stacked.stride(0), key_dim**-0.5, eps,
         H=heads, GROUP=heads // slots.keys.shape[1], DK=key_dim, DV=value_dim, BK=sizes.padded(key_dim),
-        BV=sizes.padded(value_dim), WIDTH=recent.shape[1], INTERLEAVED=interleaved,
+        BV=sizes.padded(value_dim), WIDTH=conv_state.shape[1], INTERLEAVED=interleaved,
         num_warps=sizes.step_warps(key_dim, value_dim),
     )  # fmt: skip
     return output

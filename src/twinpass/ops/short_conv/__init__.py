@@ -10,7 +10,7 @@ MAX_WIDTH = 8
 
 
 def short_conv(
-    x: Tensor, weight: Tensor, batch: DeltaBatch, recent: Tensor | None = None, *, backend: str = "auto"
+    x: Tensor, weight: Tensor, batch: DeltaBatch, conv_state: Tensor | None = None, *, backend: str = "auto"
 ) -> Tensor:
     """Return `silu(sum(weight[:, i] * x[t - (width - 1) + i] for i in range(width)))` for each token t of a sequence.
 
@@ -18,7 +18,7 @@ def short_conv(
         x: `[T, channels]`, the new tokens of all sequences. Before a sequence's first token come zeros.
         weight: `[channels, width]` in any float dtype.
         batch: Says which tokens and which slot each sequence has.
-        recent: `[slots, width, channels]`, contiguous and in x's dtype, which is updated in place. The input at
+        conv_state: `[slots, width, channels]`, contiguous and in x's dtype, which is updated in place. The input at
             position p of a sequence is in row `p % width` of its slot. Without it the sequences must be whole, and the
             op is differentiable.
     """
@@ -31,15 +31,15 @@ def short_conv(
     check_width(width)
     expect("x", x, (len(batch.owners), channels), batch.owners, None)
     expect_floats("weight", weight, (channels, width), x)
-    if recent is not None:
-        expect("recent", recent, (max(len(recent), batch.slots_needed), width, channels), x, x.dtype)
-        if not recent.is_contiguous() or needs_grad(x, weight, recent):
+    if conv_state is not None:
+        expect("conv_state", conv_state, (max(len(conv_state), batch.slots_needed), width, channels), x, x.dtype)
+        if not conv_state.is_contiguous() or needs_grad(x, weight, conv_state):
             raise ValueError("with slots, short_conv needs them contiguous and has no gradient; use torch.no_grad()")
     if not use_triton(backend, x):
-        return reference.short_conv(x, weight, batch, recent)
+        return reference.short_conv(x, weight, batch, conv_state)
     from . import functions
 
-    return functions.short_conv(x, weight, batch, recent)
+    return functions.short_conv(x, weight, batch, conv_state)
 
 
 def check_width(width: int) -> None:

@@ -30,11 +30,11 @@ def _whole(x: Tensor, weight: Tensor, backend: str) -> Tensor:
     return short_conv(x, weight, batch, backend=backend)
 
 
-def _continued(x: Tensor, weight: Tensor, recent: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+def _continued(x: Tensor, weight: Tensor, conv_state: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     """Continue three sequences on a copy of the slots. Return the result and that copy."""
-    recent = recent.clone()
+    conv_state = conv_state.clone()
     batch = DeltaBatch.build(counts=[1, 2, len(x) - 3], earlier=[6, 1, 7], slots=[2, 0, 1], device=x.device)
-    return short_conv(x, weight, batch, recent, backend=backend), recent
+    return short_conv(x, weight, batch, conv_state, backend=backend), conv_state
 
 
 def launch_at_real_shapes() -> None:

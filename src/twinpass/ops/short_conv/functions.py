@@ -12,12 +12,12 @@ from ..runtime.backend import needs_grad
 from . import kernels
 
 
-def short_conv(x: Tensor, weight: Tensor, batch: DeltaBatch, recent: Tensor | None) -> Tensor:
+def short_conv(x: Tensor, weight: Tensor, batch: DeltaBatch, conv_state: Tensor | None) -> Tensor:
     """Run the op on arguments that have been checked."""
     x, weight = dense_rows(x), weight.contiguous()
     if needs_grad(x, weight):
         return ShortConvFunction.apply(x, weight, batch)
-    return kernels.forward(x, weight, batch, recent)
+    return kernels.forward(x, weight, batch, conv_state)
 
 
 class ShortConvFunction(torch.autograd.Function):

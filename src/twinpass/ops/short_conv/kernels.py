@@ -32,7 +32,7 @@ def _tap(Weight: tl.tensor, channel: tl.tensor, back: tl.constexpr, C: tl.conste
 def _short_conv(
     X: tl.tensor,  # [T, C]
     Weight: tl.tensor,  # [C, WIDTH]
-    Recent: tl.tensor,  # [slots, WIDTH, C], or None
+    ConvState: tl.tensor,  # [slots, WIDTH, C], or None
     Owners: tl.tensor, Sequences: tl.tensor,  # the batch's tables
     Out: tl.tensor,  # [T, C], written
     tokens: tl.tensor, stride: tl.tensor,
@@ -45,26 +45,26 @@ def _short_conv(
     entry = Sequences + tl.load(Owners + row, row < tokens, 0) * SEQUENCE_COLUMNS
     new_before = row.to(tl.int32) - tl.load(entry)  # tokens of the sequence that come before this one in X
     position = new_before
-    if Recent is not None:
+    if ConvState is not None:
         position += tl.load(entry + SEQUENCE_EARLIER)
-        slot_rows = Recent + tl.load(entry + SEQUENCE_SLOT).to(tl.int64) * WIDTH * C
+        slot_rows = ConvState + tl.load(entry + SEQUENCE_SLOT).to(tl.int64) * WIDTH * C
     x = tl.load(X + row * stride + channel, mask, 0.0)
     total = tl.zeros([ROWS, BC], tl.float32)
     for back in tl.static_range(WIDTH):
         source = X + (row - back) * stride
-        if Recent is not None:
+        if ConvState is not None:
             source = tl.where(new_before >= back, source, slot_rows + (position + WIDTH - back) % WIDTH * C)
         before = x if back == 0 else tl.load(source + channel, mask & (position >= back), 0.0)
         total = tl.fma(before.to(tl.float32), tl.broadcast_to(_tap(Weight, channel, back, C, WIDTH), ROWS, BC), total)
     tl.store(Out + row * C + channel, total * tl.sigmoid(total), mask)
-    if Recent is not None:
+    if ConvState is not None:
         tl.store(slot_rows + position % WIDTH * C + channel, x, mask & (tl.load(entry + SEQUENCE_TOKENS) == 1))
 
 
 @triton.jit
-def _short_conv_keep_recent(
+def _short_conv_keep_inputs(
     X: tl.tensor,  # [T, C]
-    Recent: tl.tensor,  # [slots, WIDTH, C], written
+    ConvState: tl.tensor,  # [slots, WIDTH, C], written
     Sequences: tl.tensor,  # the batch's table
     stride: tl.tensor,
     C: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BC: tl.constexpr, PDL: tl.constexpr,
@@ -80,23 +80,23 @@ def _short_conv_keep_recent(
         row = tl.load(entry).to(tl.int64) + tokens - back
         position = tl.load(entry + SEQUENCE_EARLIER) + tokens - back
         slot_row = tl.load(entry + SEQUENCE_SLOT).to(tl.int64) * WIDTH + position % WIDTH
-        tl.store(Recent + slot_row * C + channel, tl.load(X + row * stride + channel, mask), mask)
+        tl.store(ConvState + slot_row * C + channel, tl.load(X + row * stride + channel, mask), mask)
 
 
-def forward(x: Tensor, weight: Tensor, batch: DeltaBatch, recent: Tensor | None) -> Tensor:
-    """Return the result of `short_conv`, and update `recent` if it is given."""
+def forward(x: Tensor, weight: Tensor, batch: DeltaBatch, conv_state: Tensor | None) -> Tensor:
+    """Return the result of `short_conv`, and update `conv_state` if it is given."""
     tokens, channels = x.shape
     width = weight.shape[1]
     output = x.new_empty(x.shape)
     rows, tile_channels = TILE
     launch(
-        _short_conv, (ceil_div(tokens, rows) * ceil_div(channels, tile_channels),), x, weight, recent,
+        _short_conv, (ceil_div(tokens, rows) * ceil_div(channels, tile_channels),), x, weight, conv_state,
         batch.owners, batch.sequences, output, tokens, x.stride(0),
         C=channels, WIDTH=width, ROWS=rows, BC=tile_channels,
     )  # fmt: skip
-    if recent is not None:
+    if conv_state is not None:
         launch(
-            _short_conv_keep_recent, (batch.prompts, ceil_div(channels, 1024)), x, recent, batch.sequences,
+            _short_conv_keep_inputs, (batch.prompts, ceil_div(channels, 1024)), x, conv_state, batch.sequences,
             x.stride(0), C=channels, WIDTH=width, ROWS=next_pow2(width), BC=1024,
         )  # fmt: skip
     return output
