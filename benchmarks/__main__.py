@@ -7,6 +7,7 @@ from .curves import curves
 from .dense import dense
 from .engine import engine
 from .exact import exact
+from .gated_delta import gated_delta
 from .generate import generate
 from .mhc import mhc
 from .moe import moe
@@ -20,7 +21,7 @@ from .windows import windows
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 SERVING = (generate, engine, serve, offload, windows, snapshots)
-TRAINING = (attention, dense, moe, mhc, rwkv, exact, curves)
+TRAINING = (attention, dense, moe, mhc, gated_delta, rwkv, exact, curves)
 TUNING = (profile, sweep)
 for command in (*SERVING, *TRAINING, *TUNING):
     app.command()(command)
