@@ -224,6 +224,7 @@ LANGUAGE = SimpleNamespace(
     static_range=range,
     store=store,
     sum=torch.sum,
+    to_tensor=torch.as_tensor,
     warp_specialize=warp_specialize,
     where=torch.where,
     zeros=lambda shape, dtype, layout: torch.zeros(shape, dtype=dtype),

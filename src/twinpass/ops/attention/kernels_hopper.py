@@ -357,6 +357,17 @@ def start_scores(a: gl.tensor, b: Buffer) -> gl.tensor:
 
 
 @gluon.jit
+def held_tile(tiles: Buffer, INDEX: gl.constexpr) -> Buffer:
+    """Return `tiles[INDEX]` for the products of one step of a loop.
+
+    The compiler cannot see that every step gets the same tile. Otherwise it would work out the tile's descriptors
+    before the loop, and those of a large head take 32 registers.
+    """
+    index = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [gl.to_tensor(INDEX)], gl.int32, is_pure=False, pack=1)
+    return tiles.index(index)
+
+
+@gluon.jit
 def cap(score: gl.tensor, CAP_SCALE: gl.constexpr) -> gl.tensor:
     """Return the scores, or with a soft cap, the tanh that takes their place, with the bits of `capped_scores`."""
     if CAP_SCALE is None:
@@ -372,7 +383,15 @@ def visible_keys(last_visible: gl.tensor, WINDOW: gl.constexpr) -> gl.tensor:
     if WINDOW is None:
         return key_in_tile <= last_visible[:, None]
     else:
-        return (key_in_tile <= last_visible[:, None]) & (key_in_tile > last_visible[:, None] - WINDOW)
+        thread_key, fixed_key = split_columns(key_in_tile)
+        last_fixed_key = last_visible[:, None] - thread_key
+        return (fixed_key <= last_fixed_key) & (fixed_key > last_fixed_key - WINDOW)
+
+
+@gluon.jit
+def split_columns(columns: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Return a product's column numbers as the sum of a thread's one part and fixed parts, which take no registers."""
+    return columns & 6, columns & ~6
 
 
 @gluon.jit

@@ -23,12 +23,14 @@ from .kernels_hopper import (
     cap,
     copy_keys,
     copy_pairs,
+    held_tile,
     locate_keys,
     locate_pairs,
     make_ring,
     mark_drained,
     mark_filled,
     product_layout,
+    split_columns,
     start_scores,
     store_pairs,
     tile_indices,
@@ -103,9 +105,12 @@ def _probabilities(
     if MASKED:
         key_in_tile, pair_in_tile = tile_indices(ROWS, product_layout(ROWS))
         seeing_pair = first_seeing_pair + key_in_tile * GROUP
-        visible = seeing_pair <= pair_in_tile
-        if WINDOW is not None:
-            visible &= seeing_pair > pair_in_tile - WINDOW * GROUP
+        if WINDOW is None:
+            visible = seeing_pair <= pair_in_tile
+        else:
+            thread_pair, fixed_pair = split_columns(pair_in_tile)
+            first_fixed_pair = seeing_pair - thread_pair
+            visible = (fixed_pair >= first_fixed_pair) & (fixed_pair < first_fixed_pair + WINDOW * GROUP)
         probabilities = gl.where(visible, probabilities, 0.0)
     return probabilities, probabilities if CAP_SCALE is None else probabilities * (1.0 - score * score)
 
@@ -166,11 +171,11 @@ def _consume_pairs(
     """Write this consumer's half of the gradients of the program's keys and values."""
     keys, values = held.buffers
     D: gl.constexpr = keys.shape[2]
-    OWN_KEYS: gl.constexpr = 0 if D == LARGE_HEAD_DIM else CONSUMER
+    KEY_TILE: gl.constexpr = 0 if D == LARGE_HEAD_DIM else CONSUMER
     SUMS_K: gl.constexpr = D != LARGE_HEAD_DIM or CONSUMER == 1
     SUMS_V: gl.constexpr = D != LARGE_HEAD_DIM or CONSUMER == 0
     row, kv_head, program_key, length = _read_key_tile(Tiles, KV_HEADS)
-    first_key = program_key + OWN_KEYS * ROWS
+    first_key = program_key + KEY_TILE * ROWS
     # The tiles of pairs from `start_tile` to `end_tile` see some of these keys. Those from `clear_tile` to
     # `clear_end_tile` see all, and need no mask.
     end_tile = _count_pair_tiles(first_key + ROWS, length, GROUP, WINDOW)
@@ -191,8 +196,10 @@ def _consume_pairs(
         for pair_tile in range(tile_bounds[loop] - 1, tile_bounds[loop + 1] - 1, -1):
             stage = wait_until_filled(streamed, step)
             first_seeing_pair = first_key * GROUP - pair_tile * ROWS
+            k = held_tile(keys, KEY_TILE) if D == LARGE_HEAD_DIM else keys.index(KEY_TILE)
+            v = held_tile(values, KEY_TILE) if D == LARGE_HEAD_DIM else values.index(KEY_TILE)
             grad_k, grad_v = _add_pairs(
-                grad_k, grad_v, keys.index(OWN_KEYS), values.index(OWN_KEYS), streamed, stage, scale,
+                grad_k, grad_v, k, v, streamed, stage, scale,
                 first_seeing_pair, GROUP, WINDOW, CAP_SCALE, SUMS_K, SUMS_V, MASKED=loop != 1,
             )  # fmt: skip
             mark_drained(streamed, stage)

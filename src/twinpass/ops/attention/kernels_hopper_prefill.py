@@ -28,6 +28,7 @@ from .kernels_hopper import (
     count_steps,
     count_turns,
     find_piece,
+    held_tile,
     locate_pairs,
     make_ring,
     mark_drained,
@@ -185,12 +186,12 @@ def _attend_large_heads(
 
     The products are so long that the other consumer's hide the softmax, so a consumer does one thing after another.
     """
-    q = held.buffers[0].index(CONSUMER)
     tiles = streamed.buffers[0]
-    numerator, denominator, row_max = _start_softmax(sinks, q.shape[1])
+    numerator, denominator, row_max = _start_softmax(sinks, tiles.shape[2])
     for loop in gl.static_range(1 if WINDOW is None else 0, 3):
         for first_key in range(key_bounds[loop], key_bounds[loop + 1], ROWS):
             stage = wait_until_filled(streamed, step)
+            q = held_tile(held.buffers[0], CONSUMER)
             score = warpgroup_mma_wait(0, deps=[start_scores(q, tiles.index(stage))])
             mark_drained(streamed, stage)
             if first_key + ROWS >= key_bounds[3]:  # The next piece's queries may come.

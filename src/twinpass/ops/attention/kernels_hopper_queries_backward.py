@@ -24,6 +24,7 @@ from .kernels_hopper import (
     count_steps,
     count_turns,
     find_piece,
+    held_tile,
     locate_pairs,
     make_ring,
     mark_drained,
@@ -140,17 +141,17 @@ def _sum_over_large_keys(
 
     Values and keys come in alternate steps. The values come first, since their one product frees their stage early.
     """
-    q = held.buffers[0].index(CONSUMER)
-    grad_out = held.buffers[1].index(CONSUMER)
     tiles = streamed.buffers[0]
-    D: gl.constexpr = q.shape[1]
+    D: gl.constexpr = tiles.shape[2]
     grad_q = gl.zeros([ROWS, D], gl.float32, product_layout(D))
     for loop in gl.static_range(1 if WINDOW is None else 0, 3):
         for first_key in range(key_bounds[loop], key_bounds[loop + 1], ROWS):
             value_stage = wait_until_filled(streamed, step)
+            grad_out = held_tile(held.buffers[1], CONSUMER)
             grad_probabilities = warpgroup_mma_wait(0, deps=[start_scores(grad_out, tiles.index(value_stage))])
             mark_drained(streamed, value_stage)
             key_stage = wait_until_filled(streamed, step + 1)
+            q = held_tile(held.buffers[0], CONSUMER)
             score = warpgroup_mma_wait(0, deps=[start_scores(q, tiles.index(key_stage))])
             if first_key + ROWS >= key_bounds[3]:  # The next piece's pairs may come.
                 mark_drained(held, held_stage)

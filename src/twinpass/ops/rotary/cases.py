@@ -35,11 +35,21 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
         keys, values = cache
         return q, keys, values
 
+    def partial_gated_rope(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, backend: str) -> tuple[Tensor, ...]:
+        return rope_stacked(
+            qkv, cos[:, ::4], sin[:, ::4], kv_heads, q_weight, k_weight,
+            eps=1e-6, zero_centered=True, gated=True, backend=backend,
+        )  # fmt: skip
+
     yield Case("rope", partial(ops.rope, cos=cos, sin=sin), [new(tokens, q_heads, head_dim)])
     yield Case("rope with its norm", rope_with_norm, [new(tokens, q_heads, head_dim), new(head_dim)])
     qkv = new(tokens, q_heads + 2 * kv_heads, head_dim)
     yield Case("rope_stacked", rope_of_stack, [qkv, new(head_dim), new(head_dim)])
     yield Case("rope_cache", rope_into_empty_cache, [qkv, new(head_dim), new(head_dim)], grad=False)
+    weights_across_heads = [new(q_heads * head_dim), new(kv_heads * head_dim)]
+    yield Case("rope_stacked with norms across heads", rope_of_stack, [qkv, *weights_across_heads])
+    gated_qkv = new(tokens, 2 * q_heads + 2 * kv_heads, head_dim)
+    yield Case("rope_stacked, partial and with gates", partial_gated_rope, [gated_qkv, new(head_dim), new(head_dim)])
 
 
 def launch_at_real_shapes() -> None:
@@ -52,6 +62,12 @@ def launch_at_real_shapes() -> None:
     _launch_rope_cache(1001, q_heads=9, kv_heads=3, head_dim=64, block_size=64, dtype=torch.float32)  # SmolLM2
     _launch_rope_cache(1001, q_heads=8, kv_heads=8, head_dim=32, block_size=256)
     _launch_rope_cache(1001, q_heads=16, kv_heads=2, head_dim=256, block_size=64)
+
+    angles = meta_tensor(1001, 64, dtype=torch.float32)  # Qwen3.5-9B
+    weight = meta_tensor(256).requires_grad_()
+    qkv = meta_tensor(1001, 40, 256).requires_grad_()
+    q, _, _ = rope_stacked(qkv, angles, angles, 4, weight, weight, zero_centered=True, gated=True, backend="triton")
+    q.sum().backward()
 
 
 def launch_at_other_lengths() -> None:
