@@ -17,7 +17,7 @@ from twinpass.ops.attention.sizes import AttentionBackwardTiles, AttentionTiles
 __all__ = ["SEARCH", "calls", "sizes"]
 
 _LENGTHS = (2048,) * 4
-_SHAPE = (16, 8, 96)
+_SHAPE = (16, 8, 80)
 _FORWARD_CANDIDATES = [
     AttentionTiles(pairs, warps, stages) for pairs, warps in ((64, 4), (128, 4), (128, 8)) for stages in (2, 3, 4)
 ]

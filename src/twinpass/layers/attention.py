@@ -13,14 +13,14 @@ from .hooks import is_unmodified
 from .linear import Linear, can_run_frozen, project_split_k
 from .norm import RMSNorm
 from .residual import Sublayer
-from .rotary import Rope
+from .rotary import AnyRope, Rope
 from .sequences import KVState, Norms, Sequences
 
 
 class Attention(Sublayer):
     """Causal grouped-query attention with RoPE, from `[T, hidden]` to `[T, hidden]`.
 
-    The layer owns the weights, and `seqs` does the attending.
+    The layer owns the weights, and `seqs` does the attending. RoPE pairs channel i with i + R/2, and not with i + 1.
 
     state: the number and size of the heads, and any window or soft cap. It declares the layer's KV cache.
     qk_norm_eps: adds an RMSNorm of each query and key head, as Qwen3 has.
@@ -72,7 +72,7 @@ class Attention(Sublayer):
         """Declare the keys and values that this layer keeps."""
         return (self.state,)
 
-    def forward(self, h: Tensor, seqs: Sequences, rope: Rope | Mapping[str, Rope]) -> Tensor:
+    def forward(self, h: Tensor, seqs: Sequences, rope: AnyRope | Mapping[str, AnyRope]) -> Tensor:
         """Return the sublayer's output `[T, hidden]` for the normalised hidden states `h[T, hidden]`."""
         fused_norms = self._fusable_norms()
         q, k, v, gate = self._project(h, calls_norms=self.qk_norm and fused_norms is None)
@@ -90,7 +90,8 @@ class Attention(Sublayer):
         norms = (self.q_norm, self.k_norm) if self.qk_norm else None
         qkv = self._split_heads(projected)
         attended = seqs.attend_stacked(self.state, qkv, norms, self._rotation(projected, rope), **self._options())
-        return project_split_k(self.o_proj, self._apply_gate(attended, self._gate_of(qkv), seqs).flatten(1))
+        _, gate = self._split_queries(qkv[:, : -2 * self.state.kv_heads])
+        return project_split_k(self.o_proj, self._apply_gate(attended, gate, seqs).flatten(1))
 
     def can_run_frozen(self, h: Tensor) -> bool:
         return can_run_frozen(self.input_projections(), h) and self._can_skip_forward()
@@ -106,10 +107,7 @@ class Attention(Sublayer):
 
     def _project(self, h: Tensor, calls_norms: bool) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Return q, k, v and any gate, each `[T, heads, D]`. The modules are called in transformers' order."""
-        q = self._split_heads(self.q_proj(h))
-        gate = self._gate_of(q)
-        if gate is not None:
-            q = q[:, ::2]
+        q, gate = self._split_queries(self._split_heads(self.q_proj(h)))
         if calls_norms:
             q = self._call_norm(self.q_norm, q)
         k = self._split_heads(self.k_proj(h))
@@ -121,9 +119,9 @@ class Attention(Sublayer):
         """Return the norm of the queries or keys `x[T, heads, D]`."""
         return self._split_heads(norm(x.flatten(1))) if self.qk_norm_across_heads else norm(x)
 
-    def _gate_of(self, heads: Tensor) -> Tensor | None:
-        """Return any output gate `[T, q_heads, D]`, as a view of `heads[T, ..., D]`, which begin with `q_proj`'s."""
-        return None
+    def _split_queries(self, heads: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return q and any output gate, both `[T, q_heads, D]`, as views of the heads that `q_proj` gives."""
+        return heads, None
 
     def _apply_gate(self, attended: Tensor, gate: Tensor | None, seqs: Sequences) -> Tensor:
         if gate is None:
@@ -151,7 +149,7 @@ class Attention(Sublayer):
             return None
         return (q_norm, k_norm) if q_norm.eps == k_norm.eps and q_norm.zero_centered == k_norm.zero_centered else None
 
-    def _rotation(self, x: Tensor, rope: Any) -> Rope:
+    def _rotation(self, x: Tensor, rope: Any) -> AnyRope:
         """Return this layer's RoPE for the rows of `x[T, ...]`. Without RoPE it is one that rotates no channel."""
         if not self.use_rope:
             no_angles = x.new_empty(x.shape[0], 0, dtype=wide_dtype(x.dtype))
@@ -172,8 +170,8 @@ class GatedAttention(Attention):
     def _add_input_projections(self, hidden: int, q_width: int, kv_width: int, bias: bool) -> None:
         super()._add_input_projections(hidden, 2 * q_width, kv_width, bias)
 
-    def _gate_of(self, heads: Tensor) -> Tensor:
-        return heads[:, 1 : 2 * self.state.q_heads : 2]
+    def _split_queries(self, heads: Tensor) -> tuple[Tensor, Tensor]:
+        return heads[:, ::2], heads[:, 1::2]
 
 
 class FusedQKVAttention(Attention):

@@ -11,7 +11,8 @@ from ..ops.runtime.backend import wide_dtype
 class Rope(NamedTuple):
     """The cosines and sines of each token's angles. Both are `[T, R]` with equal halves, in at least fp32.
 
-    R is the size of a head, or with partial RoPE, the number of its first channels that are rotated.
+    R is the size of a head, or with partial RoPE, the number of its first channels that are rotated. Channel i
+    is rotated with channel i + R/2, as in Llama. A model that pairs neighbouring channels needs them reordered first.
     """
 
     cos: Tensor

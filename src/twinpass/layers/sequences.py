@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..ops.runtime.packing import spread
-from .rotary import Rope
+from .rotary import AnyRope
 from .state import ChunkState, KVState, PackedLayout, ShiftState, StateSpec, WkvState
 from .state.kv import Norms
 
@@ -42,17 +42,18 @@ class Sequences:
         k: Tensor,
         v: Tensor,
         norms: Norms,
-        rope: Rope,
+        rope: AnyRope,
         dropout: float = 0.0,
         **options: Any,
     ) -> Tensor:
         """Normalise and rotate q and k, and attend causally. The tensors and the result are `[T, heads, dim]`.
 
-        A layer that has sinks passes them as the option `sinks`, and other layers pass no option.
+        A layer that has sinks passes them as the option `sinks`, and other layers pass no option. If `rope` is a
+        `ScaledRope`, the rotated queries must also be multiplied by its `query_scale`.
         """
         return self.run(state, q, k, v, norms, rope, dropout, **options)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: AnyRope, **options: Any) -> Tensor:
         """Attend as `attend` does, to a stack `qkv[T, heads, dim]` that `KVState.split` takes apart."""
         q, k, v = state.split(qkv)
         return self.attend(state, q, k, v, norms, rope, **options)
@@ -78,7 +79,7 @@ class WholeSequences(Sequences):
     def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
         return state.run_packed(self._layout, *inputs, **options)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: AnyRope, **options: Any) -> Tensor:
         """One kernel takes the stack apart as it rotates, and one writes its gradient, so nothing is concatenated."""
         is_standard = type(self).attend is Sequences.attend and type(self).run is WholeSequences.run
         if not is_standard or type(state).run_packed is not KVState.run_packed:  # A subclass's op must not be skipped.

@@ -52,7 +52,7 @@ def test_simulated_packed_sequences_and_their_gradients(simulated, shape):
     ("shape", "window", "extras"),
     [
         ((8, 1, 64, 16), 128, True),
-        ((1, 1, 64, 64), 7, False),
+        ((1, 1, 96, 64), 7, False),
         ((2, 1, 256, 48), 200, True),
         ((3, 1, 256, 64), None, False),
     ],

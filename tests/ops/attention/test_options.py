@@ -149,7 +149,12 @@ def test_sinks_must_be_one_for_each_query_head():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "window", "extras"),
-    [((64, 8, 64, 16), 128, True), ((8, 4, 256, 64), 300, True), ((16, 4, 256, 64), None, False)],
+    [
+        ((16, 4, 256, 64), None, False),
+        ((64, 8, 64, 16), 128, True),
+        ((8, 4, 256, 16), 300, True),
+        ((4, 4, 96, 64), 511, False),
+    ],
 )
 def test_real_heads_are_right_and_have_one_set_of_bits(shape, window, extras):
     dtype = torch.bfloat16

@@ -135,7 +135,12 @@ class KVState(StateSpec):
     def _attend_packed(
         self, layout: PackedLayout, q: Tensor, k: Tensor, v: Tensor, dropout: float, sinks: Tensor | None
     ) -> Tensor:
-        """Attend with torch's kernel if it has the options, the lengths are equal and the bits do not matter."""
+        """Attend within the layout's sequences, by one of three paths.
+
+        - A layout with fixed tables, as in a CUDA graph, runs our kernels on them.
+        - Our op takes exact mode, a layout that must be repeatable, and the options that torch's kernel lacks.
+        - Torch takes the rest, and any attention dropout.
+        """
         options: dict[str, Any] = {"window": self.window, "softcap": self.softcap, "sinks": sinks}
         if layout.tables is not None and use_triton(layout.backend, q):
             if dropout:

@@ -99,7 +99,7 @@ def launch_at_real_shapes() -> None:
     gpt_oss = AttentionShape(q_heads=64, kv_heads=8, dim=64, block_size=64, dtype=torch.bfloat16, window=128)
     _launch_paged(gpt_oss, prefill_and_decode, sinks=meta_tensor(64))
 
-    for head_dim in (128, 96):  # The Hopper kernels take the first, and the plain ones the second.
+    for head_dim in (128, 96, 80):  # The Hopper kernels take the first two, and the plain ones the last.
         q = meta_tensor(1, 8192, 32, head_dim).requires_grad_()
         kv = meta_tensor(1, 8192, 8, head_dim).requires_grad_()
         causal_attention(q, kv, kv, cu_seqlens=[0, 5, 8192], backend="triton").sum().backward()

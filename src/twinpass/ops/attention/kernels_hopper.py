@@ -13,6 +13,8 @@ consumers finish the last. The kernel that holds keys is faster with a program f
 The copies are masked `cp.async` and not TMA. They fill the end of a sequence's last tile with zeros, where memory may
 hold NaN, they follow any page size and group size, and the host has no descriptors to encode.
 
+A tile has BLOCK_D channels, a power of two. Heads of 96 are padded to that with zeros as they are copied.
+
 A tile of heads of 256 takes 32 KB, and a consumer's sums half of its registers. So the held tiles stay in shared memory
 for a whole piece, and keys and values pass through `streamed` in steps of their own, to be drained as early as can be.
 
@@ -65,6 +67,12 @@ def tile_layout() -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
+@gluon.constexpr_function
+def tile_channels(head_dim: int) -> int:
+    """Return BLOCK_D for a head size."""
+    return 1 << (head_dim - 1).bit_length()
+
+
 @gluon.jit
 def tile_indices(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """Return the row numbers `[ROWS, 1]` and the column numbers `[1, COLUMNS]` of a tile."""
@@ -75,8 +83,14 @@ def tile_indices(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor
 
 @gluon.jit
 def allocate_tiles(Like: gl.tensor, COUNT: gl.constexpr, D: gl.constexpr) -> Buffer:
-    """Return shared memory `[COUNT, ROWS, D]` in the dtype that `Like` points to."""
-    return gl.allocate_shared_memory(Like.dtype.element_ty, [COUNT, ROWS, D], tile_layout())
+    """Return shared memory `[COUNT, ROWS, BLOCK_D]` for heads of size D, in the dtype that `Like` points to."""
+    return gl.allocate_shared_memory(Like.dtype.element_ty, [COUNT, ROWS, tile_channels(D)], tile_layout())
+
+
+@gluon.jit
+def _mask_padding(row_mask: gl.tensor, channel: gl.tensor, D: gl.constexpr) -> gl.tensor:
+    """Return the mask of a tile's rows, without the channels that pad its heads."""
+    return row_mask if tile_channels(D) == D else row_mask & (channel < D)
 
 
 # ---- The producer hands buffers to the consumers through rings
@@ -243,26 +257,26 @@ def _copy_indices(D: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
 
     The producer has few registers, and a fixed part that is added to a pointer last takes none.
     """
-    rows, channel = tile_indices(D, gl.BlockedLayout([1, 8], [256 // D, D // 8], [4, 1], [1, 0]))
-    rows_at_once: gl.constexpr = THREADS * 8 // D
+    BLOCK_D: gl.constexpr = tile_channels(D)
+    rows, channel = tile_indices(BLOCK_D, gl.BlockedLayout([1, 8], [256 // BLOCK_D, BLOCK_D // 8], [4, 1], [1, 0]))
+    rows_at_once: gl.constexpr = THREADS * 8 // BLOCK_D
     return rows & (rows_at_once - 1), rows & -rows_at_once, channel
 
 
 @gluon.jit
 def copy_pairs(
     buffer: Buffer, Source: gl.tensor, row: gl.tensor, kv_head: gl.tensor, first_pair: gl.tensor, end_pair: gl.tensor,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Start copying pairs of `Source[T, q_heads, D]` into `buffer[ROWS, D]`, with zeros from `end_pair` on."""
-    D: gl.constexpr = buffer.shape[1]
+    """Start copying pairs of `Source[T, q_heads, D]` into `buffer[ROWS, BLOCK_D]`, with zeros from `end_pair` on."""
     thread_row, fixed_row, channel = _copy_indices(D)
-    if 8 % GROUP == 0 and THREADS * 8 // D % GROUP == 0:  # The fixed part is a whole number of tokens.
+    if 8 % GROUP == 0 and THREADS * 8 // tile_channels(D) % GROUP == 0:  # The fixed part is a whole number of tokens.
         start, offsets = locate_pairs(row, kv_head, first_pair, thread_row, KV_HEADS, GROUP)
         pointers = Source + start * D + (offsets * D + channel) + fixed_row * (KV_HEADS * D)
     else:
         start, offsets = locate_pairs(row, kv_head, first_pair, thread_row + fixed_row, KV_HEADS, GROUP)
         pointers = Source + start * D + (offsets * D + channel)
-    mask = fixed_row < end_pair - first_pair - thread_row
+    mask = _mask_padding(fixed_row < end_pair - first_pair - thread_row, channel, D)
     async_copy.async_copy_global_to_shared(buffer, pointers, mask, cache_modifier=".cg")
 
 
@@ -293,12 +307,12 @@ def locate_keys(
         page = gl.load(Pages + key // PAGE, mask, 0).to(gl.int64)
         start = ((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * D
         offsets = channel
-    return start, offsets, mask
+    return start, offsets, _mask_padding(mask, channel, D)
 
 
 @gluon.jit
 def copy_keys(buffer: Buffer, Source: gl.tensor, place: gl.tuple) -> None:
-    """Start copying the keys or values that `locate_keys` found into `buffer[ROWS, D]`, with zeros for masked ones."""
+    """Start copying the keys or values that `locate_keys` found into `buffer[ROWS, BLOCK_D]`, or zeros if masked."""
     start, offsets, mask = place
     async_copy.async_copy_global_to_shared(buffer, Source + start + offsets, mask, cache_modifier=".cg")
 
@@ -306,14 +320,13 @@ def copy_keys(buffer: Buffer, Source: gl.tensor, place: gl.tuple) -> None:
 @gluon.jit
 def produce_keys(
     work: Work, held: Ring, streamed: Ring, Sources: gl.tuple, KeysAndValues: gl.tuple, Pages: gl.tensor,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, PAGE: gl.constexpr, WINDOW: gl.constexpr,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, PAGE: gl.constexpr, WINDOW: gl.constexpr,
 ) -> None:  # fmt: skip
     """Be the producer of a program that holds pairs and goes through their keys.
 
     `held` has one stage. Each of its buffers gets a tile for each consumer from one of the `Sources[T, q_heads, D]`.
     `streamed` gets a tile of both `KeysAndValues` in each step, or if it has one buffer, a tile of each in turn.
     """
-    D: gl.constexpr = held.buffers[0].shape[2]
     held_step = 0
     step = 0
     for turn in range(count_turns(work)):
@@ -327,7 +340,7 @@ def produce_keys(
                 for source in gl.static_range(len(Sources)):
                     copy_pairs(
                         held.buffers[source].index(consumer), Sources[source],
-                        row, kv_head, first_pair + consumer * ROWS, count * GROUP, KV_HEADS, GROUP,
+                        row, kv_head, first_pair + consumer * ROWS, count * GROUP, KV_HEADS, GROUP, D,
                     )  # fmt: skip
             mark_filled(held, held_stage)
             held_step += 1
@@ -351,7 +364,7 @@ def produce_keys(
 
 @gluon.jit
 def start_scores(a: gl.tensor, b: Buffer) -> gl.tensor:
-    """Start `a[ROWS, D] @ b[ROWS, D].T`, whose result `warpgroup_mma_wait` gives. `a` may be in shared memory too."""
+    """Start `a @ b.T`, both `[ROWS, BLOCK_D]`, whose result `warpgroup_mma_wait` gives. `a` may be a buffer too."""
     unused = gl.zeros([ROWS, ROWS], gl.float32, product_layout(ROWS))
     return warpgroup_mma(a, b.permute((1, 0)), unused, use_acc=False, is_async=True)
 
@@ -404,12 +417,13 @@ def as_operand(values: gl.tensor, tiles: Buffer) -> gl.tensor:
 def store_pairs(
     Target: gl.tensor, values: gl.tensor,
     row: gl.tensor, kv_head: gl.tensor, first_pair: gl.tensor, end_pair: gl.tensor,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Store `values[ROWS, D]` as pairs of `Target[T, KV_HEADS * GROUP, D]`, up to `end_pair`."""
-    D: gl.constexpr = values.shape[1]
-    layout: gl.constexpr = operand_layout(D, 4)  # Four threads then write a whole sector of 32 bytes.
-    pair_in_tile, channel = tile_indices(D, layout)
+    """Store `values[ROWS, BLOCK_D]` as pairs of `Target[T, KV_HEADS * GROUP, D]`, up to `end_pair`."""
+    BLOCK_D: gl.constexpr = values.shape[1]
+    layout: gl.constexpr = operand_layout(BLOCK_D, 4)  # Four threads then write a whole sector of 32 bytes.
+    pair_in_tile, channel = tile_indices(BLOCK_D, layout)
     start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
     rounded = gl.convert_layout(values.to(Target.dtype.element_ty), layout)
-    gl.store(Target + start * D + offsets * D + channel, rounded, pair_in_tile < end_pair - first_pair)
+    pointers = Target + start * D + offsets * D + channel
+    gl.store(pointers, rounded, _mask_padding(pair_in_tile < end_pair - first_pair, channel, D))

@@ -59,7 +59,7 @@ def _count_pair_tiles(end_key: gl.tensor, length: gl.tensor, GROUP: gl.constexpr
 def _produce_pairs(
     Tiles: gl.tensor, held: Ring, streamed: Ring,
     Q: gl.tensor, K: gl.tensor, V: gl.tensor, GradOut: gl.tensor, Lse: gl.tensor, Delta: gl.tensor,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, WINDOW: gl.constexpr,
 ) -> None:  # fmt: skip
     """Copy the program's keys and values into `held`, and the tiles of their pairs into `streamed`.
 
@@ -68,7 +68,7 @@ def _produce_pairs(
     row, kv_head, first_key, length = _read_key_tile(Tiles, KV_HEADS)
     keys, values = held.buffers
     for index in range(keys.shape[0]):
-        place = locate_keys(None, row, kv_head, first_key + index * ROWS, None, length, KV_HEADS, keys.shape[2], PAGE=0)
+        place = locate_keys(None, row, kv_head, first_key + index * ROWS, None, length, KV_HEADS, D, PAGE=0)
         copy_keys(keys.index(index), K, place)
         copy_keys(values.index(index), V, place)
     mark_filled(held, stage=0)
@@ -81,8 +81,8 @@ def _produce_pairs(
     for pair_tile in range(end_tile - 1, first_key // ROWS * GROUP - 1, -1):
         first_pair = pair_tile * ROWS
         stage = wait_until_drained(streamed, step)
-        copy_pairs(queries.index(stage), Q, row, kv_head, first_pair, end_pair, KV_HEADS, GROUP)
-        copy_pairs(grad_outs.index(stage), GradOut, row, kv_head, first_pair, end_pair, KV_HEADS, GROUP)
+        copy_pairs(queries.index(stage), Q, row, kv_head, first_pair, end_pair, KV_HEADS, GROUP, D)
+        copy_pairs(grad_outs.index(stage), GradOut, row, kv_head, first_pair, end_pair, KV_HEADS, GROUP, D)
         start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
         mask = pair_in_tile < end_pair - first_pair
         async_copy.async_copy_global_to_shared(lses.index(stage), Lse + start + offsets, mask)
@@ -121,7 +121,7 @@ def _add_pairs(
     first_seeing_pair: gl.tensor, GROUP: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
     SUMS_K: gl.constexpr, SUMS_V: gl.constexpr, MASKED: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
-    """Return the unscaled `grad_k` and `grad_v` `[ROWS, D]`, with one stage's terms added to those that it sums."""
+    """Return the unscaled `grad_k` and `grad_v` `[ROWS, BLOCK_D]`, plus one stage's terms for those that it sums."""
     queries, grad_outs, lses, deltas = streamed.buffers
     q = queries.index(stage)
     grad_out = grad_outs.index(stage)
@@ -166,11 +166,12 @@ def _skip_tiles(streamed: Ring, step: gl.tensor, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _consume_pairs(
     Tiles: gl.tensor, held: Ring, streamed: Ring, GradK: gl.tensor, GradV: gl.tensor, scale: gl.tensor,
-    CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
+    CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr,
+    WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
 ) -> None:  # fmt: skip
     """Write this consumer's half of the gradients of the program's keys and values."""
     keys, values = held.buffers
-    D: gl.constexpr = keys.shape[2]
+    BLOCK_D: gl.constexpr = keys.shape[2]
     KEY_TILE: gl.constexpr = 0 if D == LARGE_HEAD_DIM else CONSUMER
     SUMS_K: gl.constexpr = D != LARGE_HEAD_DIM or CONSUMER == 1
     SUMS_V: gl.constexpr = D != LARGE_HEAD_DIM or CONSUMER == 0
@@ -182,8 +183,8 @@ def _consume_pairs(
     start_tile = gl.minimum(first_key // ROWS * GROUP, end_tile)
     clear_tile = gl.minimum(start_tile + GROUP, end_tile)
     clear_end_tile = end_tile
-    grad_k = gl.zeros([ROWS, D], gl.float32, product_layout(D))
-    grad_v = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    grad_k = gl.zeros([ROWS, BLOCK_D], gl.float32, product_layout(BLOCK_D))
+    grad_v = gl.zeros([ROWS, BLOCK_D], gl.float32, product_layout(BLOCK_D))
     wait_until_filled(held, step=0)
     step = gl.cast(0, gl.int32)
     if WINDOW is not None:
@@ -208,9 +209,9 @@ def _consume_pairs(
     mark_drained(held, stage=0)  # Nothing waits for this, but every barrier of a ring must be used.
     if SUMS_K:
         grad_k *= gradient_scale(scale, CAP_SCALE)
-        store_pairs(GradK, grad_k, row, kv_head, first_key, length, KV_HEADS, GROUP=1)
+        store_pairs(GradK, grad_k, row, kv_head, first_key, length, KV_HEADS, GROUP=1, D=D)
     if SUMS_V:
-        store_pairs(GradV, grad_v, row, kv_head, first_key, length, KV_HEADS, GROUP=1)
+        store_pairs(GradV, grad_v, row, kv_head, first_key, length, KV_HEADS, GROUP=1, D=D)
 
 
 @gluon.jit
@@ -231,9 +232,9 @@ def _hopper_keys_backward(
     join(PDL)
     gl.warp_specialize(
         [
-            (_consume_pairs, (Tiles, held, streamed, GradK, GradV, scale, 0, KV_HEADS, GROUP, WINDOW, CAP_SCALE)),
-            (_consume_pairs, (Tiles, held, streamed, GradK, GradV, scale, 1, KV_HEADS, GROUP, WINDOW, CAP_SCALE)),
-            (_produce_pairs, (Tiles, held, streamed, Q, K, V, GradOut, Lse, Delta, KV_HEADS, GROUP, WINDOW)),
+            (_consume_pairs, (Tiles, held, streamed, GradK, GradV, scale, 0, KV_HEADS, GROUP, D, WINDOW, CAP_SCALE)),
+            (_consume_pairs, (Tiles, held, streamed, GradK, GradV, scale, 1, KV_HEADS, GROUP, D, WINDOW, CAP_SCALE)),
+            (_produce_pairs, (Tiles, held, streamed, Q, K, V, GradOut, Lse, Delta, KV_HEADS, GROUP, D, WINDOW)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],

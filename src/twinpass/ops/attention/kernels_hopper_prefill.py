@@ -110,7 +110,7 @@ def _rescaling_constraints(count: int) -> str:
 
 @gluon.jit
 def _rescale(numerator: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """Return `numerator[ROWS, D] * factors[ROWS]`. Far into a row its maximum seldom grows, and the factor is 1.
+    """Return `numerator[ROWS, BLOCK_D] * factors[ROWS]`. Far into a row its maximum seldom grows: the factor is 1.
 
     Each warp decides for itself whether to skip the products, which a branch in Gluon cannot.
     """
@@ -129,18 +129,17 @@ def _attend(
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
     """Attend the held queries to the keys within `key_bounds`, which the ring brings from `step` on, and drain both.
 
-    Return the softmax's numerator `[ROWS, D]`, its denominator `[ROWS, ONES]`, and `row_max[ROWS]`. Row i has the score
-    `sinks[i]`, if any, and its window ends at `last_visible[i]`. A tile's weights are computed while the values of the
-    tile before it are summed.
+    Return the softmax's numerator `[ROWS, BLOCK_D]`, its denominator `[ROWS, ONES]`, and `row_max[ROWS]`. Row i has the
+    score `sinks[i]`, if any, and its window ends at `last_visible[i]`. A tile's weights are computed while the values
+    of the tile before it are summed.
     """
     q = held.buffers[0].index(CONSUMER).load(operand_layout(ROWS))
     mark_drained(held, held_stage)
     keys, values = streamed.buffers
-    D: gl.constexpr = q.shape[1]
     end_key = key_bounds[3]
     stage = wait_until_filled(streamed, step)
     score = warpgroup_mma_wait(0, deps=[start_scores(q, keys.index(stage))])
-    numerator, denominator, row_max = _start_softmax(sinks, D)
+    numerator, denominator, row_max = _start_softmax(sinks, q.shape[1])
     wide_weights, rescale, row_max = _softmax_step(
         score, row_max, scale, last_visible - key_bounds[0], WINDOW, CAP_SCALE, MASKED=True
     )
@@ -211,9 +210,9 @@ def _attend_large_heads(
 
 
 @gluon.jit
-def _start_softmax(sinks: gl.tensor, D: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+def _start_softmax(sinks: gl.tensor, BLOCK_D: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Return the numerator, the denominator and `row_max` of rows that have seen nothing but any `sinks[ROWS]`."""
-    numerator = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    numerator = gl.zeros([ROWS, BLOCK_D], gl.float32, product_layout(BLOCK_D))
     denominator = gl.zeros([ROWS, ONES], gl.float32, product_layout(ONES))
     if sinks is None:
         return numerator, denominator, gl.full([ROWS], NO_SCORE, gl.float32, row_layout(ROWS))
@@ -225,10 +224,10 @@ def _start_softmax(sinks: gl.tensor, D: gl.constexpr) -> tuple[gl.tensor, gl.ten
 def _consume(
     work: Work, held: Ring, streamed: Ring, ones: Buffer,
     Out: gl.tensor, Lse: gl.tensor, Sinks: gl.tensor, scale: gl.tensor,
-    CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
+    CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr,
+    WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
 ) -> None:  # fmt: skip
     """Attend this consumer's half of the pairs of each piece."""
-    D: gl.constexpr = held.buffers[0].shape[2]
     attend: gl.constexpr = _attend_large_heads if D == LARGE_HEAD_DIM else _attend
     pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
     held_step = 0
@@ -250,8 +249,8 @@ def _consume(
             )  # fmt: skip
             step += count_steps(streamed, key_bounds)
             denominator = gl.convert_layout(gl.max(equal_sums, 1), row_layout(ROWS), assert_trivial=True)
-            out = numerator / _as_column(denominator, D)
-            store_pairs(Out, out, row, kv_head, first_pair, count * GROUP, KV_HEADS, GROUP)
+            out = numerator / _as_column(denominator, numerator.shape[1])
+            store_pairs(Out, out, row, kv_head, first_pair, count * GROUP, KV_HEADS, GROUP, D)
             if Lse is not None:
                 start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
                 lse = row_max + gl.log2(denominator)
@@ -278,9 +277,9 @@ def _hopper_prefill(
     join(PDL)
     gl.warp_specialize(
         [
-            (_consume, (work, held, streamed, ones, Out, Lse, Sinks, scale, 0, KV_HEADS, GROUP, WINDOW, CAP_SCALE)),
-            (_consume, (work, held, streamed, ones, Out, Lse, Sinks, scale, 1, KV_HEADS, GROUP, WINDOW, CAP_SCALE)),
-            (produce_keys, (work, held, streamed, (Q,), (Keys, Values), Pages, KV_HEADS, GROUP, PAGE, WINDOW)),
+            (_consume, (work, held, streamed, ones, Out, Lse, Sinks, scale, 0, KV_HEADS, GROUP, D, WINDOW, CAP_SCALE)),
+            (_consume, (work, held, streamed, ones, Out, Lse, Sinks, scale, 1, KV_HEADS, GROUP, D, WINDOW, CAP_SCALE)),
+            (produce_keys, (work, held, streamed, (Q,), (Keys, Values), Pages, KV_HEADS, GROUP, D, PAGE, WINDOW)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[216, 72],

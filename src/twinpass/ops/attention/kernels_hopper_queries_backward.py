@@ -92,13 +92,13 @@ def _sum_over_keys(
     scale: gl.tensor, token: gl.tensor, key_bounds: gl.tuple,
     CONSUMER: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Return the unscaled gradient of `q[ROWS, D]` from the keys within `key_bounds`, which come from `step` on.
+    """Return the unscaled gradient of `q[ROWS, BLOCK_D]` from the keys within `key_bounds`, from `step` on.
 
     The window of row i ends at `token[i]`. A tile's last product starts together with the first two of the next tile.
     """
     keys, values = streamed.buffers
-    D: gl.constexpr = q.shape[1]
-    grad_q = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    BLOCK_D: gl.constexpr = q.shape[1]
+    grad_q = gl.zeros([ROWS, BLOCK_D], gl.float32, product_layout(BLOCK_D))
     stage = wait_until_filled(streamed, step)
     first_score = start_scores(q, keys.index(stage))
     first_grad = start_scores(grad_out, values.index(stage))
@@ -142,8 +142,7 @@ def _sum_over_large_keys(
     Values and keys come in alternate steps. The values come first, since their one product frees their stage early.
     """
     tiles = streamed.buffers[0]
-    D: gl.constexpr = tiles.shape[2]
-    grad_q = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    grad_q = gl.zeros([ROWS, LARGE_HEAD_DIM], gl.float32, product_layout(LARGE_HEAD_DIM))
     for loop in gl.static_range(1 if WINDOW is None else 0, 3):
         for first_key in range(key_bounds[loop], key_bounds[loop + 1], ROWS):
             value_stage = wait_until_filled(streamed, step)
@@ -167,7 +166,8 @@ def _sum_over_large_keys(
 @gluon.jit
 def _consume_keys(
     work: Work, held: Ring, streamed: Ring, Lse: gl.tensor, Delta: gl.tensor, GradQ: gl.tensor, scale: gl.tensor,
-    CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
+    CONSUMER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr,
+    WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
 ) -> None:  # fmt: skip
     """Write the gradients of this consumer's half of the pairs of each piece, and for small heads their deltas."""
     pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
@@ -184,7 +184,7 @@ def _consume_keys(
             token = (first_pair + pair_in_tile) // GROUP
             start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
             lse = gl.load(Lse + start + offsets, token < length, 0.0)
-            if held.buffers[0].shape[2] == LARGE_HEAD_DIM:
+            if D == LARGE_HEAD_DIM:
                 delta = gl.load(Delta + start + offsets, token < length, 0.0)
                 grad_q = _sum_over_large_keys(
                     held, wait_until_filled(held, held_step), lse, delta, streamed, gl.cast(step, gl.int32),
@@ -205,7 +205,7 @@ def _consume_keys(
             held_step += 1
             step += count_steps(streamed, key_bounds)
             grad_q *= gradient_scale(scale, CAP_SCALE)
-            store_pairs(GradQ, grad_q, row, kv_head, first_pair, length * GROUP, KV_HEADS, GROUP)
+            store_pairs(GradQ, grad_q, row, kv_head, first_pair, length * GROUP, KV_HEADS, GROUP, D)
     if CONSUMER == 0:  # No arrival may stay pending on a barrier.
         _take_tensor_cores(CONSUMER)
 
@@ -233,9 +233,9 @@ def _hopper_queries_backward(
     join(PDL)
     gl.warp_specialize(
         [
-            (_consume_keys, (work, held, streamed, Lse, Delta, GradQ, scale, 0, KV_HEADS, GROUP, WINDOW, CAP_SCALE)),
-            (_consume_keys, (work, held, streamed, Lse, Delta, GradQ, scale, 1, KV_HEADS, GROUP, WINDOW, CAP_SCALE)),
-            (produce_keys, (work, held, streamed, HeldSources, StreamedSources, None, KV_HEADS, GROUP, 0, WINDOW)),
+            (_consume_keys, (work, held, streamed, Lse, Delta, GradQ, scale, 0, KV_HEADS, GROUP, D, WINDOW, CAP_SCALE)),
+            (_consume_keys, (work, held, streamed, Lse, Delta, GradQ, scale, 1, KV_HEADS, GROUP, D, WINDOW, CAP_SCALE)),
+            (produce_keys, (work, held, streamed, HeldSources, StreamedSources, None, KV_HEADS, GROUP, D, 0, WINDOW)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],

@@ -36,7 +36,7 @@ class AttentionBackwardTiles(NamedTuple):
 
 def suits_hopper(head_dim: int, itemsize: int) -> bool:
     """Return whether the Hopper kernels take such heads."""
-    return itemsize == 2 and head_dim in (64, 128, LARGE_HEAD_DIM)
+    return itemsize == 2 and head_dim in (64, 96, 128, LARGE_HEAD_DIM)
 
 
 def planned_pairs(head_dim: int, itemsize: int) -> int:
