@@ -14,20 +14,20 @@ from twinpass import ops
 from .report import MarkdownTable, print_machine, require_gpu
 from .timing import assert_agrees, forward_and_backward_steps, milliseconds
 
-# The heads of Qwen3-8B.
-Q_HEADS = 32
-KV_HEADS = 8
-HEAD_DIM = 128
 
-
-def attention(tokens: Annotated[int, Option(min=1, help="The length of the one sequence.")] = 16_384) -> None:
-    """Measure `ops.causal_attention` against cuDNN."""
+def attention(
+    tokens: Annotated[int, Option(min=1, help="The length of the one sequence.")] = 16_384,
+    q_heads: Annotated[int, Option(min=1, help="The number of query heads.")] = 32,
+    kv_heads: Annotated[int, Option(min=1, help="The number of key and value heads.")] = 8,
+    head_dim: Annotated[int, Option(min=1, help="The size of a head.")] = 128,
+) -> None:
+    """Measure `ops.causal_attention` against cuDNN, by default with the heads of Qwen3-8B."""
     require_gpu()
     print_machine()
     torch.manual_seed(0)
     qkv = [
-        torch.randn(1, tokens, heads, HEAD_DIM, device="cuda", dtype=torch.bfloat16)
-        for heads in (Q_HEADS, KV_HEADS, KV_HEADS)
+        torch.randn(1, tokens, heads, head_dim, device="cuda", dtype=torch.bfloat16)
+        for heads in (q_heads, kv_heads, kv_heads)
     ]
     table = MarkdownTable(f"{tokens:,} tokens", "twinpass", "cuDNN", "Our speed")
 

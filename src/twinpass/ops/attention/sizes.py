@@ -95,8 +95,10 @@ def _small_backward_tiles(head_dim: int) -> AttentionBackwardTiles:
 
 def decode(group_size: int, head_dim: int, itemsize: int, lone_token: bool) -> AttentionTiles:
     """Return the launch sizes for sequences with one query, when `group_size` query heads share a KV head."""
-    if itemsize > 2 or head_dim > 128:
+    if itemsize > 2:
         stages = 2
+    elif head_dim > 128:
+        stages = 5 if group_size <= 16 else 2  # Five stages hold three tiles, which leave room for few queries.
     elif lone_token:
         stages = 7  # A lone token is faster with a whole multiprocessor for each program.
     else:
