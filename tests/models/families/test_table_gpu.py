@@ -11,12 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.adapters import randomise
 from tests.support.checkpoints import perturb
-from tests.support.exactness import gap
 from tests.support.family_rows import ROWS
 from tests.support.oracle import greedy, random_prompts
-from tests.support.rule import assert_rule
 from twinpass import LLM, load_model, lora
+from twinpass.engine.execution import warm_up
 from twinpass.parity.common.precision import without_optional_kernels
+from twinpass.parity.kernels.error_rule import apply_error_rule
 
 pytestmark = pytest.mark.gpu
 
@@ -24,9 +24,12 @@ DEVICE = "cuda"
 DTYPE = torch.bfloat16
 VOCAB = 8192
 SPECIAL_IDS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-LIMITS = {"max_model_len": 640, "max_num_seqs": 2, "max_num_batched_tokens": 256, "num_kv_blocks": 40}
-PROMPTS = random_prompts(530, 45, vocab=VOCAB)  # the first is cut into chunks, and is longer than any row's window
-NEW_TOKENS = 70  # past the end of a page, and of a recurrence's chunk
+STEP_TOKENS = 256
+LIMITS = {"max_model_len": 640, "max_num_seqs": 2, "max_num_batched_tokens": STEP_TOKENS, "num_kv_blocks": 40}
+# The first prompt is cut into chunks, and is longer than any row's window. Both together nearly fill two steps.
+PROMPTS = random_prompts(460, 45, vocab=VOCAB)
+# The first answer runs past the end of a page and of a recurrence's chunk. It decodes beside the second, and then alone.
+NEW_TOKENS = (70, 30)
 MAX_COMPARED = 2**18  # of the numbers in one gradient
 
 
@@ -53,14 +56,29 @@ class RealFamily:
         llm.update_weights(self.reference.state_dict())
         return llm
 
-    def assert_rule(self, ours, compute):
-        """Hold our results to the rule. `compute` gives the same results, by name, of the reference."""
+    def rule_failures(self, ours, compute):
+        """Return those of our results that break the rule. `compute` gives the reference's, by the same names."""
         with without_optional_kernels(self.reference):
             plain = compute(self.reference)
             truth = compute(self.reference.float())
         assert ours.keys() == truth.keys()
+        failures = {}
         for name in truth:
-            assert_rule(ours[name], plain[name], truth[name], DTYPE, name)
+            results = (each[name].cpu().double() for each in (ours, plain, truth))
+            measurement = apply_error_rule(*results, DTYPE)
+            if measurement.reason:
+                failures[name] = measurement
+        return failures
+
+
+@pytest.fixture(autouse=True)
+def _compile_only_the_steps_that_run(monkeypatch):
+    """Spare each engine the kernels of other sizes, which would take most of these tests' time."""
+
+    def steps_to_compile(runner):
+        return [warm_up.dummy_step(runner, tokens, min(tokens, 2)) for tokens in (STEP_TOKENS, 2, 1)]
+
+    monkeypatch.setattr(warm_up, "_steps_to_compile", steps_to_compile)
 
 
 @pytest.fixture(params=[name for name, row in ROWS.items() if row.real])
@@ -74,6 +92,13 @@ def token_ids(output):
 
 def served_logprobs(output):
     return torch.tensor(output.prompt_token_logprobs[1:] + output.outputs[0].token_logprobs)
+
+
+def positions_with_a_gap(model, output):
+    """Return the first few positions at which the logprob of a pass with gradients has other bits than the engine's."""
+    (trained,) = model.token_logprobs([token_ids(output)])
+    assert trained.requires_grad
+    return (trained.cpu() != served_logprobs(output)).nonzero()[:8, 0].tolist()
 
 
 def run_reference(reference, sequence):
@@ -98,7 +123,7 @@ def take_gradients(model):
 
 def test_serving_and_training(family):
     with family.engine() as llm:
-        params = greedy(NEW_TOKENS, logprobs=0, prompt_logprobs=0, hidden_states=[-1])
+        params = [greedy(tokens, logprobs=0, prompt_logprobs=0, hidden_states=[-1]) for tokens in NEW_TOKENS]
         outputs = llm.generate(PROMPTS, params, use_tqdm=False)
         assert llm.engine.runner.graphs is not None
     del llm
@@ -119,7 +144,8 @@ def test_serving_and_training(family):
         results = dict.fromkeys(["trained logprobs", "served logprobs"], logprobs.detach())
         return take_gradients(reference) | results | {"hidden states": hidden.detach()}
 
-    family.assert_rule(ours, compute)
+    failures = family.rule_failures(ours, compute)
+    assert not failures, str(failures)
 
 
 def test_adapters_and_exact_mode(family, tmp_path):
@@ -127,12 +153,12 @@ def test_adapters_and_exact_mode(family, tmp_path):
     with family.engine(exact=True) as llm:
         randomise(lora.add(model, rank=16, alpha=2))
         llm.update_adapter("tuned", model)
-        params = greedy(NEW_TOKENS, logprobs=0, prompt_logprobs=0)
+        params = [greedy(tokens, logprobs=0, prompt_logprobs=0) for tokens in NEW_TOKENS]
         adapted, plain = llm.generate(PROMPTS, params, use_tqdm=False, lora=["tuned", None])
         assert llm.engine.runner.lora_pool.graphs is not None
-        assert gap(llm.model, [plain], [1], 1) == 0
+        gaps = {"without an adapter": positions_with_a_gap(llm.model, plain)}
     del llm
-    assert gap(model, [adapted], [1], 1) == 0
+    gaps["with the adapter"] = positions_with_a_gap(model, adapted)
 
     lora.save(model, tmp_path / "adapter")
     model.token_logprobs([token_ids(adapted)])[0].mean().backward()
@@ -152,7 +178,9 @@ def test_adapters_and_exact_mode(family, tmp_path):
         return {"logprobs": logprobs.detach(), "gradients": joined({name: factors[name].grad for name in gradients})}
 
     family.reference = PeftModel.from_pretrained(family.reference, tmp_path / "adapter", is_trainable=True).eval()
-    family.assert_rule(ours, compute)
+    failures = family.rule_failures(ours, compute)
+    failures |= {f"gap {case}": positions for case, positions in gaps.items() if positions}
+    assert not failures, str(failures)
 
 
 def joined(tensors):
