@@ -123,7 +123,8 @@ def _gate_up_tile(
     routing_weights = load_routing_weights(TopkWeights, Order, first_row, end_row, BLOCK_M)
     acc = lora_expand(Shrunk, LoraB, None, row, None, expert, column, column_mask, 2 * INNER, R, TRANSPOSED=False)
     if Bias is not None:
-        acc += tl.load(Bias + expert * (2 * INNER) + column, column_mask, other=0.0)
+        # Triton would fold a plain addition into the adapter's product at some ranks only, and that rounds otherwise.
+        acc = tl.fma(tl.load(Bias + expert * (2 * INNER) + column, column_mask, other=0.0).to(tl.float32), 1.0, acc)
     Rows = X + pair // TOPK * H
     acc = add_product(acc, Rows, Weight, expert, column, column_mask, 2 * INNER, H, BLOCK_K, TRANSPOSED)
 
