@@ -1,9 +1,10 @@
-"""MoE blocks against transformers and PEFT, and for Qwen3-30B-A3B also a LoRA training step and decoding."""
+"""MoE blocks against transformers, PEFT and the floor, and for Qwen3-30B-A3B also a training step and decoding."""
 
 import copy
 import gc
 import json
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -14,8 +15,11 @@ from torch import Tensor, nn
 from typer import Argument, Option
 
 from twinpass import hf, layers, load_model, lora
+from twinpass.layers.moe import count_active_weights
+from twinpass.layers.residual import Sublayer
 from twinpass.lora.layouts import from_stacked
 from twinpass.models.load import ModelLoader
+from twinpass.ops.runtime.capture import record_graph
 
 from .engine import tokens_per_second, warm_engine
 from .models import QWEN3, one_request, write_config
@@ -52,9 +56,15 @@ BLOCKS = {
 OTHER_BLOCKS: dict[str, dict[str, Any]] = {
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_local_experts": 32},
     "qwen3.5-35b": {"model_type": "qwen3_5_moe_text"},
+    "qwen3-next-80b": {"model_type": "qwen3_next"},
     "glm-4.5-air": {"model_type": "glm4_moe", "first_k_dense_replace": 0, "head_dim": 128},
 }
 OTHER_BLOCK_TOKENS = 8192
+DECODE_BATCHES = (1, 32)
+DECODE_STEPS = 16  # Each has other tokens, so that the weights of one step's experts do not stay in L2.
+# What an H100 80GB HBM3 reaches in a large copy and in a large matmul.
+BYTES_PER_MS = 3.04e9
+FLOPS_PER_MS = 731e9
 WORKLOADS = (*BLOCKS, *OTHER_BLOCKS, "training", "decoding")
 SIZE = "30B-A3B"
 LORA_RANK = 16
@@ -146,14 +156,45 @@ def _measure_block(table: MarkdownTable, name: str) -> TimedStep:
 
 
 def _measure_other_block(table: MarkdownTable, name: str, folder: Path) -> TimedStep:
-    """Add the row of one of `OTHER_BLOCKS`, with all weights trained. Return our step."""
+    """Add the rows of one of `OTHER_BLOCKS`: with all weights trained, and decoding. Return our training step."""
     torch.manual_seed(0)
     ours, peer = _build_other_blocks(name, folder, "cuda")
     fused = hf.fuse(copy.deepcopy(peer))
     x = torch.randn(1, OTHER_BLOCK_TOKENS, ours.experts.sizes.hidden, device="cuda", dtype=torch.bfloat16)
     steps = _agreeing_steps([ours, fused, peer], x.requires_grad_(), torch.randn_like(x))
-    table.add_row(name, "", *map(time_and_memory, steps))
+    table.add_row(name, f"{_training_floor_ms(ours):.1f} ms", *map(time_and_memory, steps))
+    for tokens in DECODE_BATCHES:
+        batches = torch.randn_like(x[0, : DECODE_STEPS * tokens]).split(tokens)
+        floor = sum(_decoding_floor_ms(ours, batch) for batch in batches) / DECODE_STEPS
+        time = milliseconds(_decoding_graph(ours, batches).replay) / DECODE_STEPS
+        table.add_row(f"{name}, decoding {tokens}", f"{1e3 * floor:.0f} µs", f"{1e3 * time:.0f} µs")
     return steps[0]
+
+
+def _training_floor_ms(block: layers.MoE) -> float:
+    """Return the least time of both passes. A weight is in three products, and is read twice and has a gradient."""
+    flops = 3 * 2 * OTHER_BLOCK_TOKENS * count_active_weights(block)
+    weight_bytes = sum(weight.nbytes for weight in block.parameters())
+    return max(flops / FLOPS_PER_MS, 3 * weight_bytes / BYTES_PER_MS)
+
+
+@torch.no_grad()
+def _decoding_floor_ms(block: layers.MoE, batch: Tensor) -> float:
+    """Return the time that it takes to read, once, every weight that these tokens `[T, hidden]` meet."""
+    idle_share = 1 - len(block.get_submodule(block.router_name)(batch).ids.unique()) / block.experts.sizes.experts
+    idle_bytes = idle_share * sum(weight.nbytes for weight in block.experts.parameters())
+    return (sum(weight.nbytes for weight in block.parameters()) - idle_bytes) / BYTES_PER_MS
+
+
+@torch.no_grad()
+def _decoding_graph(block: layers.MoE, batches: Sequence[Tensor]) -> torch.cuda.CUDAGraph:
+    """Return a graph that runs the block on each batch in turn, as the engine would."""
+    for module in block.modules():
+        if isinstance(module, Sublayer) and module.stacked is None:
+            module.stack()
+    block(batches[0])  # this loads the kernels
+    graph, _ = record_graph(lambda: [block(batch) for batch in batches])
+    return graph
 
 
 def _build_other_blocks(name: str, folder: Path, device: str) -> tuple[layers.MoE, nn.Module]:
