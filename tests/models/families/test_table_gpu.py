@@ -28,7 +28,7 @@ STEP_TOKENS = 256
 LIMITS = {"max_model_len": 640, "max_num_seqs": 2, "max_num_batched_tokens": STEP_TOKENS, "num_kv_blocks": 40}
 # The first prompt is cut into chunks, and is longer than any row's window. Both together nearly fill two steps.
 PROMPTS = random_prompts(460, 45, vocab=VOCAB)
-# The first answer runs past the end of a page and of a recurrence's chunk. It decodes beside the second, and then alone.
+# The first answer runs past the end of a page and of a recurrence's chunk, beside the second and then alone.
 NEW_TOKENS = (70, 30)
 MAX_COMPARED = 2**18  # of the numbers in one gradient
 

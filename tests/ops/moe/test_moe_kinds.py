@@ -221,6 +221,36 @@ def test_exact_mode_has_the_same_bits_in_any_batch():
         assert all(torch.equal(part, all_rows[:tokens]) for part, all_rows in zip(run(x[:tokens]), whole, strict=True))
 
 
+@pytest.mark.gpu
+def test_biased_experts_have_the_same_bits_beside_an_adapter_that_no_token_takes():
+    ranks = {"gate_up": 32, "down": 32}
+    *base, gate_up_a, gate_up_b, down_a, down_b = biased_experts(
+        (40, 256, 128, 4, 2), "cuda", torch.bfloat16, ranks=ranks
+    )
+    for a in (gate_up_a, down_a):
+        a[:, :16] = 0
+    run = partial(run_biased, *base, names=ranks, backend="exact")
+    alone = run(gate_up_a[:, 16:], gate_up_b[..., 16:], down_a[:, 16:], down_b[..., 16:])
+    assert torch.equal(run(gate_up_a, gate_up_b, down_a, down_b), alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 2100])
+def test_ten_of_512_experts_and_a_shared_one(tokens):
+    """Qwen3-Next's counts, with experts that are narrow enough for the twin in float64."""
+    check_op(partial(ops.moe_route, k=10), [distinct_logits(tokens, 512, "cuda", torch.bfloat16)])
+    tensors = experts(tokens, 256, 128, 512, 10, "cuda", torch.bfloat16)
+    check_op(run_with_shared, [*tensors, *shared_weights(tensors[0], 128, has_gate=True)], grad=tokens > 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 1100])
+def test_experts_of_the_width_of_gpt_oss(tokens):
+    ranks = {"gate_up": 16, "down": 16} if tokens > 1 else {}
+    tensors = biased_experts((tokens, 2880, 2880, 3, 2), "cuda", torch.bfloat16, ranks=ranks)
+    check_op(partial(run_biased, names=ranks, clamp=ClampedSwiglu()), tensors, grad=tokens > 1)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

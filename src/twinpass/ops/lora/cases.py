@@ -11,7 +11,7 @@ from ..moe.arguments import Factors
 from ..runtime.backend import EXACT, wide_dtype
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from .arguments import NO_ADAPTER, RANK_MULTIPLE, DenseLora
-from .frozen import FrozenProjection, gated_mlp, project
+from .frozen import FrozenProjection, gated_mlp, project, stacked_gated_mlp
 
 _NUM_SLOTS = 4
 
@@ -73,6 +73,7 @@ def launch_at_real_shapes() -> None:
         _launch_layer(rows, "triton")
     _launch_layer(8192, EXACT)
     _launch_training(8192)
+    _launch_other_layouts(8192)
 
 
 def launch_at_other_lengths() -> None:
@@ -95,6 +96,21 @@ def _launch_training(rows: int) -> None:
         ]
         weights = [meta_tensor(*shape) for shape in shapes]
         _run_frozen(x, *factors, weights=weights, is_mlp=is_mlp, backend="triton").sum().backward()
+
+
+def _launch_other_layouts(rows: int) -> None:
+    """Launch both passes of Gated DeltaNet's four projections, and of a GELU MLP whose gate and up share an adapter."""
+
+    def adapted(out_features: int, in_features: int) -> FrozenProjection:
+        a = meta_tensor(16, in_features, dtype=torch.float32).requires_grad_()
+        b = meta_tensor(out_features, 16, dtype=torch.float32).requires_grad_()
+        return FrozenProjection(meta_tensor(out_features, in_features), factors=Factors(a, b))
+
+    x = meta_tensor(rows, 4096).requires_grad_()
+    project(x, [adapted(width, 4096) for width in (8192, 4096, 32, 32)], backend="triton").sum().backward()
+    gate_up = adapted(2 * 12_288, 4096)
+    down = adapted(4096, 12_288)
+    stacked_gated_mlp(x, gate_up, down, activation="gelu_tanh", backend="triton").sum().backward()
 
 
 def _launch_layer(rows: int, backend: str) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ..norm import add_rms_norm
+from ..norm.arguments import ResidualTransform, RowNorm
 from ..runtime.backend import EXACT
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from . import linear, linear_parts, norm_linear
@@ -41,6 +42,8 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
         norm_weight = new(hidden)
         tensors = [x, residual, norm_weight, gate_up, down]
         yield Case(f"norm_linear and linear_parts, {label}", _mlp, tensors, grad=False)
+        tensors = [x, residual, norm_weight, gate_up]
+        yield Case(f"norm_linear with Gemma's norms and GELU, {label}", _gemma_gate_up, tensors, grad=False)
     yield Case("linear, exact", _exact_gated_linear, [new(300, hidden), gate_up], grad=False)
     # This weight is large enough for the few-rows kernel for Hopper.
     large = new(new.size(16384, 16), hidden, std=hidden**-0.5)
@@ -61,6 +64,17 @@ def _mlp(
     return activations, *add_rms_norm(total, update, norm_weight, _EPS, backend=backend)
 
 
+def _gemma_gate_up(
+    x: Tensor, residual: Tensor, norm_weight: Tensor, gate_up: Tensor, backend: str
+) -> tuple[Tensor, Tensor]:
+    """Run the first half of Gemma's MLP, with one weight for the norm after attention and the norm before the MLP."""
+    transform = ResidualTransform(RowNorm(norm_weight, _EPS, zero_centered=True))
+    return norm_linear(
+        x, residual, norm_weight, _EPS, _at_rest(gate_up),
+        gated=True, activation="gelu_tanh", zero_centered=True, residual_transform=transform, backend=backend,
+    )  # fmt: skip
+
+
 def _exact_gated_linear(x: Tensor, weight: Tensor, backend: str) -> Tensor:
     """Run a gated projection, on the exact back end where the check asks for the kernels."""
     return linear(x, weight, gated=True, backend=EXACT if backend == "triton" else backend)
@@ -75,6 +89,9 @@ def launch_at_real_shapes() -> None:
         linear(meta_tensor(rows, 4096), meta_tensor(4096, 4096), gated=gated, backend=EXACT)
     # The router of Qwen3-30B-A3B is too narrow for the kernel with tensor descriptors.
     linear(meta_tensor(8192, 2048), meta_tensor(128, 2048), backend=EXACT)
+    for rows in (1, 32, 256, 8192):  # Each takes another kernel for Gemma 2 2B.
+        x = meta_tensor(rows, 2304)
+        _gemma_gate_up(x, x, meta_tensor(2304), meta_tensor(2 * 9216, 2304), backend="triton")
 
 
 def launch_at_other_lengths() -> None:

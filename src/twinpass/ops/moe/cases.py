@@ -129,7 +129,12 @@ def _run_other_kinds(tokens: int, train: bool) -> None:
     routing = [meta_tensor(tokens, 4, dtype=torch.int64), meta_tensor(tokens, 4, dtype=torch.float32)]
     routing[1].requires_grad_(train)
     weights = [new(32, 2880, 5760), new(32, 2880, 2880), new(32, 5760), new(32, 2880)]
-    y = _clamped_experts(new(tokens, 2880), *routing, *weights, backend="triton")
+    lora = None
+    if train:
+        lora = ExpertLora(
+            gate_up=Factors(new(32, 16, 2880), new(32, 5760, 16)), down=Factors(new(32, 16, 2880), new(32, 2880, 16))
+        )
+    y = _clamped_experts(new(tokens, 2880), *routing, *weights, lora=lora, backend="triton")
     if train:
         y.sum().backward()
 
@@ -140,11 +145,13 @@ def _experts_with_shared(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *wei
     return moe_experts(x, gate_up, down, topk_ids, topk_weights, shared=SharedExpert(*shared), backend=backend)
 
 
-def _clamped_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *weights: Tensor, backend: str) -> Tensor:
+def _clamped_experts(
+    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *weights: Tensor, lora: ExpertLora | None = None, backend: str
+) -> Tensor:
     """Call `moe_experts` as gpt-oss does. The weights are gate_up and down, transposed, and then their biases."""
     gate_up, down, gate_up_bias, down_bias = weights
     return moe_experts(
-        x, gate_up, down, topk_ids, topk_weights,
+        x, gate_up, down, topk_ids, topk_weights, lora=lora,
         gate_up_bias=gate_up_bias, down_bias=down_bias, clamp=ClampedSwiglu(), transposed=True, backend=backend,
     )  # fmt: skip
 
