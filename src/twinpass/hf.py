@@ -27,6 +27,9 @@ _WEIGHT_NAMES = ("gate_up_proj", "down_proj")
 _BIAS_NAMES = ("gate_up_proj_bias", "down_proj_bias")
 # The flags with which transformers describes a module of experts, and the values that our kernels implement.
 _SUPPORTED_FLAGS = {"has_gate": True, "has_post_expert_norm": False, "_is_expert_parallel": False}
+# The layouts that our kernels read, as `(is_transposed, is_concatenated)`.
+_HALVES_LAYOUT = (False, True)  # `[E, 2 * I, H]`, with all of gate and then all of up
+_GPT_OSS_LAYOUT = (True, False)  # `[E, H, 2 * I]`, with gate and up in alternate columns
 
 
 def fuse(model: Model, *, backend: str = "auto") -> Model:
@@ -82,12 +85,13 @@ def _check_fusable(name: str, experts: Any, backend: str) -> None:
     for flag, supported in _SUPPORTED_FLAGS.items():
         if getattr(experts, flag, supported) != supported:
             obstacles.append(f"{flag}={not supported}")
-    if experts.is_transposed == experts.is_concatenated:
+    layout = (experts.is_transposed, experts.is_concatenated)
+    if layout not in (_HALVES_LAYOUT, _GPT_OSS_LAYOUT):
         obstacles.append(f"is_transposed={experts.is_transposed} with is_concatenated={experts.is_concatenated}")
     elif not _has_default_gate(experts):
         if not _has_clamped_gate(experts):
             obstacles.append("a gate of their own")
-    elif experts.is_transposed:  # The default gate takes two halves, and our kernels would alternate.
+    elif layout == _GPT_OSS_LAYOUT:  # The default gate takes two halves, and our kernels would alternate.
         obstacles.append("is_transposed=True with the default gate")
     elif not _is_silu(activation := getattr(experts, "act_fn", None)):
         obstacles.append(f"the activation {type(activation).__name__}")

@@ -14,7 +14,7 @@ from .gain import mhc_gain
 from .gated_delta import GatedDeltaNet
 from .linear import Linear
 from .mhc import MHC
-from .mlp import MLP, StackedMLP
+from .mlp import MLP, FusedGateUpMLP
 from .moe import MoE
 from .norm import LayerNorm, RMSNorm
 from .rotary import RotaryEmbedding
@@ -28,6 +28,7 @@ __all__ = [
     "Block",
     "ChannelMix",
     "ChunkAttention",
+    "FusedGateUpMLP",
     "FusedQKVAttention",
     "GatedAttention",
     "GatedDeltaNet",
@@ -40,7 +41,6 @@ __all__ = [
     "RwkvBlock",
     "ScaledEmbedding",
     "Sequences",
-    "StackedMLP",
     "TimeMix",
     "mhc_gain",
 ]

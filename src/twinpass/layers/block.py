@@ -140,19 +140,32 @@ class Block(nn.Module):
         return connection.add_branch(stream, norm, sublayer, *args)
 
     def _finish_branch(self, stream: Residual, norm_name: str | None) -> Residual:
-        """Apply any norm that follows a sublayer, and then the multiplier, to the stream's update."""
-        update = stream.update
-        if update is None or (norm_name is None and self.multiplier == 1):
+        """Return the stream whose update has gone through any norm that follows the sublayer, and then the multiplier.
+
+        Without gradients both are left to the kernel of the next norm. Otherwise a norm alone is fused with the
+        residual addition, and anything else takes separate ops.
+        """
+        if stream.update is None or (norm_name is None and self.multiplier == 1):
             return stream
         norm = None if norm_name is None else getattr(self, norm_name)
-        if isinstance(stream, ResidualStream):
-            can_defer = self._defers_transforms and not torch.is_grad_enabled()
-            if can_defer and (norm is None or is_unmodified(norm, RMSNorm)):
-                row_norm = None if norm is None else RowNorm(norm.weight, norm.eps, norm.zero_centered)
-                return stream._replace(transform=ResidualTransform(row_norm, self.multiplier))
-            if norm is not None and self.multiplier == 1:
-                return ResidualStream(normalise_and_add(stream, norm))
+        if isinstance(stream, HyperStreams):
+            one_stream = stream.base[:, 0]  # It shows `sum_parts` the shape and dtype of a whole update.
+            return stream._replace(update=self._transform(stream.update, norm, like=one_stream))
+        if self._can_defer(norm):
+            row_norm = None if norm is None else RowNorm(norm.weight, norm.eps, norm.zero_centered)
+            return stream._replace(transform=ResidualTransform(row_norm, self.multiplier))
+        if norm is not None and self.multiplier == 1:
+            return ResidualStream(normalise_and_add(stream, norm))
+        return stream._replace(update=self._transform(stream.update, norm, like=stream.base))
+
+    def _can_defer(self, norm: nn.Module | None) -> bool:
+        """Return whether the kernel of the next norm may apply this norm and the multiplier to a branch's update."""
+        return (
+            self._defers_transforms and not torch.is_grad_enabled() and (norm is None or is_unmodified(norm, RMSNorm))
+        )
+
+    def _transform(self, update: Tensor, norm: nn.Module | None, like: Tensor) -> Tensor:
+        """Return `norm(update) * multiplier` by separate ops. The update is shaped `like[T, hidden]`, or is parts."""
         if norm is not None:
-            one_stream = stream.base if isinstance(stream, ResidualStream) else stream.base[:, 0]
-            update = norm(sum_parts(update, one_stream))
-        return stream._replace(update=update if self.multiplier == 1 else update * self.multiplier)
+            update = norm(sum_parts(update, like))
+        return update if self.multiplier == 1 else update * self.multiplier

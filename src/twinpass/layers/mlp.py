@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ops.activation import check_activation, gated_activation
-from ..ops.lora.frozen import NormInput, gated_mlp, stacked_gated_mlp
+from ..ops.lora.frozen import NormInput, fused_gate_up_mlp, gated_mlp
 from .hooks import is_unmodified
 from .linear import Linear, can_run_frozen, project_split_k
 from .residual import Sublayer
@@ -95,7 +95,7 @@ class MLP(GatedMLP):
         return self.gate_proj(h), self.up_proj(h)
 
 
-class StackedMLP(GatedMLP):
+class FusedGateUpMLP(GatedMLP):
     """A gated feed-forward sublayer in which one projection gives the gate and then up, so that they share an adapter.
 
     `names` are those of that projection and of the down projection. The default ones are Phi-3's.
@@ -126,12 +126,13 @@ class StackedMLP(GatedMLP):
         return getattr(self, self.down_name)
 
     def input_projections(self) -> list[Any]:
+        """Return the one projection. Its name belongs to the instance, so there is no `INPUT_PROJECTIONS`."""
         return [self.gate_up]
 
     def forward_frozen(self, h: Tensor, norm_input: NormInput | None, *args: Any) -> Tensor:
         gate_up = self.gate_up.as_frozen(len(h))
         down = self.down.as_frozen(len(h))
-        return stacked_gated_mlp(
+        return fused_gate_up_mlp(
             h, gate_up, down, activation=self.activation, norm_input=norm_input, backend=self.backend
         )
 

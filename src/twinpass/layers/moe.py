@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.moe import moe_add_shared, moe_wide_logits
 from ..ops.moe.arguments import ClampedSwiglu, ExpertSizes, SharedExpert, SigmoidScoring, check_sigmoid_scoring
-from ..ops.recompute import decide_once
 from ..ops.runtime.backend import wide
 from .hooks import has_hooks, is_unmodified
 from .linear import Linear, is_plain_linear
 from .lora import LoRAWeights, as_dense_lora
 from .mlp import MLP, GatedMLP
+from .residual import run_sublayer
 
 
 class Routing(NamedTuple):
@@ -146,6 +146,11 @@ class Experts(nn.Module):
         """The number of experts, and their hidden and intermediate size."""
         return ExpertSizes.of(self.down_proj, self.transposed)
 
+    @property
+    def interleaved(self) -> bool:
+        """Whether the outputs of gate and up alternate, which they do in the transposed layout alone."""
+        return self.transposed
+
     def projection_weight(self, name: str) -> Tensor:
         """Return a view `[E, out, in]` of the weight of one of `ADAPTABLE`, whichever way it is stored."""
         weight = self.down_proj if name == "down_proj" else self.gate_up_proj
@@ -153,7 +158,7 @@ class Experts(nn.Module):
         if name not in ("gate_proj", "up_proj"):
             return weight
         half = 0 if name == "gate_proj" else 1
-        return weight[:, half::2] if self.transposed else weight.chunk(2, 1)[half]
+        return weight[:, half::2] if self.interleaved else weight.chunk(2, 1)[half]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Return `[T, hidden]`: for each token, the outputs of its experts `[T, k]`, summed with weights `[T, k]`."""
@@ -251,9 +256,9 @@ class MoE(nn.Module):
     def forward(self, h: Tensor) -> Tensor:
         """Return the sublayer's output `[..., hidden]` for the normalised hidden states `h[..., hidden]`."""
         shared_mlp = None if self.shared_name is None else getattr(self, self.shared_name)
-        return self._forward(h, shared_mlp)
+        return self.forward_with_shared(h, shared_mlp)
 
-    def _forward(self, h: Tensor, shared_mlp: nn.Module | None) -> Tensor:
+    def forward_with_shared(self, h: Tensor, shared_mlp: nn.Module | None) -> Tensor:
         """Compute `forward` with this shared expert, which need not be a submodule."""
         rows = h if h.ndim == 2 else h.reshape(-1, h.shape[-1])
         if self.jitter and self.training:
@@ -272,7 +277,7 @@ class MoE(nn.Module):
         if is_unmodified(self.experts, Experts) and (shared := _shared_weights(shared_mlp, gate)) is not None:
             return self.experts.forward_with_shared(rows, ids, weights, shared)
         routed = self.experts(rows, ids, weights)
-        shared_output = _run_mlp(shared_mlp, rows)
+        shared_output = run_sublayer(shared_mlp, rows)
         gate_logits = None if gate is None else gate(rows)
         return moe_add_shared(routed, shared_output, gate_logits, backend=self.backend)
 
@@ -280,12 +285,15 @@ class MoE(nn.Module):
 def moe_beside_mlp(moe: nn.Module, mlp: nn.Module, h: Tensor) -> Tensor:
     """Return `moe(h) + mlp(h)` for `h[T, hidden]`, for a block whose shared expert is no submodule of its `MoE`."""
     if isinstance(moe, MoE) and is_unmodified(moe, MoE) and moe.shared_name is None and not moe.jitter:
-        return moe._forward(h, mlp)
+        return moe.forward_with_shared(h, mlp)
     return moe(h) + mlp(h)
 
 
 def _shared_weights(mlp: nn.Module, gate: Linear | None) -> SharedExpert | None:
-    """Return the weights of a shared expert and of its gate, if the engine has stacked them and they say it all."""
+    """Return the weights of a shared expert and of its gate, for `ops.moe_experts` to run in place of the modules.
+
+    It is None until the engine has stacked them, and with a bias, an adapter, a hook or any activation but SiLU.
+    """
     if not (isinstance(mlp, GatedMLP) and mlp.activation == "silu" and not has_hooks(mlp) and mlp.can_fuse()):
         return None
     stacked = mlp.stacked
@@ -296,28 +304,6 @@ def _shared_weights(mlp: nn.Module, gate: Linear | None) -> SharedExpert | None:
     if not all(is_plain_linear(linear) and linear.bias is None for linear in linears):
         return None
     return SharedExpert(stacked.weight, mlp.down.weight, None if gate is None else gate.weight)
-
-
-def _run_mlp(mlp: nn.Module, h: Tensor) -> Tensor:
-    """Return `mlp(h)` for `h[T, hidden]` by its fastest path, as `[T, hidden]` or as split-K parts `[S, T, hidden]`."""
-    if not isinstance(mlp, GatedMLP):
-        return mlp(h)
-    if not has_hooks(mlp) and mlp.can_fuse():
-        stacked = mlp.stacked
-        assert stacked is not None
-        projected = ops.linear(
-            h,
-            stacked.weight,
-            stacked.bias,
-            gated=True,
-            activation=mlp.activation,
-            lora=stacked.served_lora,
-            backend=mlp.backend,
-        )
-        return mlp.forward_projected(projected)
-    if decide_once(mlp, not has_hooks(mlp) and mlp.can_run_frozen(h)):
-        return mlp.forward_frozen(h, None)
-    return mlp(h)
 
 
 def load_balancing_loss(routings: Sequence[Routing], is_real: Tensor | None = None, *, sigmoid: bool = False) -> Tensor:

@@ -141,6 +141,13 @@ def add_branch(
     return ResidualStream(total, sublayer(normed, *args))
 
 
+def run_sublayer(sublayer: Callable[..., Tensor], h: Tensor) -> Tensor:
+    """Return `sublayer(h)` for `h[T, hidden]` by its fastest path, as `[T, hidden]` or as parts `[S, T, hidden]`."""
+    output = add_branch(ResidualStream(h), None, sublayer).update
+    assert output is not None
+    return output
+
+
 def _project_stacked(stream: ResidualStream, norm: RMSNorm | None, sublayer: Sublayer) -> tuple[Tensor, Tensor]:
     """Return the output of the sublayer's stacked projections, and the stream's total, whose norm is their input."""
     stacked = sublayer.stacked

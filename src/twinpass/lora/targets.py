@@ -100,7 +100,7 @@ def join_gate_and_up(targets: Mapping[str, LoRATarget], factors: Mapping[str, Fa
                 gate=factors.get(f"{prefix}gate_proj"),
                 up=factors.get(f"{prefix}up_proj"),
                 gate_up=factors.get(gate_up_name),
-            ).stacked(interleaved=isinstance(module, Experts) and module.transposed)
+            ).stacked(interleaved=isinstance(module, Experts) and module.interleaved)
             assert gate_up is not None
             joined[gate_up_name] = gate_up
     return joined

@@ -8,7 +8,7 @@ import torch
 from tests.support.rule import check_op, each_device
 from twinpass import ops
 from twinpass.ops.lora import sizes_backward
-from twinpass.ops.lora.frozen import FrozenProjection, NormInput, gated_mlp, project, stacked_gated_mlp, stacked_view
+from twinpass.ops.lora.frozen import FrozenProjection, NormInput, fused_gate_up_mlp, gated_mlp, project, stacked_view
 from twinpass.ops.runtime.backend import KERNEL_DTYPES
 
 HIDDEN = 48
@@ -114,7 +114,7 @@ def test_a_gelu_gate_after_a_zero_centered_norm(device, dtype, adapters):
 @with_adapters("mixed ranks", "dropout")
 def test_one_projection_for_gate_and_up(device, dtype, adapters):
     def run(x, projections, **options):
-        return stacked_gated_mlp(x, *projections, **options)
+        return fused_gate_up_mlp(x, *projections, **options)
 
     shapes = [(2 * INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)]
     check_frozen(run, shapes, device, dtype, adapters, rows_for(device, dtype))

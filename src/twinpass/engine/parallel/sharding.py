@@ -9,7 +9,7 @@ from torch import nn
 from ...layers import MLP, Attention
 from ...layers.attention import FusedQKVAttention, GatedAttention
 from ...layers.embedding import ScaledEmbedding
-from ...layers.mlp import StackedMLP
+from ...layers.mlp import FusedGateUpMLP
 from ...layers.moe import Experts
 from ...layers.state import KVState, declared_states
 from ...models import CausalLM
@@ -60,7 +60,7 @@ def shard_model(model: CausalLM, communicator: Communicator) -> None:
             q_heads, kv_heads = _rank_heads(module.state, rank, size)
             module.state = replace(module.state, q_heads=len(q_heads), kv_heads=len(kv_heads))
             _change_class(module.o_proj, RowParallelLinear, communicator=communicator)
-        elif isinstance(module, MLP | StackedMLP):
+        elif isinstance(module, MLP | FusedGateUpMLP):
             _change_class(module.down, RowParallelLinear, communicator=communicator)
         elif isinstance(module, Experts):
             _change_class(module, ParallelExperts, communicator=communicator, adds_down_bias=rank == 0)
@@ -75,7 +75,7 @@ def _slices_of_module(module: nn.Module, rank: int, size: int) -> dict[str, Weig
     """Return a rank's slices of a sublayer's weights, by their names within it."""
     if isinstance(module, Attention):
         return _slices_of_attention(module, rank, size)
-    if isinstance(module, StackedMLP):
+    if isinstance(module, FusedGateUpMLP):
         inner_size = module.down.in_features
         channels = _rank_range(inner_size, rank, size, "inner channels")
         outputs = _output_slices(module, **{module.gate_up_name: (channels, _shifted(channels, inner_size))})
@@ -93,12 +93,8 @@ def _slices_of_experts(module: Experts, rank: int, size: int) -> dict[str, Weigh
     """Return a rank's slices of the experts' weights: some inner channels of each. The down bias stays whole."""
     inner_size = module.sizes.intermediate
     channels = _rank_range(inner_size, rank, size, "inner channels")
-    if module.transposed:  # gate and up alternate
-        gate_and_up: tuple[range, ...] = (_channels(channels, 2),)
-        outputs_dim, inputs_dim = _INPUTS, _OUTPUTS
-    else:
-        gate_and_up = (channels, _shifted(channels, inner_size))
-        outputs_dim, inputs_dim = _OUTPUTS, _INPUTS
+    gate_and_up = (_channels(channels, 2),) if module.interleaved else (channels, _shifted(channels, inner_size))
+    outputs_dim, inputs_dim = (_INPUTS, _OUTPUTS) if module.transposed else (_OUTPUTS, _INPUTS)
     slices = {
         "gate_up_proj": WeightSlice(outputs_dim, gate_and_up, module.transposed),
         "down_proj": WeightSlice(inputs_dim, (channels,), module.transposed),

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from ...layers import Block, MoE
-from ...layers.mlp import StackedMLP
+from ...layers.mlp import FusedGateUpMLP
 from ..checkpoint.files import Destination
 from . import granitemoe
 from .common import (
@@ -31,7 +31,7 @@ def granitemoehybrid(config: Config, layer: int, backend: str) -> Block:
     scale = float(config.attention_multiplier)
     attention = build_attention(config, layer, backend, scale, qkv_bias=bias, o_bias=bias, use_rope=_has_rope(config))
     names = ("input_linear", "output_linear")
-    shared_mlp = StackedMLP(config.hidden_size, config.shared_intermediate_size, names=names, backend=backend)
+    shared_mlp = FusedGateUpMLP(config.hidden_size, config.shared_intermediate_size, names=names, backend=backend)
     build = partial(
         Block,
         hidden=config.hidden_size,

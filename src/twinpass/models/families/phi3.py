@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from ...layers import Block
 from ...layers.attention import FusedQKVAttention
-from ...layers.mlp import StackedMLP
+from ...layers.mlp import FusedGateUpMLP
 from .common import WINDOWED_FEATURES, Config, Family, TransformersDefaults, build_block, refuse_windows_by_layer
 
 
 def phi3(config: Config, layer: int, backend: str) -> Block:
     """Build Llama's block, with one projection for q, k and v, and one for the MLP's gate and up."""
-    mlp = StackedMLP(config.hidden_size, config.intermediate_size, backend=backend)
+    mlp = FusedGateUpMLP(config.hidden_size, config.intermediate_size, backend=backend)
     return build_block(config, layer, backend, mlp, kind=FusedQKVAttention)
 
 

@@ -11,7 +11,7 @@ from ..moe.arguments import Factors
 from ..runtime.backend import EXACT, wide_dtype
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from .arguments import NO_ADAPTER, RANK_MULTIPLE, DenseLora
-from .frozen import FrozenProjection, gated_mlp, project, stacked_gated_mlp
+from .frozen import FrozenProjection, fused_gate_up_mlp, gated_mlp, project
 
 _NUM_SLOTS = 4
 
@@ -110,7 +110,7 @@ def _launch_other_layouts(rows: int) -> None:
     project(x, [adapted(width, 4096) for width in (8192, 4096, 32, 32)], backend="triton").sum().backward()
     gate_up = adapted(2 * 12_288, 4096)
     down = adapted(4096, 12_288)
-    stacked_gated_mlp(x, gate_up, down, activation="gelu_tanh", backend="triton").sum().backward()
+    fused_gate_up_mlp(x, gate_up, down, activation="gelu_tanh", backend="triton").sum().backward()
 
 
 def _launch_layer(rows: int, backend: str) -> None:

@@ -74,7 +74,7 @@ def gated_mlp(
     return _gated_mlp(x, [gate, up], down, activation, norm_input, backend)
 
 
-def stacked_gated_mlp(
+def fused_gate_up_mlp(
     x: Tensor,
     gate_up: FrozenProjection,
     down: FrozenProjection,
