@@ -101,12 +101,14 @@ def test_the_single_kernel_of_a_decode_step(device, dtype, interleaved):
 
 
 @pytest.mark.gpu
-def test_slots_whose_offsets_pass_32_bits():
+def test_slots_whose_offsets_pass_31_bits():
     heads = heads_for("cuda")
-    count = 2**32 // (heads.value_heads * heads.key_dim * heads.value_dim * 2) + 1
+    count = 2**31 // (heads.value_heads * heads.key_dim * heads.value_dim) + 1
     inputs = two_sequences(STEPS, heads, device="cuda", dtype=torch.bfloat16)
-    few = poisoned_slots(1, heads, "cuda", torch.bfloat16)
-    slots = DeltaSlots(*(tensor.new_empty(count, *tensor.shape[1:]) for tensor in few))
+    one_slot = poisoned_slots(1, heads, "cuda", torch.bfloat16)
+    # Only the last slot is used, and that lies elsewhere for each tensor. So all can share the largest one's memory.
+    memory = one_slot.states.new_empty(count * one_slot.states.numel())
+    slots = DeltaSlots(*(memory.view(x.dtype)[: count * x.numel()].view(count, *x.shape[1:]) for x in one_slot))
     expected, _ = gated_delta_rule(*inputs, qk_l2norm=True)
     for start, end in [(0, 63), (63, 64), (64, 65), (65, 70)]:
         batch = DeltaBatch.build([end - start], [start], [count - 1], "cuda")
