@@ -139,6 +139,23 @@ def test_layer_types_follow_overrides(tmp_path, family, layers, overrides, expec
     assert AutoConfig.from_pretrained(tmp_path / "saved").layer_types == config.layer_types
 
 
+@pytest.mark.parametrize(
+    ("overrides", "windows"),
+    [
+        ({"sliding_window": 6}, [6, None]),
+        ({"num_hidden_layers": 3}, [4, None, 4]),
+        ({"use_sliding_window": True}, [4, None]),
+        ({"sliding_window": None}, [None, None]),
+        ({"max_window_layers": 1}, [None, 4]),
+    ],
+    ids=str,
+)
+def test_a_files_layer_types_stay_unless_an_override_decides_them(tmp_path, overrides, windows):
+    stated = {"use_sliding_window": True, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    model = load_model(write_tiny_config(tmp_path, "qwen3", **stated), device="cpu", load_format="dummy", **overrides)
+    assert [layer.self_attn.state.window for layer in model.model.layers] == windows
+
+
 @pytest.mark.parametrize("as_override", [False, True])
 @pytest.mark.parametrize(
     ("row", "changes"),
@@ -190,6 +207,7 @@ def test_longrope_has_one_set_of_factors_for_each_model(tiny, tmp_path):
         ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob: false"),
         ("qwen3_next", {"layer_types": ["mamba", "full_attention"]}, "layer_types has 'mamba'"),
         ("qwen3_next", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("mixtral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is not supported"),
         ("qwen3_moe", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is not supported"),
     ],
     ids=str,

@@ -11,7 +11,7 @@ MAX_MESSAGES = 4096
 STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 # The fields in which templates and data sets keep an assistant's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_MEDIA_PARTS = ("image", "image_url", "input_image", "video", "video_url", "audio", "audio_url", "input_audio")
+MEDIA_PART_TYPES = ("image", "image_url", "input_image", "video", "video_url", "audio", "audio_url", "input_audio")
 
 
 def normalise_messages(messages: Any) -> list[Message]:
@@ -69,7 +69,7 @@ def _content_text(content: Any, name: str) -> str:
     if not isinstance(content, list | tuple):
         raise ValueError(f"the 'content' of {name} must be a string, or a list of text parts")
     for number, part in enumerate(content):
-        if isinstance(part, Mapping) and part.get("type") in _MEDIA_PARTS:
+        if isinstance(part, Mapping) and part.get("type") in MEDIA_PART_TYPES:
             raise ValueError(
                 f"part {number} of the 'content' of {name} is of type {part['type']!r}, and twinpass takes no images, "
                 "video or audio: of a multimodal model it runs the text model alone, so give a list of text parts"

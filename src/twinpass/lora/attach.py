@@ -169,7 +169,7 @@ def _choose_text_files(model: nn.Module, tokenizer: Any, eos_token_ids: Iterable
 def _select(candidates: Sequence[LoRATarget], selector: NameSelector) -> list[LoRATarget]:
     """Return the weights that the `targets` argument of `add` names. Raise if any part of it names none."""
     if selector is None or selector == "all-linear":
-        return [target for target in candidates if not target.is_gate and target.part not in GATE_AND_UP]
+        return [target for target in candidates if not target.weighs_experts and target.part not in GATE_AND_UP]
 
     def matching(selector: NameSelector) -> list[LoRATarget]:
         return [target for target in candidates if any(matches(selector, alias) for alias in target.aliases)]

@@ -12,6 +12,7 @@ from ..ops import ExpertLora, Factors
 
 GATE_AND_UP = ("gate_proj", "up_proj")  # the halves of the experts' `gate_up_proj`, which can be adapted alone
 _LM_HEAD = "lm_head"
+_SHARED_EXPERT_GATE = "shared_expert_gate"
 
 
 class LoRATarget(NamedTuple):
@@ -34,9 +35,9 @@ class LoRATarget(NamedTuple):
         return isinstance(self.module, Router)
 
     @property
-    def is_gate(self) -> bool:
-        """Whether the weight only weighs experts: it is a router's, or the one row that gates a shared expert."""
-        return self.is_router or (isinstance(self.module, Linear) and self.module.out_features == 1)
+    def weighs_experts(self) -> bool:
+        """Whether the weight is a router's, or the one row that gates a shared expert."""
+        return self.is_router or self.name.rpartition(".")[2] == _SHARED_EXPERT_GATE
 
     @property
     def aliases(self) -> tuple[str, ...]:

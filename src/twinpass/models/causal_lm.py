@@ -195,8 +195,12 @@ class CausalLM(nn.Module):
         tower, is copied from its folder, unless `text_only` is set.
         """
         remainder = None if text_only else self.remainder
+        if remainder is not None:
+            remainder.check_numbering(self.config)
         destination = Path(folder).expanduser()
         weights = state_dict or self._weights_to_save()
+        if missing := [name for name in (EMBEDDING, HEAD) if name not in weights]:
+            raise ValueError(f"state_dict has no {missing[0]}; give the weights under this model's own names")
         origins = [origin for origin in (self.folder, self.adapter_folder) if origin is not None]
         text_files = TextFiles.choose(self.config, origins, tokenizer=tokenizer, eos_token_ids=eos_token_ids)
         text_files = self.saves.keep_users_tokenizer(text_files, destination)
@@ -204,6 +208,9 @@ class CausalLM(nn.Module):
         config_changes: dict[str, Any] = {"dtype": weights[EMBEDDING].dtype, "tie_word_embeddings": is_tied}
         if getattr(self.config, "hc_streams", None):
             config_changes |= {"model_type": self.config.model_type + MHC_SUFFIX, "architectures": None}
+        unused_layers_entry = family_of(self.config).unused_layers_entry
+        if remainder is None and unused_layers_entry and hasattr(self.config, unused_layers_entry):
+            config_changes[unused_layers_entry] = 0
         if eos_token_ids is not None:  # twinpass also stops at the config's, and some tools read nothing else
             end_ids = text_files.generation_config["eos_token_id"]
             config_changes["eos_token_id"] = end_ids if len(end_ids) > 1 else end_ids[0]

@@ -10,7 +10,13 @@ from .checkpoint.names import MODEL_CONFIG
 from .checkpoint.small_files import read_json, write_json
 from .families import FAMILIES, Config, Wrapper, all_wrappers, family_of, infer_pth_config
 from .families.common import FULL_ATTENTION, MHC_SUFFIX, SLIDING_ATTENTION, UNLIMITED_CONTEXT
-from .families.common.rope import LOCAL_BASE, USE_LONG_FACTOR, has_short_factor, is_by_layer_type
+from .families.common.rope import (
+    LOCAL_BASE,
+    USE_LONG_FACTOR,
+    explaining_missing_rope_entries,
+    has_short_factor,
+    is_by_layer_type,
+)
 
 __all__ = [
     "UNLIMITED_CONTEXT",
@@ -53,10 +59,11 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
         raise ValueError(f"unknown config override {', '.join(unknown)} for a {model_type} model")
     try:
         entries = family.complete_config(entries, overrides, file)
-        config = instantiate(_config_class(entries["model_type"]), entries)
+        with explaining_missing_rope_entries():
+            config = instantiate(_config_class(entries["model_type"]), entries)
         family.check_config(config)
     except KeyError as error:
-        raise ValueError(f"{file}: the RoPE parameters are incomplete: {error.args[0]}") from error
+        raise ValueError(f"{file}: the config has no entry {error.args[0]}") from error
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{file}: {' '.join(str(error).split())}") from error
     if wrapper is not None and not config.architectures:  # other tools need it in a text model that is saved alone

@@ -38,6 +38,10 @@ class Decoder(nn.Module):
         if self.streams:
             sizes = (self.streams, config.hidden_size, config.hc_sinkhorn_iters)
             for number, layer in enumerate(self.layers):
+                if not hasattr(layer, "attn_hc"):
+                    raise ValueError(
+                        f"hc_streams is not supported: a {type(layer).__name__} takes no hyper-connections"
+                    )
                 layer.attn_hc = HyperConnection(*sizes, 2 * number, backend)
                 layer.mlp_hc = HyperConnection(*sizes, 2 * number + 1, backend)
         self.norm = family.build_final_norm(config, backend)

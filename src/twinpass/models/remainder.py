@@ -9,13 +9,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 from .checkpoint.files import HEAD, list_tensors
-from .checkpoint.names import CHAT_TEMPLATE_FILE, MODEL_CONFIG, PROCESSOR_FILES, PROCESSOR_TEMPLATE
+from .checkpoint.names import CHAT_TEMPLATE_FILE, MODEL_CONFIG, PROCESSOR_FILES, PROCESSOR_TEMPLATE, TEXT_CONFIG
 from .checkpoint.small_files import copy_for_transformers, read_json, write_json
 from .checkpoint.source import Source
 from .config import find_wrapper_of
 from .families import Config, family_of
 from .families.common import MHC_SUFFIX
-from .families.common.wrappers import TEXT_CONFIG, WRAPPED_PREFIX
+from .families.common.wrappers import WRAPPED_PREFIX
 
 _DECODER_PREFIX = "model."
 _OLDER_WRAPPED_PREFIX = "language_model.model."  # in the published Gemma 3 and Mistral 3
@@ -54,6 +54,15 @@ class Remainder:
             return cls(folder, shapes, entries, _OLDER_WRAPPED_PREFIX, f"language_model.{HEAD}")
         return cls(folder, shapes, entries, WRAPPED_PREFIX)
 
+    def check_numbering(self, config: Config) -> None:
+        """Raise if the unused layers are numbered on from the model's last, and the model has another count by now."""
+        names = family_of(config).stored_names(config)
+        if misplaced := [key for key in self.shapes if not names.is_unused(key)]:
+            raise ValueError(
+                f"the model came with tensors that twinpass does not run, such as {misplaced[0]}, whose names do not "
+                f"fit its {config.num_hidden_layers} layers; save with text_only=True"
+            )
+
     def join_tensors(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the model's weights under the wrapper's names, and with them the tensors that it does not run."""
         renamed = {
@@ -68,7 +77,9 @@ class Remainder:
         if self.wrapper_entries is None:
             return
         text_entries = read_json(folder / MODEL_CONFIG)
-        following = [*_FOLLOWING_TEXT, "eos_token_id"] if has_new_end_tokens else _FOLLOWING_TEXT
+        following = list(_FOLLOWING_TEXT)
+        if has_new_end_tokens or self.wrapper_entries.get("eos_token_id") is not None:  # which wins in loading
+            following.append("eos_token_id")
         entries = self.wrapper_entries | {name: text_entries[name] for name in following if name in text_entries}
         if text_entries["model_type"].endswith(MHC_SUFFIX):
             entries |= {

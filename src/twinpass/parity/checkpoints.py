@@ -12,10 +12,10 @@ from torch import nn
 from ..checks import integer
 from ..engine.llm import LLM
 from ..models.checkpoint.files import INDEX
+from ..models.checkpoint.names import TEXT_CONFIG
 from ..models.checkpoint.small_files import copy_for_transformers, read_json, write_json
 from ..models.config import context_length, find_wrapper_of, read_config, transformers_has_model_type, write_config
 from ..models.families import family_of
-from ..models.families.common.wrappers import TEXT_CONFIG
 from ..models.load import ModelLoader
 from ..models.tokenizer import load_tokenizer
 from .alignment.align import align

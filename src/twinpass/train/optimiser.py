@@ -144,7 +144,7 @@ def _parameter_groups(masters: dict[str, Tensor], weight_decay: float, recipe: O
     """Group the masters by their weight decay and the factor on their learning rate."""
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for name, master in masters.items():
-        decays = master.ndim > 1 and name != EMBEDDING and not name.endswith(("_bias", *recipe.no_decay))
+        decays = master.ndim > 1 and name != EMBEDDING and not name.endswith(recipe.no_decay)
         decay = weight_decay if decays else 0.0
         lr_factor = next((factor for ending, factor in recipe.lr_factors if name.endswith(ending)), 1.0)
         groups.setdefault((decay, lr_factor), []).append(master)

@@ -176,6 +176,22 @@ def test_saving_twice_over_the_source(wrapped, tmp_path):
     assert_is_whole(source, wrapped())
 
 
+def test_an_overridden_end_token_is_saved_in_the_wrapper_too(wrapped, tmp_path):
+    source = shutil.copytree(wrapped("gemma3"), tmp_path / "source")
+    edit_json(source / "config.json", eos_token_id=[2, 5])
+    load_model(source, device="cpu", eos_token_id=7).save_pretrained(tmp_path / "saved")
+    assert load_model(tmp_path / "saved", device="cpu").config.eos_token_id == 7
+
+
+def test_the_text_model_alone_replaces_a_whole_one_with_its_processor(wrapped, tmp_path):
+    model = load_model(wrapped(), device="cpu")
+    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, text_only=True)
+    assert not (tmp_path / PROCESSOR_FILE).exists()
+    with pytest.raises(ValueError, match=r"state_dict has no model\.embed_tokens\.weight"):
+        model.save_pretrained(tmp_path, state_dict=tensors_in(wrapped()))
+
+
 def test_a_source_that_is_gone_loses_nothing_in_silence(wrapped, tmp_path):
     model = load_model(shutil.copytree(wrapped(), tmp_path / "source"), device="cpu")
     shutil.rmtree(tmp_path / "source")

@@ -199,6 +199,23 @@ def test_training_glm_keeps_its_selection_bias_and_its_extra_layer(copy, tmp_pat
         assert json.loads((result / "config.json").read_text())["num_nextn_predict_layers"] == 1
 
 
+def test_glms_extra_layer_is_never_confused_with_a_real_one(copy, tmp_path):
+    folder = copy("glm4_moe", **ROWS["glm4_moe"].tiny)
+    with pytest.raises(ValueError, match=r"unexpected: model\.layers\.1\."):
+        load_model(folder, device="cpu", num_hidden_layers=1)
+
+    stored = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    save_file(stored | {"model.layers.2.eh_proj.weight": torch.randn(48, 96)}, folder / "model.safetensors")
+    model = load_model(folder, device="cpu")
+    del model.model.layers[1]
+    model.config.num_hidden_layers = 1
+    with pytest.raises(ValueError, match=r"model\.layers\.2\.eh_proj.*text_only=True"):
+        model.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved", text_only=True)
+    assert load_model(tmp_path / "saved", device="cpu").config.num_nextn_predict_layers == 0
+
+
 def test_a_write_to_the_selection_bias_empties_the_prefix_cache(folder_of):
     prompts = random_prompts(40)
     with LLM(folder_of("glm4_moe"), device="cpu", block_size=8, num_kv_blocks=16) as llm:

@@ -93,8 +93,12 @@ def _slices_of_experts(module: Experts, rank: int, size: int) -> dict[str, Weigh
     """Return a rank's slices of the experts' weights: some inner channels of each. The down bias stays whole."""
     inner_size = module.sizes.intermediate
     channels = _rank_range(inner_size, rank, size, "inner channels")
-    gate_and_up = (_channels(channels, 2),) if module.interleaved else (channels, _shifted(channels, inner_size))
-    outputs_dim, inputs_dim = (_INPUTS, _OUTPUTS) if module.transposed else (_OUTPUTS, _INPUTS)
+    if module.interleaved:
+        gate_and_up: tuple[range, ...] = (range(2 * channels.start, 2 * channels.stop),)
+    else:
+        gate_and_up = (channels, _shifted(channels, inner_size))
+    outputs_dim = -1 if module.transposed else _OUTPUTS  # transposed weights are [experts, in, out]
+    inputs_dim = -2 if module.transposed else _INPUTS
     slices = {
         "gate_up_proj": WeightSlice(outputs_dim, gate_and_up, module.transposed),
         "down_proj": WeightSlice(inputs_dim, (channels,), module.transposed),

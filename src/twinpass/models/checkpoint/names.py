@@ -1,6 +1,7 @@
 """The names of the files, other than weights, in the folder of a model or an adapter."""
 
 MODEL_CONFIG = "config.json"
+TEXT_CONFIG = "text_config"  # the entry of a multimodal model's config that holds its text model's
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"

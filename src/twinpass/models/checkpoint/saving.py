@@ -19,13 +19,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .names import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
     MODEL_CONFIG,
+    PROCESSOR_FILES,
     PROCESSOR_TEMPLATE,
     TEMPLATES_FOLDER,
+    TEXT_CONFIG,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     WORLD_VOCABULARY,
@@ -57,7 +60,9 @@ class SavedKind:
 
     def files(self, folder: Path) -> list[Path]:
         """Return the files in a folder that a loader would take for parts of this kind, the config first."""
-        names = (self.config_name, GENERATION_CONFIG, *TOKENIZER_FILES, *_OTHER_TOKENIZER_FILES)
+        names = [self.config_name, GENERATION_CONFIG, *TOKENIZER_FILES, *_OTHER_TOKENIZER_FILES]
+        if TEXT_CONFIG in self._read_config(folder):  # beside a text model, these would be a user's own files
+            names += PROCESSOR_FILES
         named_files = [folder / name for name in names if os.path.lexists(folder / name)]
         templates = folder / TEMPLATES_FOLDER
         template_files = [templates] if templates.is_symlink() else sorted(templates.glob("*.jinja"))
@@ -65,14 +70,18 @@ class SavedKind:
 
     def has_config(self, folder: Path) -> bool:
         """Return whether a folder has a config of this kind."""
-        try:
-            return self.config_key in read_json(folder / self.config_name)
-        except (FileNotFoundError, ValueError):
-            return False
+        return self.config_key in self._read_config(folder)
 
     def is_in(self, folder: Path) -> bool:
         """Return whether a folder has a config or weights of this kind."""
         return bool(self.weight_files(folder)) or self.has_config(folder)
+
+    def _read_config(self, folder: Path) -> dict[str, Any]:
+        """Return the entries of the file that has the config's name, or none if it is absent or no JSON object."""
+        try:
+            return read_json(folder / self.config_name)
+        except (FileNotFoundError, ValueError):
+            return {}
 
 
 MODEL = SavedKind(

@@ -45,7 +45,10 @@ class Glm4MoeFamily(Family):
 
     def complete_config(self, entries: dict[str, Any], overrides: dict[str, Any], file: Path) -> dict[str, Any]:
         """Complete a transformer's config, and check the experts' sizes and their groups."""
+        stored_layers = entries["num_hidden_layers"]
         entries = super().complete_config(entries, overrides, file)
+        if entries["num_hidden_layers"] != stored_layers:  # or a real layer would be taken for one of the extra ones
+            entries["num_nextn_predict_layers"] = overrides.get("num_nextn_predict_layers", 0)
         del entries["num_mtp_layers"]  # the class's name for `num_nextn_predict_layers`, which files and vLLM use
         check_expert_counts(entries, "n_routed_experts")
         check_positive_integers(entries, "moe_intermediate_size", "n_shared_experts", "n_group")
@@ -81,6 +84,7 @@ MODEL_TYPES = {
         ),
         tokenizers=(),
         features=LLAMA_FEATURES.plus("partial_rotary_factor"),
+        unused_layers_entry="num_nextn_predict_layers",
         fp32_weights=(".e_score_correction_bias",),
     )
 }

@@ -5,7 +5,9 @@ from pathlib import Path
 from ...layers import MLP, Block
 from .common import Config, Family, TransformersDefaults, build_attention, check_positive_numbers
 from .common.defaults import Entries
-from .granitemoe import MULTIPLIERS
+
+# The block applies the middle two. `Family` hands the first and the last to the model.
+_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 
 
 def granite(config: Config, layer: int, backend: str) -> Block:
@@ -23,7 +25,7 @@ class GraniteFamily(Family):
     def complete_config(self, entries: Entries, overrides: Entries, file: Path) -> Entries:
         """Complete a transformer's config, and check the multipliers."""
         entries = super().complete_config(entries, overrides, file)
-        check_positive_numbers(entries, *MULTIPLIERS)
+        check_positive_numbers(entries, *_MULTIPLIERS)
         return entries
 
 

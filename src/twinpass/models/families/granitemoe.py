@@ -9,18 +9,8 @@ from torch import Tensor
 from ...layers import Block, MoE
 from ..checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertBlock
 from ..checkpoint.files import Destination
-from .common import (
-    LLAMA_FEATURES,
-    Config,
-    Family,
-    TransformersDefaults,
-    build_attention,
-    check_expert_counts,
-    check_positive_numbers,
-)
-
-# The block applies the middle two. `Family` hands the first and the last to the model.
-MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+from .common import LLAMA_FEATURES, Config, TransformersDefaults, build_attention, check_expert_counts
+from .granite import GraniteFamily
 
 
 def granitemoe(config: Config, layer: int, backend: str) -> Block:
@@ -55,15 +45,18 @@ def hub_layout(block: ExpertBlock) -> dict[str, Destination]:
     }
 
 
-class GraniteMoeFamily(Family):
-    """Adds the checks of the experts and the multipliers, and the name that the router has on the hub."""
+class GraniteMoeFamily(GraniteFamily):
+    """Adds the checks of the experts, and the name that the router has on the hub."""
 
     def complete_config(self, entries: dict[str, Any], overrides: dict[str, Any], file: Path) -> dict[str, Any]:
-        """Complete a transformer's config, and check the experts' counts and the multipliers."""
+        """Complete Granite's config, and check the experts."""
         entries = super().complete_config(entries, overrides, file)
-        check_expert_counts(entries, "num_local_experts")
-        check_positive_numbers(entries, *MULTIPLIERS)
+        self.check_experts(entries)
         return entries
+
+    def check_experts(self, entries: dict[str, Any]) -> None:
+        """Check how many experts there are, and how many each token takes."""
+        check_expert_counts(entries, "num_local_experts")
 
     def find_destinations(self, parameters: Mapping[str, Tensor], stored: Container[str]) -> dict[str, Destination]:
         """Name every tensor that a checkpoint must hold. A router's weight may be stored as `router.layer.weight`."""

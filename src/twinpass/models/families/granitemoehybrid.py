@@ -1,25 +1,22 @@
 """Granite 4.0 without Mamba layers: Granite with a fused MLP, which may have experts beside it, and optional RoPE."""
 
-from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from ...layers import Block, MoE
 from ...layers.mlp import FusedGateUpMLP
-from ..checkpoint.files import Destination
-from . import granitemoe
+from ..checkpoint.expert_layouts import EXPERT_LAYOUTS
 from .common import (
     LINEAR_ATTENTION,
     Config,
     TransformersDefaults,
     build_attention,
-    check_expert_counts,
     check_positive_integers,
 )
 from .common.defaults import Entries
-from .granite import GraniteFamily
+from .granitemoe import GraniteMoeFamily, hub_layout
 
 _MAMBA_LAYER_TYPES = ("mamba", LINEAR_ATTENTION)  # in transformers 4 and 5
 _POSITION_TYPES = ("rope", "nope", None)  # the last means no RoPE too
@@ -56,11 +53,11 @@ def _has_rope(config: Config) -> bool:
     return config.position_embedding_type == "rope"
 
 
-class GraniteMoeHybridFamily(GraniteFamily):
+class GraniteMoeHybridFamily(GraniteMoeFamily):
     """Refuses Mamba layers, and stores any experts as GraniteMoE does."""
 
     def complete_config(self, entries: Entries, overrides: Entries, file: Path) -> Entries:
-        """Complete Granite's config, and check the kinds of layer, the positions and the experts."""
+        """Complete Granite's config, and check the kinds of layer, the positions and the shared MLP."""
         entries = dict(entries)
         if "layers_block_type" in entries:  # transformers' other name for the list
             entries["layer_types"] = entries.pop("layers_block_type")
@@ -77,17 +74,16 @@ class GraniteMoeHybridFamily(GraniteFamily):
                 "twinpass has rope and nope"
             )
         check_positive_integers(entries, "shared_intermediate_size")
-        if entries["num_local_experts"] != 0:
-            check_expert_counts(entries, "num_local_experts")
         return entries
+
+    def check_experts(self, entries: Entries) -> None:
+        """Check the experts' counts, if the model has any."""
+        if entries["num_local_experts"] != 0:
+            super().check_experts(entries)
 
     def build_rotary_embedding(self, config: Config) -> nn.Module | None:
         """Build the RoPE, if the model has it."""
         return super().build_rotary_embedding(config) if _has_rope(config) else None
-
-    def find_destinations(self, parameters: Mapping[str, Tensor], stored: Container[str]) -> dict[str, Destination]:
-        """Name every tensor that a checkpoint must hold. The experts and routers have GraniteMoE's layouts."""
-        return granitemoe.MODEL_TYPES["granitemoe"].find_destinations(parameters, stored)
 
 
 MODEL_TYPES = {
@@ -95,5 +91,6 @@ MODEL_TYPES = {
         block=granitemoehybrid,
         defaults=TransformersDefaults("granitemoehybrid"),
         tokenizers=("PreTrainedTokenizerFast", "TokenizersBackend"),
+        expert_layouts=(*EXPERT_LAYOUTS, hub_layout),
     )
 }

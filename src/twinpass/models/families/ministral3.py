@@ -12,7 +12,7 @@ from .common import (
     refuse_windows_by_layer,
 )
 from .common.checks import check_non_negative_numbers
-from .common.rope import rope_frequencies
+from .common.rope import explaining_missing_rope_entries, rope_frequencies
 from .mistral import MISTRAL3, mistral
 
 # These entries of `rope_parameters` multiply the queries at position p by `1 + beta * log(1 + p // interval)`.
@@ -27,8 +27,9 @@ class Ministral3Family(Family):
         """Check a transformer's config, and the two entries that scale the queries."""
         super().check_config(config)
         refuse_windows_by_layer(config)
-        check_non_negative_numbers(config.rope_parameters, BETA)
-        check_positive_integers(config.rope_parameters, INTERVAL)
+        with explaining_missing_rope_entries():
+            check_non_negative_numbers(config.rope_parameters, BETA)
+            check_positive_integers(config.rope_parameters, INTERVAL)
 
     def build_rotary_embedding(self, config: Config) -> nn.Module:
         """Build the RoPE, which also gives each position's factor on the queries."""

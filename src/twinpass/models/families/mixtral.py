@@ -9,7 +9,15 @@ from torch import Tensor
 from ...layers import Block, MoE
 from ..checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertBlock
 from ..checkpoint.files import Destination
-from .common import WINDOWED_FEATURES, Config, Family, TransformersDefaults, build_block, check_expert_counts
+from .common import (
+    WINDOWED_FEATURES,
+    Config,
+    Family,
+    TransformersDefaults,
+    build_block,
+    check_expert_counts,
+    refuse_windows_by_layer,
+)
 from .common.checks import check_non_negative_numbers
 
 _MODULE = ".mlp."
@@ -50,9 +58,10 @@ class MixtralFamily(Family):
         check_non_negative_numbers(entries, "router_jitter_noise")
         return entries
 
-    def window(self, config: Config, layer: int) -> int | None:
-        """Return the window of every layer. transformers' Mixtral does not read `layer_types`."""
-        return config.sliding_window or None
+    def check_config(self, config: Config) -> None:
+        """Check a transformer's config, and that any window is in every layer."""
+        super().check_config(config)
+        refuse_windows_by_layer(config)
 
     def find_destinations(self, parameters: Mapping[str, Tensor], stored: Container[str]) -> dict[str, Destination]:
         """Name every tensor that a checkpoint must hold. Those of `mlp` may be stored under `block_sparse_moe`."""

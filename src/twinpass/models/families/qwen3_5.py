@@ -111,6 +111,7 @@ HYBRID: dict[str, Any] = {
     "features": LLAMA_FEATURES.plus("partial_rotary_factor", LINEAR_ATTENTION),
     "zero_centered_final_norm": True,
     "unused_tensors": ("mtp.",),  # the layer that predicts the token after the next
+    "unused_layers_entry": "mtp_num_hidden_layers",
     "fp32_weights": (".A_log", ".dt_bias", ".linear_attn.norm.weight"),
     "initial_values": {".A_log": _draw_decay_rates, ".dt_bias": 1.0},
     "optimiser": OptimiserRecipe(no_decay=(".conv1d.weight",)),

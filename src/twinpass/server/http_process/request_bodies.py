@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ...chat import MAX_MESSAGES
+from ...chat import MAX_MESSAGES, MEDIA_PART_TYPES
 from ...engine.sampling.params import SamplingParams
 from ..messages import (
     MAX_CHOICES,
@@ -57,7 +57,6 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "length_penalty": [1],
     "priority": [0],
 }
-_MEDIA_PART_TYPES = ("image", "image_url", "input_audio", "audio_url", "video_url")
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 
 _TopLogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -142,7 +141,7 @@ class Message(_StrictModel):
             return content
         for part in content:
             part_type = part.get("type") if isinstance(part, dict) else None
-            if part_type in _MEDIA_PART_TYPES:
+            if part_type in MEDIA_PART_TYPES:
                 raise ValueError(f"a part has the type {part_type!r}, and twinpass takes no images, video or audio")
             # Each of the two types keeps its string under the type's name.
             if part_type not in ("text", "refusal") or not isinstance(part.get(part_type), str):

@@ -57,6 +57,7 @@ class Family:
         wrappers: The multimodal checkpoints in which the family may be the text model.
         unused_tensors: How the names begin of stored tensors that the model does not run, such as "mtp.". Saving
             copies them.
+        unused_layers_entry: The config's count of the layers among those tensors. It is saved as 0 if they are not.
         fp32_weights: How the names end of the weights and buffers that stay in fp32 in a model of 16 bits.
         initial_values: By how its name ends, the number with which a new weight or buffer is filled, or a function
             that fills `(tensor, generator)`. Others are normal if matrices, 0 if biases or the weights of zero-centred
@@ -76,6 +77,7 @@ class Family:
     zero_centered_final_norm: bool = False
     wrappers: tuple[Wrapper, ...] = ()
     unused_tensors: tuple[str, ...] = ()
+    unused_layers_entry: str | None = None
     fp32_weights: tuple[str, ...] = ()
     initial_values: Mapping[str, InitialValue] = field(default_factory=dict)
 

@@ -25,10 +25,7 @@ def override_layer_lists(entries: Entries, overrides: Entries) -> Entries:
     With fewer layers a list is cut, and with more its pattern goes on.
     """
     merged = entries | overrides
-    deciding = set(_DECIDE_LAYER_TYPES)
-    if "use_sliding_window" in entries:
-        deciding |= {"num_hidden_layers", "sliding_window", "no_rope_layers", "no_rope_layer_interval"}
-    if overrides.keys() & deciding and "layer_types" not in overrides:
+    if "layer_types" not in overrides and _changes_layer_types(entries, merged):
         merged.pop("layer_types", None)
     if "no_rope_layer_interval" in overrides and "no_rope_layers" not in overrides:
         merged["no_rope_layers"] = None
@@ -62,6 +59,16 @@ def refuse_windows_by_layer(config: Config) -> None:
         raise ValueError(
             f"layer_types is not supported with a sliding_window, which a {config.model_type} model has in every layer"
         )
+
+
+def _changes_layer_types(before: Entries, after: Entries) -> bool:
+    """Return whether overrides change which layers have a window or are recurrent. A window's size does not."""
+    deciding = set(_DECIDE_LAYER_TYPES)
+    if after.get("use_sliding_window"):
+        if bool(before.get("sliding_window")) != bool(after.get("sliding_window")):
+            return True
+        deciding |= {"no_rope_layers", "no_rope_layer_interval"}  # SmolLM3's windows are in the layers without RoPE
+    return any(before.get(name) != after.get(name) for name in deciding)
 
 
 def _shortest_pattern(values: list[Any]) -> list[Any]:

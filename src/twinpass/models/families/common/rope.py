@@ -4,6 +4,8 @@ A config has one table of RoPE's parameters or, in a family with `rope_by_layer_
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -66,6 +68,16 @@ def is_by_layer_type(rope_parameters: RopeTable | None) -> bool:
     return any(layer_type in (rope_parameters or {}) for layer_type in (FULL_ATTENTION, SLIDING_ATTENTION))
 
 
+@contextmanager
+def explaining_missing_rope_entries() -> Iterator[None]:
+    """Turn the `KeyError` of code that reads a RoPE table into a `ValueError` that names the entry."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"the RoPE parameters are incomplete: {error.args[0]}") from error
+
+
+@explaining_missing_rope_entries()
 def rope_frequencies(config: Config, layer_type: str | None = None) -> tuple[Tensor, float]:
     """Return the inverse frequencies `[rotated channels / 2]`, on the CPU, and the gain on cos and sin.
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from ...checkpoint.names import TEXT_CONFIG
 from .defaults import Entries
 
-TEXT_CONFIG = "text_config"
 WRAPPED_PREFIX = "model.language_model."  # of the decoder's modules in the multimodal classes of transformers 5
 # How the text model's tensors begin in a multimodal checkpoint, and how they begin in ours. The first match counts.
 TEXT_PREFIXES = (
