@@ -102,7 +102,7 @@ def check_books(scheduler, step):
     if scheduler.slots is not None:
         check_references(scheduler.slots.pool, [sequence.state_slot for sequence in running])
         assert max(scheduler.slots.pool.references) <= 1
-    assert len({sequence.slot for sequence in running}) == len(running) <= scheduler.max_num_seqs
+    assert len({sequence.sampler_row for sequence in running}) == len(running) <= scheduler.max_num_seqs
     assert step.num_tokens == sum(chunk.size for chunk in step.chunks) <= scheduler.max_step_tokens
     assert all(chunk.size > 0 for chunk in step.chunks)
     assert step.chunks or not (step.page_copies or step.slot_copies), "the engine launches no empty step"

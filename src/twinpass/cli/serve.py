@@ -40,7 +40,9 @@ def serve(
     device: Device = "auto",
     backend: Backend = "auto",
     max_model_len: MaxModelLen = None,
-    max_num_seqs: Annotated[int, Option(help="Choices that run at once.")] = 256,
+    max_num_seqs: Annotated[
+        int | None, Option(help="Choices that run at once: 256, or as many recurrent states as fit.")
+    ] = None,
     max_num_batched_tokens: Annotated[int | None, Option(help="Tokens in one step.")] = None,
     block_size: Annotated[int, Option(help="Tokens in a KV page.")] = 64,
     num_kv_blocks: Annotated[int | None, Option(help="KV pages on the device.")] = None,

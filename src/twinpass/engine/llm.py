@@ -15,6 +15,7 @@ from ..models.config import UNLIMITED_CONTEXT, context_length, context_remedy
 from ..models.load import ModelLoader, find_device
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from ..ops.runtime.capture import garbage_collector_paused
+from .cache.memory import fit_default_batch
 from .config import EngineConfig
 from .core import Engine
 from .execution.libraries import start_gpu_libraries
@@ -30,6 +31,7 @@ from .scheduling.request import Adapter, Request
 from .weights import NamedTensors
 
 Prompt = str | Sequence[int]
+DEFAULT_MAX_NUM_SEQS = 256  # unless their recurrent states would take too much memory
 DEFAULT_UNLIMITED_LENGTH = 2**20  # the `max_model_len` of a model whose context has no limit
 
 
@@ -47,7 +49,7 @@ class LLM:
         *,
         max_model_len: int | None = None,
         max_num_batched_tokens: int | None = None,
-        max_num_seqs: int = 256,
+        max_num_seqs: int | None = None,
         block_size: int = 64,
         num_kv_blocks: int | None = None,
         gpu_memory_utilization: float = 0.9,
@@ -98,7 +100,7 @@ class LLM:
         requested_config = EngineConfig(
             max_model_len=max_model_len,
             max_num_batched_tokens=max_num_batched_tokens,
-            max_num_seqs=max_num_seqs,
+            max_num_seqs=DEFAULT_MAX_NUM_SEQS if max_num_seqs is None else max_num_seqs,
             block_size=block_size,
             num_kv_blocks=num_kv_blocks,
             gpu_memory_utilization=gpu_memory_utilization,
@@ -121,6 +123,8 @@ class LLM:
         if whole_model is None:
             engine: Engine = ParallelEngine(loader, config, prefix_caching=enable_prefix_caching)
         else:
+            if max_num_seqs is None:
+                config = fit_default_batch(config, whole_model)
             engine = Engine(whole_model, config, enforce_eager=enforce_eager, prefix_caching=enable_prefix_caching)
         self._engine: Engine | None = engine
         num_pages = engine.runner.cache.num_pages

@@ -107,6 +107,16 @@ def test_states_that_do_not_fit_are_refused(folder, monkeypatch):
         LLM(folder, device="cpu", max_num_seqs=1000)
 
 
+def test_the_default_batch_shrinks_to_the_states_that_fit(folder, monkeypatch):
+    engine = LLM(folder, device="cpu", max_model_len=16).engine
+    assert engine.config.max_num_seqs == 256
+    memory = psutil.virtual_memory()._replace(available=8 * 20 * engine.runner.cache.slot_bytes)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    llm = LLM(folder, device="cpu", max_model_len=16)
+    assert llm.engine.config.max_num_seqs == 20
+    assert len(run(llm, random_prompts(*[2] * 21), greedy(1))) == 21
+
+
 @default_backends
 def test_adapters_are_served(folder, device, tmp_path):
     model = lora.add(load_model(folder, "float32", device), 2)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...layers import Sequences
 from ...layers.attention import Attention, FusedQKVAttention, GatedAttention
 from ...layers.block import Block
-from ...layers.rotary import Rope
+from ...layers.rotary import AnyRope
 from ...layers.state import KVState, LayerCache, StepLayout
 from ...layers.state.kv import KVBatch, Norms, refuse_dropout
 from ...models import CausalLM
@@ -59,13 +59,13 @@ class LastTokens(Sequences):
         k: Tensor,
         v: Tensor,
         norms: Norms,
-        rope: Rope,
+        rope: AnyRope,
         dropout: float = 0.0,
         **options: Any,
     ) -> Tensor:
         refuse_dropout(dropout)
         return self.attend_stacked(state, torch.cat([q, k, v], 1), norms, rope, **options)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: AnyRope, **options: Any) -> Tensor:
         q = state.store(self._all_tokens, qkv, norms, rope)
         return state.attend_stored(self._last_tokens, q[self.attended_rows], **options)

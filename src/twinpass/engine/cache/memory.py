@@ -1,13 +1,20 @@
 """How many pages and slots the memory of the device and of the host allows."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import psutil
 import torch
 
+from ...layers.state import declared_states
+from ...models import CausalLM
 from ..config import EngineConfig
+from .groups import Cache, group_states
 from .pool_sizes import PageKind, PoolSizes, size_pools, total_bytes
+
+logger = logging.getLogger(__name__)
 
 MIB = 2**20
 GIB = 2**30
@@ -16,6 +23,7 @@ CPU_SHARE = 0.25  # of free memory is taken by the cache of an engine on the CPU
 HOST_SHARE = 0.5  # of free memory is the most that an offloaded cache takes unasked
 HOST_BYTES = 4 * GIB  # is what an offloaded cache takes unless one context needs more, since pinning is slow
 RING_TOKENS = 16384  # is what an offloaded cache keeps on the device by default
+SEQUENCES_SHARE = 0.5  # of the budget that the weights leave is the most that sequences' slots take unasked
 SNAPSHOT_SHARE = 0.25  # of the budget that the weights and the sequences' slots leave is the most for snapshots
 MIN_WANTED_SNAPSHOTS = 32  # they get a slot for each of `max_num_seqs`, or this many if that is more
 
@@ -26,6 +34,23 @@ class MemoryUse(NamedTuple):
     resident: int = 0  # the weights and the engine's small buffers
     slots: int = 0  # the recurrent states, with their snapshots
     peak_step: int = 0  # what the largest step needs beyond those
+
+
+def fit_default_batch(config: EngineConfig, model: CausalLM) -> EngineConfig:
+    """Lower a `max_num_seqs` that the user left out, until the sequences' recurrent states leave room for the rest."""
+    settings = config.cache_settings(model.dtype, model.exact)
+    slot_bytes = Cache(group_states(declared_states(model), settings, model.device)).slot_bytes
+    if not slot_bytes:
+        return config
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    _, budget = _device_memory(config, model.device, MemoryUse(resident=weight_bytes))
+    affordable = max(int(budget * SEQUENCES_SHARE) // slot_bytes, 1)
+    if affordable >= config.max_num_seqs:
+        return config
+    logger.info(
+        "max_num_seqs is %d, since each sequence's recurrent state takes %.3g MiB.", affordable, slot_bytes / MIB
+    )
+    return replace(config, max_num_seqs=affordable)
 
 
 def count_slots(

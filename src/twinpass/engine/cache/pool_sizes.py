@@ -6,6 +6,7 @@ that fit its window need as many pages in every group, and longer ones need fewe
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ..config import EngineConfig
@@ -42,31 +43,57 @@ def total_bytes(kinds: Sequence[PageKind], sizes: Sequence[int]) -> int:
 
 def size_pools(config: EngineConfig, kinds: Sequence[PageKind], budget: int) -> PoolSizes:
     """Return the pages of each group. They fit `budget` bytes unless the config's `num_kv_blocks` asks for more."""
-    windows = [kind.window for kind in kinds]
-    widest = None if None in windows else max(window or 0 for window in windows)
-    demands = _demands(config, kinds)
-
-    def sizes(num_kv_blocks: int, limits: Sequence[int]) -> PoolSizes:
-        pairs = zip(windows, limits, strict=True)
-        return tuple(num_kv_blocks if window == widest else min(num_kv_blocks, limit) for window, limit in pairs)
-
-    def largest_that_fits(most: int, sizes_for: Callable[[int], PoolSizes]) -> int:
-        return bisect_right(range(1, most + 1), budget, key=lambda pages: total_bytes(kinds, sizes_for(pages)))
-
+    pools = _Pools(config, kinds, budget)
     num_kv_blocks = config.num_kv_blocks
     if num_kv_blocks is None:
-        # All pools grow alike, which suits short sequences, until the shorter windows hold a full batch.
-        widest_demand = demands[windows.index(widest)]
-        full_batch = [demand.full_batch for demand in demands]
-        balanced = largest_that_fits(widest_demand.most, lambda pages: sizes(pages, full_batch))
-        # If that leaves no room for one whole context, the shorter windows give some up.
-        lean = [max(demand.one_sequence, min(balanced, demand.full_batch) // _MAX_SHRINKING) for demand in demands]
-        num_kv_blocks = max(balanced, largest_that_fits(widest_demand.one_sequence, lambda pages: sizes(pages, lean)))
+        balanced = pools.grow_alike()
+        num_kv_blocks = max(balanced, pools.make_room_for_one_context(balanced))
+    return pools.give_rest_to_shorter_windows(num_kv_blocks)
 
-    def with_shorter_windows_at(pages: int) -> PoolSizes:
-        return sizes(num_kv_blocks, [min(max(pages, demand.one_sequence), demand.most) for demand in demands])
 
-    return with_shorter_windows_at(largest_that_fits(num_kv_blocks, with_shorter_windows_at))
+class _Pools:
+    """The steps by which a budget is divided. The first two each propose a `num_kv_blocks`."""
+
+    def __init__(self, config: EngineConfig, kinds: Sequence[PageKind], budget: int) -> None:
+        self._kinds = kinds
+        self._budget = budget
+        self._demands = _demands(config, kinds)
+        windows = [kind.window for kind in kinds]
+        self._widest_window = None if None in windows else max(window or 0 for window in windows)
+        self._widest_demand = self._demands[windows.index(self._widest_window)]
+
+    def grow_alike(self) -> int:
+        """Grow all pools alike, which suits short sequences. A shorter window's stops once it holds a full batch."""
+        limits = [demand.full_batch for demand in self._demands]
+        return self._largest_that_fits(self._widest_demand.most, partial(self._sizes, limits=limits))
+
+    def make_room_for_one_context(self, balanced: int) -> int:
+        """Shrink the shorter windows' pools from their `balanced` size, and grow the others towards a whole context."""
+        limits = [
+            max(demand.one_sequence, min(balanced, demand.full_batch) // _MAX_SHRINKING) for demand in self._demands
+        ]
+        return self._largest_that_fits(self._widest_demand.one_sequence, partial(self._sizes, limits=limits))
+
+    def give_rest_to_shorter_windows(self, num_kv_blocks: int) -> PoolSizes:
+        """Grow the shorter windows' pools into what the others leave. Each holds one sequence whatever the budget."""
+
+        def sizes_for(pages: int) -> PoolSizes:
+            limits = [min(max(pages, demand.one_sequence), demand.most) for demand in self._demands]
+            return self._sizes(num_kv_blocks, limits)
+
+        return sizes_for(self._largest_that_fits(num_kv_blocks, sizes_for))
+
+    def _sizes(self, num_kv_blocks: int, limits: Sequence[int]) -> PoolSizes:
+        """Give each group `num_kv_blocks` pages, but a shorter window no more than its limit."""
+        return tuple(
+            num_kv_blocks if kind.window == self._widest_window else min(num_kv_blocks, limit)
+            for kind, limit in zip(self._kinds, limits, strict=True)
+        )
+
+    def _largest_that_fits(self, most: int, sizes_for: Callable[[int], PoolSizes]) -> int:
+        """Return the largest number of pages up to `most` whose pools fit the budget, or 0."""
+        candidates = range(1, most + 1)
+        return bisect_right(candidates, self._budget, key=lambda pages: total_bytes(self._kinds, sizes_for(pages)))
 
 
 def _demands(config: EngineConfig, kinds: Sequence[PageKind]) -> list[_Demand]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...layers import Sequences
-from ...layers.rotary import Rope
+from ...layers.rotary import AnyRope
 from ...layers.state import KVState, LayerCache, StateSpec, StepPlan
 from ...layers.state.kv import Norms
 from .groups import Cache, StateGroup
@@ -26,7 +26,7 @@ class CachedSequences(Sequences):
     def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
         return state.run_cached(self.layer_cache(state), *inputs, **options)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: AnyRope, **options: Any) -> Tensor:
         """The kernel that stores keys and values reads them stacked, so they are not taken apart first."""
         if type(state).run_cached is not KVState.run_cached:  # a subclass's own op must not be skipped
             return super().attend_stacked(state, qkv, norms, rope, **options)

@@ -126,7 +126,7 @@ class ModelRunner:
         host_token_ids = None
         if forward.logits is not None:
             if forward.graph is None:
-                token_ids = self.sampler.sample(forward.logits, forward.step.new_in_slot)
+                token_ids = self.sampler.sample(forward.logits, forward.step.new_to_sampler)
             else:
                 forward.graph.sampling.replay()
                 token_ids = forward.graph.token_ids[: len(forward.logits)]

@@ -79,7 +79,7 @@ def dummy_step(
     for index in range(sequences):
         size = min(base_size + 1 if index < num_longer else base_size, config.max_model_len)
         sequence = Request([0] * size, params, max_len=size + 1, seed=0, lora=lora).sequences[0]
-        sequence.slot = index
+        sequence.sampler_row = index
         sequence.state_slot = index
         num_pages = -(-size // config.block_size)
         sequence.page_tables = [array("i", [group.num_units]) * num_pages for group in runner.cache.paged_groups]

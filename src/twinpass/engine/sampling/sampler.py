@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ... import ops
 from ..execution.input_buffer import Arrays, InputBuffer
-from ..scheduling.request import NO_SLOT, TokenSequence
+from ..scheduling.request import NO_ROW, TokenSequence
 from ..scheduling.scheduler import Step
 
 _KEY_STRIDE = 0x9E3779B97F4A7C15  # odd, so the keys of a sequence's positions never repeat
@@ -20,12 +20,12 @@ class Sampler:
     It leaves the sampled tokens at the start of that buffer, from where the next step embeds them.
     """
 
-    def __init__(self, num_slots: int, vocab_size: int, inputs: InputBuffer, backend: str) -> None:
+    def __init__(self, num_rows: int, vocab_size: int, inputs: InputBuffer, backend: str) -> None:
         self._vocab_size = vocab_size
         self._inputs = inputs
         self._backend = backend
-        # For each slot whose sequence has a penalty, the tokens that it has seen, as `ops.penalize` takes them.
-        self.token_counts = torch.empty(num_slots, vocab_size, dtype=torch.int32, device=inputs.data.device)
+        # In the row of each running sequence with a penalty, the tokens that it has seen, as `ops.penalize` takes them.
+        self.token_counts = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=inputs.data.device)
 
     def basic_arrays(self, step: Step, rows: int) -> Arrays:
         """Return the temperatures and random keys, padded to `rows`.
@@ -51,21 +51,21 @@ class Sampler:
             arrays["top_p"] = np.array([request.params.top_p for request in requests])
             arrays["min_p"] = np.array([request.params.min_p for request in requests])
         if any(request.penalized for request in requests):
-            slots = [sequence.slot if sequence.request.penalized else NO_SLOT for sequence in sequences]
-            arrays["penalty_slots"] = np.array(slots)
+            rows = [sequence.sampler_row if sequence.request.penalized else NO_ROW for sequence in sequences]
+            arrays["penalty_rows"] = np.array(rows)
             arrays["penalties"] = np.array([request.params.penalties for request in requests])
         return arrays
 
-    def sample(self, logits: Tensor, new_in_slot: list[TokenSequence]) -> Tensor:
+    def sample(self, logits: Tensor, new_to_sampler: list[TokenSequence]) -> Tensor:
         """Apply the penalties and filters to `logits[rows, vocabulary]`, and sample as `sample_unfiltered` does."""
         inputs = self._inputs
-        has_penalties = "penalty_slots" in inputs
+        has_penalties = "penalty_rows" in inputs
         if has_penalties:
-            for sequence in new_in_slot:
+            for sequence in new_to_sampler:
                 if sequence.request.penalized:
                     self._count_history(sequence)
             logits = ops.penalize(
-                logits, self.token_counts, inputs["penalty_slots"], inputs["penalties"], backend=self._backend
+                logits, self.token_counts, inputs["penalty_rows"], inputs["penalties"], backend=self._backend
             )
         lowest_logits = None
         if "top_k" in inputs:
@@ -75,7 +75,7 @@ class Sampler:
             )
         token_ids = self._sample_above(logits, lowest_logits)
         if has_penalties:
-            self._count_sampled(token_ids, inputs["penalty_slots"])
+            self._count_sampled(token_ids, inputs["penalty_rows"])
         return token_ids
 
     def sample_unfiltered(self, logits: Tensor) -> Tensor:
@@ -92,13 +92,13 @@ class Sampler:
         return token_ids
 
     def _count_history(self, sequence: TokenSequence) -> None:
-        """Fill the token counts of a sequence's slot from its prompt and from what it has generated."""
+        """Fill a sequence's row of token counts from its prompt and from what it has generated."""
         counts = torch.zeros(self._vocab_size, dtype=torch.int32, pin_memory=self.token_counts.is_cuda)
         counts.numpy()[sequence.request.prompt] = _IN_PROMPT
         np.add.at(counts.numpy(), np.array(sequence.generated_ids, np.int64), _PER_OCCURRENCE)
-        self.token_counts[sequence.slot].copy_(counts, non_blocking=True)
+        self.token_counts[sequence.sampler_row].copy_(counts, non_blocking=True)
 
-    def _count_sampled(self, token_ids: Tensor, slots: Tensor) -> None:
-        """Add new tokens to the counts. A row without a slot adds zero to slot 0."""
-        places = slots.clamp(min=0).long() * self._vocab_size + token_ids.clamp(0, self._vocab_size - 1)
-        self.token_counts.view(-1).index_add_(0, places, (slots != NO_SLOT).int(), alpha=_PER_OCCURRENCE)
+    def _count_sampled(self, token_ids: Tensor, rows: Tensor) -> None:
+        """Add new tokens to the counts. A sequence without a penalty adds zero to row 0."""
+        places = rows.clamp(min=0).long() * self._vocab_size + token_ids.clamp(0, self._vocab_size - 1)
+        self.token_counts.view(-1).index_add_(0, places, (rows != NO_ROW).int(), alpha=_PER_OCCURRENCE)

@@ -10,6 +10,7 @@ from typing import Any
 from ..sampling.params import SamplingParams
 from .detokenizer import Detokenizer
 
+NO_ROW = -1
 NO_SLOT = -1
 
 
@@ -101,8 +102,8 @@ class TokenSequence:
         self.stop_reason: str | int | None = None
 
         # The scheduler keeps the rest.
-        self.slot = NO_SLOT  # while it runs, its row in the sampler's token counts
-        self.state_slot = NO_SLOT  # and its row in the recurrent states, if the model has any
+        self.sampler_row = NO_ROW  # while it runs, its row in the sampler's token counts
+        self.state_slot = NO_SLOT  # and its slot in the recurrent states, if the model has any
         self.snapshot_positions: list[int] = []  # where in its prompt its recurrent state is to be cached
         self.page_tables: list[array[int]] = []  # while it runs, its pages in each paged group
         self.page_keys: list[bytes] = []  # the names of its full pages in the prefix cache
@@ -111,7 +112,7 @@ class TokenSequence:
         self.num_computed = 0  # tokens whose state is written, or will be by a step that is already scheduled
         self.num_pending = 0  # tokens sampled on the device that the host has not seen yet
         self.pending_row = -1  # the row of the newest pending token among its step's sampled tokens
-        self.has_sampled_in_slot = False
+        self.is_known_to_sampler = False
 
     @property
     def generated_ids(self) -> list[int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .pages import PageCopy, PageManager
 from .pool import Pool
-from .request import NO_SLOT, Request, TokenSequence
+from .request import NO_ROW, Request, TokenSequence
 from .slots import SlotCopy, SlotManager
 
 
@@ -29,7 +29,7 @@ class Step:
     num_tokens: int = 0
     page_copies: list[PageCopy] = field(default_factory=list)
     slot_copies: list[SlotCopy] = field(default_factory=list)
-    new_in_slot: list[TokenSequence] = field(default_factory=list)  # they sample for the first time in their slot
+    new_to_sampler: list[TokenSequence] = field(default_factory=list)  # they sample for the first time in their row
 
     @property
     def is_decode(self) -> bool:
@@ -72,7 +72,7 @@ class Scheduler:
         self.prefixes.forget()
         self.waiting: deque[TokenSequence] = deque()
         self.running: list[TokenSequence] = []
-        self._free_slots = list(range(self.max_num_seqs))
+        self._free_sampler_rows = list(range(self.max_num_seqs))
 
     def forget_prefixes(self) -> None:
         """Empty the prefix cache, and keep running sequences from adding state that rests on what it held."""
@@ -103,7 +103,7 @@ class Scheduler:
 
     def remove(self, sequence: TokenSequence) -> None:
         """Free what a finished sequence holds. If it is waiting, it leaves the queue when its turn comes."""
-        if sequence.slot != NO_SLOT:
+        if sequence.sampler_row != NO_ROW:
             self.running.remove(sequence)
             self._release(sequence)
 
@@ -173,18 +173,18 @@ class Scheduler:
             sequence.num_pending += 1
             sequence.pending_row = len(step.sampling_chunks)
             step.sampling_chunks.append(chunk)
-            if not sequence.has_sampled_in_slot:
-                sequence.has_sampled_in_slot = True
-                step.new_in_slot.append(sequence)
+            if not sequence.is_known_to_sampler:
+                sequence.is_known_to_sampler = True
+                step.new_to_sampler.append(sequence)
         if end // self.pages.block_size > sequence.num_published_pages:
             self.pages.publish(sequence)
 
     def _admit(self, step: Step, forkable: dict[Request, TokenSequence]) -> None:
         """Start waiting sequences in order, until one does not fit."""
-        deferred: list[TokenSequence] = []  # they wait for another's prefill, and each keeps a slot free
+        deferred: list[TokenSequence] = []  # they wait for another's prefill, and each keeps a sampler row free
         prefilling = {sequence.request for sequence in self.running if _is_prefilling(sequence)}
         adapters = {sequence.request.lora for sequence in self.running} - {None}
-        while self.waiting and step.num_tokens < self.max_step_tokens and len(deferred) < len(self._free_slots):
+        while self.waiting and step.num_tokens < self.max_step_tokens and len(deferred) < len(self._free_sampler_rows):
             sequence = self.waiting[0]
             request = sequence.request
             sibling = forkable.get(request)
@@ -230,8 +230,8 @@ class Scheduler:
             step.slot_copies += self.slots.allocate(sequence, position, sibling)
         sequence.num_computed = position
         sequence.may_publish = sibling is None or sibling.may_publish
-        sequence.slot = self._free_slots.pop()
-        sequence.has_sampled_in_slot = False
+        sequence.sampler_row = self._free_sampler_rows.pop()
+        sequence.is_known_to_sampler = False
         if sequence.request.num_cached_tokens is None:
             sequence.request.num_cached_tokens = position
         return True
@@ -248,8 +248,8 @@ class Scheduler:
         if self.slots is not None:
             self.slots.release(sequence)
         sequence.num_computed = 0
-        self._free_slots.append(sequence.slot)
-        sequence.slot = NO_SLOT
+        self._free_sampler_rows.append(sequence.sampler_row)
+        sequence.sampler_row = NO_ROW
 
 
 def _is_prefilling(sequence: TokenSequence) -> bool:
