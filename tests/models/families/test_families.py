@@ -27,11 +27,12 @@ MANUAL = Path(__file__).parents[3] / "docs" / "extending.md"
 
 
 class PlainBlock(nn.Module):
-    """A layer that knows nothing of twinpass, and remembers what it was handed as `shared`."""
+    """A layer of plain PyTorch, which remembers what it was handed as `shared`."""
 
     def __init__(self, config, layer, backend):
         super().__init__()
         self.linear = nn.Linear(config.hidden_size, config.hidden_size)
+        self.attn_hc = None  # so that it may be given hyper-connections
 
     def forward(self, x, seqs, shared):
         self.shared = shared
@@ -156,3 +157,9 @@ def test_a_feature_that_transformers_class_turns_on_is_refused(tmp_path, monkeyp
 
 def test_every_family_can_be_sent_to_another_rank():
     assert pickle.loads(pickle.dumps(FAMILIES)).keys() == FAMILIES.keys()
+
+
+def test_hyper_connections_are_refused_if_a_familys_block_would_not_call_them(tiny, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "llama", Family(lambda *_: torch.nn.Identity(), FAMILIES["llama"].defaults, ()))
+    with pytest.raises(ValueError, match="hc_streams is not supported"):
+        load_model(tiny("llama"), device="cpu", load_format="dummy", hc_streams=2)

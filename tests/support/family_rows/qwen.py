@@ -20,7 +20,7 @@ REAL_HYBRID_WITH_EXPERTS = widths(2048, 5120, 16, 2, 256, layers=2) | REAL_HYBRI
 ROWS = {
     "qwen2": FamilyRow("qwen2", WINDOW | {"max_window_layers": 1}, widths(896, 4864, 14, 2, 64, 2) | REAL_WINDOW),
     "qwen3": FamilyRow("qwen3", WINDOW | {"max_window_layers": 1}, widths(1024, 3072, 16, 8, 128, 2) | REAL_WINDOW),
-    "qwen3_moe": FamilyRow("qwen3_moe", WINDOW),
+    "qwen3_moe": FamilyRow("qwen3_moe", WINDOW | {"sliding_window": 28}),  # wide enough that pages run out
     "qwen3_5": FamilyRow("qwen3_5_text", HYBRID, widths(2560, 9216, 16, 4, 256, layers=2) | REAL_HYBRID),
     "qwen3_5_moe": FamilyRow("qwen3_5_moe_text", HYBRID_WITH_EXPERTS, REAL_HYBRID_WITH_EXPERTS),
     "qwen3_next": FamilyRow(
