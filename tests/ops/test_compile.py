@@ -17,7 +17,7 @@ SPILLS = {
     "_keys_backward": 64,
     "_gated_backward": 32,
     "_moe_swiglu_backward": 32,
-    "_hopper_few_rows": 32,
+    "_hopper_few_rows": 48,  # with GELU, after its loop; it spills nothing under Triton 3.6
     "_hopper_queries_backward": 32,
     "_hopper_keys_backward": 128,
 }

@@ -72,7 +72,7 @@ def test_the_sizes_for_many_rows(device, load, tokens, monkeypatch):
 @each_device
 def test_experts_with_zero_one_and_two_segments(device, monkeypatch):
     tile = sizes.MoETile(rows=32, columns=16, depth=16, warps=4, stages=3)
-    monkeypatch.setattr(sizes, "swiglu_backward", lambda *_: tile)
+    monkeypatch.setattr(sizes, "swiglu_backward", lambda *_, **__: tile)
     x, gate_up, down, _, weights = experts(65, *SMALL_LAYER, device)
     rows_by_expert = torch.tensor([33, 0, 32, 64, 1], device=device)
     ids = torch.arange(5, device=device).repeat_interleave(rows_by_expert).view(2, 65).T

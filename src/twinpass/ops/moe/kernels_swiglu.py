@@ -228,7 +228,7 @@ def swiglu_backward(
     rank = lora_rank(shrunk)
     down_rank = lora_rank(grad_down_shrunk)
     block_rank = next_pow2(max(rank, down_rank, 16))
-    tile = sizes.swiglu_backward(max(rank, down_rank), projected.itemsize)
+    tile = sizes.swiglu_backward(max(rank, down_rank), projected.itemsize, is_clamped=limit is not None)
     block_channels = min(tile.columns, max(next_pow2(intermediate_size), 16))
     blocks = ceil_div(intermediate_size, block_channels)
     segments = max_tiles(order, offsets, tile.rows)

@@ -95,14 +95,15 @@ def lora_shrink(load: int) -> MoETile:
     return MoETile(rows=64, columns=32, depth=128, warps=4, stages=3)
 
 
-def swiglu_backward(rank: int, itemsize: int) -> MoETile:
+def swiglu_backward(rank: int, itemsize: int, is_clamped: bool) -> MoETile:
     """Return the tile of SwiGLU's backward pass, given the higher of its adapters' ranks.
 
     Its rows are a segment of an expert's rows, and its depth is how many of them the loop takes at a time.
     """
     if itemsize == 4:
         return MoETile(rows=640, columns=32, depth=16, warps=4, stages=1)
-    registers = 168 if rank == 16 else None  # Three programs then fit. Other ranks would spill too much.
+    # Three programs fit under this cap. Other ranks, and the clamped activation, would spill too much.
+    registers = 168 if rank == 16 and not is_clamped else None
     return MoETile(rows=640, columns=128, depth=16, warps=4, stages=5, registers=registers)
 
 
