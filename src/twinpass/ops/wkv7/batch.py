@@ -120,7 +120,7 @@ class StateBatch:
         split, tables = plan(counts, slots, fresh, heads, itemsize, stepping)
         slots_needed = int(slots.max(initial=-1)) + 1
         on_device = [torch.from_numpy(table.astype(np.int32)).to(device) for table in tables]
-        return cls(counts, slots_needed, split, *on_device)
+        return cls(counts, slots_needed, split, padded=False, **dict(zip(TABLES, on_device, strict=True)))
 
     @cached_property
     def tokens(self) -> int:
