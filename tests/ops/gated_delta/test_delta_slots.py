@@ -12,7 +12,7 @@ from tests.support.rule import check_op, error, everywhere
 from twinpass.ops.gated_delta import DeltaBatch, DeltaSlots, delta_gates, gated_delta_rule, gated_delta_slots
 from twinpass.ops.gated_delta.decode import DeltaWeights, Projected, gated_delta_step
 from twinpass.ops.gated_delta.sizes import CHUNK
-from twinpass.ops.short_conv import short_conv
+from twinpass.ops.short_conv import short_conv_packed
 
 # The tokens that two sequences bring in each step. Chunks end in a prompt, at its end, and with a decoded token.
 STEPS = [(1, 30), (2, 1), (27, 1), (1, 1), (1, 31), (40, 1), (1, 8)]
@@ -72,7 +72,7 @@ def prefill_and_step(stacked, conv, log_rate, bias, norm, *, heads, prompts, int
     conv_state = stacked.new_full((sequences, *conv.T.shape), torch.nan)
     prefill = DeltaBatch.build(prompts[1:], [0] * (sequences - 1), slot_ids[1:], stacked.device)
     projected = Projected.from_stacked(stacked[: sum(prompts)], heads, interleaved)
-    q, k, v = heads.split(short_conv(projected.qkv, conv, prefill, conv_state, backend="torch"))
+    q, k, v = heads.split(short_conv_packed(projected.qkv, conv, prefill, conv_state, backend="torch"))
     g, beta = delta_gates(projected.a, projected.b, log_rate, bias, backend="torch")
     gated_delta_slots(q, k, v, g, beta, slots, prefill, backend="torch")
 

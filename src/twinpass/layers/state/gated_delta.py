@@ -14,7 +14,7 @@ from ...ops.gated_delta.decode import DeltaHeads, DeltaWeights, can_fuse_decode,
 from ...ops.gated_delta.sizes import CHUNK, block_length
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.packing import Ints
-from ...ops.short_conv import check_width, short_conv
+from ...ops.short_conv import check_width, short_conv_packed
 from .spec import CacheSettings, LayerCache, PackedLayout, Retention, StateSpec, StateTensor, StepLayout, StepPlan
 
 
@@ -28,7 +28,7 @@ class DeltaSequences(NamedTuple):
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         """Compute `short_conv` of `x[T, channels]` with `weight[channels, width]`."""
-        return short_conv(x, weight, self.batch, self.conv_state, backend=self.backend)
+        return short_conv_packed(x, weight, self.batch, self.conv_state, backend=self.backend)
 
     def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         """Return the outputs of `ops.gated_delta_rule` with `qk_l2norm`. No tensor has a batch axis."""
@@ -85,7 +85,7 @@ class GatedDeltaState(StateSpec):
         return True
 
     def tensors(self, settings: CacheSettings) -> dict[str, StateTensor]:
-        """A layer's cache is `conv_state` as `short_conv` takes it, and the tensors of `DeltaSlots`."""
+        """A layer's cache is `conv_state` as `short_conv_packed` takes it, and the tensors of `DeltaSlots`."""
         wide = wide_dtype(settings.dtype)
         return {
             "conv_state": StateTensor((self.conv_width, self.conv_channels), settings.dtype),

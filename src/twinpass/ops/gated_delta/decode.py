@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..gated_norm import gated_rms_norm
 from ..runtime.backend import EXACT, expect, expect_floats, needs_grad, use_triton
-from ..short_conv import short_conv
+from ..short_conv import short_conv_packed
 from . import delta_gates, gated_delta_slots, sizes
 from .arguments import DeltaSlots, check_slots, dense_rows
 from .batch import DeltaBatch
@@ -112,7 +112,7 @@ def gated_delta_step(
     expect("stacked", stacked, (len(batch.owners), sum(heads.widths)), batch.owners, None)
     if not use_triton(backend, stacked):
         projected = Projected.from_stacked(stacked, heads, interleaved)
-        q, k, v = heads.split(short_conv(projected.qkv, weights.conv, batch, conv_state, backend=backend))
+        q, k, v = heads.split(short_conv_packed(projected.qkv, weights.conv, batch, conv_state, backend=backend))
         g, beta = delta_gates(projected.a, projected.b, weights.log_rate, weights.bias, backend=backend)
         output = gated_delta_slots(q, k, v, g, beta, slots, batch, backend=backend)
         return gated_rms_norm(output, heads.values(projected.z), weights.norm, weights.eps, backend=backend).flatten(1)

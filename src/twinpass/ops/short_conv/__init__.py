@@ -2,20 +2,39 @@
 
 from torch import Tensor
 
-from ..gated_delta.batch import DeltaBatch
+from ..gated_delta import DeltaBatch, plan_sequences
+from ..gated_delta.sizes import block_length
 from ..runtime.backend import expect, expect_floats, needs_grad, use_triton
+from ..runtime.packing import Boundaries, sequence_lengths
 from . import reference
 
 MAX_WIDTH = 8
 
 
-def short_conv(
-    x: Tensor, weight: Tensor, batch: DeltaBatch, conv_state: Tensor | None = None, *, backend: str = "auto"
-) -> Tensor:
+def short_conv(x: Tensor, weight: Tensor, *, cu_seqlens: Boundaries = None, backend: str = "auto") -> Tensor:
     """Return `silu(sum(weight[:, i] * x[t - (width - 1) + i] for i in range(width)))` for each token t of a sequence.
 
+    It is differentiable.
+
     Args:
-        x: `[T, channels]`, the new tokens of all sequences. Before a sequence's first token come zeros.
+        x: `[B, T, channels]`, as the result is. Before a sequence's first token come zeros.
+        weight: `[channels, width]` in any float dtype.
+        cu_seqlens: The boundaries of packed sequences, as in `gated_delta_rule`.
+    """
+    if x.ndim != 3:
+        raise ValueError(f"x must be floats [batch, tokens, channels], not {x.dtype} {list(x.shape)}")
+    lengths = sequence_lengths(x.shape[0], x.shape[1], cu_seqlens)
+    batch = plan_sequences(lengths, block_length(x.itemsize), x.device)
+    return short_conv_packed(x.flatten(0, 1), weight, batch, backend=backend).view(x.shape)
+
+
+def short_conv_packed(
+    x: Tensor, weight: Tensor, batch: DeltaBatch, conv_state: Tensor | None = None, *, backend: str = "auto"
+) -> Tensor:
+    """Compute `short_conv` for a planned batch, whose sequences may continue in slots.
+
+    Args:
+        x: `[T, channels]`, the new tokens of all sequences.
         weight: `[channels, width]` in any float dtype.
         batch: Says which tokens and which slot each sequence has.
         conv_state: `[slots, width, channels]`, contiguous and in x's dtype, which is updated in place. The input at

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..gated_delta.batch import DeltaBatch
 from ..gated_delta.sizes import block_length
 from ..runtime.cases import Case, TensorMaker, meta_tensor
-from . import short_conv
+from . import short_conv_packed
 
 # Those of Qwen3.5-9B.
 _CHANNELS = 8192
@@ -27,14 +27,14 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
 def _whole(x: Tensor, weight: Tensor, backend: str) -> Tensor:
     """Convolve a sequence that is shorter than the kernel, and a long one."""
     batch = DeltaBatch.whole([2, len(x) - 2], block_length(x.itemsize), x.device)
-    return short_conv(x, weight, batch, backend=backend)
+    return short_conv_packed(x, weight, batch, backend=backend)
 
 
 def _continued(x: Tensor, weight: Tensor, conv_state: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     """Continue three sequences on a copy of the slots. Return the result and that copy."""
     conv_state = conv_state.clone()
     batch = DeltaBatch.build(counts=[1, 2, len(x) - 3], earlier=[6, 1, 7], slots=[2, 0, 1], device=x.device)
-    return short_conv(x, weight, batch, conv_state, backend=backend), conv_state
+    return short_conv_packed(x, weight, batch, conv_state, backend=backend), conv_state
 
 
 def launch_at_real_shapes() -> None:
