@@ -20,6 +20,7 @@ from .moba import ChunkBatch, moba, paged_moba
 from .moe import moe_add_shared, moe_experts, moe_route, moe_wide_logits
 from .moe.arguments import ClampedSwiglu, ExpertLora, Factors, SharedExpert, SigmoidScoring
 from .norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm, rms_norm_add
+from .norm.arguments import ResidualTransform, RowNorm
 from .rotary import rope, rope_cache
 from .sampling import cutoff, penalize, sample
 from .shift import token_shift
@@ -35,6 +36,8 @@ __all__ = [
     "Factors",
     "PagedBatch",
     "Partial",
+    "ResidualTransform",
+    "RowNorm",
     "SharedExpert",
     "SigmoidScoring",
     "StateBatch",
