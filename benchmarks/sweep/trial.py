@@ -54,7 +54,7 @@ class SweptRule(NamedTuple):
 
 
 RULES = {
-    "one_row": SweptRule(matmul_sizes, lambda weight_rows, in_features, _: (weight_rows, in_features)),
+    "one_row": SweptRule(matmul_sizes, lambda weight_rows, in_features, *_: (weight_rows, in_features)),
     "few_rows": SweptRule(matmul_sizes, lambda rows, weight_rows, in_features, *_: (weight_rows, in_features)),
     "decode": SweptRule(attention_sizes),
     "decode_programs": SweptRule(attention_sizes),

@@ -169,11 +169,12 @@ def one_row(
     weight_rows, in_features = weight.shape[-2:]
     slot_stride = None if slot is None else weight.stride(0)
     out_features = weight_rows // 2 if gated else weight_rows
-    tiles = sizes.one_row(weight_rows, in_features, gated)
     y = x.new_empty(1, out_features)
     total = x if residual is None else torch.empty_like(x)
     norm_weight, eps, zero_centered = (None, 0.0, False) if norm is None else norm
     residual_weight, transform_constants = transform_arguments(transform)
+    norms = (norm_weight is not None) + (residual_weight is not None)
+    tiles = sizes.one_row(weight_rows, in_features, gated, norms)
     launch(
         _one_row, (ceil_div(weight_rows, tiles.block_n),),
         x, residual, residual_weight, norm_weight, weight, bias, y, total, slot, out_features, eps, slot_stride,

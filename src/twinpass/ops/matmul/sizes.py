@@ -16,6 +16,7 @@ _MIN_FUSED_PREFILL_ROWS = 2048
 # An engine runs these counts of rows as it starts, beside the powers of two, to compile every launch size.
 ROW_COUNTS_TO_COMPILE = (*HOPPER_ROW_COUNTS, _MIN_FUSED_PREFILL_ROWS)
 MAX_ONE_ROW_FEATURES = 32768  # The one-row kernel holds whole rows of the weight in registers.
+_MIN_SHARED_NORM_ROWS = 1024  # With fewer rows, as in an adapter, wider tiles would leave multiprocessors idle.
 _HEAD_ROWS = 65536  # A weight with more rows than this is taken for a language model's head.
 _SMALL_WEIGHT_ELEMENTS = 12 << 20
 _HOPPER_RING_BYTES = 226 << 10
@@ -61,9 +62,17 @@ class HopperTiles(NamedTuple):
     prefetch_k: int
 
 
-def one_row(weight_rows: int, in_features: int, gated: bool) -> OneRowTiles:
-    """Return the launch sizes for a single row."""
+def one_row(weight_rows: int, in_features: int, gated: bool, norms: int) -> OneRowTiles:
+    """Return the launch sizes for a single row, which first goes through 0, 1 or 2 norms.
+
+    Every program repeats those norms. Where they cost much beside its share of the weight, it takes more rows.
+    """
     padded_features = next_pow2(in_features)
+    if norms and weight_rows >= _MIN_SHARED_NORM_ROWS:
+        if padded_features == 2048 and (norms == 2 or in_features < 2048):
+            return OneRowTiles(block_n=8, warps=4)
+        if padded_features == 8192 or (padded_features == 4096 and norms == 2):
+            return OneRowTiles(block_n=4, warps=4)
     if padded_features <= 1024:
         tile_elements = 4096 if gated or weight_rows > _HEAD_ROWS else 2048
         return OneRowTiles(block_n=tile_elements // max(padded_features, 256), warps=2)

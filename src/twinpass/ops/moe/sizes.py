@@ -140,9 +140,9 @@ def decode_down() -> MoETile:
 
 def decode_transposed_gate_up() -> MoETile:
     """Return the tile of the decoding kernel for a transposed gate and up."""
-    return MoETile(rows=1, columns=64, depth=64, warps=4, stages=5)
+    return MoETile(rows=1, columns=64, depth=128, warps=8, stages=4)
 
 
 def decode_transposed_down() -> MoETile:
     """Return the tile of the decoding kernel for a transposed down projection."""
-    return MoETile(rows=1, columns=64, depth=128, warps=4, stages=5)
+    return MoETile(rows=1, columns=64, depth=128, warps=8, stages=4)
