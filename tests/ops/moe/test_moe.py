@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.support.moe import experts, factors, with_lora
 from tests.support.rule import check_op, each_device, error, everywhere
 from twinpass import ops
-from twinpass.ops.moe import sizes
+from twinpass.ops.moe import kernels_route, sizes
 from twinpass.ops.moe.kernels_route import moe_sort
 
 BOTH = {"gate_up": 4, "down": 3}  # the ranks of adapters on both weights
@@ -80,8 +80,13 @@ def test_experts_with_zero_one_and_two_segments(device, monkeypatch):
 
 
 @each_device
-@pytest.mark.parametrize(("tokens", "count"), [(0, 5), (128, 32), (700, 128), (300, 4096)])
-def test_the_sort_is_stable_and_leaves_out_pairs_without_an_expert(device, tokens, count):
+@pytest.mark.parametrize(
+    ("tokens", "count", "counts_at_once"),
+    [(0, 5, None), (128, 32, None), (700, 128, None), (300, 4096, None), (700, 20, 64)],  # The last scans in two steps.
+)
+def test_the_sort_is_stable_and_leaves_out_pairs_without_an_expert(device, tokens, count, counts_at_once, monkeypatch):
+    if counts_at_once:
+        monkeypatch.setattr(kernels_route, "_COUNTS_AT_ONCE", counts_at_once)
     ids = torch.randint(-1, count + 2, (tokens, 2), device=device)
     ids[::7, 0] = 2**32  # which is 0 as an int32
     order, offsets = moe_sort(ids, count)

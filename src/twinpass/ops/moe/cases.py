@@ -40,6 +40,9 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     yield Case("moe_experts with LoRA", _experts_with_lora, tensors)
     yield Case("moe_experts, one token", _experts, [*routed_tokens(1), gate_up, down], grad=False)
 
+    among_many = [new(270, 8), new.integers(1024, 270, 8)]  # So many pairs and experts take the sort's third kernel.
+    yield Case("the sort of moe_experts", partial(_sorted_by_expert, experts=1024), among_many, grad=False)
+
     router_weight = new(128, hidden_size, std=hidden_size**-0.5)
     yield Case("moe_wide_logits", moe_wide_logits, [new(tokens, hidden_size), router_weight])
     yield Case("moe_wide_logits, one token", moe_wide_logits, [new(1, hidden_size), router_weight], grad=False)
@@ -137,6 +140,16 @@ def _run_other_kinds(tokens: int, train: bool) -> None:
     y = _clamped_experts(new(tokens, 2880), *routing, *weights, lora=lora, backend="triton")
     if train:
         y.sum().backward()
+
+
+def _sorted_by_expert(values: Tensor, topk_ids: Tensor, experts: int, backend: str) -> Tensor:
+    """Return the pairs' `values[T, k]` in the order of the rows."""
+    if backend == "torch":
+        return values.flatten()[topk_ids.flatten().argsort(stable=True)]
+    from .kernels_route import moe_sort
+
+    order, _ = moe_sort(topk_ids, experts)
+    return values.flatten()[order]
 
 
 def _experts_with_shared(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *weights: Tensor, backend: str) -> Tensor:

@@ -13,6 +13,8 @@ from ..runtime.launch import compilable, join, launch
 from . import sizes
 
 _SORT_CHUNK = 256  # the pairs of one program, which compares each of them with each other
+_COUNTS_AT_ONCE = 8192  # how many of the chunks' counts a program holds
+_SCAN_EXPERTS = 16  # the experts of a program that sums their counts
 
 
 @triton.jit
@@ -127,17 +129,35 @@ def _moe_count(
     tl.store(Counts + chunk * E + expert, tl.histogram(ids, BINS), expert < E)
 
 
+@triton.jit(do_not_specialize=["chunks"])
+def _moe_scan(
+    Counts: tl.tensor, chunks: tl.tensor,  # [chunks, E], which is changed in place
+    E: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_E: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add to each chunk's counts those of all earlier chunks, for BLOCK_E experts in each program."""
+    expert = tl.program_id(0) * BLOCK_E + tl.arange(0, BLOCK_E)[None, :]
+    earlier = tl.zeros([1, BLOCK_E], tl.int32)
+    join(PDL)
+    for first_chunk in range(0, chunks, BLOCK_C):
+        chunk = first_chunk + tl.arange(0, BLOCK_C)[:, None]
+        mask = (chunk < chunks) & (expert < E)
+        counts = tl.load(Counts + chunk * E + expert, mask, other=0)
+        tl.store(Counts + chunk * E + expert, earlier + tl.cumsum(counts, 0), mask)
+        earlier += tl.sum(counts, 0, keep_dims=True)
+
+
 @triton.jit(do_not_specialize=["pairs"])
 def _moe_place(
-    TopkIds: tl.tensor, Counts: tl.tensor,  # inputs: [pairs] and [chunks, E]
+    TopkIds: tl.tensor, Counts: tl.tensor,  # inputs: [pairs] and [chunks, E], which if SCANNED has running sums
     Order: tl.tensor, Offsets: tl.tensor,  # outputs: [pairs] and [E + 1]
     pairs: tl.tensor,
-    E: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, BLOCK_C: tl.constexpr, PDL: tl.constexpr,
+    E: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, BLOCK_C: tl.constexpr, SCANNED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Give the pairs of one chunk their rows, as a stable counting sort does.
 
     Before a pair come those of earlier experts, and those of its own expert in earlier chunks and earlier in its chunk.
-    A program counts its own chunk itself, so with a single chunk nothing reads `Counts`.
+    Unless SCANNED, a program sums the other chunks' counts and counts its own, so a single chunk needs no `Counts`.
     """
     chunk = tl.program_id(0)
     chunks = tl.num_programs(0)
@@ -146,20 +166,25 @@ def _moe_place(
     join(PDL)
     ids = _load_ids(TopkIds, pair, pairs, E)
 
-    in_other_chunks = tl.zeros([BLOCK_C, BINS], tl.int32)
-    in_earlier_chunks = tl.zeros([BLOCK_C, BINS], tl.int32)
-    for first_chunk in range(0, chunks, BLOCK_C):
-        other = first_chunk + tl.arange(0, BLOCK_C)[:, None]
-        mask = (other < chunks) & (other != chunk) & (expert < E)[None, :]
-        counts = tl.load(Counts + other * E + expert[None, :], mask, other=0)
-        in_other_chunks += counts
-        in_earlier_chunks += tl.where(other < chunk, counts, 0)
-    totals = tl.sum(in_other_chunks, 0) + tl.histogram(ids, BINS)
+    if SCANNED:
+        totals = tl.load(Counts + (chunks - 1) * E + expert, expert < E, other=0)
+        earlier = tl.load(Counts + (chunk - 1) * E + expert, (expert < E) & (chunk > 0), other=0)
+    else:
+        in_other_chunks = tl.zeros([BLOCK_C, BINS], tl.int32)
+        in_earlier_chunks = tl.zeros([BLOCK_C, BINS], tl.int32)
+        for first_chunk in range(0, chunks, BLOCK_C):
+            other = first_chunk + tl.arange(0, BLOCK_C)[:, None]
+            mask = (other < chunks) & (other != chunk) & (expert < E)[None, :]
+            counts = tl.load(Counts + other * E + expert[None, :], mask, other=0)
+            in_other_chunks += counts
+            in_earlier_chunks += tl.where(other < chunk, counts, 0)
+        totals = tl.sum(in_other_chunks, 0) + tl.histogram(ids, BINS)
+        earlier = tl.sum(in_earlier_chunks, 0)
     offsets = tl.cumsum(totals, 0) - totals
     tl.store(Offsets + expert, offsets, (expert <= E) & (chunk == 0))
 
     is_before = (ids[:, None] == ids[None, :]) & (pair[:, None] < pair[None, :])
-    row = tl.gather(offsets + tl.sum(in_earlier_chunks, 0), ids, 0) + tl.sum(is_before.to(tl.int32), 0)
+    row = tl.gather(offsets + earlier, ids, 0) + tl.sum(is_before.to(tl.int32), 0)
     tl.store(Order + row, pair, ids < E)
 
 
@@ -208,5 +233,16 @@ def moe_sort(topk_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     options = {"E": experts, "BINS": bins, "CHUNK": _SORT_CHUNK, "num_warps": 8}
     if chunks > 1:
         launch(_moe_count, (chunks,), topk_ids, counts, pairs, **options)
-    launch(_moe_place, (chunks,), topk_ids, counts, order, offsets, pairs, BLOCK_C=max(8192 // bins, 1), **options)
+    block_chunks = max(_COUNTS_AT_ONCE // bins, 1)
+    # Each program would otherwise read the counts of every chunk, which takes a time that is quadratic in the pairs.
+    scans = bool(chunks > 2 * block_chunks)
+    if scans:
+        launch(
+            _moe_scan, (ceil_div(experts, _SCAN_EXPERTS),),
+            counts, chunks,
+            E=experts, BLOCK_C=_COUNTS_AT_ONCE // _SCAN_EXPERTS, BLOCK_E=_SCAN_EXPERTS, num_warps=8,
+        )  # fmt: skip
+    launch(
+        _moe_place, (chunks,), topk_ids, counts, order, offsets, pairs, BLOCK_C=block_chunks, SCANNED=scans, **options
+    )
     return order, offsets
