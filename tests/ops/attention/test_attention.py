@@ -58,7 +58,7 @@ def test_prefill_chunks_and_decode_in_one_batch(device, dtype, shape):
 @everywhere
 @pytest.mark.parametrize("programs", [1, 6])
 def test_decode_over_several_tiles(device, dtype, programs, monkeypatch):
-    monkeypatch.setattr(sizes, "decode_programs", lambda: programs)
+    monkeypatch.setattr(sizes, "decode_programs", lambda head_dim: programs)
     check_paged([1, 1, 1], [450, 3, 129], (4, 2, 32, 64), device, dtype)
 
 

@@ -87,7 +87,7 @@ def test_paged_attention_never_reads_the_pages_before_a_window(device, dtype, sh
 
 @everywhere
 def test_a_decode_step_that_splits_no_keys_counts_the_sinks_once(device, dtype, monkeypatch):
-    monkeypatch.setattr(sizes, "decode_programs", lambda: 1)
+    monkeypatch.setattr(sizes, "decode_programs", lambda head_dim: 1)
     check_paged_options([1, 1], [200, 3], (4, 2, 32, 16), device, dtype, window=100, extras=True)
 
 

@@ -389,7 +389,7 @@ def _plan_prefill(
 
 def _target_parts(geometry: AttentionShape, sequences: int) -> int:
     """Return into how many equal parts the keys of this many decoding sequences should go, to fill the GPU."""
-    return min(ceil_div(sizes.decode_programs(), geometry.kv_heads), sequences * sizes.MAX_PARTS)
+    return min(ceil_div(sizes.decode_programs(geometry.dim), geometry.kv_heads), sequences * sizes.MAX_PARTS)
 
 
 def _plan_decode(

@@ -21,10 +21,7 @@ from .kernels_hopper import (
     allocate_tiles,
     as_operand,
     cap,
-    copy_keys,
-    copy_pairs,
     held_tile,
-    locate_keys,
     locate_pairs,
     make_ring,
     mark_drained,
@@ -37,6 +34,7 @@ from .kernels_hopper import (
     wait_until_drained,
     wait_until_filled,
 )
+from .kernels_hopper_copies import copy_keys, copy_pairs, locate_keys
 
 LARGE_STAGES = gl.constexpr(2)  # with heads of 256, of which no more fit the shared memory
 

@@ -33,17 +33,19 @@ from .kernels_hopper import (
     make_ring,
     mark_drained,
     operand_layout,
-    produce_keys,
+    pass_tensor_cores,
     product_layout,
     read_tile,
     row_layout,
     stage_of,
     start_scores,
     store_pairs,
+    take_tensor_cores,
     tile_layout,
     visible_keys,
     wait_until_filled,
 )
+from .kernels_hopper_copies import produce_keys
 
 ONES = gl.constexpr(8)  # The denominator is a product with this many columns of ones, the fewest that one can have.
 LARGE_STAGES = gl.constexpr(5)  # tiles of large keys or values, which with the queries fill the shared memory
@@ -183,29 +185,51 @@ def _attend_large_heads(
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
     """Do what `_attend` does, with the queries in shared memory, and keys and values in alternate steps.
 
-    The products are so long that the other consumer's hide the softmax, so a consumer does one thing after another.
+    The consumers take the tensor cores in turns, each for a tile's scores and the sums of the tile before it.
     """
+    queries = held.buffers[0]
     tiles = streamed.buffers[0]
+    key_stage = wait_until_filled(streamed, step)
+    score = warpgroup_mma_wait(0, deps=[start_scores(held_tile(queries, CONSUMER), tiles.index(key_stage))])
+    mark_drained(streamed, key_stage)
     numerator, denominator, row_max = _start_softmax(sinks, tiles.shape[2])
+    wide_weights, rescale, row_max = _softmax_step(
+        score, row_max, scale, last_visible - key_bounds[0], WINDOW, CAP_SCALE, MASKED=True
+    )
+    if sinks is not None:
+        denominator *= _as_column(rescale, ONES)
+    later_bounds = after_first_tile(key_bounds)
+    step += 1  # From here on it is the step of the values that `wide_weights` belong to.
+    wait_until_filled(streamed, step)
+
     for loop in gl.static_range(1 if WINDOW is None else 0, 3):
-        for first_key in range(key_bounds[loop], key_bounds[loop + 1], ROWS):
-            stage = wait_until_filled(streamed, step)
-            q = held_tile(held.buffers[0], CONSUMER)
-            score = warpgroup_mma_wait(0, deps=[start_scores(q, tiles.index(stage))])
-            mark_drained(streamed, stage)
-            if first_key + ROWS >= key_bounds[3]:  # The next piece's queries may come.
-                mark_drained(held, held_stage)
+        for first_key in range(later_bounds[loop], later_bounds[loop + 1], ROWS):
+            weights = as_operand(wide_weights, tiles)
+            value_stage = stage_of(streamed, step)
+            key_stage = wait_until_filled(streamed, step + 1)
+            take_tensor_cores(CONSUMER)
+            pending_score = start_scores(held_tile(queries, CONSUMER), tiles.index(key_stage))
+            sums = _start_sums(weights, tiles.index(value_stage), ones, numerator, denominator)
+            pass_tensor_cores(CONSUMER)
+            score = warpgroup_mma_wait(2, deps=[pending_score])
+            mark_drained(streamed, key_stage)
             wide_weights, rescale, row_max = _softmax_step(
                 score, row_max, scale, last_visible - first_key, WINDOW, CAP_SCALE, MASKED=loop != 1
             )
+            wide_weights = _compute_now(wide_weights)
+            step += 2
+            wait_until_filled(streamed, step)  # As in `_attend`, this keeps the softmax before the next wait.
+            numerator, denominator, weights = warpgroup_mma_wait(0, deps=[sums[0], sums[1], weights])
+            mark_drained(streamed, value_stage)
             numerator = _rescale(numerator, rescale)
             denominator *= _as_column(rescale, ONES)
-            weights = as_operand(wide_weights, tiles)
-            stage = wait_until_filled(streamed, step + 1)
-            sums = _start_sums(weights, tiles.index(stage), ones, numerator, denominator)
-            numerator, denominator, weights = warpgroup_mma_wait(0, deps=[sums[0], sums[1], weights])
-            mark_drained(streamed, stage)
-            step += 2
+
+    mark_drained(held, held_stage)
+    weights = as_operand(wide_weights, tiles)
+    last_stage = stage_of(streamed, step)
+    last_sums = _start_sums(weights, tiles.index(last_stage), ones, numerator, denominator)
+    numerator, denominator, weights = warpgroup_mma_wait(0, deps=[last_sums[0], last_sums[1], weights])
+    mark_drained(streamed, last_stage)
     return numerator, denominator, row_max
 
 
@@ -230,6 +254,8 @@ def _consume(
     """Attend this consumer's half of the pairs of each piece."""
     attend: gl.constexpr = _attend_large_heads if D == LARGE_HEAD_DIM else _attend
     pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
+    if D == LARGE_HEAD_DIM and CONSUMER == 1:
+        pass_tensor_cores(CONSUMER)
     held_step = 0
     step = 0
     for turn in range(count_turns(work)):
@@ -255,6 +281,8 @@ def _consume(
                 start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
                 lse = row_max + gl.log2(denominator)
                 gl.store(Lse + start + offsets, lse, first_pair + pair_in_tile < count * GROUP)
+    if D == LARGE_HEAD_DIM and CONSUMER == 0:
+        take_tensor_cores(CONSUMER)
 
 
 @gluon.jit(do_not_specialize=["pieces"])
@@ -282,7 +310,7 @@ def _hopper_prefill(
             (produce_keys, (work, held, streamed, (Q,), (Keys, Values), Pages, KV_HEADS, GROUP, D, PAGE, WINDOW)),
         ],
         worker_num_warps=[4, 4],
-        worker_num_regs=[216, 72],
+        worker_num_regs=[224, 56] if D == LARGE_HEAD_DIM else [216, 72],
     )
 
 

@@ -29,34 +29,19 @@ from .kernels_hopper import (
     make_ring,
     mark_drained,
     operand_layout,
-    produce_keys,
+    pass_tensor_cores,
     product_layout,
     read_tile,
     row_layout,
     start_scores,
     store_pairs,
+    take_tensor_cores,
     visible_keys,
     wait_until_filled,
 )
+from .kernels_hopper_copies import produce_keys
 
 LARGE_STAGES = gl.constexpr(3)  # tiles of large keys or values, which with the held tiles fill the shared memory
-
-
-@gluon.jit
-def _take_tensor_cores(CONSUMER: gl.constexpr) -> None:
-    """Wait until the other consumer has started its products. The two must take the tensor cores equally often.
-
-    They alternate by the hardware's barriers 8 and 9, which Triton leaves unused.
-    """
-    asm: gl.constexpr = "bar.sync 9, 256; mov.u32 $0, 0;" if CONSUMER else "bar.sync 8, 256; mov.u32 $0, 0;"
-    gl.inline_asm_elementwise(asm, "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def _pass_tensor_cores(CONSUMER: gl.constexpr) -> None:
-    """Let the other consumer start its products."""
-    asm: gl.constexpr = "bar.arrive 8, 256; mov.u32 $0, 0;" if CONSUMER else "bar.arrive 9, 256; mov.u32 $0, 0;"
-    gl.inline_asm_elementwise(asm, "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -112,12 +97,12 @@ def _sum_over_keys(
             step += 1
             grad_scores = as_operand(wide_grad, keys)
             next_stage = wait_until_filled(streamed, step)
-            _take_tensor_cores(CONSUMER)
+            take_tensor_cores(CONSUMER)
             pending_q = warpgroup_mma(grad_scores, keys.index(stage), grad_q, is_async=True)
             pending_score = start_scores(q, keys.index(next_stage))
             grad_q, grad_scores = warpgroup_mma_wait(1, deps=[pending_q, grad_scores])  # It frees registers.
             pending_grad = start_scores(grad_out, values.index(next_stage))
-            _pass_tensor_cores(CONSUMER)
+            pass_tensor_cores(CONSUMER)
             mark_drained(streamed, stage)
             wide_grad = _score_gradients(
                 pending_score, pending_grad, lse, delta, scale, token - first_key, WINDOW, CAP_SCALE, MASKED=loop != 1
@@ -172,7 +157,7 @@ def _consume_keys(
     """Write the gradients of this consumer's half of the pairs of each piece, and for small heads their deltas."""
     pair_in_tile = gl.arange(0, ROWS, row_layout(ROWS))
     if CONSUMER == 1:  # Consumer 0 goes first.
-        _pass_tensor_cores(CONSUMER)
+        pass_tensor_cores(CONSUMER)
     held_step = 0
     step = 0
     for turn in range(count_turns(work)):
@@ -207,7 +192,7 @@ def _consume_keys(
             grad_q *= gradient_scale(scale, CAP_SCALE)
             store_pairs(GradQ, grad_q, row, kv_head, first_pair, length * GROUP, KV_HEADS, GROUP, D)
     if CONSUMER == 0:  # No arrival may stay pending on a barrier.
-        _take_tensor_cores(CONSUMER)
+        take_tensor_cores(CONSUMER)
 
 
 @gluon.jit(do_not_specialize=["pieces"])

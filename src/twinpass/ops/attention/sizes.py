@@ -106,6 +106,6 @@ def decode(group_size: int, head_dim: int, itemsize: int, lone_token: bool) -> A
     return AttentionTiles(max(16, next_pow2(group_size)), 4, stages)
 
 
-def decode_programs() -> int:
+def decode_programs(head_dim: int) -> int:
     """Return how many programs a decode step's keys are spread over, by splitting the longer sequences."""
-    return 264
+    return 264 if head_dim <= 128 else 132  # A multiprocessor has room for two programs, or for one with large heads.
