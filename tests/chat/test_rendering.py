@@ -40,7 +40,7 @@ def test_spellings_become_one_and_the_callers_messages_stay():
         ({"content": "Hi"}, "message 1 must be a dict"),
         (user(None), "'content' of message 1"),
         (user(3), "'content' of message 1"),
-        (user([{"type": "image_url", "image_url": {}}]), "message 1 .* part 0"),
+        (user([{"type": "image_url", "image_url": {}}]), "part 0 .* message 1 .* no images"),
         (assistant("", tool_calls="look_up"), "'tool_calls' of message 1"),
         (assistant("", tool_calls=[{"function": {}}]), "tool call 0 of message 1"),
         (assistant("", reasoning="a", thinking="b"), "message 1 has different texts"),

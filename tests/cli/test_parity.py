@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from tests.support.checkpoints import SMOLLM
 from tests.support.rule import default_backends, each_device
 from twinpass import ops
+from twinpass.layers import mlp
 from twinpass.parity.needle import needle_prompt
 
 CPU = ["--device", "cpu"]
@@ -34,8 +35,7 @@ def test_align_passes(twinpass, tiny, device, options):
 
 
 def test_align_fails_with_exit_code_1_and_saves_its_report(twinpass, tiny, tmp_path, monkeypatch):
-    swiglu = ops.swiglu
-    monkeypatch.setattr(ops, "swiglu", lambda gate, up, backend: swiglu(up, gate, backend=backend))
+    monkeypatch.setattr(mlp, "gated_activation", lambda gate, up, *_, **__: ops.swiglu(up, gate))
     files = ["--json", tmp_path / "report.json", "--plot", tmp_path / "plot.svg"]
     code, out, _ = twinpass("align", tiny(), *CPU, *files, "--quiet")
     assert (code, out.count("\n"), "first at model.layers.0.mlp, forward" in out) == (1, 1, True), out
@@ -74,8 +74,7 @@ def test_gradcheck_on_a_checkpoint_and_on_a_config(twinpass, tiny, monkeypatch):
     assert (code, "14 checks" in out, "random" in out) == (0, True, False), out
     code, out, _ = twinpass("gradcheck", folder / "config.json", *options)
     assert (code, "weights are random" in out) == (0, True), out
-    swiglu = ops.swiglu
-    monkeypatch.setattr(ops, "swiglu", lambda gate, up, backend: swiglu(gate.detach(), up, backend=backend))
+    monkeypatch.setattr(mlp, "gated_activation", lambda gate, up, *_, **__: ops.swiglu(gate.detach(), up))
     code, out, _ = twinpass("gradcheck", folder, *options, "--only", "mlp", "--quiet")
     assert (code, "gate_proj.weight, backward: no gradient arrives" in out) == (1, True), out
 

@@ -128,7 +128,7 @@ def test_moba_fetches_only_what_each_head_chose(tmp_path):
     ring, marks = paged_group(llm).ring, []
     llm.engine.observer = lambda _: marks.append(ring.fetched_bytes)
     run(llm, random_prompts(203), greedy(3))
-    assert marks[2] - marks[1] == 3 * 8 * 2 * 32 * 4  # of 26 chunks: keys and values of width 32 in fp32
+    assert marks[-1] - marks[-2] == 3 * 8 * 2 * 32 * 4  # of 26 chunks: keys and values of width 32 in fp32
 
 
 def test_neighbouring_pages_travel_in_one_copy_and_new_ones_are_not_fetched(tiny, monkeypatch):
