@@ -153,7 +153,7 @@ class Experts(nn.Module):
 
     def projection_weight(self, name: str) -> Tensor:
         """Return a view `[E, out, in]` of the weight of one of `ADAPTABLE`, whichever way it is stored."""
-        weight = self.down_proj if name == "down_proj" else self.gate_up_proj
+        weight: Tensor = self.down_proj if name == "down_proj" else self.gate_up_proj
         weight = weight.detach().mT if self.transposed else weight.detach()
         if name not in ("gate_proj", "up_proj"):
             return weight
