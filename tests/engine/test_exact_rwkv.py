@@ -76,6 +76,8 @@ def test_prompts_that_resume_from_snapshots_and_are_preempted(wide_heads):
     chats = [output.prompt_token_ids + output.outputs[0].token_ids + [7, 8] for output in first_turn]
     second_turn = llm.generate(chats, params, use_tqdm=False)
     assert any(output.num_cached_tokens for output in first_turn)
-    assert max(output.num_cached_tokens for output in second_turn) > len(system)
-    assert bool(llm.engine.scheduler.preemptions) == bool(llm.engine.runner.cache.paged_groups)
+    if llm.engine.runner.cache.paged_groups:  # The pages are too few for all requests, or to keep their answers.
+        assert llm.engine.scheduler.preemptions
+    else:
+        assert all(output.num_cached_tokens > len(system) for output in second_turn)
     assert gap(load_model(wide_heads, "bfloat16", exact=True), first_turn + second_turn, [1] * 8, batch=3) == 0

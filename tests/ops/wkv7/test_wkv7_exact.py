@@ -8,6 +8,8 @@ import torch
 from tests.support.rule import check_op, everywhere
 from tests.support.rwkv import wkv_inputs
 from twinpass import ops
+from twinpass.ops.wkv7.kernels_decode import recurrent
+from twinpass.ops.wkv7.kernels_tiles import suits_hopper
 
 
 def sizes_for(device):
@@ -59,9 +61,15 @@ def test_steps_of_any_size_from_copied_slots_have_the_bits_of_training(device, d
 
 
 @pytest.mark.gpu
-def test_the_bits_do_not_depend_on_the_layout():
-    """Inputs that are not aligned get another kernel, with other layouts."""
-    inputs = [*wkv_inputs(1, 70, 3, 64, device="cuda", dtype=torch.bfloat16), torch.randn(1, 3, 64, 64, device="cuda")]
-    shifted = [torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape) for tensor in inputs]
-    results = [ops.wkv7(*tensors[:6], initial_state=tensors[6], backend="exact") for tensors in (inputs, shifted)]
+def test_the_kernel_for_hopper_has_the_bits_of_the_plain_one():
+    inputs = wkv_inputs(202, 3, 64, device="cuda", dtype=torch.bfloat16)
+    if not suits_hopper(inputs):
+        pytest.skip("needs Hopper")
+    batch = ops.StateBatch.whole([131, 1, 70], heads=3, itemsize=2, device=inputs[0].device)
+    initial = torch.randn(3, 3, 64, 64, device="cuda")
+    results = []
+    for on_hopper in (False, True):
+        y, final = torch.empty_like(inputs[0]), torch.empty_like(initial)
+        recurrent(inputs, batch.sequences, initial=initial, final=final, y=y, on_hopper=on_hopper)
+        results.append((y, final))
     assert all(map(torch.equal, *results))

@@ -10,7 +10,14 @@ from tests.support import gluon_simulator as simulator
 from tests.support.rule import check_op, error
 from tests.support.rwkv import STRONGEST_LOG_DECAY, wkv_inputs
 from twinpass import ops
-from twinpass.ops.wkv7 import functions, kernels_hopper_backward, kernels_hopper_scan, kernels_tiles, sizes
+from twinpass.ops.wkv7 import (
+    functions,
+    kernels_hopper_backward,
+    kernels_hopper_exact,
+    kernels_hopper_scan,
+    kernels_tiles,
+    sizes,
+)
 
 ROUNDING_TO_BF16 = 2e-3  # the relative error of a tensor that has no other
 
@@ -42,7 +49,9 @@ def simulated(monkeypatch):
         "abs": torch.abs,
         "bfloat16": torch.bfloat16,
         "program_id": lambda axis: torch.tensor(simulator._program.index[axis]),
+        "num_warps": lambda: 4,
         "store": store,
+        "zeros_like": torch.zeros_like,
     }
     names = {
         "gl": SimpleNamespace(**language),
@@ -57,11 +66,11 @@ def simulated(monkeypatch):
     monkeypatch.setattr(simulator, "SIMULATED_NAMES", simulator.SIMULATED_NAMES | names)
     monkeypatch.setattr(simulator, "_simulated_modules", {})
     monkeypatch.setattr(kernels_tiles, "can_launch_gluon", lambda *tensors: True)
-    for module in (kernels_hopper_scan, kernels_hopper_backward):
+    for module in (kernels_hopper_scan, kernels_hopper_backward, kernels_hopper_exact):
         monkeypatch.setattr(module, "launch", launch)
     launch.kernels = set()
     yield
-    assert launch.kernels == {"_wkv7_hopper_scan", "_wkv7_hopper_gradients"}
+    assert launch.kernels >= {"_wkv7_hopper_scan", "_wkv7_hopper_gradients"}
 
 
 def errors(inputs, counts, exact=False):
@@ -108,8 +117,8 @@ def test_pieces_of_which_one_decays_too_far(simulated, monkeypatch):
 
 @pytest.mark.interpreter
 def test_after_an_exact_forward_pass_the_reverse_scan_inverts_for_itself(simulated):
-    _, _, *of_gradients = errors(wkv_inputs(66, 1, 64, dtype=torch.bfloat16), [66], exact=True)
-    assert max(of_gradients) < ROUNDING_TO_BF16
+    assert max(errors(wkv_inputs(77, 2, 64, dtype=torch.bfloat16), [66, 0, 11], exact=True)) < ROUNDING_TO_BF16
+    assert "_wkv7_hopper_recurrent" in launch.kernels
 
 
 @pytest.mark.gpu

@@ -44,7 +44,8 @@ With U and dU known, the other gradients are those of linear attention, and need
 pass leaves the same U and states as the scan would, so the backward pass is the chunked one all the same.
 
 `batch.py` divides sequences into the kernels' work, `kernels.py` has the scan, `kernels_backward.py` the other
-gradients, and `kernels_decode.py` the recurrence token by token.
+gradients, and `kernels_decode.py` the recurrence token by token. The files `kernels_hopper*.py` do the same faster on
+Hopper, for bf16 heads of 64.
 """
 
 from functools import lru_cache
@@ -160,11 +161,13 @@ def wkv7_slots(
         return y
     from .kernels import intra_chunk, scan
     from .kernels_decode import recurrent, step
+    from .kernels_tiles import suits_hopper
 
     inputs = [tensor.contiguous() for tensor in inputs]
     y = r.new_empty(r.shape)
     if len(batch.pieces) and backend == EXACT:
-        recurrent(inputs, batch.sequences, initial=states, final=states, y=y, skip_singles=True)
+        on_hopper = suits_hopper(inputs)
+        recurrent(inputs, batch.sequences, initial=states, final=states, y=y, skip_singles=True, on_hopper=on_hopper)
     elif len(batch.pieces):
         intra = intra_chunk(inputs, batch.blocks)
         scan(inputs, intra, batch.pieces, batch.split, initial=states, final=states, y=y)

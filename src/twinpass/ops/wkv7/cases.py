@@ -85,6 +85,7 @@ def _launch_plain_training(tokens: int) -> None:
     """Launch the kernels with which other chips train, where Hopper has its own."""
     from .kernels import intra_chunk, scan
     from .kernels_backward import block_gradients
+    from .kernels_decode import recurrent
 
     inputs = [meta_tensor(tokens, _HEADS, _HEAD_SIZE) for _ in range(6)]
     y = inputs[0]
@@ -94,6 +95,7 @@ def _launch_plain_training(tokens: int) -> None:
     run_scan = partial(scan, inputs, intra_chunk(inputs, batch.blocks), batch.pieces, batch.split, initial=None)
     run_scan(final=states, y=y, u=u, block_states=states)
     run_scan(final=None, y=y, u=u, block_states=states, reverse=True)
+    recurrent(inputs, batch.sequences, initial=None, final=states, y=y, u=u, block_states=states)
     block_gradients(inputs, batch.blocks, u=u, du=u, dy=y, block_states=states, block_dstates=states)
 
 

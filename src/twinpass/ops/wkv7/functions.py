@@ -55,10 +55,12 @@ def wkv7_forward(
         u = r.new_empty(r.shape, dtype=torch.float32)
         block_states = _new_states(r, blocks.shape[0])
         results += [u, block_states]
-    if exact:
-        recurrent(inputs, sequences, initial=initial, final=final, y=y, u=u, block_states=block_states)
-        return results
     on_hopper = suits_hopper(inputs)
+    if exact:
+        recurrent(
+            inputs, sequences, initial=initial, final=final, y=y, u=u, block_states=block_states, on_hopper=on_hopper
+        )
+        return results
     intra = None
     if not on_hopper:
         intra = intra_chunk(inputs, blocks)

@@ -178,6 +178,7 @@ def recurrent(
     u: Tensor | None = None,
     block_states: Tensor | None = None,
     skip_singles: bool = False,
+    on_hopper: bool = False,
 ) -> None:
     """Take every sequence through its tokens one by one, and write what the forward `kernels.scan` would.
 
@@ -185,10 +186,16 @@ def recurrent(
     `skip_singles`, the sequences of one token are left to `step`, which takes them faster and gives the same bits.
     """
     heads, dim = int(y.shape[1]), int(y.shape[2])
+    has_initial = int(initial is not None)
+    args = (*inputs, sequences, final if initial is None else initial, final, y, u, block_states, has_initial)
+    if on_hopper:
+        from . import kernels_hopper_exact
+
+        kernels_hopper_exact.recurrent(sequences.shape[0], *args, heads=heads, skip_singles=skip_singles)
+        return
     state_rows, options = sizes.recurrent(dim)
     launch(
-        _wkv7_recurrent, (sequences.shape[0] * heads * (dim // state_rows),), *inputs, sequences,
-        final if initial is None else initial, final, y, u, block_states, int(initial is not None),
+        _wkv7_recurrent, (sequences.shape[0] * heads * (dim // state_rows),), *args,
         H=heads, N=dim, BV=state_rows, BLOCK=sizes.block_length(y.itemsize), GROUP=sizes.RECURRENT_GROUP,
         SKIP_SINGLES=skip_singles, PRECISION=PRECISIONS[y.dtype], num_warps=options.warps,
     )  # fmt: skip

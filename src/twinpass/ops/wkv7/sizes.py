@@ -12,6 +12,7 @@ CHUNK = 16  # tokens in a step of the scan. Where a key repeats, rounding errors
 SPLIT_ABOVE = 4  # a sequence is split if it is longer than this many pieces, since splitting costs a second scan
 RECURRENT_GROUP = 4  # tokens whose inputs the exact back end's kernel loads at once
 HOPPER_HEAD_SIZE = 64  # the one for which Hopper has kernels of its own
+HOPPER_GRADIENTS_AHEAD = 0  # how many programs later the one runs whose inputs a program prefetches
 
 _LONGEST_BLOCK = 64
 _PROGRAMS_TO_FILL_GPU = 264  # two for each of an H100's multiprocessors
@@ -23,6 +24,16 @@ class Wkv7Launch(NamedTuple):
     warps: int
     stages: int = 1
     registers: int | None = None  # a cap for each thread, with which more programs fit a multiprocessor
+
+
+class HopperRecurrentLaunch(NamedTuple):
+    """The sizes of a program of the exact back end's kernel for Hopper."""
+
+    state_rows: int
+    group: int  # tokens that it brings into shared memory at once. They divide a block.
+    warps: int
+    registers: int | None
+    keys: int = 8
 
 
 def block_length(itemsize: int) -> int:
@@ -72,3 +83,8 @@ def step(dim: int) -> tuple[int, Wkv7Launch]:
 def recurrent(dim: int) -> tuple[int, Wkv7Launch]:
     """Return the same for the exact back end's kernel."""
     return min(dim, 32), Wkv7Launch(warps=max(dim // 16, 1))
+
+
+def hopper_recurrent() -> HopperRecurrentLaunch:
+    """Return the sizes of the exact back end's kernel for Hopper."""
+    return HopperRecurrentLaunch(state_rows=32, group=8, warps=4, registers=168)
