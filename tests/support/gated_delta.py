@@ -40,7 +40,8 @@ def poisoned_slots(count, heads, device, dtype):
         rounded_states=poisoned(*state_shape, dtype=dtype),
         keys=poisoned(heads.key_heads, CHUNK, heads.key_dim, dtype=dtype),
         values=poisoned(heads.value_heads, CHUNK, heads.value_dim, dtype=dtype),
-        gates=poisoned(heads.value_heads, 2, CHUNK, dtype=wide_dtype(dtype)),
+        gates=poisoned(heads.value_heads, 3, CHUNK, dtype=wide_dtype(dtype)),
+        writes=poisoned(heads.value_heads, CHUNK, heads.value_dim, dtype=dtype),
     )
 
 

@@ -88,7 +88,7 @@ class GatedDeltaNet(Sublayer):
         """Do the rest of `forward`, given the outputs of the input projections side by side, and then `seqs`."""
         sequences: DeltaSequences = args[0].run(self.state, projected)
         can_skip_calls = is_unmodified(self.conv1d, ShortConvolution) and is_unmodified(self.norm, GatedRMSNorm)
-        if can_skip_calls and sequences.can_fuse_decode(self.state.heads):
+        if can_skip_calls and sequences.can_fuse_decode():
             conv_weight = self.conv1d.weight.squeeze(1)
             weights = DeltaWeights(conv_weight, self.A_log, self.dt_bias, self.norm.weight, self.norm.eps)
             mixed = sequences.fused_decode(projected, weights, self.INTERLEAVED)

@@ -8,9 +8,9 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.support.gated_delta import delta_inputs, heads_for, poisoned_slots
 from tests.support.interpreter import dot_in_order
-from tests.support.rule import check_op, error, everywhere
+from tests.support.rule import check_op, each_device, error, everywhere
 from twinpass.ops.gated_delta import DeltaBatch, DeltaSlots, delta_gates, gated_delta_rule, gated_delta_slots
-from twinpass.ops.gated_delta.decode import DeltaWeights, Projected, gated_delta_step
+from twinpass.ops.gated_delta.decode import DeltaHeads, DeltaWeights, Projected, gated_delta_step
 from twinpass.ops.gated_delta.sizes import CHUNK
 from twinpass.ops.short_conv import short_conv_packed
 
@@ -65,39 +65,59 @@ def test_any_steps_give_the_bits_of_training(device, dtype):
 
 
 def prefill_and_step(stacked, conv, log_rate, bias, norm, *, heads, prompts, interleaved, backend):
-    """Prefill prompts on the twins, then decode the rest of `stacked`. Return the outputs and the states."""
+    """Prefill the prompts, then decode the rest of `stacked`. Return the outputs and the states.
+
+    One step of every few takes the separate kernels, as a step that holds another sequence's prompt does.
+    """
     sequences = len(prompts)
     slot_ids = list(range(sequences))[::-1]
     slots = poisoned_slots(sequences, heads, stacked.device, stacked.dtype)
     conv_state = stacked.new_full((sequences, *conv.T.shape), torch.nan)
-    prefill = DeltaBatch.build(prompts[1:], [0] * (sequences - 1), slot_ids[1:], stacked.device)
-    projected = Projected.from_stacked(stacked[: sum(prompts)], heads, interleaved)
-    q, k, v = heads.split(short_conv_packed(projected.qkv, conv, prefill, conv_state, backend="torch"))
-    g, beta = delta_gates(projected.a, projected.b, log_rate, bias, backend="torch")
-    gated_delta_slots(q, k, v, g, beta, slots, prefill, backend="torch")
-
+    slots.gates[:, :, 2] = 1  # as if the slot's last sequence had known all its writes
     weights = DeltaWeights(conv, log_rate, bias, norm, eps=1e-6)
+
+    def run_separately(rows, batch):
+        projected = Projected.from_stacked(rows, heads, interleaved)
+        q, k, v = heads.split(short_conv_packed(projected.qkv, conv, batch, conv_state, backend=backend))
+        g, beta = delta_gates(projected.a, projected.b, log_rate, bias, backend=backend)
+        gated_delta_slots(q, k, v, g, beta, slots, batch, backend=backend)
+
+    run_separately(stacked[: sum(prompts)], DeltaBatch.build(prompts[1:], [0, 0], slot_ids[1:], stacked.device))
     outputs = []
     for step, rows in enumerate(stacked[sum(prompts) :].split(sequences)):
         batch = DeltaBatch.build([1] * sequences, [prompt + step for prompt in prompts], slot_ids, stacked.device)
-        outputs.append(
-            gated_delta_step(rows, weights, conv_state, slots, batch, interleaved=interleaved, backend=backend)
-        )
+        if step % 5 == 1:
+            run_separately(rows, batch)
+        else:
+            options = {"interleaved": interleaved, "backend": backend}
+            outputs.append(gated_delta_step(rows, weights, conv_state, slots, batch, **options))
     return torch.stack(outputs), slots.states[:-1]
 
 
-@everywhere
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_the_single_kernel_of_a_decode_step(device, dtype, interleaved):
-    heads = heads_for(device)._replace(key_heads=2, value_heads=4) if interleaved else heads_for(device)
-    prompts = [0, CHUNK - 2, 2 * CHUNK - 1]  # The first has no prompt, and the others cross a chunk's end.
-    steps = 30 if device == "cuda" else 3
+def check_decoding(heads, interleaved, device, dtype):
+    prompts = [0, CHUNK - 3, CHUNK + 2]  # The first has no prompt, and the second soon ends its chunk.
+    steps = 70 if device == "cuda" else 4
     stacked = torch.randn(sum(prompts) + steps * len(prompts), sum(heads.widths))
     conv = 0.5 * torch.randn(heads.conv_channels, 4)
     log_rate = torch.linspace(-5, 0, heads.value_heads)
     tensors = [stacked, conv, log_rate, torch.randn(heads.value_heads), torch.randn(heads.value_dim)]
     op = partial(prefill_and_step, heads=heads, prompts=prompts, interleaved=interleaved)
     check_op(op, [tensor.to(device, dtype) for tensor in tensors], grad=False)
+
+
+@everywhere
+def test_the_single_kernel_of_a_decode_step(device, dtype):
+    check_decoding(heads_for(device), False, device, dtype)
+
+
+@each_device
+def test_the_single_kernel_on_interleaved_projections_and_odd_heads(device):
+    check_decoding(DeltaHeads(key_heads=2, value_heads=4, key_dim=12, value_dim=10), True, device, torch.float16)
+
+
+@pytest.mark.gpu
+def test_the_single_kernel_on_the_largest_heads():
+    check_decoding(DeltaHeads(1, 2, 256, 256), False, "cuda", torch.bfloat16)
 
 
 @pytest.mark.gpu

@@ -36,9 +36,9 @@ class DeltaSequences(NamedTuple):
             return gated_delta_packed(q, k, v, g, beta, self.batch, backend=self.backend)
         return gated_delta_slots(q, k, v, g, beta, self.slots, self.batch, backend=self.backend)
 
-    def can_fuse_decode(self, heads: DeltaHeads) -> bool:
+    def can_fuse_decode(self) -> bool:
         """Return whether `fused_decode` should take the place of both ops, the gates and the norm."""
-        return self.slots is not None and can_fuse_decode(heads, self.batch, self.backend)
+        return self.slots is not None and can_fuse_decode(self.batch, self.backend)
 
     def fused_decode(self, stacked: Tensor, weights: DeltaWeights, interleaved: bool) -> Tensor:
         """Compute `gated_delta_step` on the cache."""
@@ -93,7 +93,8 @@ class GatedDeltaState(StateSpec):
             "rounded_states": StateTensor((self.value_heads, self.value_dim, self.key_dim), settings.dtype),
             "keys": StateTensor((self.key_heads, CHUNK, self.key_dim), settings.dtype),
             "values": StateTensor((self.value_heads, CHUNK, self.value_dim), settings.dtype),
-            "gates": StateTensor((self.value_heads, 2, CHUNK), wide),
+            "gates": StateTensor((self.value_heads, 3, CHUNK), wide),
+            "writes": StateTensor((self.value_heads, CHUNK, self.value_dim), settings.dtype),
         }
 
     def plan(self, layout: StepLayout, settings: CacheSettings) -> StepPlan:

@@ -31,7 +31,8 @@ class DeltaSlots(NamedTuple):
     rounded_states: Tensor  # the same in the inputs' dtype, which is all that most decode steps read of them
     keys: Tensor  # [S, HK, CHUNK, DK]
     values: Tensor  # [S, H, CHUNK, DV]
-    gates: Tensor  # [S, H, 2, CHUNK] in at least fp32: g, and then beta
+    gates: Tensor  # [S, H, 3, CHUNK] in at least fp32: g, beta, and 1 for the first tokens, whose writes are known
+    writes: Tensor  # [S, H, CHUNK, DV], which the kernel of `gated_delta_step` derives from the rest and keeps
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, axes: tuple[str, ...]) -> None:
@@ -64,7 +65,8 @@ def check_slots(slots: DeltaSlots, k: Tensor, v: Tensor, slots_needed: int) -> N
     expect("slots.rounded_states", slots.rounded_states, slots.states.shape, k, k.dtype)
     expect("slots.keys", slots.keys, (count, key_heads, CHUNK, key_dim), k, k.dtype)
     expect("slots.values", slots.values, (count, heads, CHUNK, value_dim), k, k.dtype)
-    expect("slots.gates", slots.gates, (count, heads, 2, CHUNK), k, wide_dtype(k.dtype))
+    expect("slots.gates", slots.gates, (count, heads, 3, CHUNK), k, wide_dtype(k.dtype))
+    expect("slots.writes", slots.writes, slots.values.shape, k, k.dtype)
     if not all(tensor.is_contiguous() for tensor in slots):
         raise ValueError("the tensors of the slots must be contiguous")
 

@@ -40,12 +40,19 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
 def _from_initial_state(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor, backend: str
 ) -> tuple[Tensor, Tensor]:
-    """Call `gated_delta_rule` with the initial state by position, so that its gradient is checked too."""
-    return gated_delta_rule(q, k, v, g, beta, initial_state=initial_state, qk_l2norm=True, backend=backend)
+    """Call `gated_delta_rule` with the initial state by position, so that its gradient is checked too.
+
+    The final state is scaled down to an output's size, or its gradient would dwarf theirs.
+    """
+    output, final = gated_delta_rule(q, k, v, g, beta, initial_state=initial_state, qk_l2norm=True, backend=backend)
+    return output, final / final.shape[2]
 
 
 def _copied_slots(states: Tensor, keys: Tensor, values: Tensor, gates: Tensor) -> DeltaSlots:
-    return DeltaSlots(wide(states).clone(), states.clone(), keys.clone(), values.clone(), wide(gates).clone())
+    """Return slots in which no token's write is known, given g and beta as `gates`."""
+    gates = F.pad(wide(gates), (0, 0, 0, 1))
+    writes = torch.empty_like(values)
+    return DeltaSlots(wide(states).clone(), states.clone(), keys.clone(), values.clone(), gates, writes)
 
 
 def _prefill_and_decode(
@@ -109,7 +116,8 @@ def _launch_serving(sequences: int, prompt: int) -> None:
         rounded_states=meta_tensor(sequences, heads, value_dim, key_dim),
         keys=meta_tensor(sequences, key_heads, CHUNK, key_dim),
         values=meta_tensor(sequences, heads, CHUNK, value_dim),
-        gates=meta_tensor(sequences, heads, 2, CHUNK, dtype=torch.float32),
+        gates=meta_tensor(sequences, heads, 3, CHUNK, dtype=torch.float32),
+        writes=meta_tensor(sequences, heads, CHUNK, value_dim),
     )
     for last_count in (prompt, 1):
         counts = [1] * (sequences - 1) + [last_count]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..gated_norm import gated_rms_norm
 from ..runtime.backend import EXACT, expect, expect_floats, needs_grad, use_triton
 from ..short_conv import short_conv_packed
-from . import delta_gates, gated_delta_slots, sizes
+from . import delta_gates, gated_delta_slots
 from .arguments import DeltaSlots, check_slots, dense_rows
 from .batch import DeltaBatch
 
@@ -79,15 +79,9 @@ class DeltaWeights(NamedTuple):
     eps: float  # of that norm
 
 
-def can_fuse_decode(heads: DeltaHeads, batch: DeltaBatch, backend: str) -> bool:
-    """Return whether a step should take `gated_delta_step`.
-
-    Its bits are not those of training. With many sequences the separate kernels are faster, and so they are for states
-    too large for one program's registers.
-    """
-    is_small = len(batch.owners) * heads.value_heads <= sizes.MAX_FUSED_HEADS
-    fits = sizes.padded(heads.key_dim) * sizes.padded(heads.value_dim) <= 128 * 128
-    return not batch.prompts and is_small and fits and backend != EXACT
+def can_fuse_decode(batch: DeltaBatch, backend: str) -> bool:
+    """Return whether a step can take `gated_delta_step`, whose bits are not those of training."""
+    return not batch.prompts and backend != EXACT
 
 
 def gated_delta_step(
@@ -107,7 +101,7 @@ def gated_delta_step(
     """
     _, value_heads, value_dim, key_dim = slots.states.shape
     heads = DeltaHeads(slots.keys.shape[1], value_heads, key_dim, value_dim)
-    if batch.prompts or backend == EXACT or needs_grad(stacked, *weights[:4]):
+    if not can_fuse_decode(batch, backend) or needs_grad(stacked, *weights[:4]):
         raise ValueError("gated_delta_step takes one token of each sequence, has no gradient, and is not exact")
     expect("stacked", stacked, (len(batch.owners), sum(heads.widths)), batch.owners, None)
     if not use_triton(backend, stacked):
@@ -116,7 +110,7 @@ def gated_delta_step(
         g, beta = delta_gates(projected.a, projected.b, weights.log_rate, weights.bias, backend=backend)
         output = gated_delta_slots(q, k, v, g, beta, slots, batch, backend=backend)
         return gated_rms_norm(output, heads.values(projected.z), weights.norm, weights.eps, backend=backend).flatten(1)
-    from .kernels_decode import step
+    from .kernels_step import step
 
     channels, width = heads.conv_channels, weights.conv.shape[-1]
     expect_floats("weights.conv", weights.conv, (channels, width), stacked)

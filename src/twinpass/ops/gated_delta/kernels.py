@@ -24,7 +24,9 @@ from .kernels_tiles import (
     CHUNK_SLOT,
     CHUNK_TOKENS,
     FACTORS_SIZE,
+    GATES_SIZE,
     INVERSE_LOW,
+    KEPT_BETA,
     KEY_FACTORS,
     MATRICES_SIZE,
     MIXING,
@@ -39,6 +41,7 @@ from .kernels_tiles import (
     decays,
     dot_both_parts,
     gates,
+    keep_gates,
     load_chunk,
     read_chunk,
     similarities,
@@ -149,9 +152,9 @@ def _delta_solve(
         g_pointers = G + (first_row + token) * H + head
         beta_pointers = Beta + (first_row + token) * H + head
         if Keys is not None:
-            kept = Gates + (slot * H + head) * 2 * CHUNK + token
+            kept = Gates + (slot * H + head) * GATES_SIZE + token
             g_pointers = tl.where(token < pending, kept, g_pointers)
-            beta_pointers = tl.where(token < pending, kept + CHUNK, beta_pointers)
+            beta_pointers = tl.where(token < pending, kept + KEPT_BETA, beta_pointers)
         g = tl.load(g_pointers, token < tokens, 0.0)
         beta = tl.load(beta_pointers, token < tokens, 0.0)
         decay, from_start, to_end, chunk_decay = decays(g)
@@ -367,8 +370,7 @@ def _delta_keep_pending(
     beta = tl.load(Beta + row * H + head, is_kept)
     tl.store(Keys + ((slot * H + head) // GROUP * CHUNK + t) * DK + key, k, keeps_key)
     tl.store(Values + ((slot * H + head) * CHUNK + t) * DV + value, v, is_kept & within(value, DV))
-    tl.store(Gates + (slot * H + head) * 2 * CHUNK + t, g, is_kept)
-    tl.store(Gates + (slot * H + head) * 2 * CHUNK + CHUNK + t, beta, is_kept)
+    keep_gates(Gates + (slot * H + head) * GATES_SIZE + t, g, beta, is_kept)
 
 
 def keep_pending(inputs: DeltaInputs, slots: DeltaSlots, sequences: Tensor) -> None:

@@ -95,7 +95,7 @@ def _delta_scan_backward(
     BlockDStates: tl.tensor,  # [blocks, H, DV, DK], written: the gradient of the state after each block
     q_stride: tl.tensor, k_stride: tl.tensor,
     H: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    CHUNKS_PER_BLOCK: tl.constexpr, STAGES: tl.constexpr, SPLIT_DSTATE: tl.constexpr, PDL: tl.constexpr,
+    CHUNKS_PER_BLOCK: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Carry BV rows of the gradient of a head's state back through a sequence. The grid is that of `_delta_scan`."""
     TILES: tl.constexpr = (DV + BV - 1) // BV
@@ -139,7 +139,7 @@ def _delta_scan_backward(
         if (chunk % CHUNKS_PER_BLOCK == CHUNKS_PER_BLOCK - 1) | (step == 0):
             block = first_block + chunk // CHUNKS_PER_BLOCK
             tl.store(BlockDStates + (block * H + head) * DV * DK + state_offsets, rounded, in_state)
-        dwrites = dot_parts(rounded, rest, tl.trans(k)) if SPLIT_DSTATE else dot(rounded, tl.trans(k))
+        dwrites = dot_parts(rounded, rest, tl.trans(k))
         high, low = split_product(dwrites, tl.load(factors + WRITE_FACTORS + t), DTYPE)
         x = dot_both_parts(high, low, tl.load(matrix), tl.load(matrix + INVERSE_LOW))
         if not DTYPE.is_fp32():
@@ -176,6 +176,6 @@ def scan_backward(
         _delta_scan_backward, (sequences.shape[0] * heads * ceil_div(value_dim, options.rows),), q, k, doutput, *solved,
         sequences, dfinal, dinitial, x, block_dstates, q.stride(0), k.stride(0),
         **head_constants(k, v), BV=options.rows, CHUNKS_PER_BLOCK=sizes.block_length(k.itemsize) // sizes.CHUNK,
-        SPLIT_DSTATE=sizes.SPLIT_DSTATE, STAGES=options.stages, num_warps=options.warps, maxnreg=options.registers,
+        STAGES=options.stages, num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip
     return x

@@ -31,6 +31,8 @@ BLOCK_TOKENS = tl.constexpr(1)
 # `Matrices` and `Factors` have a record for each chunk and head. These are the offsets within one, and their sizes.
 INVERSE_LOW, MIXING, MIXING_LOW, MATRICES_SIZE = (tl.constexpr(count * sizes.CHUNK**2) for count in (1, 2, 3, 4))
 KEY_FACTORS, WRITE_FACTORS, CHUNK_DECAY, FACTORS_SIZE = (tl.constexpr(count * sizes.CHUNK) for count in (1, 2, 3, 4))
+# The same for the gates of one head of a slot, which begin with g.
+KEPT_BETA, HAS_WRITE, GATES_SIZE = (tl.constexpr(count * sizes.CHUNK) for count in (1, 2, 3))
 
 
 @triton.jit
@@ -110,6 +112,14 @@ def gates(a: tl.tensor, b: tl.tensor, log_rate: tl.tensor, bias: tl.tensor) -> t
     remainder = tl.where(rounded == 0.0, small, tl.log(1.0 + small) * (small / tl.maximum(rounded, 1e-30)))
     softplus = tl.where(x > 0.0, x + remainder, remainder)
     return -exp(log_rate) * softplus, tl.sigmoid(b.to(tl.float32))
+
+
+@triton.jit
+def keep_gates(Kept: tl.tensor, g: tl.tensor, beta: tl.tensor, mask: tl.tensor) -> None:
+    """Store the gates of tokens at their places in a slot, and note that their writes are not known."""
+    tl.store(Kept, g, mask)
+    tl.store(Kept + KEPT_BETA, beta, mask)
+    tl.store(Kept + HAS_WRITE, 0.0, mask)
 
 
 @triton.jit

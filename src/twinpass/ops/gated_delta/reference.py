@@ -55,6 +55,7 @@ def continue_slots(inputs: DeltaInputs, slots: DeltaSlots, batch: DeltaBatch, sc
             slots.rounded_states[slot_ids] = state.to(output.dtype)
         for store, tensor in zip(stores, joined[1:], strict=True):
             store[slot_ids, :, :still_pending] = tensor[:, boundary:].transpose(1, 2)
+        slots.gates[slot_ids, :, 2] = 0  # The twin keeps no writes.
     return output
 
 

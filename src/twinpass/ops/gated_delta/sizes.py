@@ -6,8 +6,6 @@ from ..runtime.backend import next_pow2
 
 CHUNK = 32  # tokens in a step of the scan. A slot keeps the inputs of up to one chunk, so it decides a slot's size too.
 MAX_HEAD_SIZE = 256
-SPLIT_DSTATE = True
-MAX_FUSED_HEADS = 264  # of all sequences of a step together, up to which one kernel decodes
 
 
 class DeltaLaunch(NamedTuple):
@@ -34,7 +32,7 @@ def block_length(itemsize: int) -> int:
 
 def solve(key_dim: int, itemsize: int) -> DeltaLaunch:
     """Return the sizes of the kernel that solves each chunk's triangular system."""
-    return DeltaLaunch(rows=CHUNK, warps=2 if itemsize <= 2 and key_dim <= 128 else 4, stages=1)
+    return DeltaLaunch(rows=CHUNK, warps=1 if itemsize <= 2 and key_dim <= 128 else 4, stages=1)
 
 
 def scan(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
@@ -48,7 +46,8 @@ def scan(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
 
 def decode(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
     """Return the sizes of the kernel that takes sequences through one token."""
-    return scan(key_dim, value_dim, itemsize)._replace(stages=1)
+    registers = 128 if itemsize <= 2 and key_dim <= 128 else None
+    return scan(key_dim, value_dim, itemsize)._replace(stages=1, registers=registers)
 
 
 def gradients(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
@@ -58,6 +57,8 @@ def gradients(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
     return DeltaLaunch(rows=min(padded(value_dim), 32), warps=4 if key_dim <= 128 else 8, stages=3)
 
 
-def step_warps(key_dim: int, value_dim: int) -> int:
-    """Return the warps of the kernel that does a whole decode step, whose programs hold a head's state each."""
-    return 8 if key_dim * value_dim > 64 * 64 else 4
+def step(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
+    """Return the sizes of the kernel that does a whole decode step. Here `rows` counts key channels."""
+    if itemsize > 2:
+        return DeltaLaunch(rows=16, warps=8, stages=1)
+    return DeltaLaunch(rows=min(padded(key_dim), 64 if value_dim <= 128 else 32), warps=4, stages=2)

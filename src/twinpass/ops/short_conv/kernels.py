@@ -10,7 +10,7 @@ from ..gated_delta.kernels_tiles import SEQUENCE_COLUMNS, SEQUENCE_EARLIER, SEQU
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch
 
-TILE = (16, 256)  # tokens and channels
+TILE = (8, 256)  # tokens and channels
 BACKWARD_TILE = (64, 64)  # Each tile writes a share of the weight's gradient, so it has more tokens.
 
 
