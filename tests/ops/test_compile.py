@@ -18,6 +18,7 @@ SPILLS = {
     "_gated_backward": 32,
     "_moe_swiglu_backward": 32,
     "_hopper_few_rows": 48,  # with GELU, after its loop; it spills nothing under Triton 3.6
+    "_hopper_prefill": 16,
     "_hopper_queries_backward": 32,
     "_hopper_keys_backward": 128,
 }

@@ -269,8 +269,12 @@ class Partial(NamedTuple):
 
 def visibility(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
     """Return the mask `[..., queries, keys]` of which keys each query sees, given their positions in one sequence."""
-    distance = query_positions[..., :, None] - key_positions[..., None, :]
-    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    queries = query_positions[..., :, None]
+    keys = key_positions[..., None, :]
+    visible = keys <= queries
+    if window is not None:
+        visible &= keys > queries - window
+    return visible
 
 
 def check_window(window: int | None) -> None:
