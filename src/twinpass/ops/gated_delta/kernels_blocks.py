@@ -42,7 +42,7 @@ from .kernels_tiles import (
 # The first four vectors are the main kernel's inputs. It writes dbeta, and the terms of dg by the token that reads or
 # writes: those of the pairs within the block, and those that involve the block's states.
 VECTORS = tl.constexpr(10)
-G_HIGH, G_LOW, TO_END, BETA, DBETA, PAIR_READS, PAIR_WRITES, KEY_READS, QUERY_READS, WRITES = map(
+G_HIGH, G_LOW, TO_END, BETA, DBETA, QUERY_PAIRS, KEY_PAIRS, KEY_READS, QUERY_READS, WRITES = map(
     tl.constexpr, range(VECTORS.value)
 )
 HEADS_AT_ONCE = 8  # in a program of the small kernels
@@ -92,8 +92,8 @@ def _delta_gate_gradients(
     join(PDL)
     offsets, has_token, vector_offsets, _ = _block_tile(Blocks, H, BH, BLOCK)
     vectors = Vectors + vector_offsets
-    reads = tl.load(vectors + PAIR_READS * BLOCK, has_token, 0.0)
-    reads -= tl.load(vectors + PAIR_WRITES * BLOCK, has_token, 0.0)
+    reads = tl.load(vectors + QUERY_PAIRS * BLOCK, has_token, 0.0)
+    reads += tl.load(vectors + KEY_PAIRS * BLOCK, has_token, 0.0)
     reads += tl.load(vectors + QUERY_READS * BLOCK, has_token, 0.0)
     reads += tl.load(vectors + KEY_READS * BLOCK, has_token, 0.0)
     # These come from the token before. The first state's is in the last place, where no token's is needed.
@@ -106,34 +106,13 @@ def _delta_gate_gradients(
 
 @triton.jit
 def _load_rows(
-    Start: tl.tensor, stride: tl.tensor, tokens: tl.tensor, channel: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Return some channels of one head in a block's rows, with zeros after its last token."""
+    Start: tl.tensor, STRIDE: tl.constexpr, tokens: tl.tensor, first: tl.tensor,
+    TILE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return TILE channels of one head from `first` on, in a block's rows, with zeros after its last token."""
     t = tl.arange(0, BLOCK)[:, None]
-    return tl.load(Start + (t * stride + channel[None, :]), (t < tokens) & within(channel[None, :], DIM), 0.0)
-
-
-@triton.jit
-def _times_state(
-    Rows: tl.tensor,  # the head's first channel in the block's first row
-    State: tl.tensor,  # [DV, DK]
-    OtherState: tl.tensor,  # likewise, or None
-    stride: tl.tensor, tokens: tl.tensor,
-    DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Return the product `[BLOCK, BK]` of a block's rows with a state, and the inner product of the two states."""
-    key = tl.arange(0, BK)[None, :]
-    product = tl.zeros([BLOCK, BK], tl.float32)
-    inner = tl.zeros([BV], tl.float32)
-    for first in tl.range(0, DV, BV, num_stages=STAGES):
-        value = first + tl.arange(0, BV)
-        offsets = value[:, None] * DK + key
-        in_state = within(value[:, None], DV) & within(key, DK)
-        state = tl.load(State + offsets, in_state, 0.0)
-        product = dot(_load_rows(Rows, stride, tokens, value, DV, BLOCK), state, product)
-        if OtherState is not None:
-            inner += tl.sum(state.to(tl.float32) * tl.load(OtherState + offsets, in_state, 0.0), 1)
-    return product, tl.sum(inner, 0)
+    channel = tl.arange(0, TILE)[None, :]
+    return tl.load(Start + first + (t * STRIDE + channel), (t < tokens) & within(first + channel, DIM), 0.0)
 
 
 @triton.jit
@@ -143,6 +122,88 @@ def _inverse_norms(x: tl.tensor, L2_NORM: tl.constexpr) -> tl.tensor:
         return tl.rsqrt(diagonal(dot(x, tl.trans(x))) + L2_NORM_EPS)
     else:
         return tl.full([x.shape[0]], 1.0, tl.float32)
+
+
+@triton.jit
+def _pair_gradients(
+    Rows: tl.tensor, Errors: tl.tensor, DValues: tl.tensor, Vectors: tl.tensor, Pairs: tl.tensor,
+    scores: tl.tensor, reader_factors: tl.tensor, writer_factors: tl.tensor, tokens: tl.tensor,
+    H: tl.constexpr, GROUP: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr, BLOCK: tl.constexpr,
+    STAGES: tl.constexpr, KEYS_READ: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store in `Pairs` the parts of dP, given dO as `Rows`, or with KEYS_READ those of `dA + dA.T`, given X.
+
+    They are summed over the group's heads, and are gradients of `scores`, the products of the raw readers and keys.
+    """
+    DTYPE: tl.constexpr = Rows.dtype.element_ty
+    PARTS: tl.constexpr = 1 if DTYPE.is_fp32() else 2
+    token = tl.arange(0, BLOCK)
+    t = token[:, None]
+    s = token[None, :]
+    total = tl.zeros([BLOCK, BLOCK], tl.float32)
+    for member in tl.range(GROUP, num_stages=1):
+        vectors = Vectors + member * VECTORS * BLOCK
+        gradient = tl.zeros([BLOCK, BLOCK], tl.float32)
+        for first in tl.range(0, DV, BV, num_stages=STAGES):
+            rows = _load_rows(Rows + member * DV, H * DV, tokens, first, BV, DV, BLOCK)
+            for part in tl.static_range(PARTS):
+                errors = _load_rows(Errors + (member * PARTS + part) * DV, H * PARTS * DV, tokens, first, BV, DV, BLOCK)
+                gradient = dot(rows, tl.trans(errors), gradient)
+            if KEYS_READ:
+                value = first + tl.arange(0, BV)[None, :]
+                dv = rows * tl.load(vectors + BETA * BLOCK + t)
+                tl.store(DValues + member * DV + (t * (H * DV) + value), dv, (t < tokens) & within(value, DV))
+        if KEYS_READ:
+            tl.store(vectors + DBETA * BLOCK + token, diagonal(gradient))
+            gradient = tl.where(t > s, -gradient * tl.load(vectors + BETA * BLOCK + t), 0.0)
+        high, low = vectors + G_HIGH * BLOCK, vectors + G_LOW * BLOCK
+        gradient *= decays_between(tl.load(high + t), tl.load(low + t), tl.load(high + s), tl.load(low + s))
+        gradient *= reader_factors[:, None] * (tl.load(vectors + BETA * BLOCK + s) * writer_factors[None, :])
+        total += gradient
+        terms = tl.where(t > s, gradient * scores, 0.0)
+        tl.store(
+            vectors + (KEY_PAIRS if KEYS_READ else QUERY_PAIRS) * BLOCK + token, tl.sum(terms, 1) - tl.sum(terms, 0)
+        )
+    if KEYS_READ:
+        total += tl.trans(total)
+    high, low = split(total, DTYPE)
+    tl.store(Pairs + (t * BLOCK + s), high)
+    tl.store(Pairs + BLOCK * BLOCK + (t * BLOCK + s), low)
+
+
+@triton.jit
+def _times_pairs(Pairs: tl.tensor, x: tl.tensor, total: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """Return `total` plus the product of a matrix that `_pair_gradients` has stored with the rows x."""
+    BLOCK: tl.constexpr = x.shape[0]
+    offsets = tl.arange(0, BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    high = tl.load(Pairs + offsets)
+    low = tl.load(Pairs + BLOCK * BLOCK + offsets)
+    if TRANSPOSED:
+        high, low = tl.trans(high), tl.trans(low)
+    return dot_parts(high, low, x, total)
+
+
+@triton.jit
+def _times_state(
+    Rows: tl.tensor,  # the head's first channel in the block's first row
+    State: tl.tensor,  # [DV, DK]
+    OtherState: tl.tensor,  # likewise, or None
+    STRIDE: tl.constexpr, tokens: tl.tensor,
+    DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Return the product `[BLOCK, BK]` of a block's rows with a state, and the inner product of the two states."""
+    value = tl.arange(0, BV)[:, None]
+    key = tl.arange(0, BK)[None, :]
+    product = tl.zeros([BLOCK, BK], tl.float32)
+    inner = tl.zeros([BV], tl.float32)
+    for first in tl.range(0, DV, BV, num_stages=STAGES):
+        in_state = within(first + value, DV) & within(key, DK)
+        state = tl.load(State + first * DK + (value * DK + key), in_state, 0.0)
+        product = dot(_load_rows(Rows, STRIDE, tokens, first, BV, DV, BLOCK), state, product)
+        if OtherState is not None:
+            other = tl.load(OtherState + first * DK + (value * DK + key), in_state, 0.0)
+            inner += tl.sum(state.to(tl.float32) * other, 1)
+    return product, tl.sum(inner, 0)
 
 
 @triton.jit
@@ -161,33 +222,32 @@ def _delta_block_gradients(
     BlockDStates: tl.tensor,  # [blocks, H, DV, DK]
     Blocks: tl.tensor,  # the batch's table
     Vectors: tl.tensor,  # [blocks, H, VECTORS, BLOCK]
+    Pairs: tl.tensor,  # [blocks, HK, 4, BLOCK, BLOCK], scratch
     DQ: tl.tensor, DKeys: tl.tensor, DValues: tl.tensor,  # contiguous, written
-    q_stride: tl.tensor, k_stride: tl.tensor, scale: tl.tensor,
+    scale: tl.tensor, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     H: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     BLOCK: tl.constexpr, L2_NORM: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a block's gradients for one key head and its GROUP value heads. The grid is `(blocks * HK,)`.
 
-    Registers are scarce. So it goes through those heads once for the pairs of tokens, once for dK and once for dQ, and
-    loads q and k again wherever it needs them.
+    Registers are scarce. So it goes through those heads once each for dP, dA, dQ and dK, leaves the first two in
+    memory, and loads q and k again wherever it needs them.
     """
     KEY_HEADS: tl.constexpr = H // GROUP
-    DTYPE: tl.constexpr = K.dtype.element_ty
-    PARTS: tl.constexpr = 1 if DTYPE.is_fp32() else 2
+    PARTS: tl.constexpr = 1 if K.dtype.element_ty.is_fp32() else 2
     key_head = tl.program_id(0) % KEY_HEADS
     block = (tl.program_id(0) // KEY_HEADS).to(tl.int64)
     token = tl.arange(0, BLOCK)
     t = token[:, None]
-    s = token[None, :]
-    key = tl.arange(0, BK)
+    key = tl.arange(0, BK)[None, :]
     join(PDL)
     first_row = tl.load(Blocks + block * BLOCK_COLUMNS).to(tl.int64)
     tokens = tl.load(Blocks + block * BLOCK_COLUMNS + BLOCK_TOKENS)
     if tokens == 0:
         return
     # From here on, each pointer is at the block's first row and at the key head or its first value head.
-    Q += first_row * q_stride + key_head * DK
-    K += first_row * k_stride + key_head * DK
+    Q += first_row * Q_STRIDE + key_head * DK
+    K += first_row * K_STRIDE + key_head * DK
     DQ += (first_row * KEY_HEADS + key_head) * DK
     DKeys += (first_row * KEY_HEADS + key_head) * DK
     DOut += (first_row * H + key_head * GROUP) * DV
@@ -197,81 +257,61 @@ def _delta_block_gradients(
     BlockStates += (block * H + key_head * GROUP) * DV * DK
     BlockDStates += (block * H + key_head * GROUP) * DV * DK
     Vectors += (block * H + key_head * GROUP) * VECTORS * BLOCK
-    q = _load_rows(Q, q_stride, tokens, key, DK, BLOCK)
-    k = _load_rows(K, k_stride, tokens, key, DK, BLOCK)
+    QueryPairs = Pairs + (block * KEY_HEADS + key_head) * 4 * BLOCK * BLOCK
+    KeyPairs = QueryPairs + 2 * BLOCK * BLOCK
+
+    q = _load_rows(Q, Q_STRIDE, tokens, 0, BK, DK, BLOCK)
+    k = _load_rows(K, K_STRIDE, tokens, 0, BK, DK, BLOCK)
     q_inverse_norms = _inverse_norms(q, L2_NORM)
     q_factor = q_inverse_norms * scale
     k_factor = _inverse_norms(k, L2_NORM)
+    _pair_gradients(
+        DOut, Errors, DValues, Vectors, QueryPairs, dot(q, tl.trans(k)), q_factor, k_factor, tokens,
+        H, GROUP, DV, BV, BLOCK, STAGES, False,
+    )  # fmt: skip
+    k = _load_rows(K, K_STRIDE, tokens, 0, BK, DK, BLOCK)
+    _pair_gradients(
+        X, Errors, DValues, Vectors, KeyPairs, dot(k, tl.trans(k)), k_factor, k_factor, tokens,
+        H, GROUP, DV, BV, BLOCK, STAGES, True,
+    )  # fmt: skip
+    tl.debug_barrier()
 
-    dscores = tl.zeros([BLOCK, BLOCK], tl.float32)  # dP and dA summed over the heads, as gradients for the raw q and k
-    derasures = tl.zeros([BLOCK, BLOCK], tl.float32)
+    key_offsets = t * (KEY_HEADS * DK) + key
+    has_key = (t < tokens) & within(key, DK)
+    dq = _times_pairs(QueryPairs, _load_rows(K, K_STRIDE, tokens, 0, BK, DK, BLOCK), None, False)
     for member in tl.range(GROUP, num_stages=1):
         vectors = Vectors + member * VECTORS * BLOCK
-        query_reads = tl.zeros([BLOCK, BLOCK], tl.float32)
-        key_reads = tl.zeros([BLOCK, BLOCK], tl.float32)
-        for first in tl.range(0, DV, BV, num_stages=STAGES):
-            value = first + tl.arange(0, BV)
-            doutput = _load_rows(DOut + member * DV, H * DV, tokens, value, DV, BLOCK)
-            x = _load_rows(X + member * DV, H * DV, tokens, value, DV, BLOCK)
-            for part in tl.static_range(PARTS):
-                errors = _load_rows(Errors + (member * PARTS + part) * DV, H * PARTS * DV, tokens, value, DV, BLOCK)
-                query_reads = dot(doutput, tl.trans(errors), query_reads)
-                key_reads = dot(x, tl.trans(errors), key_reads)
-            dv = x * tl.load(vectors + BETA * BLOCK + t)
-            has_value = (t < tokens) & within(value[None, :], DV)
-            tl.store(DValues + member * DV + (t * (H * DV) + value[None, :]), dv, has_value)
-        tl.store(vectors + DBETA * BLOCK + token, diagonal(key_reads))
-        high, low = vectors + G_HIGH * BLOCK, vectors + G_LOW * BLOCK
-        weights = decays_between(tl.load(high + t), tl.load(low + t), tl.load(high + s), tl.load(low + s))
-        weights *= tl.load(vectors + BETA * BLOCK + s) * k_factor[None, :]
-        query_reads *= weights * q_factor[:, None]
-        key_reads = tl.where(t > s, -key_reads * weights * (tl.load(vectors + BETA * BLOCK + t) * k_factor[:, None]), 0)
-        dscores += query_reads
-        derasures += key_reads
-        keys = _load_rows(K, k_stride, tokens, key, DK, BLOCK)
-        pairs = key_reads * dot(keys, tl.trans(keys))
-        pairs += tl.where(t > s, query_reads * dot(_load_rows(Q, q_stride, tokens, key, DK, BLOCK), tl.trans(keys)), 0)
-        tl.store(vectors + PAIR_READS * BLOCK + token, tl.sum(pairs, 1))
-        tl.store(vectors + PAIR_WRITES * BLOCK + token, tl.sum(pairs, 0))
+        state = BlockStates + member * DV * DK
+        term, _ = _times_state(DOut + member * DV, state, None, H * DV, tokens, DK, DV, BK, BV, BLOCK, STAGES)
+        factors = (q_factor * exp(tl.load(vectors + G_HIGH * BLOCK + token)))[:, None]
+        dq += term * factors
+        reads = tl.sum(term * _load_rows(Q, Q_STRIDE, tokens, 0, BK, DK, BLOCK), 1, keep_dims=True)
+        tl.store(vectors + QUERY_READS * BLOCK + t, reads * factors)
+    q = _load_rows(Q, Q_STRIDE, tokens, 0, BK, DK, BLOCK)
+    tl.store(DQ + key_offsets, _through_norms(dq, q, q_inverse_norms, L2_NORM), has_key)
 
-    dscores_high, dscores_low = split(dscores, DTYPE)
-    derasures_high, derasures_low = split(derasures + tl.trans(derasures), DTYPE)
-    dk = dot_parts(derasures_high, derasures_low, _load_rows(K, k_stride, tokens, key, DK, BLOCK))
-    dk = dot_parts(tl.trans(dscores_high), tl.trans(dscores_low), _load_rows(Q, q_stride, tokens, key, DK, BLOCK), dk)
+    dk = _times_pairs(QueryPairs, _load_rows(Q, Q_STRIDE, tokens, 0, BK, DK, BLOCK), None, True)
+    dk = _times_pairs(KeyPairs, _load_rows(K, K_STRIDE, tokens, 0, BK, DK, BLOCK), dk, False)
     for member in tl.range(GROUP, num_stages=1):
         vectors = Vectors + member * VECTORS * BLOCK
         state = BlockStates + member * DV * DK
         beta = tl.load(vectors + BETA * BLOCK + token) * k_factor
         term, _ = _times_state(X + member * DV, state, None, H * DV, tokens, DK, DV, BK, BV, BLOCK, STAGES)
-        term *= (-beta * exp(tl.load(vectors + G_HIGH * BLOCK + token)))[:, None]
-        dk += term
-        reads = tl.sum(term * _load_rows(K, k_stride, tokens, key, DK, BLOCK), 1)
-        tl.store(vectors + KEY_READS * BLOCK + token, reads)
+        factors = (-beta * exp(tl.load(vectors + G_HIGH * BLOCK + token)))[:, None]
+        dk += term * factors
+        reads = tl.sum(term * _load_rows(K, K_STRIDE, tokens, 0, BK, DK, BLOCK), 1, keep_dims=True)
+        tl.store(vectors + KEY_READS * BLOCK + t, reads * factors)
         term, carried = _times_state(
             Errors + member * PARTS * DV, BlockDStates + member * DV * DK, state, H * PARTS * DV, tokens,
             DK, DV, BK, BV, BLOCK, STAGES,
         )  # fmt: skip
-        term *= (beta * tl.load(vectors + TO_END * BLOCK + token))[:, None]
-        dk += term
-        writes = tl.sum(term * _load_rows(K, k_stride, tokens, key, DK, BLOCK), 1)
+        factors = (beta * tl.load(vectors + TO_END * BLOCK + token))[:, None]
+        dk += term * factors
+        writes = tl.sum(term * _load_rows(K, K_STRIDE, tokens, 0, BK, DK, BLOCK), 1, keep_dims=True)
         carried *= exp(tl.load(vectors + G_HIGH * BLOCK + BLOCK - 1))
-        tl.store(vectors + WRITES * BLOCK + token, tl.where(token == BLOCK - 1, carried, writes))
-    key_offsets = t * (KEY_HEADS * DK) + key[None, :]
-    has_key = (t < tokens) & within(key[None, :], DK)
-    k = _load_rows(K, k_stride, tokens, key, DK, BLOCK)
+        tl.store(vectors + WRITES * BLOCK + t, tl.where(t == BLOCK - 1, carried, writes * factors))
+    k = _load_rows(K, K_STRIDE, tokens, 0, BK, DK, BLOCK)
     tl.store(DKeys + key_offsets, _through_norms(dk, k, k_factor, L2_NORM), has_key)
-
-    dq = dot_parts(dscores_high, dscores_low, k)
-    for member in tl.range(GROUP, num_stages=1):
-        vectors = Vectors + member * VECTORS * BLOCK
-        state = BlockStates + member * DV * DK
-        term, _ = _times_state(DOut + member * DV, state, None, H * DV, tokens, DK, DV, BK, BV, BLOCK, STAGES)
-        term *= (q_factor * exp(tl.load(vectors + G_HIGH * BLOCK + token)))[:, None]
-        dq += term
-        reads = tl.sum(term * _load_rows(Q, q_stride, tokens, key, DK, BLOCK), 1)
-        tl.store(vectors + QUERY_READS * BLOCK + token, reads)
-    q = _load_rows(Q, q_stride, tokens, key, DK, BLOCK)
-    tl.store(DQ + key_offsets, _through_norms(dq, q, q_inverse_norms, L2_NORM), has_key)
 
 
 def block_gradients(
@@ -291,13 +331,14 @@ def block_gradients(
     heads = v.shape[1]
     block_length = sizes.block_length(k.itemsize)
     vectors = g.new_empty(len(blocks), heads, VECTORS.value, block_length)
+    pairs = k.new_empty(len(blocks), k.shape[1], 4, block_length, block_length)
     tile_heads = min(next_pow2(heads), HEADS_AT_ONCE)
     small_grid = (len(blocks), ceil_div(heads, tile_heads))
     options = sizes.gradients(k.shape[2], v.shape[2], k.itemsize)
     launch(_delta_block_decays, small_grid, g, beta, blocks, vectors, H=heads, BH=tile_heads, BLOCK=block_length)
     launch(
         _delta_block_gradients, (len(blocks) * k.shape[1],), q, k, *saved, doutput, x, block_dstates, blocks, vectors,
-        dq, dk, dv, q.stride(0), k.stride(0), scale,
+        pairs, dq, dk, dv, scale, Q_STRIDE=q.stride(0), K_STRIDE=k.stride(0),
         **head_constants(k, v), BV=options.rows, BLOCK=block_length, L2_NORM=qk_l2norm, STAGES=options.stages,
         num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip

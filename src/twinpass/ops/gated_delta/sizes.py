@@ -54,7 +54,7 @@ def gradients(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
     """Return the sizes of the kernel that computes a block's gradients. It sums over `rows` at a time."""
     if itemsize > 2:
         return DeltaLaunch(rows=16, warps=8, stages=1)
-    return DeltaLaunch(rows=min(padded(value_dim), 32), warps=4 if key_dim <= 128 else 8, stages=3)
+    return DeltaLaunch(rows=min(padded(value_dim), 64), warps=4 if key_dim <= 128 else 8, stages=2)
 
 
 def step(key_dim: int, value_dim: int, itemsize: int) -> DeltaLaunch:
