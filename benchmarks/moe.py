@@ -26,6 +26,7 @@ from .models import QWEN3, one_request, write_config
 from .report import MarkdownTable, choose_workloads, print_machine, require_gpu
 from .timing import (
     TimedStep,
+    assert_agrees,
     assert_most_rows_agree,
     milliseconds,
     peak_mib,
@@ -81,7 +82,7 @@ def moe(
     names = choose_workloads(names, WORKLOADS)
     require_gpu()
     print_machine(["peft"])
-    table = MarkdownTable("Workload", "Floor", "twinpass", "hf.fuse", "transformers")
+    table = MarkdownTable("Workload", "Floor on an H100", "twinpass", "hf.fuse", "transformers")
     with tempfile.TemporaryDirectory() as scratch:
         our_steps = {name: _measure_block(table, name) for name in names if name in BLOCKS}
         our_steps |= {name: _measure_other_block(table, name, Path(scratch)) for name in names if name in OTHER_BLOCKS}
@@ -162,13 +163,27 @@ def _measure_other_block(table: MarkdownTable, name: str, folder: Path) -> Timed
     fused = hf.fuse(copy.deepcopy(peer))
     x = torch.randn(1, OTHER_BLOCK_TOKENS, ours.experts.sizes.hidden, device="cuda", dtype=torch.bfloat16)
     steps = _agreeing_steps([ours, fused, peer], x.requires_grad_(), torch.randn_like(x))
+    _assert_weight_gradients_agree(ours, steps[0], peer, steps[-1])
     table.add_row(name, f"{_training_floor_ms(ours):.1f} ms", *map(time_and_memory, steps))
     for tokens in DECODE_BATCHES:
         batches = torch.randn_like(x[0, : DECODE_STEPS * tokens]).split(tokens)
         floor = sum(_decoding_floor_ms(ours, batch) for batch in batches) / DECODE_STEPS
-        time = milliseconds(_decoding_graph(ours, batches).replay) / DECODE_STEPS
+        time = _decoding_ms(ours, batches)
         table.add_row(f"{name}, decoding {tokens}", f"{1e3 * floor:.0f} µs", f"{1e3 * time:.0f} µs")
     return steps[0]
+
+
+def _assert_weight_gradients_agree(ours: nn.Module, our_step: TimedStep, peer: nn.Module, peer_step: TimedStep) -> None:
+    """Check a sample of each weight's gradient. The tolerance allows for the tokens whose scores tie."""
+
+    def samples(block: nn.Module, step: TimedStep) -> dict[str, Tensor]:
+        _, _, *gradients = step()
+        strided = (gradient.flatten()[:: gradient.numel() // 2**20 | 1].clone() for gradient in gradients)
+        return dict(zip(dict(block.named_parameters()), strided, strict=True))
+
+    our_samples = samples(ours, our_step)
+    for name, peer_sample in samples(peer, peer_step).items():
+        assert_agrees(our_samples[name], peer_sample, tolerance=0.25)
 
 
 def _training_floor_ms(block: layers.MoE) -> float:
@@ -187,14 +202,23 @@ def _decoding_floor_ms(block: layers.MoE, batch: Tensor) -> float:
 
 
 @torch.no_grad()
-def _decoding_graph(block: layers.MoE, batches: Sequence[Tensor]) -> torch.cuda.CUDAGraph:
-    """Return a graph that runs the block on each batch in turn, as the engine would."""
-    for module in block.modules():
-        if isinstance(module, Sublayer) and module.stacked is None:
+def _decoding_ms(block: layers.MoE, batches: Sequence[Tensor]) -> float:
+    """Return the block's mean time for a batch, in a graph that runs them in turn as the engine would.
+
+    Each batch has its own copy of the router and of any shared expert, or those would stay in L2.
+    """
+    copies = [copy.deepcopy(block, memo={id(block.experts): block.experts}) for _ in batches]
+    for module in nn.ModuleList(copies).modules():
+        if isinstance(module, Sublayer):
             module.stack()
-    block(batches[0])  # this loads the kernels
-    graph, _ = record_graph(lambda: [block(batch) for batch in batches])
-    return graph
+
+    def run() -> None:
+        for block_copy, batch in zip(copies, batches, strict=True):
+            block_copy(batch)
+
+    run()  # this loads the kernels
+    graph, _ = record_graph(run)
+    return milliseconds(graph.replay) / len(batches)
 
 
 def _build_other_blocks(name: str, folder: Path, device: str) -> tuple[layers.MoE, nn.Module]:
