@@ -36,6 +36,8 @@ from .arguments import (
     flatten_lora,
 )
 
+_NO_SHARED_WEIGHTS = (None,) * len(SharedExpert._fields)
+
 
 def moe_wide_logits(x: Tensor, weight: Tensor, *, backend: str = "auto") -> Tensor:
     """Return a router's logits `x[T, H] @ weight[E, H].T` in at least fp32, even under autocast.
@@ -45,6 +47,8 @@ def moe_wide_logits(x: Tensor, weight: Tensor, *, backend: str = "auto") -> Tens
     """
     if x.ndim != 2 or not x.is_floating_point():
         raise ValueError(f"x must be floats [tokens, hidden], not {x.dtype} {list(x.shape)}")
+    if weight.ndim != 2:
+        raise ValueError(f"weight must be [experts, hidden], not {list(weight.shape)}")
     expect_floats("weight", weight, (weight.shape[0], x.shape[1]), x)
     if autocast_dtype(x) is not None:
         with torch.autocast(x.device.type, enabled=False):
@@ -198,22 +202,23 @@ def moe_experts(
     gate_up_lora = flatten_lora(gate_up_factors)
     down_lora = flatten_lora(down_factors)
     kind = flatten_kind(transposed, clamp)
-    if needs_grad(*tensors, gate_up_lora.a, gate_up_lora.b, down_lora.a, down_lora.b):
-        y = functions.MoEExpertsFunction.apply(*tensors, *gate_up_lora, *down_lora, *kind)
-        return _add_shared_expert(y, x, shared, backend)
-
+    has_grad = needs_grad(*tensors, gate_up_lora.a, gate_up_lora.b, down_lora.a, down_lora.b)
     # The decoding kernels take no adapters, and their bits differ from those of the grouped products.
-    may_decode = gate_up_factors is None and down_factors is None and backend != EXACT
-    if not (may_decode and sizes.uses_decode_kernels(tokens=x.shape[0], k=topk_ids.shape[1], experts=len(down))):
+    may_decode = not has_grad and gate_up_factors is None and down_factors is None and backend != EXACT
+    decodes = may_decode and sizes.uses_decode_kernels(tokens=x.shape[0], k=topk_ids.shape[1], experts=len(down))
+    fuses_shared = decodes and not transposed and shared is not None and not needs_grad(*shared)
+
+    if has_grad:
+        y = functions.MoEExpertsFunction.apply(*tensors, *gate_up_lora, *down_lora, *kind)
+    elif not decodes:
         for_backward = False
         (y,) = passes.moe_forward(*tensors, *gate_up_lora, *down_lora, *kind, for_backward)
     elif transposed:
         y = kernels_decode.moe_decode_transposed(*tensors, kind.alpha, kind.limit)
-    elif shared is None or needs_grad(*shared):
-        y = kernels_decode.moe_decode(*tensors, kind.alpha, kind.limit, None, None, None)
     else:
-        return kernels_decode.moe_decode(*tensors, kind.alpha, kind.limit, *map(contiguous_or_none, shared))
-    return _add_shared_expert(y, x, shared, backend)
+        shared_weights = shared if shared is not None and fuses_shared else _NO_SHARED_WEIGHTS
+        y = kernels_decode.moe_decode(*tensors, kind.alpha, kind.limit, *map(contiguous_or_none, shared_weights))
+    return y if fuses_shared else _add_shared_expert(y, x, shared, backend)
 
 
 def _add_shared_expert(routed: Tensor, x: Tensor, shared: SharedExpert | None, backend: str) -> Tensor:

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .arguments import SigmoidScoring
+from .kernels_logits import moe_logits
 from .kernels_route import moe_topk, moe_topk_backward
 from .kernels_shared import moe_add_shared, moe_add_shared_backward
-from .kernels_sigmoid import moe_logits, moe_sigmoid_topk, moe_sigmoid_topk_backward
+from .kernels_sigmoid import moe_sigmoid_topk, moe_sigmoid_topk_backward
 from .passes import moe_backward, moe_forward
 
 

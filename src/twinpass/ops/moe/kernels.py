@@ -420,6 +420,13 @@ def _launch_product(
     return out
 
 
+def sum_over_experts(pair_values: Tensor, topk_ids: Tensor, experts: int) -> Tensor:
+    """Return `[T, H]`: the sum of `pair_values[pairs, H]` over each token's pairs that have one of the experts."""
+    partials = grad_output = down_bias = None
+    (sums,) = moe_combine(pair_values, partials, topk_ids, experts, grad_output, down_bias)
+    return sums
+
+
 @compilable
 def moe_combine(
     pair_values: Tensor | None,

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
 from . import sizes
-from .kernels import moe_combine
+from .kernels import sum_over_experts
 from .kernels_activation import activate
 
 
@@ -303,8 +303,7 @@ def moe_decode_transposed(
         activations, down, down_bias, topk_ids, topk_weights, pair_outputs,
         **constants, BLOCK_N=tile.columns, BLOCK_K=tile.depth, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
-    (y,) = moe_combine(pair_outputs, None, topk_ids, experts, None, None)
-    return y
+    return sum_over_experts(pair_outputs, topk_ids, experts)
 
 
 def _block_sizes(tile: sizes.MoETile, depth: int) -> tuple[int, int]:

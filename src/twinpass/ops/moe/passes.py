@@ -21,7 +21,15 @@ from torch import Tensor
 
 from ..runtime.launch import compilable
 from . import sizes
-from .kernels import lora_shrink, moe_combine, moe_down, moe_down_backward, moe_gate_up, moe_x_backward
+from .kernels import (
+    lora_shrink,
+    moe_combine,
+    moe_down,
+    moe_down_backward,
+    moe_gate_up,
+    moe_x_backward,
+    sum_over_experts,
+)
 from .kernels_backward import moe_bias_backward, weight_gradient
 from .kernels_route import moe_sort
 from .kernels_swiglu import swiglu_backward
@@ -112,7 +120,7 @@ def moe_forward(
     pair_outputs = moe_down(activations, *pairs, down, down_bias, down_shrunk, down_b, topk_weights, transposed)
     del activations  # its memory can serve y
 
-    (y,) = moe_combine(pair_outputs, None, topk_ids, experts, None, None)
+    y = sum_over_experts(pair_outputs, topk_ids, experts)
     if not for_backward:
         return [y]
     shrunk = [tensor for tensor in (gate_up_shrunk, down_shrunk) if tensor is not None]
