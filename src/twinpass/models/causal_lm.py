@@ -250,7 +250,7 @@ class CausalLM(nn.Module):
                 self.lm_head.weight,
                 targets,
                 self.logits_scaling,
-                soft_cap=self.logits_soft_cap,
+                softcap=self.logits_soft_cap,
                 backend=self.backend,
             )
         return mean_loss(partial(self._logprobs, hidden), targets)  # the head has hooks or an adapter, so it is called

@@ -79,3 +79,5 @@ def test_bad_arguments():
         ops.linear(x, x, gated=True, activation="gelu")
     with pytest.raises(ValueError, match="a soft cap must be a positive finite number, not 0"):
         soft_cap(x, 0)
+    with pytest.raises(ValueError, match=r"x must be floats, not torch\.int64"):
+        soft_cap(x.long(), 3)

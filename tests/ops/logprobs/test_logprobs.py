@@ -76,7 +76,7 @@ def test_head_loss_with_a_soft_cap(device, dtype, divisor):
     ids[2] = -100
 
     def head_loss(hidden, weight, backend):
-        return ops.head_loss(hidden, weight, ids.to(hidden.device), divisor, soft_cap=3.0, backend=backend)
+        return ops.head_loss(hidden, weight, ids.to(hidden.device), divisor, softcap=3.0, backend=backend)
 
     check_op(head_loss, [hidden, weight])
     logits = hidden.double() @ weight.double().T / divisor

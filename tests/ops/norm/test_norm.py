@@ -115,3 +115,26 @@ def test_the_twin_of_a_norm_before_the_addition():
     x, update, weight = torch.randn(3, 100, dtype=torch.float64)
     expected = x + F.rms_norm(update, (100,), 1 + weight, 0.1)
     torch.testing.assert_close(rms_norm_add(update, x, weight, 0.1, zero_centered=True), expected)
+
+
+@everywhere
+def test_an_exact_transform_has_the_bits_of_training(device, dtype):
+    x, residual = torch.randn(2, 9, 100, device=device, dtype=dtype)
+    weight = torch.randn(100, device=device, dtype=dtype)
+    transform = ops.ResidualTransform(ops.RowNorm(weight, 0.1, zero_centered=True), scale=0.22)
+    run = partial(ops.add_rms_norm, weight=weight, eps=0.1, residual_transform=transform, backend="exact")
+    assert all(map(torch.equal, run(x, residual), run(x, residual.clone().requires_grad_())))
+
+
+@pytest.mark.parametrize(
+    ("transform", "cause"),
+    [
+        (ops.ResidualTransform(scale=torch.nan), "scale of a residual_transform must be a finite number"),
+        (ops.ResidualTransform(ops.RowNorm(torch.ones(4), torch.ones(()))), "eps of a residual_transform"),
+        (ops.ResidualTransform(ops.RowNorm(torch.ones(3), 0.1)), "the weight of the residual's norm must have shape"),
+    ],
+)
+def test_bad_transforms(transform, cause):
+    x = torch.ones(2, 4)
+    with pytest.raises(ValueError, match=cause):
+        ops.add_rms_norm(x, x, x[0], 0.1, residual_transform=transform)

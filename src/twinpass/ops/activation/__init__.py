@@ -61,6 +61,8 @@ def squared_relu(x: Tensor, *, backend: str = "auto") -> Tensor:
 def soft_cap(x: Tensor, cap: float, *, backend: str = "auto") -> Tensor:
     """Return `cap * tanh(x / cap)`, in the shape and dtype of x. It is differentiable."""
     check_soft_cap(cap)
+    if not x.is_floating_point():
+        raise ValueError(f"x must be floats, not {x.dtype}")
     if not use_triton(backend, x):
         return reference.soft_cap(x, cap)
     from . import functions, kernels

@@ -214,15 +214,15 @@ def tanh(x: tl.tensor) -> tl.tensor:
     return tl.where(square < 0.09, x * series, tl.where(x < 0, -magnitude, magnitude))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _soft_cap_forward(
-    X: tl.tensor, Output: tl.tensor,  # [rows, WIDTH]
-    rows: tl.tensor,
-    CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    X: tl.tensor, Output: tl.tensor,  # [size]
+    size: tl.tensor,  # Triton specialises on whether 16 divides it, and can then vectorise the masked loads.
+    CAP: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write `CAP * tanh(X / CAP)`. The grid has one program for each BLOCK consecutive elements."""
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = offsets < rows.to(tl.int64) * WIDTH
+    mask = offsets < size
     join(PDL)
     x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
     tl.store(Output + offsets, tanh(x * (1 / CAP)) * CAP, mask=mask)
@@ -230,22 +230,21 @@ def _soft_cap_forward(
 
 def soft_cap_forward(x: Tensor, cap: float) -> Tensor:
     """Return `cap * tanh(x / cap)` for a contiguous x of any shape."""
-    rows, width = _rows_and_width(x)
     output = torch.empty_like(x)
     grid = (ceil_div(x.numel(), SOFT_CAP_BLOCK),)
-    launch(_soft_cap_forward, grid, x, output, rows, CAP=cap, WIDTH=width, BLOCK=SOFT_CAP_BLOCK)
+    launch(_soft_cap_forward, grid, x, output, x.numel(), CAP=cap, BLOCK=SOFT_CAP_BLOCK)
     return output
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _soft_cap_backward(
-    X: tl.tensor, GradOutput: tl.tensor, GradX: tl.tensor,  # [rows, WIDTH]
-    rows: tl.tensor,
-    CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    X: tl.tensor, GradOutput: tl.tensor, GradX: tl.tensor,  # [size]
+    size: tl.tensor,
+    CAP: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write `(1 - tanh(X / CAP) ** 2) * GradOutput`. The grid has one program for each BLOCK consecutive elements."""
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = offsets < rows.to(tl.int64) * WIDTH
+    mask = offsets < size
     join(PDL)
     squashed = tanh(tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32) * (1 / CAP))
     grad_output = tl.load(GradOutput + offsets, mask=mask, other=0.0)
@@ -254,10 +253,9 @@ def _soft_cap_backward(
 
 def soft_cap_backward(grad_output: Tensor, x: Tensor, cap: float) -> Tensor:
     """Return the gradient of x. Both tensors are contiguous and have one shape."""
-    rows, width = _rows_and_width(x)
     grad_x = torch.empty_like(x)
     grid = (ceil_div(x.numel(), SOFT_CAP_BLOCK),)
-    launch(_soft_cap_backward, grid, x, grad_output, grad_x, rows, CAP=cap, WIDTH=width, BLOCK=SOFT_CAP_BLOCK)
+    launch(_soft_cap_backward, grid, x, grad_output, grad_x, x.numel(), CAP=cap, BLOCK=SOFT_CAP_BLOCK)
     return grad_x
 
 

@@ -39,20 +39,20 @@ def head_loss(
     ids: Tensor,
     divisor: float = 1.0,
     *,
-    soft_cap: float | None = None,
+    softcap: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Return the mean cross-entropy of the logits `hidden[T, C] @ weight[V, C].T / divisor` against `ids[T]`.
 
-    With a `soft_cap`, those logits go through `soft_cap * tanh(logits / soft_cap)` first.
+    With a `softcap`, those logits go through `softcap * tanh(logits / softcap)` first.
 
     As in torch, a row whose id is -100 is left out of the mean. The loss is differentiable. Logits exist for only a few
     rows at a time. The kernels compute the gradients while those logits are at hand, so that no matmul is repeated.
     """
     if hidden.ndim != 2 or not len(hidden) or not len(weight) or not divisor > 0:
         raise ValueError("head_loss takes hidden [tokens, channels] with a token, a vocabulary and a positive divisor")
-    if soft_cap is not None:
-        check_soft_cap(soft_cap)
+    if softcap is not None:
+        check_soft_cap(softcap)
     dtype = autocast_dtype(hidden)
     if dtype is not None:
         hidden = hidden.to(dtype)
@@ -61,10 +61,10 @@ def head_loss(
     expect("weight", weight, (len(weight), width), hidden, hidden.dtype)
     _check_ids(ids, (tokens,), beside=hidden)
     if not use_triton(backend, hidden):
-        return reference.head_loss(hidden, weight, ids, divisor, soft_cap)
+        return reference.head_loss(hidden, weight, ids, divisor, softcap)
     from .functions import HeadLossFunction
 
-    return HeadLossFunction.apply(hidden, weight, ids.contiguous(), divisor, soft_cap, torch.is_grad_enabled())
+    return HeadLossFunction.apply(hidden, weight, ids.contiguous(), divisor, softcap, torch.is_grad_enabled())
 
 
 def _check_ids(ids: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:

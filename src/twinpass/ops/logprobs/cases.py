@@ -20,7 +20,7 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     hidden = new(tokens, 64)
     weight = new(vocab_size, 64, std=0.3)
     yield Case("head_loss", ops.head_loss, [hidden, weight, new.integers(vocab_size, tokens)])
-    capped_loss = partial(ops.head_loss, soft_cap=3.0)
+    capped_loss = partial(ops.head_loss, softcap=3.0)
     yield Case("head_loss with a soft cap", capped_loss, [hidden, weight, new.integers(vocab_size, tokens)])
 
 
@@ -39,4 +39,4 @@ def _launch_logprobs(tokens: int) -> None:
     ids = meta_tensor(tokens, dtype=torch.int64)
     ops.logprobs(logits, ids, backend="triton").sum().backward()
     gemma_2_head = meta_tensor(256_000, 2304)
-    ops.head_loss(meta_tensor(tokens, 2304).requires_grad_(), gemma_2_head, ids, soft_cap=30.0, backend="triton")
+    ops.head_loss(meta_tensor(tokens, 2304).requires_grad_(), gemma_2_head, ids, softcap=30.0, backend="triton")

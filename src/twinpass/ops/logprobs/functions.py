@@ -43,14 +43,14 @@ class HeadLossFunction(torch.autograd.Function):
         weight: Tensor,
         ids: Tensor,
         divisor: float,
-        soft_cap: float | None,
+        softcap: float | None,
         grad_enabled: bool,
     ) -> Tensor:
         hidden_needs_grad = grad_enabled and ctx.needs_input_grad[0]
         weight_needs_grad = grad_enabled and ctx.needs_input_grad[1]
         piece_rows = rows_at_once(len(weight), kernels=True)
         # The kernels cap the logits before they divide them, so their cap is that of the undivided logits.
-        cap = None if soft_cap is None else float(soft_cap * divisor)
+        cap = None if softcap is None else float(softcap * divisor)
         is_counted = ids != IGNORED_LABEL
         grad_logprobs = is_counted.float().neg_()
         logprob_pieces = []

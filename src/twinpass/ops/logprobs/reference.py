@@ -22,15 +22,15 @@ def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None) -> 
     return logits.log_softmax(1).gather(1, index).view(ids.shape)
 
 
-def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float, soft_cap: float | None = None) -> Tensor:
+def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float, softcap: float | None = None) -> Tensor:
     """Return the mean cross-entropy of the logits `hidden[T, C] @ weight[V, C].T / divisor` against `ids[T]`."""
 
     def piece_logprobs(piece_hidden: Tensor, piece_ids: Tensor) -> Tensor:
         logits = F.linear(piece_hidden, weight)
         if divisor != 1:
             logits = wide(logits) / divisor
-        if soft_cap is not None:
-            logits = activation.soft_cap(wide(logits), soft_cap)
+        if softcap is not None:
+            logits = activation.soft_cap(wide(logits), softcap)
         return logprobs(logits, piece_ids)
 
     return mean_loss(partial(in_pieces, piece_logprobs, rows_at_once(len(weight)), hidden), ids)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..activation import check_activation, gated_activation
 from ..lora import DenseLora, add_lora
 from ..lora.arguments import check_lora
-from ..norm import add_rms_norm, can_fuse_transform, expect_residual, transform_residual
+from ..norm import add_rms_norm, can_fuse_transform, check_transform, expect_residual, transform_residual
 from ..norm.arguments import ResidualTransform, RowNorm
 from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, expect, needs_grad, use_triton
 from . import reference, sizes
@@ -81,6 +81,7 @@ def norm_linear(
     check_activation(activation)
     expect_residual(residual, x)
     expect("norm_weight", norm_weight, x.shape[1:], x, None)
+    check_transform(residual_transform, residual, x)
     if residual_transform is not None and not can_fuse_transform(residual_transform, residual, x, backend):
         assert residual is not None
         residual = transform_residual(residual_transform, residual, x, backend=backend)

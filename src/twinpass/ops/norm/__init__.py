@@ -1,8 +1,10 @@
 """RMSNorm and LayerNorm, alone or fused with the residual addition that comes before or after them."""
 
+import math
+
 from torch import Tensor
 
-from ..runtime.backend import contiguous_or_none, expect, needs_grad, use_triton
+from ..runtime.backend import EXACT, contiguous_or_none, expect, needs_grad, use_triton
 from . import reference
 from .arguments import ResidualTransform
 
@@ -41,6 +43,7 @@ def add_rms_norm(
     """
     expect("weight", weight, x.shape[-1:], x, None)
     expect_residual(residual, x)
+    check_transform(residual_transform, residual, x)
     if residual_transform is not None:
         if can_fuse_transform(residual_transform, residual, x, backend) and not needs_grad(weight):
             from . import kernels
@@ -118,13 +121,28 @@ def transform_residual(transform: ResidualTransform, residual: Tensor, x: Tensor
     return residual if transform.scale == 1 else residual * transform.scale
 
 
-def can_fuse_transform(transform: ResidualTransform, residual: Tensor | None, x: Tensor, backend: str) -> bool:
-    """Check a transform of a residual of `x[..., C]`, and return whether the kernel that adds the two can apply it."""
+def check_transform(transform: ResidualTransform | None, residual: Tensor | None, x: Tensor) -> None:
+    """Raise unless the transform is None, or can apply to this residual of `x[..., C]`."""
+    if transform is None:
+        return
     if residual is None:
         raise ValueError("a residual_transform needs a residual")
+    numbers = {"scale": transform.scale}
+    if transform.norm is not None:
+        expect("the weight of the residual's norm", transform.norm.weight, x.shape[-1:], x, None)
+        numbers["eps"] = transform.norm.eps
+    for name, number in numbers.items():
+        if isinstance(number, Tensor) or not math.isfinite(number):
+            raise ValueError(f"the {name} of a residual_transform must be a finite number, not {number!r}")
+
+
+def can_fuse_transform(transform: ResidualTransform, residual: Tensor | None, x: Tensor, backend: str) -> bool:
+    """Return whether the kernel that adds a residual to `x[..., C]` can apply this transform to it.
+
+    The exact back end takes the separate ops that a pass with gradients does, since fusing them can change bits.
+    """
     weight = None if transform.norm is None else transform.norm.weight
-    expect("the weight of the residual's norm", weight, x.shape[-1:], x, None)
-    return use_triton(backend, x) and not needs_grad(x, residual, weight)
+    return backend != EXACT and use_triton(backend, x) and not needs_grad(x, residual, weight)
 
 
 def expect_residual(residual: Tensor | None, x: Tensor, name: str = "residual") -> None:

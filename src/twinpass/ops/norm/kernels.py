@@ -59,6 +59,20 @@ def touch_weight(Weight: tl.tensor, C: tl.constexpr, PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def _load_update(
+    Update: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, num_rows: tl.tensor,
+    dtype: tl.constexpr, C: tl.constexpr, PARTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Load an fp32 tile of `Update[num_rows, C]`, or the sum of its PARTS, rounded to `dtype` as a whole one is."""
+    update = tl.load(Update + (rows * C + columns), mask=mask, other=0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        update += tl.load(Update + (part * num_rows + rows) * C + columns, mask=mask, other=0.0).to(tl.float32)
+    if PARTS:
+        update = update.to(dtype).to(tl.float32)
+    return update
+
+
+@triton.jit
 def transform_tile(
     residual: tl.tensor, dtype: tl.constexpr, NormWeight: tl.tensor, columns: tl.tensor, C: tl.constexpr,
     EPS: tl.constexpr, ZERO_CENTERED: tl.constexpr, SCALE: tl.constexpr,
@@ -104,13 +118,9 @@ def _norm_forward(
     gain = load_gain(Weight, columns, C, ZERO_CENTERED)
     x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
     if Residual is not None:
-        residual = tl.load(Residual + offsets, mask=mask, other=0.0).to(tl.float32)
-        for part in tl.static_range(1, PARTS):
-            residual += tl.load(Residual + (part * num_rows + rows) * C + columns, mask=mask, other=0.0).to(tl.float32)
-        # The sum of the parts and the total are rounded where separate ops would have stored them.
+        # Each step is rounded where a separate op would have stored its result.
         dtype: tl.constexpr = Total.dtype.element_ty if PARTS else Residual.dtype.element_ty
-        if PARTS:
-            residual = residual.to(dtype).to(tl.float32)
+        residual = _load_update(Residual, rows, columns, mask, num_rows, dtype, C, PARTS)
         residual = transform_tile(
             residual, dtype, ResidualWeight, columns, C, RESIDUAL_EPS, RESIDUAL_ZERO_CENTERED, RESIDUAL_SCALE
         )
@@ -177,12 +187,8 @@ def _norm_add_forward(
     join(PDL)
     gain = load_gain(Weight, columns, C, ZERO_CENTERED)
     x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
-    update = tl.load(Update + offsets, mask=mask, other=0.0).to(tl.float32)
-    for part in tl.static_range(1, PARTS):
-        update += tl.load(Update + (part * num_rows + rows) * C + columns, mask=mask, other=0.0).to(tl.float32)
-    # The sum of the parts and the norm are rounded where separate ops would have stored them.
-    update = update.to(update_dtype).to(tl.float32)
-    normed = (update * inverse_rms(update, C, eps) * gain).to(update_dtype)
+    update = _load_update(Update, rows, columns, mask, num_rows, update_dtype, C, PARTS)
+    normed = (update * inverse_rms(update, C, eps) * gain).to(update_dtype)  # rounded, as a separate norm's result is
     tl.store(Total + offsets, x + normed.to(tl.float32), mask=mask)
 
 
