@@ -11,6 +11,7 @@ from tests.support.rule import check_op, error, everywhere
 from twinpass import ops
 from twinpass.layers.state import KVState
 from twinpass.ops.attention import gate_output, reference, sizes
+from twinpass.ops.attention.batch import AttentionShape
 
 SOFTCAP = 3.0  # small enough to bend most scores
 
@@ -130,7 +131,9 @@ def test_the_output_gate_reads_a_view(device, dtype):
     assert error(gate_output(attended, stack[:, :3]), attended.double() * stack[:, :3].double().sigmoid()) < 1e-2
 
 
-@pytest.mark.parametrize("option", [{"window": 0}, {"window": 2.5}, {"softcap": 0.0}, {"softcap": torch.inf}])
+@pytest.mark.parametrize(
+    "option", [{"window": 0}, {"window": 2.5}, {"window": 2**31 - 1}, {"softcap": 0.0}, {"softcap": 1e7}]
+)
 def test_a_bad_option_is_refused_by_name(option):
     q = torch.zeros(1, 4, 2, 16)
     (name,) = option
@@ -138,6 +141,12 @@ def test_a_bad_option_is_refused_by_name(option):
         ops.causal_attention(q, q, q, **option)
     with pytest.raises(ValueError, match=f"{name} must be"):
         KVState(0, 2, 2, 16, **option)
+
+
+def test_partial_attention_refuses_a_sliding_window():
+    geometry = AttentionShape(2, 1, dim=16, block_size=16, dtype=torch.float32, window=8)
+    with pytest.raises(ValueError, match="no sliding window"):
+        ops.WindowBatch.plan(geometry, [], torch.device("cpu"))
 
 
 def test_sinks_must_be_one_for_each_query_head():

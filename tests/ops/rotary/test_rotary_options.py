@@ -29,6 +29,7 @@ LAYERS = {
     "qwen3_5": Layer(16, 4, 256, rotated=64, norm="zero-centered", gated=True),
     "olmo2": Layer(10, 3, 128, rotated=128, norm="across heads"),
     "phi4_mini": Layer(3, 1, 128, rotated=96),
+    "few_channels": Layer(3, 1, 128, rotated=24, norm="zero-centered"),
     "ministral3": Layer(2, 1, 128, rotated=128, scaled=True),
     "smollm3": Layer(2, 1, 128, rotated=0),
 }

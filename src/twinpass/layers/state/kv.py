@@ -113,7 +113,7 @@ class KVState(StateSpec):
         dropout: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if norms is not None and len(norms[0].weight) != self.dim:
+        if self._normalises_across_heads(norms):
             # A norm across heads sums in the engine's order only in the kernel that takes a stack.
             q, k, v = self._rotate_stack(torch.cat([q, k, v], 1), norms, rope, layout.backend)
         else:
@@ -193,7 +193,12 @@ class KVState(StateSpec):
         """
         return split_stack(qkv, self.kv_heads, self._has_gates(qkv))
 
+    def _normalises_across_heads(self, norms: Norms) -> bool:
+        """Return whether the norms' weights span all heads, and not one."""
+        return norms is not None and len(norms[0].weight) != self.dim
+
     def _has_gates(self, qkv: Tensor) -> bool:
+        """Return whether a stack has the second layout of `split`. A layer with gates may pass either."""
         return qkv.shape[1] == 2 * (self.q_heads + self.kv_heads)
 
     def _rope_options(self, qkv: Tensor, norms: Norms, rope: AnyRope) -> dict[str, Any]:

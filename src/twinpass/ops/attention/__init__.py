@@ -12,7 +12,6 @@ place for the commonest heads, in `causal_attention` and for the prompts of `pag
 T is the number of query tokens and D the head size.
 """
 
-import math
 from functools import lru_cache
 
 from torch import Tensor
@@ -44,6 +43,7 @@ __all__ = [
 ]
 
 MAX_HEAD_DIM = 256
+MAX_SOFTCAP = 1000  # A cap multiplies the error of the kernels' tanh, which is about 1e-7.
 
 _cached_packed_batch = lru_cache(16)(PackedBatch.build)  # Every layer of a step asks for the same one.
 
@@ -201,20 +201,23 @@ def partial_attention(
 
 def gate_output(attended: Tensor, gate: Tensor, *, backend: str = "auto") -> Tensor:
     """Return `attended * sigmoid(gate)`, both `[T, heads, D]`. It is differentiable, and `gate` may be a view."""
-    if attended.ndim != 3:
-        raise ValueError(f"attended must be [tokens, heads, D], not {list(attended.shape)}")
+    if attended.ndim != 3 or not attended.is_floating_point():
+        raise ValueError(f"attended must be floats [tokens, heads, D], not {attended.dtype} {list(attended.shape)}")
     expect("gate", gate, attended.shape, attended, None)
     if not use_triton(backend, attended):
         return reference.gate_output(attended, gate)
     from .functions import GateOutputFunction
 
-    return GateOutputFunction.apply(attended.contiguous(), gate if gate.stride(2) == 1 else gate.contiguous())
+    token_stride, head_stride, channel_stride = gate.stride()
+    if channel_stride != 1 or head_stride > token_stride:  # The strides are compiled in, so none may depend on T.
+        gate = gate.contiguous()
+    return GateOutputFunction.apply(attended.contiguous(), gate)
 
 
 def check_softcap(softcap: float | None) -> None:
     """Raise unless this is a soft cap on scores, or None."""
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or None for no cap, not {softcap}")
+    if softcap is not None and not 0 < softcap <= MAX_SOFTCAP:
+        raise ValueError(f"softcap must be positive and at most {MAX_SOFTCAP}, or None for no cap, not {softcap}")
 
 
 def _check_cache(q: Tensor, cache: Tensor, geometry: AttentionShape, page_table: Tensor, tokens: int) -> None:

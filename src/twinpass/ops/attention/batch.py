@@ -19,10 +19,12 @@ from ..runtime.backend import ceil_div, wide_dtype
 from ..runtime.packing import Ints, spread, starts, upload
 from . import sizes
 
-# The columns of the tables that `plan` describes. The kernels step through the tables by these numbers.
+# The columns of the tables that `plan` describes. The kernels repeat these numbers as their strides.
 _TILE_COLUMNS = 5
 _PART_COLUMNS = 5
 _MERGE_COLUMNS = 3
+
+MAX_WINDOW = 1 << 23  # The kernels multiply a sliding window by the group size, in int32.
 
 
 class AttentionShape(NamedTuple):
@@ -198,7 +200,10 @@ class PackedBatch(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Some queries and one part of their keys. Query i sees the keys of that part up to number `position + i`."""
+    """Some queries and one part of their keys. Query i sees the keys of that part up to number `position + i`.
+
+    It has nothing to do with a sliding window.
+    """
 
     row: int  # the index in q of the first query
     count: int  # type: ignore[assignment]  # how many queries there are
@@ -238,11 +243,13 @@ class WindowBatch(NamedTuple):
     @classmethod
     def plan(cls, geometry: AttentionShape, windows: Sequence[Window], device: torch.device) -> "WindowBatch":
         """Plan a batch of windows that are known to fit."""
+        if geometry.window is not None:
+            raise ValueError(f"partial attention has no sliding window, and the layer has one of {geometry.window}")
         table = np.array([(row, count, position, keys, len(pages)) for row, count, position, keys, pages in windows])
         rows, counts, positions, key_counts, page_counts = table.T
         tiles = _plan_prefill(
             geometry,
-            tile_pairs=sizes.windows(geometry.dim, geometry.dtype.itemsize).pairs,
+            tile_pairs=sizes.partial(geometry.dim, geometry.dtype.itemsize).pairs,
             rows=rows,
             counts=counts,
             lengths=positions + counts,
@@ -279,8 +286,8 @@ def visibility(query_positions: Tensor, key_positions: Tensor, window: int | Non
 
 def check_window(window: int | None) -> None:
     """Raise unless this is the size of a sliding window, or None."""
-    if window is not None and (not isinstance(window, int) or isinstance(window, bool) or window < 1):
-        raise ValueError(f"window must be a positive integer, or None for no sliding window, not {window!r}")
+    if window is not None and (type(window) is not int or not 1 <= window <= MAX_WINDOW):
+        raise ValueError(f"window must be an integer from 1 to {MAX_WINDOW:,}, or None for no window, not {window!r}")
 
 
 def _geometry_of(q: Tensor, cache: Tensor) -> AttentionShape:

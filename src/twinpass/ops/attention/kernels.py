@@ -7,6 +7,10 @@ kernels' `scale` includes LOG2_E and their log-sum-exp is in base 2.
 WINDOW is the size of a sliding window, or None. Tiles of keys lie at fixed positions whatever the window, and a tile
 that a row cannot see changes none of that row's bits. With a soft cap, a dot product s counts as `tanh(s * CAP_SCALE)`,
 and `scale` is the cap times LOG2_E. Without one, CAP_SCALE is None. A sink counts as a key before all others.
+
+A program's `key_bounds` are four positions: (start, seen by all, diagonal, end). Its three loops, numbered 0 to 2, go
+from one to the next. Loop 0 masks the keys before a window, loop 1 needs no mask, and loop 2 masks the keys after a
+query. Without a window, loop 0 is left out.
 """
 
 import triton

@@ -149,7 +149,7 @@ def prefill(
     The keys and values are `[pages, kv_heads, block_size, D]`, or without a page table, `[T, kv_heads, D]`. If it
     `resumes`, the result is merged into what `out` and `lse` hold.
     """
-    size_rule = sizes.windows if resumes else sizes.prefill
+    size_rule = sizes.partial if resumes else sizes.prefill
     size = size_rule(geometry.dim, q.itemsize)
     shares = 1 if resumes else sizes.planned_pairs(geometry.dim, q.itemsize) // size.pairs
     softmax_scale, cap_scale = score_factors(scale, softcap)

@@ -60,10 +60,10 @@ def prefill(head_dim: int, itemsize: int) -> AttentionTiles:
     """Return the launch sizes for sequences with several queries."""
     if suits_hopper(head_dim, itemsize) and head_dim <= 128:
         return AttentionTiles(pairs=HOPPER_ROWS, warps=8, stages=3)
-    return windows(head_dim, itemsize)
+    return partial(head_dim, itemsize)
 
 
-def windows(head_dim: int, itemsize: int) -> AttentionTiles:
+def partial(head_dim: int, itemsize: int) -> AttentionTiles:
     """Return the launch sizes for attention to a part of the keys."""
     if itemsize > 2:
         return AttentionTiles(pairs=32 if head_dim <= 128 else 16, warps=8, stages=2)
