@@ -41,6 +41,7 @@ def test_spellings_become_one_and_the_callers_messages_stay():
         (user(None), "'content' of message 1"),
         (user(3), "'content' of message 1"),
         (user([{"type": "image_url", "image_url": {}}]), "part 0 .* message 1 .* no images"),
+        (user("What is it?") | {"images": ["cat.png"]}, "message 1 has 'images', .* no images"),
         (assistant("", tool_calls="look_up"), "'tool_calls' of message 1"),
         (assistant("", tool_calls=[{"function": {}}]), "tool call 0 of message 1"),
         (assistant("", reasoning="a", thinking="b"), "message 1 has different texts"),

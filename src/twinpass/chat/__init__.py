@@ -1,7 +1,7 @@
 """Renders conversations for the trainer, the engine and the server, so that what is trained is what is served."""
 
 from .labels import LabelledTokens, encode_conversation
-from .messages import MAX_MESSAGES, MEDIA_PART_TYPES, STANDARD_ROLES, normalise_messages
+from .messages import MAX_MESSAGES, MEDIA_PART_TYPES, NO_MEDIA, STANDARD_ROLES, normalise_messages
 from .rendering import render_prompt
 from .templates import read_chat_template, set_chat_template
 from .turn_ends import turn_end_token_ids
@@ -9,6 +9,7 @@ from .turn_ends import turn_end_token_ids
 __all__ = [
     "MAX_MESSAGES",
     "MEDIA_PART_TYPES",
+    "NO_MEDIA",
     "STANDARD_ROLES",
     "LabelledTokens",
     "encode_conversation",

@@ -1,7 +1,7 @@
 """Checks messages, and brings their several spellings into the one that chat templates read."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,8 @@ STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool", "function"
 # The fields in which templates and data sets keep an assistant's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MEDIA_PART_TYPES = ("image", "image_url", "input_image", "video", "video_url", "audio", "audio_url", "input_audio")
+_MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")  # beside the content, as Ollama has them
+NO_MEDIA = "twinpass takes no images, video or audio: of a multimodal model it runs the text model alone"
 
 
 def normalise_messages(messages: Any) -> list[Message]:
@@ -34,6 +36,11 @@ def _normalise_message(message: Any, name: str) -> Message:
     fields = {key: value for key, value in message.items() if value is not None}
     if (role := fields["role"].strip().lower()) in STANDARD_ROLES:
         fields["role"] = role
+
+    for field in _MEDIA_FIELDS:
+        media = fields.get(field, ())
+        if not isinstance(media, Sized) or len(media):
+            raise ValueError(f"{name} has {field!r}, and {NO_MEDIA}, so leave that out")
 
     tool_calls = fields.pop("tool_calls", [])
     if not tool_calls and "function_call" in fields:  # OpenAI's older spelling
@@ -71,8 +78,8 @@ def _content_text(content: Any, name: str) -> str:
     for number, part in enumerate(content):
         if isinstance(part, Mapping) and part.get("type") in MEDIA_PART_TYPES:
             raise ValueError(
-                f"part {number} of the 'content' of {name} is of type {part['type']!r}, and twinpass takes no images, "
-                "video or audio: of a multimodal model it runs the text model alone, so give a list of text parts"
+                f"part {number} of the 'content' of {name} is of type {part['type']!r}, and {NO_MEDIA}, so give a "
+                "list of text parts"
             )
         if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
             raise ValueError(

@@ -29,7 +29,10 @@ class ModelFingerprint(NamedTuple):
     @classmethod
     def of(cls, model: CausalLM) -> "ModelFingerprint":
         modules = _list_modules(model)
-        tables = [*map(private.parameter_table, modules), *map(private.buffer_table, modules)]
+        tables: list[Mapping[str, Tensor | None]] = [
+            *map(private.parameter_table, modules),
+            *map(private.buffer_table, modules),
+        ]
         weights = [weight for table in tables for weight in table.values() if weight is not None]
         return cls(
             has_hooks=any(map(has_hooks, modules)),

@@ -148,7 +148,8 @@ def _unknown_type_error(model_type: object, file: Path) -> ValueError:
     wrappers = sorted(all_wrappers())
     return ValueError(
         f"model_type {model_type!r} in {file} is not supported; twinpass runs {', '.join(FAMILIES)}, and the text "
-        f"model inside {', '.join(wrappers)}. A new family is one file: see docs/extending.md, under 'A family'"
+        f"model inside {', '.join(wrappers)}. A new family is one file: see 'A family' in docs/extending.md, in "
+        "twinpass's repository"
     )
 
 

@@ -108,7 +108,7 @@ class Remainder:
                 f"the model came with {len(missing)} tensors that twinpass does not run, such as {missing[0]}, and "
                 f"they are no longer in {self.folder}; put its files back, or save with text_only=True"
             )
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in dict.fromkeys(tensor.file for tensor in found):
             with safe_open(file, "pt") as shard:
                 tensors |= {tensor.key: shard.get_tensor(tensor.key) for tensor in found if tensor.file == file}

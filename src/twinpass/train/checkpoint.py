@@ -120,7 +120,7 @@ def read_remainder(folder: Path) -> Remainder | None:
     if not file.is_file():
         return None
     fields = read_json(file)
-    return Remainder(**fields | {"folder": Path(fields["folder"])})
+    return Remainder(Path(fields.pop("folder")), **fields)
 
 
 def write_state(folder: Path, state: CheckpointState) -> None:

@@ -66,6 +66,7 @@ def train(
             if record.step % settings.save_every == 0 or record.step == run.num_steps or run.saver.is_new_best(record):
                 run.saver.save_checkpoint(record, cursor)
         run.saver.save_result()
+    run.announce(f"Saved the {'adapter' if settings.adapts else 'model'} in {settings.out}.")
     return records
 
 
@@ -124,7 +125,7 @@ class TrainingRun:
             eos_token_ids=eos_token_ids,
             provenance=provenance,
         )
-        self._announce(self._summary())
+        self.announce(self._summary())
 
     def steps(self) -> Iterator[tuple[Record, dict[str, Any]]]:
         """Make the remaining steps. After each, yield its record and the place in the data where the next begins."""
@@ -161,7 +162,7 @@ class TrainingRun:
         settings = self._settings
         self._data = self._setup.open_data(settings, run_format=run_format)
         resources.callback(self._data.close)
-        self._announce(self._data.summary())
+        self.announce(self._data.summary())
         self.num_steps = settings.steps or self._data.count_steps(settings.epochs or 0, settings.batch_size)
         self._held_out_rows = self._data.held_out_rows(_MAX_HELD_OUT_BATCHES * settings.batch_size)
         if settings.keep_best and not self._held_out_rows:
@@ -202,7 +203,8 @@ class TrainingRun:
         self._data.seek(state.cursor)
         self._next_batch = self._data.next_batch(self._settings.batch_size)
 
-    def _announce(self, text: str) -> None:
+    def announce(self, text: str) -> None:
+        """Log a line once for all ranks, unless the run is quiet."""
         if self._ranks.is_main and not self._settings.quiet:
             logger.info("%s", text)
 

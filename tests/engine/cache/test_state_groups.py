@@ -175,7 +175,7 @@ def test_page_lists_keep_their_addresses(write_model):
 
 def test_mistakes_in_declaring_state_are_named(write_model):
     folder = write_model(hybrid_block)
-    with pytest.raises(ValueError, match=r"tensor_parallel_size .* this model keeps a RunningSumState"):
+    with pytest.raises(ValueError, match=r"tensor_parallel_size .* another kind of state.* layer 2 is one"):
         engine(folder, "cpu", tensor_parallel_size=2)
     llm = engine(folder, "cpu")
     layers = llm.model.model.layers

@@ -15,7 +15,7 @@ from twinpass.layers.state import KVState
     ],
 )
 def test_attention_that_cannot_be_streamed_is_named(layer, feature):
-    with pytest.raises(ValueError, match=f"enable_cpu_offload cannot stream {feature}; leave it out"):
+    with pytest.raises(ValueError, match=f"enable_cpu_offload cannot stream {feature}; run this model without"):
         check_offload_support(layer(), max_model_len=8)
 
 

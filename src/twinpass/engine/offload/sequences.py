@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...layers.rotary import Rope
+from ...layers.rotary import AnyRope
 from ...layers.state import ChunkState, KVState, StateSpec
 from ...layers.state.kv import Norms, normalise_and_rotate, refuse_dropout
 from ...ops.attention.batch import Partial, Window
@@ -34,12 +34,12 @@ class OffloadedSequences(CachedSequences):
             return OffloadedMoba(group, self.plans[group], self.layer_cache(state)).attend(*inputs, **options)
         return super().run(state, *inputs, **options)
 
-    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: Rope, **options: Any) -> Tensor:
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: AnyRope, **options: Any) -> Tensor:
         q, k, v = state.split(qkv)
         return self.attend(state, q, k, v, norms, rope, **options)
 
     def _attend(
-        self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: Rope, dropout: float
+        self, state: KVState, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: AnyRope, dropout: float
     ) -> Tensor:
         """Attend to one bufferful after another, and merge the results by their log-sum-exps."""
         refuse_dropout(dropout)

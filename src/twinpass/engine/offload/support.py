@@ -20,4 +20,5 @@ def check_offload_support(model: nn.Module, max_model_len: int) -> None:
     if any(isinstance(module, Attention) and module.sinks is not None for module in model.modules()):
         features.append("attention with sinks")
     if features:
-        raise ValueError(f"enable_cpu_offload cannot stream {' or '.join(dict.fromkeys(features))}; leave it out")
+        named = " or ".join(dict.fromkeys(features))
+        raise ValueError(f"enable_cpu_offload cannot stream {named}; run this model without offload")

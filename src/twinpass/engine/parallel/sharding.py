@@ -34,8 +34,8 @@ def weight_slices(whole_model: CausalLM, rank: int, size: int) -> dict[str, Weig
     for spec in declared_states(whole_model):
         if not isinstance(spec, KVState):
             raise ValueError(
-                f"tensor_parallel_size divides attention, MLPs and experts, not a recurrent layer, such as RWKV or "
-                f"Gated DeltaNet, and this model keeps a {type(spec).__name__}; use 1"
+                "tensor_parallel_size divides attention, MLPs and experts, but no layer with another kind of state, "
+                f"such as RWKV or Gated DeltaNet, and this model's layer {spec.layer} is one; use 1"
             )
     token_ids = _rank_range(whole_model.config.vocab_size, rank, size, "token ids")
     slices = dict.fromkeys((EMBEDDING, HEAD), WeightSlice(_OUTPUTS, (token_ids,)))

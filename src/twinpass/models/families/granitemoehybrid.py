@@ -64,8 +64,8 @@ class GraniteMoeHybridFamily(GraniteMoeFamily):
         layer_types = (entries | overrides).get("layer_types")
         if not layer_types or any(layer_type in layer_types for layer_type in _MAMBA_LAYER_TYPES):
             raise ValueError(
-                "Mamba layers are not supported, so layer_types must say 'attention' for every layer; "
-                "the Granite 4.0 models without an 'h' in their names have none"
+                "Mamba layers are not supported, and this model's layer_types has some; use a Granite 4.0 without "
+                "'-h-' in its name, such as ibm-granite/granite-4.0-350m"
             )
         entries = super().complete_config(entries, overrides, file)
         if entries["position_embedding_type"] not in _POSITION_TYPES:

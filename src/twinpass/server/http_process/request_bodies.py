@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ...chat import MAX_MESSAGES, MEDIA_PART_TYPES
+from ...chat import MAX_MESSAGES, MEDIA_PART_TYPES, NO_MEDIA
 from ...engine.sampling.params import SamplingParams
 from ..messages import (
     MAX_CHOICES,
@@ -142,7 +142,7 @@ class Message(_StrictModel):
         for part in content:
             part_type = part.get("type") if isinstance(part, dict) else None
             if part_type in MEDIA_PART_TYPES:
-                raise ValueError(f"a part has the type {part_type!r}, and twinpass takes no images, video or audio")
+                raise ValueError(f"a part has the type {part_type!r}, and {NO_MEDIA}, so give text parts")
             # Each of the two types keeps its string under the type's name.
             if part_type not in ("text", "refusal") or not isinstance(part.get(part_type), str):
                 raise ValueError(f"parts must have the type 'text' and a string 'text'; one has the type {part_type!r}")
