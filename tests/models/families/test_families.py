@@ -4,6 +4,7 @@ import ast
 import json
 import pickle
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,13 +14,14 @@ from transformers import MinistralConfig, PreTrainedConfig
 
 import twinpass
 from tests.support.checkpoints import TINY
-from tests.support.oracle import reference_model
+from tests.support.oracle import assert_matches, greedy, reference_model, run
 from tests.support.rule import error
-from twinpass import load_model
+from twinpass import load_model, parity
+from twinpass.layers.interleaved_attention import InterleavedAttention
 from twinpass.models import families
 from twinpass.models.config import context_length, transformers_has_model_type
 from twinpass.models.families import FAMILIES, Family, llama
-from twinpass.models.families.common import ConfigFeatures
+from twinpass.models.families.common import ConfigFeatures, TransformersDefaults, build_block
 from twinpass.models.tokenizer import load_tokenizer
 
 IDS = torch.arange(24).view(2, 12)
@@ -163,3 +165,14 @@ def test_hyper_connections_are_refused_if_a_familys_block_would_not_call_them(ti
     monkeypatch.setitem(FAMILIES, "llama", Family(lambda *_: torch.nn.Identity(), FAMILIES["llama"].defaults, ()))
     with pytest.raises(ValueError, match="hc_streams is not supported"):
         load_model(tiny("llama"), device="cpu", load_format="dummy", hc_streams=2)
+
+
+def test_a_family_whose_rope_pairs_neighbours(tiny, monkeypatch):
+    block = partial(build_block, kind=InterleavedAttention)
+    monkeypatch.setitem(FAMILIES, "ernie4_5", Family(block, TransformersDefaults("ernie4_5"), ()))
+    folder = tiny("ernie4_5")
+    reference = reference_model(folder)
+    assert error(load_model(folder, device="cpu")(IDS).logits, reference(IDS).logits) < 1e-4
+    llm = twinpass.LLM(folder, device="cpu", max_model_len=32, max_num_batched_tokens=7)
+    assert_matches(run(llm, IDS.tolist(), greedy(3, logprobs=1)), reference)
+    parity.align(llm, reference, IDS[:1].tolist()).raise_if_failed()

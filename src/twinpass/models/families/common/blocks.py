@@ -28,7 +28,7 @@ def build_attention(
     family = family_of(config)
     heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
     state = KVState(layer, *heads, scale, window=family.window(config, layer), softcap=softcap)
-    dropout = config.attention_dropout or 0.0
+    dropout = getattr(config, "attention_dropout", None) or 0.0
     rope_key = family.rope_key(config, layer)
     return kind(config.hidden_size, state, dropout=dropout, rope_key=rope_key, backend=backend, **options)
 
