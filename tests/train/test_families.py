@@ -1,5 +1,7 @@
 """What the newer families add to training: buffers, weights that stay in fp32, and vectors that must not decay."""
 
+import logging
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,8 +9,9 @@ from transformers import AutoTokenizer
 
 from tests.support.family_rows import ROWS
 from twinpass import load_model, lora
-from twinpass.train import export, train
+from twinpass.train import export, preview, train
 from twinpass.train.optimiser import Optimiser
+from twinpass.train.saver import RunSaver
 
 DATA = [{"text": f"Sentence number {number}, " * (1 + number % 3)} for number in range(8)]
 OPTIONS = {"seq_len": 48, "batch_size": 2, "device": "cpu", "dtype": "bfloat16", "quiet": True, "lr": 1e-2}
@@ -78,3 +81,24 @@ def test_a_model_may_lack_an_added_token_that_the_data_does_not_use(copy, tmp_pa
         train(folder, [*DATA, {"text": "A cat: <image_soft_token>"}], tmp_path / "other", 1, **OPTIONS)
     with pytest.raises(ValueError, match="the tokenizer has 259 ids and the model 256"):
         train(folder / "config.json", DATA, tmp_path / "other", 1, config_overrides={"vocab_size": 256}, **OPTIONS)
+
+
+@pytest.mark.parametrize(("targets", "warns"), [(["q_proj", "v_proj"], True), (["q_proj", "in_proj_z"], False)])
+def test_targets_that_miss_the_recurrent_layers_are_warned_of(checkpoint, caplog, targets, warns):
+    preview(checkpoint("qwen3_5"), DATA, lora_rank=2, lora_targets=targets)
+    assert ("only 1 of 2 layers have" in caplog.text) == warns
+
+
+def test_a_column_of_images_is_warned_of_once(checkpoint, caplog):
+    preview(checkpoint("qwen3_5"), [record | {"image": "cat.png"} for record in DATA])
+    assert caplog.text.count("takes no images") == 1
+
+
+def test_an_interrupt_names_the_checkpoint_to_resume_from(checkpoint, tmp_path, caplog, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunSaver, "save_result", interrupt)
+    with caplog.at_level(logging.INFO, "twinpass"), pytest.raises(KeyboardInterrupt):
+        train(checkpoint("llama"), DATA, tmp_path, 2, **OPTIONS | {"quiet": False, "save_every": 1})
+    assert "step-2, run this again with --resume" in caplog.text

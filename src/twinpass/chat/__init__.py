@@ -1,13 +1,14 @@
 """Renders conversations for the trainer, the engine and the server, so that what is trained is what is served."""
 
 from .labels import LabelledTokens, encode_conversation
-from .messages import MAX_MESSAGES, MEDIA_PART_TYPES, NO_MEDIA, STANDARD_ROLES, normalise_messages
+from .messages import MAX_MESSAGES, MEDIA_FIELDS, MEDIA_PART_TYPES, NO_MEDIA, STANDARD_ROLES, normalise_messages
 from .rendering import render_prompt
 from .templates import read_chat_template, set_chat_template
 from .turn_ends import turn_end_token_ids
 
 __all__ = [
     "MAX_MESSAGES",
+    "MEDIA_FIELDS",
     "MEDIA_PART_TYPES",
     "NO_MEDIA",
     "STANDARD_ROLES",

@@ -12,7 +12,7 @@ STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool", "function"
 # The fields in which templates and data sets keep an assistant's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MEDIA_PART_TYPES = ("image", "image_url", "input_image", "video", "video_url", "audio", "audio_url", "input_audio")
-_MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")  # beside the content, as Ollama has them
+MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")  # beside the content, as Ollama has them
 NO_MEDIA = "twinpass takes no images, video or audio: of a multimodal model it runs the text model alone"
 
 
@@ -37,7 +37,7 @@ def _normalise_message(message: Any, name: str) -> Message:
     if (role := fields["role"].strip().lower()) in STANDARD_ROLES:
         fields["role"] = role
 
-    for field in _MEDIA_FIELDS:
+    for field in MEDIA_FIELDS:
         media = fields.get(field, ())
         if not isinstance(media, Sized) or len(media):
             raise ValueError(f"{name} has {field!r}, and {NO_MEDIA}, so leave that out")

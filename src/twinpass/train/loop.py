@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,7 @@ def train(
         # The run seeds torch's default generator, and gives the caller its state back at the end.
         resources.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
         run = TrainingRun(settings, ranks, resources)
+        resources.enter_context(run.explaining_interrupts())
         log_step = None
         with ranks.failing_together():
             if ranks.is_main:
@@ -202,6 +203,18 @@ class TrainingRun:
         self.start_step = state.step
         self._data.seek(state.cursor)
         self._next_batch = self._data.next_batch(self._settings.batch_size)
+
+    @contextmanager
+    def explaining_interrupts(self) -> Iterator[None]:
+        """After Ctrl-C, say what is left of the run."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            if checkpoints := self.folder.checkpoints():
+                self.announce(f"Interrupted. To go on from {checkpoints[-1]}, run this again with --resume.")
+            else:
+                self.announce("Interrupted before the first checkpoint. To start anew, run this again with --resume.")
+            raise
 
     def announce(self, text: str) -> None:
         """Log a line once for all ranks, unless the run is quiet."""

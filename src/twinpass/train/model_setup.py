@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from .. import lora
 from ..chat import set_chat_template, turn_end_token_ids
+from ..layers import Attention, Linear
+from ..layers.gated_delta import GatedDeltaNet
+from ..layers.lora import LoRAWeights
 from ..lora.reader import find_folder
 from ..models import CausalLM
 from ..models.checkpoint.names import MODEL_CONFIG
@@ -163,6 +167,27 @@ def _fits_vocabulary(tokenizer: Any, vocab_size: int) -> bool:
 def _add_adapter(model: CausalLM, settings: Settings) -> None:
     alpha = 2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha
     lora.add(model, settings.lora_rank, alpha, settings.lora_targets or None, dropout=settings.lora_dropout)
+    if settings.lora_targets:
+        _warn_of_missed_mixers(model)
+
+
+def _warn_of_missed_mixers(model: CausalLM) -> None:
+    """Warn if the targets reach a hybrid's attention and none of its recurrent layers, as a recipe for Llama does."""
+    recurrent = [module for module in model.modules() if isinstance(module, GatedDeltaNet)]
+    attention = [module for module in model.modules() if isinstance(module, Attention)]
+    if recurrent and any(map(_has_adapter, attention)) and not any(map(_has_adapter, recurrent)):
+        projections = [name for name, module in recurrent[0].named_children() if isinstance(module, Linear)]
+        logger.warning(
+            "The LoRA targets reach attention, which only %d of %d layers have. To adapt the others' Gated DeltaNet "
+            "too, add %s, or give no targets.",
+            len(attention),
+            len(attention) + len(recurrent),
+            ", ".join(projections),
+        )
+
+
+def _has_adapter(sublayer: nn.Module) -> bool:
+    return any(isinstance(module, LoRAWeights) for module in sublayer.modules())
 
 
 def _choose_tokenizer(settings: Settings, loader: ModelLoader, adapter_folder: Path | None) -> tuple[Any, bool]:

@@ -1,6 +1,7 @@
 """The shapes that a record can have, and the document that each stands for."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from itertools import compress, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from ...chat import MEDIA_FIELDS, NO_MEDIA
 from ...models.batches import IGNORED_LABEL
 from .conversations import (
     Conversation,
@@ -21,6 +23,8 @@ from .conversations import (
 )
 from .files import DELIMITERS, RawRecord, format_suffix, has_surrogate
 from .report import BLANK, DataReport, listed
+
+logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 1 << 24  # of one record
 _MESSAGES_IN_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
@@ -245,6 +249,7 @@ class DocumentReader:
                 )
         self._named_columns = named_columns
         self._report = report
+        self._has_warned_of_media = False
         self.fields_found: set[str] = set()  # of those that were named
 
     def read(self, record: RawRecord) -> Document | None:
@@ -276,9 +281,22 @@ class DocumentReader:
                 self._report.records_by_shape[shape.name] += 1
                 for column in fields.unused_columns():
                     self._report.count(f"Not used, the column {column!r}", record.location)
+                    if column in MEDIA_FIELDS:
+                        self._warn_of_media(column, record.location)
                 return content
         self._report.count(self._reason_to_skip(fields, shapes), record.location)
         return None
+
+    def _warn_of_media(self, column: str, location: str) -> None:
+        if not self._has_warned_of_media:
+            self._has_warned_of_media = True
+            logger.warning(
+                "%s has the column %r, and %s. The model would learn to answer about what it is not shown, so leave "
+                "out such records unless their text stands alone.",
+                location,
+                column,
+                NO_MEDIA,
+            )
 
     def _reason_to_skip(self, fields: _Fields, shapes: Sequence[_Shape]) -> str:
         """Say why a record that fills no shape is left out. Raise `ValueError` if it has the columns of none."""
