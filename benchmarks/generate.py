@@ -171,9 +171,10 @@ def _start_vllm(folder: Path, adapters: list[Path], options: dict[str, Any], exa
     except ImportError as error:
         raise BadParameter(f"vLLM cannot be imported ({error}); install a release built for your torch") from error
 
-    if "text_config" in json.loads((folder / "config.json").read_text()):
+    if folder.name in QWEN3_5:
         options = options | {"language_model_only": True}
-    if find_spec("flashinfer") is None:  # which vLLM would otherwise take for Gated DeltaNet's prompts
+    if folder.name in QWEN3_5 and find_spec("flashinfer") is None:
+        print("FlashInfer is not installed, so vLLM runs Gated DeltaNet's prompts on its Triton kernels.")
         options = options | {"additional_config": {"gdn_prefill_backend": "triton"}}
     llm = vllm.LLM(str(folder), enable_lora=bool(adapters), **options)
     lora_requests = [LoRARequest(adapter.name, number, str(adapter)) for number, adapter in enumerate(adapters, 1)]
