@@ -213,7 +213,8 @@ def test_a_run_logs_and_does_not_print(tiny, tmp_path, caplog, capsys, quiet):
     if quiet:
         assert (lines, printed.err) == ([], "")
     else:
-        data_summary, start, evaluation = lines
+        data_summary, start, evaluation, end = lines
+        assert end == f"Saved the model in {tmp_path}."
         assert "Held out: 1 record" in data_summary
         assert start.endswith("on cpu from step 0 to step 1, without CUDA graphs, since the model is on the CPU.")
         assert evaluation.startswith("step 1: loss")
