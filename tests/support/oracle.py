@@ -3,7 +3,7 @@
 import random
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from twinpass import SamplingParams
 
@@ -13,6 +13,17 @@ from .rule import error
 def reference_model(folder, dtype=torch.float32, **options):
     options.setdefault("experts_implementation", "eager")  # the one that takes any size and dtype
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).eval()
+
+
+def reference_skeleton(folder):
+    """Build the text model of a folder's config on the meta device."""
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config)
+
+
+def weight_shapes(model):
+    return {name: weight.shape for name, weight in model.state_dict().items()}
 
 
 def random_prompts(*lengths, vocab=256, seed=0):

@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.gemma3.modeling_gemma3 import Gemma3TextScaledWordEmbedding
 
 from tests.support import mhc
@@ -15,7 +14,15 @@ from tests.support.adapters import randomise
 from tests.support.checkpoints import edit_json
 from tests.support.family_rows import ROWS
 from tests.support.family_rows.row import widths
-from tests.support.oracle import assert_matches, everything, random_prompts, reference_model, run
+from tests.support.oracle import (
+    assert_matches,
+    everything,
+    random_prompts,
+    reference_model,
+    reference_skeleton,
+    run,
+    weight_shapes,
+)
 from tests.support.rule import error
 from twinpass import LLM, SamplingParams, load_model, lora
 from twinpass.layers import Linear, RMSNorm
@@ -144,15 +151,12 @@ def test_published_configs_give_transformers_shapes_and_rope(name, tmp_path):
     assert [layer.self_attn.state.window for layer in model.model.layers] == windows
     assert context_length(model.config) == context
 
-    config = AutoConfig.from_pretrained(tmp_path).get_text_config()
-    with torch.device("meta"):
-        reference = AutoModelForCausalLM.from_config(config)
-    shapes = [{key: weight.shape for key, weight in each.state_dict().items()} for each in (model, reference)]
-    assert shapes[0] == shapes[1]
+    reference = reference_skeleton(tmp_path)
+    assert weight_shapes(model) == weight_shapes(reference)
 
     x, positions = torch.zeros(1), torch.tensor([0, 7, 300])
     ropes = model.model.rotary_emb(x, positions)
-    their_rope = type(reference.model.rotary_emb)(config)
+    their_rope = type(reference.model.rotary_emb)(reference.config)
     for layer_type, rope in ropes.items() if isinstance(ropes, dict) else [(None, ropes)]:
         cos, sin = their_rope(x, positions[None], *filter(None, [layer_type]))
         torch.testing.assert_close((rope.cos, rope.sin), (cos[0], sin[0]))

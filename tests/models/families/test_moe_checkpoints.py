@@ -5,11 +5,19 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.adapters import loaded_by_peft, randomise, save_adapter
 from tests.support.family_rows import ROWS
-from tests.support.oracle import assert_matches, everything, greedy, random_prompts, reference_model, run
+from tests.support.oracle import (
+    assert_matches,
+    everything,
+    greedy,
+    random_prompts,
+    reference_model,
+    reference_skeleton,
+    run,
+    weight_shapes,
+)
 from tests.support.rule import error
 from twinpass import LLM, load_model, lora
 from twinpass.models.families.common.rope import rope_frequencies
@@ -56,17 +64,12 @@ def folder_of(tiny):
     return lambda family, **entries: tiny(family, **ROWS[family].tiny | entries)
 
 
-def shapes(model):
-    return {name: weight.shape for name, weight in model.state_dict().items()}
-
-
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_configs_give_transformers_weights_and_rope(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
     loader = ModelLoader.read(tmp_path, device="cpu")
-    with torch.device("meta"):
-        reference = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
-    assert shapes(loader.skeleton()) == shapes(reference)
+    reference = reference_skeleton(tmp_path)
+    assert weight_shapes(loader.skeleton()) == weight_shapes(reference)
     rotary = type(reference.model.rotary_emb)(reference.config)
     frequencies, gain = rope_frequencies(loader.config)
     assert torch.equal(frequencies, rotary.inv_freq)

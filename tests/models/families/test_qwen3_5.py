@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.family_rows.row import widths
+from tests.support.oracle import reference_skeleton, weight_shapes
 from twinpass.models.config import context_length
 from twinpass.models.load import ModelLoader
 
@@ -60,14 +60,11 @@ def test_published_configs_give_transformers_shapes_and_rope(name, tmp_path):
     model = ModelLoader.read(tmp_path, device="cpu").skeleton()
     assert context_length(model.config) == 262144
 
-    config = AutoConfig.from_pretrained(tmp_path).get_text_config()
-    with torch.device("meta"):
-        reference = AutoModelForCausalLM.from_config(config)
-    shapes = [{key: weight.shape for key, weight in each.state_dict().items()} for each in (model, reference)]
-    assert shapes[0] == shapes[1]
+    reference = reference_skeleton(tmp_path)
+    assert weight_shapes(model) == weight_shapes(reference)
 
     x, positions = torch.zeros(1), torch.tensor([0, 7, 300])
     rope = model.model.rotary_emb(x, positions)
     their_positions = positions[None] if name.startswith("Qwen3-Next") else positions.expand(3, 1, -1)
-    cos, sin = type(reference.model.rotary_emb)(config)(x, their_positions)
+    cos, sin = type(reference.model.rotary_emb)(reference.config)(x, their_positions)
     torch.testing.assert_close((rope.cos, rope.sin), (cos[0], sin[0]))
