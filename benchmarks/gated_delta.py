@@ -10,10 +10,10 @@ from torch import Tensor
 from typer import Option
 
 from twinpass import ops
-from twinpass.ops.gated_delta.decode import DeltaHeads
+from twinpass.ops.gated_delta.layout import DeltaHeads
 
 from .report import MarkdownTable, print_machine, require_gpu
-from .timing import TimedStep, assert_agrees, milliseconds, print_profiles
+from .timing import TimedStep, assert_agrees, milliseconds, peak_mib, print_profiles
 
 HEADS = DeltaHeads(key_heads=16, value_heads=32, key_dim=128, value_dim=128)  # those of Qwen3.5-9B
 
@@ -34,7 +34,7 @@ def gated_delta(
         for ours, peers in zip(our_step(), fla_step(), strict=True):
             assert_agrees(ours, peers, tolerance=0.03)
         our_ms, fla_ms = milliseconds(our_step), milliseconds(fla_step)
-        table.add_row(passes, f"{our_ms:.2f} ms", f"{fla_ms:.2f} ms", f"{fla_ms / our_ms:.2f}x")
+        table.add_row(passes, _cell(our_ms, our_step), _cell(fla_ms, fla_step), f"{fla_ms / our_ms:.2f}x")
 
     add_row("forward", partial(our_rule, *inputs), partial(fla_rule, *inputs))
     grad_output = torch.randn_like(inputs[2])
@@ -44,7 +44,8 @@ def gated_delta(
     except RuntimeError as error:
         if "produces incorrect results" not in str(error):  # as fla says on Hopper under Triton 3.4 to 3.7.0
             raise
-        table.add_row("forward and backward", f"{milliseconds(our_step):.2f} ms", "refuses this Triton")
+        _check_against_twin(inputs, grad_output, our_step())
+        table.add_row("forward and backward", _cell(milliseconds(our_step), our_step), "refuses this Triton")
     if profile:
         print_profiles({"forward and backward": our_step})
 
@@ -67,9 +68,9 @@ def both_passes(
     return output, *torch.autograd.grad(output, leaves, grad_output)
 
 
-def our_rule(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+def our_rule(*inputs: Tensor, backend: str = "auto") -> tuple[Tensor, Tensor]:
     """Return the outputs and the final states."""
-    return ops.gated_delta_rule(*inputs, qk_l2norm=True)
+    return ops.gated_delta_rule(*inputs, qk_l2norm=True, backend=backend)
 
 
 def fla_rule(*inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,3 +78,15 @@ def fla_rule(*inputs: Tensor) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     return chunk_gated_delta_rule(*inputs, output_final_state=True, use_qk_l2norm_in_kernel=True)
+
+
+def _check_against_twin(inputs: list[Tensor], grad_output: Tensor, results: tuple[Tensor, ...]) -> None:
+    """Check the output and gradients of the first sequence against our twin's."""
+    expected = both_passes(partial(our_rule, backend="torch"), [tensor[:1] for tensor in inputs], grad_output[:1])
+    for ours, twins in zip(results, expected, strict=True):
+        assert_agrees(ours[:1], twins, tolerance=0.03)
+
+
+def _cell(step_ms: float, step: TimedStep) -> str:
+    """Return a step's time and peak memory as a table cell."""
+    return f"{step_ms:.2f} ms, {peak_mib(step):,.0f} MiB"

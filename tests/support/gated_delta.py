@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from twinpass.ops.gated_delta import DeltaSlots
-from twinpass.ops.gated_delta.decode import DeltaHeads
+from twinpass.ops.gated_delta.layout import DeltaHeads
 from twinpass.ops.gated_delta.sizes import CHUNK
 from twinpass.ops.runtime.backend import wide_dtype
 

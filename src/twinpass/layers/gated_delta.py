@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.gated_delta import delta_gates
-from ..ops.gated_delta.decode import DeltaWeights, Projected
+from ..ops.gated_delta.arguments import DeltaWeights
+from ..ops.gated_delta.layout import Projected
 from ..ops.gated_norm import gated_rms_norm
 from ..ops.lora.frozen import NormInput, project
 from .hooks import is_unmodified

@@ -13,7 +13,7 @@ from tests.support.gated_delta import delta_inputs, heads_for, random_states, re
 from tests.support.rule import check_op, error, everywhere, on_gpu
 from twinpass import parity
 from twinpass.ops.gated_delta import delta_gates, gated_delta_rule
-from twinpass.ops.gated_delta.decode import DeltaHeads
+from twinpass.ops.gated_delta.layout import DeltaHeads
 
 SMALL_HEADS = DeltaHeads(key_heads=2, value_heads=4, key_dim=12, value_dim=8)
 
@@ -181,6 +181,7 @@ def test_gates(device, dtype):
     [
         ({"q": torch.zeros(5, 2, 12)}, "q must be floats"),
         ({"k": torch.zeros(1, 5, 2, 8)}, "k "),
+        ({"v": torch.zeros(1, 4, 5, 8)}, r"q and v must both be \[batch, tokens, heads, head size\]"),
         ({"v": torch.zeros(1, 5, 3, 8)}, "3 value heads must be a multiple of the 2 key heads"),
         ({"v": torch.zeros(1, 5, 4, 300)}, "head sizes go from 1 to 256"),
         ({"g": torch.zeros(1, 5, 2)}, "g "),

@@ -9,9 +9,18 @@ from triton.runtime.interpreter import InterpreterBuilder
 from tests.support.gated_delta import delta_inputs, heads_for, poisoned_slots
 from tests.support.interpreter import dot_in_order
 from tests.support.rule import check_op, each_device, error, everywhere
-from twinpass.ops.gated_delta import DeltaBatch, DeltaSlots, delta_gates, gated_delta_rule, gated_delta_slots
-from twinpass.ops.gated_delta.decode import DeltaHeads, DeltaWeights, Projected, gated_delta_step
+from twinpass.ops.gated_delta import (
+    DeltaBatch,
+    DeltaSlots,
+    delta_gates,
+    gated_delta_packed,
+    gated_delta_rule,
+    gated_delta_slots,
+)
+from twinpass.ops.gated_delta.arguments import DeltaWeights
+from twinpass.ops.gated_delta.layout import DeltaHeads, Projected
 from twinpass.ops.gated_delta.sizes import CHUNK
+from twinpass.ops.gated_delta.step import gated_delta_step
 from twinpass.ops.short_conv import short_conv_packed
 
 # The tokens that two sequences bring in each step. Chunks end in a prompt, at its end, and with a decoded token.
@@ -94,12 +103,16 @@ def prefill_and_step(stacked, conv, log_rate, bias, norm, *, heads, prompts, int
     return torch.stack(outputs), slots.states[:-1]
 
 
-def check_decoding(heads, interleaved, device, dtype):
+def check_decoding(heads, interleaved, device, dtype, *, steps=None, repeats_keys=False):
     prompts = [0, CHUNK - 3, CHUNK + 2]  # The first has no prompt, and the second soon ends its chunk.
-    steps = 70 if device == "cuda" else 4
+    steps = steps or (70 if device == "cuda" else 4)
     stacked = torch.randn(sum(prompts) + steps * len(prompts), sum(heads.widths))
     conv = 0.5 * torch.randn(heads.conv_channels, 4)
     log_rate = torch.linspace(-5, 0, heads.value_heads)
+    if repeats_keys:
+        key_width = heads.widths[0]
+        stacked[:, key_width : 2 * key_width] = torch.randn(key_width)
+        log_rate.fill_(-30)
     tensors = [stacked, conv, log_rate, torch.randn(heads.value_heads), torch.randn(heads.value_dim)]
     op = partial(prefill_and_step, heads=heads, prompts=prompts, interleaved=interleaved)
     check_op(op, [tensor.to(device, dtype) for tensor in tensors], grad=False)
@@ -108,6 +121,11 @@ def check_decoding(heads, interleaved, device, dtype):
 @everywhere
 def test_the_single_kernel_of_a_decode_step(device, dtype):
     check_decoding(heads_for(device), False, device, dtype)
+
+
+@pytest.mark.gpu
+def test_the_single_kernel_does_not_drift_on_repeated_keys_without_decay():
+    check_decoding(heads_for("cuda"), False, "cuda", torch.bfloat16, steps=600, repeats_keys=True)
 
 
 @each_device
@@ -147,6 +165,8 @@ def test_bad_slots_and_batches_are_refused():
         DeltaBatch.build([2, 0], [0, 0], [0, 1], "cpu")
     with pytest.raises(ValueError, match=r"slots\.states"):
         gated_delta_slots(*inputs, slots, DeltaBatch.build([1, 1], [0, 0], [0, 2], "cpu"))
+    with pytest.raises(ValueError, match="block length of 32"):
+        gated_delta_packed(*inputs, batch)
     with pytest.raises(ValueError, match="contiguous"):
         gated_delta_slots(*inputs, slots._replace(states=slots.states.mT), batch)
     with pytest.raises(ValueError, match="no gradient"):

@@ -64,5 +64,7 @@ def test_bad_arguments_are_named():
         short_conv_packed(x, torch.randn(6, 4), batch)
     with pytest.raises(ValueError, match="conv_state"):
         short_conv_packed(x, torch.randn(5, 4), batch, torch.zeros(1, 4, 5))
+    with pytest.raises(ValueError, match="earlier tokens need a conv_state"):
+        short_conv_packed(x, torch.randn(5, 4), DeltaBatch.build([3], [2], [0], "cpu"))
     with pytest.raises(ValueError, match="no gradient"):
         short_conv_packed(x.requires_grad_(), torch.randn(5, 4), batch, torch.zeros(2, 4, 5))

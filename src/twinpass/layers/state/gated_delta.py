@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ...ops.gated_delta import DeltaBatch, DeltaSlots, gated_delta_packed, gated_delta_slots, plan_sequences
 from ...ops.gated_delta import batch as delta_batch
-from ...ops.gated_delta.arguments import check_heads
-from ...ops.gated_delta.decode import DeltaHeads, DeltaWeights, can_fuse_decode, gated_delta_step
+from ...ops.gated_delta.arguments import KEPT_GATES, DeltaWeights, check_heads
+from ...ops.gated_delta.layout import DeltaHeads
 from ...ops.gated_delta.sizes import CHUNK, block_length
+from ...ops.gated_delta.step import can_fuse_decode, gated_delta_step
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.packing import Ints
 from ...ops.short_conv import check_width, short_conv_packed
@@ -93,7 +94,7 @@ class GatedDeltaState(StateSpec):
             "rounded_states": StateTensor((self.value_heads, self.value_dim, self.key_dim), settings.dtype),
             "keys": StateTensor((self.key_heads, CHUNK, self.key_dim), settings.dtype),
             "values": StateTensor((self.value_heads, CHUNK, self.value_dim), settings.dtype),
-            "gates": StateTensor((self.value_heads, 3, CHUNK), wide),
+            "gates": StateTensor((self.value_heads, KEPT_GATES, CHUNK), wide),
             "writes": StateTensor((self.value_heads, CHUNK, self.value_dim), settings.dtype),
         }
 
@@ -110,7 +111,8 @@ class GatedDeltaState(StateSpec):
         layout = plan.layout
         assert layout.slots is not None
         prompts = int((layout.counts > 1).sum()) if layout.max_sequences is None else layout.max_sequences
-        return DeltaBatch(layout.counts, layout.lengths - layout.counts, layout.slots, prompts, **tables)
+        earlier = layout.lengths - layout.counts
+        return DeltaBatch(layout.counts, earlier, layout.slots, prompts, block_length=None, **tables)
 
     def plan_packed(self, lengths: Sequence[int], max_sequences: int, dtype: torch.dtype) -> dict[str, Ints]:
         return delta_batch.plan_whole(lengths, block_length(dtype.itemsize), max_sequences)
@@ -119,7 +121,7 @@ class GatedDeltaState(StateSpec):
         if layout.tables is None:
             batch = plan_sequences(layout.lengths, block_length(x.itemsize), x.device)
         else:
-            batch = DeltaBatch.from_tables(layout.lengths, dict(layout.tables[self]))
+            batch = DeltaBatch.from_tables(layout.lengths, block_length(x.itemsize), dict(layout.tables[self]))
         return DeltaSequences(batch, layout.backend)
 
     def run_cached(self, cache: LayerCache, x: Tensor) -> DeltaSequences:

@@ -31,7 +31,8 @@ Then `dV = beta * X` and `dbeta_t = X_t @ E_t`. The other gradients are those of
 
 **Serving** uses the same chunks. A slot holds the state at its sequence's last chunk boundary and the inputs since,
 and a call computes that chunk again with the new tokens. So a token has the bits that it has in training, however the
-sequence is divided among calls, and decoding writes the state once a chunk.
+sequence is divided among calls, and decoding writes the state once a chunk. Where those bits are not needed, `step.py`
+decodes faster on the same slots.
 """
 
 import math
@@ -90,7 +91,9 @@ def gated_delta_rule(
         expect_floats("initial_state", initial_state, (len(lengths), v.shape[2], k.shape[3], v.shape[3]), q)
         initial = initial_state.to(wide_dtype(q.dtype)).mT.contiguous()
     inputs = _with_wide_gates(*(tensor.flatten(0, 1) for tensor in (q, k, v, g, beta)))
-    output, final = _run_whole(inputs, initial, batch, _scale(scale, q), qk_l2norm, True, backend)
+    output, final = _run_whole(
+        inputs, initial, batch, scale=_scale(scale, q), qk_l2norm=qk_l2norm, wants_final=True, backend=backend
+    )
     return output.reshape(v.shape), final.mT.contiguous()
 
 
@@ -103,7 +106,13 @@ def gated_delta_packed(
     """
     check_inputs(q, k, v, g, beta, axes=("tokens",))
     expect("q", q, (len(batch.owners), *q.shape[1:]), batch.owners, None)
-    output, _ = _run_whole(_with_wide_gates(q, k, v, g, beta), None, batch, _scale(None, q), True, False, backend)
+    block_length = sizes.block_length(q.itemsize)
+    if batch.block_length != block_length:
+        raise ValueError(f"{q.dtype} needs a batch from DeltaBatch.whole with a block length of {block_length}")
+    inputs = _with_wide_gates(q, k, v, g, beta)
+    output, _ = _run_whole(
+        inputs, None, batch, scale=_scale(None, q), qk_l2norm=True, wants_final=False, backend=backend
+    )
     return output
 
 
@@ -156,6 +165,7 @@ def _run_whole(
     inputs: DeltaInputs,
     initial: Tensor | None,
     batch: DeltaBatch,
+    *,
     scale: float,
     qk_l2norm: bool,
     wants_final: bool,

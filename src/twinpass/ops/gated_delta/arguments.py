@@ -8,6 +8,7 @@ from ..runtime.backend import expect, expect_floats, wide_dtype
 from .sizes import CHUNK, MAX_HEAD_SIZE
 
 L2_NORM_EPS = 1e-6  # is added to the sum of squares, as in fla and transformers
+KEPT_GATES = 3  # numbers that a slot has for each head and pending token
 _MAX_TOKEN_STRIDE = 1 << 24  # Offsets within a tile of tokens are int32.
 
 
@@ -31,8 +32,23 @@ class DeltaSlots(NamedTuple):
     rounded_states: Tensor  # the same in the inputs' dtype, which is all that most decode steps read of them
     keys: Tensor  # [S, HK, CHUNK, DK]
     values: Tensor  # [S, H, CHUNK, DV]
-    gates: Tensor  # [S, H, 3, CHUNK] in at least fp32: g, beta, and 1 for the first tokens, whose writes are known
+    gates: Tensor  # [S, H, KEPT_GATES, CHUNK] in at least fp32: g, beta, and 1 if the token's write is known
     writes: Tensor  # [S, H, CHUNK, DV], which the kernel of `gated_delta_step` derives from the rest and keeps
+
+
+class DeltaWeights(NamedTuple):
+    """A layer's weights other than its projections. Each may have any float dtype."""
+
+    conv: Tensor  # [channels of q, k and v, width]
+    log_rate: Tensor  # [value_heads]
+    bias: Tensor  # [value_heads]
+    norm: Tensor  # [value_dim]
+    eps: float  # of that norm
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All but `eps`."""
+        return [self.conv, self.log_rate, self.bias, self.norm]
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, axes: tuple[str, ...]) -> None:
@@ -42,6 +58,9 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, axes:
             layout = ", ".join([*axes, "heads", "head size"])
             raise ValueError(f"{name} must be floats [{layout}], not {tensor.dtype} {list(tensor.shape)}")
     expect("k", k, q.shape, q, q.dtype)
+    if v.shape[:-2] != q.shape[:-2]:
+        layout = ", ".join([*axes, "heads", "head size"])
+        raise ValueError(f"q and v must both be [{layout}], but they are {list(q.shape)} and {list(v.shape)}")
     expect("v", v, (*q.shape[:-2], *v.shape[-2:]), q, q.dtype)
     check_heads(q.shape[-2], v.shape[-2], q.shape[-1], v.shape[-1])
     expect_floats("g", g, v.shape[:-1], q)
@@ -65,7 +84,7 @@ def check_slots(slots: DeltaSlots, k: Tensor, v: Tensor, slots_needed: int) -> N
     expect("slots.rounded_states", slots.rounded_states, slots.states.shape, k, k.dtype)
     expect("slots.keys", slots.keys, (count, key_heads, CHUNK, key_dim), k, k.dtype)
     expect("slots.values", slots.values, (count, heads, CHUNK, value_dim), k, k.dtype)
-    expect("slots.gates", slots.gates, (count, heads, 3, CHUNK), k, wide_dtype(k.dtype))
+    expect("slots.gates", slots.gates, (count, heads, KEPT_GATES, CHUNK), k, wide_dtype(k.dtype))
     expect("slots.writes", slots.writes, slots.values.shape, k, k.dtype)
     if not all(tensor.is_contiguous() for tensor in slots):
         raise ValueError("the tensors of the slots must be contiguous")

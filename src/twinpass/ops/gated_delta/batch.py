@@ -50,7 +50,8 @@ class SameShapeGroup(NamedTuple):
 class DeltaBatch:
     """The sequences of one call. Make one with `build` for slots, or with `whole` for the differentiable ops.
 
-    The arrays are on the host. The tensors are the int32 tables of `plan`, on the inputs' device.
+    The arrays are on the host. The tensors are the int32 tables of `plan`, on the inputs' device. The kernel of
+    `gated_delta_step` reads `sequences` before earlier kernels have finished, so none of ours may write the tables.
     """
 
     counts: Ints  # [sequences], the tokens that each brings. They are packed in this order.
@@ -61,6 +62,7 @@ class DeltaBatch:
     sequences: Tensor
     chunks: Tensor
     blocks: Tensor
+    block_length: int | None  # Only a batch of whole sequences has blocks.
 
     @classmethod
     def build(
@@ -73,18 +75,19 @@ class DeltaBatch:
             raise ValueError("each sequence needs a slot of its own, numbered from 0")
         count_array, earlier_array, slot_array = (np.array(values, np.int64) for values in (counts, earlier, slots))
         tables = _uploaded(plan(count_array, earlier_array, slot_array, block_length=None), torch.device(device))
-        return cls(count_array, earlier_array, slot_array, int((count_array > 1).sum()), **tables)
+        return cls(count_array, earlier_array, slot_array, int((count_array > 1).sum()), block_length=None, **tables)
 
     @classmethod
     def whole(cls, lengths: Sequence[int], block_length: int, device: torch.device) -> "DeltaBatch":
         """Plan a batch of whole sequences. Sequence i has `lengths[i]` tokens, which may be 0, and slot i."""
-        return cls.from_tables(lengths, _uploaded(plan_whole(lengths, block_length), device))
+        return cls.from_tables(lengths, block_length, _uploaded(plan_whole(lengths, block_length), device))
 
     @classmethod
-    def from_tables(cls, lengths: Sequence[int], tables: dict[str, Tensor]) -> "DeltaBatch":
+    def from_tables(cls, lengths: Sequence[int], block_length: int, tables: dict[str, Tensor]) -> "DeltaBatch":
         """Return the batch of whole sequences whose `plan_whole` is already on the device."""
         counts = np.array(lengths, np.int64)
-        return cls(counts, np.zeros_like(counts), np.arange(len(counts)), len(tables["sequences"]), **tables)
+        slots = np.arange(len(counts))
+        return cls(counts, np.zeros_like(counts), slots, len(tables["sequences"]), block_length=block_length, **tables)
 
     @cached_property
     def slots_needed(self) -> int:
@@ -128,7 +131,7 @@ def plan(
     chunks = np.stack([chunk_rows, np.where(rank == 0, pending[sequence], 0), chunk_tokens, slots[sequence]], 1)
 
     block_counts = np.zeros_like(counts)
-    blocks = np.zeros((0, BLOCK_COLUMNS), np.int32)
+    blocks: Ints = np.zeros((0, BLOCK_COLUMNS), np.int32)
     if block_length is not None:
         block_counts = ceil_div(counts, block_length)
         sequence, rank = spread(block_counts)

@@ -9,8 +9,10 @@ from torch import Tensor
 from ..runtime.backend import wide
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from . import DeltaBatch, DeltaSlots, delta_gates, gated_delta_rule, gated_delta_slots
-from .decode import DeltaHeads, DeltaWeights, gated_delta_step
+from .arguments import KEPT_GATES, DeltaWeights
+from .layout import DeltaHeads
 from .sizes import CHUNK
+from .step import gated_delta_step
 
 _HEADS = DeltaHeads(key_heads=16, value_heads=32, key_dim=128, value_dim=128)  # those of Qwen3.5-9B
 _CONV_WIDTH = 4
@@ -116,7 +118,7 @@ def _launch_serving(sequences: int, prompt: int) -> None:
         rounded_states=meta_tensor(sequences, heads, value_dim, key_dim),
         keys=meta_tensor(sequences, key_heads, CHUNK, key_dim),
         values=meta_tensor(sequences, heads, CHUNK, value_dim),
-        gates=meta_tensor(sequences, heads, 3, CHUNK, dtype=torch.float32),
+        gates=meta_tensor(sequences, heads, KEPT_GATES, CHUNK, dtype=torch.float32),
         writes=meta_tensor(sequences, heads, CHUNK, value_dim),
     )
     for last_count in (prompt, 1):

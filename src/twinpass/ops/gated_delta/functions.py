@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..runtime.backend import contiguous_or_none, needs_grad
-from . import kernels, kernels_backward, kernels_blocks, kernels_decode
+from . import kernels, kernels_backward, kernels_blocks, kernels_decode, sizes
 from .arguments import DeltaInputs, DeltaSlots, dense_rows
 from .batch import DeltaBatch
 
@@ -91,7 +91,7 @@ class DeltaRuleFunction(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         inputs = DeltaInputs(q, k, v, g, beta)
         tokens, heads, value_dim = v.shape
-        errors = v.new_empty(tokens, heads, 1 if v.dtype == torch.float32 else 2, value_dim)
+        errors = v.new_empty(tokens, heads, sizes.parts(v.itemsize), value_dim)
         saved = kernels.Saved(errors, _new_states(inputs, len(batch.blocks), v.dtype))
         ctx.save_for_backward(q, k, g, beta, *saved)
         ctx.batch = batch

@@ -57,8 +57,8 @@ GATES_TILE = 512  # elements
 class SolvedChunks(NamedTuple):
     """All that a scan needs of each chunk and head, and that does not depend on the state."""
 
-    matrices: Tensor  # [chunks, H, 4, CHUNK, CHUNK] in the inputs' dtype: the parts of the inverse and of mixing
-    factors: Tensor  # [chunks, H, 4, CHUNK] in fp32: those of each query, key and write, and the decay over the chunk
+    matrices: Tensor  # [chunks, H, MATRICES_SIZE] in the inputs' dtype: the parts of the inverse and of mixing
+    factors: Tensor  # [chunks, H, FACTORS_SIZE] in fp32: those of each query, key and write, and the chunk's decay
 
 
 class Saved(NamedTuple):
@@ -193,8 +193,9 @@ def solve_chunks(
 ) -> SolvedChunks:
     """Return the records of the batch's `chunks`, for the forward scan or the backward one."""
     q, k, v, g, beta = inputs
-    records = (chunks.shape[0], v.shape[1], 4, sizes.CHUNK)
-    solved = SolvedChunks(q.new_empty(*records, sizes.CHUNK), q.new_empty(records, dtype=torch.float32))
+    records = (chunks.shape[0], v.shape[1])
+    matrices = q.new_empty(*records, MATRICES_SIZE.value)
+    solved = SolvedChunks(matrices, q.new_empty(*records, FACTORS_SIZE.value, dtype=torch.float32))
     keys, kept_gates = (None, None) if slots is None else (slots.keys, slots.gates)
     options = sizes.solve(k.shape[2], k.itemsize)
     launch(
@@ -330,9 +331,9 @@ def scan(
     options = sizes.scan(k.shape[2], value_dim, k.itemsize)
     kept = (None, None, None) if slots is None else (slots.rounded_states, slots.keys, slots.values)
     launch(
-        _delta_scan, (sequences.shape[0] * heads * ceil_div(value_dim, options.rows),), q, k, v, *kept, *solved,
+        _delta_scan, (sequences.shape[0] * heads * ceil_div(value_dim, options.tile),), q, k, v, *kept, *solved,
         sequences, initial, final, output, *(saved or (None, None)), q.stride(0), k.stride(0), v.stride(0),
-        **head_constants(k, v), BV=options.rows, CHUNKS_PER_BLOCK=sizes.block_length(k.itemsize) // sizes.CHUNK,
+        **head_constants(k, v), BV=options.tile, CHUNKS_PER_BLOCK=sizes.block_length(k.itemsize) // sizes.CHUNK,
         STAGES=options.stages, num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip
 

@@ -173,9 +173,9 @@ def scan_backward(
     x = v.new_empty(v.shape)
     options = sizes.scan(k.shape[2], value_dim, k.itemsize)
     launch(
-        _delta_scan_backward, (sequences.shape[0] * heads * ceil_div(value_dim, options.rows),), q, k, doutput, *solved,
+        _delta_scan_backward, (sequences.shape[0] * heads * ceil_div(value_dim, options.tile),), q, k, doutput, *solved,
         sequences, dfinal, dinitial, x, block_dstates, q.stride(0), k.stride(0),
-        **head_constants(k, v), BV=options.rows, CHUNKS_PER_BLOCK=sizes.block_length(k.itemsize) // sizes.CHUNK,
+        **head_constants(k, v), BV=options.tile, CHUNKS_PER_BLOCK=sizes.block_length(k.itemsize) // sizes.CHUNK,
         STAGES=options.stages, num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip
     return x

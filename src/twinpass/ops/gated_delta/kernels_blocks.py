@@ -339,7 +339,7 @@ def block_gradients(
     launch(
         _delta_block_gradients, (len(blocks) * k.shape[1],), q, k, *saved, doutput, x, block_dstates, blocks, vectors,
         pairs, dq, dk, dv, scale, Q_STRIDE=q.stride(0), K_STRIDE=k.stride(0),
-        **head_constants(k, v), BV=options.rows, BLOCK=block_length, L2_NORM=qk_l2norm, STAGES=options.stages,
+        **head_constants(k, v), BV=options.tile, BLOCK=block_length, L2_NORM=qk_l2norm, STAGES=options.stages,
         num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip
     launch(_delta_gate_gradients, small_grid, g, blocks, vectors, dg, dbeta, H=heads, BH=tile_heads, BLOCK=block_length)

@@ -111,7 +111,7 @@ def decode(inputs: DeltaInputs, solved: SolvedChunks, slots: DeltaSlots, sequenc
     options = sizes.decode(k.shape[2], value_dim, k.itemsize)
     kept = slots.states, slots.rounded_states, slots.keys, slots.values, slots.gates
     launch(
-        _delta_decode, (len(sequences) * heads * ceil_div(value_dim, options.rows),), *inputs, *kept, *solved,
+        _delta_decode, (len(sequences) * heads * ceil_div(value_dim, options.tile),), *inputs, *kept, *solved,
         sequences, output, q.stride(0), k.stride(0), v.stride(0),
-        **head_constants(k, v), BV=options.rows, num_warps=options.warps, maxnreg=options.registers,
+        **head_constants(k, v), BV=options.tile, num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..runtime.launch import join, launch, touch
 from . import sizes
-from .arguments import DeltaSlots
+from .arguments import DeltaSlots, DeltaWeights
 from .kernels_tiles import (
     CHUNK,
     GATES_SIZE,
@@ -255,23 +255,24 @@ def _delta_step(
 
 def step(
     stacked: Tensor,
-    weights: list[Tensor],
-    eps: float,
+    weights: DeltaWeights,
     conv_state: Tensor,
     slots: DeltaSlots,
     sequences: Tensor,
+    *,
     interleaved: bool,
 ) -> Tensor:
-    """Return the result of `gated_delta_step`. `weights` are the tensors of its `DeltaWeights`."""
+    """Return the result of `gated_delta_step`."""
     _, heads, value_dim, key_dim = slots.states.shape
     output = stacked.new_empty(len(stacked), heads * value_dim)
     queries = stacked.new_empty(len(stacked), heads, key_dim)
     options = sizes.step(key_dim, value_dim, stacked.itemsize)
+    tensors = [tensor.contiguous() for tensor in weights.tensors]
     launch(
-        _delta_step, (len(sequences) * heads,), stacked, *weights, conv_state, *slots, sequences, queries, output,
-        stacked.stride(0), key_dim**-0.5, eps,
+        _delta_step, (len(sequences) * heads,), stacked, *tensors, conv_state, *slots, sequences, queries, output,
+        stacked.stride(0), key_dim**-0.5, weights.eps,
         H=heads, GROUP=heads // slots.keys.shape[1], DK=key_dim, DV=value_dim, BK=sizes.padded(key_dim),
         BV=sizes.padded(value_dim), WIDTH=conv_state.shape[1], INTERLEAVED=interleaved,
-        TILE=options.rows, STAGES=options.stages, num_warps=options.warps, maxnreg=options.registers,
+        TILE=options.tile, STAGES=options.stages, num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip
     return output

@@ -54,6 +54,8 @@ def short_conv_packed(
         expect("conv_state", conv_state, (max(len(conv_state), batch.slots_needed), width, channels), x, x.dtype)
         if not conv_state.is_contiguous() or needs_grad(x, weight, conv_state):
             raise ValueError("with slots, short_conv needs them contiguous and has no gradient; use torch.no_grad()")
+    elif batch.earlier.any():
+        raise ValueError("sequences that have earlier tokens need a conv_state")
     if not use_triton(backend, x):
         return reference.short_conv(x, weight, batch, conv_state)
     from . import functions
