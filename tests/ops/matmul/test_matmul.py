@@ -208,3 +208,16 @@ def test_a_transformed_residual(device, dtype, rows, parts, has_norm, scale, gra
     if has_norm:
         residual = F.rms_norm(residual, (72,), 1 + residual_weight, 0.2)
     torch.testing.assert_close(op(*tensors, "torch")[1], x + scale * residual)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [1152, 2560, 5376])  # Gemma 3's, at which a program takes more rows of the weight
+def test_one_row_after_two_norms_and_through_a_head(hidden):
+    def op(x, residual, norm_weight, gate_up, backend):
+        transform = ResidualTransform(RowNorm(norm_weight, 1e-6, zero_centered=True))
+        options = {"gated": True, "activation": "gelu_tanh", "zero_centered": True, "residual_transform": transform}
+        return ops.norm_linear(x, residual, norm_weight, 1e-6, gate_up, **options, backend=backend)
+
+    x, head, _ = operands(1, 65_538, hidden, has_bias=False, device="cuda", dtype=torch.bfloat16)
+    check_op(op, [x, torch.randn_like(x), torch.randn_like(x[0]) / 4, head[:2054]], grad=False)
+    check_op(ops.linear, [x, head], grad=False)

@@ -69,10 +69,12 @@ def one_row(weight_rows: int, in_features: int, gated: bool, norms: int) -> OneR
     """
     padded_features = next_pow2(in_features)
     if norms and weight_rows >= _MIN_SHARED_NORM_ROWS:
-        if padded_features == 2048 and (norms == 2 or in_features < 2048):
+        if padded_features == 2048 and (norms == 2 or in_features < 2048 or weight_rows > 8192):
             return OneRowTiles(block_n=8, warps=4)
         if padded_features == 8192 or (padded_features == 4096 and norms == 2):
             return OneRowTiles(block_n=4, warps=4)
+    if weight_rows > _HEAD_ROWS and (1024 < in_features < 2048 or padded_features == 8192):
+        return OneRowTiles(block_n=4, warps=4)  # The sizes below would leave each thread too little of a head.
     if padded_features <= 1024:
         tile_elements = 4096 if gated or weight_rows > _HEAD_ROWS else 2048
         return OneRowTiles(block_n=tile_elements // max(padded_features, 256), warps=2)
