@@ -95,3 +95,13 @@ def test_steps_of_any_size_continue_a_sequence(kind):
         output = layer(torch.cat([h[:3], h[rows]]), slots.step([3, count], [0, earlier], [0, 2]), None)
         torch.testing.assert_close(output, torch.cat([expected[:3], expected[rows]]), atol=1e-5, rtol=1e-4)
         earlier += count
+
+
+@pytest.mark.parametrize("state", [STATE, GatedDeltaState(0, 1, 1, key_dim=3, value_dim=3, conv_width=3)])
+def test_a_copy_of_a_slot_has_its_bits_and_leaves_the_others_alone(state):
+    settings = CacheSettings(16, 256, torch.bfloat16, False)
+    described = state.tensors(settings).items()
+    tensors = {name: torch.randn(2, 3, *tensor.shape).to(tensor.dtype) for name, tensor in described}
+    expected = {name: tensor[:, [2, 1, 2]] for name, tensor in tensors.items()}
+    state.copy(tensors, 2, 0, settings)
+    assert all(torch.equal(tensors[name], expected[name]) for name in tensors)

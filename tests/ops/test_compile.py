@@ -11,6 +11,9 @@ from tests.support.kernels import launched_kernels
 SHARED_MEMORY = 232_448
 # The bytes of registers that a kernel may spill, where that makes it faster.
 SPILLS = {
+    "_delta_solve": 32,
+    "_delta_decode": 64,
+    "_delta_block_gradients": 336,
     "_wkv7_hopper_scan": 64,
     "_wkv7_scan": 64,
     "_moba_key_gradients": 128,

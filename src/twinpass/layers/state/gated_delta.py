@@ -98,6 +98,14 @@ class GatedDeltaState(StateSpec):
             "writes": StateTensor((self.value_heads, CHUNK, self.value_dim), settings.dtype),
         }
 
+    def copy(self, tensors: Mapping[str, Tensor], source: int, target: int, settings: CacheSettings) -> None:
+        """Copy a slot, in words of 8 bytes where it divides into them, since torch copies strided data by elements."""
+        for tensor in tensors.values():
+            slots = tensor.flatten(2)  # [layers, slots, elements]
+            if slots.shape[2] * slots.itemsize % 8 == 0:
+                slots = slots.view(torch.int64)
+            slots[:, target].copy_(slots[:, source])
+
     def plan(self, layout: StepLayout, settings: CacheSettings) -> StepPlan:
         assert layout.slots is not None
         earlier = layout.lengths - layout.counts
