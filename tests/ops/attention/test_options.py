@@ -115,7 +115,7 @@ def test_a_window_skips_the_tiles_that_it_cannot_see():
 def test_sinks_may_take_none_or_all_of_the_weight(device, dtype):
     counts, lengths = [3, 1, 1], [70, 200, 2]
     q, cache, pages, _ = paged_inputs(counts, lengths, (2, 1, 16, 64), device, dtype)
-    batch = ops.PagedBatch.build(q, cache, counts, lengths, pages, window=100)
+    batch = ops.PagedBatch.build(q, cache, counts, lengths, pages, window=130)
     out = ops.paged_attention(q, cache, batch, sinks=q.new_tensor([-torch.inf, 1000]), backend="triton")
     assert torch.equal(out[:, 0], ops.paged_attention(q, cache, batch, backend="triton")[:, 0])
     assert not out[:, 1].any()

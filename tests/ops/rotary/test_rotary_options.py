@@ -1,6 +1,7 @@
 """Partial RoPE, the kinds of QK norm, the query scale and skipped gates, as the families combine them."""
 
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 from tests.ops.rotary.test_rotary import random_cos_and_sin
 from tests.support.rule import check_op, error
 from twinpass import ops
+from twinpass.layers import Packed, RMSNorm
+from twinpass.layers.rotary import Rope
+from twinpass.layers.state import kv
 from twinpass.ops.rotary import kernels_backward, rope_stacked
 from twinpass.ops.rotary.reference import split_stack
 
@@ -106,10 +110,21 @@ def test_training_and_steps_of_any_size_have_one_set_of_bits(layer):
         assert torch.equal(step_q, q[:count])
         assert torch.equal(cache.transpose(2, 3).flatten(1, 2)[:, :count], torch.stack([k, v])[:, :count])
 
-    if layer.norm != "across heads":  # With such a norm, training always takes the stack.
+    if layer.norm != "across heads" and layer.rotated % 16 == 0:  # Otherwise training always takes the stack.
         raw_q, raw_k, _ = split_stack(qkv, layer.kv_heads, options.pop("gated"))
         assert torch.equal(ops.rope(raw_q, cos, sin, weights[0], scale=query_scale, **options), q)
         assert torch.equal(ops.rope(raw_k, cos, sin, weights[1], **options), k)
+
+
+@pytest.mark.parametrize(("name", "takes_stack"), [("olmo2", True), ("few_channels", True), ("qwen3_5", False)])
+def test_training_takes_the_stack_where_only_its_kernel_has_the_engines_bits(name, takes_stack):
+    layer = LAYERS[name]._replace(q_heads=4, kv_heads=2)
+    (qkv, *weights), angles, _ = random_inputs(layer, 3, "cpu", torch.float32)
+    norms = tuple(RMSNorm(len(weight), 0.1) for weight in weights)
+    state = kv.KVState(0, layer.q_heads, layer.kv_heads, layer.head_dim)
+    with patch.object(kv, "rope_stacked", wraps=rope_stacked) as stacked:
+        Packed([3], "cpu").attend(state, *state.split(qkv), norms, Rope(*angles))
+    assert stacked.called == takes_stack
 
 
 @pytest.mark.parametrize(

@@ -113,8 +113,7 @@ class KVState(StateSpec):
         dropout: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if self._normalises_across_heads(norms):
-            # A norm across heads sums in the engine's order only in the kernel that takes a stack.
+        if self._needs_stack(norms, rope):
             q, k, v = self._rotate_stack(torch.cat([q, k, v], 1), norms, rope, layout.backend)
         else:
             q, k = normalise_and_rotate(q, k, norms, rope, layout.backend)
@@ -193,9 +192,13 @@ class KVState(StateSpec):
         """
         return split_stack(qkv, self.kv_heads, self._has_gates(qkv))
 
-    def _normalises_across_heads(self, norms: Norms) -> bool:
-        """Return whether the norms' weights span all heads, and not one."""
-        return norms is not None and len(norms[0].weight) != self.dim
+    def _needs_stack(self, norms: Norms, rope: AnyRope) -> bool:
+        """Return whether these norms sum in the engine's order only in the RoPE kernel that takes a stack."""
+        if norms is None:
+            return False
+        is_across_heads = len(norms[0].weight) != self.dim
+        rotated_channels = rope.cos.shape[1]
+        return is_across_heads or (rotated_channels < self.dim and rotated_channels % 16 != 0)
 
     def _has_gates(self, qkv: Tensor) -> bool:
         """Return whether a stack has the second layout of `split`. A layer with gates may pass either."""

@@ -354,7 +354,7 @@ def _max_table_rows(geometry: AttentionShape, tokens: int, sequences: int, exact
     prefilling = min(sequences, tokens // 2)
     tiles = _max_tiles(tokens * group_size, tile_pairs, prefilling) if prefilling else 0
     decoding = min(sequences, tokens)
-    if exact:
+    if not _splits_keys(geometry, exact):
         return tiles, decoding, 0
     target_parts = _target_parts(geometry, decoding)
     return tiles, decoding + target_parts, min(decoding, target_parts)
@@ -398,6 +398,11 @@ def _plan_prefill(
     return np.stack(columns, 1)[np.argsort(-earlier_keys)]
 
 
+def _splits_keys(geometry: AttentionShape, exact: bool) -> bool:
+    """Return whether the keys of a decoding sequence may be split into several parts."""
+    return not exact and (geometry.window is None or geometry.window > sizes.MAX_UNSPLIT_WINDOW)
+
+
 def _target_parts(geometry: AttentionShape, sequences: int) -> int:
     """Return into how many equal parts the keys of this many decoding sequences should go, to fill the GPU."""
     return min(ceil_div(sizes.decode_programs(geometry.dim), geometry.kv_heads), sequences * sizes.MAX_PARTS)
@@ -409,7 +414,7 @@ def _plan_decode(
     """Return the `parts` and `merges` of `plan`, for sequences that each have one query."""
     sequences = len(rows)
     first_keys = geometry.first_visible_key(lengths - 1)
-    if exact or sequences == 0:
+    if not _splits_keys(geometry, exact) or sequences == 0:
         no_slots = np.full_like(rows, -1)
         whole_sequences = np.stack([rows, first_pages, first_keys, lengths, no_slots], 1)
         return whole_sequences[np.argsort(first_keys - lengths)], np.zeros((0, _MERGE_COLUMNS), np.int32)

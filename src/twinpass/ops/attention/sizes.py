@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..runtime.backend import next_pow2
 
 MAX_PARTS = 32  # A decode step splits one sequence's keys into at most this many parts.
+MAX_UNSPLIT_WINDOW = 128  # With a sliding window up to this size, merging the parts would cost more than it saves.
 # Above this many query channels, a lone token's attention holds the next kernel back. That kernel is the output
 # projection, whose early fetch of so wide a weight would starve attention of bandwidth.
 HOLD_ABOVE = 2048
@@ -94,7 +95,10 @@ def _small_backward_tiles(head_dim: int) -> AttentionBackwardTiles:
 
 
 def decode(group_size: int, head_dim: int, itemsize: int, lone_token: bool) -> AttentionTiles:
-    """Return the launch sizes for sequences with one query, when `group_size` query heads share a KV head."""
+    """Return the launch sizes for sequences with one query, when `group_size` query heads share a KV head.
+
+    There must be at least two stages. With one, and 16-bit heads of 256, Triton 3.6's ptxas builds a wrong kernel.
+    """
     if itemsize > 2:
         stages = 2
     elif head_dim > 128:

@@ -2,7 +2,8 @@
 
 Both hold a head of D channels as two tiles of D/2, `low` and `high`, in which the two channels of a rotated pair have
 the same column. The first R channels are rotated, and any others follow them as pairs whose angle is zero. The kernels
-use the same helpers and the same tile sizes, so that training and the engine get the same bits.
+use the same helpers and the same tile sizes, so that training and the engine get the same bits. With a norm, that
+holds only if it is of each head, and R is D or a multiple of 16. Training otherwise runs the engine's kernel.
 
 With ACROSS_HEADS the norm spans all heads, so one program holds them all. ZERO_CENTERED adds 1 to the norm's weight.
 With GATED, each query head of the stack is followed by its output gate.
