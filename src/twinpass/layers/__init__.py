@@ -12,6 +12,7 @@ from .block import Block
 from .embedding import ScaledEmbedding
 from .gain import mhc_gain
 from .gated_delta import GatedDeltaNet
+from .interleaved_attention import InterleavedAttention
 from .linear import Linear
 from .mhc import MHC
 from .mlp import MLP, FusedGateUpMLP
@@ -32,6 +33,7 @@ __all__ = [
     "FusedQKVAttention",
     "GatedAttention",
     "GatedDeltaNet",
+    "InterleavedAttention",
     "LayerNorm",
     "Linear",
     "MoE",
