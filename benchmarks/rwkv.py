@@ -116,7 +116,7 @@ def _measure_exact(folder: Path) -> None:
     """Print what `exact=True` adds to the training step, and to serving nano-vllm's 256 requests."""
     print("\nRWKV-7 in exact mode\n")
     table = MarkdownTable("Workload", "Default", "Exact", "Extra time")
-    for name, measure in (("training", _training_rate), ("many", _serving_rate)):
+    for name, measure in (("training", _training_rate), ("many, one run each", _serving_rate)):
         default_rate = measure(folder, exact=False)
         exact_rate = measure(folder, exact=True)
         extra_time = default_rate / exact_rate - 1
@@ -125,6 +125,7 @@ def _measure_exact(folder: Path) -> None:
 
 def _training_rate(folder: Path, exact: bool) -> float:
     """Return the tokens a second of the `training` workload."""
+    torch.manual_seed(0)
     ids = torch.randint(TRAINING_MODEL["vocab_size"], TRAINING_BATCH, device="cuda")
     model = load_model(_write_config(folder, TRAINING_MODEL), load_format="dummy", exact=exact)
     return ids.numel() / milliseconds(make_trainer_step(model, ids, lr=1e-4)) * 1e3

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from twinpass import ops
-from twinpass.ops.wkv7 import kernels, kernels_backward, kernels_decode, sizes
+from twinpass.ops.wkv7 import kernels, kernels_backward, kernels_decode, kernels_exact, sizes
 from twinpass.ops.wkv7.sizes import Wkv7Launch
 
 from ..rwkv_ops import wkv_inputs
@@ -86,5 +86,5 @@ def calls(shape: Shape, device: str) -> dict[str, Callable[[], Any]]:
         "reverse": partial(scan, final=None, reverse=True),
         "gradients": gradients,
         "step": partial(kernels_decode.step, inputs, states, batch.sequences, y),
-        "recurrent": partial(kernels_decode.recurrent, inputs, batch.sequences, initial=None, final=states, **outputs),
+        "recurrent": partial(kernels_exact.recurrent, inputs, batch.sequences, initial=None, final=states, **outputs),
     }

@@ -8,7 +8,7 @@ import torch
 from tests.support.rule import check_op, everywhere
 from tests.support.rwkv import wkv_inputs
 from twinpass import ops
-from twinpass.ops.wkv7.kernels_decode import recurrent
+from twinpass.ops.wkv7.kernels_exact import recurrent
 from twinpass.ops.wkv7.kernels_tiles import suits_hopper
 
 

@@ -142,8 +142,8 @@ def check_kernel_limits(dim: int, chunking: Chunking) -> None:
     """Raise unless the kernels take this head size and this many past chunks."""
     if dim > MAX_HEAD_DIM or chunking.past > MAX_PAST_CHUNKS:
         raise ValueError(
-            f"the MoBA kernels take head sizes up to {MAX_HEAD_DIM} and up to {MAX_PAST_CHUNKS} past chunks, unless "
-            f"those cover the whole length, not {dim} and {chunking.past}; use backend='torch'"
+            f"the MoBA kernels take head sizes up to {MAX_HEAD_DIM} and up to {MAX_PAST_CHUNKS} past chunks, not {dim} "
+            f"and {chunking.past}; outside exact mode, use backend='torch' or chunks that cover the whole length"
         )
 
 

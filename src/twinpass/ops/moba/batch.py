@@ -75,7 +75,8 @@ class Chunking(NamedTuple):
 
         If no sequence has more chunks than a query sees, MoBA is dense causal attention. The result is then one chunk
         that holds any sequence, with no routing. That sums in another order, so if `exact` the chunks stay, and only
-        picks that would be void for every query are dropped.
+        picks that would be void for every query are dropped. That keeps the bits, because a query with no more earlier
+        chunks than picks takes them all in order, however many picks there are.
         """
         for name, value, minimum in (("chunk_size", chunk_size, 1), ("past_chunks", past_chunks, 0)):
             if type(value) is not int or value < minimum:

@@ -140,33 +140,31 @@ def forward(
     if sorted_picks is not None or (single_picks is not None and past):
         past_out = q.new_empty(tokens, heads, past, dim, dtype=out_dtype)
         past_lse = q.new_empty(tokens, heads, past, dtype=torch.float32)
-    if sorted_picks is not None:
-        launch(
-            _moba_forward, past_grid(sorted_picks, constants), q, k, v, batch.pages,
-            None, None, past_out, past_lse,
-            sorted_picks.tiles, sorted_picks.order, batch.chunks, None,
-            chunk_size, scale, **constants,
-        )  # fmt: skip
     out = q.new_empty(tokens, heads, dim, dtype=out_dtype)
     lse = q.new_empty(tokens, heads, dtype=torch.float32)
-    launch(
-        _moba_forward, current_grid(batch, constants), q, k, v, batch.pages,
-        past_out, past_lse, out, lse,
-        batch.tiles, None, None, None,
-        chunk_size, scale, **constants,
-    )  # fmt: skip
+
+    def past_pass(
+        grid: tuple[int, ...], tiles: Tensor, *, order: Tensor | None = None, picks: Tensor | None = None
+    ) -> None:
+        chunks = None if order is None else batch.chunks
+        launch(
+            _moba_forward, grid, q, k, v, batch.pages,
+            None, None, past_out, past_lse,  # PastOut, PastLse, Out, Lse
+            tiles, order, chunks, picks, chunk_size, scale, **constants,
+        )  # fmt: skip
+
+    def current_pass(grid: tuple[int, ...], tiles: Tensor) -> None:
+        launch(
+            _moba_forward, grid, q, k, v, batch.pages, past_out, past_lse, out, lse,
+            tiles, None, None, None,  # Tiles, Order, Chunks, Picks
+            chunk_size, scale, **constants,
+        )  # fmt: skip
+
+    if sorted_picks is not None:
+        past_pass(past_grid(sorted_picks, constants), sorted_picks.tiles, order=sorted_picks.order)
+    current_pass(current_grid(batch, constants), batch.tiles)
     if single_picks is not None:
-        constants["TILE"] = constants["BM"]
-        launch(
-            _moba_forward, (len(batch.singles) * heads * past,), q, k, v, batch.pages,
-            None, None, past_out, past_lse,
-            batch.singles, None, None, single_picks,
-            chunk_size, scale, **constants,
-        )  # fmt: skip
-        launch(
-            _moba_forward, (len(batch.singles) * heads,), q, k, v, batch.pages,
-            past_out, past_lse, out, lse,
-            batch.singles, None, None, None,
-            chunk_size, scale, **constants,
-        )  # fmt: skip
+        constants["TILE"] = constants["BM"]  # a single is one program's tile
+        past_pass((len(batch.singles) * heads * past,), batch.singles, picks=single_picks)
+        current_pass((len(batch.singles) * heads,), batch.singles)
     return out, lse

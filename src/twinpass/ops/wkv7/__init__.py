@@ -44,8 +44,8 @@ With U and dU known, the other gradients are those of linear attention, and need
 pass leaves the same U and states as the scan would, so the backward pass is the chunked one all the same.
 
 `batch.py` divides sequences into the kernels' work, `kernels.py` has the scan, `kernels_backward.py` the other
-gradients, and `kernels_decode.py` the recurrence token by token. The files `kernels_hopper*.py` do the same faster on
-Hopper, for bf16 heads of 64.
+gradients, `kernels_decode.py` a decode step, and `kernels_exact.py` the exact forward pass. The files
+`kernels_hopper*.py` are faster on Hopper, for bf16 heads of 64.
 """
 
 from functools import lru_cache
@@ -113,9 +113,9 @@ def wkv7_packed(inputs: list[Tensor], initial: Tensor | None, batch: StateBatch,
         y, final_by_group = reference.wkv7_packed(inputs, initial, batch)
         slot_order = torch.cat([group.slots for group in batch.groups]).argsort()
         return y, torch.cat(final_by_group)[slot_order]
-    from .functions import Wkv7Function, wkv7_forward
+    from .functions import Wkv7Function, aligned, wkv7_forward
 
-    inputs = [_aligned(tensor.contiguous()) for tensor in inputs]
+    inputs = [aligned(tensor) for tensor in inputs]
     initial = contiguous_or_none(initial)
     args = (*inputs, initial, batch.sequences, batch.blocks, batch.pieces, batch.split, backend == EXACT)
     if needs_grad(*inputs, initial):
@@ -160,7 +160,8 @@ def wkv7_slots(
             states[group.slots] = final
         return y
     from .kernels import intra_chunk, scan
-    from .kernels_decode import recurrent, step
+    from .kernels_decode import step
+    from .kernels_exact import recurrent
     from .kernels_tiles import suits_hopper
 
     inputs = [tensor.contiguous() for tensor in inputs]
@@ -180,16 +181,6 @@ def check_head_size(dim: int) -> None:
     """Raise unless the kernels take this head size. The twin is held to the same sizes."""
     if dim not in HEAD_SIZES:
         raise ValueError(f"head size {dim} is not supported; WKV-7 has {', '.join(map(str, HEAD_SIZES))}")
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """Return a tensor that starts at a multiple of 16 bytes, as the kernels for Hopper need.
-
-    Both passes must choose the same kernels, even if a hook has moved the saved tensors in between.
-    """
-    if torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 16 == 0:
-        return tensor
-    return tensor.clone()
 
 
 def _check_inputs(inputs: list[Tensor], axes: tuple[str, ...]) -> None:

@@ -85,7 +85,7 @@ def _launch_plain_training(tokens: int) -> None:
     """Launch the kernels with which other chips train, where Hopper has its own."""
     from .kernels import intra_chunk, scan
     from .kernels_backward import block_gradients
-    from .kernels_decode import recurrent
+    from .kernels_exact import recurrent
 
     inputs = [meta_tensor(tokens, _HEADS, _HEAD_SIZE) for _ in range(6)]
     y = inputs[0]

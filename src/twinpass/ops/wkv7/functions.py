@@ -15,8 +15,16 @@ from ..runtime.backend import contiguous_or_none
 from ..runtime.launch import compilable
 from .kernels import intra_chunk, new_intra, scan
 from .kernels_backward import block_gradients
-from .kernels_decode import recurrent
+from .kernels_exact import recurrent
 from .kernels_tiles import suits_hopper
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Return the tensor contiguous and starting at a multiple of 16 bytes, as the kernels for Hopper need it."""
+    tensor = tensor.contiguous()
+    if torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 16 == 0:
+        return tensor
+    return tensor.clone()
 
 
 def _new_states(r: Tensor, count: int) -> Tensor:
@@ -43,8 +51,8 @@ def wkv7_forward(
 ) -> list[Tensor]:
     """Return y and the final states `[sequences, H, N, N]`.
 
-    With `save_for_backward`, u and the state before each block follow them, and then, unless `exact`, the intra-chunk
-    matrices.
+    With `save_for_backward`, u and the state before each block follow them, and then, unless `exact`, `intra`. That has
+    the intra-chunk matrices, or if the kernels for Hopper ran, the blocks' inverses.
     """
     inputs = [r, log_w, k, v, a, b]
     y = r.new_empty(r.shape)
@@ -107,7 +115,8 @@ def wkv7_backward(
     """
     inputs = [r, log_w, k, v, a, b]
     on_hopper = suits_hopper([*inputs, dy])
-    if not on_hopper and (intra is None or suits_hopper(inputs)):  # the forward pass left no intra-chunk matrices
+    has_matrices = intra is not None and not suits_hopper(inputs)
+    if not (on_hopper or has_matrices):
         intra = intra_chunk(inputs, blocks)
     dv = v.new_empty(v.shape)
     du = u.new_empty(u.shape)
@@ -155,7 +164,9 @@ class Wkv7Function(torch.autograd.Function):
         exact: bool,
     ) -> tuple[Tensor, Tensor]:
         inputs = (r, log_w, k, v, a, b)
-        y, final, u, block_states, *rest = wkv7_forward(*inputs, initial, sequences, blocks, pieces, split, exact, True)
+        save_for_backward = True
+        results = wkv7_forward(*inputs, initial, sequences, blocks, pieces, split, exact, save_for_backward)
+        y, final, u, block_states, *rest = results
         intra = None if exact else rest[0]
         ctx.save_for_backward(*inputs, blocks, pieces, u, block_states, intra)  # in `wkv7_backward`'s order
         ctx.split = split
@@ -168,7 +179,7 @@ class Wkv7Function(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         r = saved[0]
-        dy = torch.zeros_like(r) if dy is None else dy.contiguous()
+        dy = torch.zeros_like(r) if dy is None else aligned(dy)
         initial_needs_grad = ctx.needs_input_grad[6]
         initial_states = ctx.sequences if initial_needs_grad else 0
         grads = wkv7_backward(*saved, dy, contiguous_or_none(dfinal), ctx.split, initial_states)

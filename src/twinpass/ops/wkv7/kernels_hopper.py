@@ -29,6 +29,7 @@ _barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # Triton
 
 N = gl.constexpr(sizes.HOPPER_HEAD_SIZE)  # It is also the length of a block.
 TILES = gl.constexpr(14)
+LOG_W_INDEX, V_INDEX = gl.constexpr(1), gl.constexpr(3)  # among the inputs r, log_w, k, v, a and b
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, N.value, 16]))
 LEFT_FACTOR = gl.constexpr(gl.DotOperandLayout(operand_index=0, parent=PRODUCT.value, k_width=2))
 BF16_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes for each thread, as is the next
@@ -89,8 +90,12 @@ def load_fp32(Start: gl.tensor, rows: gl.tensor, STRIDE: gl.constexpr) -> gl.ten
 
 @gluon.jit
 def store_bf16(Start: gl.tensor, values: gl.tensor, rows: gl.tensor, STRIDE: gl.constexpr, scratch: Buffer) -> None:
-    """Store a product's first rows in bf16. They pass through a free tile, so that threads write whole rows."""
+    """Store a product's first rows in bf16. They pass through a free tile, so that threads write whole rows.
+
+    The warps join on the way, and callers rely on that to overwrite tiles which the others have read before.
+    """
     scratch.index(0).store(values.to(gl.bfloat16))
+    join_warps()
     pointers, mask = _rows(Start, rows, STRIDE, BF16_ROWS)
     gl.store(pointers, scratch.index(0).load(BF16_ROWS), mask)
 

@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..runtime.launch import join, launch, touch
-from . import sizes
 from .kernels_hopper import (
     BF16_ROWS,
     PRODUCT,
@@ -47,30 +46,27 @@ def _add_later_sums(total: gl.tensor, terms: gl.tensor, scratch: gl.tuple) -> gl
 
 
 @gluon.jit
-def _prefetch_block(
-    inputs: gl.tuple, States: gl.tensor, Blocks: gl.tensor, program: gl.tensor, H: gl.constexpr, PDL: gl.constexpr
-) -> None:
-    """Bring into L2 what a later program loads first, if there is such a program."""
-    if program < gl.num_programs(0):
-        entry = Blocks + program // H * BLOCK_COLUMNS
-        first_row = gl.load(entry)
-        row = gl.minimum(first_row + thread_numbers() // 2, gl.maximum(gl.load(entry + BLOCK_END) - 1, 0))
-        half_rows = (row.to(gl.int64) * H + program % H) * N + thread_numbers() % 2 * (N // 2)
-        for i in gl.static_range(len(inputs)):
-            touch(inputs[i] + half_rows, PDL)
-        touch(States + program.to(gl.int64) * (N * N) + thread_numbers() * (N // 2), PDL)
-
-
-@gluon.jit
 def _wkv7_hopper_gradients(
-    R: gl.tensor, LogW: gl.tensor, K: gl.tensor, V: gl.tensor, A: gl.tensor, B: gl.tensor,
-    U: gl.tensor, DU: gl.tensor, DY: gl.tensor,
-    States: gl.tensor, DStates: gl.tensor,
-    DR: gl.tensor, DLogW: gl.tensor, DK: gl.tensor, DA: gl.tensor, DB: gl.tensor,
-    Blocks: gl.tensor, Overflows: gl.tensor,
-    H: gl.constexpr, AHEAD: gl.constexpr, PDL: gl.constexpr,
+    R: gl.tensor, LogW: gl.tensor, K: gl.tensor, V: gl.tensor, A: gl.tensor, B: gl.tensor,  # [T, H, N]
+    U: gl.tensor, DU: gl.tensor, DY: gl.tensor,  # [T, H, N]
+    States: gl.tensor, DStates: gl.tensor,  # [blocks, H, N keys, N values]: before each block, and the gradient after
+    DR: gl.tensor, DLogW: gl.tensor, DK: gl.tensor, DA: gl.tensor, DB: gl.tensor,  # [T, H, N], written
+    Blocks: gl.tensor,  # the batch's table
+    Overflows: gl.tensor,  # a flag for each program, written. If it is set, the gradients are void.
+    H: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the gradients of one block and head. The tensors are those of `_wkv7_gradients_by_token`."""
+    """Write the gradients of one block and head. The grid is `(blocks * H,)`.
+
+    The readers' gradients come first, and then the writers'. In between, the tiles change hands:
+
+        tiles     at first                  for the readers    in between    for the writers
+        0 to 5    u, du, v and dy           the same           the same      the same, and u's end as scratch
+        6, 7      S                         S                  dS            dS
+        8, 10     b and k                   their high parts   scratch       b and k
+        9         free                      b's low part       log_w         a's low part
+        11        log_w                     k's low part       free          r's low part
+        12, 13    a and r                   the same           the same      their high parts
+    """
     STRIDE: gl.constexpr = H * N
     tiles = new_tiles()
     u, du, v, dy = (tiles[0], tiles[1]), (tiles[2], tiles[3]), (tiles[4],), (tiles[5],)
@@ -124,7 +120,7 @@ def _wkv7_hopper_gradients(
     dstate_values *= block_decay
     end_term = gl.convert_layout(gl.sum(end_state * dstate_values, 1), gl.SliceLayout(0, PRODUCT))
 
-    # The writers' half takes over the tiles. It has dS' in place of S, and scaled readers in place of scaled writers.
+    # The writers' half takes over the tiles. It has dS in place of S, and scaled readers in place of scaled writers.
     dstate = state
     a, r = (a_tile, b[1]), (r_tile, k[1])
     b_tile, k_tile = b[0], k[0]
@@ -160,12 +156,10 @@ def _wkv7_hopper_gradients(
     dk = attend(v, views(dstate, True), (du, dy), (a, r), False, (False, True)) * inverse_decay
     terms = -dk * read_tile(k_tile)
     store_bf16(DK + start, dk, tokens, STRIDE, scratch=k_tile)
-    if AHEAD:
-        _prefetch_block((LogW, B, K, V, DY, A, R, U, DU), States, Blocks, gl.program_id(0) + AHEAD, H, PDL)
     dlog_w = _add_later_sums(dlog_w, terms, scratch=u)
     store_bf16(DLogW + start, dlog_w, tokens, STRIDE, scratch=b_tile)
 
 
 def block_gradients(tensors: Sequence[Tensor], grid: tuple[int], heads: int) -> None:
     """Launch the kernel on the tensors that `kernels_backward.block_gradients` has gathered."""
-    launch(_wkv7_hopper_gradients, grid, *tensors, H=heads, AHEAD=sizes.HOPPER_GRADIENTS_AHEAD, num_warps=4)
+    launch(_wkv7_hopper_gradients, grid, *tensors, H=heads, num_warps=4)

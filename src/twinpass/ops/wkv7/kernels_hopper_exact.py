@@ -1,4 +1,4 @@
-"""The exact back end's forward pass on Hopper. It has the bits of `kernels_decode._advance`, operation for operation.
+"""The exact back end's forward pass on Hopper. It has the bits of `kernels_decode.advance`, operation for operation.
 
 The loop over tokens is bound by the number of instructions. So a program converts each input once and keeps it in
 shared memory, where the plain kernel converts it in every thread. And a thread holds 8 keys of a row in place of 4, so
@@ -12,10 +12,11 @@ from triton.experimental.gluon import language as gl
 
 from ..runtime.launch import join, launch
 from . import sizes
-from .kernels_hopper import Buffer, N
+from .kernels_hopper import LOG_W_INDEX, V_INDEX, Buffer, N
 from .kernels_tiles import LOG2_E, SEQUENCE_COLUMNS, SEQUENCE_FRESH, SEQUENCE_SLOT, SEQUENCE_TOKENS
 
 HALVINGS = gl.constexpr(N.value.bit_length() - 1)  # that bring a head's keys down to one
+KEYS = gl.constexpr(8)  # of a row, in one thread
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(vec=1, per_phase=1, max_phase=1, order=[0]))
 SEQUENCES_AT_ONCE = gl.constexpr(128)  # entries of the table in a step of `_count_earlier_blocks`
 
@@ -37,7 +38,7 @@ def _load_group(
     """Load GROUP tokens of r, log_w, k, v, a and b, with zeros after the first `tokens`. v has BV channels."""
     group = ()  # type: tuple
     for i in gl.static_range(len(inputs)):
-        group += (_load_rows(inputs[i] + start, tokens, GROUP, BV if i == 3 else N, STRIDE),)
+        group += (_load_rows(inputs[i] + start, tokens, GROUP, BV if i == V_INDEX else N, STRIDE),)
     return group
 
 
@@ -69,22 +70,25 @@ def _count_earlier_blocks(Sequences: gl.tensor, sequence: gl.tensor) -> gl.tenso
 
 @gluon.jit(do_not_specialize=["has_initial"])
 def _wkv7_hopper_recurrent(
-    R: gl.tensor, LogW: gl.tensor, K: gl.tensor, V: gl.tensor, A: gl.tensor, B: gl.tensor,
-    Sequences: gl.tensor, Initial: gl.tensor, Final: gl.tensor, Y: gl.tensor, U: gl.tensor, BlockStates: gl.tensor,
+    R: gl.tensor, LogW: gl.tensor, K: gl.tensor, V: gl.tensor, A: gl.tensor, B: gl.tensor,  # [T, H, N]
+    Sequences: gl.tensor,  # the batch's table
+    Initial: gl.tensor,  # [slots, H, N values, N keys], read if `has_initial`
+    Final: gl.tensor,  # [slots, H, N values, N keys], written
+    Y: gl.tensor,  # [T, H, N], written
+    U: gl.tensor, BlockStates: gl.tensor,  # [T, H, N] and [blocks, H, N keys, N values], written unless None
     has_initial: gl.tensor,
     H: gl.constexpr, BV: gl.constexpr, GROUP: gl.constexpr, SKIP_SINGLES: gl.constexpr, PDL: gl.constexpr,
-    KEYS: gl.constexpr = 8,
 ) -> None:  # fmt: skip
-    """Take BV rows of one head's state through a sequence. The arguments and the grid are `_wkv7_recurrent`'s."""
+    """Take BV rows of one head's state through all of a sequence's tokens. The grid is `(sequences * H * N // BV,)`."""
     STRIDE: gl.constexpr = H * N
     # Neighbouring threads have the same keys, which lets shared memory serve them together.
-    LANES: gl.constexpr = 32 * KEYS // N
+    LANES: gl.constexpr = 32 * KEYS // N  # the threads of a warp that have different rows
     LAYOUT: gl.constexpr = gl.BlockedLayout(
         [BV // (LANES * gl.num_warps()), KEYS], [LANES, N // KEYS], [gl.num_warps(), 1], [0, 1]
     )
     buffers = ()  # type: tuple
     for i in gl.static_range(6):
-        buffers += (gl.allocate_shared_memory(gl.float32, [GROUP * (BV if i == 3 else N)], UNSWIZZLED),)
+        buffers += (gl.allocate_shared_memory(gl.float32, [GROUP * (BV if i == V_INDEX else N)], UNSWIZZLED),)
     r_rows, decay_rows, k_rows, v_rows, a_rows, b_rows = buffers
 
     sequence = gl.program_id(0) // (N // BV) // H
@@ -110,7 +114,7 @@ def _wkv7_hopper_recurrent(
     for done in range(0, tokens, GROUP):
         for i in gl.static_range(len(buffers)):
             rows = group[i].to(gl.float32)
-            buffers[i].store(gl.exp2(rows * LOG2_E) if i == 1 else rows)
+            buffers[i].store(gl.exp2(rows * LOG2_E) if i == LOG_W_INDEX else rows)
         # The next group comes from memory while this one is computed.
         group = _load_group(inputs, start + GROUP * STRIDE, tokens - done - GROUP, GROUP, BV, STRIDE)
         if BlockStates is not None:  # noqa: SIM102 (this test is made at compile time)
@@ -132,10 +136,10 @@ def _wkv7_hopper_recurrent(
 
 
 def recurrent(sequences: int, *args: Any, heads: int, skip_singles: bool) -> None:
-    """Launch the kernel for this many sequences, on the arguments that `kernels_decode.recurrent` has gathered."""
+    """Launch the kernel for this many sequences, on the arguments that `kernels_exact.recurrent` has gathered."""
     options = sizes.hopper_recurrent()
     launch(
         _wkv7_hopper_recurrent, (sequences * heads * (N.value // options.state_rows),), *args,
-        H=heads, BV=options.state_rows, GROUP=options.group, SKIP_SINGLES=skip_singles, KEYS=options.keys,
+        H=heads, BV=options.state_rows, GROUP=options.group, SKIP_SINGLES=skip_singles,
         num_warps=options.warps, maxnreg=options.registers,
     )  # fmt: skip

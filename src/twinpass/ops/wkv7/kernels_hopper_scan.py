@@ -20,9 +20,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..runtime.launch import join, launch, touch
+from . import sizes
 from .kernels_hopper import (
     FP32_ROWS,
     PRODUCT,
+    V_INDEX,
     N,
     attend,
     decay_over_block,
@@ -57,6 +59,10 @@ from .kernels_tiles import (
 )
 
 LEVELS = gl.constexpr(N.value.bit_length() - 1)  # the doublings from one token to a block
+
+# The inverses lie in a tensor from `kernels.new_intra`, since torch.compile needs one shape whichever kernels run.
+assert sizes.block_length(itemsize=2) == N.value, "a block must be one tile"
+assert N.value // sizes.CHUNK * (4 * sizes.CHUNK**2 + N.value) >= N.value**2, "a block's records must hold its inverse"
 
 
 @gluon.jit
@@ -144,14 +150,21 @@ def _locate_step(step: gl.tensor, tokens: gl.tensor, REVERSE: gl.constexpr) -> t
 
 @gluon.jit(do_not_specialize=["split"])
 def _wkv7_hopper_scan(
-    R: gl.tensor, LogW: gl.tensor, K: gl.tensor, V: gl.tensor, A: gl.tensor, B: gl.tensor,
+    R: gl.tensor, LogW: gl.tensor, K: gl.tensor, V: gl.tensor, A: gl.tensor, B: gl.tensor,  # [T, H, N]
     Inverses: gl.tensor,  # [blocks, H, N, N], written forward and read backward, or None
-    Pieces: gl.tensor, Initial: gl.tensor, Transitions: gl.tensor, Final: gl.tensor,
-    Y: gl.tensor, U: gl.tensor, BlockStates: gl.tensor,
+    Pieces: gl.tensor,  # the batch's table
+    Initial: gl.tensor,  # [slots, H, N values, N keys], or None for zeros
+    Transitions: gl.tensor,  # [split, H, 2 * N, N], each addend above its multiplier
+    Final: gl.tensor,  # [slots, H, N values, N keys], written unless None
+    Y: gl.tensor, U: gl.tensor,  # [T, H, N], each written unless None
+    BlockStates: gl.tensor,  # [blocks, H, N keys, N values], written unless None
     split: gl.tensor,
     H: gl.constexpr, REVERSE: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Carry one head's state through the blocks of a piece. The other arguments and the grid are `_wkv7_scan`'s."""
+    """Carry one head's state through the blocks of a piece. The grid is `(pieces * H, 1)`.
+
+    Without Y it writes the piece's transition, which `kernels.py` explains, and the grid is `(split * H, 2)`.
+    """
     STRIDE: gl.constexpr = H * N
     HAS_INVERSES: gl.constexpr = REVERSE and Inverses is not None
     inputs = (R, LogW, K, V, A, B)
@@ -190,7 +203,7 @@ def _wkv7_hopper_scan(
         start = piece_start + gl.cast(block, gl.int64) * (N * STRIDE)
         state_start = (first_state + block * H) * (N * N)
         for i in gl.static_range(len(inputs)):
-            start_copy(input_tiles[i], inputs[i] + start, gl.where(has_values | (i != 3), tokens, 0), STRIDE)
+            start_copy(input_tiles[i], inputs[i] + start, gl.where(has_values | (i != V_INDEX), tokens, 0), STRIDE)
         async_copy.commit_group()
         if HAS_INVERSES:
             offsets, mask = _lower_sectors(FP32_ROWS)

@@ -12,7 +12,6 @@ CHUNK = 16  # tokens in a step of the scan. Where a key repeats, rounding errors
 SPLIT_ABOVE = 4  # a sequence is split if it is longer than this many pieces, since splitting costs a second scan
 RECURRENT_GROUP = 4  # tokens whose inputs the exact back end's kernel loads at once
 HOPPER_HEAD_SIZE = 64  # the one for which Hopper has kernels of its own
-HOPPER_GRADIENTS_AHEAD = 0  # how many programs later the one runs whose inputs a program prefetches
 
 _LONGEST_BLOCK = 64
 _PROGRAMS_TO_FILL_GPU = 264  # two for each of an H100's multiprocessors
@@ -32,8 +31,7 @@ class HopperRecurrentLaunch(NamedTuple):
     state_rows: int
     group: int  # tokens that it brings into shared memory at once. They divide a block.
     warps: int
-    registers: int | None
-    keys: int = 8
+    registers: int  # a cap for each thread, with which three programs fit a multiprocessor
 
 
 def block_length(itemsize: int) -> int:
