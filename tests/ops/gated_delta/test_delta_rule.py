@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 from tests.support.gated_delta import delta_inputs, heads_for, random_states, recurrence
 from tests.support.rule import check_op, error, everywhere, on_gpu
-from twinpass import parity
 from twinpass.ops.gated_delta import delta_gates, gated_delta_rule
 from twinpass.ops.gated_delta.layout import DeltaHeads
 
@@ -24,24 +23,18 @@ def from_state(q, k, v, g, beta, initial_state, backend, **options):
     return gated_delta_rule(q, k, v, g, beta, initial_state=initial_state, backend=backend, **options)
 
 
-def check_rule(inputs, dg_budgets=1, **options):
+def check_rule(inputs, **options):
     """Hold `from_state` to the error rule.
 
     The final state is scaled down to an output's size. Its gradient would otherwise dwarf theirs, and the norms of the
     errors would see the last few tokens alone.
-
-    The gradient of g may have `dg_budgets` times its budget. With next to no decay it is a small sum of large terms,
-    which shows the rounding of the state to 16 bits, and the twin does not round the state.
     """
 
     def op(*tensors, backend):
         output, final = from_state(*tensors, backend, **options)
         return output, final / final.shape[2]
 
-    report = parity.check_op(op, inputs)
-    for row in report.rows:
-        budgets = dg_budgets if row.name == "input 3" else 1
-        assert row.error <= budgets * row.budget, report.table()
+    check_op(op, inputs)
 
 
 def inputs_with_state(tokens, heads, *, sequences=1, **options):
@@ -145,7 +138,7 @@ def test_kernels_on_repeated_keys(device, dtype, distinct_keys):
     tokens = tokens_for(device)
     q, k, v, g, beta, state = inputs_with_state(tokens, heads_for(device), decay=1e-3, device=device, dtype=dtype)
     k = k[:, torch.arange(tokens) % distinct_keys]
-    check_rule([q, k, v, g, 0.8 + 0.2 * beta, state], dg_budgets=1 if dtype == torch.float32 else 1.5)
+    check_rule([q, k, v, g, 0.8 + 0.2 * beta, state])
 
 
 @everywhere

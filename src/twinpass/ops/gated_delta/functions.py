@@ -109,7 +109,8 @@ class DeltaRuleFunction(torch.autograd.Function):
         inputs = DeltaInputs(q, k, doutput, g, beta)  # in which v gives only its shape and dtype
         initial_needs_grad = ctx.needs_input_grad[5]
         dinitial = _new_states(inputs, len(batch.sequences), torch.float32) if initial_needs_grad else None
-        block_dstates = torch.empty_like(block_states)
+        blocks, heads, *state_shape = block_states.shape
+        block_dstates = block_states.new_empty(blocks, heads, sizes.parts(k.itemsize), *state_shape)
         x = kernels_backward.scan_backward(
             inputs,
             kernels.solve_chunks(inputs, batch.chunks, ctx.scale, ctx.qk_l2norm, backward=True),

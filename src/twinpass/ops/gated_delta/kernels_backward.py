@@ -92,7 +92,7 @@ def _delta_scan_backward(
     DFinal: tl.tensor,  # [sequences, H, DV, DK], or None for zeros
     DInitial: tl.tensor,  # likewise, written unless None
     X: tl.tensor,  # [T, H, DV], written
-    BlockDStates: tl.tensor,  # [blocks, H, DV, DK], written: the gradient of the state after each block
+    BlockDStates: tl.tensor,  # [blocks, H, PARTS, DV, DK], written: the gradient of the state after each block
     q_stride: tl.tensor, k_stride: tl.tensor,
     H: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     CHUNKS_PER_BLOCK: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
@@ -100,6 +100,7 @@ def _delta_scan_backward(
     """Carry BV rows of the gradient of a head's state back through a sequence. The grid is that of `_delta_scan`."""
     TILES: tl.constexpr = (DV + BV - 1) // BV
     DTYPE: tl.constexpr = K.dtype.element_ty
+    PARTS: tl.constexpr = 1 if DTYPE.is_fp32() else 2
     head = tl.program_id(0) // TILES % H
     key_head = head // GROUP
     value = tl.program_id(0) % TILES * BV + tl.arange(0, BV)[:, None]
@@ -138,7 +139,10 @@ def _delta_scan_backward(
         rounded, rest = split(dstate, DTYPE)
         if (chunk % CHUNKS_PER_BLOCK == CHUNKS_PER_BLOCK - 1) | (step == 0):
             block = first_block + chunk // CHUNKS_PER_BLOCK
-            tl.store(BlockDStates + (block * H + head) * DV * DK + state_offsets, rounded, in_state)
+            block_dstate = BlockDStates + (block * H + head) * PARTS * DV * DK + state_offsets
+            tl.store(block_dstate, rounded, in_state)
+            if PARTS == 2:
+                tl.store(block_dstate + DV * DK, rest, in_state)
         dwrites = dot_parts(rounded, rest, tl.trans(k))
         high, low = split_product(dwrites, tl.load(factors + WRITE_FACTORS + t), DTYPE)
         x = dot_both_parts(high, low, tl.load(matrix), tl.load(matrix + INVERSE_LOW))

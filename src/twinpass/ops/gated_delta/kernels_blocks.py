@@ -187,22 +187,49 @@ def _times_pairs(Pairs: tl.tensor, x: tl.tensor, total: tl.tensor, TRANSPOSED: t
 def _times_state(
     Rows: tl.tensor,  # the head's first channel in the block's first row
     State: tl.tensor,  # [DV, DK]
-    OtherState: tl.tensor,  # likewise, or None
     STRIDE: tl.constexpr, tokens: tl.tensor,
     DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return the product `[BLOCK, BK]` of a block's rows with a state."""
+    value = tl.arange(0, BV)[:, None]
+    key = tl.arange(0, BK)[None, :]
+    product = tl.zeros([BLOCK, BK], tl.float32)
+    for first in tl.range(0, DV, BV, num_stages=STAGES):
+        state = tl.load(State + first * DK + (value * DK + key), within(first + value, DV) & within(key, DK), 0.0)
+        product = dot(_load_rows(Rows, STRIDE, tokens, first, BV, DV, BLOCK), state, product)
+    return product
+
+
+@triton.jit
+def _through_last_state(
+    Errors: tl.tensor,  # the head's first channel in the block's first row
+    DState: tl.tensor,  # [PARTS, DV, DK], the gradient of the state after the block
+    State: tl.tensor,  # [DV, DK], the state before it
+    tokens: tl.tensor,
+    H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, BLOCK: tl.constexpr,
+    PARTS: tl.constexpr, STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Return the product `[BLOCK, BK]` of a block's rows with a state, and the inner product of the two states."""
+    """Return `E @ dS.T` as `[BLOCK, BK]`, and the inner product of dS with `S_0`.
+
+    With little decay, dg is a small sum of these large terms, so they take the low parts of E and dS too.
+    """
     value = tl.arange(0, BV)[:, None]
     key = tl.arange(0, BK)[None, :]
     product = tl.zeros([BLOCK, BK], tl.float32)
     inner = tl.zeros([BV], tl.float32)
-    for first in tl.range(0, DV, BV, num_stages=STAGES):
+    TILES: tl.constexpr = (DV + BV - 1) // BV
+    # One loop takes the high parts, then dS's low part, then E's, since unrolling it would spill more registers.
+    for step in tl.range((2 * PARTS - 1) * TILES, num_stages=STAGES):
+        first = step % TILES * BV
+        dstate_part = step // TILES % 2
+        errors_part = step // TILES // 2
         in_state = within(first + value, DV) & within(key, DK)
-        state = tl.load(State + first * DK + (value * DK + key), in_state, 0.0)
-        product = dot(_load_rows(Rows, STRIDE, tokens, first, BV, DV, BLOCK), state, product)
-        if OtherState is not None:
-            other = tl.load(OtherState + first * DK + (value * DK + key), in_state, 0.0)
-            inner += tl.sum(state.to(tl.float32) * other, 1)
+        offsets = first * DK + (value * DK + key)
+        dstate = tl.load(DState + dstate_part * DV * DK + offsets, in_state, 0.0)
+        errors = _load_rows(Errors + errors_part * DV, H * PARTS * DV, tokens, first, BV, DV, BLOCK)
+        product = dot(errors, dstate, product)
+        state = tl.load(State + offsets, in_state & (errors_part == 0), 0.0)
+        inner += tl.sum(dstate.to(tl.float32) * state, 1)
     return product, tl.sum(inner, 0)
 
 
@@ -219,7 +246,7 @@ def _delta_block_gradients(
     Q: tl.tensor, K: tl.tensor,  # [T, HK, DK]
     Errors: tl.tensor, BlockStates: tl.tensor,  # those of `Saved`
     DOut: tl.tensor, X: tl.tensor,  # [T, H, DV]
-    BlockDStates: tl.tensor,  # [blocks, H, DV, DK]
+    BlockDStates: tl.tensor,  # [blocks, H, PARTS, DV, DK]
     Blocks: tl.tensor,  # the batch's table
     Vectors: tl.tensor,  # [blocks, H, VECTORS, BLOCK]
     Pairs: tl.tensor,  # [blocks, HK, 4, BLOCK, BLOCK], scratch
@@ -255,7 +282,7 @@ def _delta_block_gradients(
     DValues += (first_row * H + key_head * GROUP) * DV
     Errors += (first_row * H + key_head * GROUP) * PARTS * DV
     BlockStates += (block * H + key_head * GROUP) * DV * DK
-    BlockDStates += (block * H + key_head * GROUP) * DV * DK
+    BlockDStates += (block * H + key_head * GROUP) * PARTS * DV * DK
     Vectors += (block * H + key_head * GROUP) * VECTORS * BLOCK
     QueryPairs = Pairs + (block * KEY_HEADS + key_head) * 4 * BLOCK * BLOCK
     KeyPairs = QueryPairs + 2 * BLOCK * BLOCK
@@ -282,7 +309,7 @@ def _delta_block_gradients(
     for member in tl.range(GROUP, num_stages=1):
         vectors = Vectors + member * VECTORS * BLOCK
         state = BlockStates + member * DV * DK
-        term, _ = _times_state(DOut + member * DV, state, None, H * DV, tokens, DK, DV, BK, BV, BLOCK, STAGES)
+        term = _times_state(DOut + member * DV, state, H * DV, tokens, DK, DV, BK, BV, BLOCK, STAGES)
         factors = (q_factor * exp(tl.load(vectors + G_HIGH * BLOCK + token)))[:, None]
         dq += term * factors
         reads = tl.sum(term * _load_rows(Q, Q_STRIDE, tokens, 0, BK, DK, BLOCK), 1, keep_dims=True)
@@ -296,14 +323,14 @@ def _delta_block_gradients(
         vectors = Vectors + member * VECTORS * BLOCK
         state = BlockStates + member * DV * DK
         beta = tl.load(vectors + BETA * BLOCK + token) * k_factor
-        term, _ = _times_state(X + member * DV, state, None, H * DV, tokens, DK, DV, BK, BV, BLOCK, STAGES)
+        term = _times_state(X + member * DV, state, H * DV, tokens, DK, DV, BK, BV, BLOCK, STAGES)
         factors = (-beta * exp(tl.load(vectors + G_HIGH * BLOCK + token)))[:, None]
         dk += term * factors
         reads = tl.sum(term * _load_rows(K, K_STRIDE, tokens, 0, BK, DK, BLOCK), 1, keep_dims=True)
         tl.store(vectors + KEY_READS * BLOCK + t, reads * factors)
-        term, carried = _times_state(
-            Errors + member * PARTS * DV, BlockDStates + member * DV * DK, state, H * PARTS * DV, tokens,
-            DK, DV, BK, BV, BLOCK, STAGES,
+        term, carried = _through_last_state(
+            Errors + member * PARTS * DV, BlockDStates + member * PARTS * DV * DK, state, tokens,
+            H, DK, DV, BK, BV, BLOCK, PARTS, STAGES,
         )  # fmt: skip
         factors = (beta * tl.load(vectors + TO_END * BLOCK + token))[:, None]
         dk += term * factors
