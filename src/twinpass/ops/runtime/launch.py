@@ -146,7 +146,7 @@ def _runs_gluon(device: torch.device) -> bool:
     if ".".join(triton.__version__.split(".")[:2]) in _GLUON_VERSIONS:
         return True
     logger.warning(
-        "attention and projections on %s use slower kernels: those for Hopper need Triton %s, and this is %s",
+        "attention, projections and WKV-7 on %s use slower kernels: those for Hopper need Triton %s, and this is %s",
         device,
         " or ".join(_GLUON_VERSIONS),
         triton.__version__,
