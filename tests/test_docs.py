@@ -45,7 +45,7 @@ def test_the_samples_run(page, written, tiny, tmp_path, monkeypatch):
     """With tiny models in place of the named ones, only the server's command and the Python run."""
     monkeypatch.chdir(shutil.copy(ROOT / "README.md", tmp_path).removesuffix("README.md"))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), os.pathsep)
-    monkeypatch.setitem(FAMILIES, "ministral", None)  # so that the entry of a sample goes afterwards
+    monkeypatch.setitem(FAMILIES, "ministral", FAMILIES["mistral"])  # so that the entry of a sample goes afterwards
     swaps = {} if written else {SMOLLM: str(tiny("llama")), GRANITE: str(tiny("granitemoe"))}
 
     def swapped(text):

@@ -151,7 +151,7 @@ def test_a_rank_reads_its_slice_alone(copy, layout, monkeypatch):
 def test_what_cannot_be_divided_is_refused(tiny, copy, tmp_path):
     with pytest.raises(ValueError, match="tensor_parallel_size=4 must be at most the model's 2 KV heads"):
         parallel(tiny(), 4)
-    with pytest.raises(ValueError, match="not a recurrent layer, such as RWKV"):
+    with pytest.raises(ValueError, match="no layer with another kind of state, such as RWKV"):
         parallel(write_config(tmp_path / "rwkv"), load_format="dummy")
     save_file({"model.norm.weight": torch.ones(48)}, (folder := copy()) / "model.safetensors")
     with pytest.raises(ValueError, match=r"missing: model\.embed_tokens"):

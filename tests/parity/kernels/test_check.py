@@ -27,7 +27,8 @@ def test_check_passes_and_runs_every_kernel(device, monkeypatch):
     report.raise_if_failed()
     too_large_to_interpret = {"_wkv7_chain_pieces"} if device == "cpu" else set()  # it needs 1,025 tokens
     has_hopper = kernels_launch.can_launch_gluon(torch.empty(1, device=device))
-    for_another_chip = {name for name in launched_kernels() if name.startswith("_hopper") and not has_hopper}
+    for_hopper = {name for name in launched_kernels() if "_hopper" in name} | {"_deltas"}
+    for_another_chip = set() if has_hopper else for_hopper
     assert launched_kernels() - kernels_run == too_large_to_interpret | for_another_chip
     assert any("bfloat16" in row.name for row in report.rows) == (device == "cuda")
     assert torch.__version__ in report.notes[0]
