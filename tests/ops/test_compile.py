@@ -14,6 +14,8 @@ SPILLS = {
     "_delta_solve": 32,
     "_delta_decode": 64,
     "_delta_block_gradients": 336,
+    "_wkv7_reader_gradients": 128,
+    "_wkv7_writer_gradients": 208,
     "_wkv7_hopper_scan": 64,
     "_wkv7_scan": 64,
     "_moba_key_gradients": 128,

@@ -317,7 +317,7 @@ def block_gradients(
     heads, dim = int(r.shape[1]), int(r.shape[2])
     grads = [tensor.new_empty(tensor.shape) for tensor in (r, log_w, k, a, b)]
     precision = PRECISIONS[r.dtype]
-    keys = dim if on_hopper else sizes.gradient_keys(dim)
+    keys = dim if on_hopper else sizes.gradient_keys(dim, one_product=precision == "tf32")
     grid = (blocks.shape[0] * heads * (dim // keys),)
     overflows = r.new_empty(grid, dtype=torch.bool)
     tensors = (*inputs, u, du, dy, block_states, block_dstates, *grads, blocks, overflows)

@@ -63,9 +63,13 @@ def scan(dim: int) -> Wkv7Launch:
     return Wkv7Launch(warps=4, stages=2)
 
 
-def gradient_keys(dim: int) -> int:
-    """Return how many key channels of a block one program of the plain gradient kernels takes. With 64 they spill."""
-    return min(dim, 32)
+def gradient_keys(dim: int, one_product: bool) -> int:
+    """Return how many key channels of a block one program of the plain gradient kernels takes.
+
+    `one_product` says that a matmul is a single TF32 product, as it is for bf16. Then 64 channels spill a few
+    registers, but 32 are slower, and with a log_w in fp32 they make an illegal memory access under Triton 3.6.
+    """
+    return min(dim, 64 if one_product else 32)
 
 
 def gradients(dim: int) -> Wkv7Launch:
