@@ -69,6 +69,7 @@ class LLM:
         revision: str | None = None,
         max_lora_rank: int | None = None,
         num_state_snapshots: int | None = None,
+        quantization: str | None = None,
     ) -> None:
         if enable_cpu_offload not in (True, False) or (num_host_blocks is not None and not enable_cpu_offload):
             raise ValueError("enable_cpu_offload must be True or False, and num_host_blocks needs it to be True")
@@ -91,6 +92,7 @@ class LLM:
             load_format=load_format,
             overrides=dict(config_overrides or {}),
             revision=revision,
+            quantization=quantization,
         )
         if max_num_batched_tokens is None:
             max_num_batched_tokens = 16384 if loader.device.type == "cuda" else 1024

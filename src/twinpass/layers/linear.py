@@ -1,13 +1,16 @@
 """Dense projections, alone or stacked so that one kernel serves several."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import dlpack
 
 from .. import ops
-from ..ops.lora.frozen import FrozenProjection, project, stacked_view
+from ..ops.lora.frozen import FrozenProjection, project
+from ..ops.quantized import QuantizedWeight
+from ..ops.quantized.stacking import are_views_of, can_stack, stack_and_share, stacked_view
 from ..ops.runtime.backend import autocast_dtype, needs_grad, use_triton
 from .hooks import is_unmodified
 from .lora import LoRAWeights, as_dense_lora
@@ -17,7 +20,7 @@ class Linear(nn.Linear):
     """An `nn.Linear` that runs on `ops.linear` and can carry a LoRA adapter.
 
     `lora` is an adapter that belongs to the model and can train. `served_lora` holds the adapters that requests have
-    asked for, and the engine sets it for one step at a time.
+    asked for, and the engine sets it for one step at a time. `weight` may be a `QuantizedWeight`.
     """
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False, *, backend: str = "auto") -> None:
@@ -43,6 +46,8 @@ class Linear(nn.Linear):
     def is_frozen_for(self, x: Tensor) -> bool:
         """Return whether the kernels of `ops.lora.frozen` can project inputs with the device and dtype of x."""
         if self.served_lora is not None or needs_grad(self.weight, self.bias) or torch.compiler.is_compiling():
+            return False
+        if isinstance(self.weight, QuantizedWeight):
             return False
         needs_no_cast = self.weight.dtype == x.dtype and autocast_dtype(x) in (None, x.dtype)
         return needs_no_cast and use_triton(self.backend, x)
@@ -72,15 +77,14 @@ def lay_end_to_end(linears: Sequence[nn.Module]) -> None:
     Nothing but the weights refers to that storage. If they are moved or sharded later, it is freed, and each projection
     has its own product again.
     """
-    weights = [
-        linear.weight for linear in linears if isinstance(linear, Linear) and type(linear.weight) is nn.Parameter
-    ]
-    if len(weights) < len(linears) or len({(weight.device, weight.dtype) for weight in weights}) > 1:
+    weights = [linear.weight for linear in linears if isinstance(linear, Linear)]
+    if len(weights) < len(linears) or any(type(weight) not in (nn.Parameter, QuantizedWeight) for weight in weights):
         return
-    if stacked_view(weights) is not None:
+    if not can_stack(weights) or stacked_view(weights) is not None:
         return
-    with torch.inference_mode(weights[0].is_inference()):  # The caller's mode must not change the weights' kind.
-        _stack_and_share(weights)
+    stored = weights[0].codes if isinstance(weights[0], QuantizedWeight) else weights[0]
+    with torch.inference_mode(stored.is_inference()):  # The caller's mode must not change the weights' kind.
+        stack_and_share(weights)
     for linear in linears:
         linear.register_state_dict_post_hook(_give_weight_its_own_storage)
 
@@ -118,11 +122,11 @@ class StackedProjections:
     """
 
     def __init__(self, linears: Sequence[Linear]) -> None:
-        self.weight = _stack_and_share([linear.weight for linear in linears])
-        self.bias = None if linears[0].bias is None else _stack_and_share([linear.bias for linear in linears])
+        self.weight = stack_and_share([linear.weight for linear in linears])
+        self.bias: Any = None if linears[0].bias is None else stack_and_share([linear.bias for linear in linears])
         self.served_lora: ops.DenseLora | None = None
 
-    def can_replace(self, linears: Sequence[nn.Module]) -> bool:
+    def can_replace(self, linears: Sequence[Any]) -> bool:
         """Return whether one product with the stacked weight equals calling these projections.
 
         That ends once a projection is hooked, replaced, moved, copied or given an adapter of its own. It is never so
@@ -131,26 +135,6 @@ class StackedProjections:
         is_covered = is_plain_linear if self.served_lora is None else _can_skip_call
         if torch.is_grad_enabled() or not all(map(is_covered, linears)):
             return False
-        return _are_views_of(self.weight, linears, "weight") and _are_views_of(self.bias, linears, "bias")
-
-
-def _stack_and_share(parameters: Sequence[Tensor]) -> nn.Parameter:
-    """Concatenate the parameters along their first dimension, and make each of them a view of the result."""
-    stacked = torch.cat([parameter.detach() for parameter in parameters])
-    views = stacked.split([len(parameter) for parameter in parameters])
-    for parameter, view in zip(parameters, views, strict=True):
-        parameter.data = view
-    return nn.Parameter(stacked, requires_grad=False)
-
-
-def _are_views_of(stacked: Tensor | None, linears: Sequence[nn.Module], name: str) -> bool:
-    """Return whether the projections' parameters of this name lie end to end in `stacked`, or all are None like it."""
-    parameters = [getattr(linear, name) for linear in linears]
-    if stacked is None:
-        return all(parameter is None for parameter in parameters)
-    address = stacked.data_ptr()
-    for parameter in parameters:
-        if parameter is None or parameter.data_ptr() != address or not parameter.is_contiguous():
-            return False
-        address += parameter.nbytes
-    return True
+        biases = [linear.bias for linear in linears]
+        has_its_biases = all(bias is None for bias in biases) if self.bias is None else are_views_of(self.bias, biases)
+        return has_its_biases and are_views_of(self.weight, [linear.weight for linear in linears])

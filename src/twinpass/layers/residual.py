@@ -15,6 +15,7 @@ from ..ops.lora.frozen import NormInput
 from ..ops.norm import rms_norm_add, transform_residual
 from ..ops.norm.arguments import ResidualTransform
 from ..ops.norm.reference import add_residual, sum_parts
+from ..ops.quantized.stacking import can_stack
 from ..ops.recompute import decide_once
 from .hooks import has_hooks, is_unmodified
 from .linear import StackedProjections
@@ -57,8 +58,13 @@ class Sublayer(nn.Module):
         self.stacked: StackedProjections | None = None
 
     def stack(self) -> None:
-        """Move the weights of the input projections into one matrix, which enables the fused path."""
-        self.stacked = StackedProjections(self.input_projections())
+        """Move the weights of the input projections into one matrix, which enables the fused path.
+
+        Weights of different formats cannot share a matrix, and stay on the plain path.
+        """
+        projections = self.input_projections()
+        if can_stack([projection.weight for projection in projections]):
+            self.stacked = StackedProjections(projections)
 
     def can_fuse(self) -> bool:
         """Return whether the fused path computes what `forward` would. Subclasses add conditions of their own."""

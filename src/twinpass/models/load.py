@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.hyper_residual import HyperConnection
+from ..layers.quantized import quantizable_weight_names, set_weight
+from ..ops.fp8 import has_fp8_tensor_cores
+from ..ops.quantized import quantize
 from ..ops.runtime.backend import EXACT, resolve_backend
 from ..ops.runtime.private import is_persistent_buffer
 from .causal_lm import CausalLM
@@ -43,6 +46,7 @@ def load_model(
     load_format: str = "auto",
     *,
     revision: str | None = None,
+    quantization: str | None = None,
     **config_overrides: Any,
 ) -> CausalLM:
     """Load a differentiable model, in eval mode. Further keywords replace entries of its config.
@@ -59,6 +63,7 @@ def load_model(
         load_format=load_format,
         overrides=config_overrides,
         revision=revision,
+        quantization=quantization,
     )
     return loader.build()
 
@@ -75,6 +80,7 @@ class ModelLoader:
     dummy: bool  # the weights are random
     exact: bool
     seed: int = 0  # of random weights
+    quantization: str | None = None  # the scheme to which float weights are rounded as they are read
 
     @classmethod
     def read(
@@ -88,6 +94,7 @@ class ModelLoader:
         overrides: dict[str, Any] | None = None,
         *,
         revision: str | None = None,
+        quantization: str | None = None,
     ) -> "ModelLoader":
         """Check the arguments of `load_model`, read the config, and settle all that was left as "auto"."""
         if exact not in (True, False) or backend == EXACT:
@@ -105,7 +112,16 @@ class ModelLoader:
         backend = resolve_backend(backend, device, config.dtype)
         if exact and backend != "triton":
             raise ValueError(f"exact=True needs the Triton back end, which needs a GPU; here it is torch on {device}")
-        return cls(source, config, config.dtype, device, backend, dummy=load_format == "dummy", exact=exact)
+        return cls(
+            source,
+            config,
+            config.dtype,
+            device,
+            backend,
+            dummy=load_format == "dummy",
+            exact=exact,
+            quantization=quantization,
+        )
 
     def skeleton(self) -> CausalLM:
         """Build the model on the meta device, where its weights have shapes and no values."""
@@ -145,6 +161,14 @@ class ModelLoader:
         parameters = {name: weight if name in buffers else nn.Parameter(weight) for name, weight in weights.items()}
         parameters.setdefault(HEAD, parameters[EMBEDDING])
         model.load_state_dict(parameters, assign=True)
+        if self.quantization is not None:
+            for name in quantizable_weight_names(model):
+                if name != HEAD and "shared_expert_gate" not in name:
+                    floats = model.get_parameter(name)
+                    is_transposed = getattr(model.get_submodule(name.rpartition(".")[0]), "transposed", False)
+                    weight = quantize(floats.mT if is_transposed else floats, self.quantization)
+                    weight.rounds_input = weight.format == "fp8" and has_fp8_tensor_cores(self.device)
+                    set_weight(model, name, weight)
         model.remainder = None if self.dummy else Remainder.find(self.source, self.config)
         return model.to(self.device).eval()
 

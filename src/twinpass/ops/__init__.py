@@ -21,6 +21,7 @@ from .moe import moe_add_shared, moe_experts, moe_route, moe_wide_logits
 from .moe.arguments import ClampedSwiglu, ExpertLora, Factors, SharedExpert, SigmoidScoring
 from .norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm, rms_norm_add
 from .norm.arguments import ResidualTransform, RowNorm
+from .quantized import QuantizedWeight, dequantize, quantize
 from .rotary import rope, rope_cache
 from .sampling import cutoff, penalize, sample
 from .shift import token_shift
@@ -36,6 +37,7 @@ __all__ = [
     "Factors",
     "PagedBatch",
     "Partial",
+    "QuantizedWeight",
     "ResidualTransform",
     "RowNorm",
     "SharedExpert",
@@ -47,6 +49,7 @@ __all__ = [
     "add_rms_norm",
     "causal_attention",
     "cutoff",
+    "dequantize",
     "gate_output",
     "gated_activation",
     "gated_delta_rule",
@@ -69,6 +72,7 @@ __all__ = [
     "paged_moba",
     "partial_attention",
     "penalize",
+    "quantize",
     "rms_norm",
     "rms_norm_add",
     "rope",

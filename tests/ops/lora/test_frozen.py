@@ -8,7 +8,8 @@ import torch
 from tests.support.rule import check_op, each_device
 from twinpass import ops
 from twinpass.ops.lora import sizes_backward
-from twinpass.ops.lora.frozen import FrozenProjection, NormInput, fused_gate_up_mlp, gated_mlp, project, stacked_view
+from twinpass.ops.lora.frozen import FrozenProjection, NormInput, fused_gate_up_mlp, gated_mlp, project
+from twinpass.ops.quantized.stacking import stacked_view
 from twinpass.ops.runtime.backend import KERNEL_DTYPES
 
 HIDDEN = 48

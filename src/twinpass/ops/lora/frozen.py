@@ -111,21 +111,6 @@ def _gated_mlp(
     return frozen_functions.gated_mlp(x.contiguous(), gate_up, down, activation, norm_input, backend)
 
 
-def stacked_view(weights: Sequence[Tensor]) -> Tensor | None:
-    """Return the matrices `[N, K]` as one, without a copy, or None unless they lie end to end in one storage."""
-    first = weights[0]
-    if len(weights) == 1:
-        return first
-    offset = first.storage_offset()
-    for weight in weights:
-        is_next = weight.untyped_storage() is first.untyped_storage() and weight.storage_offset() == offset
-        if not (is_next and weight.is_contiguous()):
-            return None
-        offset += weight.numel()
-    in_features = first.shape[1]
-    return first.detach().as_strided((sum(map(len, weights)), in_features), (in_features, 1))
-
-
 def _plain_projection(x: Tensor, projection: FrozenProjection) -> Tensor:
     """The twin of one projection."""
     y = F.linear(x, projection.weight, projection.bias)

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ..activation.kernels import gated_activation_backward, gated_activation_forward
 from ..matmul import linear
+from ..quantized.stacking import stacked_view
 from ..runtime.backend import EXACT, autocast_dtype, ceil_div
 from . import kernels, kernels_backward, sizes_backward
 from .arguments import RANK_MULTIPLE, DenseLora
-from .frozen import FrozenProjection, stacked_view
+from .frozen import FrozenProjection
 
 Masks = Sequence[Tensor | None]  # for each projection, its adapter's dropout mask [T, K], or None
 

@@ -7,6 +7,8 @@ exact back end has a third route, in `exact.py`, which the default takes too whe
 T is the number of tokens, K the input features and N the rows of the weight.
 """
 
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,13 +17,14 @@ from ..lora import DenseLora, add_lora
 from ..lora.arguments import check_lora
 from ..norm import add_rms_norm, can_fuse_transform, check_transform, expect_residual, transform_residual
 from ..norm.arguments import ResidualTransform, RowNorm
+from ..quantized import QuantizedWeight, Weight, products
 from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, expect, needs_grad, use_triton
-from . import reference, sizes
+from . import quantized, reference, sizes
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     *,
     gated: bool = False,
@@ -44,7 +47,7 @@ def linear(
 
 
 def linear_parts(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, lora: DenseLora | None = None, backend: str = "auto"
+    x: Tensor, weight: Weight, bias: Tensor | None = None, *, lora: DenseLora | None = None, backend: str = "auto"
 ) -> Tensor:
     """Return `x[T, K] @ weight[N, K].T + bias[N]`, or where that is faster, fp32 parts `[S, T, N]` that sum to it.
 
@@ -62,7 +65,7 @@ def norm_linear(
     residual: Tensor | None,
     norm_weight: Tensor,
     eps: float,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     *,
     gated: bool = False,
@@ -87,7 +90,7 @@ def norm_linear(
         residual = transform_residual(residual_transform, residual, x, backend=backend)
         residual_transform = None
     uses_kernels = use_triton(backend, x)
-    if not uses_kernels and lora is None:
+    if not uses_kernels and lora is None and isinstance(weight, Tensor):
         return reference.norm_linear(
             x,
             residual,
@@ -105,7 +108,10 @@ def norm_linear(
         from . import kernels
 
         norm = RowNorm(norm_weight.contiguous(), eps, zero_centered)
-        y, total = kernels.one_row(
+        one_row: Callable[..., tuple[Tensor, Tensor]] = kernels.one_row
+        if isinstance(weight, QuantizedWeight):
+            one_row = products.one_row
+        y, total = one_row(
             x.contiguous(),
             weight,
             contiguous_or_none(bias),
@@ -153,7 +159,7 @@ def _is_served(lora: DenseLora) -> bool:
 
 def _project(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     *,
     gated: bool,
@@ -163,6 +169,10 @@ def _project(
 ) -> Tensor:
     """Compute `linear`, or with `allow_split_k`, `linear_parts`, by the route that suits the back end and the rows."""
     _check_operands(x, weight, bias, gated)
+    if isinstance(weight, QuantizedWeight):
+        return quantized.project(
+            x, weight, bias, gated=gated, activation=activation, allow_split_k=allow_split_k, backend=backend
+        )
     if not use_triton(backend, x):
         return reference.linear(x, weight, bias, gated, activation)
     if backend == EXACT:
@@ -196,19 +206,22 @@ def _is_one_row(x: Tensor) -> bool:
     return len(x) == 1 and x.shape[1] <= sizes.MAX_ONE_ROW_FEATURES
 
 
-def _can_fuse(x: Tensor, weight: Tensor, *other_inputs: Tensor | None) -> bool:
+def _can_fuse(x: Tensor, weight: Weight, *other_inputs: Tensor | None) -> bool:
     """Return whether the fused kernels may run. They have no backward pass, and neither cast nor copy the weight."""
-    if weight.numel() == 0 or not weight.is_contiguous():
+    if isinstance(weight, QuantizedWeight):
+        if weight.contiguous() is not weight or not products.suits_one_row(weight):
+            return False
+    elif weight.numel() == 0 or not weight.is_contiguous():
         return False
     return not needs_grad(x, weight, *other_inputs) and autocast_dtype(x) is None
 
 
-def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
+def _check_operands(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> None:
     """Raise unless the shapes, devices and dtypes fit a projection. Under autocast the dtypes may differ."""
     if x.ndim != 2:
         raise ValueError(f"x must be [tokens, features], not {list(x.shape)}")
     dtype = None if autocast_dtype(x) else x.dtype
-    expect("weight", weight, (weight.shape[0], x.shape[1]), x, dtype)
+    expect("weight", weight, (weight.shape[0], x.shape[1]), x, dtype if isinstance(weight, Tensor) else None)
     expect("bias", bias, weight.shape[:1], x, dtype)
     if gated and weight.shape[0] % 2:
         raise ValueError(f"a gated weight needs an even number of rows, not {weight.shape[0]}")

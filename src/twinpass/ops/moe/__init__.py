@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
+from ..quantized import QuantizedWeight, dequantize
 from ..runtime.backend import (
     EXACT,
     autocast_dtype,
@@ -154,6 +155,12 @@ def moe_experts(
     as gpt-oss has them: `gate_up` is `[E, H, 2 * I]` and `down` is `[E, I, H]`, and the outputs of gate and up
     alternate, also in their bias and in the b of `lora.gate_up`. A `shared` expert's output is added to the result.
     """
+    if isinstance(gate_up, QuantizedWeight):
+        gate_up = dequantize(gate_up, x.dtype, backend=backend)
+        gate_up = gate_up.mT if transposed else gate_up
+    if isinstance(down, QuantizedWeight):
+        down = dequantize(down, x.dtype, backend=backend)
+        down = down.mT if transposed else down
     dtype = autocast_dtype(x)
     if dtype is not None:
 

@@ -179,7 +179,7 @@ class ExpertSizes(NamedTuple):
     def of(cls, down: Tensor, transposed: bool) -> "ExpertSizes":
         """Read the sizes from `down[E, H, I]`, or if `transposed`, from `down[E, I, H]`."""
         experts, rows, columns = map(int, down.shape)
-        return cls(experts, columns, rows) if transposed else cls(experts, rows, columns)
+        return cls(experts, columns, rows) if transposed and isinstance(down, Tensor) else cls(experts, rows, columns)
 
 
 def check_experts(

@@ -6,11 +6,14 @@ An op's twin is its plain PyTorch version, in `reference.py`.
 import warnings
 from functools import cache
 from importlib.util import find_spec
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from ..quantized import Weight
 
 EXACT = "exact"  # This back end is the Triton kernels without the forms whose bits depend on the batch.
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -109,13 +112,13 @@ def expect_exact(backend: str, planned: bool) -> None:
         raise ValueError("backend='exact' needs a batch that was built with exact=True")
 
 
-def needs_grad(*tensors: Tensor | None) -> bool:
+def needs_grad(*tensors: "Weight | None") -> bool:
     """Return whether autograd would record an op on these tensors."""
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def expect(
-    name: str, tensor: Tensor | None, shape: tuple[int, ...], same_device_as: Tensor, dtype: torch.dtype | None
+    name: str, tensor: "Weight | None", shape: tuple[int, ...], same_device_as: Tensor, dtype: torch.dtype | None
 ) -> None:
     """Raise unless the argument `name` has this shape and dtype, and is on the other tensor's device.
 

@@ -1,0 +1,39 @@
+"""Which of a model's weights can be quantised, and putting a `QuantizedWeight` in a parameter's place.
+
+Such a weight is a submodule under the parameter's name, so `parameters()` leaves it out and no optimiser sees it.
+"""
+
+from torch import nn
+
+from ..ops.quantized import QuantizedWeight, Weight
+from .linear import Linear
+from .moe import Experts, Router
+
+
+def quantizable_weight_names(module: nn.Module) -> list[str]:
+    """Return the names of the weights whose layers can hold a quantised one: those of projections and of experts."""
+    names = []
+    for prefix, layer in module.named_modules():
+        if isinstance(layer, Experts):
+            names += [f"{prefix}.gate_up_proj", f"{prefix}.down_proj"]
+        elif isinstance(layer, Linear) and not isinstance(layer, Router):
+            names.append(f"{prefix}.weight")
+    return [name.lstrip(".") for name in names]
+
+
+def set_weight(module: nn.Module, name: str, weight: Weight) -> None:
+    """Replace the weight of this name, which may be a float one or a quantised one, with one of either kind."""
+    prefix, _, attribute = name.rpartition(".")
+    layer = module.get_submodule(prefix)
+    delattr(layer, attribute)
+    setattr(layer, attribute, weight if isinstance(weight, QuantizedWeight | nn.Parameter) else nn.Parameter(weight))
+
+
+def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
+    """Return the module's quantised weights, under the names that their float weights would have."""
+    return {name: weight for name, weight in module.named_modules() if isinstance(weight, QuantizedWeight)}
+
+
+def weight_bytes(module: nn.Module) -> int:
+    """Return the memory that the module's weights take, float and quantised."""
+    return sum(weight.nbytes for weight in (*module.parameters(), *quantized_weights(module).values()))
