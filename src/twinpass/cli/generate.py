@@ -14,6 +14,7 @@ from .options import (
     Model,
     Overrides,
     PromptFile,
+    Quantization,
     Revision,
     TensorParallelSize,
     Tokenizer,
@@ -47,6 +48,7 @@ def generate(
     tokenizer: Tokenizer = None,
     overrides: Overrides = None,
     revision: Revision = None,
+    quantization: Quantization = None,
 ) -> None:
     """Stream a model's answer to standard output."""
     prompt_sources = [source for source in (prompt, prompt_option, prompt_file) if source is not None]
@@ -83,6 +85,7 @@ def generate(
         tensor_parallel_size=tensor_parallel_size,
         config_overrides=read_overrides(overrides),
         revision=revision,
+        quantization=quantization,
     ) as llm:
         for new_text in llm.stream(messages if is_chat else text, params, lora=lora):
             echo(new_text.encode(), nl=False)  # as bytes, so that the output is UTF-8 in any locale

@@ -15,6 +15,9 @@ Overrides = Annotated[
 ]
 PromptFile = Annotated[Path | None, Option(help="A UTF-8 file with the prompt. Its end is trimmed.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16, float32 or float64.")]
+Quantization = Annotated[
+    str | None, Option(help="fp8, int4 or nf4: quantise a float model as it loads. A quantised one needs no option.")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Backend = Annotated[str, Option(help="auto, triton or torch.")]
 MaxModelLen = Annotated[int | None, Option(help="The most tokens of prompt and answer together.")]

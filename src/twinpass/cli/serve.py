@@ -15,6 +15,7 @@ from .options import (
     MaxModelLen,
     Model,
     Overrides,
+    Quantization,
     Revision,
     TensorParallelSize,
     Tokenizer,
@@ -67,6 +68,7 @@ def serve(
     num_state_snapshots: Annotated[
         int | None, Option(help="Slots for a recurrent model's prefix cache, beside those of --max-num-seqs.")
     ] = None,
+    quantization: Quantization = None,
 ) -> None:
     """Serve a model through OpenAI's HTTP API."""
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
@@ -112,6 +114,7 @@ def serve(
             load_format=load_format,
             config_overrides=config_overrides,
             revision=revision,
+            quantization=quantization,
             num_state_snapshots=num_state_snapshots,
         ) as llm:
             run_server(llm, listener, settings)

@@ -16,10 +16,12 @@ from .. import ops
 from ..layers import Linear, Packed
 from ..layers.linear import is_plain_linear
 from ..layers.lora import LoRAWeights
-from ..layers.moe import Router, Routing, load_balancing_loss
+from ..layers.moe import Experts, Router, Routing, load_balancing_loss
+from ..layers.quantized import quantized_weights, set_weight
 from ..ops.activation import soft_cap
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from ..ops.logprobs.reference import mean_loss
+from ..ops.quantized import dequantize
 from ..ops.runtime.backend import EXACT, wide_dtype
 from .batches import FixedBatch, FlatBatch, check_temperatures, flatten
 from .checkpoint.files import EMBEDDING, HEAD, write_tensors
@@ -33,6 +35,8 @@ from .families.common import MHC_SUFFIX
 from .remainder import Remainder
 from .tokenizer.token_ids import check_token_ids
 from .tokenizer.writer import SaveHistory, TextFiles
+
+QUANTIZATION_CONFIG = "quantization_config"
 
 
 @dataclass
@@ -176,6 +180,22 @@ class CausalLM(nn.Module):
     def gradient_checkpointing_disable(self) -> None:
         """Keep every activation that the backward pass needs, as is the default."""
         self.model.recompute = False
+
+    def dequantize(self) -> "CausalLM":
+        """Put a float parameter in the place of each quantised weight, one at a time, and return the model.
+
+        The new parameters need gradients if all the others do, so a base that an adapter has frozen stays frozen.
+        """
+        requires_grad = all(parameter.requires_grad for parameter in self.parameters())
+        for name in list(quantized_weights(self)):
+            layer_name, _, attribute = name.rpartition(".")
+            layer = self.get_submodule(layer_name)
+            floats = dequantize(getattr(layer, attribute), backend=self.backend)
+            if isinstance(layer, Experts) and layer.transposed:
+                floats = floats.mT
+            set_weight(self, name, nn.Parameter(floats.contiguous(), requires_grad))
+        vars(self.config).pop(QUANTIZATION_CONFIG, None)
+        return self
 
     def save_pretrained(
         self,
