@@ -205,16 +205,17 @@ def _find_unadapted_targets(model: nn.Module) -> dict[str, LoRATarget]:
 
 def _initial_factors(target: LoRATarget, rank: int, scale: float) -> Factors:
     """Return new factors as PEFT makes them: A is random like the weight of a new `nn.Linear`, and B is zero."""
-    *experts, out_features, in_features = target.weight.shape
+    *experts, out_features, in_features = target.shape
     bound = in_features**-0.5
-    a = target.weight.new_empty(*experts, rank, in_features, dtype=_adapter_dtype(target)).uniform_(-bound, bound)
+    a = torch.empty(*experts, rank, in_features, dtype=_adapter_dtype(target), device=target.device)
+    a.uniform_(-bound, bound)
     b = a.new_zeros(*experts, out_features, rank)
     return Factors(a, b, scale)
 
 
 def _adapter_dtype(target: LoRATarget) -> torch.dtype:
     """Return the dtype in which an adapter trains. It is at least fp32, since 16 bits would lose small updates."""
-    return wide_dtype(target.weight.dtype)
+    return wide_dtype(target.dtype)
 
 
 def _attach(
@@ -224,7 +225,7 @@ def _attach(
     # All adapters are made before the model is touched, so that running out of memory leaves it as it was.
     adapters = {}
     for name, target_factors in factors.items():
-        device = targets[name].weight.device
+        device = targets[name].device
         dtype = _adapter_dtype(targets[name])
         adapters[name] = LoRAWeights(
             a=target_factors.a.to(device, dtype).contiguous(),

@@ -40,7 +40,7 @@ class StoredPair(NamedTuple):
 
     def shapes(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return the shapes that A and B have in the file."""
-        *experts, out_features, in_features = self.target.weight.shape
+        *experts, out_features, in_features = self.target.shape
         if self.layout == "fused":
             return (*experts, rank, in_features), (*experts, out_features, rank)
         stored_rank = experts[0] * rank if self.layout == "stacked" else rank
@@ -109,7 +109,7 @@ def _expert_pairs(target: LoRATarget, config: AdapterConfig, stored_forms: Colle
     for module_name, projection in spellings:
         if f"{_without_numbers(module_name)}.#.{projection}" not in stored_forms:
             continue
-        for expert in range(len(target.weight)):
+        for expert in range(target.shape[0]):
             stem = f"{module_name}.{expert}.{projection}"
             if config.targets_module(stem):
                 yield StoredPair(stem, target, "per expert", config_name=stem, expert=expert)

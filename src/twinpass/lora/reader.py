@@ -71,7 +71,7 @@ def _find_factors(
         a = tensors[pair.stem + A_SUFFIX]
         b = tensors[pair.stem + B_SUFFIX]
         if pair.layout == "stacked":
-            a, b = from_stacked(a, b, experts=len(pair.target.weight))
+            a, b = from_stacked(a, b, experts=pair.target.shape[0])
         _, scale = config.rank_and_scale([pair.config_name])
         stored_by_target[pair.target.name].append((pair, Factors(a, b, scale)))
 
@@ -122,7 +122,7 @@ def _stack_experts(target: LoRATarget, factors_by_expert: Mapping[int, Factors])
     The experts may differ in rank and scale, and some may have no adapter. The result has the largest rank, with zeros
     as padding, and the largest scale. The B of an expert with a smaller scale is shrunk to make up for that.
     """
-    experts, out_features, in_features = target.weight.shape
+    experts, out_features, in_features = target.shape
     all_factors = list(factors_by_expert.values())
     max_rank = max(len(factors.a) for factors in all_factors)
     max_scale = max((float(factors.scale) for factors in all_factors), key=abs)
