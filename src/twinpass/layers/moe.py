@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.moe import moe_add_shared, moe_wide_logits
 from ..ops.moe.arguments import ClampedSwiglu, ExpertSizes, SharedExpert, SigmoidScoring, check_sigmoid_scoring
+from ..ops.quantized import QuantizedWeight, Weight
 from ..ops.runtime.backend import wide
 from .hooks import has_hooks, is_unmodified
 from .linear import Linear, is_plain_linear
@@ -104,12 +105,16 @@ class Experts(nn.Module):
     The weights are `gate_up_proj[E, 2 * intermediate, hidden]`, gate first, and `down_proj[E, hidden, intermediate]`.
     If `transposed`, each has its last two dimensions swapped, and the outputs of gate and up alternate. With `bias`
     there are also `gate_up_proj_bias[E, 2 * intermediate]` and `down_proj_bias[E, hidden]`. `clamp` replaces SwiGLU.
+    Either weight may be a `QuantizedWeight`, whose dimensions are never swapped.
 
     `lora` holds adapters that belong to the model and can train, under the names in `ADAPTABLE`. `served_lora` holds
     the adapters that requests have asked for, and the engine sets it for one step at a time.
     """
 
     ADAPTABLE = ("gate_proj", "up_proj", "down_proj", "gate_up_proj")
+
+    gate_up_proj: Weight
+    down_proj: Weight
 
     def __init__(
         self,
@@ -151,14 +156,22 @@ class Experts(nn.Module):
         """Whether the outputs of gate and up alternate, which they do in the transposed layout alone."""
         return self.transposed
 
-    def projection_weight(self, name: str) -> Tensor:
-        """Return a view `[E, out, in]` of the weight of one of `ADAPTABLE`, whichever way it is stored."""
-        weight: Tensor = self.down_proj if name == "down_proj" else self.gate_up_proj
-        weight = weight.detach().mT if self.transposed else weight.detach()
+    def projection_weight(self, name: str) -> Weight:
+        """Return a view `[E, out, in]` of the weight of one of `ADAPTABLE`, whichever way it is stored.
+
+        A quantised weight stays quantised, so its shape, dtype and device can be read at no cost.
+        """
+        weight = self.down_proj if name == "down_proj" else self.gate_up_proj
+        if isinstance(weight, Tensor):
+            weight = weight.detach().mT if self.transposed else weight.detach()
         if name not in ("gate_proj", "up_proj"):
             return weight
         half = 0 if name == "gate_proj" else 1
-        return weight[:, half::2] if self.interleaved else weight.chunk(2, 1)[half]
+
+        def rows_of_half(tensor: Tensor) -> Tensor:
+            return tensor[:, half::2] if self.interleaved else tensor.chunk(2, 1)[half]
+
+        return rows_of_half(weight) if isinstance(weight, Tensor) else weight.map_rows(rows_of_half)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Return `[T, hidden]`: for each token, the outputs of its experts `[T, k]`, summed with weights `[T, k]`."""
@@ -336,7 +349,12 @@ def count_active_weights(module: nn.Module, *, trainable_only: bool = False) -> 
         weight: getattr(moe, moe.router_name).k / len(moe.experts.down_proj)
         for moe in module.modules()
         if isinstance(moe, MoE)
-        for weight in moe.experts.parameters()
+        for weight in _all_weights(moe.experts)
     }
-    weights = [weight for weight in module.parameters() if weight.requires_grad or not trainable_only]
+    weights = [weight for weight in _all_weights(module) if weight.requires_grad or not trainable_only]
     return sum(weight.numel() * shares.get(weight, 1.0) for weight in weights)
+
+
+def _all_weights(module: nn.Module) -> list[Weight]:
+    """Return a module's parameters, and the quantised weights that `parameters()` leaves out."""
+    return [*module.parameters(), *(weight for weight in module.modules() if isinstance(weight, QuantizedWeight))]

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..quantized import Weight
 from ..runtime.backend import contiguous_or_none, expect, expect_floats, wide
 
 
@@ -36,9 +37,9 @@ class ClampedSwiglu(NamedTuple):
 class SharedExpert(NamedTuple):
     """The weights of a SwiGLU expert of intermediate size S that every token takes."""
 
-    gate_up: Tensor  # [2 * S, H], gate first
-    down: Tensor  # [H, S]
-    gate: Tensor | None = None  # [1, H]; the expert's output is multiplied by `sigmoid(x @ gate.T)`
+    gate_up: Weight  # [2 * S, H], gate first
+    down: Weight  # [H, S]
+    gate: Weight | None = None  # [1, H]; the expert's output is multiplied by `sigmoid(x @ gate.T)`
 
 
 class Factors(NamedTuple):
@@ -176,8 +177,8 @@ class ExpertSizes(NamedTuple):
     intermediate: int
 
     @classmethod
-    def of(cls, down: Tensor, transposed: bool) -> "ExpertSizes":
-        """Read the sizes from `down[E, H, I]`, or if `transposed`, from `down[E, I, H]`."""
+    def of(cls, down: Weight, transposed: bool) -> "ExpertSizes":
+        """Read the sizes from `down[E, H, I]`, or if it is `transposed` and not quantised, from `down[E, I, H]`."""
         experts, rows, columns = map(int, down.shape)
         return cls(experts, columns, rows) if transposed and isinstance(down, Tensor) else cls(experts, rows, columns)
 
