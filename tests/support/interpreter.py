@@ -4,8 +4,11 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).double().numpy()
 
 
 def hurry():
@@ -13,6 +16,7 @@ def hurry():
     _patch_language_once_a_launch()
     _cache_numpy_dtypes()
     _skip_overflow_checks()
+    _widen_fp8_by_table()
 
 
 def _patch_language_once_a_launch():
@@ -53,11 +57,28 @@ def _skip_overflow_checks():
     builder.options = replace(builder.options, sanitize_overflow=False)
 
 
+def _widen_fp8_by_table():
+    """Triton widens FP8 bit by bit, and takes its NaN for 480."""
+    convert_float = interpreter._convert_float
+
+    def convert(values, source, target, rounding_mode):
+        if source == tl.float8e4nv and target in (tl.float16, tl.float32):
+            return _FP8_VALUES[values.view(np.uint8)].astype(f"float{target.primitive_bitwidth}")
+        return convert_float(values, source, target, rounding_mode)
+
+    interpreter._convert_float = convert
+
+
 def dot_in_order(builder, a, b, total, *_):
     """Stand in for the interpreter's dot. Like a tensor core, and unlike numpy, add 16 terms at a time at any shape."""
     result = total.data
+    a_values, b_values = _values(a), _values(b)
     for first in range(0, a.data.shape[-1], 16):
-        a_terms = a.data[..., first : first + 16].astype(np.float64)
-        b_terms = b.data[..., first : first + 16, :].astype(np.float64)
-        result = (result + a_terms @ b_terms).astype(total.data.dtype)
+        terms = a_values[..., first : first + 16] @ b_values[..., first : first + 16, :]
+        result = (result + terms).astype(total.data.dtype)
     return interpreter.TensorHandle(result, total.dtype.scalar)
+
+
+def _values(tensor):
+    """Return a tensor's elements in float64. The interpreter holds FP8 as bytes."""
+    return _FP8_VALUES[tensor.data] if tensor.dtype.scalar == tl.float8e4nv else tensor.data.astype(np.float64)

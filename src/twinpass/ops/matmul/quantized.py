@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..activation import gated_activation
-from ..fp8.reference import round_to_fp8
+from ..fp8 import reference as fp8_reference
 from ..quantized import QuantizedWeight, dequantize, products
 from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, needs_grad, use_triton
 
@@ -67,7 +67,8 @@ def _forward(
             if y is not None:
                 return y
     if weight.rounds_input:
-        x = round_to_fp8(x, weight.group_size).to(x.dtype)
+        y = fp8_reference.linear(x, weight, bias)
+        return gated_activation(*y.chunk(2, -1), activation, backend=backend) if gated else y
     floats = dequantize(weight, x.dtype, backend=backend)
     if allow_split_k:
         return linear_parts(x, floats, bias, backend=backend)
