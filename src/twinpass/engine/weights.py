@@ -123,7 +123,7 @@ def move_weights(model: CausalLM, device: torch.device) -> None:
     """Move a model, dropping the stacked matrices of which its projections were views."""
     for module in model.modules():
         if isinstance(module, Sublayer):
-            module.stacked = None
+            module.stacked = []
     model.to(device)
 
 

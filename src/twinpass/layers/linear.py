@@ -1,7 +1,6 @@
-"""Dense projections, alone or stacked so that one kernel serves several."""
+"""Dense projections, and the checks of whether a fused kernel may stand in for them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch.utils import dlpack
 from .. import ops
 from ..ops.lora.frozen import FrozenProjection, project
 from ..ops.quantized import QuantizedWeight
-from ..ops.quantized.stacking import are_views_of, can_stack, stack_and_share, stacked_view
+from ..ops.quantized.stacking import can_stack, stack_and_share, stacked_view
 from ..ops.runtime.backend import autocast_dtype, needs_grad, use_triton
 from .hooks import is_unmodified
 from .lora import LoRAWeights, as_dense_lora
@@ -98,43 +97,16 @@ def _give_weight_its_own_storage(linear: nn.Module, state: dict[str, Tensor], pr
 
 def is_plain_linear(linear: nn.Module) -> bool:
     """Return whether the module is exactly a `Linear`, with no hooks and no adapter, so that its weights say it all."""
-    return _can_skip_call(linear) and linear.served_lora is None
+    return can_skip_call(linear) and linear.served_lora is None
 
 
-def _can_skip_call(linear: nn.Module) -> bool:
+def can_skip_call(linear: nn.Module) -> bool:
     """Return whether `ops.linear` of the module's weights and its `served_lora` equals calling it."""
     return is_unmodified(linear, Linear) and linear.lora is None
 
 
 def project_split_k(linear: nn.Module, x: Tensor) -> Tensor:
     """Return `linear(x)` as `[T, out]`, or where that is faster, as fp32 split-K parts `[S, T, out]` that sum to it."""
-    if isinstance(linear, Linear) and _can_skip_call(linear):
+    if isinstance(linear, Linear) and can_skip_call(linear):
         return ops.linear_parts(x, linear.weight, linear.bias, lora=linear.served_lora, backend=linear.backend)
     return linear(x)
-
-
-class StackedProjections:
-    """The weights of several projections of one input, as one matrix `[sum of out_features, in_features]`.
-
-    Making it moves the weights there, and turns each projection's own into a view. So it takes no more memory, and a
-    write to either shows in both. The same goes for the biases. While the engine serves adapters, it sets
-    `served_lora` to those of all the projections together.
-    """
-
-    def __init__(self, linears: Sequence[Linear]) -> None:
-        self.weight = stack_and_share([linear.weight for linear in linears])
-        self.bias: Any = None if linears[0].bias is None else stack_and_share([linear.bias for linear in linears])
-        self.served_lora: ops.DenseLora | None = None
-
-    def can_replace(self, linears: Sequence[Any]) -> bool:
-        """Return whether one product with the stacked weight equals calling these projections.
-
-        That ends once a projection is hooked, replaced, moved, copied or given an adapter of its own. It is never so
-        while gradients are on, since they would not reach the projections' parameters.
-        """
-        is_covered = is_plain_linear if self.served_lora is None else _can_skip_call
-        if torch.is_grad_enabled() or not all(map(is_covered, linears)):
-            return False
-        biases = [linear.bias for linear in linears]
-        has_its_biases = all(bias is None for bias in biases) if self.bias is None else are_views_of(self.bias, biases)
-        return has_its_biases and are_views_of(self.weight, [linear.weight for linear in linears])

@@ -309,9 +309,8 @@ def _shared_weights(mlp: nn.Module, gate: Linear | None) -> SharedExpert | None:
     """
     if not (isinstance(mlp, GatedMLP) and mlp.activation == "silu" and not has_hooks(mlp) and mlp.can_fuse()):
         return None
-    stacked = mlp.stacked
-    assert stacked is not None
-    if stacked.bias is not None or stacked.served_lora is not None:
+    stacked = mlp.stacked[0]
+    if len(mlp.stacked) > 1 or stacked.bias is not None or stacked.served_lora is not None:
         return None
     linears = [mlp.down] if gate is None else [mlp.down, gate]
     if not all(is_plain_linear(linear) and linear.bias is None for linear in linears):

@@ -5,21 +5,22 @@ stream anyway. In the engine the norm also joins the sublayer's first projection
 A norm or a factor on a sublayer's output can be put off with the addition, as the stream's `transform`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops.activation import gated_activation
 from ..ops.lora.frozen import NormInput
 from ..ops.norm import rms_norm_add, transform_residual
 from ..ops.norm.arguments import ResidualTransform
 from ..ops.norm.reference import add_residual, sum_parts
-from ..ops.quantized.stacking import can_stack
 from ..ops.recompute import decide_once
 from .hooks import has_hooks, is_unmodified
-from .linear import StackedProjections
 from .norm import LayerNorm, RMSNorm
+from .stacked import StackedProjections, stack_projections
 
 
 class ResidualStream(NamedTuple):
@@ -44,8 +45,9 @@ class Sublayer(nn.Module):
 
     `forward` is the plain path, which calls the submodules one by one. Once the engine has called `stack`, and as long
     as `can_fuse` holds, `add_branch` skips it: one op computes the addition, the norm and all input projections, and
-    `forward_projected` continues from there. While the base weights are frozen, as under LoRA, `forward_frozen` takes
-    its place instead.
+    `forward_projected` continues from there. Weights of different formats cannot share a matrix, so they take an op
+    for each format, and `forward_separate` continues. While the base weights are frozen, as under LoRA,
+    `forward_frozen` takes the place of `forward` instead.
     """
 
     INPUT_PROJECTIONS: ClassVar[tuple[str, ...]]  # the names of those submodules, in the order of the stacked weight
@@ -55,22 +57,18 @@ class Sublayer(nn.Module):
     def __init__(self, backend: str) -> None:
         super().__init__()
         self.backend = backend
-        self.stacked: StackedProjections | None = None
+        self.stacked: list[StackedProjections] = []
 
     def stack(self) -> None:
-        """Move the weights of the input projections into one matrix, which enables the fused path.
-
-        Weights of different formats cannot share a matrix, and stay on the plain path.
-        """
-        projections = self.input_projections()
-        if can_stack([projection.weight for projection in projections]):
-            self.stacked = StackedProjections(projections)
+        """Move the weights of the input projections into one matrix for each format, which enables the fused path."""
+        self.stacked = stack_projections(self.input_projections())
 
     def can_fuse(self) -> bool:
         """Return whether the fused path computes what `forward` would. Subclasses add conditions of their own."""
-        if self.stacked is None:
+        if not self.stacked:
             return False
-        return self.stacked.can_replace(self.input_projections())
+        projections = self.input_projections()
+        return all(matrix.can_replace(projections) for matrix in self.stacked)
 
     def forward_projected(self, projected: Tensor, *args: Any) -> Tensor:
         """Do the rest of `forward(h, *args)`, given the output of the stacked projections of h.
@@ -78,6 +76,13 @@ class Sublayer(nn.Module):
         The result is `[T, hidden]`, or split-K parts `[S, T, hidden]`.
         """
         raise NotImplementedError
+
+    def forward_separate(self, outputs: Sequence[Tensor], *args: Any) -> Tensor:
+        """Do what `forward_projected` does, given the output of each of several stacked matrices."""
+        if not self.GATED:
+            return self.forward_projected(torch.cat(list(outputs), 1), *args)
+        gate, up = outputs
+        return self.forward_projected(gated_activation(gate, up, self.activation, backend=self.backend), *args)
 
     def can_run_frozen(self, h: Tensor) -> bool:
         """Return whether `forward_frozen` computes what `forward` would for the input h, and should take its place."""
@@ -134,7 +139,10 @@ def add_branch(
     has_plain_norm = norm is None or is_unmodified(norm, RMSNorm)
     if isinstance(sublayer, Sublayer) and has_plain_norm and not has_hooks(sublayer) and sublayer.can_fuse():
         assert not isinstance(norm, LayerNorm)
-        projected, total = _project_stacked(stream, norm, sublayer)
+        if len(sublayer.stacked) > 1:
+            outputs, total = _project_separately(stream, norm, sublayer)
+            return ResidualStream(total, sublayer.forward_separate(outputs, *args))
+        projected, total = _project_stacked(stream, norm, sublayer, sublayer.stacked[0], gated=sublayer.GATED)
         return ResidualStream(total, sublayer.forward_projected(projected, *args))
     normed, total = add_and_normalise(stream, norm)
     if isinstance(sublayer, Sublayer):
@@ -154,13 +162,13 @@ def run_sublayer(sublayer: Callable[..., Tensor], h: Tensor) -> Tensor:
     return output
 
 
-def _project_stacked(stream: ResidualStream, norm: RMSNorm | None, sublayer: Sublayer) -> tuple[Tensor, Tensor]:
-    """Return the output of the sublayer's stacked projections, and the stream's total, whose norm is their input."""
-    stacked = sublayer.stacked
-    assert stacked is not None
+def _project_stacked(
+    stream: ResidualStream, norm: RMSNorm | None, sublayer: Sublayer, stacked: StackedProjections, *, gated: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the output of one of the sublayer's matrices, and the stream's total, whose norm is its input."""
     options: dict[str, Any] = {
         "bias": stacked.bias,
-        "gated": sublayer.GATED,
+        "gated": gated,
         "activation": sublayer.activation,
         "lora": stacked.served_lora,
         "backend": sublayer.backend,
@@ -178,3 +186,19 @@ def _project_stacked(stream: ResidualStream, norm: RMSNorm | None, sublayer: Sub
         residual_transform=stream.transform,
         **options,
     )
+
+
+def _project_separately(
+    stream: ResidualStream, norm: RMSNorm | None, sublayer: Sublayer
+) -> tuple[list[Tensor], Tensor]:
+    """Return the output of each of the sublayer's matrices, and the stream's total, whose norm is their input."""
+    first, *others = sublayer.stacked
+    if len(stream.base) == 1:  # Each product's kernel normalises the row again, which costs less than a launch.
+        output, total = _project_stacked(stream, norm, sublayer, first, gated=False)
+        stream = ResidualStream(total)
+    else:
+        normed, total = add_and_normalise(stream, norm)
+        stream = ResidualStream(normed)
+        norm = None
+        output, _ = _project_stacked(stream, norm, sublayer, first, gated=False)
+    return [output, *(_project_stacked(stream, norm, sublayer, matrix, gated=False)[0] for matrix in others)], total

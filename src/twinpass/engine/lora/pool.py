@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...layers.linear import StackedProjections
 from ...layers.residual import Sublayer
+from ...layers.stacked import StackedProjections
 from ...lora.targets import GATE_AND_UP, LoRATarget, find_targets
 from ...models import CausalLM
 from ...ops import Factors
@@ -135,11 +135,12 @@ def _dense_slots(model: CausalLM, targets: Mapping[str, LoRATarget], shape: Pool
     """Allocate the slots of the dense projections. Those whose weights are stacked get stacked adapters."""
     unstacked = {target.module: target for target in targets.values() if not target.part}
     groups: list[tuple[list[LoRATarget], StackedProjections | None]] = []
-    for sublayer in model.modules():
-        if isinstance(sublayer, Sublayer) and sublayer.stacked is not None:
-            linears = sublayer.input_projections()
+    sublayers = [module for module in model.modules() if isinstance(module, Sublayer)]
+    for sublayer in sublayers:
+        for matrix in sublayer.stacked:
+            linears = sublayer.input_projections()[matrix.span]
             if len(linears) <= MAX_PARTS and all(linear in unstacked for linear in linears):
-                groups.append(([unstacked.pop(linear) for linear in linears], sublayer.stacked))
+                groups.append(([unstacked.pop(linear) for linear in linears], matrix))
     groups += [([target], None) for target in unstacked.values()]
 
     allocated = []

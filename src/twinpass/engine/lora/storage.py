@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from ...layers.linear import StackedProjections
+from ...layers.stacked import StackedProjections
 from ...lora.targets import LoRATarget
 from ...ops import DenseLora, ExpertLora, Factors
 from ...ops.runtime.backend import wide_dtype
