@@ -27,7 +27,7 @@ RAGGED_CASES = [
 @pytest.mark.parametrize(("rows", "weight_rows", "in_features", "gated", "tiles"), RAGGED_CASES)
 def test_simulated_ragged_tiles(monkeypatch, rows, weight_rows, in_features, gated, tiles):
     monkeypatch.setattr(kernels_hopper_decode, "launch", gluon_simulator.launch)
-    monkeypatch.setattr(kernels_hopper_decode, "_Tiles", gluon_simulator.Descriptor)
+    monkeypatch.setattr(kernels_hopper_decode, "Tiles", gluon_simulator.Descriptor)
     monkeypatch.setitem(gluon_simulator.SIMULATED_NAMES, "activate_and_mul", gated_activation)
 
     activation = "gelu_tanh" if tiles.consumers == 2 else "silu"
@@ -42,10 +42,10 @@ def test_simulated_ragged_tiles(monkeypatch, rows, weight_rows, in_features, gat
 
 def test_a_descriptor_in_a_launchs_key_stands_for_its_tile_and_frees_its_tensor():
     matrix = torch.zeros(64, 64, dtype=torch.half)
-    keys = {kernels_hopper_decode._Tiles(matrix, 16, 64)}
-    assert kernels_hopper_decode._Tiles(torch.zeros(8, 128, dtype=torch.half), 16, 64) in keys
-    assert kernels_hopper_decode._Tiles(matrix, 32, 64) not in keys
-    assert kernels_hopper_decode._Tiles(matrix.bfloat16(), 16, 64) not in keys
+    keys = {kernels_hopper_decode.Tiles(matrix, 16, 64)}
+    assert kernels_hopper_decode.Tiles(torch.zeros(8, 128, dtype=torch.half), 16, 64) in keys
+    assert kernels_hopper_decode.Tiles(matrix, 32, 64) not in keys
+    assert kernels_hopper_decode.Tiles(matrix.bfloat16(), 16, 64) not in keys
     reference = weakref.ref(matrix)
     del matrix
     assert reference() is None

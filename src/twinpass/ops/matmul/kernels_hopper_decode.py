@@ -8,6 +8,7 @@ One more warp, the producer, copies the operands into a ring by tensor descripto
 of the weight for each consumer, and then the pieces of x. `attention/kernels_hopper.py` describes rings.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +36,6 @@ from . import sizes
 WEIGHT_ROWS = gl.constexpr(sizes.CONSUMER_ROWS)
 PRODUCER_REGISTERS = gl.constexpr(32)
 MAX_PIECES = 3
-_TILE_LAYOUT = tile_layout()
 
 
 class Place(NamedTuple):
@@ -171,7 +171,7 @@ def _allocate_tiles(Source: tma.tensor_descriptor, STAGES: gl.constexpr) -> Buff
 
 
 @gluon.jit
-def _allocate_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> Buffer:
+def allocate_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> Buffer:
     """Return a barrier for each stage, which opens after this many arrivals."""
     barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -206,7 +206,7 @@ def _hopper_few_rows(
         buffers += (gl.allocate_shared_memory(Weight.dtype, [STAGES, WEIGHT_ROWS, block_k], tile_layout()),)
     for piece in gl.static_range(len(Pieces)):
         buffers += (_allocate_tiles(Pieces[piece], STAGES),)
-    ring = Ring(buffers, _allocate_barriers(STAGES, 1), _allocate_barriers(STAGES, CONSUMERS))
+    ring = Ring(buffers, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, CONSUMERS))
 
     if first_row == 0:
         # While the previous kernel runs, one thread for each weight row asks for that row's first features.
@@ -261,18 +261,27 @@ class _Memory(NamedTuple):
         return self.address
 
 
-class _Tiles(TensorDescriptor):
-    """A descriptor of a 16-bit matrix's tiles. It goes into `launch`'s keys, so two are equal if they compile alike."""
+class Tiles(TensorDescriptor):
+    """A descriptor of a tensor's tiles. It goes into `launch`'s keys, so two are equal if they compile alike.
 
-    def __init__(self, matrix: Tensor, tile_rows: int, block_k: int) -> None:
-        memory = _Memory(matrix.dtype, matrix.data_ptr())
-        super().__init__(memory, list(matrix.shape), list(matrix.stride()), [tile_rows, block_k], _TILE_LAYOUT)
+    The tiles of a matrix lie in shared memory as the tensor cores want them, and those of a vector as they are.
+    """
+
+    def __init__(self, tensor: Tensor, *tile_shape: int) -> None:
+        memory = _Memory(tensor.dtype, tensor.data_ptr())
+        layout = _shared_layout(tensor.itemsize, tensor.ndim)
+        super().__init__(memory, list(tensor.shape), list(tensor.stride()), list(tile_shape), layout)
 
     def __hash__(self) -> int:
         return hash((self.base.dtype, *self.block_shape))
 
     def __eq__(self, other: Any) -> bool:
-        return type(other) is _Tiles and (self.base.dtype, self.block_shape) == (other.base.dtype, other.block_shape)
+        return type(other) is Tiles and (self.base.dtype, self.block_shape) == (other.base.dtype, other.block_shape)
+
+
+@cache
+def _shared_layout(itemsize: int, ndim: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128 if ndim == 2 else 0, element_bitwidth=8 * itemsize, rank=ndim)
 
 
 def few_rows(
@@ -288,13 +297,13 @@ def few_rows(
     consumer_outputs = sizes.CONSUMER_ROWS // 2 if gated else sizes.CONSUMER_ROWS
     y = x.new_empty(rows, out_features)
     piece_rows = [size for size in (256, 128, 64, 32, 16) if tiles.block_m & size]
-    pieces = [_Tiles(x, size, tiles.block_k) for size in piece_rows] + [None] * (MAX_PIECES - len(piece_rows))
+    pieces = [Tiles(x, size, tiles.block_k) for size in piece_rows] + [None] * (MAX_PIECES - len(piece_rows))
     # Few registers leave room for the program to start while the previous kernel runs.
     registers = min(max(tiles.block_m // 2 + 40, 72), 160)
     mean_registers = ceil_div(tiles.consumers * registers + PRODUCER_REGISTERS.value, 8 * (tiles.consumers + 1)) * 8
     launch(
         _hopper_few_rows, (ceil_div(rows, tiles.block_m), ceil_div(out_features, tiles.consumers * consumer_outputs)),
-        y, *pieces, _Tiles(weight, consumer_outputs, tiles.block_k), weight, bias,
+        y, *pieces, Tiles(weight, consumer_outputs, tiles.block_k), weight, bias,
         rows, out_features, in_features, min(tiles.prefetch_k, in_features),
         BLOCK_M=tiles.block_m, CONSUMERS=tiles.consumers, STAGES=tiles.stages, REGISTERS=registers,
         GATED=gated, ACTIVATION=activation, num_warps=4, maxnreg=max(mean_registers, 96),

@@ -22,7 +22,7 @@ class NormTile(NamedTuple):
     warps: int
 
 
-def _tile(width: int) -> NormTile:
+def norm_tile(width: int) -> NormTile:
     """Return launch sizes that depend on the width alone, so that the batch never changes the order of a row's sum."""
     columns = next_pow2(width)
     rows = max(1, 1024 // columns)
@@ -59,7 +59,7 @@ def touch_weight(Weight: tl.tensor, C: tl.constexpr, PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def _load_update(
+def load_update(
     Update: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, num_rows: tl.tensor,
     dtype: tl.constexpr, C: tl.constexpr, PARTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -120,7 +120,7 @@ def _norm_forward(
     if Residual is not None:
         # Each step is rounded where a separate op would have stored its result.
         dtype: tl.constexpr = Total.dtype.element_ty if PARTS else Residual.dtype.element_ty
-        residual = _load_update(Residual, rows, columns, mask, num_rows, dtype, C, PARTS)
+        residual = load_update(Residual, rows, columns, mask, num_rows, dtype, C, PARTS)
         residual = transform_tile(
             residual, dtype, ResidualWeight, columns, C, RESIDUAL_EPS, RESIDUAL_ZERO_CENTERED, RESIDUAL_SCALE
         )
@@ -151,7 +151,7 @@ def norm_forward(
     """
     width = x.shape[-1]
     rows = x.numel() // width
-    tile = _tile(width)
+    tile = norm_tile(width)
     parts = len(residual) if residual is not None and residual.ndim > x.ndim else 0
     output = torch.empty_like(x)
     total = x if residual is None else torch.empty_like(x)
@@ -187,7 +187,7 @@ def _norm_add_forward(
     join(PDL)
     gain = load_gain(Weight, columns, C, ZERO_CENTERED)
     x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
-    update = _load_update(Update, rows, columns, mask, num_rows, update_dtype, C, PARTS)
+    update = load_update(Update, rows, columns, mask, num_rows, update_dtype, C, PARTS)
     normed = (update * inverse_rms(update, C, eps) * gain).to(update_dtype)  # rounded, as a separate norm's result is
     tl.store(Total + offsets, x + normed.to(tl.float32), mask=mask)
 
@@ -196,7 +196,7 @@ def norm_add_forward(update: Tensor, x: Tensor, weight: Tensor, eps: float, zero
     """Return `x[..., C] + rms_norm(update)`. All are contiguous, and the update may be split-K parts `[S, ..., C]`."""
     width = x.shape[-1]
     rows = x.numel() // width
-    tile = _tile(width)
+    tile = norm_tile(width)
     parts = len(update) if update.ndim > x.ndim else 0
     total = torch.empty_like(x)
     launch(
@@ -273,7 +273,7 @@ def norm_backward(
     """
     width = total.shape[-1]
     rows = total.numel() // width
-    tile = _tile(width)
+    tile = norm_tile(width)
     programs = ceil_div(rows, tile.rows)
     grad_x = torch.empty_like(total)
     partial_sums = None
