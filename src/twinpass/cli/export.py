@@ -15,6 +15,7 @@ def export(
     tokenizer: Annotated[str | None, Option(help="For format 1: the --tokenizer that the run was given.")] = None,
     adapter: Annotated[str | None, Option(help="For format 1: the --adapter that the run was given.")] = None,
     text_only: TextOnly = False,
+    merge: Annotated[bool, Option("--merge", help="Add the adapter into its base, and write a float model.")] = False,
 ) -> None:
     """Write a checkpoint of a training run as a model, or as an adapter."""
     from ..train import export as export_checkpoint
@@ -27,4 +28,5 @@ def export(
         tokenizer=tokenizer,
         adapter=adapter,
         text_only=text_only,
+        merge=merge,
     )

@@ -6,6 +6,11 @@ from typer import Argument, Option
 
 from .options import Revision, TextOnly
 
+_QUANTIZATION_HELP = (
+    "Round a float base to fp8, int4 or nf4 before the adapter is added, or with none, leave it as it is. "
+    "Auto does what the adapter's training did."
+)
+
 
 def merge(
     adapter: Annotated[str, Argument(help="The folder or the hub id of a LoRA adapter.")],
@@ -15,8 +20,18 @@ def merge(
     dtype: Annotated[str, Option(help="bfloat16, float16, float32 or float64. Auto is the base's.")] = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the model in the folder.")] = False,
     text_only: TextOnly = False,
+    quantization: Annotated[str, Option(help=_QUANTIZATION_HELP)] = "auto",
 ) -> None:
-    """Add a LoRA adapter into its base model, and save the result with the adapter's tokenizer."""
+    """Add a LoRA adapter into its base model, and save a float model with the adapter's tokenizer."""
     from ..lora import merge_and_save
 
-    merge_and_save(adapter, out, model=model, revision=revision, dtype=dtype, overwrite=overwrite, text_only=text_only)
+    merge_and_save(
+        adapter,
+        out,
+        model=model,
+        revision=revision,
+        dtype=dtype,
+        overwrite=overwrite,
+        text_only=text_only,
+        quantization=quantization,
+    )

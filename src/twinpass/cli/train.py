@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from .options import Backend, Device, Overrides, Tokenizer, read_overrides
+from .options import Backend, Device, Overrides, Quantization, Tokenizer, read_overrides
 from .train_config import apply_config_file, settle_flags_and_file
 
 _MODEL_HELP = (
@@ -44,10 +44,12 @@ def train(
     weight_decay: Annotated[float | None, Option(help="Default: 0.1, and 0 for LoRA.")] = None,
     clip: Annotated[float, Option(help="The largest gradient norm. 0 is off.")] = 1.0,
     lora_rank: Annotated[int, Option(help="Train a new adapter of this rank in place of the weights.")] = 0,
+    lora_expert_rank: Annotated[int | None, Option(help="The rank on routed experts. Default: --lora-rank.")] = None,
     lora_alpha: Annotated[float | None, Option(help="Default: twice the rank.")] = None,
     lora_targets: Annotated[list[str] | None, Option("--lora-target", help="Such as q_proj. May be repeated.")] = None,
     lora_dropout: Annotated[float, Option(help="Dropout on the adapter's inputs.")] = 0.0,
     adapter: Annotated[str | None, Option(help="Train this saved adapter further.")] = None,
+    quantization: Quantization = None,
     checkpoint_activations: Annotated[
         bool, Option("--checkpoint-activations", help="Compute each layer twice, to save memory.")
     ] = False,
@@ -68,7 +70,7 @@ def train(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in the folder.")] = False,
     quiet: Annotated[bool, Option("--quiet", help="Show no progress.")] = False,
 ) -> None:
-    """Pretrain or fine-tune a model, or train a LoRA adapter. Runs under torchrun too."""
+    """Pretrain or fine-tune a model, or train a LoRA or QLoRA adapter. Runs under torchrun too."""
     arguments = dict(locals())  # this must stay the first statement, so that it holds the parameters alone
     for name in ("context", "config", "dry_run"):
         del arguments[name]

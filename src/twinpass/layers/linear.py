@@ -10,6 +10,7 @@ from .. import ops
 from ..ops.lora.frozen import FrozenProjection, project
 from ..ops.quantized import QuantizedWeight
 from ..ops.quantized.stacking import can_stack, stack_and_share, stacked_view
+from ..ops.quantized.weight import ROW_TENSORS
 from ..ops.runtime.backend import autocast_dtype, needs_grad, use_triton
 from .hooks import is_unmodified
 from .lora import LoRAWeights, as_dense_lora
@@ -45,8 +46,6 @@ class Linear(nn.Linear):
     def is_frozen_for(self, x: Tensor) -> bool:
         """Return whether the kernels of `ops.lora.frozen` can project inputs with the device and dtype of x."""
         if self.served_lora is not None or needs_grad(self.weight, self.bias) or torch.compiler.is_compiling():
-            return False
-        if isinstance(self.weight, QuantizedWeight):
             return False
         needs_no_cast = self.weight.dtype == x.dtype and autocast_dtype(x) in (None, x.dtype)
         return needs_no_cast and use_triton(self.backend, x)
@@ -90,9 +89,10 @@ def lay_end_to_end(linears: Sequence[nn.Module]) -> None:
 
 def _give_weight_its_own_storage(linear: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
     """Have a state dict's weight fill its storage, as safetensors' `save_model` requires. It keeps its memory."""
-    weight = state.get(f"{prefix}weight")
-    if type(weight) is Tensor and not weight.is_meta and weight.nbytes < weight.untyped_storage().nbytes():
-        state[f"{prefix}weight"] = dlpack.from_dlpack(dlpack.to_dlpack(weight))
+    for key in (f"{prefix}weight", *(f"{prefix}weight.{name}" for name in ROW_TENSORS)):
+        tensor = state.get(key)
+        if type(tensor) is Tensor and not tensor.is_meta and tensor.nbytes < tensor.untyped_storage().nbytes():
+            state[key] = dlpack.from_dlpack(dlpack.to_dlpack(tensor))
 
 
 def is_plain_linear(linear: nn.Module) -> bool:

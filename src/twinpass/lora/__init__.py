@@ -4,7 +4,7 @@ A function that changes its model does so in place, or if it raises, not at all.
 
 - `attach` adds, loads, saves and merges the adapter of a model in memory, and `merging` merges one on disk.
 - `targets` finds the weights of a model that can take an adapter.
-- `config` is PEFT's `adapter_config.json`.
+- `config` is PEFT's `adapter_config.json`, and `base_quantization` records how an adapter's base was quantised.
 - `layouts` knows the names and shapes under which files store an adapter's tensors.
 - `reader` and `writer` turn those files into factors for a model's weights, and back.
 """

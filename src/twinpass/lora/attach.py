@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..layers.linear import lay_end_to_end
 from ..layers.lora import LoRAWeights
+from ..layers.quantized import quantized_weights
 from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..models.checkpoint.saving import ADAPTER, save_folder
@@ -20,6 +21,7 @@ from ..models.families.common.wrappers import WRAPPED_PREFIX
 from ..models.tokenizer.writer import SaveHistory, TextFiles
 from ..ops import Factors
 from ..ops.runtime.backend import EXACT, wide_dtype
+from .base_quantization import BaseQuantization, warn_of_other_quantization
 from .config import AdapterConfig, NameSelector, matches
 from .reader import find_folder, read_adapter
 from .targets import GATE_AND_UP, LoRATarget, find_targets
@@ -41,12 +43,14 @@ def add(
     *,
     alpha_pattern: Mapping[str, float] | None = None,
     dropout: float = 0.0,
+    expert_rank: int | None = None,
 ) -> Model:
     """Give the model new adapters, which change nothing until they train, and freeze its other parameters.
 
     `targets` is a list of endings of names, or a regular expression for whole names. By default every projection but
     the routers, a shared expert's gate and the LM head is adapted, and the experts' gate and up together, as
-    `gate_up_proj`. The other arguments have the meanings that PEFT's `LoraConfig` gives them.
+    `gate_up_proj`. `expert_rank` is the rank of the routed experts' adapters, whose scale stays that of `rank`. The
+    other arguments have the meanings that PEFT's `LoraConfig` gives them.
     """
     candidates = _find_unadapted_targets(model)
     if isinstance(targets, set | frozenset):
@@ -64,9 +68,14 @@ def add(
     for pattern in (*config.rank_pattern, *config.alpha_pattern):
         if not any(config.pattern_matches(pattern, target.aliases) for target in selected):
             raise ValueError(f"the pattern {pattern!r} matches no adapted weight")
+    experts_config = config
+    if expert_rank is not None:
+        experts_config = config.with_rank(expert_rank)
+        if not any(target.part for target in selected):
+            raise ValueError("the experts are given a rank, and no adapted weight is an expert's; leave that rank out")
     factors = {}
     for target in selected:
-        target_rank, scale = config.rank_and_scale(target.aliases)
+        target_rank, scale = (experts_config if target.part else config).rank_and_scale(target.aliases)
         factors[target.name] = _initial_factors(target, target_rank, scale)
     _attach(model, candidates, factors, config)
     return model
@@ -84,6 +93,7 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     if isinstance(model, CausalLM):
         model.adapter_folder = adapter_folder
         _warn_of_another_commit(config, model)
+    warn_of_other_quantization(adapter_folder, model)
     return model
 
 
@@ -101,6 +111,21 @@ def save(
     from `lora.load` keeps those that it came with, unless others are given. The adapter of a multimodal checkpoint
     is for transformers' multimodal class, or with `text_only`, for the class of its text model.
     """
+    return save_as_trained_on(
+        BaseQuantization.of(model), model, folder, tokenizer=tokenizer, eos_token_ids=eos_token_ids, text_only=text_only
+    )
+
+
+def save_as_trained_on(
+    base_quantization: BaseQuantization | None,
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    eos_token_ids: Iterable[int] | None = None,
+    text_only: bool = False,
+) -> list[Path]:
+    """Do what `save` does, for a model that may lack the base's weights, and so cannot tell how they were quantised."""
     destination = Path(folder).expanduser()
     targets = find_targets(model)
     remainder = None if text_only else getattr(model, "remainder", None)
@@ -112,8 +137,14 @@ def save(
     text_files = history.keep_users_tokenizer(text_files, destination)
 
     def write_files(scratch: Path) -> None:
-        base_model = getattr(model, "name_or_path", None)
-        write(scratch, targets, adapters, base_model=base_model, revision=getattr(model, "commit", None))
+        write(
+            scratch,
+            targets,
+            adapters,
+            base_model=getattr(model, "name_or_path", None),
+            revision=getattr(model, "commit", None),
+            base_quantization=base_quantization,
+        )
         text_files.write(scratch)
 
     files = save_folder(destination, ADAPTER, write_files)
@@ -123,19 +154,42 @@ def save(
 
 @torch.no_grad()
 def merge(model: Model) -> Model:
-    """Add the adapter to the model's weights, and remove it. The weights stay frozen."""
+    """Add the adapter to the model's weights, and remove it. The weights stay frozen.
+
+    Quantised weights all become floats first, one at a time, since rounding the sums again would undo the training.
+    """
     targets = find_targets(model)
     adapters = _attached_adapters(targets)
     for name, adapter in adapters.items():
         if not (adapter.A.isfinite().all() and adapter.B.isfinite().all()):
             raise ValueError(f"the adapter of {name} is not finite, and would spoil the weights")
+    if quantized_weights(model):
+        _dequantize(model)
     for name, adapter in adapters.items():
         weight = targets[name].weight
+        assert isinstance(weight, Tensor)
         with torch.autocast(weight.device.type, enabled=False):
             weight.add_(adapter.B @ adapter.A, alpha=adapter.scale)
     for name in adapters:
         targets[name].module.lora = None
     return model
+
+
+def _dequantize(model: nn.Module) -> None:
+    """Make a model's quantised weights floats. Raise before changing any if its GPU has no room for them all."""
+    if not isinstance(model, CausalLM):
+        raise ValueError(f"a {type(model).__name__} with quantised weights cannot be merged; merge its whole model")
+    if model.device.type == "cuda":
+        weights = quantized_weights(model).values()
+        growth = sum(weight.numel() * weight.dtype.itemsize - weight.nbytes for weight in weights)
+        unreserved, _ = torch.cuda.mem_get_info(model.device)
+        free = unreserved + torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
+        if growth > free:
+            raise ValueError(
+                f"the merged model holds floats, which take {growth / 2**30:.1f} GiB more, and {model.device} has "
+                f"{free / 2**30:.1f} GiB free; save the adapter and call lora.merge_and_save, which runs on the CPU"
+            )
+    model.dequantize()
 
 
 def _warn_of_another_commit(config: AdapterConfig, model: CausalLM) -> None:

@@ -9,14 +9,15 @@ import torch
 
 from ..models import CausalLM
 from ..models.checkpoint import pth
-from ..models.checkpoint.files import read_dtype
+from ..models.checkpoint.files import list_tensors, read_dtype
 from ..models.checkpoint.names import GENERATION_CONFIG
 from ..models.checkpoint.saving import MODEL, check_destination
 from ..models.checkpoint.small_files import read_optional_json
-from ..models.checkpoint.source import Source
 from ..models.load import ModelLoader, wide_weight_names
 from ..models.tokenizer import has_tokenizer, load_tokenizer, stated_eos_token_ids
+from ..ops.quantized.quantizers import SCHEMES
 from .attach import load, merge
+from .base_quantization import BaseQuantization
 from .config import AdapterConfig
 from .reader import find_folder, read_adapter
 from .targets import find_targets
@@ -33,6 +34,7 @@ def merge_and_save(
     dtype: str | torch.dtype = "auto",
     overwrite: bool = False,
     text_only: bool = False,
+    quantization: str | None = "auto",
 ) -> list[Path]:
     """Add a saved adapter into its base model on the CPU, and save that in `out`. Return the files' paths.
 
@@ -40,6 +42,9 @@ def merge_and_save(
     template and end tokens win over the base's. `dtype="auto"` is that of the base's files. A model that is already in
     `out` is replaced only with `overwrite`, and the base never is. `text_only` leaves out what the base has beside its
     text model.
+
+    The saved model holds floats, and a quantised base is dequantised. A float base is first rounded to the scheme
+    `quantization`, which by default is the one that the adapter was trained with. None or "none" leaves it as it is.
     """
     destination = Path(out).expanduser()
     check_destination(destination, MODEL)
@@ -58,8 +63,9 @@ def merge_and_save(
         raise ValueError(f"{out} is the base model, without which the adapter is of no use; give another folder")
     read_adapter(adapter_folder, find_targets(loader.skeleton()))  # a misfit is refused before the weights come
     end_ids = _end_token_ids(adapter_folder, loader)
+    loader = replace(loader, quantization=_choose_scheme(quantization, adapter_folder, loader))
 
-    base_dtype = _stored_dtype(loader.source)
+    base_dtype = _stored_dtype(loader)
     saved_dtype = base_dtype if dtype == "auto" else loader.dtype
     # The sum is formed in a dtype that holds both, so that each weight is rounded once.
     base = replace(loader, dtype=torch.promote_types(base_dtype, saved_dtype)).build()
@@ -67,8 +73,31 @@ def merge_and_save(
     _round_weights(merged, saved_dtype)
     files = merged.save_pretrained(destination, eos_token_ids=end_ids, text_only=text_only)
     dtype_name = str(saved_dtype).removeprefix("torch.")
-    logger.info("Merged %s into %s, and saved the model in %s as %s", adapter, loader.source.name, out, dtype_name)
+    base_name = loader.source.name + ("" if loader.quantization is None else f", rounded to {loader.quantization}")
+    logger.info("Merged %s into %s, and saved the model in %s as %s", adapter, base_name, out, dtype_name)
     return files
+
+
+def _choose_scheme(quantization: str | None, adapter_folder: Path, loader: ModelLoader) -> str | None:
+    """Return the scheme to which the base is rounded as it is read, given the argument of `merge_and_save`."""
+    if quantization not in ("auto", "none", None, *SCHEMES):
+        raise ValueError(f"quantization must be auto, none or one of {', '.join(SCHEMES)}, not {quantization!r}")
+    if _is_quantized(loader):
+        if quantization != "auto":
+            raise ValueError(
+                f"{loader.source.name} is quantised already; leave out --quantization, or name a float base with "
+                "--model"
+            )
+        return None
+    if quantization == "auto":
+        trained_on = BaseQuantization.read(adapter_folder)
+        return None if trained_on is None else trained_on.scheme
+    return None if quantization == "none" else quantization
+
+
+def _is_quantized(loader: ModelLoader) -> bool:
+    """Return whether the checkpoint itself holds quantised weights."""
+    return getattr(loader.config, "quantization_config", None) is not None
 
 
 def _find_base(
@@ -104,8 +133,16 @@ def _end_token_ids(adapter_folder: Path, loader: ModelLoader) -> list[int] | Non
     return stated_eos_token_ids(base_generation_config, loader.config, tokenizer) or None
 
 
-def _stored_dtype(source: Source) -> torch.dtype:
-    """Return the dtype of a model's largest stored tensor. A config may state another, or none."""
+def _stored_dtype(loader: ModelLoader) -> torch.dtype:
+    """Return the dtype of a model's largest stored tensor. A config may state another, or none.
+
+    In a quantised checkpoint that tensor may hold codes, so there the embedding counts, which never does.
+    """
+    source = loader.source
+    if _is_quantized(loader):
+        shape = (loader.config.vocab_size, loader.config.hidden_size)
+        tables = (tensor for tensor in list_tensors(source.fetch_weights()) if tuple(tensor.shape) == shape)
+        return max((table.header().dtype for table in tables), key=lambda dtype: dtype.itemsize, default=loader.dtype)
     if source.is_pth:
         return max(pth.read(source.config_file).values(), key=torch.numel).dtype
     return read_dtype(source.fetch_weights())

@@ -25,46 +25,27 @@ class LoRATarget(NamedTuple):
     part: str = ""  # for experts, one of `Experts.ADAPTABLE`
 
     @property
-    def stored_name(self) -> str:
-        """The name in the model of the whole weight that this is, or is half of."""
-        prefix = self.experts_name if self.part else self.name
-        return f"{prefix}.{self._attribute}".lstrip(".")
-
-    @property
-    def stored(self) -> Weight:
-        """The whole weight that this is, or is half of, as its module holds it. It may be quantised."""
-        return getattr(self.module, self._attribute)
-
-    @property
-    def _attribute(self) -> str:
-        return "gate_up_proj" if self.part in GATE_AND_UP else self.part or "weight"
+    def weight(self) -> Weight:
+        """A view of the weight without gradients, `[out, in]` or for experts `[E, out, in]`. It may be quantised."""
+        if isinstance(self.module, Experts):
+            return self.module.projection_weight(self.part)
+        weight: Weight = self.module.weight
+        return weight.detach() if isinstance(weight, Tensor) else weight
 
     @property
     def shape(self) -> torch.Size:
-        """The shape `[out, in]`, or for experts `[E, out, in]`, however the weight is stored."""
-        if isinstance(self.module, Linear):
-            return self.stored.shape
-        experts, hidden, intermediate = self.module.sizes
-        if self.part == "down_proj":
-            return torch.Size([experts, hidden, intermediate])
-        return torch.Size([experts, intermediate if self.part in GATE_AND_UP else 2 * intermediate, hidden])
+        """The shape of the `weight`."""
+        return self.weight.shape
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the weight's floats."""
-        return self.stored.dtype
+        return self.weight.dtype
 
     @property
     def device(self) -> torch.device:
         """The device of the weight."""
-        return self.stored.device
-
-    @property
-    def weight(self) -> Tensor:
-        """A view without gradients of a float weight, in the target's `shape`. A quantised weight has none."""
-        if isinstance(self.module, Linear):
-            return self.module.weight.detach()
-        return self.module.projection_weight(self.part)
+        return self.weight.device
 
     @property
     def is_router(self) -> bool:

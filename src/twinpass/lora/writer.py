@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..layers.lora import LoRAWeights
 from ..ops import Factors
+from .base_quantization import BaseQuantization
 from .config import CONFIG_NAME, AdapterConfig
 from .layouts import A_SUFFIX, B_SUFFIX, KEY_PREFIX, stacked_stem, to_stacked
 from .reader import WEIGHTS_NAME
@@ -25,6 +26,7 @@ def write(
     *,
     base_model: str | None,
     revision: str | None,
+    base_quantization: BaseQuantization | None,
 ) -> None:
     """Write the adapters, which are given by the names of their targets, and a config that describes them."""
     factors = join_gate_and_up(targets, {name: adapter.factors() for name, adapter in adapters.items()})
@@ -32,7 +34,8 @@ def write(
     any_adapter = next(iter(adapters.values()))  # All adapters of a model have the same dropout and rule of scaling.
     config = _describe(targets, factors, dropout=any_adapter.dropout, rslora=any_adapter.rslora, base_model=base_model)
     stored_config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | asdict(config) | {"revision": revision}
-    save_file(tensors, folder / WEIGHTS_NAME, metadata={"format": "pt"})
+    metadata = {"format": "pt"} | ({} if base_quantization is None else base_quantization.as_metadata())
+    save_file(tensors, folder / WEIGHTS_NAME, metadata=metadata)
     (folder / CONFIG_NAME).write_text(json.dumps(stored_config, indent=2))
 
 

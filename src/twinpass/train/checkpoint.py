@@ -24,6 +24,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ..lora.base_quantization import BaseQuantization
 from ..models import CausalLM
 from ..models.checkpoint.files import describe_mismatches
 from ..models.checkpoint.small_files import read_json, write_json
@@ -54,6 +55,13 @@ class AdapterSettings:
     scales: dict[str, float]  # by the name of the adapted weight
     dropout: float
     rslora: bool
+    base_quantization: BaseQuantization | None = None
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "AdapterSettings":
+        """Undo `dataclasses.asdict`. A checkpoint from before QLoRA has no `base_quantization`."""
+        base = content.get("base_quantization")
+        return cls(**content | {"base_quantization": base and BaseQuantization(*base)})
 
 
 @dataclass(frozen=True)
@@ -151,7 +159,7 @@ def read_state(folder: Path) -> CheckpointState:
     if content.pop("checksum", None) != _state_checksum(content):
         raise DamagedCheckpointError(f"{file} is damaged: its checksum is not the one that was saved")
     content["provenance"] = Provenance.from_json(content["provenance"])
-    content["adapter"] = content["adapter"] and AdapterSettings(**content["adapter"])
+    content["adapter"] = content["adapter"] and AdapterSettings.from_json(content["adapter"])
     return CheckpointState(**content)
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import tempfile
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from .. import lora
 from ..layers.lora import LoRAWeights
+from ..lora.attach import save_as_trained_on
 from ..lora.reader import find_folder, read_adapter
 from ..lora.targets import find_targets
 from ..models import CausalLM
@@ -51,13 +53,15 @@ def export(
     tokenizer: PathOrName | None = None,
     adapter: PathOrName | None = None,
     text_only: bool = False,
+    merge: bool = False,
 ) -> Path:
     """Write a checkpoint into the folder `out` as a model, or if the run trains one as an adapter. Return that folder.
 
     A run's folder stands for its newest checkpoint, or with `keep_best` for its best. `model` and `revision` name the
     base model if it has moved. A checkpoint of format 1 did not record its `model`, `tokenizer` or starting `adapter`,
     so give those that its run was given. What the base model has beside the text model, such as a vision tower, is
-    copied from there, unless `text_only` is set.
+    copied from there, unless `text_only` is set. With `merge`, an adapter is written as the float model that
+    `lora.merge_and_save` makes of it.
     """
     if find_spec("xxhash") is None:
         raise ValueError("checking a checkpoint needs xxhash; run pip install xxhash")
@@ -88,6 +92,8 @@ def export(
         setup.model.remainder = remainder
 
     if setup.adapter is None:
+        if merge:
+            raise ValueError(f"{folder} holds a whole model, and no adapter to merge; leave out --merge")
         weights |= checkpoint.read_buffers(folder)
         state_dict = _as_state_dict(setup.model, weights, folder)
         setup.model.save_pretrained(
@@ -95,8 +101,22 @@ def export(
         )
     else:
         _attach_adapter(setup.model, weights, setup.adapter)
-        lora.save(setup.model, out, tokenizer=setup.tokenizer, eos_token_ids=setup.eos_token_ids)
-    logger.info("Wrote step %d to %s, as %s.", state.step, out, "a model" if setup.adapter is None else "an adapter")
+        save_adapter = partial(
+            save_as_trained_on,
+            setup.adapter.base_quantization,
+            setup.model,
+            tokenizer=setup.tokenizer,
+            eos_token_ids=setup.eos_token_ids,
+        )
+        if merge:
+            with tempfile.TemporaryDirectory() as scratch:
+                adapter_folder = Path(scratch, folder.name)
+                save_adapter(adapter_folder)
+                lora.merge_and_save(adapter_folder, out, text_only=text_only)
+        else:
+            save_adapter(out)
+    kind = "a model" if setup.adapter is None or merge else "an adapter"
+    logger.info("Wrote step %d to %s, as %s.", state.step, out, kind)
     return out
 
 

@@ -20,6 +20,8 @@ from .settings import FIXED_ON_RESUME, Settings
 
 logger = logging.getLogger(__name__)
 
+_VALUES_BEFORE_SETTINGS_EXISTED: dict[str, Any] = {"exact": False, "quantization": None, "lora_expert_rank": None}
+
 
 def check_may_write(out: Path, settings: Settings) -> RunFolder | None:
     """Return the run that is in `out`, if there is one. Raise `ValueError` unless these settings may write there."""
@@ -67,7 +69,7 @@ def check_same_run(run: RunFolder, wanted: RunRecord, config: Config) -> None:
 
     An entry that the record lacks is not compared, so that a run from before the entry existed can be resumed.
     """
-    stored = {"exact": False} | run.record.settings  # no run was exact before that setting existed
+    stored = _VALUES_BEFORE_SETTINGS_EXISTED | run.record.settings
     differences = {
         name: (stored[name], value)
         for name, value in wanted.settings.items()

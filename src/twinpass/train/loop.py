@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..lora.base_quantization import BaseQuantization
 from . import checkpoint, guards
 from .checkpoint import FORMAT_VERSION, CheckpointState
 from .data.packing import PackedRow
@@ -229,7 +230,8 @@ class TrainingRun:
         if self._setup.is_pretraining:
             kind = "new weights"
         elif self._settings.adapts:
-            kind = "adapter weights"
+            base = BaseQuantization.of(self._trainer.model)
+            kind = "adapter weights" if base is None else f"adapter weights over a base in {base.formats}"
         else:
             kind = "weights"
         steps = f"from step {self.start_step} to step {self.num_steps}"

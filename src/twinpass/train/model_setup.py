@@ -73,7 +73,13 @@ class ModelSetup(NamedTuple):
             load_format="dummy" if is_new else "auto",
             overrides=dict(settings.config_overrides),
             revision=settings.revision,
+            quantization=settings.quantization,
         )
+        if getattr(loader.config, "quantization_config", None) is not None and not settings.adapts:
+            raise ValueError(
+                f"{settings.model} has quantised weights, which are frozen; give a lora_rank to train an adapter on "
+                "them, or tune a float checkpoint, such as load_model(...).dequantize().save_pretrained(...) writes"
+            )
         loader = replace(loader, seed=settings.seed)
         if loader.dtype == torch.float16:
             raise ValueError("training takes bfloat16 or float32; in float16 small gradients would vanish")
@@ -166,7 +172,14 @@ def _fits_vocabulary(tokenizer: Any, vocab_size: int) -> bool:
 
 def _add_adapter(model: CausalLM, settings: Settings) -> None:
     alpha = 2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha
-    lora.add(model, settings.lora_rank, alpha, settings.lora_targets or None, dropout=settings.lora_dropout)
+    lora.add(
+        model,
+        rank=settings.lora_rank,
+        alpha=alpha,
+        targets=settings.lora_targets or None,
+        dropout=settings.lora_dropout,
+        expert_rank=settings.lora_expert_rank,
+    )
     if settings.lora_targets:
         _warn_of_missed_mixers(model)
 

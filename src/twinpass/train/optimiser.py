@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..layers.lora import LoRAWeights
+from ..layers.quantized import quantized_weights
 from ..models import CausalLM
 from ..models.checkpoint.files import EMBEDDING
 from ..models.families import FAMILIES
@@ -26,6 +28,7 @@ class Optimiser:
     def __init__(
         self, model: CausalLM, weight_decay: float = 0.0, clip: float = 1.0, ranks: Ranks | None = None
     ) -> None:
+        _check_trainable(model)
         self.clip = clip
         self.ranks = ranks or Ranks(model.device)
         master_dtype = wide_dtype(model.dtype)
@@ -138,6 +141,17 @@ class Optimiser:
         means = flat_mean.split([gradient.numel() for gradient in gradients])
         for gradient, mean in zip(gradients, means, strict=True):
             gradient.copy_(mean.view(gradient.shape))
+
+
+def _check_trainable(model: CausalLM) -> None:
+    """Raise if the model is quantised and no adapter trains, since the norms and the head would be all that does."""
+    adapters = (module for module in model.modules() if isinstance(module, LoRAWeights))
+    trains_adapter = any(factor.requires_grad for adapter in adapters for factor in adapter.parameters())
+    if not trains_adapter and (quantized := quantized_weights(model)):
+        raise ValueError(
+            f"{len(quantized)} of the model's weights are quantised, and those cannot be trained; call lora.add(model) "
+            "to train an adapter on them, or model.dequantize() to tune all weights as floats"
+        )
 
 
 def _parameter_groups(masters: dict[str, Tensor], weight_decay: float, recipe: OptimiserRecipe) -> list[dict[str, Any]]:

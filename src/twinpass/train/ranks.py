@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..layers.lora import LoRAWeights
+from ..layers.quantized import quantized_weights
 from ..models import CausalLM
 from ..models.load import find_device
 
@@ -98,9 +99,10 @@ class Ranks:
         """Shard the model's matrices with FSDP, layer by layer. `root` is the module that holds it and gets called.
 
         Vectors and adapters are small, and may have a wider dtype than the matrices, so every process keeps them whole.
-        So it does with a matrix that has too few rows to give each process a shard.
+        So it does with a matrix that has too few rows to give each process a shard. FSDP cannot shard
+        quantised weights, so a model that has any stays whole, and only its adapters' gradients are exchanged.
         """
-        if self.size == 1:
+        if self.size == 1 or quantized_weights(model):
             return
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import lora
+from ..lora.base_quantization import BaseQuantization
 from ..lora.targets import find_targets
 from ..models import CausalLM
 from ..models.checkpoint.saving import explaining_write_errors
@@ -140,4 +141,4 @@ def _adapter_settings(model: CausalLM) -> AdapterSettings:
     adapters = {name: target.adapter for name, target in find_targets(model).items() if target.adapter is not None}
     any_adapter = next(iter(adapters.values()))  # all have the same dropout and rule of scaling
     scales = {name: adapter.scale for name, adapter in adapters.items()}
-    return AdapterSettings(scales, any_adapter.dropout, any_adapter.rslora)
+    return AdapterSettings(scales, any_adapter.dropout, any_adapter.rslora, BaseQuantization.of(model))

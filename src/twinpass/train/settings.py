@@ -28,6 +28,8 @@ FIXED_ON_RESUME = (
     "lora_targets",
     "lora_dropout",
     "exact",
+    "quantization",
+    "lora_expert_rank",
 )
 
 
@@ -78,6 +80,8 @@ class Settings:
     delimiter: str | None = None  # between the cells of a .csv or .tsv file
     exact: bool = False  # compute the bits that an engine with `exact=True` does
     enforce_eager: bool = False  # never run a step as a CUDA graph
+    quantization: str | None = None  # the scheme to which the frozen weights are rounded as they are read
+    lora_expert_rank: int | None = None  # of the routed experts' adapters, if it is not `lora_rank`
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
@@ -93,6 +97,8 @@ class Settings:
         if self.warmup is not None:
             integer("warmup", self.warmup, low=0)
         integer("lora_rank", self.lora_rank, low=0)
+        if self.lora_expert_rank is not None:
+            integer("lora_expert_rank", self.lora_expert_rank, low=1)
         integer("seed", self.seed, low=0, high=2**32 - 1)
         upper_bounds = {"lr": 1e30, "weight_decay": 1e6, "decay_to": 1, "clip": 1e30, "held_out": 0.5}
         for name, high in upper_bounds.items():
@@ -105,6 +111,13 @@ class Settings:
             raise ValueError(f"column must map fields to names, as in {{'user': 'Question'}}, not {self.column!r}")
         if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets or self.lora_dropout):
             raise ValueError("lora_alpha, lora_targets and lora_dropout need a lora_rank")
+        if not self.lora_rank and self.lora_expert_rank is not None:
+            raise ValueError("lora_expert_rank needs a lora_rank, which is that of the other adapters")
+        if self.quantization is not None and not self.adapts:
+            raise ValueError(
+                "quantised weights are frozen, so quantization needs an adapter to train; give a lora_rank for QLoRA, "
+                "or leave out quantization to tune all weights"
+            )
         if self.lora_rank and self.adapter is not None:
             raise ValueError("give lora_rank for a new adapter or adapter for a saved one, not both")
         if self.resume and self.overwrite:

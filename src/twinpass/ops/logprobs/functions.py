@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .kernels import logprobs_backward, logprobs_forward
+from .kernels import logprobs_backward, logprobs_forward, write_logits_gradient
 from .pieces import rows_at_once
 from .reference import IGNORED_LABEL
 
@@ -62,11 +62,17 @@ class HeadLossFunction(torch.autograd.Function):
             temperature = None if divisor == 1 else torch.full_like(piece_ids, divisor, dtype=torch.float32)
             logprobs, softmax_stats = logprobs_forward(logits, piece_ids, temperature, cap)
             logprob_pieces.append(logprobs)
-            # Each tensor of [rows, V] is freed as soon as it has been used, so that at most two exist at a time.
+            # Each tensor of [rows, V] is freed as soon as it has been used, so that one exists at a time.
             if not (hidden_needs_grad or weight_needs_grad):
                 del logits
                 continue
-            grad_logits = logprobs_backward(piece_grad_logprobs, logits, piece_ids, temperature, softmax_stats, cap)
+            operands = (piece_grad_logprobs, logits, piece_ids, temperature, softmax_stats, cap)
+            if torch.compiler.is_compiling():  # The compiler's ops must not write to their inputs.
+                grad_logits = logprobs_backward(*operands)
+            else:
+                grad_logits = logits
+                write_logits_gradient(*operands, grad_logits=grad_logits)
+            del operands
             del logits
             if hidden_needs_grad:
                 grad_hidden_pieces.append(grad_logits @ weight)

@@ -137,17 +137,31 @@ def logprobs_backward(
     cap: float | None = None,
 ) -> Tensor:
     """Return the gradient of `logits[T, V]` in their dtype, given `grad_output[T]` for the log-softmax at `ids[T]`."""
+    grad_logits = logits.new_empty(logits.shape)
+    write_logits_gradient(grad_output, logits, ids, temperature, softmax_stats, cap, grad_logits=grad_logits)
+    return grad_logits
+
+
+def write_logits_gradient(
+    grad_output: Tensor,
+    logits: Tensor,
+    ids: Tensor,
+    temperature: Tensor | None,
+    softmax_stats: Tensor,
+    cap: float | None,
+    *,
+    grad_logits: Tensor,
+) -> None:
+    """Write the result of `logprobs_backward` into `grad_logits[T, V]`, which may be the logits themselves."""
     rows = logits.shape[0]
     vocab_size = int(logits.shape[1])
     block = _block_size(vocab_size)
-    grad_logits = logits.new_empty(logits.shape)
     launch(
         _logprobs_backward, (rows * ceil_div(vocab_size, block),),
         grad_output, logits, ids, temperature, softmax_stats,  # inputs
         grad_logits,
         V=vocab_size, CAP=cap, BLOCK=block,
     )  # fmt: skip
-    return grad_logits
 
 
 def _block_size(vocab_size: int) -> int:

@@ -2,6 +2,7 @@
 
 Projections of one input run as one product if their weights lie end to end in memory. The backward pass keeps little:
 it computes a normalised input and the activation again. The forward kernels are the engine's, so their bits agree.
+A quantised weight is dequantised when a product needs it, and no float copy is kept between the passes.
 T is the number of tokens, and K the input features.
 """
 
@@ -14,7 +15,9 @@ from torch import Tensor
 
 from ..activation import check_activation
 from ..activation.reference import gated_activation
+from ..matmul import linear
 from ..moe.arguments import Factors
+from ..quantized import Weight
 from ..runtime.backend import autocast_dtype, expect, expect_floats, needs_grad, use_triton
 from .arguments import MAX_PARTS
 
@@ -22,8 +25,8 @@ from .arguments import MAX_PARTS
 class FrozenProjection(NamedTuple):
     """A projection that computes `x @ weight.T + bias + ((x * keep) @ a.T * scale) @ b.T`."""
 
-    weight: Tensor  # [N, K], in the input's dtype
-    bias: Tensor | None = None  # [N], likewise
+    weight: Weight  # [N, K], in the input's dtype, or quantised
+    bias: Tensor | None = None  # [N], in the input's dtype
     factors: Factors | None = None  # a[r, K] and b[N, r] in any float dtype, a number as the scale, and keep[T, K]
 
 
@@ -113,7 +116,7 @@ def _gated_mlp(
 
 def _plain_projection(x: Tensor, projection: FrozenProjection) -> Tensor:
     """The twin of one projection."""
-    y = F.linear(x, projection.weight, projection.bias)
+    y = linear(x, projection.weight, projection.bias, backend="torch")
     if projection.factors is None:
         return y
     a, b, scale, keep = projection.factors

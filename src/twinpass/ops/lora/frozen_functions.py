@@ -189,6 +189,8 @@ def _mlp_forward(
 ) -> tuple[Tensor, list[MLPActivations]]:
     """Return the MLP's output, which goes into `output` if that is given, and the activations of each piece."""
     pieces = mlp_pieces(len(x), sum(stacks.gate_up.widths))
+    if len(pieces) > 1:
+        stacks = stacks.dequantized(for_backward=False)
     if output is None and len(pieces) > 1:
         output = x.new_empty(len(x), *stacks.down.widths)
     activations = []
@@ -210,6 +212,8 @@ def _mlp_backward(
     grad_x = _empty_input_gradient(ctx, stacks.gate_up, grad_output)
     gate_up_total = down_total = None
     pieces = mlp_pieces(len(grad_output), sum(stacks.gate_up.widths))
+    if len(pieces) > 1:
+        stacks = stacks.dequantized(for_backward=True)
     for rows, piece_activations in zip(pieces, activations, strict=True):
         gate_up_gradients, down_gradients = stacks.backward(
             grad_output[rows],

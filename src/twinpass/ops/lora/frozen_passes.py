@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..activation.kernels import gated_activation_backward, gated_activation_forward
 from ..matmul import linear
+from ..quantized import QuantizedWeight, Weight, dequantize
 from ..quantized.stacking import stacked_view
 from ..runtime.backend import EXACT, autocast_dtype, ceil_div
 from . import kernels, kernels_backward, sizes_backward
@@ -42,6 +43,7 @@ class ProjectionStack:
         self.ranks = [0 if factors is None else len(factors.a) for factors in adapters]
         self.has_dropout = any(factors is not None and factors.keep is not None for factors in adapters)
         self.weights, self.biases = _join_weights(projections)
+        self.backward_weights = self.weights  # those that the input's gradient is multiplied by
         self.lora: DenseLora | None = None
         if any(self.ranks):
             self.lora = _empty_lora(self.weights[0], self.widths, max(self.ranks))
@@ -61,6 +63,23 @@ class ProjectionStack:
             a, b, scales = tensors
             stack.lora = DenseLora(a, b, scales, self.widths)
         return stack
+
+    def dequantized(self, for_backward: bool) -> "ProjectionStack":
+        """Return a stack that holds floats for quantised weights, so that many pieces of rows dequantise each once.
+
+        The forward products keep a weight that rounds its input, and in exact mode any, since those routes differ from
+        a product with floats.
+        """
+        stack = copy.copy(self)
+        stack.weights = [
+            self._floats(weight) if self.backend != EXACT and not _rounds_input(weight) else weight
+            for weight in self.weights
+        ]
+        stack.backward_weights = [self._floats(weight) for weight in stack.weights] if for_backward else stack.weights
+        return stack
+
+    def _floats(self, weight: Weight) -> Tensor:
+        return dequantize(weight, backend=self.backend) if isinstance(weight, QuantizedWeight) else weight
 
     @property
     def adapters(self) -> DenseLora:
@@ -83,13 +102,14 @@ class ProjectionStack:
     def base_product(self, x: Tensor) -> Tensor:
         """Return the projections `[T, N]` of `x[T, K]` without their adapters."""
         operands = list(zip(self.weights, self.biases, strict=True))
-        if len(operands) == 1 or self.backend == EXACT:
+        float_weights = [weight for weight in self.weights if isinstance(weight, Tensor)]
+        if len(operands) == 1 or self.backend == EXACT or len(float_weights) < len(operands):
             # Autocast has nothing to cast, but would change the route, which a backward pass must be able to repeat.
             with torch.autocast(x.device.type, enabled=False) if autocast_dtype(x) else nullcontext():
                 products = [linear(x, weight, bias, backend=self.backend) for weight, bias in operands]
             return products[0] if len(products) == 1 else torch.cat(products, 1)
         y = x.new_empty(len(x), sum(self.widths))
-        for (weight, bias), columns in zip(operands, y.split(self.widths, 1), strict=True):
+        for weight, bias, columns in zip(float_weights, self.biases, y.split(self.widths, 1), strict=True):
             if bias is None:
                 torch.mm(x, weight.T, out=columns)
             else:
@@ -128,11 +148,11 @@ class ProjectionStack:
         if grad_x is None:
             return
         grad_parts = grad_y.split([len(weight) for weight in self.weights], 1)
-        for number, (grad_part, weight) in enumerate(zip(grad_parts, self.weights, strict=True)):
+        for number, (grad_part, weight) in enumerate(zip(grad_parts, self.backward_weights, strict=True)):
             if accumulate or number > 0:
-                grad_x.addmm_(grad_part, weight)
+                grad_x.addmm_(grad_part, self._floats(weight))
             else:
-                torch.mm(grad_part, weight, out=grad_x)
+                torch.mm(grad_part, self._floats(weight), out=grad_x)
 
     def expand_backward(self, grad_y: Tensor, low_rank: Tensor) -> tuple[Tensor, Tensor]:
         """Return the gradient of `x @ a.T`, `[T, parts * r]`, and in fp32 that of b."""
@@ -195,6 +215,10 @@ class MLPStacks(NamedTuple):
         """Whether one kernel in each pass does all that lies between the base products."""
         return self.gate_up.suits_kernels and self.down.suits_kernels
 
+    def dequantized(self, for_backward: bool) -> "MLPStacks":
+        """Return the MLP with both stacks `dequantized`."""
+        return MLPStacks(self.gate_up.dequantized(for_backward), self.down.dequantized(for_backward), self.activation)
+
     def forward(self, x: Tensor, masks: Masks) -> tuple[Tensor, MLPActivations]:
         """Return the MLP's output for `x[T, K]`, and its activations."""
         low_rank: Tensor | None
@@ -248,7 +272,7 @@ class MLPStacks(NamedTuple):
         return gated_activation_forward(gate, up, self.activation)
 
 
-def _join_weights(projections: Sequence[FrozenProjection]) -> tuple[list[Tensor], list[Tensor | None]]:
+def _join_weights(projections: Sequence[FrozenProjection]) -> tuple[list[Weight], list[Tensor | None]]:
     """Return the weights and the biases of the base products, of which there is one if the weights allow it."""
     weights = [projection.weight for projection in projections]
     biases = [projection.bias for projection in projections]
@@ -259,13 +283,17 @@ def _join_weights(projections: Sequence[FrozenProjection]) -> tuple[list[Tensor]
     return [stacked], [torch.cat(present_biases) if present_biases else None]
 
 
-def _empty_lora(weight: Tensor, widths: tuple[int, ...], rank: int) -> DenseLora:
+def _rounds_input(weight: Weight) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.rounds_input
+
+
+def _empty_lora(weight: Weight, widths: tuple[int, ...], rank: int) -> DenseLora:
     """Allocate one slot for adapters of at most this rank, on projections with the input and dtype of `weight`."""
     padded_rank = ceil_div(rank, RANK_MULTIPLE) * RANK_MULTIPLE
     return DenseLora(
-        a=weight.new_empty(1, len(widths) * padded_rank, weight.shape[1]),
-        b=weight.new_empty(1, sum(widths), padded_rank),
-        scales=weight.new_empty(1, len(widths), dtype=torch.float32),
+        a=torch.empty(1, len(widths) * padded_rank, weight.shape[1], dtype=weight.dtype, device=weight.device),
+        b=torch.empty(1, sum(widths), padded_rank, dtype=weight.dtype, device=weight.device),
+        scales=torch.empty(1, len(widths), dtype=torch.float32, device=weight.device),
         widths=widths,
     )
 
