@@ -190,6 +190,7 @@ def test_two_processes_continue_every_architecture(tiny, tmp_path, prose):
     runs = {
         "moe": {"model": tiny("qwen3_moe")},
         "lora": {"model": tiny("qwen3_moe"), "lora_rank": 3},
+        "qlora": {"model": tiny("qwen3_moe"), "lora_rank": 3, "quantization": "nf4"},
         "mhc": {"model": tiny(), "config_overrides": {"hc_streams": 2}, "checkpoint_activations": True},
         "rwkv": {"model": write_config(tmp_path / "config", **SPARSE, rwkv_init="random") / "config.json"},
         "hybrid": {"model": tiny("qwen3_next", **ROWS["qwen3_next"].tiny)},
