@@ -275,3 +275,17 @@ def test_what_a_graph_cannot_hold_or_help_is_named(tiny):
     assert "dropout" in graphs.find_model_obstacle(load_model(tiny(), device="cpu", attention_dropout=0.1), 512)
     rwkv = load_model(CONFIGS["small-rwkv-x"], device="cpu", load_format="dummy")
     assert "no fixed shape" in graphs.find_model_obstacle(rwkv, 512)
+
+
+@pytest.mark.parametrize("device", ON_CPU_AND_GPU)
+def test_checkpointed_qlora_runs_as_graphs(tiny, captures, device):
+    outcomes = []
+    for batch_shape in (BATCH_SHAPE, None):
+        model = build(tiny, "moe", device, adapter={"expert_rank": 2}, quantization="nf4")
+        model.gradient_checkpointing_enable()
+        outcomes.append(run_steps(Trainer(model, batch_shape=batch_shape), varied_batches()[:2]))
+    (results, weights), (eager_results, eager_weights) = outcomes
+    tolerance = 1e-6 if device == "cpu" else 2e-2
+    assert captures
+    assert error(results[:, 0], eager_results[:, 0]) < tolerance
+    assert error(weights, eager_weights) < 5 * tolerance
