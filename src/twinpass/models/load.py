@@ -1,7 +1,7 @@
 """`load_model`: from a name to a model on its device."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.hyper_residual import HyperConnection
-from ..layers.quantized import quantizable_weight_names, set_weight
+from ..layers.quantized import set_weight
 from ..ops.fp8 import has_fp8_tensor_cores
-from ..ops.quantized import quantize
+from ..ops.quantized import QuantizedWeight
 from ..ops.runtime.backend import EXACT, resolve_backend
 from ..ops.runtime.private import is_persistent_buffer
 from .causal_lm import CausalLM
@@ -20,6 +20,10 @@ from .checkpoint.source import Source
 from .config import read_config
 from .families import Config, family_of
 from .families.common import WeightPlan
+from .quantization.layout import Layout
+from .quantization.patterns import check_pattern
+from .quantization.rounding import LOAD_SCHEMES, scheme_layout
+from .quantization.selection import transposed_weights, weights_to_quantize, without_matches
 from .remainder import Remainder
 
 DTYPES = {
@@ -53,6 +57,9 @@ def load_model(
 
     `dtype="auto"` is the checkpoint's on a GPU and float32 elsewhere. `load_format="dummy"` draws seeded random
     weights from the config alone. `revision` is a branch, a tag or a commit of a hub id.
+
+    `quantization` is "fp8", "int4" or "nf4", and rounds a float model's projections and experts as they are read. A
+    quantised checkpoint needs no argument. "fp8_weight_only" keeps the products from rounding their input to FP8 too.
     """
     loader = ModelLoader.read(
         path_or_hub_id,
@@ -81,6 +88,7 @@ class ModelLoader:
     exact: bool
     seed: int = 0  # of random weights
     quantization: str | None = None  # the scheme to which float weights are rounded as they are read
+    keep_float: tuple[str, ...] = ()  # regular expressions for the names of further weights that are not rounded
 
     @classmethod
     def read(
@@ -95,6 +103,7 @@ class ModelLoader:
         *,
         revision: str | None = None,
         quantization: str | None = None,
+        keep_float: Sequence[str] = (),
     ) -> "ModelLoader":
         """Check the arguments of `load_model`, read the config, and settle all that was left as "auto"."""
         if exact not in (True, False) or backend == EXACT:
@@ -103,6 +112,10 @@ class ModelLoader:
             raise ValueError(f"load_format must be 'auto' or 'dummy', not {load_format!r}")
         if dtype not in ("auto", *DTYPES, *DTYPES.values()):
             raise ValueError(f"dtype must be auto, bfloat16, float16, float32 or float64, not {dtype!r}")
+        if quantization is not None and quantization not in LOAD_SCHEMES:
+            raise ValueError(f"quantization must be one of {', '.join(LOAD_SCHEMES)}, not {quantization!r}")
+        if keep_float and (quantization is None or isinstance(keep_float, str)):
+            raise ValueError("keep_float must be a list of regular expressions, and needs a quantization")
         device = find_device(device)
         source = Source.find(name, revision)
         config = read_config(source.config_file, overrides or {})
@@ -121,12 +134,24 @@ class ModelLoader:
             dummy=load_format == "dummy",
             exact=exact,
             quantization=quantization,
+            keep_float=tuple(check_pattern(pattern, "keep_float") for pattern in keep_float),
         )
 
     def skeleton(self) -> CausalLM:
         """Build the model on the meta device, where its weights have shapes and no values."""
         with torch.device("meta"):
             return CausalLM(self.config, self.backend, self.source, self.exact)
+
+    def rounded_layouts(self, skeleton: CausalLM) -> dict[str, Layout]:
+        """Return the layout of each weight that is read or drawn as floats and then quantised, by name."""
+        if self.quantization is None:
+            return {}
+        transposed = transposed_weights(skeleton)
+        layouts = {}
+        for name in without_matches(weights_to_quantize(skeleton), self.keep_float):
+            in_features = skeleton.get_parameter(name).shape[-2 if name in transposed else -1]
+            layouts[name] = scheme_layout(self.quantization, in_features)
+        return layouts
 
     def build(self, divide: Callable[[CausalLM], None] = lambda _: None) -> CausalLM:
         """Build the model with its weights, in eval mode.
@@ -135,6 +160,7 @@ class ModelLoader:
         """
         model = self.skeleton()
         whole_parameters: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        rounded = self.rounded_layouts(model)
         divide(model)
         if self.dummy and self.config.tie_word_embeddings:
             del whole_parameters[HEAD]
@@ -150,25 +176,28 @@ class ModelLoader:
             zero_centered={
                 f"{name}.weight" for name, module in model.named_modules() if getattr(module, "zero_centered", False)
             },
+            rounded=rounded,
+            transposed=transposed_weights(model),
+            has_fp8_products=self.backend == "triton" and has_fp8_tensor_cores(self.device),
         )
         weights = family.initial_weights(plan, self.seed) if self.dummy else family.read_weights(plan, self.source)
+        floats = {name: weight for name, weight in weights.items() if isinstance(weight, Tensor)}
 
         # A head that is stored beside a tied embedding and differs from it is kept, as in transformers.
-        if self.config.tie_word_embeddings and HEAD in weights and torch.equal(weights[HEAD], weights[EMBEDDING]):
-            del weights[HEAD]
-        self.config.tie_word_embeddings = HEAD not in weights
+        if self.config.tie_word_embeddings and HEAD in floats and torch.equal(floats[HEAD], floats[EMBEDDING]):
+            del floats[HEAD]
+        self.config.tie_word_embeddings = HEAD not in floats
         buffers = dict(model.named_buffers())
-        parameters = {name: weight if name in buffers else nn.Parameter(weight) for name, weight in weights.items()}
-        parameters.setdefault(HEAD, parameters[EMBEDDING])
-        model.load_state_dict(parameters, assign=True)
-        if self.quantization is not None:
-            for name in quantizable_weight_names(model):
-                if name != HEAD and "shared_expert_gate" not in name:
-                    floats = model.get_parameter(name)
-                    is_transposed = getattr(model.get_submodule(name.rpartition(".")[0]), "transposed", False)
-                    weight = quantize(floats.mT if is_transposed else floats, self.quantization)
-                    weight.rounds_input = weight.format == "fp8" and has_fp8_tensor_cores(self.device)
-                    set_weight(model, name, weight)
+        state = {name: weight if name in buffers else nn.Parameter(weight) for name, weight in floats.items()}
+        state.setdefault(HEAD, state[EMBEDDING])
+        quantized = {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedWeight)}
+        for name, weight in quantized.items():
+            set_weight(model, name, weight)
+            state |= weight.state_dict(prefix=f"{name}.")
+        model.load_state_dict(state, assign=True)
+        if quantized and self.device.type == "cuda":
+            torch.cuda.empty_cache()  # The temporaries are of no use to what comes next.
+        model.quantization = self.quantization
         model.remainder = None if self.dummy else Remainder.find(self.source, self.config)
         return model.to(self.device).eval()
 

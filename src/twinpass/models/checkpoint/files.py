@@ -33,6 +33,11 @@ class TensorHeader(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    def read(self) -> Tensor:
+        """Return the tensor, on the host."""
+        with safe_open(self.file, "pt") as shard:
+            return shard.get_tensor(self.key)
+
 
 class StoredTensor(NamedTuple):
     """A tensor of any dtype in a checkpoint."""

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ...ops import Factors
+from ...ops.quantized import QuantizedWeight
+from ...ops.quantized.slicing import take_columns, take_rows
 
 Index = tuple[int | slice, ...]
 
@@ -21,6 +23,11 @@ class WeightSlice(NamedTuple):
     def of(self, whole: Tensor) -> Tensor:
         """Return a copy of this slice of a whole weight."""
         return torch.cat([whole.narrow(self.dim, span.start, len(span)) for span in self.spans], self.dim)
+
+    def of_quantized(self, whole: QuantizedWeight) -> QuantizedWeight:
+        """Return a copy of this slice of a whole quantised weight, which is never transposed."""
+        outputs_dim = -1 if self.transposed else -2
+        return take_rows(whole, self.spans) if self.dim == outputs_dim else take_columns(whole, self.spans)
 
     def shape(self, whole: Sequence[int]) -> list[int]:
         """Return the shape of this slice of a weight whose shape is `whole`."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...layers import Block, MoE
 from ...ops.moe.arguments import ClampedSwiglu
+from ...ops.quantized import Weight
 from ..checkpoint.expert_layouts import stacked_layout
 from .common import (
     WINDOWED_FEATURES,
@@ -56,7 +57,7 @@ class GptOssFamily(Family):
         check_positive_numbers(entries, "swiglu_alpha", "swiglu_limit")
         return entries
 
-    def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Tensor]:
+    def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Weight]:
         """Draw the weights of a new model. As in transformers, the sinks and the routers' biases are normal too."""
 
         def fill_normal(weight: Tensor, generator: torch.Generator) -> None:

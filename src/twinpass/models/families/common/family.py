@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ....layers import Block, RMSNorm, RotaryEmbedding
+from ....ops.quantized import Weight
 from ...checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertLayout, find_destinations
 from ...checkpoint.files import Destination, StoredNames
 from ...checkpoint.source import Source
@@ -174,7 +175,7 @@ class Family:
 
     # The weights
 
-    def read_weights(self, plan: WeightPlan, source: Source) -> dict[str, Tensor]:
+    def read_weights(self, plan: WeightPlan, source: Source) -> dict[str, Weight]:
         """Read the planned weights from a checkpoint, and return them by name. A tied head may be left out."""
         return read_weights(plan, source, self.find_destinations, self.stored_names(plan.config))
 
@@ -191,7 +192,7 @@ class Family:
         """Name every tensor that a checkpoint must hold, and where it goes. `stored` has the names that it holds."""
         return find_destinations(parameters, stored, self.expert_layouts)
 
-    def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Tensor]:
+    def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Weight]:
         """Draw the planned weights of a new model, and return them by name."""
         return random_weights(plan, seed, self.initial_values)
 

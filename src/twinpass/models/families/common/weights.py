@@ -1,17 +1,21 @@
 """A transformer's weights: read from a checkpoint under transformers' names, or drawn at random."""
 
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from ....ops.quantized import QuantizedWeight, Weight
 from ....ops.runtime.backend import wide_dtype
 from ...checkpoint import files
-from ...checkpoint.files import EMBEDDING, HEAD, Destination, StoredNames
+from ...checkpoint.files import EMBEDDING, HEAD, Destination, StoredNames, TensorHeader
 from ...checkpoint.slices import WeightSlice
 from ...checkpoint.small_files import read_json
 from ...checkpoint.source import Source
+from ...quantization.layout import Layout
+from ...quantization.rounding import Rounder, dtype_to_round_from
 from .defaults import Config
 from .features import MHC_SUFFIX
 
@@ -30,10 +34,22 @@ class WeightPlan:
     dtype: torch.dtype
     wide_weights: Container[str] = ()  # those that stay in fp32 in a model of 16 bits
     zero_centered: Container[str] = ()  # the weights of the norms that scale by 1 + weight
+    rounded: Mapping[str, Layout] = field(default_factory=dict)  # the weights that are quantised as they come
+    transposed: Container[str] = ()  # the experts' weights that are `[E, in, out]` as floats
+    has_fp8_products: bool = False  # whether a product can round its input to FP8
 
     def dtype_of(self, name: str) -> torch.dtype:
         """Return a weight's dtype."""
         return wide_dtype(self.dtype) if name in self.wide_weights else self.dtype
+
+    def rounder(self) -> Rounder:
+        """Return what quantises the weights that `rounded` names."""
+        return Rounder(self.rounded, self.parameters, self.transposed, self.device)
+
+    def as_held(self, name: str, whole: QuantizedWeight) -> QuantizedWeight:
+        """Return a quantised weight as the model holds it: with the model's dtype, and only this rank's slice."""
+        weight = whole.replace(dtype=self.dtype, rounds_input=whole.rounds_input and self.has_fp8_products)
+        return self.slices[name].of_quantized(weight) if name in self.slices else weight
 
 
 def read_weights(
@@ -41,7 +57,7 @@ def read_weights(
     source: Source,
     find_destinations: Callable[[Mapping[str, Tensor], Container[str]], dict[str, Destination]],
     names: StoredNames,
-) -> dict[str, Tensor]:
+) -> dict[str, Weight]:
     """Read safetensors files that hold exactly the planned weights. A tied head that is not stored is left out.
 
     `find_destinations` is the family's method of that name.
@@ -55,7 +71,7 @@ def read_weights(
         if HEAD not in stored:
             del parameters[HEAD]
 
-    weights = {}
+    weights: dict[str, Weight] = {}
     if _adds_connections(plan, source, stored):
         for name, value in plan.initial_connections.items():
             weights[name] = value.to(plan.device, plan.dtype_of(name))
@@ -63,26 +79,26 @@ def read_weights(
 
     destinations = find_destinations(parameters, stored)
     files.check_shapes(stored, destinations, parameters, folder)
-    sliced = {}
-    for name, parameter in parameters.items():
-        shape = list(parameter.shape)
-        if name in plan.slices:
-            sliced[name] = (plan.slices[name], parameter.shape)
-            shape = plan.slices[name].shape(parameter.shape)
-        weights[name] = torch.empty(shape, dtype=plan.dtype_of(name), device=plan.device)
-    files.read_tensors(stored, destinations, weights, sliced)
-    return weights
+    headers_of: dict[str, dict[str, TensorHeader]] = {name: {} for name in parameters}
+    for stored_name, header in stored.items():
+        headers_of[destinations[stored_name].parameter][stored_name] = header
+    rounded = {name: headers_of.pop(name) for name in plan.rounded}
+    return weights | _read_floats(plan, headers_of, destinations) | _read_and_round(plan, rounded, destinations)
 
 
-def random_weights(plan: WeightPlan, seed: int, initial_values: Mapping[str, InitialValue]) -> dict[str, Tensor]:
+def random_weights(plan: WeightPlan, seed: int, initial_values: Mapping[str, InitialValue]) -> dict[str, Weight]:
     """Draw normal matrices, and make the norms scale by one and the biases zero, but for the family's `initial_values`.
 
     Every rank draws each weight whole and keeps its slice, so that a divided model equals the undivided one.
     """
     generator = torch.Generator(plan.device).manual_seed(seed)
-    weights = {}
+    rounder = plan.rounder()
+    weights: dict[str, Weight] = {}
     for name, parameter in plan.parameters.items():
-        weight = torch.empty(parameter.shape, dtype=plan.dtype_of(name), device=plan.device)
+        if name in plan.rounded:
+            weight = rounder.empty_floats(name, plan.dtype)
+        else:
+            weight = torch.empty(parameter.shape, dtype=plan.dtype_of(name), device=plan.device)
         value = next((value for ending, value in initial_values.items() if name.endswith(ending)), None)
         if callable(value):
             value(weight, generator)
@@ -96,7 +112,41 @@ def random_weights(plan: WeightPlan, seed: int, initial_values: Mapping[str, Ini
             weight.normal_(0, plan.config.initializer_range, generator=generator)
         else:
             weight.fill_(1)
-        weights[name] = plan.slices[name].of(weight) if name in plan.slices else weight
+        if name in plan.rounded:
+            weights[name] = plan.as_held(name, rounder.round(name, weight))
+        else:
+            weights[name] = plan.slices[name].of(weight) if name in plan.slices else weight
+    return weights
+
+
+def _read_floats(
+    plan: WeightPlan, headers_of: Mapping[str, Mapping[str, TensorHeader]], destinations: Mapping[str, Destination]
+) -> dict[str, Tensor]:
+    """Read this rank's part of some float weights. `headers_of` has the stored tensors of each, by their names."""
+    weights = {}
+    sliced = {}
+    for name in headers_of:
+        shape = list(plan.parameters[name].shape)
+        if name in plan.slices:
+            sliced[name] = (plan.slices[name], shape)
+            shape = plan.slices[name].shape(shape)
+        weights[name] = torch.empty(shape, dtype=plan.dtype_of(name), device=plan.device)
+    stored = {stored_name: header for headers in headers_of.values() for stored_name, header in headers.items()}
+    files.read_tensors(stored, destinations, weights, sliced)
+    return weights
+
+
+def _read_and_round(
+    plan: WeightPlan, headers_of: Mapping[str, Mapping[str, TensorHeader]], destinations: Mapping[str, Destination]
+) -> dict[str, QuantizedWeight]:
+    """Read float weights one at a time, and quantise each whole, so that all ranks hold parts of the same values."""
+    rounder = plan.rounder()
+    weights = {}
+    for name, headers in headers_of.items():
+        stored_dtype = reduce(torch.promote_types, (header.dtype for header in headers.values()))
+        floats = rounder.empty_floats(name, dtype_to_round_from(stored_dtype, plan.dtype))
+        files.read_tensors(headers, destinations, {name: floats}, sliced={})
+        weights[name] = plan.as_held(name, rounder.round(name, floats))
     return weights
 
 

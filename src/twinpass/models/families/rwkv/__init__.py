@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ....layers import ChannelMix, ChunkAttention, LayerNorm, RwkvBlock, TimeMix
 from ....layers.rwkv import FirstValues
 from ....layers.sequences import ChunkState, WkvState
+from ....ops.quantized import Weight
 from ...checkpoint.source import Source
 from ..common import UNLIMITED_CONTEXT, Config, Family, OptimiserRecipe, WeightPlan
 from .config import DEFAULTS, FEATURES, complete_config
@@ -71,11 +72,11 @@ class RwkvFamily(Family):
         """Build the layer norm before the head."""
         return LayerNorm(config.hidden_size, config.norm_eps, bias=config.norm_bias, backend=backend)
 
-    def read_weights(self, plan: WeightPlan, source: Source) -> dict[str, Tensor]:
+    def read_weights(self, plan: WeightPlan, source: Source) -> dict[str, Weight]:
         """Read a `.pth` file of the authors, or a folder of flash-linear-attention."""
         return read_weights(plan, source)
 
-    def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Tensor]:
+    def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Weight]:
         """Draw new weights by the recipe that the config's `rwkv_init` names."""
         return initial_weights(plan, plan.config.rwkv_init, seed)
 

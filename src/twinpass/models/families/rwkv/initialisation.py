@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ....ops.quantized import Weight
 from ...checkpoint.files import EMBEDDING, HEAD
 from ..common.defaults import Config
 from ..common.weights import WeightPlan
@@ -14,14 +15,15 @@ _SMALL_MATRICES = ("att.key", "att.w2", "att.a2", "att.v2", "att.g2")
 _SHIFT_POWERS = {"att.x_r": 0.2, "att.x_g": 0.2, "att.x_w": 0.9, "att.x_a": 0.9, "att.x_k": 0.7, "att.x_v": 0.7}
 
 
-def initial_weights(plan: WeightPlan, recipe: str, seed: int) -> dict[str, Tensor]:
+def initial_weights(plan: WeightPlan, recipe: str, seed: int) -> dict[str, Weight]:
     """Draw the planned weights by the recipe "authors" or "random", and return them by name.
 
     The vectors are the authors' in both. In "random" no matrix is zero, so every weight has an effect, as tests and
     benchmarks need.
     """
     generator = torch.Generator(plan.device).manual_seed(seed)
-    weights = {}
+    rounder = plan.rounder()
+    weights: dict[str, Weight] = {}
     for name, parameter in plan.parameters.items():
         weight = torch.empty(parameter.shape, dtype=torch.float32, device=plan.device)
         match = LAYER_WEIGHT.fullmatch(name)
@@ -32,7 +34,8 @@ def initial_weights(plan: WeightPlan, recipe: str, seed: int) -> dict[str, Tenso
             weight.normal_(0, 1 if name == EMBEDDING else weight.shape[1] ** -0.5, generator=generator)
         else:
             _initialise_matrix(weight, local_name, generator)
-        weights[name] = weight.to(plan.dtype)
+        weight = weight.to(plan.dtype)
+        weights[name] = plan.as_held(name, rounder.round(name, weight)) if name in plan.rounded else weight
     return weights
 
 

@@ -1,35 +1,38 @@
 """Reading RWKV's weights from a `.pth` file of its authors, or from a folder of flash-linear-attention."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ....ops.quantized import Weight
 from ...checkpoint import files
 from ...checkpoint.files import HEAD, Destination
 from ...checkpoint.small_files import read_json
 from ...checkpoint.source import Source
+from ...quantization.rounding import dtype_to_round_from
 from ..common.weights import WeightPlan
 from .initialisation import initial_weights
 from .layouts import as_fla, as_pth, fused_mix_rows, without_attention
 from .pth import expect_interleave, read_pth
 
+StoredViews = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]  # gives weights their stored names and shapes
 
-def read_weights(plan: WeightPlan, source: Source) -> dict[str, Tensor]:
+
+def read_weights(plan: WeightPlan, source: Source) -> dict[str, Weight]:
     """Read the planned weights, and return them by name.
 
     Attention blocks that the config adds to a stored RWKV-7 start with zero outputs, so they change nothing.
     """
-    weights, views = _read_pth(plan, source) if source.is_pth else _read_fla(plan, source)
-    filled = {view.data_ptr() for view in views.values()}
-    added = {name: weight for name, weight in weights.items() if weight.data_ptr() not in filled}
+    weights = _read_pth(plan, source) if source.is_pth else _read_fla(plan, source)
+    added = {name: parameter for name, parameter in plan.parameters.items() if name not in weights and name != HEAD}
     return weights | initial_weights(replace(plan, parameters=added), "authors", seed=0)
 
 
-def _read_pth(plan: WeightPlan, source: Source) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return all the weights, and the views of them that the `.pth` file has filled."""
+def _read_pth(plan: WeightPlan, source: Source) -> dict[str, Weight]:
+    """Return the weights that the `.pth` file holds."""
     stored = read_pth(source.config_file)
     moba_layers = plan.config.moba_layers
     stores_attention = any(name.startswith("moba.") for name in stored)
@@ -42,15 +45,14 @@ def _read_pth(plan: WeightPlan, source: Source) -> tuple[dict[str, Tensor], dict
         return as_pth(without_attention(weights, moba_layers), moba_layers=[])
 
     _check_fit(_shapes(stored), stored_views(plan.parameters), source.config_file)
-    weights = _allocate(plan, plan.parameters)
-    views = stored_views(weights)
-    for name, tensor in stored.items():
-        views[name].copy_(tensor)
-    return weights, views
+    floats = _allocate_floats(plan, plan.parameters, stored_views)
+    for name, view in stored_views(floats).items():
+        view.copy_(stored[name])
+    return {**floats, **_read_and_round(plan, stored_views, stored.__getitem__)}
 
 
-def _read_fla(plan: WeightPlan, source: Source) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return all the weights but an unstored tied head, and the views of them that the folder's files have filled."""
+def _read_fla(plan: WeightPlan, source: Source) -> dict[str, Weight]:
+    """Return the weights that the folder's files hold."""
     folder = source.fetch_weights()
     stored = files.read_headers(folder)
     stores_attention = bool(read_json(source.config_file).get("moba_layers"))
@@ -75,13 +77,27 @@ def _read_fla(plan: WeightPlan, source: Source) -> tuple[dict[str, Tensor], dict
 
     stored_shapes = {name: header.shape for name, header in stored.items()}
     _check_fit(stored_shapes, with_fused_mixes(stored_views(parameters)), folder)
-    weights = _allocate(plan, parameters)
-    views = stored_views(weights)
-    files.read_tensors(stored, {name: Destination(name) for name in stored}, with_fused_mixes(views), sliced={})
+    floats = _allocate_floats(plan, parameters, stored_views)
+    views = stored_views(floats)
+    targets = with_fused_mixes(views)
+    destinations = {name: Destination(name) for name in targets}
+    files.read_tensors({name: stored[name] for name in targets}, destinations, targets, sliced={})
     for name, mixes in fused_mixes.items():
         for row_name, row in zip(fused_mix_rows(name), mixes, strict=True):
             views[row_name].copy_(row)
-    return weights, views
+    return {**floats, **_read_and_round(plan, stored_views, lambda name: stored[name].read())}
+
+
+def _read_and_round(plan: WeightPlan, stored_views: StoredViews, read: Callable[[str], Tensor]) -> dict[str, Weight]:
+    """Read and quantise, one at a time, those planned projections that are stored. Files hold them as we do."""
+    rounder = plan.rounder()
+    weights: dict[str, Weight] = {}
+    for name in plan.rounded:
+        for stored_name in stored_views({name: plan.parameters[name]}):
+            tensor = read(stored_name)
+            floats = rounder.empty_floats(name, dtype_to_round_from(tensor.dtype, plan.dtype)).copy_(tensor)
+            weights[name] = plan.as_held(name, rounder.round(name, floats))
+    return weights
 
 
 def _check_fit(stored_shapes: Mapping[str, tuple[int, ...]], views: Mapping[str, Tensor], path: Path) -> None:
@@ -93,8 +109,12 @@ def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
-def _allocate(plan: WeightPlan, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _allocate_floats(
+    plan: WeightPlan, parameters: Mapping[str, Tensor], stored_views: StoredViews
+) -> dict[str, Tensor]:
+    """Return an empty tensor for each parameter that is stored and is not to be quantised."""
     return {
         name: torch.empty(parameter.shape, dtype=plan.dtype, device=plan.device)
         for name, parameter in parameters.items()
+        if name not in plan.rounded and stored_views({name: parameter})
     }
