@@ -62,6 +62,7 @@ class CausalLM(nn.Module):
         self.commit = None if source is None else source.commit  # of a model from the hub
         self.adapter_folder: Path | None = None  # set by `lora.load`; its tokenizer and end tokens win over the model's
         self.remainder: Remainder | None = None  # what the checkpoint has beside this model, which saving copies
+        self.quantization: str | None = None  # the argument of this name with which the model was loaded
         self.saves = SaveHistory()
         self.logits_scaling = family_of(config).logits_scaling(config)
         self.logits_soft_cap = family_of(config).logits_soft_cap(config)
