@@ -4,11 +4,13 @@ There are T tokens of hidden size H, and E experts of intermediate size I. Each 
 `moe_route` chooses them, and `moe_experts` runs them. `passes.py` shows how the kernels fit together.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from ..quantized import QuantizedWeight, dequantize
+from ..quantized import QuantizedWeight, Weight
 from ..runtime.backend import (
     EXACT,
     autocast_dtype,
@@ -23,6 +25,7 @@ from ..runtime.choice import announce_choice
 from . import reference, sizes
 from .arguments import (
     ClampedSwiglu,
+    ExpertInputs,
     ExpertLora,
     SharedExpert,
     SigmoidScoring,
@@ -133,8 +136,8 @@ def _route_sigmoid(
 
 def moe_experts(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     topk_ids: Tensor,
     topk_weights: Tensor,
     *,
@@ -154,24 +157,20 @@ def moe_experts(
     The biases are `[E, 2 * I]` and `[E, H]`, and `clamp` takes the place of SwiGLU. With `transposed` the weights lie
     as gpt-oss has them: `gate_up` is `[E, H, 2 * I]` and `down` is `[E, I, H]`, and the outputs of gate and up
     alternate, also in their bias and in the b of `lora.gate_up`. A `shared` expert's output is added to the result.
+
+    Any of the weights may be a `QuantizedWeight`. That gets no gradient, and is `[E, out, in]` even with `transposed`.
     """
-    if isinstance(gate_up, QuantizedWeight):
-        gate_up = dequantize(gate_up, x.dtype, backend=backend)
-        gate_up = gate_up.mT if transposed else gate_up
-    if isinstance(down, QuantizedWeight):
-        down = dequantize(down, x.dtype, backend=backend)
-        down = down.mT if transposed else down
     dtype = autocast_dtype(x)
     if dtype is not None:
 
-        def cast(tensor: Tensor | None) -> Tensor | None:
-            return None if tensor is None else tensor.to(dtype)
+        def cast(weight: Any) -> Any:
+            return weight.to(dtype) if isinstance(weight, Tensor) else weight
 
         if shared is not None:
-            shared = SharedExpert(shared.gate_up.to(dtype), shared.down.to(dtype), cast(shared.gate))
+            shared = SharedExpert(*map(cast, shared))
         with torch.autocast(x.device.type, enabled=False):
             return moe_experts(
-                x.to(dtype), gate_up.to(dtype), down.to(dtype), topk_ids, topk_weights,
+                x.to(dtype), cast(gate_up), cast(down), topk_ids, topk_weights,
                 lora=lora, gate_up_bias=cast(gate_up_bias), down_bias=cast(down_bias), clamp=clamp,
                 transposed=transposed, shared=shared, backend=backend,
             )  # fmt: skip
@@ -194,10 +193,10 @@ def moe_experts(
             gate_up_bias=gate_up_bias, down_bias=down_bias, clamp=clamp, transposed=transposed,
         )  # fmt: skip
         return _add_shared_expert(y, x, shared, backend)
-    from . import functions, kernels_decode, passes
+    from . import functions, launchers
 
     x = x.contiguous()
-    tensors = (
+    base_inputs = (
         x,
         gate_up.contiguous(),
         down.contiguous(),
@@ -206,26 +205,45 @@ def moe_experts(
         contiguous_or_none(gate_up_bias),
         contiguous_or_none(down_bias),
     )
-    gate_up_lora = flatten_lora(gate_up_factors)
-    down_lora = flatten_lora(down_factors)
-    kind = flatten_kind(transposed, clamp)
-    has_grad = needs_grad(*tensors, gate_up_lora.a, gate_up_lora.b, down_lora.a, down_lora.b)
-    # The decoding kernels take no adapters, and their bits differ from those of the grouped products.
-    may_decode = not has_grad and gate_up_factors is None and down_factors is None and backend != EXACT
-    decodes = may_decode and sizes.uses_decode_kernels(tokens=x.shape[0], k=topk_ids.shape[1], experts=len(down))
-    fuses_shared = decodes and not transposed and shared is not None and not needs_grad(*shared)
-
-    if has_grad:
-        y = functions.MoEExpertsFunction.apply(*tensors, *gate_up_lora, *down_lora, *kind)
-    elif not decodes:
-        for_backward = False
-        (y,) = passes.moe_forward(*tensors, *gate_up_lora, *down_lora, *kind, for_backward)
-    elif transposed:
-        y = kernels_decode.moe_decode_transposed(*tensors, kind.alpha, kind.limit)
+    inputs = ExpertInputs(
+        *base_inputs, *flatten_lora(gate_up_factors), *flatten_lora(down_factors), *flatten_kind(transposed, clamp)
+    )
+    if needs_grad(*base_inputs, inputs.gate_up_a, inputs.gate_up_b, inputs.down_a, inputs.down_b):
+        y = functions.experts_with_gradients(inputs)
+    elif backend != EXACT and _suits_decode_kernels(inputs):  # Their bits differ from those of the grouped products.
+        return _decode(inputs, shared, backend)
     else:
-        shared_weights = shared if shared is not None and fuses_shared else _NO_SHARED_WEIGHTS
-        y = kernels_decode.moe_decode(*tensors, kind.alpha, kind.limit, *map(contiguous_or_none, shared_weights))
-    return y if fuses_shared else _add_shared_expert(y, x, shared, backend)
+        y = launchers.forward(inputs)
+    return _add_shared_expert(y, x, shared, backend)
+
+
+def _suits_decode_kernels(inputs: ExpertInputs) -> bool:
+    """Return whether the kernels for a token or a few can take these inputs, and are the faster ones for them."""
+    if inputs.gate_up_a is not None or inputs.down_a is not None:
+        return False
+    if inputs.is_quantized:
+        return False
+    return sizes.uses_decode_kernels(tokens=inputs.x.shape[0], k=inputs.k, experts=len(inputs.down))
+
+
+def _decode(inputs: ExpertInputs, shared: SharedExpert | None, backend: str) -> Tensor:
+    """Return the output `[T, H]` of the routed and the shared experts, from the kernels for a token or a few."""
+    from . import kernels_decode
+
+    x = inputs.x
+    arguments = (
+        x, inputs.gate_up, inputs.down, inputs.topk_ids, inputs.topk_weights,
+        inputs.gate_up_bias, inputs.down_bias, inputs.alpha, inputs.limit,
+    )  # fmt: skip
+    if inputs.transposed:
+        y = kernels_decode.moe_decode_transposed(*arguments)
+    elif shared is None or needs_grad(*shared) or any(isinstance(weight, QuantizedWeight) for weight in shared):
+        y = kernels_decode.moe_decode(*arguments, *_NO_SHARED_WEIGHTS)
+    else:
+        return kernels_decode.moe_decode(
+            *arguments, *[None if weight is None else weight.contiguous() for weight in shared]
+        )
+    return _add_shared_expert(y, x, shared, backend)
 
 
 def _add_shared_expert(routed: Tensor, x: Tensor, shared: SharedExpert | None, backend: str) -> Tensor:

@@ -142,6 +142,43 @@ def flatten_kind(transposed: bool, clamp: ClampedSwiglu | None) -> FlatKind:
     return FlatKind(bool(transposed), float(clamp.alpha), float(clamp.limit))
 
 
+class ExpertInputs(NamedTuple):
+    """All that the kernels' passes take. The tensors are contiguous, and have the shapes that `moe_experts` gives."""
+
+    x: Tensor
+    gate_up: Weight
+    down: Weight
+    topk_ids: Tensor
+    topk_weights: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    # the fields of a `FlatLora` for each projection
+    gate_up_a: Tensor | None
+    gate_up_b: Tensor | None
+    gate_up_keep: Tensor | None
+    gate_up_token_scales: Tensor | None
+    gate_up_scale: float
+    down_a: Tensor | None
+    down_b: Tensor | None
+    down_keep: Tensor | None
+    down_token_scales: Tensor | None
+    down_scale: float
+    # the fields of a `FlatKind`
+    transposed: bool
+    alpha: float | None
+    limit: float | None
+
+    @property
+    def k(self) -> int:
+        """The experts of each token."""
+        return int(self.topk_ids.shape[1])
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether either base weight is quantised."""
+        return not (isinstance(self.gate_up, Tensor) and isinstance(self.down, Tensor))
+
+
 MAX_EXPERTS = 4096  # a kernel holds one number for each expert in registers
 
 
@@ -184,28 +221,34 @@ class ExpertSizes(NamedTuple):
 
 
 def check_experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor, transposed: bool
+    x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, transposed: bool
 ) -> ExpertSizes:
     """Check that the tensors of `moe_experts` agree in their shapes, dtypes and device, and return their sizes."""
     if x.ndim != 2 or not x.is_floating_point():
         raise ValueError(f"x must be floats [tokens, hidden], not {x.dtype} {list(x.shape)}")
     if down.ndim != 3 or 0 in down.shape or down.shape[0] > MAX_EXPERTS:
-        shape = "[E, intermediate, hidden]" if transposed else "[E, hidden, intermediate]"
+        shape = "[E, intermediate, hidden]" if transposed and isinstance(down, Tensor) else "[E, hidden, intermediate]"
         raise ValueError(f"down must be {shape} with E up to {MAX_EXPERTS}, not {list(down.shape)}")
     tokens, hidden_size = x.shape
     sizes = ExpertSizes.of(down, transposed)
     experts, _, intermediate_size = sizes
-    if transposed:
-        expect("down", down, (experts, intermediate_size, hidden_size), x, x.dtype)
-        expect("gate_up", gate_up, (experts, hidden_size, 2 * intermediate_size), x, x.dtype)
-    else:
-        expect("down", down, (experts, hidden_size, intermediate_size), x, x.dtype)
-        expect("gate_up", gate_up, (experts, 2 * intermediate_size, hidden_size), x, x.dtype)
+    _check_weight("down", down, (experts, hidden_size, intermediate_size), x, transposed)
+    _check_weight("gate_up", gate_up, (experts, 2 * intermediate_size, hidden_size), x, transposed)
     if topk_ids.ndim != 2 or topk_ids.shape[1] < 1 or topk_ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"topk_ids must be int32 or int64 [tokens, k], not {topk_ids.dtype} {list(topk_ids.shape)}")
     expect("topk_ids", topk_ids, (tokens, topk_ids.shape[1]), x, None)
     expect_floats("topk_weights", topk_weights, topk_ids.shape, x)
     return sizes
+
+
+def _check_weight(name: str, weight: Weight | None, shape: tuple[int, ...], x: Tensor, transposed: bool) -> None:
+    """Check a weight `[..., out, in]` for the input x. A quantised one is never transposed, and suits any dtype."""
+    if not isinstance(weight, Tensor):
+        expect(name, weight, shape, x, None)
+    elif transposed:
+        expect(name, weight, (*shape[:-2], shape[-1], shape[-2]), x, x.dtype)
+    else:
+        expect(name, weight, shape, x, x.dtype)
 
 
 def check_clamp(clamp: ClampedSwiglu) -> None:
@@ -222,9 +265,9 @@ def check_shared_expert(shared: SharedExpert, x: Tensor) -> None:
         raise ValueError("shared must be an ops.SharedExpert whose down is [hidden, intermediate]")
     hidden_size = x.shape[1]
     intermediate_size = shared.down.shape[1]
-    expect("shared.down", shared.down, (hidden_size, intermediate_size), x, x.dtype)
-    expect("shared.gate_up", shared.gate_up, (2 * intermediate_size, hidden_size), x, x.dtype)
-    expect("shared.gate", shared.gate, (1, hidden_size), x, x.dtype)
+    _check_weight("shared.down", shared.down, (hidden_size, intermediate_size), x, transposed=False)
+    _check_weight("shared.gate_up", shared.gate_up, (2 * intermediate_size, hidden_size), x, transposed=False)
+    _check_weight("shared.gate", shared.gate, (1, hidden_size), x, transposed=False)
 
 
 def check_shared_output(routed: Tensor, shared: Tensor, gate_logits: Tensor | None) -> None:

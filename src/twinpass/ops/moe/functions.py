@@ -1,17 +1,20 @@
 """The MoE kernels as autograd functions. All their tensors are contiguous."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .arguments import SigmoidScoring
+from ..recompute import is_checkpointed
+from . import launchers, passes
+from .arguments import ExpertInputs, SigmoidScoring
 from .kernels_logits import moe_logits
 from .kernels_route import moe_topk, moe_topk_backward
 from .kernels_shared import moe_add_shared, moe_add_shared_backward
 from .kernels_sigmoid import moe_sigmoid_topk, moe_sigmoid_topk_backward
-from .passes import moe_backward, moe_forward
 
 
 class MoERouteFunction(torch.autograd.Function):
@@ -109,71 +112,80 @@ class MoEAddSharedFunction(torch.autograd.Function):
         return grad_output, grad_shared, grad_gate_logits
 
 
-class MoEExpertsFunction(torch.autograd.Function):
-    """Runs the experts on `x[T, H]`. Each adapter comes as the fields of a `FlatLora`, and a `FlatKind`'s follow.
+def experts_with_gradients(inputs: ExpertInputs) -> Tensor:
+    """Return the experts' output `[T, H]`, recorded for the backward pass."""
+    if torch.compiler.is_compiling() or not is_checkpointed():
+        return MoEExpertsFunction.apply(*inputs)
 
-    The inputs must stay in the order of `passes.INPUT_NAMES`, by which the backward pass reads `needs_input_grad`.
-    """
+    # The recomputation of a layer stops as soon as its last tensor is saved. So the saving comes before the down
+    # projection, which then runs only if the layer goes on.
+    with torch.no_grad():
+        activations, intermediates = passes.forward_to_activations(inputs, for_backward=True)
+    placeholder = SaveExpertsFunction.apply(*inputs, intermediates)
+    finish = partial(passes.forward_from_activations, inputs, activations, intermediates)
+    return FillInFunction.apply(placeholder, finish)
+
+
+class MoEExpertsFunction(torch.autograd.Function):
+    """Runs the experts. Its arguments are the fields of `ExpertInputs`."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
-        topk_ids: Tensor,
-        topk_weights: Tensor,
-        gate_up_bias: Tensor | None,
-        down_bias: Tensor | None,
-        gate_up_a: Tensor | None,
-        gate_up_b: Tensor | None,
-        gate_up_keep: Tensor | None,
-        gate_up_token_scales: Tensor | None,
-        gate_up_scale: float,
-        down_a: Tensor | None,
-        down_b: Tensor | None,
-        down_keep: Tensor | None,
-        down_token_scales: Tensor | None,
-        down_scale: float,
-        transposed: bool,
-        alpha: float | None,
-        limit: float | None,
-    ) -> Tensor:
-        base_tensors = (x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias)
-        kind = (transposed, alpha, limit)
-        gate_up_lora_tensors = (gate_up_a, gate_up_b, gate_up_keep, gate_up_token_scales)
-        down_lora_tensors = (down_a, down_b, down_keep, down_token_scales)
-        for_backward = True
-        y, order, offsets, projected, *shrunk = moe_forward(
-            *base_tensors, *gate_up_lora_tensors, gate_up_scale, *down_lora_tensors, down_scale, *kind, for_backward
-        )
-        # `shrunk` has a tensor for each adapter that is present.
-        gate_up_shrunk = None if gate_up_a is None else shrunk[0]
-        down_shrunk = None if down_a is None else shrunk[-1]
-
-        # These are the first arguments of `moe_backward`, in its order.
-        ctx.save_for_backward(
-            *base_tensors,
-            *gate_up_lora_tensors,
-            *down_lora_tensors,
-            order,
-            offsets,
-            projected,
-            gate_up_shrunk,
-            down_shrunk,
-        )
-        ctx.gate_up_scale = gate_up_scale
-        ctx.down_scale = down_scale
-        ctx.kind = kind
+    def forward(ctx: Any, *fields: Any) -> Tensor:
+        inputs = ExpertInputs(*fields)
+        y, intermediates = launchers.forward_for_backward(inputs)
+        _save_experts(ctx, inputs, intermediates)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        needs_input_grad = ctx.needs_input_grad
-        grads = moe_backward(
-            *ctx.saved_tensors, ctx.gate_up_scale, ctx.down_scale, *ctx.kind, grad_output.contiguous(), needs_input_grad
-        )
-        # A launcher cannot return None, so it leaves out the gradients that are not needed.
-        remaining_grads = iter(grads)
-        return tuple([next(remaining_grads) if needed else None for needed in needs_input_grad])
+        return _experts_backward(ctx, grad_output)
+
+
+class SaveExpertsFunction(torch.autograd.Function):
+    """Has the experts' backward pass, but in place of their output returns a placeholder that takes no memory.
+
+    Its arguments are the fields of `ExpertInputs`, and then the `Intermediates`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *fields, intermediates = arguments
+        inputs = ExpertInputs(*fields)
+        _save_experts(ctx, inputs, intermediates)
+        return inputs.x.new_empty_strided(inputs.x.shape, (0, 0))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return *_experts_backward(ctx, grad_output), None
+
+
+class FillInFunction(torch.autograd.Function):
+    """Returns `compute()`, which is the value that a placeholder stands for, and gives its gradient to that."""
+
+    @staticmethod
+    def forward(ctx: Any, placeholder: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return grad_output, None
+
+
+def _save_experts(ctx: Any, inputs: ExpertInputs, intermediates: passes.Intermediates) -> None:
+    """Keep these for `_experts_backward`. A quantised weight is no tensor, so it is kept with the plain values."""
+    ctx.save_for_backward(*[field if isinstance(field, Tensor) else None for field in inputs], *intermediates)
+    ctx.plain_values = [None if isinstance(field, Tensor) else field for field in inputs]
+
+
+def _experts_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    """Return a gradient or None for each field of `ExpertInputs`."""
+    saved = ctx.saved_tensors
+    field_count = len(ctx.plain_values)
+    inputs = ExpertInputs(*[saved[index] if value is None else value for index, value in enumerate(ctx.plain_values)])
+    intermediates = passes.Intermediates(*saved[field_count:])
+    needs_input_grad = ctx.needs_input_grad[:field_count]
+    # A launcher cannot return None, so it leaves out the gradients that are not needed.
+    remaining_grads = iter(launchers.backward(inputs, intermediates, grad_output.contiguous(), needs_input_grad))
+    return tuple([next(remaining_grads) if needed else None for needed in needs_input_grad])

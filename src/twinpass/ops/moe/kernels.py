@@ -12,18 +12,19 @@ from torch import Tensor
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import compilable, join, launch
 from . import sizes
-from .kernels_activation import activate
 from .kernels_tiles import (
     SortedPairs,
     add_product,
     expert_load,
     find_tile,
+    gate_up_columns,
     grouped_grid,
     grouped_options,
     in_bounds,
     load_routing_weights,
     lora_expand,
     lora_rank,
+    store_activations,
     tile_rows,
 )
 
@@ -65,19 +66,19 @@ def _moe_lora_shrink(
 def _moe_gate_up(
     X: tl.tensor,  # input: [T, H]
     Order: tl.tensor, Offsets: tl.tensor,
-    Weight: tl.tensor,  # input: [E, 2 * INNER, H], or if TRANSPOSED, [E, H, 2 * INNER] with gate and up in turn
+    Weight: tl.tensor,  # input: [E, 2 * INNER, H], or if TRANSPOSED, [E, H, 2 * INNER]
     Bias: tl.tensor,  # input: [E, 2 * INNER], or None
     Shrunk: tl.tensor, LoraB: tl.tensor,  # inputs: [rows, R] and [E, 2 * INNER, R], or None
     TopkWeights: tl.tensor,  # input: [T, TOPK]
     Activations: tl.tensor, Projected: tl.tensor,  # outputs: [rows, INNER], and [rows, 2 * INNER] or None
-    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr,
+    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr, INTERLEAVED: tl.constexpr,
     ALPHA: tl.constexpr, LIMIT: tl.constexpr, TAIL_M: tl.constexpr,
     E: tl.constexpr, TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Project each row's token to gate and up, and store their activation times the routing weight.
 
-    `Projected` gets all of gate and then all of up, however the weight has them.
+    If INTERLEAVED, the weight has gate and up in turn. `Projected` always gets all of gate and then all of up.
     """
     column_blocks: tl.constexpr = (2 * INNER + BLOCK_N - 1) // BLOCK_N
     join(PDL)
@@ -85,14 +86,14 @@ def _moe_gate_up(
     block = tl.program_id(0) % column_blocks
     if end_row - first_row > TAIL_M:
         _gate_up_tile(
-            X, Order, Weight, Bias, Shrunk, LoraB, TopkWeights, Activations, Projected, expert,
-            first_row, end_row, block, H, INNER, R, TRANSPOSED, ALPHA, LIMIT, TOPK, BLOCK_M, BLOCK_N, BLOCK_K,
+            X, Order, Weight, Bias, Shrunk, LoraB, TopkWeights, Activations, Projected, expert, first_row, end_row,
+            block, H, INNER, R, TRANSPOSED, INTERLEAVED, ALPHA, LIMIT, TOPK, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
     elif TAIL_M > 0:  # noqa: SIM102 (this test is made at compile time)
         if end_row > first_row:
             _gate_up_tile(
-                X, Order, Weight, Bias, Shrunk, LoraB, TopkWeights, Activations, Projected, expert,
-                first_row, end_row, block, H, INNER, R, TRANSPOSED, ALPHA, LIMIT, TOPK, TAIL_M, BLOCK_N, BLOCK_K,
+                X, Order, Weight, Bias, Shrunk, LoraB, TopkWeights, Activations, Projected, expert, first_row, end_row,
+                block, H, INNER, R, TRANSPOSED, INTERLEAVED, ALPHA, LIMIT, TOPK, TAIL_M, BLOCK_N, BLOCK_K,
             )  # fmt: skip
 
 
@@ -101,25 +102,13 @@ def _gate_up_tile(
     X: tl.tensor, Order: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Shrunk: tl.tensor, LoraB: tl.tensor,
     TopkWeights: tl.tensor, Activations: tl.tensor, Projected: tl.tensor,
     expert: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, block: tl.tensor,
-    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr,
+    H: tl.constexpr, INNER: tl.constexpr, R: tl.constexpr, TRANSPOSED: tl.constexpr, INTERLEAVED: tl.constexpr,
     ALPHA: tl.constexpr, LIMIT: tl.constexpr, TOPK: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Compute one block of columns of one tile for `_moe_gate_up`.
-
-    Gate and up alternate in a tile's columns, so that one thread holds both of a channel.
-    """
-    CHANNELS: tl.constexpr = BLOCK_N // 2
+    """Compute one block of columns of one tile for `_moe_gate_up`."""
     row, pair, row_mask = tile_rows(Order, first_row, end_row, BLOCK_M)
-    first_channel = block * CHANNELS
-    tile_column = tl.arange(0, BLOCK_N)[None, :]
-    if TRANSPOSED:
-        column = block * BLOCK_N + tile_column
-        column_mask = in_bounds(column, 2 * INNER, BLOCK_N)
-    else:
-        column_channel = first_channel + tile_column // 2
-        column = column_channel + tile_column % 2 * INNER
-        column_mask = in_bounds(column_channel, INNER, CHANNELS)
+    column, column_mask = gate_up_columns(block, tl.arange(0, BLOCK_N)[None, :], INNER, INTERLEAVED, BLOCK_N)
     routing_weights = load_routing_weights(TopkWeights, Order, first_row, end_row, BLOCK_M)
     acc = lora_expand(Shrunk, LoraB, None, row, None, expert, column, column_mask, 2 * INNER, R, TRANSPOSED=False)
     if Bias is not None:
@@ -127,14 +116,7 @@ def _gate_up_tile(
         acc = tl.fma(tl.load(Bias + expert * (2 * INNER) + column, column_mask, other=0.0).to(tl.float32), 1.0, acc)
     Rows = X + pair // TOPK * H
     acc = add_product(acc, Rows, Weight, expert, column, column_mask, 2 * INNER, H, BLOCK_K, TRANSPOSED)
-
-    gate, up = tl.split(tl.reshape(acc.to(X.dtype.element_ty), [BLOCK_M, CHANNELS, 2]))
-    channel = first_channel + tl.arange(0, CHANNELS)[None, :]
-    mask = row_mask & in_bounds(channel, INNER, CHANNELS)
-    if Projected is not None:
-        tl.store(Projected + row * (2 * INNER) + channel, gate, mask)
-        tl.store(Projected + row * (2 * INNER) + INNER + channel, up, mask)
-    tl.store(Activations + row * INNER + channel, activate(gate, up, ALPHA, LIMIT) * routing_weights, mask)
+    store_activations(acc, routing_weights, Activations, Projected, row, row_mask, block, INNER, ALPHA, LIMIT, BLOCK_N)
 
 
 @triton.jit
@@ -307,8 +289,12 @@ def moe_gate_up(
     alpha: float | None,
     limit: float | None,
     for_backward: bool,
+    interleaved: bool = False,
 ) -> list[Tensor]:
-    """Return `activations[rows, I]` for the tokens `x[T, H]`, and with `for_backward`, `projected[rows, 2 * I]`."""
+    """Return `activations[rows, I]` for the tokens `x[T, H]`, and with `for_backward`, `projected[rows, 2 * I]`.
+
+    Gate and up alternate in a `transposed` weight, and with `interleaved` they do in one that is not transposed.
+    """
     rows = order.shape[0]
     columns = int(gate_up.shape[2 if transposed else 1])
     hidden_size = int(x.shape[1])
@@ -320,7 +306,8 @@ def moe_gate_up(
     launch(
         _moe_gate_up, grouped_grid(order, offsets, columns, tile),
         x, order, offsets, gate_up, bias, shrunk, lora_b, topk_weights, activations, projected,
-        H=hidden_size, INNER=intermediate_size, R=lora_rank(shrunk), TRANSPOSED=transposed, ALPHA=alpha, LIMIT=limit,
+        H=hidden_size, INNER=intermediate_size, R=lora_rank(shrunk), ALPHA=alpha, LIMIT=limit,
+        TRANSPOSED=transposed, INTERLEAVED=transposed or interleaved,
         TAIL_M=tile.tail_rows, **grouped_options(offsets, k, tile),
     )  # fmt: skip
     return [activations] if projected is None else [activations, projected]

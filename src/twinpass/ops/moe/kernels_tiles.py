@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..runtime.backend import ceil_div
 from . import sizes
+from .kernels_activation import activate
 
 
 class SortedPairs(NamedTuple):
@@ -125,6 +126,44 @@ def lora_expand(
         if Keep is not None:
             acc = tl.where(tl.load(Keep + token * N + column, column_mask, other=False), acc, 0.0)
     return acc
+
+
+@triton.jit
+def gate_up_columns(
+    block: tl.tensor, tile_column: tl.tensor, INNER: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple:
+    """Return which of the 2 * INNER outputs of gate and up lie in these columns of a block, and which of them exist.
+
+    Gate and up alternate in a tile's columns, so that one thread holds both of a channel. If INTERLEAVED, they also
+    alternate in the weight.
+    """
+    if INTERLEAVED:
+        column = block * BLOCK_N + tile_column
+        column_mask = in_bounds(column, 2 * INNER, BLOCK_N)
+    else:
+        channel = block * (BLOCK_N // 2) + tile_column // 2
+        column = channel + tile_column % 2 * INNER
+        column_mask = in_bounds(channel, INNER, BLOCK_N // 2)
+    return column, column_mask
+
+
+@triton.jit
+def store_activations(
+    acc: tl.tensor,  # [BLOCK_M, BLOCK_N], in the order of `gate_up_columns`
+    routing_weights: tl.tensor,  # [BLOCK_M, 1]
+    Activations: tl.tensor, Projected: tl.tensor,  # [rows, INNER], and [rows, 2 * INNER] or None
+    row: tl.tensor, row_mask: tl.tensor, block: tl.tensor,
+    INNER: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Round a tile of gate and up, and store their activation times the routing weight."""
+    CHANNELS: tl.constexpr = BLOCK_N // 2
+    gate, up = tl.split(tl.reshape(acc.to(Activations.dtype.element_ty), [acc.shape[0], CHANNELS, 2]))
+    channel = block * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    mask = row_mask & in_bounds(channel, INNER, CHANNELS)
+    if Projected is not None:
+        tl.store(Projected + row * (2 * INNER) + channel, gate, mask)
+        tl.store(Projected + row * (2 * INNER) + INNER + channel, up, mask)
+    tl.store(Activations + row * INNER + channel, activate(gate, up, ALPHA, LIMIT) * routing_weights, mask)
 
 
 def expert_load(order: Tensor, offsets: Tensor, k: int) -> int:

@@ -3,11 +3,15 @@
 As in the kernels, a pair is a token with one of its k experts, and the rows are the pairs sorted by expert.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.reference import swiglu
+from ..fp8 import reference as fp8_reference
+from ..quantized import QuantizedWeight, Weight
 from ..runtime.backend import wide
 from .arguments import ClampedSwiglu, Factors, SigmoidScoring
 
@@ -77,8 +81,8 @@ def clamped_swiglu(gate: Tensor, up: Tensor, clamp: ClampedSwiglu) -> Tensor:
 
 def experts(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     topk_ids: Tensor,
     topk_weights: Tensor,
     gate_up_lora: Factors | None,
@@ -100,17 +104,22 @@ def experts(
 
     rows = x[:, None].expand(-1, k, -1).flatten(0, 1)[row_pairs]
     row_weights = topk_weights.flatten()[row_pairs, None]
-    projected = _project(rows, gate_up.mT if transposed else gate_up, gate_up_lora, rows_per_expert, row_tokens)
+    projected = _project(rows, _outputs_first(gate_up, transposed), gate_up_lora, rows_per_expert, row_tokens)
     if gate_up_bias is not None:
         projected = (projected + _bias_of_rows(gate_up_bias, rows_per_expert)).to(x.dtype)
     gate, up = projected.unflatten(1, (-1, 2)).unbind(2) if transposed else projected.chunk(2, 1)
     activated = swiglu(wide(gate), up) if clamp is None else clamped_swiglu(gate, up, clamp)
     activations = (activated * row_weights).to(x.dtype)
-    row_outputs = _project(activations, down.mT if transposed else down, down_lora, rows_per_expert, row_tokens)
+    row_outputs = _project(activations, _outputs_first(down, transposed), down_lora, rows_per_expert, row_tokens)
     if down_bias is not None:
         row_outputs = (row_outputs + _bias_of_rows(down_bias, rows_per_expert) * row_weights).to(x.dtype)
     pair_outputs = x.new_zeros(tokens * k, x.shape[1]).index_copy(0, row_pairs, row_outputs)
     return wide(pair_outputs).unflatten(0, (tokens, k)).sum(1).to(x.dtype)
+
+
+def _outputs_first(weight: Weight, transposed: bool) -> Weight:
+    """Return a view `[E, out, in]` of the experts' weight."""
+    return weight.mT if transposed and isinstance(weight, Tensor) else weight
 
 
 def _bias_of_rows(bias: Tensor, rows_per_expert: list[int]) -> Tensor:
@@ -119,10 +128,13 @@ def _bias_of_rows(bias: Tensor, rows_per_expert: list[int]) -> Tensor:
 
 
 def _project(
-    rows: Tensor, weight: Tensor, lora: Factors | None, rows_per_expert: list[int], row_tokens: Tensor
+    rows: Tensor, weight: Weight, lora: Factors | None, rows_per_expert: list[int], row_tokens: Tensor
 ) -> Tensor:
     """Apply to `rows[rows, in]` their experts' `weight[E, out, in]` and adapter. `row_tokens` is each row's token."""
-    y = _grouped_linear(rows, weight, rows_per_expert)
+    if isinstance(weight, Tensor):
+        y = _grouped_linear(rows, weight, rows_per_expert)
+    else:
+        y = _QuantizedGroupedLinear.apply(rows, weight, rows_per_expert)
     if lora is None:
         return y
     kept_rows = rows if lora.keep is None else rows * lora.keep[row_tokens]
@@ -139,3 +151,36 @@ def _grouped_linear(rows: Tensor, weights: Tensor, rows_per_expert: list[int]) -
         if rows_per_expert[expert] or expert == 0:  # the first always runs, so that the weights always get a gradient
             outputs.append(F.linear(expert_rows, weight.to(rows.dtype)))
     return torch.cat(outputs)
+
+
+class _QuantizedGroupedLinear(torch.autograd.Function):
+    """Computes `_grouped_linear` for a quantised weight, of which both passes dequantise one expert at a time.
+
+    Experts without rows are skipped. The gradient passes straight through any rounding of the rows.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: QuantizedWeight, rows_per_expert: list[int]) -> Tensor:
+        ctx.weight = weight
+        ctx.rows_per_expert = rows_per_expert
+        outputs = [rows.new_empty(0, weight.shape[1])]
+        for expert_rows, matrix in _with_their_matrices(rows, weight, rows_per_expert):
+            if matrix.rounds_input:
+                outputs.append(fp8_reference.linear(expert_rows, matrix))
+            else:
+                outputs.append(F.linear(expert_rows, matrix.dequantize(rows.dtype)))
+        return torch.cat(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [grad_output.new_empty(0, ctx.weight.in_features)]
+        for expert_grad, matrix in _with_their_matrices(grad_output, ctx.weight, ctx.rows_per_expert):
+            grads.append(expert_grad @ matrix.dequantize(grad_output.dtype))
+        return torch.cat(grads), None, None
+
+
+def _with_their_matrices(
+    rows: Tensor, weight: QuantizedWeight, rows_per_expert: list[int]
+) -> list[tuple[Tensor, QuantizedWeight]]:
+    """Return the run of `rows` and the matrix of each expert that has any rows."""
+    return [(run, weight.expert(expert)) for expert, run in enumerate(rows.split(rows_per_expert)) if len(run)]

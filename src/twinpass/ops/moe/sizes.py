@@ -44,6 +44,17 @@ def uses_decode_kernels(tokens: int, k: int, experts: int) -> bool:
     return _is_within_power_of_two(tokens, limit=experts // (4 * k))
 
 
+def rows_per_expert(tokens: int, k: int, experts: int) -> int:
+    """Return a bound on the rows that an expert gets on average: a power of two, of at least 8.
+
+    The answer changes only where the tokens pass a power of two.
+    """
+    rows = 8
+    while not _is_within_power_of_two(tokens, limit=rows * experts // k):
+        rows *= 2
+    return rows
+
+
 def _is_within_power_of_two(tokens: int, limit: int) -> bool:
     """Return whether the tokens are at most `limit` rounded down to a power of two. One token always is."""
     rounded_limit = next_pow2(max(limit, 1) + 1) // 2
@@ -84,6 +95,43 @@ def product(load: int) -> MoETile:
     if load == SOME_ROWS:
         return MoETile(rows=64, columns=128, depth=64, warps=4, stages=4, tail_rows=16)
     return MoETile(rows=128, columns=256, depth=64, warps=8, stages=4, tail_rows=32)
+
+
+def dequantizes_first(rows_per_expert: int, backward: bool) -> bool:
+    """Return whether a product is faster with a dequantised weight than with one that it decodes."""
+    return rows_per_expert > 128
+
+
+def quantized_forward(rows_per_expert: int, format: str, depth: int) -> MoETile:
+    """Return the tile of a projection that decodes its weight."""
+    if rows_per_expert <= 8:
+        return MoETile(rows=16, columns=64, depth=128, warps=4, stages=4)
+    if rows_per_expert <= 16:
+        return MoETile(rows=32, columns=128, depth=128, warps=4, stages=3)
+    if rows_per_expert <= 32:
+        return MoETile(rows=64, columns=128, depth=128, warps=4, stages=3)
+    return MoETile(rows=128, columns=128, depth=64, warps=4, stages=4, tail_rows=32)
+
+
+def fp8_forward(rows_per_expert: int) -> MoETile:
+    """Return the tile of a projection on the FP8 tensor cores, which need 64 columns for each 4 warps."""
+    if rows_per_expert <= 8:
+        return MoETile(rows=16, columns=64, depth=128, warps=4, stages=4)
+    if rows_per_expert <= 32:
+        return MoETile(rows=2 * rows_per_expert, columns=64, depth=128, warps=4, stages=4)
+    return MoETile(rows=128, columns=128, depth=128, warps=8, stages=4, tail_rows=32)
+
+
+def quantized_backward(rows_per_expert: int) -> MoETile:
+    """Return the tile of an input's gradient that decodes its weight."""
+    if rows_per_expert <= 32:
+        return MoETile(rows=64, columns=128, depth=64, warps=4, stages=3)
+    return MoETile(rows=128, columns=128, depth=64, warps=4, stages=3)
+
+
+def reorder() -> MoETile:
+    """Return the tile of the copy that puts rows into their experts' input order."""
+    return MoETile(rows=16, columns=256, depth=1, warps=4)
 
 
 def lora_shrink(load: int) -> MoETile:
