@@ -40,6 +40,7 @@ def qlora(
         list[str] | None, Argument(help=f"Any of {', '.join(WORKLOADS)}. Default: those of 4 bits.")
     ] = None,
     expert_rank: Annotated[int, Option(min=1, help="The rank of the experts' adapters.")] = EXPERT_RANK,
+    recompute_attention: Annotated[bool, Option(help="Do not keep attention's outputs.")] = False,
     cap: Annotated[float, Option(min=0, help="GiB that one row may take in 4 bits. 0 is no cap.")] = CAP_GIB,
     layers: Annotated[int | None, Option(min=1, help="Keep only this many layers, for a quick trial.")] = None,
     profile: Annotated[bool, Option(help="Also print the time of four rows by kernel.")] = False,
@@ -58,7 +59,7 @@ def qlora(
         release_memory()
         with capped(cap_gib):  # The peak and the cap both count from before the model is loaded.
             model = load_base(name, layers)
-            add_adapters(model, expert_rank)
+            add_adapters(model, expert_rank, recompute_attention)
             one_row_cells = measure(make_step(model, rows=1), rows=1)
         release_memory()
         step = make_step(model, SPEED_ROWS)
@@ -76,11 +77,11 @@ def load_base(name: str, layers: int | None) -> CausalLM:
         return load_model(folder, load_format="dummy", quantization=None if name == FLOAT else name)
 
 
-def add_adapters(model: CausalLM, expert_rank: int) -> None:
+def add_adapters(model: CausalLM, expert_rank: int, recompute_attention: bool = False) -> None:
     """Adapt attention and the experts, and checkpoint the activations, as `twinpass train` would."""
     torch.manual_seed(0)
     lora.add(model, rank=ATTENTION_RANK, alpha=2 * ATTENTION_RANK, expert_rank=expert_rank)
-    model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable(recompute_attention=recompute_attention)
 
 
 def make_step(model: CausalLM, rows: int) -> TimedStep:

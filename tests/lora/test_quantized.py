@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from tests.support.adapters import loaded_by_peft, randomise
@@ -131,6 +132,16 @@ def test_a_merge_is_the_float_model_that_was_trained(tiny, tmp_path, family, sch
     assert error(logits(model), expected) < 1e-5
 
 
+@pytest.mark.parametrize(("dtype", "saved_dtype"), [("auto", torch.bfloat16), ("float32", torch.float32)])
+def test_a_merge_has_the_codes_of_a_training_in_a_narrower_dtype(tiny, tmp_path, dtype, saved_dtype):
+    model = randomise(lora.add(load_model(tiny(), "bfloat16", "cpu", quantization="int4")))
+    lora.save(model, tmp_path / "adapter")
+    lora.merge_and_save(tmp_path / "adapter", tmp_path / "merged", dtype=dtype)
+    merged = load_file(tmp_path / "merged/model.safetensors")
+    for name, expected in lora.merge(model.to(saved_dtype)).state_dict().items():
+        torch.testing.assert_close(merged[name], expected, rtol=0, atol=0)
+
+
 def test_an_adapter_merges_into_the_original_floats_on_request(tiny, tmp_path):
     folder = tiny("qwen3_moe")
     model = adapted(folder, "int4", expert_rank=2)
@@ -139,7 +150,7 @@ def test_an_adapter_merges_into_the_original_floats_on_request(tiny, tmp_path):
     merged = logits(reference_model(tmp_path / "merged"))
     assert error(merged, logits(loaded_by_peft(folder, tmp_path / "adapter"))) < 1e-5
     assert error(merged, logits(model)) > 1e-2
-    with pytest.raises(ValueError, match=r"quantization must be auto, none or one of .*nf4, not 'q4'"):
+    with pytest.raises(ValueError, match=r"quantization must be auto, none or one of .*nf4.*, not 'q4'"):
         lora.merge_and_save(tmp_path / "adapter", tmp_path / "other", quantization="q4")
 
 

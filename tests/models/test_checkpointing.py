@@ -93,6 +93,18 @@ def test_a_loss_that_outlives_its_backward_passes_holds_no_adapter(tiny, monkeyp
     assert all(reference() is None for reference in references)
 
 
+@each_device
+def test_attention_can_be_recomputed_too_with_the_same_bits(tiny, monkeypatch, device):
+    model = randomise(lora.add(load_model(tiny(num_hidden_layers=1, **SMALL), "float16", device, backend="triton")))
+    expected = gradients_of(packed_loss(model), model)
+    runs = []
+    get = recompute.KeptResults.get
+    monkeypatch.setattr(recompute.KeptResults, "get", lambda kept, run: get(kept, lambda: runs.append(1) or run()))
+    model.gradient_checkpointing_enable(recompute_attention=True)
+    assert torch.equal(gradients_of(packed_loss(model), model), expected)
+    assert len(runs) == 2
+
+
 def test_a_kept_result_is_computed_again_if_it_was_changed():
     kept = recompute.KeptResults()
 

@@ -32,7 +32,7 @@ def test_a_run_stores_only_its_adapter_and_resumes_with_the_same_bits(tiny, tmp_
     out, records = finished
     (shard,) = out.glob("checkpoints/step-2/*.safetensors")
     assert all(".lora." in name for name in load_file(shard))
-    assert BaseQuantization.read(out) == ("nf4", "nf4")
+    assert BaseQuantization.read(out) == ("nf4", "nf4", "float32")
     assert records[-1].held_out_loss is not None
 
     resumed = shutil.copytree(out, tmp_path / "run", ignore=shutil.ignore_patterns("step-4"))
@@ -45,7 +45,7 @@ def test_a_run_stores_only_its_adapter_and_resumes_with_the_same_bits(tiny, tmp_
 
 def test_an_export_is_the_adapter_or_the_float_model_that_was_trained(tiny, tmp_path, finished):
     out, _ = finished
-    assert BaseQuantization.read(export(out, tmp_path / "adapter")) == ("nf4", "nf4")
+    assert BaseQuantization.read(export(out, tmp_path / "adapter")) == ("nf4", "nf4", "float32")
     trained = lora.load(load_model(tiny("qwen3_moe"), device="cpu", quantization="nf4"), out)
     merged = reference_model(export(out, tmp_path / "merged", merge=True))
     assert error(merged(IDS).logits, trained(IDS).logits) < 1e-5
@@ -70,7 +70,7 @@ def test_a_quantised_checkpoint_takes_an_adapter_and_no_full_tuning(tiny, tmp_pa
 
     train(base, TEXTS, tmp_path / "run", 1, **SMALL)
     train(base, TEXTS, tmp_path / "run", 2, resume=True, **SMALL)
-    assert BaseQuantization.read(export(tmp_path / "run", tmp_path / "adapter")) == ("int4", None)
+    assert BaseQuantization.read(export(tmp_path / "run", tmp_path / "adapter")) == ("int4", None, "float32")
     trained = lora.load(load_model(base, device="cpu"), tmp_path / "run")
     merged = reference_model(export(tmp_path / "run", tmp_path / "merged", merge=True))
     assert error(merged(IDS).logits, trained(IDS).logits) < 1e-5
@@ -89,6 +89,7 @@ def test_the_norms_of_a_quantised_model_do_not_train_alone(tiny, make):
     [
         ({"quantization": "nf4"}, "quantization needs an adapter to train"),
         ({"quantization": "4bit", "lora_rank": 4}, "quantization must be .*nf4.*'4bit'"),
+        ({"recompute_attention": True}, "recompute_attention needs checkpoint_activations"),
         ({"lora_expert_rank": 4}, "lora_expert_rank needs a lora_rank"),
         ({"lora_expert_rank": 0, "lora_rank": 4}, "lora_expert_rank must be"),
         ({"lora_expert_rank": 2, "lora_rank": 4}, "no adapted weight is an expert's"),

@@ -53,6 +53,9 @@ def train(
     checkpoint_activations: Annotated[
         bool, Option("--checkpoint-activations", help="Compute each layer twice, to save memory.")
     ] = False,
+    recompute_attention: Annotated[
+        bool, Option("--recompute-attention", help="With --checkpoint-activations, save the memory of attention too.")
+    ] = False,
     held_out: Annotated[float, Option(help="The share of records that is kept for evaluation.")] = 0.02,
     eval_every: Annotated[int, Option(help="Steps between evaluations.")] = 100,
     save_every: Annotated[int, Option(help="Steps between checkpoints.")] = 500,

@@ -12,12 +12,14 @@ from torch import nn
 
 from ..layers.quantized import quantized_weights
 from ..models.checkpoint.files import explaining_damage
+from ..models.load import DTYPES
 from .reader import WEIGHTS_NAME
 
 logger = logging.getLogger(__name__)
 
 _FORMATS_KEY = "base_weight_formats"
 _SCHEME_KEY = "base_quantization"
+_DTYPE_KEY = "base_dtype"
 
 
 class BaseQuantization(NamedTuple):
@@ -25,15 +27,20 @@ class BaseQuantization(NamedTuple):
 
     formats: str  # those that occur, as in "nf4" or "int4+int8"
     scheme: str | None  # the `quantization` with which they were loaded, or None if the checkpoint had them
+    dtype: str  # the model's, as in "bfloat16"; a checkpoint of another is rounded to it before it is quantised
 
     @classmethod
     def of(cls, model: nn.Module) -> "BaseQuantization | None":
         """Describe a model's quantised weights, or return None if it has none."""
-        formats = "+".join(sorted({weight.format for weight in quantized_weights(model).values()}))
-        if not formats:
+        weights = list(quantized_weights(model).values())
+        if not weights:
             return None
         is_from_checkpoint = getattr(getattr(model, "config", None), "quantization_config", None) is not None
-        return cls(formats, None if is_from_checkpoint else formats)
+        return cls(
+            formats="+".join(sorted({weight.format for weight in weights})),
+            scheme=None if is_from_checkpoint else getattr(model, "quantization", None),
+            dtype=str(weights[0].dtype).removeprefix("torch."),
+        )
 
     @classmethod
     def read(cls, folder: Path) -> "BaseQuantization | None":
@@ -41,11 +48,16 @@ class BaseQuantization(NamedTuple):
         file = folder / WEIGHTS_NAME
         with explaining_damage(file), safe_open(file, "pt") as tensors:
             metadata = tensors.metadata() or {}
-        return cls(metadata[_FORMATS_KEY], metadata.get(_SCHEME_KEY)) if _FORMATS_KEY in metadata else None
+        if _FORMATS_KEY not in metadata:
+            return None
+        if metadata.get(_DTYPE_KEY) not in DTYPES:
+            raise ValueError(f"the header of {file} is damaged: its {_DTYPE_KEY} is {metadata.get(_DTYPE_KEY)!r}")
+        return cls(metadata[_FORMATS_KEY], metadata.get(_SCHEME_KEY), metadata[_DTYPE_KEY])
 
     def as_metadata(self) -> dict[str, str]:
         """Return the entries of a safetensors header from which `read` gets this record."""
-        return {_FORMATS_KEY: self.formats} | ({} if self.scheme is None else {_SCHEME_KEY: self.scheme})
+        entries = {_FORMATS_KEY: self.formats, _SCHEME_KEY: self.scheme, _DTYPE_KEY: self.dtype}
+        return {key: value for key, value in entries.items() if value is not None}
 
 
 def warn_of_other_quantization(folder: Path, model: nn.Module) -> None:
@@ -56,7 +68,7 @@ def warn_of_other_quantization(folder: Path, model: nn.Module) -> None:
     present = BaseQuantization.of(model)
     if present is not None and present.formats == trained_on.formats:
         return
-    remedy = "use the quantised checkpoint that its config names"
+    remedy = "use the quantised base that its config names"
     if trained_on.scheme is not None:
         remedy = f"load the float checkpoint with quantization={trained_on.scheme!r}"
     logger.warning(

@@ -13,9 +13,9 @@ from ..models.checkpoint.files import list_tensors, read_dtype
 from ..models.checkpoint.names import GENERATION_CONFIG
 from ..models.checkpoint.saving import MODEL, check_destination
 from ..models.checkpoint.small_files import read_optional_json
-from ..models.load import ModelLoader, wide_weight_names
+from ..models.load import DTYPES, ModelLoader, wide_weight_names
+from ..models.quantization.rounding import LOAD_SCHEMES, dtype_to_round_from
 from ..models.tokenizer import has_tokenizer, load_tokenizer, stated_eos_token_ids
-from ..ops.quantized.quantizers import SCHEMES
 from .attach import load, merge
 from .base_quantization import BaseQuantization
 from .config import AdapterConfig
@@ -63,12 +63,19 @@ def merge_and_save(
         raise ValueError(f"{out} is the base model, without which the adapter is of no use; give another folder")
     read_adapter(adapter_folder, find_targets(loader.skeleton()))  # a misfit is refused before the weights come
     end_ids = _end_token_ids(adapter_folder, loader)
-    loader = replace(loader, quantization=_choose_scheme(quantization, adapter_folder, loader))
+    trained_on = BaseQuantization.read(adapter_folder)
+    loader = replace(loader, quantization=_choose_scheme(quantization, trained_on, loader))
 
     base_dtype = _stored_dtype(loader)
+    if loader.quantization is not None and trained_on is not None:  # Other floats would get other codes.
+        base_dtype = dtype_to_round_from(base_dtype, DTYPES[trained_on.dtype])
     saved_dtype = base_dtype if dtype == "auto" else loader.dtype
     # The sum is formed in a dtype that holds both, so that each weight is rounded once.
-    base = replace(loader, dtype=torch.promote_types(base_dtype, saved_dtype)).build()
+    sum_dtype = torch.promote_types(base_dtype, saved_dtype)
+    if loader.quantization is None or sum_dtype == base_dtype:
+        base = replace(loader, dtype=sum_dtype).build()
+    else:
+        base = replace(loader, dtype=base_dtype).build().to(sum_dtype)
     merged = merge(load(base, adapter_folder))
     _round_weights(merged, saved_dtype)
     files = merged.save_pretrained(destination, eos_token_ids=end_ids, text_only=text_only)
@@ -78,10 +85,10 @@ def merge_and_save(
     return files
 
 
-def _choose_scheme(quantization: str | None, adapter_folder: Path, loader: ModelLoader) -> str | None:
+def _choose_scheme(quantization: str | None, trained_on: BaseQuantization | None, loader: ModelLoader) -> str | None:
     """Return the scheme to which the base is rounded as it is read, given the argument of `merge_and_save`."""
-    if quantization not in ("auto", "none", None, *SCHEMES):
-        raise ValueError(f"quantization must be auto, none or one of {', '.join(SCHEMES)}, not {quantization!r}")
+    if quantization not in ("auto", "none", None, *LOAD_SCHEMES):
+        raise ValueError(f"quantization must be auto, none or one of {', '.join(LOAD_SCHEMES)}, not {quantization!r}")
     if _is_quantized(loader):
         if quantization != "auto":
             raise ValueError(
@@ -90,7 +97,6 @@ def _choose_scheme(quantization: str | None, adapter_folder: Path, loader: Model
             )
         return None
     if quantization == "auto":
-        trained_on = BaseQuantization.read(adapter_folder)
         return None if trained_on is None else trained_on.scheme
     return None if quantization == "none" else quantization
 

@@ -170,13 +170,15 @@ class CausalLM(nn.Module):
         )
         return list(logprobs.split(num_scored))
 
-    def gradient_checkpointing_enable(self, *, offload: bool | None = None) -> None:
+    def gradient_checkpointing_enable(self, *, offload: bool | None = None, recompute_attention: bool = False) -> None:
         """Keep only each layer's input and attention's output, and compute the rest again in the backward pass.
 
         With `offload` the inputs wait in pinned host memory. By default they do if they would fill 1/16 of the GPU.
+        With `recompute_attention`, attention's output is not kept either.
         """
         self.model.recompute = True
         self.model.offload_inputs = offload
+        self.model.recompute_attention = recompute_attention
 
     def gradient_checkpointing_disable(self) -> None:
         """Keep every activation that the backward pass needs, as is the default."""

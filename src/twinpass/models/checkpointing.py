@@ -29,9 +29,11 @@ class Checkpointer:
     """Runs the layers of one forward pass, in order, under activation checkpointing.
 
     `x` is the first layer's input. `offload` says whether the inputs go to the host, and None decides by their size.
+    With `recompute_attention`, a layer keeps its input alone.
     """
 
-    def __init__(self, x: Tensor, num_layers: int, offload: bool | None) -> None:
+    def __init__(self, x: Tensor, num_layers: int, offload: bool | None, recompute_attention: bool = False) -> None:
+        self._recomputes_attention = recompute_attention
         self._offloads = _should_offload(x, num_layers, offload)
         self._newest: OffloadedTensor | None = None
 
@@ -39,7 +41,7 @@ class Checkpointer:
         """Return `advance(stream)`, and keep no activations for its backward pass but its input and attention's."""
         if torch.compiler.is_compiling():  # The compiler does the recomputation, and cannot trace `KeptResults`.
             return checkpoint(advance, stream, use_reentrant=False)
-        kept = KeptResults()
+        kept = KeptResults(keeps_results=not self._recomputes_attention)
         stream_type = type(stream)
 
         def run_layer(*fields: Any) -> tuple[Tensor, Residual]:

@@ -30,6 +30,7 @@ class Decoder(nn.Module):
         self.streams: int | None = getattr(config, "hc_streams", None)  # of hyper-connections
         self.recompute = False  # whether the backward pass computes each layer again
         self.offload_inputs: bool | None = None  # whether their inputs wait on the host; None decides by their size
+        self.recompute_attention = False  # whether attention runs again too, so that its output is not kept
         self._new_shared = family.new_shared
         self._fused_block = family.fused_block
 
@@ -72,7 +73,9 @@ class Decoder(nn.Module):
 
         stream: Residual = ResidualStream(x)
         is_checkpointed = self.recompute and torch.is_grad_enabled()
-        checkpointer = Checkpointer(x, len(self.layers), self.offload_inputs) if is_checkpointed else None
+        checkpointer = None
+        if is_checkpointed:
+            checkpointer = Checkpointer(x, len(self.layers), self.offload_inputs, self.recompute_attention)
         del x  # or the first layer's input would stay on the GPU
         for number, layer in enumerate(self.layers):
             if last_layer_seqs is not None and number == len(self.layers) - 1:

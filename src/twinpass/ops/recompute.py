@@ -11,9 +11,13 @@ from .runtime.private import write_count
 
 
 class KeptResults:
-    """The results that ops keep from a checkpointed layer's first run for its later ones, in the order of the calls."""
+    """The results that ops keep from a checkpointed layer's first run for its later ones, in the order of the calls.
 
-    def __init__(self) -> None:
+    Unless `keeps_results`, it holds only the `decisions`, and every run computes everything.
+    """
+
+    def __init__(self, keeps_results: bool = True) -> None:
+        self._keeps_results = keeps_results
         self.decisions: dict[Hashable, bool] = {}  # of `decide_once`
         self._results: list[tuple[Tensor, ...]] = []
         self._write_counts: list[list[int]] = []
@@ -31,6 +35,8 @@ class KeptResults:
 
     def get(self, compute: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         """Return what this call gave in the first run. If this is that run, compute it and keep it."""
+        if not self._keeps_results:
+            return compute()
         call = self._next_call
         self._next_call += 1
         if call == len(self._results):

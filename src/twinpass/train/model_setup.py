@@ -136,7 +136,7 @@ class ModelSetup(NamedTuple):
         elif settings.lora_rank:
             _add_adapter(model, settings)
         if settings.checkpoint_activations:
-            model.gradient_checkpointing_enable()
+            model.gradient_checkpointing_enable(recompute_attention=settings.recompute_attention)
         return model
 
     def check_new_adapter(self, settings: Settings) -> None:

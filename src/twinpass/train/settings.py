@@ -82,6 +82,7 @@ class Settings:
     enforce_eager: bool = False  # never run a step as a CUDA graph
     quantization: str | None = None  # the scheme to which the frozen weights are rounded as they are read
     lora_expert_rank: int | None = None  # of the routed experts' adapters, if it is not `lora_rank`
+    recompute_attention: bool = False  # with `checkpoint_activations`, do not keep attention's output either
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
@@ -120,6 +121,8 @@ class Settings:
             )
         if self.lora_rank and self.adapter is not None:
             raise ValueError("give lora_rank for a new adapter or adapter for a saved one, not both")
+        if self.recompute_attention and not self.checkpoint_activations:
+            raise ValueError("recompute_attention needs checkpoint_activations")
         if self.resume and self.overwrite:
             raise ValueError("give resume or overwrite, not both")
 
