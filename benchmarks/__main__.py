@@ -13,6 +13,7 @@ from .mhc import mhc
 from .moe import moe
 from .offload import offload
 from .profile import profile
+from .qlora import qlora
 from .rwkv import rwkv
 from .serve import serve
 from .snapshots import snapshots
@@ -21,7 +22,7 @@ from .windows import windows
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 SERVING = (generate, engine, serve, offload, windows, snapshots)
-TRAINING = (attention, dense, moe, mhc, gated_delta, rwkv, exact, curves)
+TRAINING = (attention, dense, moe, qlora, mhc, gated_delta, rwkv, exact, curves)
 TUNING = (profile, sweep)
 for command in (*SERVING, *TRAINING, *TUNING):
     app.command()(command)

@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from typer import Argument, BadParameter, Option
 
 import twinpass
+from twinpass.ops.quantized.quantizers import SCHEMES
 
 from .models import QWEN3, QWEN3_5, TokenCount, draw_requests, write_config
 from .report import MarkdownTable, choose_workloads, print_machine
@@ -67,6 +68,25 @@ VLLM_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
+# vLLM does not round to int4 as it loads, so it gets the config of a checkpoint with the layout of our "int4".
+VLLM_INT4_CONFIG = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head", "re:.*mlp.gate$", "re:.*in_proj_[ab]$"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {
+                "type": "int",
+                "num_bits": 4,
+                "symmetric": True,
+                "strategy": "group",
+                "group_size": 128,
+            },
+        }
+    },
+}
 # A model's path is part of the key of vLLM's compile cache, so a temporary folder would make it compile on every run.
 MODELS_FOLDER = Path("~/.cache/twinpass/benchmarks")
 LORA_RANK = 16
@@ -91,12 +111,17 @@ def generate(
     ] = 0,
     exact: Annotated[bool, Option(help="Use our exact mode, or vLLM's batch-invariant one.")] = False,
     repeats: Annotated[int, Option(min=1, help="Runs of each workload, of which the fastest counts.")] = 2,
+    quantization: Annotated[str | None, Option(help=f"Quantise the weights: {', '.join(SCHEMES)}.")] = None,
 ) -> None:
     """Measure twinpass or vLLM on serving workloads."""
     if engine not in ENGINE_STARTERS or model not in MODELS:
         raise BadParameter(f"the engines are {', '.join(ENGINE_STARTERS)}, and the models {', '.join(MODELS)}")
     if adapters and (model not in QWEN3 or "num_experts" in QWEN3[model]):
         raise BadParameter("--adapters takes a dense Qwen3")
+    if quantization not in (None, *SCHEMES):
+        raise BadParameter(f"--quantization takes one of {', '.join(SCHEMES)}")
+    if engine == "vllm" and quantization == "nf4":
+        raise BadParameter("vLLM makes NF4 only from stored weights, and these are random; use fp8 or int4")
     names = choose_workloads(names, WORKLOADS)
     for name in names:
         if WORKLOADS[name].engine_options and len(names) > 1:
@@ -107,6 +132,8 @@ def generate(
     options = ENGINE_OPTIONS | WORKLOADS[names[0]].engine_options
     if adapters:
         options |= {"max_loras": adapters, "max_lora_rank": LORA_RANK}
+    if quantization is not None:
+        options |= {"quantization": quantization}
     # Nothing may touch CUDA before this line, because vLLM forks its worker.
     llm = ENGINE_STARTERS[engine](folder, adapter_folders, options, exact)
     for traffic in WARM_UPS:
@@ -117,6 +144,8 @@ def generate(
     model_label = f"Qwen3-{model}" if model in QWEN3 else model
     if adapters:
         model_label += f", adapters: {adapters}"
+    if quantization is not None:
+        model_label += f", {quantization}"
     if exact:
         model_label += ", exact"
     for name in names:
@@ -176,6 +205,8 @@ def _start_vllm(folder: Path, adapters: list[Path], options: dict[str, Any], exa
     if folder.name in QWEN3_5 and find_spec("flashinfer") is None:
         print("FlashInfer is not installed, so vLLM runs Gated DeltaNet's prompts on its Triton kernels.")
         options = options | {"additional_config": {"gdn_prefill_backend": "triton"}}
+    if options.get("quantization") == "int4":
+        options = options | {"quantization": None, "hf_overrides": {"quantization_config": VLLM_INT4_CONFIG}}
     llm = vllm.LLM(str(folder), enable_lora=bool(adapters), **options)
     lora_requests = [LoRARequest(adapter.name, number, str(adapter)) for number, adapter in enumerate(adapters, 1)]
 

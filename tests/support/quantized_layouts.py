@@ -1,11 +1,15 @@
 """Rounding float weights, and whole models, to each layout that a checkpoint can give a `QuantizedWeight`."""
 
+import re
+from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 
-from twinpass.layers.quantized import quantizable_weight_names, set_weight
+from twinpass.layers.quantized import is_transposed, quantizable_weight_names, set_weight
+from twinpass.models.load import ModelLoader
 from twinpass.ops.quantized import QuantizedWeight
 from twinpass.ops.quantized.formats import FORMATS, FP8_MAX
 
@@ -80,6 +84,19 @@ def round_model(model, layout_of, rounds_input=False):
         if layout is None or name == "lm_head.weight" or "shared_expert_gate" in name:
             continue
         floats = model.get_parameter(name)
-        is_transposed = getattr(model.get_submodule(name.rpartition(".")[0]), "transposed", False)
-        set_weight(model, name, round_to_layout(floats.mT if is_transposed else floats, layout, rounds_input))
+        floats = floats.mT if is_transposed(model, name) else floats
+        set_weight(model, name, round_to_layout(floats, layout, rounds_input))
     return model
+
+
+@contextmanager
+def loading_as(layout_of, rounds_input=False):
+    """Inside, `LLM` and `load_model` give their models these layouts, as `round_model` takes them."""
+    build = ModelLoader.build
+    with patch.object(ModelLoader, "build", lambda loader: round_model(build(loader), layout_of, rounds_input)):
+        yield
+
+
+def as_published(layout_name):
+    """Return a `layout_of` with one of `LAYOUTS` for all but Gated DeltaNet's b and a, which stay floats."""
+    return lambda name: None if re.search(r"in_proj_(a|b|ba)\.", name) else LAYOUTS[layout_name]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..layers import MHC
+from ..layers.quantized import all_weights
 
 __all__ = [
     "LigerMHC",
@@ -169,6 +170,6 @@ def _check_dtype(x: Tensor, allow_fp32: bool) -> None:
 
 
 def _cast_for_layer(x: Tensor, layer: Any) -> Tensor:
-    """Return `x` in the dtype of the layer's first parameter, or unchanged if the layer has none."""
-    parameters = list(layer.parameters()) if isinstance(layer, nn.Module) else []
-    return x.to(parameters[0].dtype) if parameters else x
+    """Return `x` in the dtype of the layer's first weight, or unchanged if the layer has none."""
+    weights = all_weights(layer) if isinstance(layer, nn.Module) else []
+    return x.to(weights[0].dtype) if weights else x

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ..layers.hooks import has_hooks
 from ..models import CausalLM
+from ..ops.quantized import Weight
 from .cache.groups import Cache
 from .config import EngineConfig
 from .execution.runner import ModelRunner, PendingStep
 from .execution.warm_up import start_runner
+from .quantized_updates import QuantizedUpdates
 from .scheduling.pages import PageManager, PagePool
 from .scheduling.prefixes import Prefixes
 from .scheduling.request import Request
@@ -155,11 +157,12 @@ class Engine:
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite weights in place, and have running sequences recomputed with them."""
         with self._exclusive():
-            values = check_new_weights(self.whole_model, named_tensors)
+            quantized = QuantizedUpdates(self._model)
+            values = check_new_weights(self.whole_model, named_tensors, quantized)
             with self._fail_all_on_error(), torch.no_grad():
                 self._finish_in_flight()
                 self.scheduler.restart()
-                self._write_weights(values)
+                self._write_weights((name, quantized.convert(name, value)) for name, value in values.items())
 
     def sleep(self) -> None:
         """Drop the cache and the graphs, and move the weights to the host."""
@@ -206,8 +209,8 @@ class Engine:
     def _start_runner(self, config: EngineConfig, *, compile_kernels: bool) -> ModelRunner:
         return start_runner(self._model, config, use_graphs=self._use_graphs, compile_kernels=compile_kernels)
 
-    def _write_weights(self, values: dict[str, Tensor]) -> None:
-        for name, value in values.items():
+    def _write_weights(self, named_values: Iterable[tuple[str, Weight]]) -> None:
+        for name, value in named_values:
             weight_named(self._model, name).copy_(value)
 
     def _free_device(self) -> None:

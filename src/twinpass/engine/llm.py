@@ -36,7 +36,11 @@ DEFAULT_UNLIMITED_LENGTH = 2**20  # the `max_model_len` of a model whose context
 
 
 class LLM:
-    """An inference engine for one model, from a folder or a hub id. docs/engine.md describes each argument."""
+    """An inference engine for one model, from a folder or a hub id. docs/engine.md describes each argument.
+
+    A quantised checkpoint needs no argument. `quantization` quantises a float one as it is read: it is "fp8",
+    "fp8_weight_only", "int4" or "nf4".
+    """
 
     @garbage_collector_paused()
     @torch.inference_mode(False)
@@ -141,7 +145,11 @@ class LLM:
             seed=seed,
         )
         self.adapters = AdapterCache(
-            2 * max_loras, tokenizer=self.tokenizer, read_tokenizers=not skip_tokenizer_init, max_rank=max_lora_rank
+            2 * max_loras,
+            tokenizer=self.tokenizer,
+            read_tokenizers=not skip_tokenizer_init,
+            max_rank=max_lora_rank,
+            base=engine.runner.model,
         )
 
     @property
@@ -231,7 +239,7 @@ class LLM:
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite some or all weights in place. The graphs stay, and all that the old weights computed is dropped.
 
-        A bad name or shape changes nothing.
+        With `quantization`, floats are quantised as the checkpoint's were. A bad name or shape changes nothing.
         """
         self.engine.update_weights(named_tensors)
 

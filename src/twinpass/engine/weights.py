@@ -3,17 +3,19 @@
 import gc
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..layers.hooks import has_hooks
+from ..layers.quantized import float_shapes
 from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..models.checkpoint.files import describe_mismatches
 from ..models.families import family_of
 from ..ops.runtime import private
+from .quantized_updates import QuantizedUpdates
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 _CHECKSUM_COLUMNS = 1021
@@ -80,7 +82,7 @@ def checksum_weights(model: CausalLM) -> Tensor:
     return torch.cat([part.to(model.device) for part in parts])
 
 
-def check_new_weights(model: CausalLM, named_tensors: NamedTensors) -> dict[str, Tensor]:
+def check_new_weights(model: CausalLM, named_tensors: NamedTensors, quantized: QuantizedUpdates) -> dict[str, Tensor]:
     """Check new values against the model, and return them under one name for each weight, even a tied one.
 
     The names may be those of a multimodal model, whose other tensors, such as a vision tower's, are not needed.
@@ -91,30 +93,33 @@ def check_new_weights(model: CausalLM, named_tensors: NamedTensors) -> dict[str,
     if given and not pairs:
         raise ValueError(f"twinpass runs none of the new weights, such as {given[0][0]}; give the text model's")
     for name, value in pairs:
-        if type(value) not in (Tensor, torch.nn.Parameter) or not value.is_floating_point() or value.is_meta:
+        is_plain = type(value) in (Tensor, torch.nn.Parameter) and not value.is_meta
+        if not is_plain or not (value.is_floating_point() or quantized.is_stored_tensor(name)):
             raise ValueError(f"{name} must be a plain floating tensor with data; call full_tensor() on a sharded one")
         if value.layout != torch.strided:
             raise ValueError(f"{name} must be a dense tensor")
 
-    parameters = model.state_dict(keep_vars=True)
-    if any(".lora." in name and name not in parameters for name, _ in pairs):
+    weights = model.state_dict(keep_vars=True)
+    if any(".lora." in name and name not in weights for name, _ in pairs):
         raise ValueError("the new weights include a LoRA adapter's; hand that over with update_adapter")
+    shapes = {name: weight.shape for name, weight in weights.items()} | float_shapes(model)
     new_shapes = {name: tuple(value.shape) for name, value in pairs}
-    model_shapes = {name: tuple(parameters[name].shape) for name in new_shapes if name in parameters}
+    model_shapes = {name: tuple(shapes[name]) for name in new_shapes if name in shapes}
     mismatches = describe_mismatches(new_shapes, model_shapes)
     if mismatches:
         raise ValueError(f"the new weights do not fit the model; {mismatches}")
+    quantized.check(dict(pairs))
 
-    by_parameter: dict[int, tuple[str, Tensor]] = {}
+    by_weight: dict[int, tuple[str, Tensor]] = {}
     for name, value in pairs:
-        _, first_value = by_parameter.setdefault(id(parameters[name]), (name, value))
+        _, first_value = by_weight.setdefault(id(weight_named(model, name)), (name, value))
         if first_value is not value and not torch.equal(first_value, value.to(first_value.device)):
             raise ValueError(f"{name} is given twice, or is tied to another name, with different values")
-    return dict(by_parameter.values())
+    return dict(by_weight.values())
 
 
-def weight_named(model: CausalLM, name: str) -> Tensor:
-    """Return the model's parameter or buffer of this name."""
+def weight_named(model: CausalLM, name: str) -> Any:
+    """Return the model's parameter, buffer or quantised weight of this name. Each has a `copy_`."""
     module_name, _, attribute = name.rpartition(".")
     return getattr(model.get_submodule(module_name), attribute)
 

@@ -1,5 +1,6 @@
 """Gated DeltaNet, the linear attention of Qwen3.5 and Qwen3-Next, under transformers' module names."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -87,14 +88,24 @@ class GatedDeltaNet(Sublayer):
 
     def forward_projected(self, projected: Tensor, *args: Any) -> Tensor:
         """Do the rest of `forward`, given the outputs of the input projections side by side, and then `seqs`."""
-        sequences: DeltaSequences = args[0].run(self.state, projected)
+        return self._finish(projected, None, args[0])
+
+    def forward_separate(self, outputs: Sequence[Tensor], *args: Any) -> Tensor:
+        """Do the rest of `forward`, with no copy if only b and a are apart, as quantised models keep them floats."""
+        if len(outputs) == 2 and outputs[1].shape[1] == 2 * self.state.value_heads:
+            return self._finish(outputs[0], outputs[1], args[0])
+        return super().forward_separate(outputs, *args)
+
+    def _finish(self, projected: Tensor, ba: Tensor | None, seqs: Sequences) -> Tensor:
+        """Return the sublayer's output, given its projections as `Projected.from_stacked` takes them."""
+        sequences: DeltaSequences = seqs.run(self.state, projected)
         can_skip_calls = is_unmodified(self.conv1d, ShortConvolution) and is_unmodified(self.norm, GatedRMSNorm)
         if can_skip_calls and sequences.can_fuse_decode():
             conv_weight = self.conv1d.weight.squeeze(1)
             weights = DeltaWeights(conv_weight, self.A_log, self.dt_bias, self.norm.weight, self.norm.eps)
-            mixed = sequences.fused_decode(projected, weights, self.INTERLEAVED)
+            mixed = sequences.fused_decode(projected, weights, self.INTERLEAVED, ba)
         else:
-            mixed = self._mix(Projected.from_stacked(projected, self.state.heads, self.INTERLEAVED), sequences)
+            mixed = self._mix(Projected.from_stacked(projected, self.state.heads, self.INTERLEAVED, ba), sequences)
         return project_split_k(self.out_proj, mixed)
 
     def can_run_frozen(self, h: Tensor) -> bool:

@@ -15,6 +15,7 @@ from .. import ops
 from ..ops.mhc import fused
 from ..ops.mhc.arguments import MAX_STREAMS, MHCSettings, MHCWeights, check_settings, flatten_tokens
 from ..ops.runtime.backend import expect_floats
+from .quantized import all_weights
 
 _INITIAL_ALPHA = 0.01
 _OFF_DIAGONAL_LOGIT = -6.0  # Each stream starts by giving each other one a quarter of a percent.
@@ -199,7 +200,7 @@ class MHC(HyperConnectionBase):
 
 
 def _dtype_and_device(layer: Any) -> tuple[torch.dtype, torch.device]:
-    """Return the dtype and device of the layer's first floating parameter, or torch's defaults if it has none."""
-    parameters = layer.parameters() if isinstance(layer, nn.Module) else ()
-    example = next((parameter for parameter in parameters if parameter.is_floating_point()), torch.empty(0))
+    """Return the dtype and device of the layer's first floating weight, or torch's defaults if it has none."""
+    weights = all_weights(layer) if isinstance(layer, nn.Module) else []
+    example = next((weight for weight in weights if weight.dtype.is_floating_point), torch.empty(0))
     return example.dtype, example.device

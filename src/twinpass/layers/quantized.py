@@ -3,6 +3,7 @@
 Such a weight is a submodule under the parameter's name, so `parameters()` leaves it out and no optimiser sees it.
 """
 
+import torch
 from torch import nn
 
 from ..ops.quantized import QuantizedWeight, Weight
@@ -29,11 +30,31 @@ def set_weight(module: nn.Module, name: str, weight: Weight) -> None:
     setattr(layer, attribute, weight if isinstance(weight, QuantizedWeight | nn.Parameter) else nn.Parameter(weight))
 
 
+def is_transposed(module: nn.Module, name: str) -> bool:
+    """Return whether the named weight lies as `[E, in, out]` while it is floats. A quantised one never does."""
+    layer = module.get_submodule(name.rpartition(".")[0])
+    return isinstance(layer, Experts) and layer.transposed
+
+
+def float_shapes(module: nn.Module) -> dict[str, torch.Size]:
+    """Return, by name, the shape that each of the module's quantised weights would have as a parameter."""
+    shapes = {}
+    for name, weight in quantized_weights(module).items():
+        *experts, outputs, inputs = weight.shape
+        shapes[name] = torch.Size([*experts, inputs, outputs]) if is_transposed(module, name) else weight.shape
+    return shapes
+
+
 def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
     """Return the module's quantised weights, under the names that their float weights would have."""
     return {name: weight for name, weight in module.named_modules() if isinstance(weight, QuantizedWeight)}
 
 
+def all_weights(module: nn.Module) -> list[Weight]:
+    """Return the module's parameters, and then its quantised weights."""
+    return [*module.parameters(), *quantized_weights(module).values()]
+
+
 def weight_bytes(module: nn.Module) -> int:
     """Return the memory that the module's weights take, float and quantised."""
-    return sum(weight.nbytes for weight in (*module.parameters(), *quantized_weights(module).values()))
+    return sum(weight.nbytes for weight in all_weights(module))

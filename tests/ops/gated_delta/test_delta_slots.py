@@ -99,6 +99,8 @@ def prefill_and_step(stacked, conv, log_rate, bias, norm, *, heads, prompts, int
             run_separately(rows, batch)
         else:
             options = {"interleaved": interleaved, "backend": backend}
+            if step % 2:  # b and a come from a product of their own
+                rows, options["ba"] = (part.contiguous() for part in rows.tensor_split([-2 * heads.value_heads], 1))
             outputs.append(gated_delta_step(rows, weights, conv_state, slots, batch, **options))
     return torch.stack(outputs), slots.states[:-1]
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from ...layers.quantized import weight_bytes
 from ...layers.state import declared_states
 from ...models import CausalLM
 from ..config import EngineConfig
@@ -42,8 +43,7 @@ def fit_default_batch(config: EngineConfig, model: CausalLM) -> EngineConfig:
     slot_bytes = Cache(group_states(declared_states(model), settings, model.device)).slot_bytes
     if not slot_bytes:
         return config
-    weight_bytes = sum(weight.nbytes for weight in model.parameters())
-    _, budget = _device_memory(config, model.device, MemoryUse(resident=weight_bytes))
+    _, budget = _device_memory(config, model.device, MemoryUse(resident=weight_bytes(model)))
     affordable = max(int(budget * SEQUENCES_SHARE) // slot_bytes, 1)
     if affordable >= config.max_num_seqs:
         return config
@@ -54,10 +54,10 @@ def fit_default_batch(config: EngineConfig, model: CausalLM) -> EngineConfig:
 
 
 def count_slots(
-    config: EngineConfig, slot_bytes: int, kinds: Sequence[PageKind], device: torch.device, weight_bytes: int
+    config: EngineConfig, slot_bytes: int, kinds: Sequence[PageKind], device: torch.device, model_bytes: int
 ) -> int:
     """Return how many recurrent states to hold: one for each of `max_num_seqs` sequences, and more for snapshots."""
-    available, budget = _device_memory(config, device, MemoryUse(resident=weight_bytes))
+    available, budget = _device_memory(config, device, MemoryUse(resident=model_bytes))
     if device.type == "cuda":
         available = max(available - GPU_MARGIN, 0)
     sequence_bytes = slot_bytes * (config.max_num_seqs + 1)  # one is the scratch slot

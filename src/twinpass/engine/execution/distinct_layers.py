@@ -7,6 +7,8 @@ from itertools import pairwise
 
 from torch import nn
 
+from ...layers.quantized import quantized_weights
+from ...layers.residual import Sublayer
 from ...layers.state import declared_states
 
 
@@ -30,11 +32,15 @@ def distinct_layers(layers: Sequence[nn.Module]) -> list[nn.Module]:
 
 def _kind_of(layer: nn.Module) -> Hashable:
     """Return a value that two layers share if they launch the same kernels."""
-    parameters = [(name, parameter.shape, parameter.dtype) for name, parameter in layer.named_parameters()]
+    named_tensors = [*layer.named_parameters(), *layer.named_buffers(remove_duplicate=False)]
+    tensors = [(name, tensor.shape, tensor.dtype) for name, tensor in named_tensors]
+    groups = [(weight.in_features, weight.group_size) for weight in quantized_weights(layer).values()]
+    sublayers = [module for module in layer.modules() if isinstance(module, Sublayer)]
+    matrices = [matrix.weight.shape for sublayer in sublayers for matrix in sublayer.stacked]
     states = [replace(spec, layer=0) for spec in declared_states(layer)]
     classes = [type(module) for module in layer.modules()]
     options = [entry for module in layer.modules() for entry in vars(module).items() if _is_option(entry[1])]
-    return (*parameters, *states, *classes, *options)
+    return (*tensors, *groups, *matrices, *states, *classes, *options)
 
 
 def _is_option(value: object) -> bool:

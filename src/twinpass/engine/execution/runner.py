@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...layers.quantized import weight_bytes
 from ...layers.residual import Sublayer
 from ...layers.state import KVState, declared_states
 from ...models import CausalLM
@@ -90,8 +91,8 @@ class ModelRunner:
 
     @property
     def weight_bytes(self) -> int:
-        """The memory of the model's parameters."""
-        return sum(parameter.nbytes for parameter in self.model.parameters())
+        """The memory of the model's weights."""
+        return weight_bytes(self.model)
 
     @torch.no_grad()
     def forward(self, step: Step, use_graphs: bool = True) -> ForwardPass:

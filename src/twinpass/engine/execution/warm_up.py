@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ...layers.moe import Experts
+from ...layers.quantized import quantized_weights
 from ...models import CausalLM
 from ...ops.matmul.sizes import ROW_COUNTS_TO_COMPILE
 from ..cache.last_tokens import prunable_state
@@ -135,10 +136,11 @@ def _steps_to_compile(runner: ModelRunner) -> list[Step]:
     max_tokens = runner.config.max_step_tokens
     max_sequences = runner.config.max_step_sequences
     # The powers of two go one past `largest`, which RoPE's sizes for long prompts need. Larger ones matter only for
-    # products that are exact or belong to experts or adapters.
+    # products that are exact or quantised, or belong to experts or adapters.
     largest = LARGEST_BUCKET
     has_experts = any(isinstance(module, Experts) for module in runner.model.modules())
-    if runner.model.exact or has_experts or runner.config.max_lora_rank is not None:
+    is_quantized = bool(quantized_weights(runner.model))
+    if runner.model.exact or is_quantized or has_experts or runner.config.max_lora_rank is not None:
         largest = max(largest, max_tokens)
     row_counts = [1 << power for power in range(largest.bit_length() + 1)] + list(ROW_COUNTS_TO_COMPILE)
     # Prefill beside decode comes first, because its attention kernel takes the longest to compile.
@@ -199,10 +201,28 @@ def _graph_bytes(runner: ModelRunner, decoder_bytes: int, hidden_row_bytes: int)
     decode_rows = max(buckets) + (0 if config.max_lora_rank is None else sum(buckets))
     logits_row_bytes = model.config.vocab_size * model.dtype.itemsize
     decode_bytes = decode_rows * ((model.config.num_hidden_layers + 1) * hidden_row_bytes + logits_row_bytes)
+    # A quantised product may decode its whole weight first. That memory does not shrink with the rows, and each pool
+    # of graphs keeps its own, so it is measured.
+    is_quantized = bool(quantized_weights(model))
+    if is_quantized:
+        for lora in _adapter_variants(runner):
+            decode_bytes += _measure_step(runner, dummy_step(runner, max(buckets), max(buckets), lora=lora))
     if not _can_graph_prompts(runner):
         return decode_bytes
     prompt_tokens = token_buckets(model, config)[-1]
-    return decode_bytes + prompt_tokens * (decoder_bytes // config.max_step_tokens + hidden_row_bytes)
+    prompt_bytes = prompt_tokens * (decoder_bytes // config.max_step_tokens)
+    if is_quantized:
+        sequences = min(config.max_step_sequences, prompt_tokens // 2)
+        step = dummy_step(runner, prompt_tokens, sequences, lora=_adapter_variants(runner)[-1])
+        prompt_bytes = _measure_step(runner, step)
+    return decode_bytes + prompt_bytes + prompt_tokens * hidden_row_bytes
+
+
+def _measure_step(runner: ModelRunner, step: Step) -> int:
+    """Run a step, and return the most memory that it needs for a while."""
+    torch.cuda.reset_peak_memory_stats(runner.device)
+    _run(runner, step)
+    return torch.cuda.max_memory_allocated(runner.device) - torch.cuda.memory_allocated(runner.device)
 
 
 def _capture_graphs(runner: ModelRunner) -> DecodeGraphs:

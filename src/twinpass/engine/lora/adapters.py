@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ...chat import read_chat_template
+from ...lora.base_quantization import warn_of_other_quantization
 from ...lora.config import CONFIG_NAME
 from ...lora.reader import WEIGHTS_NAME, find_folder, read_adapter
 from ...lora.targets import LoRATarget, find_targets, join_gate_and_up
@@ -33,14 +34,22 @@ class AdapterCache:
     """Keeps every adapter that was handed over, and the `capacity` that were last read, until their files change.
 
     `tokenizer` is the model's, which may be None. With `read_tokenizers` off, those that adapters carry are not read.
-    An adapter whose rank exceeds `max_rank` is refused.
+    An adapter whose rank exceeds `max_rank` is refused. One that was trained on weights quantised otherwise than
+    those of `base`, the served model or a rank's part of it, draws a warning.
     """
 
     def __init__(
-        self, capacity: int, *, tokenizer: Any = None, read_tokenizers: bool = True, max_rank: int | None = None
+        self,
+        capacity: int,
+        *,
+        tokenizer: Any = None,
+        read_tokenizers: bool = True,
+        max_rank: int | None = None,
+        base: CausalLM | None = None,
     ) -> None:
         self._capacity = capacity
         self._max_rank = max_rank
+        self._base = base
         self._tokenizer = tokenizer
         self._read_tokenizers = read_tokenizers
         self._hub_folders: dict[str, Path] = {}  # the download of each hub id, which stands for it from then on
@@ -113,6 +122,7 @@ class AdapterCache:
         if cached is None or cached.key != key:
             _, stored = read_adapter(folder, targets)
             factors = _prepare_factors(f"the adapter in {folder}", stored, targets, model.dtype, self._max_rank)
+            warn_of_other_quantization(folder, self._base or model)
             self._adapters[folder] = self._new_adapter(key, factors, folder, model.config)
             if cached is not None:
                 cached.superseded = True
@@ -158,7 +168,7 @@ def _attached_factors(source: nn.Module, targets: Mapping[str, LoRATarget]) -> d
             continue
         if name not in targets:
             raise ValueError(f"the adapter does not fit this model, which has no {name}")
-        served_shape, trained_shape = list(targets[name].weight.shape), list(target.weight.shape)
+        served_shape, trained_shape = list(targets[name].shape), list(target.shape)
         if served_shape != trained_shape:
             raise ValueError(
                 f"the adapter does not fit this model, whose {name} is {served_shape}, not {trained_shape}"

@@ -164,7 +164,7 @@ def _expert_slots(model: CausalLM, targets: Mapping[str, LoRATarget], shape: Poo
         slot_rank = _round_up(rank, depth_step) if model.exact else rank
         key = (target.part if shape.shares_scales else name, slot_rank)
         if key not in scale_tables:
-            scale_tables[key] = ExpertScales(target.weight, shape.num_slots, slot_rank)
+            scale_tables[key] = ExpertScales(target, shape.num_slots, slot_rank)
         allocated.append(ExpertSlots(target, scale_tables[key], shape.num_slots, slot_rank))
     return allocated
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from ...layers.stacked import StackedProjections
@@ -18,12 +19,12 @@ class DenseSlots:
     ) -> None:
         self._targets = targets
         self._stacked = stacked
-        weight = targets[0].weight
-        widths = tuple(len(target.weight) for target in targets)
+        first = targets[0]
+        widths = tuple(target.shape[0] for target in targets)
         self._lora = DenseLora(
-            a=weight.new_zeros(num_slots, len(targets) * rank, weight.shape[1]),
-            b=weight.new_zeros(num_slots, sum(widths), rank),
-            scales=weight.new_zeros(num_slots, len(targets), dtype=wide_dtype(weight.dtype)),
+            a=_zeros_for(first, num_slots, len(targets) * rank, first.shape[1]),
+            b=_zeros_for(first, num_slots, sum(widths), rank),
+            scales=_zeros_for(first, num_slots, len(targets), wide=True),
             widths=widths,
         )
         self._parts = [self._lora.part(index) for index in range(len(targets))]
@@ -46,10 +47,10 @@ class DenseSlots:
 class ExpertScales:
     """The scales of expert adapters that lie side by side. Weights at which every adapter has one scale share it."""
 
-    def __init__(self, like: Tensor, num_slots: int, rank: int) -> None:
+    def __init__(self, target: LoRATarget, num_slots: int, rank: int) -> None:
         self._rank = rank
         # Row s has the scale of slot s in that slot's columns. The last row, which -1 selects, is all zeros.
-        self._table = like.new_zeros(num_slots + 1, num_slots * rank, dtype=wide_dtype(like.dtype))
+        self._table = _zeros_for(target, num_slots + 1, num_slots * rank, wide=True)
 
     def write(self, slot: int, scale: float) -> None:
         """Set the scale of a slot."""
@@ -70,9 +71,9 @@ class ExpertSlots:
         self._target = target
         self.scales = scales
         self._rank = rank
-        experts, out_features, in_features = target.weight.shape
-        self._a = target.weight.new_zeros(experts, num_slots * rank, in_features)
-        self._b = target.weight.new_zeros(experts, out_features, num_slots * rank)
+        experts, out_features, in_features = target.shape
+        self._a = _zeros_for(target, experts, num_slots * rank, in_features)
+        self._b = _zeros_for(target, experts, out_features, num_slots * rank)
 
     def write(self, slot: int, factors_by_target: Mapping[str, Factors]) -> None:
         """Overwrite a slot with an adapter's factors. Where it has none, the slot adds nothing."""
@@ -92,6 +93,11 @@ class ExpertSlots:
         both = module.served_lora if isinstance(module.served_lora, ExpertLora) else ExpertLora()
         is_down = self._target.part == "down_proj"
         module.served_lora = both._replace(down=factors) if is_down else both._replace(gate_up=factors)
+
+
+def _zeros_for(target: LoRATarget, *shape: int, wide: bool = False) -> Tensor:
+    """Return zeros on the device of a target's weight and in its dtype, which if `wide` is at least fp32."""
+    return torch.zeros(shape, dtype=wide_dtype(target.dtype) if wide else target.dtype, device=target.device)
 
 
 def _write_padded(a: Tensor, b: Tensor, factors: Factors | None) -> None:

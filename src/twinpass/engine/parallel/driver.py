@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from ...models import CausalLM
+from ...models.checkpoint.slices import WeightSlice
 from ...models.families import family_of
 from ...models.load import ModelLoader
+from ...ops.quantized import Weight
 from ..config import EngineConfig
 from ..core import Engine
 from ..execution.input_buffer import Arrays
@@ -25,7 +27,7 @@ from ..scheduling.request import Adapter
 from ..scheduling.scheduler import Step
 from ..weights import weight_named
 from .communicator import TIMEOUT, Communicator
-from .sharding import shard_model, weight_slices
+from .sharding import is_quantized, load_rank, weight_slices
 from .worker_pool import WorkerPool
 
 
@@ -51,6 +53,13 @@ def _check_importable(block: Callable[..., Any]) -> None:
         )
 
 
+def _copy_for_rank(whole: Weight, weight_slice: WeightSlice | None) -> Weight:
+    """Return a rank's share of a new weight. It is no view, since pickling one sends all that it is a view of."""
+    if isinstance(whole, Tensor):
+        return whole.clone() if weight_slice is None else weight_slice.of(whole)
+    return whole if weight_slice is None else weight_slice.of_quantized(whole)
+
+
 class ParallelEngine(Engine):
     """An engine over several ranks. It has no CUDA graphs, so a step's tokens are on the host before the next one."""
 
@@ -58,7 +67,7 @@ class ParallelEngine(Engine):
         size = config.tensor_parallel_size
         devices = rank_devices(loader.device, size)
         whole_model = loader.skeleton().to(loader.dtype)
-        self._slices_by_rank = [weight_slices(whole_model, rank, size) for rank in range(size)]
+        self._slices_by_rank = [weight_slices(whole_model, rank, size, is_quantized(loader)) for rank in range(size)]
         _check_importable(family_of(loader.config).block)
         if not loader.dummy:
             loader.source.fetch_weights()
@@ -96,7 +105,7 @@ class ParallelEngine(Engine):
             (replace(loader, device=device), family, rank, devices, num_threads) for rank, device in enumerate(devices)
         ]
         self.workers.run(partial(self.workers.request_each, "load", args))
-        model = loader.build(partial(shard_model, communicator=self.workers.communicator))
+        model = load_rank(loader, self.workers.communicator)
         self.workers.run(partial(self.workers.replies, timeout=None))
         return model
 
@@ -122,11 +131,10 @@ class ParallelEngine(Engine):
         runner.is_warmed_up = True
         return runner
 
-    def _write_weights(self, values: dict[str, Tensor]) -> None:
+    def _write_weights(self, named_values: Iterable[tuple[str, Weight]]) -> None:
         def write_on_all_ranks() -> None:
-            for name, value in values.items():
-                # A copy is sent of an undivided weight, since pickling a view would send all that it is a view of.
-                parts = [slices[name].of(value) if name in slices else value.clone() for slices in self._slices_by_rank]
+            for name, value in named_values:
+                parts = [_copy_for_rank(value, slices.get(name)) for slices in self._slices_by_rank]
                 self.workers.request_each("write_weight", [(name, part.cpu()) for part in parts])
                 weight_named(self._model, name).copy_(parts[0])
                 self.workers.replies()

@@ -1,6 +1,7 @@
 """How a model is divided: attention by heads, MLPs and experts by inner channels, and the vocabulary by ids."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from ...layers.state import KVState, declared_states
 from ...models import CausalLM
 from ...models.checkpoint.files import EMBEDDING, HEAD
 from ...models.checkpoint.slices import WeightSlice
+from ...models.load import ModelLoader
+from ...ops.runtime.backend import ceil_div
 from .communicator import Communicator
 from .layers import (
     ParallelExperts,
@@ -27,9 +30,23 @@ from .layers import (
 # The axes of a weight `[..., out, in]`. A bias has the last alone.
 _OUTPUTS = -2
 _INPUTS = -1
+# A quantised model's inner channels are dealt out in blocks, since a cut within a group costs speed and memory. It is
+# the largest of these with which no rank gets more than `_MAX_IMBALANCE` times an even share.
+_CHANNEL_BLOCKS = (128, 64, 32)
+_MAX_IMBALANCE = 1.125
 
 
-def weight_slices(whole_model: CausalLM, rank: int, size: int) -> dict[str, WeightSlice]:
+def load_rank(loader: ModelLoader, communicator: Communicator) -> CausalLM:
+    """Build a rank's part of a model, with its slices of the weights."""
+    return loader.build(partial(shard_model, communicator=communicator, quantized=is_quantized(loader)))
+
+
+def is_quantized(loader: ModelLoader) -> bool:
+    """Return whether the model will have quantised weights, from its files or by being quantised as it is read."""
+    return loader.quantization is not None or getattr(loader.config, "quantization_config", None) is not None
+
+
+def weight_slices(whole_model: CausalLM, rank: int, size: int, quantized: bool = False) -> dict[str, WeightSlice]:
     """Return, by name, the slice that one of `size` ranks holds of each divided weight. It holds all of the others."""
     for spec in declared_states(whole_model):
         if not isinstance(spec, KVState):
@@ -40,14 +57,15 @@ def weight_slices(whole_model: CausalLM, rank: int, size: int) -> dict[str, Weig
     token_ids = _rank_range(whole_model.config.vocab_size, rank, size, "token ids")
     slices = dict.fromkeys((EMBEDDING, HEAD), WeightSlice(_OUTPUTS, (token_ids,)))
     for module_name, module in whole_model.named_modules():
-        slices |= {f"{module_name}.{name}": part for name, part in _slices_of_module(module, rank, size).items()}
+        slices_by_name = _slices_of_module(module, rank, size, quantized)
+        slices |= {f"{module_name}.{name}": part for name, part in slices_by_name.items()}
     return slices
 
 
-def shard_model(model: CausalLM, communicator: Communicator) -> None:
+def shard_model(model: CausalLM, communicator: Communicator, quantized: bool = False) -> None:
     """Make a model that has no data yet into this rank's part of it."""
     rank, size = communicator.rank, communicator.size
-    model.weight_slices = weight_slices(model, rank, size)
+    model.weight_slices = weight_slices(model, rank, size, quantized)
     for name, weight_slice in model.weight_slices.items():
         module_name, _, parameter_name = name.rpartition(".")
         module = model.get_submodule(module_name)
@@ -71,28 +89,27 @@ def shard_model(model: CausalLM, communicator: Communicator) -> None:
     _change_class(model.lm_head, ParallelLMHead, communicator=communicator, vocab_ranges=vocab_ranges)
 
 
-def _slices_of_module(module: nn.Module, rank: int, size: int) -> dict[str, WeightSlice]:
+def _slices_of_module(module: nn.Module, rank: int, size: int, quantized: bool) -> dict[str, WeightSlice]:
     """Return a rank's slices of a sublayer's weights, by their names within it."""
     if isinstance(module, Attention):
         return _slices_of_attention(module, rank, size)
     if isinstance(module, FusedGateUpMLP):
         inner_size = module.down.in_features
-        channels = _rank_range(inner_size, rank, size, "inner channels")
+        channels = _rank_channels(inner_size, rank, size, quantized)
         outputs = _output_slices(module, **{module.gate_up_name: (channels, _shifted(channels, inner_size))})
         return {f"{module.down_name}.weight": WeightSlice(_INPUTS, (channels,))} | outputs
     if isinstance(module, MLP):
-        channels = _rank_range(module.down_proj.in_features, rank, size, "inner channels")
+        channels = _rank_channels(module.down_proj.in_features, rank, size, quantized)
         outputs = _output_slices(module, gate_proj=(channels,), up_proj=(channels,))
         return {"down_proj.weight": WeightSlice(_INPUTS, (channels,))} | outputs
     if isinstance(module, Experts):
-        return _slices_of_experts(module, rank, size)
+        return _slices_of_experts(module, _rank_channels(module.sizes.intermediate, rank, size, quantized))
     return {}
 
 
-def _slices_of_experts(module: Experts, rank: int, size: int) -> dict[str, WeightSlice]:
-    """Return a rank's slices of the experts' weights: some inner channels of each. The down bias stays whole."""
+def _slices_of_experts(module: Experts, channels: range) -> dict[str, WeightSlice]:
+    """Return the slices of the experts' weights that hold these inner channels of each. The down bias stays whole."""
     inner_size = module.sizes.intermediate
-    channels = _rank_range(inner_size, rank, size, "inner channels")
     if module.interleaved:
         gate_and_up: tuple[range, ...] = (range(2 * channels.start, 2 * channels.stop),)
     else:
@@ -160,6 +177,16 @@ def _rank_range(count: int, rank: int, size: int, what: str) -> range:
         raise ValueError(f"tensor_parallel_size={size} exceeds the model's {count} {what}; lower it")
     per_rank, remainder = divmod(count, size)
     return range(rank * per_rank + min(rank, remainder), (rank + 1) * per_rank + min(rank + 1, remainder))
+
+
+def _rank_channels(count: int, rank: int, size: int, quantized: bool) -> range:
+    """Return a rank's share of an MLP's or an expert's inner channels."""
+    for block in _CHANNEL_BLOCKS if quantized else ():
+        num_blocks = ceil_div(count, block)
+        if num_blocks >= size and ceil_div(num_blocks, size) * block <= _MAX_IMBALANCE * count / size:
+            blocks = _rank_range(num_blocks, rank, size, "blocks of inner channels")
+            return range(blocks.start * block, min(blocks.stop * block, count))
+    return _rank_range(count, rank, size, "inner channels")
 
 
 def _rank_heads(state: KVState, rank: int, size: int) -> tuple[range, range]:

@@ -3,14 +3,13 @@
 import os
 import signal
 import traceback
-from functools import partial
 
 import torch
-from torch import Tensor
 
 from ...children import parent
 from ...models.families import FAMILIES, Family
 from ...models.load import ModelLoader
+from ...ops.quantized import Weight
 from ..cache.pool_sizes import PoolSizes
 from ..config import EngineConfig
 from ..execution.inputs import DecoderInputs
@@ -21,7 +20,7 @@ from ..scheduling.pages import PageCopy
 from ..scheduling.request import Adapter
 from ..weights import move_weights, move_weights_to_host, weight_named
 from .communicator import Communicator
-from .sharding import shard_model
+from .sharding import load_rank
 from .worker_pool import WorkerCall, WorkerReply
 
 
@@ -38,7 +37,7 @@ class Worker:
         torch.set_num_threads(num_threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self.model = loader.build(partial(shard_model, communicator=self.communicator))
+        self.model = load_rank(loader, self.communicator)
 
     def join(self, rendezvous_file: str) -> None:
         """Meet the other ranks."""
@@ -78,7 +77,7 @@ class Worker:
         with self.communicator.connected():
             head(head.weight.new_empty(rows, self.model.config.hidden_size))
 
-    def write_weight(self, name: str, value: Tensor) -> None:
+    def write_weight(self, name: str, value: Weight) -> None:
         """Overwrite this rank's slice of a weight."""
         weight_named(self.model, name).copy_(value)
 

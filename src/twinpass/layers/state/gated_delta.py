@@ -41,12 +41,19 @@ class DeltaSequences(NamedTuple):
         """Return whether `fused_decode` should take the place of both ops, the gates and the norm."""
         return self.slots is not None and can_fuse_decode(self.batch, self.backend)
 
-    def fused_decode(self, stacked: Tensor, weights: DeltaWeights, interleaved: bool) -> Tensor:
+    def fused_decode(self, stacked: Tensor, weights: DeltaWeights, interleaved: bool, ba: Tensor | None) -> Tensor:
         """Compute `gated_delta_step` on the cache."""
         assert self.conv_state is not None
         assert self.slots is not None
         return gated_delta_step(
-            stacked, weights, self.conv_state, self.slots, self.batch, interleaved=interleaved, backend=self.backend
+            stacked,
+            weights,
+            self.conv_state,
+            self.slots,
+            self.batch,
+            interleaved=interleaved,
+            ba=ba,
+            backend=self.backend,
         )
 
 

@@ -135,7 +135,8 @@ def _end_chunk(
 
 @triton.jit
 def _delta_step(
-    Stacked: tl.tensor,  # [T, the channels of q, k, v, z, b and a]
+    Stacked: tl.tensor,  # [T, the channels of q, k, v and z]
+    Ba: tl.tensor,  # [T, the channels of b and a]
     ConvWeight: tl.tensor, LogRate: tl.tensor, Bias: tl.tensor, NormWeight: tl.tensor,  # those of `DeltaWeights`
     ConvState: tl.tensor,  # the convolution's slots
     States: tl.tensor, RoundedStates: tl.tensor,  # the slots
@@ -143,7 +144,7 @@ def _delta_step(
     Sequences: tl.tensor,  # the batch's table
     Queries: tl.tensor,  # [T, H, DK], scratch
     Out: tl.tensor,  # [T, H, DV], written
-    stride: tl.tensor, scale: tl.tensor, eps: tl.tensor,
+    stride: tl.tensor, ba_stride: tl.tensor, scale: tl.tensor, eps: tl.tensor,
     H: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -170,12 +171,12 @@ def _delta_step(
         k_column = q_column + DK
         v_column = k_column + DK + member * DV
         z_column = v_column + GROUP * DV
-        b_column = CHANNELS + H * DV + key_head * 2 * GROUP + member
+        b_column = key_head * 2 * GROUP + member
         a_column = b_column + GROUP
     else:
         q_column, k_column, v_column = q_channel, k_channel, v_channel
         z_column = CHANNELS + head * DV
-        b_column = CHANNELS + H * DV + head
+        b_column = head
         a_column = b_column + H
 
     # No kernel writes the table, so the slot and the weights can be fetched while the projections still run.
@@ -185,6 +186,7 @@ def _delta_step(
     slot = tl.load(entry + SEQUENCE_SLOT).to(tl.int64)
     pending = position % CHUNK
     Stacked += row * stride
+    Ba += row * ba_stride
     Queries += (row * H + head) * DK
     ConvState += slot * WIDTH * CHANNELS
     RoundedStates += (slot * H + head) * DV * DK
@@ -217,9 +219,7 @@ def _delta_step(
     z = tl.load(Stacked + z_column + value, has_value, 0.0).to(tl.float32)
     gain = tl.load(NormWeight + value, has_value, 0.0).to(tl.float32)
     has_write = tl.load(Gates + HAS_WRITE + token, token < pending, 0.0)
-    g, beta = gates(
-        tl.load(Stacked + a_column), tl.load(Stacked + b_column), tl.load(LogRate + head), tl.load(Bias + head)
-    )
+    g, beta = gates(tl.load(Ba + a_column), tl.load(Ba + b_column), tl.load(LogRate + head), tl.load(Bias + head))
     q = _convolve(q_input, ConvWeight, ConvState, q_channel + key, has_key, position, CHANNELS, WIDTH)
     k = _convolve(k_input, ConvWeight, ConvState, k_channel + key, has_key, position, CHANNELS, WIDTH)
     v = _convolve(v_input, ConvWeight, ConvState, v_channel + value, has_value, position, CHANNELS, WIDTH)
@@ -255,6 +255,7 @@ def _delta_step(
 
 def step(
     stacked: Tensor,
+    ba: Tensor,
     weights: DeltaWeights,
     conv_state: Tensor,
     slots: DeltaSlots,
@@ -262,15 +263,15 @@ def step(
     *,
     interleaved: bool,
 ) -> Tensor:
-    """Return the result of `gated_delta_step`."""
+    """Return the result of `gated_delta_step`. Of `stacked` it reads the channels of q, k, v and z alone."""
     _, heads, value_dim, key_dim = slots.states.shape
     output = stacked.new_empty(len(stacked), heads * value_dim)
     queries = stacked.new_empty(len(stacked), heads, key_dim)
     options = sizes.step(key_dim, value_dim, stacked.itemsize)
     tensors = [tensor.contiguous() for tensor in weights.tensors]
     launch(
-        _delta_step, (len(sequences) * heads,), stacked, *tensors, conv_state, *slots, sequences, queries, output,
-        stacked.stride(0), key_dim**-0.5, weights.eps,
+        _delta_step, (len(sequences) * heads,), stacked, ba, *tensors, conv_state, *slots, sequences, queries, output,
+        stacked.stride(0), ba.stride(0), key_dim**-0.5, weights.eps,
         H=heads, GROUP=heads // slots.keys.shape[1], DK=key_dim, DV=value_dim, BK=sizes.padded(key_dim),
         BV=sizes.padded(value_dim), WIDTH=conv_state.shape[1], INTERLEAVED=interleaved,
         TILE=options.tile, STAGES=options.stages, num_warps=options.warps, maxnreg=options.registers,

@@ -45,12 +45,20 @@ class Projected(NamedTuple):
     a: Tensor  # [T, value_heads], from which the decay follows
 
     @classmethod
-    def from_stacked(cls, stacked: Tensor, heads: DeltaHeads, interleaved: bool) -> "Projected":
-        """Take apart the outputs of all input projections, which lie side by side in `stacked[T, width]`."""
+    def from_stacked(
+        cls, stacked: Tensor, heads: DeltaHeads, interleaved: bool, ba: Tensor | None = None
+    ) -> "Projected":
+        """Take apart the outputs of all input projections, which lie side by side in `stacked[T, width]`.
+
+        If the last channels, those of b and a, come from a product of their own, they are in `ba` instead.
+        """
         q, k, v, z, b, a = heads.widths
         if interleaved:
-            return cls.from_interleaved(heads, *stacked.split([q + k + v + z, b + a], 1))
-        return cls(*stacked.split([q + k + v, z, b, a], 1))
+            parts = stacked.split([q + k + v + z, b + a], 1) if ba is None else (stacked, ba)
+            return cls.from_interleaved(heads, *parts)
+        if ba is None:
+            return cls(*stacked.split([q + k + v, z, b, a], 1))
+        return cls(*stacked.split([q + k + v, z], 1), *ba.split([b, a], 1))
 
     @classmethod
     def from_interleaved(cls, heads: DeltaHeads, qkvz: Tensor, ba: Tensor) -> "Projected":

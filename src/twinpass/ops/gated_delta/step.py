@@ -25,21 +25,24 @@ def gated_delta_step(
     batch: DeltaBatch,
     *,
     interleaved: bool = False,
+    ba: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Advance each sequence by one token: `short_conv`, `delta_gates`, `gated_delta_slots` and `gated_rms_norm`.
 
-    `stacked[T, width]` is as `Projected.from_stacked` takes it, and `conv_state` is the convolution's slots. The
-    result is `[T, value_heads * value_dim]`. It has no gradient.
+    `stacked[T, width]` and `ba` are as `Projected.from_stacked` takes them, and `conv_state` is the convolution's
+    slots. The result is `[T, value_heads * value_dim]`. It has no gradient.
     """
-    if not can_fuse_decode(batch, backend) or needs_grad(stacked, *weights.tensors):
+    if not can_fuse_decode(batch, backend) or needs_grad(stacked, ba, *weights.tensors):
         raise ValueError("gated_delta_step takes one token of each sequence, has no gradient, and is not exact")
-    heads = _checked_heads(stacked, weights, conv_state, slots, batch)
+    heads = _checked_heads(stacked, ba, weights, conv_state, slots, batch)
     if use_triton(backend, stacked):
         from .kernels_step import step
 
-        return step(dense_rows(stacked), weights, conv_state, slots, batch.sequences, interleaved=interleaved)
-    projected = Projected.from_stacked(stacked, heads, interleaved)
+        stacked = dense_rows(stacked)
+        ba = stacked[:, -2 * heads.value_heads :] if ba is None else dense_rows(ba)
+        return step(stacked, ba, weights, conv_state, slots, batch.sequences, interleaved=interleaved)
+    projected = Projected.from_stacked(stacked, heads, interleaved, ba)
     q, k, v = heads.split(short_conv_packed(projected.qkv, weights.conv, batch, conv_state, backend=backend))
     g, beta = delta_gates(projected.a, projected.b, weights.log_rate, weights.bias, backend=backend)
     output = gated_delta_slots(q, k, v, g, beta, slots, batch, backend=backend)
@@ -47,7 +50,7 @@ def gated_delta_step(
 
 
 def _checked_heads(
-    stacked: Tensor, weights: DeltaWeights, conv_state: Tensor, slots: DeltaSlots, batch: DeltaBatch
+    stacked: Tensor, ba: Tensor | None, weights: DeltaWeights, conv_state: Tensor, slots: DeltaSlots, batch: DeltaBatch
 ) -> DeltaHeads:
     """Return the heads that the slots have, and raise unless all arguments agree with them."""
     if slots.states.ndim != 4 or slots.keys.ndim != 4 or weights.conv.ndim != 2:
@@ -57,7 +60,9 @@ def _checked_heads(
     width = weights.conv.shape[1]
     check_heads(*heads)
     check_width(width)
-    expect("stacked", stacked, (len(batch.owners), sum(heads.widths)), batch.owners, None)
+    stacked_widths = heads.widths if ba is None else heads.widths[:-2]
+    expect("stacked", stacked, (len(batch.owners), sum(stacked_widths)), batch.owners, None)
+    expect("ba", ba, (len(stacked), 2 * value_heads), stacked, stacked.dtype)
     expect_floats("weights.conv", weights.conv, (heads.conv_channels, width), stacked)
     expect_floats("weights.log_rate", weights.log_rate, (value_heads,), stacked)
     expect_floats("weights.bias", weights.bias, (value_heads,), stacked)

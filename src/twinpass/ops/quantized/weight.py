@@ -1,7 +1,7 @@
 """`QuantizedWeight`: a matrix, or a stack of experts' matrices, held as small codes with a scale for each group."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,6 @@ class QuantizedWeight(nn.Module):
     scales: Tensor
     zeros: Tensor | None
     input_order: Tensor | None
-    requires_grad = False
 
     def __init__(
         self,
@@ -92,6 +91,21 @@ class QuantizedWeight(nn.Module):
         """The memory that the weight takes."""
         return sum(tensor.nbytes for tensor in self.buffers())
 
+    @property
+    def requires_grad(self) -> bool:
+        """False, since codes have no gradient. Setting it raises an error."""
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        if requires_grad:
+            raise ValueError("a quantised weight cannot be trained; add a LoRA adapter, or call model.dequantize()")
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, which must stay False."""
+        self.requires_grad = requires_grad
+        return self
+
     def numel(self) -> int:
         """Return the number of elements of the float weight that this stands for."""
         return self.shape.numel()
@@ -136,6 +150,19 @@ class QuantizedWeight(nn.Module):
     def in_stored_order(self) -> "QuantizedWeight":
         """Return the weight `[..., N, columns]` that takes an input whose features are already in `input_order`."""
         return self if self.input_order is None else self.replace(input_order=None, in_features=self.columns)
+
+    def copy_(self, source: "QuantizedWeight") -> "QuantizedWeight":
+        """Overwrite the values in place with those of a weight that has the same layout, on any device."""
+        if source._describe() != self._describe():
+            raise ValueError(f"a weight of {source._describe()} cannot overwrite one of {self._describe()}")
+        for name, tensor in self.named_buffers():
+            tensor.copy_(source.get_buffer(name))
+        return self
+
+    def _describe(self) -> str:
+        """Return all that decides how the weight lies in memory."""
+        tensors = ", ".join(f"{name} {tensor.dtype} {list(tensor.shape)}" for name, tensor in self.named_buffers())
+        return f"{self.extra_repr()} ({tensors})"
 
     def extra_repr(self) -> str:
         return f"{self.format}, shape={list(self.shape)}, group_size={self.group_size}"

@@ -1,0 +1,32 @@
+"""The exact mode on quantised weights, in the interpreter. `test_gpu.py` has every layout at real widths."""
+
+import pytest
+from triton.runtime.interpreter import InterpreterBuilder
+
+from tests.support.adapters import randomise
+from tests.support.exactness import gap
+from tests.support.interpreter import dot_in_order
+from tests.support.oracle import greedy, random_prompts
+from tests.support.quantized_layouts import LAYOUTS, as_published, loading_as
+from twinpass import LLM, load_model, lora
+
+pytestmark = pytest.mark.interpreter
+QUICK = "int4-reordered"
+
+
+@pytest.mark.parametrize(
+    "layout", [pytest.param(layout, marks=() if layout == QUICK else pytest.mark.slow) for layout in LAYOUTS]
+)
+def test_the_engine_has_the_trainers_bits_with_an_adapter_and_without(tiny, monkeypatch, layout):
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot_in_order)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "num_experts": 3}
+    folder = tiny("qwen3_moe", mlp_only_layers=[0], num_attention_heads=4, **sizes)
+    options = {"dtype": "float16", "device": "cpu", "backend": "triton", "exact": True}
+    with loading_as(as_published(layout), rounds_input=True):
+        llm = LLM(folder, max_num_batched_tokens=8, max_num_seqs=2, num_kv_blocks=4, **options)
+        trainer = randomise(lora.add(load_model(folder, **options), rank=5))
+    llm.update_adapter("tuned", trainer)
+    params = [greedy(tokens, logprobs=0, prompt_logprobs=0) for tokens in (2, 2)]
+    plain, adapted = llm.generate(random_prompts(3, 9), params, use_tqdm=False, lora=[None, "tuned"])
+    assert gap(trainer, [adapted], [1], 1) == 0
+    assert gap(llm.model, [plain], [1], 1) == 0
