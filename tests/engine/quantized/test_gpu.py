@@ -159,3 +159,22 @@ def test_a_started_engine_compiles_nothing(folder, scheme, monkeypatch):
         for layers in ([], [1]):  # A layer's hidden states keep a prompt out of the graphs, which would pad it.
             run(llm, random_prompts(length, vocab=VOCAB, seed=length + len(layers)), greedy(2, hidden_states=layers))
     assert compiled == []
+
+
+@pytest.mark.usefixtures("_few_kernels")
+@pytest.mark.parametrize("scheme", ["int4", "fp8"])
+def test_the_engine_fills_its_memory_budget_and_stays_within_it(tmp_path, scheme):
+    """The weights are those of Qwen3-8B, so a product that decodes one whole needs 192 MiB."""
+    folder = write_config(tmp_path, "8B", num_hidden_layers=4, vocab_size=VOCAB)
+    budget = 2.5 * 2**30
+    utilization = budget / torch.cuda.mem_get_info()[1]
+    limits = {"max_model_len": 40_000, "max_num_seqs": 4, "max_num_batched_tokens": 2048}
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    llm = LLM(folder, quantization=scheme, gpu_memory_utilization=utilization, **DUMMY | limits)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for length in (STEP_TOKENS, 1024, 2048):
+        run(llm, random_prompts(length, vocab=VOCAB, seed=length), greedy(2))
+    assert 0.85 * budget < torch.cuda.max_memory_reserved() - before < 1.1 * budget

@@ -64,7 +64,7 @@ def are_views_of(stacked: Weight, weights: Sequence[Weight | None]) -> bool:
         if not isinstance(weight, Tensor) or weight.data_ptr() != address or not weight.is_contiguous():
             return False
         address += weight.nbytes
-    return True
+    return address == stacked.data_ptr() + stacked.nbytes
 
 
 def _layout(weight: Weight) -> tuple[Any, ...]:
