@@ -17,7 +17,7 @@ from . import sizes
 
 
 @triton.jit
-def _weight_rows(
+def tile_weight_rows(
     tile_n: tl.tensor, index: tl.tensor, out_features: tl.tensor, BLOCK_N: tl.constexpr, GATED: tl.constexpr
 ) -> tl.tensor:
     """Return which row of the weight is at each `index` of tile `tile_n`, clamped so that loads need no mask.
@@ -30,7 +30,7 @@ def _weight_rows(
 
 
 @triton.jit
-def _store_tile(
+def store_tile(
     product: tl.tensor, YRows: tl.tensor, row_mask: tl.tensor, tile_n: tl.tensor, out_features: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -46,39 +46,16 @@ def _store_tile(
 
 
 @triton.jit
-def _one_row(
-    X: tl.tensor, Residual: tl.tensor, ResidualWeight: tl.tensor, NormWeight: tl.tensor,
-    Weight: tl.tensor, Bias: tl.tensor,
-    Y: tl.tensor, Total: tl.tensor, Slot: tl.tensor, out_features: tl.tensor, eps: tl.tensor, slot_stride: tl.tensor,
-    K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    GATED: tl.constexpr, ACTIVATION: tl.constexpr, ZERO_CENTERED: tl.constexpr,
+def load_row(
+    X: tl.tensor, Residual: tl.tensor, ResidualWeight: tl.tensor, NormWeight: tl.tensor, Total: tl.tensor,
+    feature: tl.tensor, eps: tl.tensor, K: tl.constexpr, ZERO_CENTERED: tl.constexpr,
     RESIDUAL_EPS: tl.constexpr, RESIDUAL_ZERO_CENTERED: tl.constexpr, RESIDUAL_SCALE: tl.constexpr,
-    AT_REST: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """Project `X[1, K]` by `Weight[N, K]` into `Y[1, out_features]`. Each program takes BLOCK_N whole weight rows.
+) -> tl.tensor:  # fmt: skip
+    """Return `X[1, K]` in fp32, with zeros where `feature[1, BLOCK_K]` is past its end.
 
     With a `NormWeight[K]`, X is RMS-normalised first. Any `Residual[1, K]` is transformed and added before that, and
-    the sum goes to `Total[1, K]`.
-
-    AT_REST says that no running kernel writes the weight, so it is loaded before the wait for them.
-    With a `Slot[1]`, the weight is the one of that number among several. A negative number takes the first.
+    the first program writes the sum to `Total[1, K]`.
     """
-    if Slot is not None:
-        Weight += tl.maximum(tl.load(Slot), 0).to(tl.int64) * slot_stride
-    tile_n = tl.program_id(0)
-    feature = tl.arange(0, BLOCK_K)[None, :]
-    weight_row = _weight_rows(tile_n, tl.arange(0, BLOCK_N)[:, None], out_features, BLOCK_N, GATED)
-    if NormWeight is not None:
-        touch_weight(NormWeight, K, PDL)
-    if ResidualWeight is not None:
-        touch_weight(ResidualWeight, K, PDL)
-    if AT_REST:
-        release(PDL)
-    else:
-        join(PDL)
-    weight = tl.load(Weight + weight_row * K + feature, feature < K, 0.0, eviction_policy="evict_first")
-    if AT_REST:
-        join(PDL)
     x = tl.load(X + feature, feature < K, 0.0).to(tl.float32)
     if NormWeight is not None:
         # Every program repeats the norm, which is cheaper than a launch. It rounds where the norm's kernel does.
@@ -90,14 +67,54 @@ def _one_row(
                 RESIDUAL_EPS, RESIDUAL_ZERO_CENTERED, RESIDUAL_SCALE,
             )  # fmt: skip
             total = (x + residual).to(X.dtype.element_ty)
-            tl.store(Total + feature, total, (feature < K) & (tile_n == 0))
+            tl.store(Total + feature, total, (feature < K) & (tl.program_id(0) == 0))
             x = total.to(tl.float32)
         x = (x * inverse_rms(x, K, eps) * gain).to(X.dtype.element_ty).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _one_row(
+    X: tl.tensor, Residual: tl.tensor, ResidualWeight: tl.tensor, NormWeight: tl.tensor,
+    Weight: tl.tensor, Bias: tl.tensor,
+    Y: tl.tensor, Total: tl.tensor, Slot: tl.tensor, out_features: tl.tensor, eps: tl.tensor, slot_stride: tl.tensor,
+    K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, ZERO_CENTERED: tl.constexpr,
+    RESIDUAL_EPS: tl.constexpr, RESIDUAL_ZERO_CENTERED: tl.constexpr, RESIDUAL_SCALE: tl.constexpr,
+    AT_REST: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Project `X[1, K]` by `Weight[N, K]` into `Y[1, out_features]`. Each program takes BLOCK_N whole weight rows.
+
+    `load_row` says what is done to X first.
+
+    AT_REST says that no running kernel writes the weight, so it is loaded before the wait for them.
+    With a `Slot[1]`, the weight is the one of that number among several. A negative number takes the first.
+    """
+    if Slot is not None:
+        Weight += tl.maximum(tl.load(Slot), 0).to(tl.int64) * slot_stride
+    tile_n = tl.program_id(0)
+    feature = tl.arange(0, BLOCK_K)[None, :]
+    weight_row = tile_weight_rows(tile_n, tl.arange(0, BLOCK_N)[:, None], out_features, BLOCK_N, GATED)
+    if NormWeight is not None:
+        touch_weight(NormWeight, K, PDL)
+    if ResidualWeight is not None:
+        touch_weight(ResidualWeight, K, PDL)
+    if AT_REST:
+        release(PDL)
+    else:
+        join(PDL)
+    weight = tl.load(Weight + weight_row * K + feature, feature < K, 0.0, eviction_policy="evict_first")
+    if AT_REST:
+        join(PDL)
+    x = load_row(
+        X, Residual, ResidualWeight, NormWeight, Total, feature, eps,
+        K, ZERO_CENTERED, RESIDUAL_EPS, RESIDUAL_ZERO_CENTERED, RESIDUAL_SCALE,
+    )  # fmt: skip
     product = tl.sum(weight.to(tl.float32) * x, 1, keep_dims=True)
     if Bias is not None:
         product += tl.load(Bias + weight_row).to(tl.float32)
     row = tl.zeros([1, 1], tl.int32)
-    _store_tile(product, Y + row, row == 0, tile_n, out_features, 1, BLOCK_N, GATED, ACTIVATION)
+    store_tile(product, Y + row, row == 0, tile_n, out_features, 1, BLOCK_N, GATED, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -119,13 +136,13 @@ def _few_rows(
     part = tl.program_id(2)
     start_k = part * part_k
     row = first_row + tl.arange(0, BLOCK_M)
-    weight_row = _weight_rows(tile_n, tl.arange(0, BLOCK_N), out_features, BLOCK_N, GATED)
+    weight_row = tile_weight_rows(tile_n, tl.arange(0, BLOCK_N), out_features, BLOCK_N, GATED)
     if PDL:  # noqa: SIM102 (this test is made at compile time)
         if (first_row == 0) & (prefetch_k > 0):
             # While the previous kernel runs, one thread for each weight row asks for that row's first features.
             thread = tl.arange(0, THREADS)
             prefetch_bytes = tl.where(thread < BLOCK_N, tl.minimum(prefetch_k, in_features - start_k) * 2, 0)
-            thread_row = _weight_rows(tile_n, thread % BLOCK_N, out_features, BLOCK_N, GATED)
+            thread_row = tile_weight_rows(tile_n, thread % BLOCK_N, out_features, BLOCK_N, GATED)
             prefetch(Weight + thread_row * in_features + start_k, prefetch_bytes)
 
     join(PDL)
@@ -146,7 +163,7 @@ def _few_rows(
     if Bias is not None:
         product += tl.load(Bias + weight_row, part == 0, 0.0).to(tl.float32)[:, None]
     y_rows = Y + (part * rows + row[None, :]) * out_features
-    _store_tile(product, y_rows, row[None, :] < rows, tile_n, out_features, BLOCK_M, BLOCK_N, GATED, ACTIVATION)
+    store_tile(product, y_rows, row[None, :] < rows, tile_n, out_features, BLOCK_M, BLOCK_N, GATED, ACTIVATION)
 
 
 def one_row(
