@@ -51,7 +51,7 @@ def _mask_and_set(bits: tl.tensor, MASK: tl.constexpr, SET: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _split_pairs(pairs: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def split_pairs(pairs: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return the first and the second float of each pair."""
     if HAS_PTX:
         first, second = tl.inline_asm_elementwise(
@@ -84,9 +84,9 @@ def _fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) ->
         asm: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if DTYPE == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
         return tl.inline_asm_elementwise(asm, "=r,r,r,r", [a, b, c], tl.int32, is_pure=True, pack=1)
     else:
-        a_first, a_second = _split_pairs(a, DTYPE)
-        b_first, b_second = _split_pairs(tl.cast(b, tl.int32), DTYPE)
-        c_first, c_second = _split_pairs(tl.cast(c, tl.int32), DTYPE)
+        a_first, a_second = split_pairs(a, DTYPE)
+        b_first, b_second = split_pairs(tl.cast(b, tl.int32), DTYPE)
+        c_first, c_second = split_pairs(tl.cast(c, tl.int32), DTYPE)
         return _fma_half(a_first, b_first, c_first) | _fma_half(a_second, b_second, c_second) << 16
 
 
@@ -99,21 +99,18 @@ def _select_level(codes: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def look_up(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Return the fp32 levels of the lowest four bits of a tile of `codes`, for a format that is a table."""
-    levels: tl.constexpr = _NF4_LEVELS if FORMAT == "nf4" else _FP4_LEVELS
+def _look_up(words: tl.tensor, SHIFT: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
+    """Return the fp32 levels of the codes that lie SHIFT bits up in `words`."""
     if HAS_PTX:
-        # Each lane of a warp holds one level, and a shuffle reads the lane that a code names.
-        # A scalar in place of this tile of one element would make Triton send the result through shared memory.
-        lane = tl.inline_asm_elementwise(
-            "mov.u32 $0, %laneid;", "=r,r", [tl.zeros([1, 1], tl.int32)], tl.int32, is_pure=True, pack=1
-        )
+        # Each lane of a warp holds one level, and a shuffle reads the lane that a code names. The unused argument makes
+        # the lane's number a tile: with a scalar, Triton would send the levels through shared memory.
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r,r", [words], tl.int32, is_pure=True, pack=1)
         return tl.inline_asm_elementwise(
-            "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [_select_level(lane & 15, levels), codes],
+            "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [_select_level(lane & 15, LEVELS), words >> SHIFT],
             tl.float32, is_pure=True, pack=1,
         )  # fmt: skip
     else:
-        return _select_level(codes & 15, levels)
+        return _select_level(words >> SHIFT & 15, LEVELS)
 
 
 # ---- Decoding
@@ -135,7 +132,7 @@ def levels_of(codes: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr, SHIFT: t
         bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080  # the sign, and seven bits one place down
         return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     elif FORMAT == "nf4" or FORMAT == "fp4":
-        return look_up(codes >> SHIFT, FORMAT)
+        return _look_up(codes, SHIFT, _NF4_LEVELS if FORMAT == "nf4" else _FP4_LEVELS)
     else:
         # Under the right exponent, a code's bits read as the float `offset + code`.
         place: tl.constexpr = SHIFT % 16
@@ -165,13 +162,13 @@ def _decode_pairs(
             subtrahend = zeros.to(tl.int32) * 0x00010001 + (offset + minus_zero)
         levels = _fma_pairs(_mask_and_set(words >> 4 * J, 0x000F000F, offset), one, subtrahend, DTYPE)
         scale_pairs = scales.to(tl.uint16, bitcast=True).to(tl.int32) * 0x00010001
-        first, second = _split_pairs(_fma_pairs(levels, scale_pairs, minus_zero, DTYPE), DTYPE)
+        first, second = split_pairs(_fma_pairs(levels, scale_pairs, minus_zero, DTYPE), DTYPE)
     elif FORMAT == "fp4" and DTYPE == tl.bfloat16 and scales.dtype == tl.uint8:
         # One product copies a code to the sign and to the exponent's end, where it reads as its level times 2 ** -126.
         codes = words >> J // 2 * 8 & 0x000F000F << J % 2 * 4
         levels = _fma_pairs(codes * (0x1040 >> J % 2 * 4) & -0x7E3F7E40, 0x7E807E80, minus_zero, DTYPE)
         scale_pairs = tl.maximum(scales.to(tl.int32) << 7, 1 << 6) * 0x00010001
-        first, second = _split_pairs(_fma_pairs(levels, scale_pairs, minus_zero, DTYPE), DTYPE)
+        first, second = split_pairs(_fma_pairs(levels, scale_pairs, minus_zero, DTYPE), DTYPE)
     else:
         first = levels_of(words, zeros, FORMAT, 4 * J) * widen_scales(scales)
         second = levels_of(words, zeros, FORMAT, 4 * J + 16) * widen_scales(scales)

@@ -2,13 +2,28 @@
 
 from torch import Tensor
 
+from ..matmul.sizes import MAX_ONE_ROW_FEATURES
 from ..norm.arguments import ResidualTransform, RowNorm
+from ..runtime.backend import next_pow2
+from . import sizes
 from .weight import QuantizedWeight
+
+_RUN_BYTES = 16
+
+
+def has_whole_runs(weight: QuantizedWeight) -> bool:
+    """Return whether the codes of a contiguous weight fall into aligned runs of 16 bytes that each have one scale."""
+    run_columns = _RUN_BYTES * 8 // weight.bits
+    if weight.group_size % run_columns and weight.group_size != weight.columns:
+        return False
+    return weight.codes.shape[-1] * weight.codes.itemsize % _RUN_BYTES == 0 and weight.codes.data_ptr() % _RUN_BYTES == 0
 
 
 def suits_one_row(weight: QuantizedWeight) -> bool:
-    """Return whether `one_row` can take this weight."""
-    return False
+    """Return whether `one_row` can take this contiguous weight."""
+    if weight.rounds_input and weight.group_size not in (weight.columns, next_pow2(weight.group_size)):
+        return False
+    return max(weight.columns, weight.in_features) <= MAX_ONE_ROW_FEATURES and has_whole_runs(weight)
 
 
 def one_row(
@@ -22,8 +37,14 @@ def one_row(
     transform: ResidualTransform | None = None,
     norm: RowNorm | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Do what `matmul.kernels.one_row` does, for a quantised weight."""
-    raise NotImplementedError
+    """Do what `matmul.kernels.one_row` does, for a quantised weight, which must be at rest."""
+    from ..runtime.launch import multiprocessors
+    from . import kernels_one_row
+
+    tiles = sizes.one_row(len(weight), weight.columns, weight.bits, multiprocessors(x.device))
+    return kernels_one_row.one_row(
+        x, weight, bias, gated, tiles, activation, residual=residual, transform=transform, norm=norm
+    )
 
 
 def few_rows(
@@ -41,4 +62,12 @@ def few_rows(
     The weight has no input order, and does not round its input. If `exact`, the bits are those of the exact back end's
     product with the dequantised weight.
     """
-    return None
+    from ..runtime.launch import multiprocessors
+    from . import kernels_decode
+
+    if x.itemsize != 2:
+        return None
+    tiles = sizes.few_rows(len(x), len(weight), allow_split_k and not exact, multiprocessors(x.device))
+    if tiles is None:
+        return None
+    return kernels_decode.few_rows(x, weight, bias, gated, tiles, activation)
