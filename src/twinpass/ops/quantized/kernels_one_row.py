@@ -12,7 +12,7 @@ from ..norm.kernels import touch_weight, transform_arguments
 from ..runtime.backend import ceil_div, next_pow2
 from ..runtime.launch import join, launch, prefetch, release
 from .kernels_tiles import layout_constants
-from .kernels_vector import load_runs, multiply_runs, prepare_vector
+from .kernels_vector import columns_by_thread, in_column_order, load_runs, multiply_runs, prepare_vector
 from .sizes import OneRowTiles
 from .weight import QuantizedWeight
 
@@ -43,7 +43,6 @@ def _decoding_one_row(
     """
     first_tile = tl.program_id(0) * steps
     index = tl.arange(0, BLOCK_N)[:, None]
-    column = tl.arange(0, PADDED_COLUMNS)[None, :]
     if NormWeight is not None:
         touch_weight(NormWeight, K, PDL)
     if ResidualWeight is not None:
@@ -52,20 +51,26 @@ def _decoding_one_row(
     weight_row = tile_weight_rows(first_tile, index, out_features, BLOCK_N, GATED)
     pieces = load_runs(Codes, Scales, Zeros, weight_row, FORMAT, COLUMNS, GROUP_SIZE, BLOCK_K)
     if InputOrder is not None:
-        feature = tl.load(InputOrder + column, column < COLUMNS, 0).reshape(PADDED_COLUMNS)
+        column = columns_by_thread(InputOrder, PADDED_COLUMNS, FORMAT, BLOCK_K).reshape(PADDED_COLUMNS)
+        column_feature = tl.load(InputOrder + column, column < COLUMNS, 0)
     if PDL and LOOPS:
         thread = tl.arange(0, THREADS)
-        thread_row = tile_weight_rows(first_tile + 1 + thread // BLOCK_N, thread % BLOCK_N, out_features, BLOCK_N, GATED)
+        thread_row = tile_weight_rows(
+            first_tile + 1 + thread // BLOCK_N, thread % BLOCK_N, out_features, BLOCK_N, GATED
+        )
         row_bytes: tl.constexpr = COLUMNS if Codes.dtype.element_ty == tl.uint8 else (COLUMNS + 31) // 32 * 16
         prefetch(Codes.to(tl.pointer_type(tl.uint8)) + thread_row * row_bytes, (thread < prefetch_rows) * row_bytes)
 
     join(PDL)
+    feature = columns_by_thread(X, PADDED_COLUMNS, FORMAT, BLOCK_K)
     x = load_row(
-        X, Residual, ResidualWeight, NormWeight, Total, column, eps,
+        X, Residual, ResidualWeight, NormWeight, Total, feature, eps,
         K, ZERO_CENTERED, RESIDUAL_EPS, RESIDUAL_ZERO_CENTERED, RESIDUAL_SCALE,
     )  # fmt: skip
+    x = in_column_order(x, X, FORMAT, BLOCK_K)
     if InputOrder is not None:
-        x = tl.where(column < COLUMNS, tl.gather(x.reshape(PADDED_COLUMNS), feature, 0)[None, :], 0.0)
+        x = tl.where(column < COLUMNS, tl.gather(x.reshape(PADDED_COLUMNS), column_feature, 0), 0.0)
+        x = in_column_order(x.reshape(1, PADDED_COLUMNS), InputOrder, FORMAT, BLOCK_K)
     if ROUNDS_INPUT:
         x = _round_input(x, COLUMNS, GROUP_SIZE)
     vector = prepare_vector(x, FORMAT, BLOCK_K, X.dtype.element_ty)

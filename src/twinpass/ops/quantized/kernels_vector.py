@@ -2,8 +2,10 @@
 
 A thread takes a run of each row: 16 bytes of codes, which share a scale. It sums `level * x` over the run and scales
 the sum, so no element is rounded, and the result is nearer the truth than the twin's. Rows go in pieces of BLOCK_K
-columns, so that their length need not be a power of two. A kernel calls `load_runs`, as early as it may, then
-`prepare_vector` once, and `multiply_runs`.
+columns, so that their length need not be a power of two. A piece should have one run for each thread of the program.
+
+A kernel calls `load_runs` as early as it may. It loads the vector at `columns_by_thread`, passes that through
+`in_column_order` and `prepare_vector`, and then calls `multiply_runs` for any number of rows.
 
 Levels that are whole numbers meet a 16-bit vector in integer dot products, which take two columns an instruction. For
 those, each run of the vector becomes 16-bit integers times a power of two. That is exact for elements near the run's
@@ -73,6 +75,31 @@ def _by_piece(x: tl.tensor, BLOCK_K: tl.constexpr, RUN: tl.constexpr, COUNT: tl.
 
 
 @triton.jit
+def columns_by_thread(
+    Like: tl.tensor, PADDED_COLUMNS: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Return the columns `[1, PADDED_COLUMNS]` in the order in which a load from `Like` gives each thread its runs.
+
+    Triton deals 16 bytes to each thread in turn. With any other order it would move tiles between threads.
+    """
+    run: tl.constexpr = run_columns(FORMAT)
+    dealt: tl.constexpr = 128 // Like.dtype.element_ty.primitive_bitwidth
+    turn: tl.constexpr = BLOCK_K // run * dealt
+    index = tl.arange(0, PADDED_COLUMNS)[None, :]
+    column = index // BLOCK_K * BLOCK_K + index % turn // dealt * run + index % BLOCK_K // turn * dealt + index % dealt
+    return tl.max_contiguous(tl.multiple_of(column, [1, dealt]), [1, dealt])
+
+
+@triton.jit
+def in_column_order(values: tl.tensor, Like: tl.tensor, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Return `values[1, padded columns]`, which are in the order of `columns_by_thread`, in their columns' order."""
+    run: tl.constexpr = run_columns(FORMAT)
+    dealt: tl.constexpr = 128 // Like.dtype.element_ty.primitive_bitwidth
+    turns = values.reshape(values.shape[1] // BLOCK_K, run // dealt, BLOCK_K // run, dealt)
+    return turns.permute(0, 2, 1, 3).reshape(1, values.shape[1])
+
+
+@triton.jit
 def load_runs(
     Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, row: tl.tensor,
     FORMAT: tl.constexpr, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -91,13 +118,12 @@ def load_runs(
     for first_run in tl.static_range(0, row_runs, runs):
         word = 4 * first_run + tl.arange(0, 4 * runs)[None, :]
         words = tl.load(Words + word, (word < 4 * row_runs) & is_needed, 0, eviction_policy="evict_first")
-        run_number = first_run + tl.arange(0, runs)[None, :]
-        # The hint keeps Triton from giving one thread the scales of several neighbouring runs.
-        group = tl.max_contiguous(row * groups + run_number * run // GROUP_SIZE, [1, 1])
-        is_read = (run_number < row_runs) & is_needed
-        piece = (words, tl.load(Scales + group, is_read, 0))
+        # Loaded flat and clamped, the scales are not dealt in vectors, so each goes to the thread that has its run.
+        run_number = tl.minimum(first_run + tl.arange(0, runs)[None, :], row_runs - 1)
+        group = (row * groups + run_number * run // GROUP_SIZE).reshape(row.shape[0] * runs)
+        piece = (words, tl.load(Scales + group, is_needed, 0).reshape(row.shape[0], runs))
         if Zeros is not None:
-            piece += (tl.load(Zeros + group, is_read, 0),)
+            piece += (tl.load(Zeros + group, is_needed, 0).reshape(row.shape[0], runs),)
         pieces += (piece,)
     return pieces
 
@@ -152,7 +178,8 @@ def _fp4_magnitudes(codes: tl.tensor) -> tl.tensor:
         magnitudes = tl.zeros_like(codes)
         for nibble in tl.static_range(4):
             code = codes >> 4 * nibble & 15
-            magnitudes |= tl.where(code < 8, 0x0C080604_03020100 >> code.to(tl.int64) % 8 * 8 & 255, 0).to(tl.int32) << 8 * nibble
+            magnitude = tl.where(code < 4, 0x03020100, 0x0C080604) >> code % 4 * 8 & 255
+            magnitudes |= tl.where(code < 8, magnitude, 0) << 8 * nibble
         return magnitudes
 
 

@@ -16,7 +16,9 @@ def has_whole_runs(weight: QuantizedWeight) -> bool:
     run_columns = _RUN_BYTES * 8 // weight.bits
     if weight.group_size % run_columns and weight.group_size != weight.columns:
         return False
-    return weight.codes.shape[-1] * weight.codes.itemsize % _RUN_BYTES == 0 and weight.codes.data_ptr() % _RUN_BYTES == 0
+    return (
+        weight.codes.shape[-1] * weight.codes.itemsize % _RUN_BYTES == 0 and weight.codes.data_ptr() % _RUN_BYTES == 0
+    )
 
 
 def suits_one_row(weight: QuantizedWeight) -> bool:
