@@ -7,6 +7,8 @@ once. A pair is an int32 with the 16-bit floats of two neighbouring columns.
 A span is a run of a tile's columns that surely has one scale.
 """
 
+# ruff: noqa: SIM300 (it takes DTYPE for a literal)
+
 import math
 from typing import Any
 
