@@ -78,7 +78,7 @@ def _produce(
 
 
 @gluon.constexpr_function
-def _piece_layout(rows: int) -> gl.NVMMADistributedLayout:
+def piece_layout(rows: int) -> gl.NVMMADistributedLayout:
     """Return how a consumer holds its product with a piece of this many rows.
 
     One instruction takes at most 128, because ptxas must fit it in the registers that a thread starts with.
@@ -87,14 +87,14 @@ def _piece_layout(rows: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _zero_product(tiles: Buffer) -> gl.tensor:
+def zero_product(tiles: Buffer) -> gl.tensor:
     """Return zeros `[WEIGHT_ROWS, rows]` for a piece's `tiles[stages, rows, block_k]`."""
     rows: gl.constexpr = tiles.shape[1]
-    return gl.zeros([WEIGHT_ROWS, rows], gl.float32, _piece_layout(rows))
+    return gl.zeros([WEIGHT_ROWS, rows], gl.float32, piece_layout(rows))
 
 
 @gluon.jit
-def _wait_for_products(products: gl.tuple, PENDING: gl.constexpr) -> gl.tuple:
+def wait_for_products(products: gl.tuple, PENDING: gl.constexpr) -> gl.tuple:
     """Return the products as a tuple, once at most PENDING of those that were started are unfinished."""
     if len(products) == 1:
         return (warpgroup_mma_wait(PENDING, deps=products),)
@@ -103,7 +103,7 @@ def _wait_for_products(products: gl.tuple, PENDING: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _store_piece(
+def store_piece(
     product: gl.tensor, staging: Buffer, Bias: gl.tensor, Y: gl.tensor,
     first_row: gl.tensor, rows: gl.tensor, first_output: gl.tensor, out_features: gl.tensor,
     GATED: gl.constexpr, ACTIVATION: gl.constexpr,
@@ -115,7 +115,7 @@ def _store_piece(
     outputs: gl.constexpr = WEIGHT_ROWS // 2 if GATED else WEIGHT_ROWS
     piece_rows: gl.constexpr = staging.shape[0]
     if Bias is not None:
-        index = gl.arange(0, WEIGHT_ROWS, gl.SliceLayout(1, _piece_layout(piece_rows)))
+        index = gl.arange(0, WEIGHT_ROWS, gl.SliceLayout(1, piece_layout(piece_rows)))
         output = gl.minimum(first_output + index % outputs, out_features - 1)
         product += gl.load(Bias + output + index // outputs * out_features).to(gl.float32)[:, None]
     staging.slice(0, WEIGHT_ROWS, dim=1).permute((1, 0)).store(product.to(Y.dtype.element_ty))
@@ -139,7 +139,7 @@ def _consume(
     pieces: gl.constexpr = len(ring.buffers) - CONSUMERS
     products: gl.tuple = ()
     for piece in gl.static_range(pieces):
-        products += (_zero_product(ring.buffers[CONSUMERS + piece]),)
+        products += (zero_product(ring.buffers[CONSUMERS + piece]),)
     for step in range(place.steps):
         stage = wait_until_filled(ring, step)
         weight = ring.buffers[CONSUMER].index(stage)
@@ -147,9 +147,9 @@ def _consume(
         for piece in gl.static_range(pieces):
             x = ring.buffers[CONSUMERS + piece].index(stage)
             started += (warpgroup_mma(weight, x.permute((1, 0)), products[piece], is_async=True),)
-        products = _wait_for_products(started, pieces)  # Those of the step before have finished.
+        products = wait_for_products(started, pieces)  # Those of the step before have finished.
         mbarrier.arrive(ring.drained.index(stage_of(ring, step - 1)), pred=step > 0)
-    products = _wait_for_products(products, 0)
+    products = wait_for_products(products, 0)
     mark_drained(ring, stage_of(ring, place.steps - 1))
 
     # The producer has finished, so each consumer takes a stage of its own from the ring to store its results.
@@ -158,7 +158,7 @@ def _consume(
     output = place.first_output + CONSUMER * outputs
     for piece in gl.static_range(pieces):
         staging = ring.buffers[CONSUMERS + piece].index(free_stage)
-        _store_piece(products[piece], staging, Bias, Y, row, place.rows, output, place.out_features, GATED, ACTIVATION)
+        store_piece(products[piece], staging, Bias, Y, row, place.rows, output, place.out_features, GATED, ACTIVATION)
         row += staging.shape[0]
 
 
@@ -269,7 +269,7 @@ class Tiles(TensorDescriptor):
 
     def __init__(self, tensor: Tensor, *tile_shape: int) -> None:
         memory = _Memory(tensor.dtype, tensor.data_ptr())
-        layout = _shared_layout(tensor.itemsize, tensor.ndim)
+        layout = _shared_layout(tensor.itemsize, tensor.ndim, tile_shape[-1])
         super().__init__(memory, list(tensor.shape), list(tensor.stride()), list(tile_shape), layout)
 
     def __hash__(self) -> int:
@@ -280,8 +280,9 @@ class Tiles(TensorDescriptor):
 
 
 @cache
-def _shared_layout(itemsize: int, ndim: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128 if ndim == 2 else 0, element_bitwidth=8 * itemsize, rank=ndim)
+def _shared_layout(itemsize: int, ndim: int, tile_columns: int) -> gl.NVMMASharedLayout:
+    swizzle_bytes = min(tile_columns * itemsize, 128) if ndim == 2 else 0
+    return gl.NVMMASharedLayout(swizzle_byte_width=swizzle_bytes, element_bitwidth=8 * itemsize, rank=ndim)
 
 
 def few_rows(
