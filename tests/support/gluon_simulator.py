@@ -16,6 +16,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITCallable
 
 from twinpass.ops.activation.reference import gated_activation
+from twinpass.ops.quantized.formats import scale_values
 
 WARPGROUP_THREADS = 128
 DEADLOCK_SECONDS = 30
@@ -104,17 +105,20 @@ class Shared:
 
 
 class Descriptor:
-    def __init__(self, matrix, tile_rows, tile_columns):
-        self.matrix = matrix
-        self.block_shape = (tile_rows, tile_columns)
-        self.dtype = matrix.dtype
+    layout = None
+
+    def __init__(self, tensor, *tile_shape):
+        self.tensor = tensor
+        self.block_shape = tile_shape
+        self.dtype = tensor.dtype
 
     def copy_tile(self, corner, barrier, buffer):
         assert buffer.shape == self.block_shape
-        rows, columns = (slice(start, start + size) for start, size in zip(corner, self.block_shape, strict=True))
-        inside = self.matrix[rows, columns]
+        assert corner[-1] * self.tensor.itemsize % 16 == 0
+        spans = [slice(start, start + size) for start, size in zip(corner, self.block_shape, strict=True)]
+        inside = self.tensor[tuple(spans)]
         buffer.values.zero_()
-        buffer.values[: inside.shape[0], : inside.shape[1]] = inside
+        buffer.values[tuple(map(slice, inside.shape))] = inside
         barrier.arrive(count=0, nbytes=-buffer.values.nbytes)
 
 
@@ -209,6 +213,7 @@ LANGUAGE = SimpleNamespace(
     arange=lambda start, end, layout: torch.arange(start, end),
     cast=lambda value, dtype: torch.tensor(int(value), dtype=dtype),
     cdiv=lambda a, b: (a + b - 1) // b,
+    constexpr=lambda value: value,
     convert_layout=lambda values, layout, assert_trivial=False: values,
     exp2=torch.exp2,
     fma=lambda a, b, c: a * b + c,
@@ -221,6 +226,7 @@ LANGUAGE = SimpleNamespace(
     minimum=lambda a, b: torch.as_tensor(a).clamp(max=b),
     num_programs=lambda axis: _program.grid[axis],
     program_id=lambda axis: _program.index[axis],
+    split=lambda values: values.unbind(-1),
     static_range=range,
     store=store,
     sum=torch.sum,
@@ -231,6 +237,7 @@ LANGUAGE = SimpleNamespace(
 )
 SIMULATED_NAMES = {
     "gl": LANGUAGE,
+    "tl": LANGUAGE,
     "mbarrier": SimpleNamespace(
         MBarrierLayout=ignore, init=Barrier.init, expect=Barrier.expect, arrive=Barrier.arrive, wait=Barrier.wait
     ),
@@ -240,7 +247,10 @@ SIMULATED_NAMES = {
     "warpgroup_mma_wait": warpgroup_mma_wait,
     "fence_async_shared": ignore,
     "join": ignore,
+    "release": ignore,
+    "touch": lambda pointers, pdl: load(pointers),
     "prefetch": check_prefetch,
+    "load_scales": lambda pointers: scale_values(load(pointers), torch.float32),
     "activate_and_mul": gated_activation,
 }
 _simulated_modules = {}

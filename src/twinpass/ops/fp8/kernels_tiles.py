@@ -11,9 +11,10 @@ from triton.language.target_info import cuda_capability_geq
 
 from ..quantized.formats import FP8_MAX
 from ..runtime.launch import INTERPRETED
+from . import sizes
 from .reference import MIN_LARGEST
 
-STEP_FEATURES = tl.constexpr(128)
+STEP_FEATURES = tl.constexpr(sizes.STEP_FEATURES)
 _SCALE_PER_LARGEST = tl.constexpr(1 / FP8_MAX)
 _MIN_LARGEST = tl.constexpr(MIN_LARGEST)
 _INTERPRETED = tl.constexpr(INTERPRETED)

@@ -3,6 +3,7 @@
 A few rows are bound by reading the weight and by launches, so they run on fused kernels. Many rows, and any that need
 gradients or autocast, run on cuBLAS between the norm and activation kernels. Both routes round at the same points. The
 exact back end has a third route, in `exact.py`, which the default takes too where its fused activation wins.
+A quantised weight has the routes of `quantized.py`.
 
 T is the number of tokens, K the input features and N the rows of the weight.
 """
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation import check_activation, gated_activation
+from ..fp8 import expect_fp8_tensor_cores
 from ..lora import DenseLora, add_lora
 from ..lora.arguments import check_lora
 from ..norm import add_rms_norm, can_fuse_transform, check_transform, expect_residual, transform_residual
@@ -37,7 +39,7 @@ def linear(
     If `gated`, the weight is a gate's rows and then an up projection's, and the result is their `gated_activation`,
     `[T, N / 2]`, which by default is SwiGLU. The term of a `lora` is added before that.
 
-    A weight that is an `nn.Parameter` must be at rest, because it is read while the previous kernel may still run.
+    A weight that is an `nn.Parameter` or quantised must be at rest: it is read while the previous kernel may still run.
     """
     check_activation(activation)
     if lora is not None:
@@ -102,8 +104,11 @@ def norm_linear(
             activation=activation,
             zero_centered=zero_centered,
         )
+    if uses_kernels and isinstance(weight, QuantizedWeight) and weight.rounds_input:
+        expect_fp8_tensor_cores(x.device)
+    may_fuse = uses_kernels and backend != EXACT
     residual_is_split = residual is not None and residual.ndim != 2
-    suits_one_row = uses_kernels and not residual_is_split and backend != EXACT and _is_one_row(x)
+    suits_one_row = may_fuse and not residual_is_split and _suits_one_row(x, weight)
     if suits_one_row and _can_fuse(x, weight, bias, residual, norm_weight) and (lora is None or _is_served(lora)):
         from . import kernels
 
@@ -123,6 +128,22 @@ def norm_linear(
         )
         if lora is not None:
             y = _adapt_one_row(y, total, lora, gated, activation, norm)
+        return y, total
+    if may_fuse and quantized.norm_can_round(weight) and _can_fuse(x, weight, bias, residual, norm_weight):
+        y, unrounded, total = quantized.norm_and_project(
+            x.contiguous(),
+            contiguous_or_none(residual),
+            RowNorm(norm_weight.contiguous(), eps, zero_centered),
+            residual_transform,
+            weight,
+            contiguous_or_none(bias),
+            gated=gated and lora is None,
+            activation=activation,
+            keep_normed=lora is not None,
+        )
+        if lora is not None:
+            assert unrounded is not None
+            y = _adapt(y, unrounded, lora, gated=gated, activation=activation, backend=backend)
         return y, total
     normed, total = add_rms_norm(
         x,
@@ -184,7 +205,7 @@ def _project(
         from . import exact, kernels
 
         x = x.contiguous()
-        if _is_one_row(x):
+        if _suits_one_row(x, weight):
             y, _ = kernels.one_row(x, weight, contiguous_or_none(bias), gated, activation)
             return y
         if x.itemsize == 2:
@@ -201,17 +222,16 @@ def _project(
     return gated_activation(gate, up, activation, backend=backend)
 
 
-def _is_one_row(x: Tensor) -> bool:
-    """Return whether `x` is a single row that the one-row kernel can hold."""
+def _suits_one_row(x: Tensor, weight: Weight) -> bool:
+    """Return whether `x` is a single row that a one-row kernel can hold."""
+    if isinstance(weight, QuantizedWeight) and not quantized.suits_one_row(x, weight):
+        return False
     return len(x) == 1 and x.shape[1] <= sizes.MAX_ONE_ROW_FEATURES
 
 
 def _can_fuse(x: Tensor, weight: Weight, *other_inputs: Tensor | None) -> bool:
-    """Return whether the fused kernels may run. They have no backward pass, and neither cast nor copy the weight."""
-    if isinstance(weight, QuantizedWeight):
-        if weight.contiguous() is not weight or not products.suits_one_row(weight):
-            return False
-    elif weight.numel() == 0 or not weight.is_contiguous():
+    """Return whether the fused kernels may run. They have no backward pass, and neither cast nor copy floats."""
+    if isinstance(weight, Tensor) and (weight.numel() == 0 or not weight.is_contiguous()):
         return False
     return not needs_grad(x, weight, *other_inputs) and autocast_dtype(x) is None
 

@@ -1,14 +1,20 @@
-"""Projections by a quantised weight, which is frozen. Only the input and the bias get gradients."""
+"""Projections by a quantised weight, which is frozen. Only the input and the bias get gradients.
 
-from typing import Any
+One row has a kernel of its own for every format. More rows go to the FP8 tensor cores if the weight rounds its input.
+Otherwise a few are multiplied by a kernel that decodes the weight, and many by the weight once it is dequantised.
+"""
+
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..activation import gated_activation
+from ..fp8 import expect_fp8_tensor_cores
 from ..fp8 import reference as fp8_reference
-from ..quantized import QuantizedWeight, dequantize, products
+from ..norm.arguments import ResidualTransform, RowNorm
+from ..quantized import QuantizedWeight, Weight, dequantize, products
 from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, needs_grad, use_triton
 
 
@@ -30,22 +36,59 @@ def project(
                 x.to(dtype), weight, None if bias is None else bias.to(dtype),
                 gated=gated, activation=activation, allow_split_k=False, backend=backend,
             )  # fmt: skip
-    if not needs_grad(x, bias):
-        return _forward(x, weight, bias, gated, activation, allow_split_k, backend)
-    y = QuantizedLinearFunction.apply(x, weight, bias, backend)
-    if not gated:
-        return y
-    gate, up = y.chunk(2, -1)
-    return gated_activation(gate, up, activation, backend=backend)
+    if needs_grad(x, bias):
+        y = QuantizedLinearFunction.apply(x, weight, bias, backend)
+        return _apply_gate(y, gated, activation, backend)
+    return _forward(x, weight, bias, gated=gated, activation=activation, allow_split_k=allow_split_k, backend=backend)
+
+
+def suits_one_row(x: Tensor, weight: QuantizedWeight) -> bool:
+    """Return whether the one-row kernel can project `x[T, K]` by this weight as it lies in memory."""
+    return len(x) == 1 and weight.contiguous() is weight and products.suits_one_row(weight)
+
+
+def norm_can_round(weight: Weight) -> TypeGuard[QuantizedWeight]:
+    """Return whether the weight rounds its input in groups that the kernel of the norm before it can round."""
+    if not isinstance(weight, QuantizedWeight) or not weight.rounds_input:
+        return False
+    return weight.group_size == weight.in_features or weight.group_size.bit_count() == 1
+
+
+def norm_and_project(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: RowNorm,
+    transform: ResidualTransform | None,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    *,
+    gated: bool,
+    activation: str,
+    keep_normed: bool,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Compute `norm_linear` in two kernels, where `norm_can_round`. All tensors but the weight's are contiguous.
+
+    Return the projection, its input before it was rounded if `keep_normed`, and the total.
+    """
+    from ..fp8 import kernels_rounding
+    from ..fp8 import products as fp8_products
+
+    weight = weight.contiguous()
+    rounded, normed, total = kernels_rounding.norm_and_round(
+        x, residual, norm, transform, weight.group_size, keep_normed=keep_normed
+    )
+    y = fp8_products.project(rounded, weight, bias, x.dtype, gated=gated, activation=activation, allow_split_k=False)
+    return y, normed, total
 
 
 def _forward(
     x: Tensor,
     weight: QuantizedWeight,
     bias: Tensor | None,
-    gated: bool,
-    activation: str,
-    allow_split_k: bool,
+    *,
+    gated: bool = False,
+    activation: str = "silu",
+    allow_split_k: bool = False,
     backend: str,
 ) -> Tensor:
     """Run the projection, without gradients, by the route that suits the weight and the rows."""
@@ -55,24 +98,49 @@ def _forward(
         x = x.contiguous()
         weight = weight.contiguous()
         bias = contiguous_or_none(bias)
-        if len(x) == 1 and backend != EXACT and products.suits_one_row(weight):
-            return products.one_row(x, weight, bias, gated, activation)[0]
+        is_exact = backend == EXACT
+        if weight.rounds_input:
+            expect_fp8_tensor_cores(x.device)
+        if not is_exact and suits_one_row(x, weight):
+            y, _ = products.one_row(x, weight, bias, gated, activation)
+            return y
+        if weight.rounds_input:
+            return _round_and_project(x, weight, bias, gated, activation, allow_split_k and not is_exact)
         if weight.input_order is not None:
             x = x.index_select(1, weight.input_order)
             weight = weight.in_stored_order()
-        if not weight.rounds_input:
-            y = products.few_rows(
-                x, weight, bias, gated=gated, activation=activation, allow_split_k=allow_split_k, exact=backend == EXACT
-            )
-            if y is not None:
-                return y
-    if weight.rounds_input:
-        y = fp8_reference.linear(x, weight, bias)
-        return gated_activation(*y.chunk(2, -1), activation, backend=backend) if gated else y
+        decoded = products.few_rows(
+            x, weight, bias, gated=gated, activation=activation, allow_split_k=allow_split_k, exact=is_exact
+        )
+        if decoded is not None:
+            return decoded
+    elif weight.rounds_input:
+        return _apply_gate(fp8_reference.linear(x, weight, bias), gated, activation, backend)
     floats = dequantize(weight, x.dtype, backend=backend)
     if allow_split_k:
         return linear_parts(x, floats, bias, backend=backend)
     return linear(x, floats, bias, gated=gated, activation=activation, backend=backend)
+
+
+def _round_and_project(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gated: bool, activation: str, allow_split_k: bool
+) -> Tensor:
+    """Project contiguous operands on the FP8 tensor cores."""
+    from ..fp8 import kernels_rounding
+    from ..fp8 import products as fp8_products
+
+    rounded = kernels_rounding.round_rows(x, weight.group_size, by_group=True)
+    return fp8_products.project(
+        rounded, weight, bias, x.dtype, gated=gated, activation=activation, allow_split_k=allow_split_k
+    )
+
+
+def _apply_gate(y: Tensor, gated: bool, activation: str, backend: str) -> Tensor:
+    """Return the gated product of the halves of `y[T, N]` if `gated`, and otherwise y."""
+    if not gated:
+        return y
+    gate, up = y.chunk(2, -1)
+    return gated_activation(gate, up, activation, backend=backend)
 
 
 class QuantizedLinearFunction(torch.autograd.Function):
@@ -82,7 +150,7 @@ class QuantizedLinearFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backend: str) -> Tensor:
         ctx.weight = weight
         ctx.backend = backend
-        return _forward(x, weight, bias, gated=False, activation="silu", allow_split_k=False, backend=backend)
+        return _forward(x, weight, bias, backend=backend)
 
     @staticmethod
     @once_differentiable
