@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..matmul.kernels import _store_tile, _weight_rows
+from ..matmul.kernels import store_tile, tile_weight_rows
 from ..matmul.kernels_prefill import locate_tile
 from ..quantized import QuantizedWeight
 from ..runtime.backend import ceil_div, next_pow2
@@ -43,13 +43,13 @@ def _fp8_product(
             # While the previous kernel runs, one thread for each weight row asks for that row's first features.
             thread = tl.arange(0, THREADS)
             prefetch_bytes = tl.where(thread < BLOCK_N, tl.minimum(prefetch_k, K - first_step * BLOCK_K), 0)
-            thread_row = _weight_rows(tile_n, thread % BLOCK_N, out_features, BLOCK_N, GATED)
+            thread_row = tile_weight_rows(tile_n, thread % BLOCK_N, out_features, BLOCK_N, GATED)
             prefetch(Weight + thread_row * K + first_step * BLOCK_K, prefetch_bytes)
 
     # Rows past the end of either operand are clamped, so that the loads need no mask for them.
     row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     input_row = tl.minimum(row, rows - 1)
-    weight_row = _weight_rows(tile_n, tl.arange(0, BLOCK_N), out_features, BLOCK_N, GATED)
+    weight_row = tile_weight_rows(tile_n, tl.arange(0, BLOCK_N), out_features, BLOCK_N, GATED)
     index = tl.arange(0, BLOCK_K)[None, :]
     x_pointers = X + input_row.to(tl.int64)[:, None] * K + index
     weight_pointers = Weight + weight_row[:, None] * K + index
@@ -82,7 +82,7 @@ def _fp8_product(
     elif Bias is not None:
         total += bias
     y_rows = Y + (part * rows + row[None, :]).to(tl.int64) * out_features
-    _store_tile(total, y_rows, row[None, :] < rows, tile_n, out_features, BLOCK_M, BLOCK_N, GATED, ACTIVATION)
+    store_tile(total, y_rows, row[None, :] < rows, tile_n, out_features, BLOCK_M, BLOCK_N, GATED, ACTIVATION)
 
 
 def product(

@@ -96,7 +96,6 @@ def _forward(
 
     if use_triton(backend, x):
         x = x.contiguous()
-        weight = weight.contiguous()
         bias = contiguous_or_none(bias)
         is_exact = backend == EXACT
         if weight.rounds_input:
@@ -104,6 +103,7 @@ def _forward(
         if not is_exact and suits_one_row(x, weight):
             y, _ = products.one_row(x, weight, bias, gated, activation)
             return y
+        weight = weight.contiguous()
         if weight.rounds_input:
             return _round_and_project(x, weight, bias, gated, activation, allow_split_k and not is_exact)
         if weight.input_order is not None:
