@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, echo
 
-from .options import Backend, Device, Dtype, Model, Overrides, PromptFile, Revision, read_overrides, read_prompt
+from .options import (
+    Backend,
+    Device,
+    Dtype,
+    Model,
+    Overrides,
+    PromptFile,
+    Quantization,
+    Revision,
+    read_overrides,
+    read_prompt,
+)
 
 if TYPE_CHECKING:
     from ..parity import Report
@@ -40,6 +51,7 @@ def align(
     quiet: Quiet = False,
     all_rows: AllRows = False,
     revision: Revision = None,
+    quantization: Quantization = None,
 ) -> int:
     """Compare the engine with transformers, layer by layer, through prefill and decode."""
     if sum(source is not None for source in (prompt, prompt_file, needle)) > 1:
@@ -62,6 +74,7 @@ def align(
         overrides=read_overrides(overrides),
         offload=offload,
         revision=revision,
+        quantization=quantization,
     )
     return _print_and_save(report, files, quiet=quiet, all_rows=all_rows)
 
@@ -80,6 +93,7 @@ def gradcheck(
     quiet: Quiet = False,
     all_rows: AllRows = False,
     revision: Revision = None,
+    quantization: Quantization = None,
 ) -> int:
     """Compare a model's gradients with finite differences in fp64."""
     files = _checked_files(json=json, plot=plot)
@@ -95,6 +109,7 @@ def gradcheck(
         backend=backend,
         overrides=read_overrides(overrides),
         revision=revision,
+        quantization=quantization,
     )
     return _print_and_save(report, files, quiet=quiet, all_rows=all_rows)
 

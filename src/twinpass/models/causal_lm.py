@@ -25,6 +25,7 @@ from ..ops.quantized import dequantize
 from ..ops.runtime.backend import EXACT, wide_dtype
 from .batches import FixedBatch, FlatBatch, check_temperatures, flatten
 from .checkpoint.files import EMBEDDING, HEAD, write_tensors
+from .checkpoint.names import QUANTIZATION_CONFIG
 from .checkpoint.saving import MODEL, save_folder
 from .checkpoint.slices import WeightSlice
 from .checkpoint.source import Source
@@ -35,8 +36,6 @@ from .families.common import MHC_SUFFIX
 from .remainder import Remainder
 from .tokenizer.token_ids import check_token_ids
 from .tokenizer.writer import SaveHistory, TextFiles
-
-QUANTIZATION_CONFIG = "quantization_config"
 
 
 @dataclass

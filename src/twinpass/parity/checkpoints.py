@@ -1,8 +1,11 @@
 """The checks of a model that is given by name, as the commands `twinpass align` and `twinpass gradcheck` run them."""
 
+import copy
 import dataclasses
 import random
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,7 @@ from torch import nn
 from ..checks import integer
 from ..engine.llm import LLM
 from ..models.checkpoint.files import INDEX
-from ..models.checkpoint.names import TEXT_CONFIG
+from ..models.checkpoint.names import QUANTIZATION_CONFIG, TEXT_CONFIG
 from ..models.checkpoint.small_files import copy_for_transformers, read_json, write_json
 from ..models.config import context_length, find_wrapper_of, read_config, transformers_has_model_type, write_config
 from ..models.families import family_of
@@ -44,14 +47,23 @@ def align_checkpoint(
     offload: bool = False,
     *,
     revision: str | None = None,
+    quantization: str | None = None,
 ) -> Report:
     """Align the engine with transformers, over a prompt and `steps` decode steps.
 
     The prompt is `text`, a needle in a haystack of `needle` tokens, or a default. A second, short request shares the
     batches, and the prompt is prefilled in chunks beside its decode steps. With `offload`, the device holds a quarter
-    of the prompt.
+    of the prompt. Of a quantised model, transformers runs the dequantised weights.
     """
-    loader = ModelLoader.read(name, dtype=dtype, device=device, backend=backend, overrides=overrides, revision=revision)
+    loader = ModelLoader.read(
+        name,
+        dtype=dtype,
+        device=device,
+        backend=backend,
+        overrides=overrides,
+        revision=revision,
+        quantization=quantization,
+    )
     tokenizer = load_tokenizer(loader.source.folder, loader.config)
     if tokenizer is None and (text is not None or needle is not None):
         raise ValueError(f"{name} has no tokenizer; leave out the prompt, and random token ids are used")
@@ -64,10 +76,13 @@ def align_checkpoint(
 
     loader.source.fetch_weights()
     limits = _engine_limits(len(prompt), steps, offload)
-    with LLM(loader.source.config_file, dtype, device, backend, config_overrides=overrides, **limits) as llm:
+    options = {"config_overrides": overrides, "quantization": quantization, **limits}
+    with LLM(loader.source.config_file, dtype, device, backend, **options) as llm:
         has_hyper_connections = bool(llm.model.model.streams)
         transformers_has_model = transformers_has_model_type(loader.config) and not has_hyper_connections
-        if transformers_has_model:
+        if transformers_has_model and getattr(loader.config, QUANTIZATION_CONFIG, None):
+            reference = dequantized_transformers_model(loader).to(loader.device)
+        elif transformers_has_model:
             reference = transformers_model(loader.source.config_file, loader.dtype, overrides).to(loader.device)
         else:
             reference = dataclasses.replace(loader, backend="torch").build()
@@ -86,31 +101,61 @@ def transformers_model(config_file: Path, dtype: torch.dtype, overrides: dict[st
     import transformers
 
     folder = config_file.parent
+    with _loading_with_transformers(folder), tempfile.TemporaryDirectory() as scratch:
+        clean_folder = Path(scratch)
+        copy_for_transformers(folder, (config_file.name, INDEX), clean_folder)
+        (clean_folder / config_file.name).rename(clean_folder / "config.json")
+        entries = read_json(config_file)
+        is_wrapped = find_wrapper_of(entries) is not None
+        if overrides:
+            write_config(read_config(config_file, overrides), clean_folder)
+        if overrides and is_wrapped:
+            entries[TEXT_CONFIG] = read_json(clean_folder / "config.json")
+            write_json(clean_folder / "config.json", entries)
+        for file in folder.glob("*.safetensors"):
+            (clean_folder / file.name).symlink_to(file.absolute())
+        auto_class = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
+        model = auto_class.from_pretrained(scratch, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+        if is_wrapped:
+            model = _text_model_of(model)
+    return _as_reference(model)
+
+
+def dequantized_transformers_model(loader: ModelLoader) -> nn.Module:
+    """Return transformers' text model with the values of a quantised checkpoint, for which it needs no other package.
+
+    The files are read anew, so the result shares nothing with an engine that has read them.
+    """
+    import transformers
+
+    on_host = dataclasses.replace(loader, config=copy.deepcopy(loader.config), device=torch.device("cpu"))
+    ours = dataclasses.replace(on_host, backend="torch", exact=False).build().dequantize()
+    with _loading_with_transformers(loader.source.folder), tempfile.TemporaryDirectory() as scratch:
+        write_config(ours.config, scratch)
+        config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        model = model_class.from_pretrained(None, config=config, state_dict=ours.state_dict(), dtype=loader.dtype)
+    return _as_reference(model)
+
+
+@contextmanager
+def _loading_with_transformers(folder: Path) -> Iterator[None]:
+    """Hide transformers' progress bar, and turn whatever it raises into a `ValueError` that names the folder."""
+    import transformers
+
     had_progress_bar = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            clean_folder = Path(scratch)
-            copy_for_transformers(folder, (config_file.name, INDEX), clean_folder)
-            (clean_folder / config_file.name).rename(clean_folder / "config.json")
-            entries = read_json(config_file)
-            is_wrapped = find_wrapper_of(entries) is not None
-            if overrides:
-                write_config(read_config(config_file, overrides), clean_folder)
-            if overrides and is_wrapped:
-                entries[TEXT_CONFIG] = read_json(clean_folder / "config.json")
-                write_json(clean_folder / "config.json", entries)
-            for file in folder.glob("*.safetensors"):
-                (clean_folder / file.name).symlink_to(file.absolute())
-            auto_class = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
-            model = auto_class.from_pretrained(scratch, dtype=dtype, use_safetensors=True, trust_remote_code=False)
-            if is_wrapped:
-                model = _text_model_of(model)
+        yield
     except Exception as error:  # its config checks raise no common class
         raise ValueError(f"transformers cannot load {folder}: {' '.join(str(error).split())}") from error
     finally:
         if had_progress_bar:
             transformers.logging.enable_progress_bar()
+
+
+def _as_reference(model: Any) -> nn.Module:
+    """Put a model of transformers' in eval mode, with no KV cache, and return it."""
     model.config.use_cache = False
     if getattr(model.config, "attn_logit_softcapping", None):  # its default attention leaves the cap out
         model.set_attn_implementation("eager")
@@ -139,6 +184,7 @@ def gradcheck_checkpoint(
     overrides: dict[str, Any] | None = None,
     *,
     revision: str | None = None,
+    quantization: str | None = None,
 ) -> Report:
     """Check a model's gradients against finite differences, on the cross-entropy of `tokens` random ids.
 
@@ -154,6 +200,7 @@ def gradcheck_checkpoint(
         load_format=load_format,
         overrides=overrides,
         revision=revision,
+        quantization=quantization,
     )
     config = loader.config
     family_of(config).avoid_zero_weights(config)  # zero matrices would leave most gradients zero

@@ -35,7 +35,8 @@ def align(
 
     Args:
         candidate: The module or the engine under test. Like the reference, it is left as it was.
-        reference: A module that is known to be right.
+        reference: A module that is known to be right. If the candidate is quantised, this runs on its dequantised
+            weights, so it may be the float model that those were made from.
         inputs: The positional arguments of both modules or, for an `LLM`, the prompts.
         backward: Whether to compare the gradients of floating inputs and of parameters too.
         name_map: A dict or function from the candidate's names to the reference's. None leaves a name out.
@@ -98,4 +99,6 @@ def _layer_rows(pair: ModelPair) -> list[Row]:
 
 
 def _report(pair: ModelPair, rows: list[Row]) -> Report:
+    mismatches = [Row.failure(name, "forward", reason) for name, reason in pair.dequantized.mismatches.items()]
+    rows = [*mismatches, *rows]
     return Report(f"align, {dtype_name(pair.dtype)} against {dtype_name(pair.truth_dtype)}", rows, pair.notes)

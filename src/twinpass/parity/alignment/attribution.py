@@ -211,7 +211,8 @@ class ErrorAttribution:
         paired_ids = {id(reference_parameters[name]) for name in mapped_names if name in reference_parameters}
         for module_name, module in ({ROOT: pair.reference} | names.reference_modules).items():
             for name, parameter in module.named_parameters(recurse=False):
-                if parameter.requires_grad and id(parameter) not in paired_ids:
+                is_frozen = not parameter.requires_grad or pair.dequantized.replaces(parameter)
+                if not is_frozen and id(parameter) not in paired_ids:
                     full_name = name if module_name == ROOT else f"{module_name}.{name}"
                     yield Row.failure(full_name, "backward", "the candidate lacks this parameter, and so its gradient")
 

@@ -66,6 +66,11 @@ class Tracer:
         """See the tensors at a hook point, and return replacements for any of them."""
         raise NotImplementedError
 
+    @property
+    def has_replaced_input(self) -> bool:
+        """Whether the innermost running module was given the truth as its input."""
+        return False
+
     def begin_pass(self, rows: Tensor) -> None:
         """Start a forward pass on the tokens whose indices in the whole run are `rows[num_tokens]`."""
         self.call_counts.clear()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.runtime.private import torch_function_disabled
+from ..common.model_state import all_weights
 from ..common.names import named_parameters
 from ..common.nested import find_tensors, map_tensors
 from ..common.precision import ERROR_FLOOR, main_dtype
@@ -38,7 +39,7 @@ class ModulePair(ModelPair):
         input_tensors = list(inputs.values())
         self._input_dtype = main_dtype(input_tensors[:1]) or main_dtype(input_tensors)
         # The narrower dtype counts: weights in float32 beside 16-bit inputs are master weights, or a norm's.
-        dtypes = [dtype for dtype in (main_dtype(candidate.parameters()), self._input_dtype) if dtype in ERROR_FLOOR]
+        dtypes = [dtype for dtype in (main_dtype(all_weights(candidate)), self._input_dtype) if dtype in ERROR_FLOOR]
         self._candidate_input_dtype = min(dtypes, key=lambda dtype: dtype.itemsize, default=None)
         default_dtype = self._candidate_input_dtype or torch.float32
         super().__init__(candidate, reference, options, default_dtype=default_dtype, backward=backward)

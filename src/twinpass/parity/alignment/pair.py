@@ -5,17 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 import psutil
 import torch
 from torch import Tensor, nn
 
+from ...ops.quantized import QuantizedWeight
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.private import is_persistent_buffer
 from ..common.choices import ChoiceHook, TopKMode
+from ..common.dequantized import DequantizedReference
 from ..common.layouts import in_our_layouts
-from ..common.model_state import restoring_state, seeded
+from ..common.model_state import all_weights, restoring_state, seeded
 from ..common.names import NameMap, NamePairing
 from ..common.precision import (
     ERROR_FLOOR,
@@ -70,7 +73,8 @@ class ModelPair(ABC):
         self.names = NamePairing(candidate, reference, options.name_map)
         self.dtype = options.dtype or default_dtype
         self.truth_dtype = options.truth_dtype or torch.float64
-        self.notes: list[str] = []
+        self.dequantized = DequantizedReference(candidate, reference, self.names)
+        self.notes = list(self.dequantized.notes)
         # `AlignmentRuns` sets these two once it has recorded the truth.
         self.gradient_scale = 1.0  # a factor on grad_output, which keeps float16 gradients from underflowing
         self.num_tokens = 1  # the rows of a typical probe
@@ -104,7 +108,7 @@ class ModelPair(ABC):
         hooked_modules = {name: module for name, module in modules.items() if name.count(".") < max_depth}
         with (
             torch.inference_mode(False),
-            self._set_up(variant),
+            self._set_up(variant, tracer),
             torch.set_grad_enabled(self.backward),
             seeded(self.options.seed) as drew_random_numbers,
             tracer.hooked(hooked_modules),
@@ -118,7 +122,7 @@ class ModelPair(ABC):
 
     def fit_truth_in_memory(self, num_recorded_elements: int) -> None:
         """Fall back to a float32 truth if float64 would not fit and the candidate has 16 bits. Raise if none fits."""
-        num_weights = sum(parameter.numel() for parameter in self.reference.parameters())
+        num_weights = sum(weight.numel() for weight in all_weights(self.reference))
         available = free_bytes(device_of(self.reference))
         copies = 2 if self.backward else 1  # each weight and each recorded tensor has a gradient
 
@@ -142,14 +146,17 @@ class ModelPair(ABC):
 
         Adding K terms in another order can cost `eps * sqrt(K)`. The backward pass of fused attention subtracts nearly
         equal sums, which costs a few times that, and three digits in single rows. A gradient of one number may be what
-        is left of far larger terms, and the reference's one error says little about theirs.
+        is left of far larger terms, and the reference's one error says little about theirs. FP8 tensor cores add
+        with fewer bits than float32 has.
         """
         module = self.names.candidate_modules.get(probe.point.call.name, self.candidate)
-        shapes = [parameter.shape for parameter in module.parameters()]
+        weights = all_weights(module)
+        shapes = [weight.shape for weight in weights]
         matrix_sizes = [max(shape) for shape in shapes if len(shape) > 1]
         num_terms = max([self.num_tokens, *matrix_sizes])
         eps = torch.finfo(self.recording_dtype).eps  # of the dtype that sums are taken in
-        floor = ERROR_FLOOR[self.dtype]
+        uses_fp8_cores = any(isinstance(weight, QuantizedWeight) and weight.rounds_input for weight in weights)
+        floor = ERROR_FLOOR[torch.bfloat16 if uses_fp8_cores else self.dtype]
         if probe.is_gradient:
             floor = max(floor, 4 * eps * num_terms**0.5 * probe.truth.cancellation)
             return BudgetFloors(median_row=floor, worst_row=max(floor, 8192 * eps))
@@ -159,17 +166,34 @@ class ModelPair(ABC):
         return BudgetFloors(median_row=floor, worst_row=floor)
 
     @contextmanager
-    def _set_up(self, variant: ModelVariant) -> Iterator[None]:
+    def _set_up(self, variant: ModelVariant, tracer: Tracer) -> Iterator[None]:
         """Put the variant's model in its dtype and on its device, and restore it afterwards."""
         if variant == "candidate":
             with restoring_state(self.candidate):
                 yield
         elif variant == "truth":
-            with temporarily_cast(self.reference, lambda *_: self.truth_dtype), UpcastMode(self.truth_dtype):
+            with (
+                self.dequantized.in_floats(self.truth_dtype, input_dtype=lambda _: self.dtype),
+                temporarily_cast(self.reference, lambda *_: self.truth_dtype),
+                UpcastMode(self.truth_dtype),
+            ):
                 yield
         else:
-            with temporarily_cast(self.reference, self._plain_dtype_rule(), device_of(self.candidate)):
+            dtype_rule = self._plain_dtype_rule()
+            device = device_of(self.candidate)
+            with (
+                self.dequantized.in_floats(self.dtype, device, partial(self._plain_input_dtype, tracer)),
+                temporarily_cast(self.reference, dtype_rule, device),
+            ):
                 yield
+
+    def _plain_input_dtype(self, tracer: Tracer, weight: QuantizedWeight) -> torch.dtype:
+        """Return the dtype through which the plain reference passes an input before it rounds that to FP8.
+
+        A projection that is given the truth's input finds the truth's FP8 codes. Anywhere else, the smallest error can
+        change a code. In float32 that is too rare for one run to show its cost, and in bfloat16 it is common.
+        """
+        return self.dtype if weight.ndim == 2 and tracer.has_replaced_input else torch.bfloat16
 
     def _plain_dtype_rule(self) -> DtypeRule:
         """Return the rule that casts the reference as its user would to run it in the candidate's dtype."""
@@ -179,7 +203,7 @@ class ModelPair(ABC):
             counterparts[self.reference] = self.candidate
             for name, module in self.names.candidate_modules.items():
                 counterparts[self.names.reference_modules[name]] = module
-        reference_dtype = main_dtype(self.reference.parameters())
+        reference_dtype = main_dtype(all_weights(self.reference))
 
         def plain_dtype(module: nn.Module, name: str, tensor: Tensor) -> torch.dtype:
             counterpart = counterparts.get(module)

@@ -178,6 +178,11 @@ class ErrorTracer(Tracer):
         self.shape_mismatches: dict[Probe, str] = {}  # each as the reason of a failure
         self.flips: Counter[ModuleCall] = Counter()  # the rows in which a near-tie was set to the truth's choice
 
+    @property
+    def has_replaced_input(self) -> bool:
+        """Whether the innermost running module was given the truth as its input."""
+        return self._isolated and bool(self._probes_at.get(HookPoint(self.call_stack[-1], is_input=True)))
+
     def visit(self, point: HookPoint, tensors: TensorsByPath) -> TensorsByPath:
         """Measure the tensors that are probes, and return the replacements that isolate them or see their gradients."""
         replacements = {}

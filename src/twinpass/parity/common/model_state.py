@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...layers.quantized import quantized_weights
+from ...ops.quantized import Weight
 from ...ops.runtime.private import buffer_table, parameter_table
 
 
@@ -15,14 +17,21 @@ def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [parameter_table(module), buffer_table(module), vars(module)]
 
 
+def all_weights(model: nn.Module) -> list[Weight]:
+    """Return the model's parameters, and its quantised weights, which are none."""
+    return [*model.parameters(), *quantized_weights(model).values()]
+
+
 @contextmanager
 def restoring_state(model: nn.Module) -> Iterator[None]:
     """Clear the model's gradients, and on exit put back its attributes, parameters, buffers and gradients.
 
-    The values of buffers are restored too, since a forward pass may write to them, as batch norm's does.
+    The values of buffers are restored too, since a forward pass may write to them, as batch norm's does. Nothing
+    writes to a quantised weight, so those are not copied.
     """
     saved_tables = [(table, dict(table)) for module in model.modules() for table in attribute_tables(module)]
-    saved_buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+    frozen_ids = {id(buffer) for weight in quantized_weights(model).values() for buffer in weight.buffers()}
+    saved_buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers() if id(buffer) not in frozen_ids]
     saved_gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     try:
         for parameter, _ in saved_gradients:

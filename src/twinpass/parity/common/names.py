@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ...layers.mlp import GatedMLP
+from ...ops.quantized import QuantizedWeight
 from ...ops.runtime.private import child_modules, is_compiled_in_place
 
 # The user's map from the candidate's names to the reference's. A name that maps to None is left out.
@@ -79,16 +80,17 @@ def wrapper_name_map(candidate: nn.Module, reference: nn.Module) -> NameMap:
 def named_parameters(model: nn.Module, *, duplicates: bool = False) -> dict[str, nn.Parameter]:
     """Return a model's parameters by their names before torch.compile. `duplicates` lists tied ones under each name."""
     parameters = model.named_parameters(remove_duplicate=not duplicates)
-    return {_uncompiled_name(name): parameter for name, parameter in parameters}
+    return {uncompiled_name(name): parameter for name, parameter in parameters}
 
 
-def _uncompiled_name(name: str) -> str:
+def uncompiled_name(name: str) -> str:
+    """Return the name that a module or parameter had before torch.compile."""
     return name.replace(f"{_COMPILED_CHILD}.", "")
 
 
 def _all_names(model: nn.Module) -> set[str]:
     """Return every name of the model's modules and parameters."""
-    module_names = {_uncompiled_name(name) for name, _ in model.named_modules(remove_duplicate=False)}
+    module_names = {uncompiled_name(name) for name, _ in model.named_modules(remove_duplicate=False)}
     return module_names | set(named_parameters(model, duplicates=True))
 
 
@@ -101,7 +103,7 @@ def _hookable_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, 
         return
     yield name, module
     for child_name, child in child_modules(module):
-        if child is None or child_name == _COMPILED_CHILD:
+        if child is None or child_name == _COMPILED_CHILD or isinstance(child, QuantizedWeight):
             continue
         # A hook on an MLP's activation would turn off the fused SwiGLU kernel, which is what should be checked.
         is_fused_activation = isinstance(module, GatedMLP) and child_name == "act_fn" and module.has_fused_activation()

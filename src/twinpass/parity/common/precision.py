@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...hf import is_experts, unfuse
+from ...ops.quantized import QuantizedWeight, Weight
 from .model_state import attribute_tables, restoring_state
 
 # The smallest budget for a relative error in each dtype that can be checked.
@@ -42,11 +43,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def main_dtype(tensors: Iterable[Tensor]) -> torch.dtype | None:
+def main_dtype(tensors: Iterable[Weight]) -> torch.dtype | None:
     """Return the floating dtype of 16 bits or more that holds the most elements, or None if there is none."""
     num_elements: Counter[torch.dtype] = Counter()
     for tensor in tensors:
-        if tensor.is_floating_point() and tensor.itemsize > 1:
+        if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
             num_elements[tensor.dtype] += tensor.numel()
     return num_elements.most_common(1)[0][0] if num_elements else None
 
@@ -62,6 +63,7 @@ def temporarily_cast(model: nn.Module, dtype_rule: DtypeRule, device: torch.devi
 
     twinpass's layers run their PyTorch twins, and transformers' experts their eager loop, which alone takes float64.
     Unlike a deep copy, this works for patched forwards and hooks, and a tensor that keeps its dtype costs no memory.
+    Quantised weights stay as they are; `DequantizedReference` puts floats in their place.
     """
     cast_tensors: dict[int, Tensor] = {}  # by the id of the original, so that tied weights stay tied
 
@@ -76,6 +78,8 @@ def temporarily_cast(model: nn.Module, dtype_rule: DtypeRule, device: torch.devi
 
     with restoring_state(model), without_optional_kernels(model):
         for module in unfuse(model).modules():
+            if isinstance(module, QuantizedWeight):
+                continue
             for table in attribute_tables(module):
                 tensors = {name: value for name, value in table.items() if isinstance(value, Tensor)}
                 table.update({name: cast(module, name, tensor) for name, tensor in tensors.items()})

@@ -11,7 +11,8 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from ...checks import integer
-from ..common.model_state import restoring_state, seeded
+from ..common.dequantized import DequantizedReference, without_input_rounding
+from ..common.model_state import all_weights, restoring_state, seeded
 from ..common.names import NameMap, NamePairing, named_parameters
 from ..common.precision import dtype_name, main_dtype, temporarily_cast
 from ..report import ROOT, Measurement, Report, Row
@@ -63,11 +64,11 @@ def gradcheck(
     twin = module if reference is None else reference
     if not isinstance(module, nn.Module) or not isinstance(twin, nn.Module) or not callable(loss_fn):
         raise ValueError("gradcheck takes an nn.Module, a function from it to its loss, and optionally a reference")
-    dtype = dtype or main_dtype(module.parameters()) or torch.float32
+    dtype = dtype or main_dtype(all_weights(module)) or torch.float32
     if dtype not in TOLERANCE:
         raise ValueError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}")
     if samples is None:
-        model_size = sum(parameter.numel() for parameter in twin.parameters())
+        model_size = sum(weight.numel() for weight in all_weights(twin))
         samples = 24 if model_size < _LARGE_MODEL_SIZE else 4
     samples = integer("samples", samples, 1)
     seed = integer("seed", seed)
@@ -83,9 +84,10 @@ def gradcheck(
 
     tolerance = TOLERANCE[dtype]
     branches = FrozenBranches(tie_tolerance=tolerance)
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), without_input_rounding(module) as rounded_inputs:
+        dequantized = DequantizedReference(module, twin, names)
         analytic = _run_backward(module, loss_fn, parameters, branches, seed)
-        with temporarily_cast(twin, lambda *_: torch.float64):
+        with dequantized.in_floats(torch.float64), temporarily_cast(twin, lambda *_: torch.float64):
             twin_parameters = named_parameters(twin, duplicates=True)
             loss = FrozenLoss(twin, loss_fn, branches, seed)
             if reference is not None and loss.base_value.requires_grad:
@@ -112,7 +114,9 @@ def gradcheck(
         relative_error = measurements[name].error
         relative_bound = relative_error * rounding_bounds[name] / checker.negligible_errors[name]
         measurements[name] = Measurement(relative_error, relative_bound)
-    notes = checker.notes(analytic.loss)
+    notes = [*checker.notes(analytic.loss), *dequantized.notes]
+    if rounded_inputs:
+        notes.append("The FP8 weights took their inputs unrounded, since a rounded loss has no slope to measure.")
     if cancelling:
         notes.append(
             f"These gradients cancel to nearly nothing, and are held to their rounding: {', '.join(cancelling)}."
