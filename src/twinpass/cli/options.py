@@ -16,13 +16,37 @@ Overrides = Annotated[
 PromptFile = Annotated[Path | None, Option(help="A UTF-8 file with the prompt. Its end is trimmed.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16, float32 or float64.")]
 Quantization = Annotated[
-    str | None, Option(help="fp8, int4 or nf4: quantise a float model as it loads. A quantised one needs no option.")
+    str | None, Option(help="Quantise a float model as it loads: fp8, fp8_weight_only, int4 or nf4.")
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Backend = Annotated[str, Option(help="auto, triton or torch.")]
 MaxModelLen = Annotated[int | None, Option(help="The most tokens of prompt and answer together.")]
 CpuOffload = Annotated[bool, Option("--enable-cpu-offload", help="Keep the KV cache in host memory.")]
 TensorParallelSize = Annotated[int, Option(help="Divide the model over this many GPUs or processes.")]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        metavar="FIELD=NAME",
+        help="The data's name for a field, as in user=Question, assistant=Answer or text=Body. May be repeated.",
+    ),
+]
+Delimiter = Annotated[str | None, Option(help="Between the cells of a table, such as ';'.")]
+
+
+def read_columns(entries: list[str] | None) -> dict[str, str]:
+    """Return the FIELD=NAME entries of `--column` as a dict."""
+    columns = {}
+    for entry in entries or ():
+        field, _, name = entry.partition("=")
+        if not name:
+            raise ValueError(f"--column takes FIELD=NAME, as in user=Question, not {entry!r}")
+        columns[field.strip()] = name
+    return columns
+
+
+def read_delimiter(delimiter: str | None) -> str | None:
+    """Return the value of `--delimiter`, in which a backslash and a t stand for a tab, since that is hard to type."""
+    return "\t" if delimiter == r"\t" else delimiter
 
 
 def read_overrides(entries: list[str] | None) -> dict[str, Any]:

@@ -6,7 +6,18 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from .options import Backend, Device, Overrides, Quantization, Tokenizer, read_overrides
+from .options import (
+    Backend,
+    Columns,
+    Delimiter,
+    Device,
+    Overrides,
+    Quantization,
+    Tokenizer,
+    read_columns,
+    read_delimiter,
+    read_overrides,
+)
 from .train_config import apply_config_file, settle_flags_and_file
 
 _MODEL_HELP = (
@@ -14,7 +25,6 @@ _MODEL_HELP = (
     "small-mhc and small-rwkv-x."
 )
 _DATA_HELP = "A file (JSON, JSON Lines, CSV, TSV, Parquet, Arrow, text), folder, pattern or hub id. May be repeated."
-_COLUMN_HELP = "The data's name for a field, as in user=Question, assistant=Answer or text=Body. May be repeated."
 _CONFIG_HELP = "A YAML file with any of these options, as in 'lr: 2e-4'. Flags override it."
 
 
@@ -27,8 +37,8 @@ def train(
     epochs: Annotated[float | None, Option(help="Passes over the data. Give this or --steps.")] = None,
     config: Annotated[Path | None, Option(help=_CONFIG_HELP, is_eager=True, callback=apply_config_file)] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be learnt from the data, and stop.")] = False,
-    column: Annotated[list[str] | None, Option(metavar="FIELD=NAME", help=_COLUMN_HELP)] = None,
-    delimiter: Annotated[str | None, Option(help="Between the cells of a table, such as ';'.")] = None,
+    column: Columns = None,
+    delimiter: Delimiter = None,
     eval_data: Annotated[list[str] | None, Option(help="Evaluate on this, and hold nothing out. As --data.")] = None,
     eval_split: Annotated[str | None, Option(help="Evaluate on this split of --eval-data, or else of --data.")] = None,
     chat_template: Annotated[str | None, Option(help="A .jinja file, or a model to take the template from.")] = None,
@@ -79,10 +89,9 @@ def train(
         del arguments[name]
     settle_flags_and_file(context, arguments)
     arguments["config_overrides"] = read_overrides(arguments.pop("overrides"))
-    arguments["column"] = _read_columns(arguments["column"] or [])
+    arguments["column"] = read_columns(arguments["column"])
     arguments["eval_data"] = eval_data or None
-    if delimiter == r"\t":  # a tab is hard to type
-        arguments["delimiter"] = "\t"
+    arguments["delimiter"] = read_delimiter(arguments["delimiter"])
 
     if dry_run:
         from ..train.preview import describe_data
@@ -98,14 +107,3 @@ def train(
     from ..train import train as run_training
 
     run_training(**arguments)
-
-
-def _read_columns(entries: list[str]) -> dict[str, str]:
-    """Return the FIELD=NAME entries of `--column` as a dict."""
-    columns = {}
-    for entry in entries:
-        field, _, name = entry.partition("=")
-        if not name:
-            raise ValueError(f"--column takes FIELD=NAME, as in user=Question, not {entry!r}")
-        columns[field.strip()] = name
-    return columns

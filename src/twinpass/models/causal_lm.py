@@ -1,5 +1,7 @@
 """The decoder with its head, behind a transformers-like interface."""
 
+import copy
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -21,7 +23,7 @@ from ..layers.quantized import quantized_weights, set_weight
 from ..ops.activation import soft_cap
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from ..ops.logprobs.reference import mean_loss
-from ..ops.quantized import dequantize
+from ..ops.quantized import Weight, dequantize
 from ..ops.runtime.backend import EXACT, wide_dtype
 from .batches import FixedBatch, FlatBatch, check_temperatures, flatten
 from .checkpoint.files import EMBEDDING, HEAD, write_tensors
@@ -33,9 +35,12 @@ from .config import check_lengths, write_config
 from .decoder import Decoder
 from .families import Config, family_of
 from .families.common import MHC_SUFFIX
+from .quantization.writing import QuantizedCheckpoint
 from .remainder import Remainder
 from .tokenizer.token_ids import check_token_ids
 from .tokenizer.writer import SaveHistory, TextFiles
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -196,7 +201,8 @@ class CausalLM(nn.Module):
             if isinstance(layer, Experts) and layer.transposed:
                 floats = floats.mT
             set_weight(self, name, nn.Parameter(floats.contiguous(), requires_grad))
-        vars(self.config).pop(QUANTIZATION_CONFIG, None)
+        self.config = _without_quantization(self.config)
+        self.quantization = None
         return self
 
     def save_pretrained(
@@ -214,13 +220,14 @@ class CausalLM(nn.Module):
         `state_dict` is saved in place of the model's weights. Its head is tied if it is the embedding's own tensor.
         `tokenizer`, with its chat template, and `eos_token_ids`, at which generation stops, take the place of those
         that came with the model or with its merged adapter. What the source has beside the text model, such as a vision
-        tower, is copied from its folder, unless `text_only` is set.
+        tower, is copied from its folder, unless `text_only` is set. Quantised weights keep their values exactly, in a
+        file format that holds them; a warning names any tool that cannot read it.
         """
         remainder = None if text_only else self.remainder
         if remainder is not None:
             remainder.check_numbering(self.config)
         destination = Path(folder).expanduser()
-        weights = state_dict or self._weights_to_save()
+        weights = self._with_quantized_weights(state_dict or self._weights_to_save())
         if missing := [name for name in (EMBEDDING, HEAD) if name not in weights]:
             raise ValueError(f"state_dict has no {missing[0]}; give the weights under this model's own names")
         origins = [origin for origin in (self.folder, self.adapter_folder) if origin is not None]
@@ -236,22 +243,36 @@ class CausalLM(nn.Module):
         if eos_token_ids is not None:  # twinpass also stops at the config's, and some tools read nothing else
             end_ids = text_files.generation_config["eos_token_id"]
             config_changes["eos_token_id"] = end_ids if len(end_ids) > 1 else end_ids[0]
-        distinct_weights = {name: weight.detach() for name, weight in weights.items() if name != HEAD or not is_tied}
+        distinct_weights = {name: weight for name, weight in weights.items() if name != HEAD or not is_tied}
+        floats = {name: weight.detach() for name, weight in distinct_weights.items() if isinstance(weight, Tensor)}
+        quantized = None
+        if len(floats) < len(distinct_weights):
+            quantized = QuantizedCheckpoint(self.config, distinct_weights, remainder, self.quantization)
+            config_changes[QUANTIZATION_CONFIG] = quantized.config
 
         def write_files(scratch: Path) -> None:
-            tensors = family_of(self.config).saved_tensors(distinct_weights)
-            write_tensors(scratch, tensors if remainder is None else remainder.join_tensors(tensors), max_shard_size)
-            write_config(self.config, scratch, **config_changes)
+            if quantized is None:
+                tensors = family_of(self.config).saved_tensors(floats)
+                write_tensors(
+                    scratch, tensors if remainder is None else remainder.join_tensors(tensors), max_shard_size
+                )
+            else:
+                quantized.write(scratch, max_shard_size)
+            write_config(_without_quantization(self.config), scratch, **config_changes)
             text_files.write(scratch)
             if remainder is not None:
                 remainder.wrap(scratch, has_new_end_tokens=eos_token_ids is not None)
 
         files = save_folder(destination, MODEL, write_files)
         self.saves.record(destination)
+        for caveat in () if quantized is None else quantized.caveats:
+            logger.warning("%s", caveat)
         return files
 
     def save_pth(self, file: str | os.PathLike[str]) -> None:
         """Write an RWKV model as its authors' code reads it."""
+        if quantized_weights(self):
+            raise ValueError("a .pth file holds floats alone; call dequantize() first")
         family_of(self.config).write_pth(self.config, self._weights_to_save, Path(file).expanduser())
 
     def _predict(self, batch: FlatBatch) -> CausalLMOutput:
@@ -322,6 +343,26 @@ class CausalLM(nn.Module):
             raise ValueError("the model has an adapter; save that with lora.save, or call lora.merge first")
         return self.state_dict(keep_vars=True)
 
+    def _with_quantized_weights(self, state_dict: dict[str, Tensor]) -> dict[str, Weight]:
+        """Return a state dict in which the tensors of each quantised weight have become that weight again."""
+        weights: dict[str, Weight] = dict(state_dict)
+        for name, weight in quantized_weights(self).items():
+            keys = {buffer: f"{name}.{buffer}" for buffer, _ in weight.named_buffers()}
+            if all(key in weights for key in keys.values()):
+                weights[name] = weight.replace(**{buffer: weights.pop(key) for buffer, key in keys.items()})
+            elif name not in weights:
+                raise ValueError(f"state_dict has neither {name} nor all of {', '.join(keys.values())}")
+        return weights
+
     def _to_device(self, tensor: Tensor) -> Tensor:
         """Move a tensor to the model's device. An upload is not awaited, but a download must be."""
         return tensor.to(self.device, non_blocking=tensor.is_cpu)
+
+
+def _without_quantization(config: Config) -> Config:
+    """Return a config that says nothing of quantised weights. One that does is copied, since others may share it."""
+    if QUANTIZATION_CONFIG not in vars(config):
+        return config
+    config = copy.copy(config)
+    del vars(config)[QUANTIZATION_CONFIG]
+    return config

@@ -9,7 +9,14 @@ from safetensors import safe_open
 from torch import Tensor
 
 from .checkpoint.files import HEAD, list_tensors
-from .checkpoint.names import CHAT_TEMPLATE_FILE, MODEL_CONFIG, PROCESSOR_FILES, PROCESSOR_TEMPLATE, TEXT_CONFIG
+from .checkpoint.names import (
+    CHAT_TEMPLATE_FILE,
+    MODEL_CONFIG,
+    PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
+    QUANTIZATION_CONFIG,
+    TEXT_CONFIG,
+)
 from .checkpoint.small_files import copy_for_transformers, read_json, write_json
 from .checkpoint.source import Source
 from .config import find_wrapper_of
@@ -65,12 +72,44 @@ class Remainder:
 
     def join_tensors(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the model's weights under the wrapper's names, and with them the tensors that it does not run."""
-        renamed = {
-            self.head_name if name == HEAD else self.decoder_prefix + name.removeprefix(_DECODER_PREFIX): weight
-            for name, weight in weights.items()
+        return self.unused_tensors() | {self.stored_name(name): weight for name, weight in weights.items()}
+
+    def stored_name(self, name: str) -> str:
+        """Return the name under which one of the model's weights is saved."""
+        return self.head_name if name == HEAD else self.decoder_prefix + name.removeprefix(_DECODER_PREFIX)
+
+    def spellings(self, module: str) -> list[str]:
+        """Return the names that transformers and vLLM have for a module of the text model, given its stored name."""
+        if self.wrapper_entries is None:
+            return [module]
+        if module == self.head_name.removesuffix(".weight"):
+            return ["lm_head", "language_model.lm_head"]
+        return [prefix + module.removeprefix(self.decoder_prefix) for prefix in (WRAPPED_PREFIX, _OLDER_WRAPPED_PREFIX)]
+
+    def unused_tensors(self, *, keep_quantized: bool = False) -> dict[str, Tensor]:
+        """Return the tensors that the model does not run, by the names under which they are saved.
+
+        Those of a quantised checkpoint become floats, unless the new one has the same format and `keep_quantized`.
+        """
+        return {_outside_text_model(key): tensor for key, tensor in self._read_tensors().items()}
+
+    def float_layers(self, *, keep_quantized: bool) -> list[str]:
+        """Return the modules among `unused_tensors` that hold a matrix of floats."""
+        matrices = [key for key, shape in self.shapes.items() if key.endswith(".weight") and len(shape) == 2]
+        if keep_quantized:
+            matrices = [key for key in matrices if f"{key}_scale_inv" not in self.shapes]
+        return [_outside_text_model(key).removesuffix(".weight") for key in matrices]
+
+    def float_parts(self, config: Config, *, keep_quantized: bool) -> list[str]:
+        """Return the outermost modules that the model does not run, but for those that are saved quantised."""
+        names = family_of(config).stored_names(config)
+        scales = [names.in_model(key) for key in self.shapes if keep_quantized and key.endswith("_scale_inv")]
+        quantized = {
+            prefix.removeprefix(_DECODER_PREFIX) for prefix in names.unused for key in scales if key.startswith(prefix)
         }
-        unused = {_outside_text_model(key): tensor for key, tensor in self._read_tensors().items()}
-        return unused | renamed
+        return [
+            prefix.removesuffix(".") for prefix in names.unused if prefix.removeprefix(_DECODER_PREFIX) not in quantized
+        ]
 
     def wrap(self, folder: Path, *, has_new_end_tokens: bool) -> None:
         """Make the text model's files in a folder into the multimodal model's: wrap the config, add the processor."""
@@ -87,6 +126,9 @@ class Remainder:
                 "architectures": None,
             }
         text_entries.pop("transformers_version", None)
+        entries.pop(QUANTIZATION_CONFIG, None)  # the source's, which may no longer be true
+        if QUANTIZATION_CONFIG in text_entries:
+            entries[QUANTIZATION_CONFIG] = text_entries.pop(QUANTIZATION_CONFIG)
         write_json(folder / MODEL_CONFIG, entries | {TEXT_CONFIG: text_entries})
 
         copy_for_transformers(self.folder, PROCESSOR_FILES, folder)

@@ -10,6 +10,7 @@ from ...layers import Block, MoE
 from ...ops.moe.arguments import ClampedSwiglu
 from ...ops.quantized import Weight
 from ..checkpoint.expert_layouts import stacked_layout
+from ..checkpoint.quantized_names import QuantizedNames
 from .common import (
     WINDOWED_FEATURES,
     Config,
@@ -74,6 +75,7 @@ MODEL_TYPES = {
         tokenizers=(),
         features=WINDOWED_FEATURES,
         expert_layouts=(stacked_layout,),
+        quantized_names=QuantizedNames(expert_layout=None),
         optimiser=OptimiserRecipe(no_decay=("_proj_bias",)),
     )
 }

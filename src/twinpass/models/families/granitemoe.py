@@ -9,8 +9,16 @@ from torch import Tensor
 from ...layers import Block, MoE
 from ..checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertBlock
 from ..checkpoint.files import Destination
+from ..checkpoint.quantized_names import QuantizedNames
 from .common import LLAMA_FEATURES, Config, TransformersDefaults, build_attention, check_expert_counts
 from .granite import GraniteFamily
+
+_NUMBERED_PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+HUB_NAMES = (
+    (".router.weight", ".router.layer.weight"),
+    (".experts.gate_up_proj", ".input_linear.weight"),
+    (".experts.down_proj", ".output_linear.weight"),
+)
 
 
 def granitemoe(config: Config, layer: int, backend: str) -> Block:
@@ -45,6 +53,17 @@ def hub_layout(block: ExpertBlock) -> dict[str, Destination]:
     }
 
 
+def numbered_layout(block: ExpertBlock) -> dict[str, Destination]:
+    """Name the experts as vLLM wants quantised ones, with three numbered matrices for each."""
+    return {
+        f"{block.name}.experts.{expert}.{_NUMBERED_PROJECTIONS[projection]}.weight": Destination(
+            parameter, (expert, rows)
+        )
+        for expert in range(block.num_experts)
+        for projection, (parameter, rows) in block.projections().items()
+    }
+
+
 class GraniteMoeFamily(GraniteFamily):
     """Adds the checks of the experts, and the name that the router has on the hub."""
 
@@ -74,6 +93,7 @@ MODEL_TYPES = {
         defaults=TransformersDefaults("granitemoe"),
         tokenizers=(),
         features=LLAMA_FEATURES,
-        expert_layouts=(*EXPERT_LAYOUTS, hub_layout),
+        expert_layouts=(*EXPERT_LAYOUTS, hub_layout, numbered_layout),
+        quantized_names=QuantizedNames(numbered_layout, HUB_NAMES, transformers_reads_experts=False),
     )
 }

@@ -8,6 +8,7 @@ from torch import nn
 from ...layers import Block, MoE
 from ...layers.mlp import FusedGateUpMLP
 from ..checkpoint.expert_layouts import EXPERT_LAYOUTS
+from ..checkpoint.quantized_names import QuantizedNames
 from .common import (
     LINEAR_ATTENTION,
     Config,
@@ -16,7 +17,7 @@ from .common import (
     check_positive_integers,
 )
 from .common.defaults import Entries
-from .granitemoe import GraniteMoeFamily, hub_layout
+from .granitemoe import HUB_NAMES, GraniteMoeFamily, hub_layout
 
 _MAMBA_LAYER_TYPES = ("mamba", LINEAR_ATTENTION)  # in transformers 4 and 5
 _POSITION_TYPES = ("rope", "nope", None)  # the last means no RoPE too
@@ -92,5 +93,6 @@ MODEL_TYPES = {
         defaults=TransformersDefaults("granitemoehybrid"),
         tokenizers=("PreTrainedTokenizerFast", "TokenizersBackend"),
         expert_layouts=(*EXPERT_LAYOUTS, hub_layout),
+        quantized_names=QuantizedNames(renames=HUB_NAMES, transformers_reads_experts=False),
     )
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...layers import Block, MoE
 from ..checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertBlock
 from ..checkpoint.files import Destination
+from ..checkpoint.quantized_names import QuantizedNames
 from .common import (
     WINDOWED_FEATURES,
     Config,
@@ -79,5 +80,6 @@ MODEL_TYPES = {
         tokenizers=(),
         features=WINDOWED_FEATURES,
         expert_layouts=(*EXPERT_LAYOUTS, hub_layout),
+        quantized_names=QuantizedNames(hub_layout, renames=((_MODULE, _HUB_MODULE),)),
     )
 }

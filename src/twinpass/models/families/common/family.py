@@ -11,6 +11,7 @@ from ....layers import Block, RMSNorm, RotaryEmbedding
 from ....ops.quantized import Weight
 from ...checkpoint.expert_layouts import EXPERT_LAYOUTS, ExpertLayout, find_destinations
 from ...checkpoint.files import Destination, StoredNames
+from ...checkpoint.quantized_names import QuantizedNames
 from ...checkpoint.source import Source
 from .checks import check_positive_integers, check_positive_numbers, complete_hyper_connections, complete_transformer
 from .defaults import Config, Entries
@@ -53,6 +54,7 @@ class Family:
         fused_block: The exact class of the layers whose `advance` the decoder calls, to fuse their last addition with
             the next layer's norm.
         expert_layouts: The ways in which a checkpoint may store the experts.
+        quantized_names: How a quantised checkpoint that twinpass writes names its tensors.
         optimiser: The recipe that `train.Optimiser` follows.
         zero_centered_final_norm: Whether the final norm scales by 1 + weight.
         wrappers: The multimodal checkpoints in which the family may be the text model.
@@ -74,6 +76,7 @@ class Family:
     new_shared: Callable[[], Any] | None = None
     fused_block: type[nn.Module] = Block
     expert_layouts: tuple[ExpertLayout, ...] = EXPERT_LAYOUTS
+    quantized_names: QuantizedNames = QuantizedNames()
     optimiser: OptimiserRecipe = OptimiserRecipe()
     zero_centered_final_norm: bool = False
     wrappers: tuple[Wrapper, ...] = ()

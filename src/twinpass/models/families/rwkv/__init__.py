@@ -10,6 +10,7 @@ from ....layers import ChannelMix, ChunkAttention, LayerNorm, RwkvBlock, TimeMix
 from ....layers.rwkv import FirstValues
 from ....layers.sequences import ChunkState, WkvState
 from ....ops.quantized import Weight
+from ...checkpoint.quantized_names import QuantizedNames
 from ...checkpoint.source import Source
 from ..common import UNLIMITED_CONTEXT, Config, Family, OptimiserRecipe, WeightPlan
 from .config import DEFAULTS, FEATURES, complete_config
@@ -101,6 +102,7 @@ _FAMILY = RwkvFamily(
     in_transformers=False,
     new_shared=FirstValues,
     fused_block=RwkvBlock,
+    quantized_names=QuantizedNames(has_file_format=False),
     optimiser=_AUTHORS_OPTIMISER,
 )
 MODEL_TYPES = {"rwkv7": _FAMILY, "rwkv_x": _FAMILY}
