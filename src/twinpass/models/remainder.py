@@ -26,6 +26,7 @@ from .families.common.wrappers import WRAPPED_PREFIX
 
 _DECODER_PREFIX = "model."
 _OLDER_WRAPPED_PREFIX = "language_model.model."  # in the published Gemma 3 and Mistral 3
+_BLOCK_SCALES = "_scale_inv"  # follows the name of a weight in block FP8
 # These follow the saved text model, since transformers and other tools read them from the wrapper's config.
 _FOLLOWING_TEXT = ("dtype", "torch_dtype", "tie_word_embeddings", "transformers_version")
 
@@ -97,19 +98,15 @@ class Remainder:
         """Return the modules among `unused_tensors` that hold a matrix of floats."""
         matrices = [key for key, shape in self.shapes.items() if key.endswith(".weight") and len(shape) == 2]
         if keep_quantized:
-            matrices = [key for key in matrices if f"{key}_scale_inv" not in self.shapes]
+            matrices = [key for key in matrices if key + _BLOCK_SCALES not in self.shapes]
         return [_outside_text_model(key).removesuffix(".weight") for key in matrices]
 
     def float_parts(self, config: Config, *, keep_quantized: bool) -> list[str]:
         """Return the outermost modules that the model does not run, but for those that are saved quantised."""
         names = family_of(config).stored_names(config)
-        scales = [names.in_model(key) for key in self.shapes if keep_quantized and key.endswith("_scale_inv")]
-        quantized = {
-            prefix.removeprefix(_DECODER_PREFIX) for prefix in names.unused for key in scales if key.startswith(prefix)
-        }
-        return [
-            prefix.removesuffix(".") for prefix in names.unused if prefix.removeprefix(_DECODER_PREFIX) not in quantized
-        ]
+        scales = [names.in_model(key) for key in self.shapes if keep_quantized and key.endswith(_BLOCK_SCALES)]
+        prefixes = [prefix for prefix in names.unused if not any(prefix in key for key in scales)]
+        return [prefix.removesuffix(".") for prefix in prefixes]
 
     def wrap(self, folder: Path, *, has_new_end_tokens: bool) -> None:
         """Make the text model's files in a folder into the multimodal model's: wrap the config, add the processor."""

@@ -4,12 +4,13 @@ transformers renames the tensors of a float checkpoint as it needs. Quantised on
 the names that the family has on the hub, and the experts only as separate matrices.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from .expert_layouts import ExpertLayout, per_expert_layout
 
 
-class QuantizedNames(NamedTuple):
+@dataclass(frozen=True)
+class QuantizedNames:
     """How one family names the tensors of a quantised checkpoint.
 
     Attributes:

@@ -76,7 +76,7 @@ class Family:
     new_shared: Callable[[], Any] | None = None
     fused_block: type[nn.Module] = Block
     expert_layouts: tuple[ExpertLayout, ...] = EXPERT_LAYOUTS
-    quantized_names: QuantizedNames = QuantizedNames()
+    quantized_names: QuantizedNames = field(default_factory=QuantizedNames)
     optimiser: OptimiserRecipe = OptimiserRecipe()
     zero_centered_final_norm: bool = False
     wrappers: tuple[Wrapper, ...] = ()

@@ -21,6 +21,7 @@ from .nf4 import encode_nf4
 from .shards import write_shards
 
 _GATE_UP = ".experts.gate_up_proj"
+_NO_EXPERTS_IN_TRANSFORMERS = "transformers cannot read this family's quantised experts, and would draw random ones."
 
 
 class QuantizedCheckpoint:
@@ -60,10 +61,7 @@ class QuantizedCheckpoint:
         self.caveats = () if self._encoding is None else self._encoding.caveats
         if not self._names.transformers_reads_experts and any(map(is_expert, self._matrices)):
             others = (caveat for caveat in self.caveats if not caveat.startswith("transformers"))
-            warning = (
-                "transformers cannot read this family's experts quantised, and would put random ones in their place."
-            )
-            self.caveats = (*others, warning)
+            self.caveats = (*others, _NO_EXPERTS_IN_TRANSFORMERS)
 
     def write(self, folder: Path, max_shard_size: int | str) -> None:
         """Write the weights' files into a folder, converting one matrix at a time."""

@@ -30,11 +30,10 @@ def check_mxfp4(weights: Mapping[str, object]) -> None:
             and (weight.format, weight.group_size, weight.scales.dtype) == ("fp4", _GROUP_SIZE, torch.uint8)
             and weight.columns % _GROUP_SIZE == 0
         )
-        if not is_mxfp4 if is_experts else isinstance(weight, QuantizedWeight):
-            kind = weight.format if isinstance(weight, QuantizedWeight) else "not quantised"
-            raise cannot_write(
-                f"an MXFP4 checkpoint has all its experts in that format and no more, but {name} is {kind}"
-            )
+        if is_experts and not is_mxfp4:
+            raise cannot_write(f"an MXFP4 checkpoint has all its experts in that format, and {name} is not")
+        if not is_experts and isinstance(weight, QuantizedWeight):
+            raise cannot_write(f"an MXFP4 checkpoint has only its experts quantised, and {name} is too")
 
 
 def mxfp4_tensors(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
