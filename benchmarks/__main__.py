@@ -12,6 +12,7 @@ from .generate import generate
 from .mhc import mhc
 from .moe import moe
 from .offload import offload
+from .perplexity import perplexity
 from .profile import profile
 from .qlora import qlora
 from .rwkv import rwkv
@@ -21,7 +22,7 @@ from .sweep import sweep
 from .windows import windows
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-SERVING = (generate, engine, serve, offload, windows, snapshots)
+SERVING = (generate, engine, serve, offload, windows, snapshots, perplexity)
 TRAINING = (attention, dense, moe, qlora, mhc, gated_delta, rwkv, exact, curves)
 TUNING = (profile, sweep)
 for command in (*SERVING, *TRAINING, *TUNING):

@@ -16,6 +16,8 @@ from ..train.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_TOKENS_AT_ONCE = 4096  # The CPU dequantises each weight anew in every pass, so passes should be few.
+
 
 def read_rows(model: str, data: Any, max_tokens: int, **options: Any) -> list[PackedRow]:
     """Return the data's first rows, up to the one with which `max_tokens` tokens are scored. Log what was read.
@@ -44,9 +46,11 @@ def read_rows(model: str, data: Any, max_tokens: int, **options: Any) -> list[Pa
 def perplexity(model: nn.Module, rows: Sequence[PackedRow]) -> float:
     """Return e to the power of the mean loss over the rows' targets, for a model from `load_model`."""
     summed_loss = 0.0
-    for row in rows:
-        token_ids, labels, positions = (torch.from_numpy(array)[None] for array in row)
-        if row.num_targets:
-            summed_loss += row.num_targets * float(model(token_ids, labels=labels, position_ids=positions).loss)
+    rows_at_once = max(_TOKENS_AT_ONCE // max(len(row.token_ids) for row in rows), 1)
+    for start in range(0, len(rows), rows_at_once):
+        batch = PackedRow.concatenate(rows[start : start + rows_at_once])
+        token_ids, labels, positions = (torch.from_numpy(array)[None] for array in batch)
+        if batch.num_targets:
+            summed_loss += batch.num_targets * float(model(token_ids, labels=labels, position_ids=positions).loss)
     mean_loss = summed_loss / sum(row.num_targets for row in rows)
     return math.inf if mean_loss > math.log(torch.finfo(torch.float64).max) else math.exp(mean_loss)

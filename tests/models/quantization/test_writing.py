@@ -62,7 +62,7 @@ def read_by_transformers(folder, auto_class=AutoModelForCausalLM, **options):
     )
     assert not report["missing_keys"]
     assert not [key for key in report["unexpected_keys"] if "mtp" not in key]
-    return model.float()
+    return model
 
 
 def assert_same_logits(model, other, tolerance=1e-4):
