@@ -71,7 +71,7 @@ def as_gpt_oss(x, gate_up, down, ids, weights, gate_up_bias, down_bias, *a_and_b
 
 
 def biases(arguments):
-    x, gate_up, down, *_ = arguments
+    x, _, down, *_ = arguments
     count, hidden, inner = down.shape
     return [torch.randn(count, width, device=x.device, dtype=x.dtype) for width in (2 * inner, hidden)]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from ..quantized import QuantizedWeight, Weight
+from ..quantized import Weight
 from ..runtime.backend import (
     EXACT,
     autocast_dtype,
@@ -22,7 +22,7 @@ from ..runtime.backend import (
     wide,
 )
 from ..runtime.choice import announce_choice
-from . import reference, sizes
+from . import reference
 from .arguments import (
     ClampedSwiglu,
     ExpertInputs,
@@ -39,8 +39,6 @@ from .arguments import (
     flatten_kind,
     flatten_lora,
 )
-
-_NO_SHARED_WEIGHTS = (None,) * len(SharedExpert._fields)
 
 
 def moe_wide_logits(x: Tensor, weight: Tensor, *, backend: str = "auto") -> Tensor:
@@ -193,7 +191,7 @@ def moe_experts(
             gate_up_bias=gate_up_bias, down_bias=down_bias, clamp=clamp, transposed=transposed,
         )  # fmt: skip
         return _add_shared_expert(y, x, shared, backend)
-    from . import functions, launchers
+    from . import decoding, functions, launchers
 
     x = x.contiguous()
     base_inputs = (
@@ -210,39 +208,12 @@ def moe_experts(
     )
     if needs_grad(*base_inputs, inputs.gate_up_a, inputs.gate_up_b, inputs.down_a, inputs.down_b):
         y = functions.experts_with_gradients(inputs)
-    elif backend != EXACT and _suits_decode_kernels(inputs):  # Their bits differ from those of the grouped products.
-        return _decode(inputs, shared, backend)
+    elif backend != EXACT and decoding.suits(inputs):  # Its bits differ from those of the grouped products.
+        if shared is not None and decoding.takes_shared_expert(inputs, shared):
+            return decoding.forward(inputs, shared)
+        y = decoding.forward(inputs, shared=None)
     else:
         y = launchers.forward(inputs)
-    return _add_shared_expert(y, x, shared, backend)
-
-
-def _suits_decode_kernels(inputs: ExpertInputs) -> bool:
-    """Return whether the kernels for a token or a few can take these inputs, and are the faster ones for them."""
-    if inputs.gate_up_a is not None or inputs.down_a is not None:
-        return False
-    if inputs.is_quantized:
-        return False
-    return sizes.uses_decode_kernels(tokens=inputs.x.shape[0], k=inputs.k, experts=len(inputs.down))
-
-
-def _decode(inputs: ExpertInputs, shared: SharedExpert | None, backend: str) -> Tensor:
-    """Return the output `[T, H]` of the routed and the shared experts, from the kernels for a token or a few."""
-    from . import kernels_decode
-
-    x = inputs.x
-    arguments = (
-        x, inputs.gate_up, inputs.down, inputs.topk_ids, inputs.topk_weights,
-        inputs.gate_up_bias, inputs.down_bias, inputs.alpha, inputs.limit,
-    )  # fmt: skip
-    if inputs.transposed:
-        y = kernels_decode.moe_decode_transposed(*arguments)
-    elif shared is None or needs_grad(*shared) or any(isinstance(weight, QuantizedWeight) for weight in shared):
-        y = kernels_decode.moe_decode(*arguments, *_NO_SHARED_WEIGHTS)
-    else:
-        return kernels_decode.moe_decode(
-            *arguments, *[None if weight is None else weight.contiguous() for weight in shared]
-        )
     return _add_shared_expert(y, x, shared, backend)
 
 

@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..quantized import QuantizedWeight, quantize
+from ..quantized.quantizers import SCHEMES
 from ..runtime.cases import Case, TensorMaker, meta_tensor
 from . import moe_add_shared, moe_experts, moe_route, moe_wide_logits
 from .arguments import ClampedSwiglu, ExpertLora, Factors, SharedExpert, SigmoidScoring
@@ -40,6 +42,16 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     yield Case("moe_experts with LoRA", _experts_with_lora, tensors)
     yield Case("moe_experts, one token", _experts, [*routed_tokens(1), gate_up, down], grad=False)
 
+    for scheme in SCHEMES:
+        weights = (quantize(gate_up, scheme), quantize(down, scheme))
+        tensors = [*routed_tokens(new.size(200, 3)), gate_up_a, gate_up_b, down_a, down_b]
+        yield Case(f"moe_experts with LoRA, {scheme}", partial(_quantized_experts, weights), tensors)
+        run = partial(_quantized_experts, weights)
+        yield Case(f"moe_experts, one token, {scheme}", run, [*routed_tokens(1)], grad=False)
+    weights = (_with_input_order(quantize(gate_up, "int4")), _with_input_order(quantize(down, "int4")))
+    run = partial(_quantized_experts, weights)
+    yield Case("moe_experts with input orders", run, [*routed_tokens(new.size(200, 3))], grad=False)
+
     among_many = [new(270, 8), new.integers(1024, 270, 8)]  # So many pairs and experts take the sort's third kernel.
     yield Case("the sort of moe_experts", partial(_sorted_by_expert, experts=1024), among_many, grad=False)
 
@@ -73,6 +85,7 @@ def launch_at_real_shapes() -> None:
     _run_layer(8192, train=True)
     _run_other_kinds(1, train=False)
     _run_other_kinds(8192, train=True)
+    _run_quantized(decode_tokens=1, batch_tokens=256)
 
 
 def launch_at_other_lengths() -> None:
@@ -82,6 +95,7 @@ def launch_at_other_lengths() -> None:
     _run_layer(3001, train=True)
     _run_other_kinds(2, train=False)
     _run_other_kinds(3001, train=True)
+    _run_quantized(decode_tokens=3, batch_tokens=131)
 
 
 def _run_layer(tokens: int, train: bool) -> None:
@@ -140,6 +154,43 @@ def _run_other_kinds(tokens: int, train: bool) -> None:
     y = _clamped_experts(new(tokens, 2880), *routing, *weights, lora=lora, backend="triton")
     if train:
         y.sum().backward()
+
+
+def _run_quantized(decode_tokens: int, batch_tokens: int) -> None:
+    """Run Qwen3-30B-A3B's experts on meta tensors: in int4 for a few tokens, and in two formats for a batch."""
+
+    def routed_tokens(tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+        routing = (meta_tensor(tokens, 8, dtype=torch.int64), meta_tensor(tokens, 8, dtype=torch.float32))
+        return meta_tensor(tokens, 2048), *routing
+
+    gate_up = quantize(meta_tensor(128, 1536, 2048), "int4")
+    down = quantize(meta_tensor(128, 2048, 768), "int4")
+    _quantized_experts((gate_up, down), *routed_tokens(decode_tokens), backend="triton")
+    x, *routing = routed_tokens(batch_tokens)
+    fp8_down = quantize(meta_tensor(128, 2048, 768), "fp8").replace(rounds_input=True)
+    weights = (_with_input_order(gate_up), fp8_down)
+    _quantized_experts(weights, x.requires_grad_(), *routing, backend="triton").sum().backward()
+
+
+def _with_input_order(weight: QuantizedWeight) -> QuantizedWeight:
+    """Return the experts' weight with a random order of its inputs for each expert."""
+    keys = torch.rand(len(weight), weight.columns, device=weight.device)
+    return weight.replace(input_order=keys.argsort().int())
+
+
+def _quantized_experts(
+    weights: tuple[QuantizedWeight, QuantizedWeight],
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *factors: Tensor,
+    backend: str,
+) -> Tensor:
+    """Call `moe_experts` with gate_up and down, and if there are factors, with the a and b of each one's adapter."""
+    lora = (
+        ExpertLora(gate_up=Factors(factors[0], factors[1]), down=Factors(factors[2], factors[3])) if factors else None
+    )
+    return moe_experts(x, *weights, topk_ids, topk_weights, lora=lora, backend=backend)
 
 
 def _sorted_by_expert(values: Tensor, topk_ids: Tensor, experts: int, backend: str) -> Tensor:

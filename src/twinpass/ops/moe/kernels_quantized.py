@@ -249,7 +249,8 @@ def _launch_forward(
     outputs = int(weight.codes.shape[1])
     rows_per_expert = sizes.rows_per_expert(order.shape[0] // k, k, count_experts(offsets))
     if x_scales is None:
-        tile = sizes.quantized_forward(rows_per_expert, weight.format, weight.columns)
+        tile = sizes.quantized_forward(rows_per_expert, weight.format)
+        tile = sizes.fit_groups(tile, weight.columns, weight.group_size)
         tile = sizes.fit(tile, columns=outputs, depth=max(weight.columns, 32), itemsize=out.itemsize)
     else:
         tile = sizes.fp8_forward(rows_per_expert)

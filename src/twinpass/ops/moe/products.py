@@ -21,7 +21,7 @@ def gate_up(inputs: ExpertInputs, pairs: SortedPairs, shrunk: Tensor | None, for
     terms = (inputs.gate_up_bias, shrunk, inputs.gate_up_b, inputs.topk_weights)
     if isinstance(weight, QuantizedWeight) and weight.input_order is not None:
         # Each expert has its own order, so each pair becomes a token with one expert.
-        x = kernels_quantized.moe_reorder(x, *pairs, weight.input_order, True)
+        x = kernels_quantized.moe_reorder(x, *pairs, weight.input_order.contiguous(), True)
         weight = weight.in_stored_order()
         pairs = pairs._replace(k=1)
     weight = _dequantize_if_faster(weight, inputs, backward=False)
@@ -42,7 +42,7 @@ def down(inputs: ExpertInputs, pairs: SortedPairs, activations: Tensor, shrunk: 
     weight = inputs.down
     terms = (inputs.down_bias, shrunk, inputs.down_b, inputs.topk_weights)
     if isinstance(weight, QuantizedWeight) and weight.input_order is not None:
-        activations = kernels_quantized.moe_reorder(activations, *pairs, weight.input_order, False)
+        activations = kernels_quantized.moe_reorder(activations, *pairs, weight.input_order.contiguous(), False)
         weight = weight.in_stored_order()
     weight = _dequantize_if_faster(weight, inputs, backward=False)
     if isinstance(weight, Tensor):

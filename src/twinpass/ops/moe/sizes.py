@@ -3,8 +3,10 @@
 Most rules choose a tile by the `load` that `expert_load` gives, and `fit` then cuts that tile down to the product.
 """
 
+import math
 from typing import NamedTuple
 
+from ..quantized.formats import FORMATS
 from ..runtime.backend import next_pow2
 
 
@@ -27,6 +29,8 @@ MANY_ROWS = 2
 
 MAX_FUSED_RANK = 32  # up to this rank, SwiGLU's backward pass has the registers for the factors' gradients
 MAX_DECODE_LOGITS_TOKENS = 8  # up to here, each of a router's fp32 logits has a program of its own
+MAX_PREFETCH_BYTES = 1 << 24  # up to here, the chosen experts' quantised down projections can wait in L2
+MAX_ONE_ROW_COLUMNS = 1 << 15  # the most that a program for one token takes of a quantised row, or of its k experts'
 _FP32_TILE = MoETile(rows=32, columns=64, depth=32, warps=4, stages=2)  # fp32 products run on the CUDA cores
 
 
@@ -76,6 +80,16 @@ def fit(tile: MoETile, columns: int, depth: int, itemsize: int) -> MoETile:
     )
 
 
+def fit_groups(tile: MoETile, depth: int, group_size: int) -> MoETile:
+    """Return the tile with steps that divide a quantised weight's depth, if a step would overhang its last group.
+
+    Such a step would have to mask the decoded weights, which is slow.
+    """
+    if depth % tile.depth == 0 or depth % 64 or (depth % group_size == 0 and group_size < depth):
+        return tile
+    return tile._replace(depth=math.gcd(tile.depth, depth))
+
+
 def topk(padded_experts: int) -> tuple[int, int]:
     """Return the tokens and the warps of a program that chooses experts. It holds at least 128 logits."""
     return max(128 // padded_experts, 1), min(max(padded_experts // 512, 1), 8)
@@ -102,7 +116,7 @@ def dequantizes_first(rows_per_expert: int, backward: bool) -> bool:
     return rows_per_expert > 128
 
 
-def quantized_forward(rows_per_expert: int, format: str, depth: int) -> MoETile:
+def quantized_forward(rows_per_expert: int, format: str) -> MoETile:
     """Return the tile of a projection that decodes its weight."""
     if rows_per_expert <= 8:
         return MoETile(rows=16, columns=64, depth=128, warps=4, stages=4)
@@ -184,6 +198,25 @@ def decode_gate_up() -> MoETile:
 def decode_down() -> MoETile:
     """Return the tile of the decoding kernel for the down projection."""
     return MoETile(rows=1, columns=1, depth=256, warps=8)
+
+
+def one_row_gate_up(padded_columns: int, format: str) -> MoETile:
+    """Return the tile of the decoding kernel for a quantised gate and up."""
+    return _one_row_tile(padded_columns, format, runs_in_thread=8, max_warps=4)
+
+
+def one_row_down(padded_columns: int, format: str) -> MoETile:
+    """Return the tile of the decoding kernel for a quantised down projection, given the columns of all k experts."""
+    return _one_row_tile(padded_columns, format, runs_in_thread=8, max_warps=8)
+
+
+def _one_row_tile(padded_columns: int, format: str, runs_in_thread: int, max_warps: int) -> MoETile:
+    """Return a tile whose depth is a piece of the weight's rows, with a run of 128 bits for each thread."""
+    warp_columns = 32 * 128 // FORMATS[format].bits
+    warps = min(max(padded_columns // warp_columns, 1), max_warps)
+    depth = min(warps * warp_columns, padded_columns)
+    pieces = padded_columns // depth
+    return MoETile(rows=1, columns=max(runs_in_thread // pieces, 2), depth=depth, warps=warps)
 
 
 def decode_transposed_gate_up() -> MoETile:
