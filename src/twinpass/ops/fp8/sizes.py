@@ -115,7 +115,8 @@ def _hopper_tiles(
 
     row_tiles = [padded_rows // count for count in (1, 2, 4, 8, 16) if padded_rows % (16 * count) == 0]
     splits = [split_k for split_k in (1, 2, 4) if split_k == 1 or (allow_split_k and steps % split_k == 0)]
-    shapes = [shape for shape in product(row_tiles, (1, 2, 3), splits) if shape[0] <= (128 if shape[1] == 3 else 256)]
+    max_block_m = {1: 192, 2: 192 if is_grouped else 256, 3: 128}  # by the consumers, whose registers hold the totals
+    shapes = [shape for shape in product(row_tiles, (1, 2, 3), splits) if shape[0] <= max_block_m[shape[1]]]
     block_m, consumers, split_k = min(shapes, key=cost)
     piece_rows = 64 if is_grouped and consumers == 3 else 128
     return HopperTiles(block_m, consumers, piece_rows, hopper_stages(block_m, consumers, split_k), split_k)
