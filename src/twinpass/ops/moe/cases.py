@@ -163,12 +163,18 @@ def _run_quantized(decode_tokens: int, batch_tokens: int) -> None:
         routing = (meta_tensor(tokens, 8, dtype=torch.int64), meta_tensor(tokens, 8, dtype=torch.float32))
         return meta_tensor(tokens, 2048), *routing
 
-    gate_up = quantize(meta_tensor(128, 1536, 2048), "int4")
-    down = quantize(meta_tensor(128, 2048, 768), "int4")
+    def new_weight(format: str, outputs: int, inputs: int) -> QuantizedWeight:
+        codes = meta_tensor(128, outputs, inputs, dtype=torch.uint8)
+        scales = meta_tensor(128, outputs, inputs // 128)
+        return QuantizedWeight.from_codes(
+            format, codes, scales, group_size=128, dtype=scales.dtype, rounds_input=format == "fp8"
+        )
+
+    gate_up = new_weight("int4", 1536, 2048)
+    down = new_weight("int4", 2048, 768)
     _quantized_experts((gate_up, down), *routed_tokens(decode_tokens), backend="triton")
     x, *routing = routed_tokens(batch_tokens)
-    fp8_down = quantize(meta_tensor(128, 2048, 768), "fp8").replace(rounds_input=True)
-    weights = (_with_input_order(gate_up), fp8_down)
+    weights = (_with_input_order(gate_up), new_weight("fp8", 2048, 768))
     _quantized_experts(weights, x.requires_grad_(), *routing, backend="triton").sum().backward()
 
 
