@@ -46,7 +46,9 @@ def _decoding_few_rows(
     product = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     column = tl.arange(0, BLOCK_K)[None, :]
     x_pointers = X + row[:, None] * COLUMNS + start_k + column
-    for first_k in range(start_k, tl.minimum(start_k + part_k, COLUMNS), BLOCK_K):
+    end_k = tl.minimum(start_k + part_k, COLUMNS)
+    tl.assume(start_k < end_k)
+    for first_k in range(start_k, end_k, BLOCK_K):
         if COLUMNS % BLOCK_K == 0:
             x = tl.load(x_pointers, row[:, None] < rows, 0.0)
         else:

@@ -181,7 +181,7 @@ def _decode_pairs(
 def decode_words(
     words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """Return the elements `[rows, 8 * W]` of `words[rows, W]`, given the scale and any zero point of each word."""
+    """Return the elements `[rows, 8 * W]` of `words[rows, W]`, given scales and any zero points that broadcast."""
     rows: tl.constexpr = words.shape[0]
     width: tl.constexpr = words.shape[1]
     pairs_0 = _decode_pairs(words, scales, zeros, 0, FORMAT, DTYPE)

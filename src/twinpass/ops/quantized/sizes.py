@@ -28,6 +28,18 @@ class OneRowTiles(NamedTuple):
     prefetch_steps: int  # how many of them, after the first, it brings into L2 while the previous kernel runs
 
 
+class HopperTiles(NamedTuple):
+    """The launch sizes of the few-rows kernel for Hopper."""
+
+    block_m: int  # a multiple of 16 that is the sum of at most three powers of two
+    consumers: int  # 1 to 3
+    block_k: int  # 64, 128 or 256
+    stages: int  # at least 2, and one for each consumer
+    prefetch_k: int  # how many columns past the ring's first lap are brought into L2 while the previous kernel runs
+    split_k: int
+    registers: int  # of a consumer's thread
+
+
 def dequantize(columns: int) -> DequantizeTiles:
     """Return the launch sizes for dequantising, with tiles that divide the rows where they can."""
     block_k = next((size for size in (512, 256) if columns % size == 0), 128)
