@@ -40,6 +40,7 @@ from .sizes import HopperTiles
 from .weight import QuantizedWeight
 
 _MAX_SLICE_COLUMNS = gl.constexpr(64)
+_GROUPS_IN_SECTOR = gl.constexpr(8)  # L2 fetches 32 bytes at once, which hold at least this many scales.
 
 
 class Place(NamedTuple):
@@ -130,7 +131,7 @@ def _load_groups(
     spans: gl.tuple = ()
     if Groups is not None:
         for offset in gl.static_range(0, BLOCK_K, span_columns(COLUMNS, GROUP_SIZE, BLOCK_K)):
-            group = gl.minimum((first_column + offset).to(gl.uint32) // GROUP_SIZE, groups - 1)
+            group = gl.minimum(gl.cast(first_column + offset, gl.uint32) // GROUP_SIZE, groups - 1)
             spans += (gl.load(Groups + weight_row * groups + group),)
     return spans
 
@@ -263,17 +264,20 @@ def _hopper_decoding_few_rows(
         # Two threads for each weight row bring its scales into L2, and one the codes that follow the ring's first lap.
         thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         groups: gl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE
-        sector_groups: gl.constexpr = 256 // Scales.dtype.element_ty.primitive_bitwidth
         last_group = (first_column + part_columns - 1) // GROUP_SIZE
-        prefetch_bytes = (thread < WEIGHT_ROWS) * (gl.minimum(prefetch_k, part_columns - STAGES * block_k) // 32 * 16)
+        prefetch_columns = gl.minimum(prefetch_k, gl.maximum(part_columns - STAGES * block_k, 0))
+        prefetch_bytes = (thread < WEIGHT_ROWS).to(gl.int32) * (prefetch_columns // 32 * 16)
         for consumer in gl.static_range(CONSUMERS):
             weight_row = _weight_row(thread % WEIGHT_ROWS, place, consumer, GATED)
-            for first_group in range(first_column // GROUP_SIZE, last_group + 1, 2 * sector_groups):
-                group = weight_row * groups + gl.minimum(first_group + thread // WEIGHT_ROWS * sector_groups, last_group)
+            for first_group in range(first_column // GROUP_SIZE, last_group + 1, 2 * _GROUPS_IN_SECTOR):
+                group = gl.minimum(first_group + thread // WEIGHT_ROWS * _GROUPS_IN_SECTOR, last_group)
+                group = weight_row * groups + group
                 touch(Scales + group, PDL)
                 if Zeros is not None:
                     touch(Zeros + group, PDL)
-            first_word = weight_row * ((COLUMNS + 31) // 32 * 4) + (first_column + STAGES * block_k) // 8
+            first_word = (
+                weight_row * ((COLUMNS + 31) // 32 * 4) + gl.minimum(first_column + STAGES * block_k, COLUMNS) // 8
+            )
             prefetch(CodesStart + first_word, prefetch_bytes)
 
     # fmt: off
@@ -323,7 +327,9 @@ def few_rows(
     y = x.new_empty(rows, out_features) if parts == 1 else x.new_empty(parts, rows, out_features, dtype=torch.float32)
     piece_rows = [size for size in (256, 128, 64, 32, 16) if tiles.block_m & size]
     pieces = [Tiles(x, size, tiles.block_k) for size in piece_rows] + [None] * (MAX_PIECES - len(piece_rows))
-    mean_registers = ceil_div(tiles.consumers * tiles.registers + PRODUCER_REGISTERS.value, 8 * (tiles.consumers + 1)) * 8
+    mean_registers = (
+        ceil_div(tiles.consumers * tiles.registers + PRODUCER_REGISTERS.value, 8 * (tiles.consumers + 1)) * 8
+    )
     launch(
         _hopper_decoding_few_rows,
         (ceil_div(rows, tiles.block_m), ceil_div(out_features, tiles.consumers * consumer_outputs), parts),

@@ -64,12 +64,19 @@ def few_rows(
     The weight has no input order, and does not round its input. If `exact`, the bits are those of the exact back end's
     product with the dequantised weight.
     """
-    from ..runtime.launch import multiprocessors
+    from ..runtime.launch import can_launch_gluon, multiprocessors
     from . import kernels_decode
 
     if x.itemsize != 2:
         return None
-    tiles = sizes.few_rows(len(x), len(weight), allow_split_k and not exact, multiprocessors(x.device))
-    if tiles is None:
-        return None
-    return kernels_decode.few_rows(x, weight, bias, gated, tiles, activation)
+    allow_split_k = allow_split_k and not exact
+    multiprocessor_count = multiprocessors(x.device)
+    if weight.bits == 4 and weight.columns % 8 == 0 and has_whole_runs(weight) and can_launch_gluon(x):
+        from . import kernels_hopper_quantized
+
+        hopper_tiles = sizes.hopper_few_rows(len(x), len(weight), weight.columns, allow_split_k, multiprocessor_count)
+        if hopper_tiles is None:
+            return None
+        return kernels_hopper_quantized.few_rows(x, weight, bias, gated, hopper_tiles, activation)
+    tiles = sizes.few_rows(len(x), len(weight), allow_split_k, multiprocessor_count)
+    return None if tiles is None else kernels_decode.few_rows(x, weight, bias, gated, tiles, activation)

@@ -1,12 +1,16 @@
 """Launch sizes of the kernels that decode a weight. `matmul/sizes.py` explains the names."""
 
+from functools import cache
+from itertools import product
 from typing import NamedTuple
 
-from ..matmul.sizes import FewRowsTiles
+from ..matmul.sizes import CONSUMER_ROWS, FewRowsTiles
 from ..runtime.backend import ceil_div, next_pow2
 
 # An engine runs these counts of rows as it starts, beside the powers of two, to compile every launch size.
-ROW_COUNTS_TO_COMPILE: tuple[int, ...] = ()
+ROW_COUNTS_TO_COMPILE = (96, 160, 192, 224, 320, 384)
+_HOPPER_ROW_COUNTS = sorted((16, 32, 64, 128, 256, 512, *ROW_COUNTS_TO_COMPILE))  # It pads the rows to one of these.
+_HOPPER_RING_BYTES = 226 << 10
 _MAX_FEW_ROWS = 256
 
 
@@ -68,3 +72,45 @@ def few_rows(rows: int, weight_rows: int, allow_split_k: bool, multiprocessors: 
     split_k = min(max(2 * multiprocessors // tiles, 1), 4) if allow_split_k else 1
     block_n = 128 if block_m >= 64 and tiles * split_k >= 2 * multiprocessors else 64
     return FewRowsTiles(block_m, block_n, 128, warps=block_n // 16, stages=4, prefetch_k=1024, split_k=split_k)
+
+
+def hopper_few_rows(
+    rows: int, weight_rows: int, columns: int, allow_split_k: bool, multiprocessors: int
+) -> HopperTiles | None:
+    """Return the launch sizes of the few-rows kernel for Hopper, or None where it is faster to dequantise first."""
+    if rows > _HOPPER_ROW_COUNTS[-1]:
+        return None
+    padded_rows = next(count for count in _HOPPER_ROW_COUNTS if count >= rows)
+    return _fastest_hopper_tiles(padded_rows, weight_rows, columns, allow_split_k, multiprocessors)
+
+
+@cache
+def _fastest_hopper_tiles(
+    padded_rows: int, weight_rows: int, columns: int, allow_split_k: bool, multiprocessors: int
+) -> HopperTiles:
+    """Return the Hopper kernel's launch sizes with which a multiprocessor finishes soonest."""
+
+    def cycles(shape: tuple[int, int, int]) -> float:
+        consumers, block_m, split_k = shape
+        programs = padded_rows // block_m * ceil_div(weight_rows, consumers * CONSUMER_ROWS) * split_k
+        decoding = 1.5 * consumers + 0.3
+        multiplying = consumers * block_m / 28
+        copying = (consumers * CONSUMER_ROWS / 2 + 2 * block_m) / 36
+        program = columns / split_k * max(decoding, multiplying, copying) + 2000
+        adding_parts = 0 if split_k == 1 else split_k * padded_rows * weight_rows / 400
+        return ceil_div(programs, multiprocessors) * program + adding_parts
+
+    row_tiles = [padded_rows // parts for parts in (1, 2, 4) if padded_rows % (16 * parts) == 0]
+    shapes = product((1, 2, 3), row_tiles, (1, 2, 4) if allow_split_k else (1,))
+    consumers, block_m, split_k = min(
+        (shape for shape in shapes if shape[1] <= (256 if shape[0] < 3 else 160)), key=cycles
+    )
+    return hopper_tiles(block_m, consumers, 256 if block_m <= 32 else 128, split_k)
+
+
+def hopper_tiles(block_m: int, consumers: int, block_k: int, split_k: int) -> HopperTiles:
+    """Return the Hopper kernel's launch sizes, with the ring and the registers that suit these."""
+    stage_bytes = (consumers * CONSUMER_ROWS // 2 + 2 * block_m) * block_k
+    stages = min(_HOPPER_RING_BYTES // stage_bytes, 1024 // block_k)
+    registers = min(block_m // 2 + 104, 160 if consumers == 3 else 232)
+    return HopperTiles(block_m, consumers, block_k, stages, prefetch_k=1024, split_k=split_k, registers=registers)
