@@ -126,7 +126,8 @@ def allocate_shared_memory(dtype, shape, layout, value=None):
     if dtype == torch.int64:
         barriers = [Barrier() for _ in range(shape[0])]
         return SimpleNamespace(shape=shape, index=barriers.__getitem__)
-    return Shared(torch.full(shape, torch.nan, dtype=dtype) if value is None else value)
+    poison = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max
+    return Shared(torch.full(shape, poison, dtype=dtype) if value is None else value)
 
 
 def start_copy(buffer, pointers, mask, cache_modifier=""):
@@ -211,6 +212,7 @@ LANGUAGE = SimpleNamespace(
     float32=torch.float32,
     allocate_shared_memory=allocate_shared_memory,
     arange=lambda start, end, layout: torch.arange(start, end),
+    assume=ignore,
     cast=lambda value, dtype: torch.tensor(int(value), dtype=dtype),
     cdiv=lambda a, b: (a + b - 1) // b,
     constexpr=lambda value: value,

@@ -42,7 +42,6 @@ def test_simulated_ragged_tiles(monkeypatch, kind, columns, group_size, gated, t
     monkeypatch.setattr(kernels_hopper_quantized, "launch", gluon_simulator.launch)
     monkeypatch.setattr(kernels_hopper_quantized, "Tiles", gluon_simulator.Descriptor)
     monkeypatch.setitem(gluon_simulator.SIMULATED_NAMES, "decode_words", decode_words)
-    monkeypatch.setattr(gluon_simulator.LANGUAGE, "assume", gluon_simulator.ignore, raising=False)
     x, weight, bias = operands(kind, columns, group_size, tiles, "cpu")
 
     def op(x, bias, backend):
