@@ -153,8 +153,8 @@ def _store_part(
 @gluon.jit
 def _consume(
     ring: Ring, place: Place, Scales: gl.tensor, Zeros: gl.tensor, Bias: gl.tensor, Y: gl.tensor,
-    CONSUMER: gl.constexpr, CONSUMERS: gl.constexpr,
-    FORMAT: gl.constexpr, COLUMNS: gl.constexpr, GROUP_SIZE: gl.constexpr, GATED: gl.constexpr, ACTIVATION: gl.constexpr,
+    CONSUMER: gl.constexpr, CONSUMERS: gl.constexpr, FORMAT: gl.constexpr, COLUMNS: gl.constexpr,
+    GROUP_SIZE: gl.constexpr, GATED: gl.constexpr, ACTIVATION: gl.constexpr,
 ) -> None:  # fmt: skip
     """Decode this consumer's rows of the weight, multiply them with every piece of x, and store the results."""
     pieces: gl.constexpr = len(ring.buffers) - CONSUMERS
@@ -333,8 +333,8 @@ def few_rows(
     launch(
         _hopper_decoding_few_rows,
         (ceil_div(rows, tiles.block_m), ceil_div(out_features, tiles.consumers * consumer_outputs), parts),
-        y, *pieces, Tiles(weight.codes, consumer_outputs, tiles.block_k // 8), weight.codes, weight.scales, weight.zeros,
-        bias, rows, out_features, part_k, tiles.prefetch_k,
+        y, *pieces, Tiles(weight.codes, consumer_outputs, tiles.block_k // 8),
+        weight.codes, weight.scales, weight.zeros, bias, rows, out_features, part_k, tiles.prefetch_k,
         **layout_constants(weight), BLOCK_M=tiles.block_m, CONSUMERS=tiles.consumers, STAGES=tiles.stages,
         REGISTERS=tiles.registers, GATED=gated, ACTIVATION=activation,
         num_warps=4, maxnreg=max(mean_registers, 96 if tiles.block_m >= 128 else 64),

@@ -64,7 +64,7 @@ def few_rows(
     The weight has no input order, and does not round its input. If `exact`, the bits are those of the exact back end's
     product with the dequantised weight.
     """
-    from ..runtime.launch import can_launch_gluon, multiprocessors
+    from ..runtime.launch import INTERPRETED, can_launch_gluon, multiprocessors
     from . import kernels_decode
 
     if x.itemsize != 2:
@@ -78,5 +78,7 @@ def few_rows(
         if hopper_tiles is None:
             return None
         return kernels_hopper_quantized.few_rows(x, weight, bias, gated, hopper_tiles, activation)
+    if exact and not (INTERPRETED or can_launch_gluon(x)):
+        return None  # For the tensor cores of other chips, Triton takes the columns of narrow codes in another order.
     tiles = sizes.few_rows(len(x), len(weight), allow_split_k, multiprocessor_count)
     return None if tiles is None else kernels_decode.few_rows(x, weight, bias, gated, tiles, activation)
