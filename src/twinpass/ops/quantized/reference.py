@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.backend import wide_dtype
@@ -17,22 +18,24 @@ def dequantize(weight: "QuantizedWeight", dtype: torch.dtype) -> Tensor:
     wide = wide_dtype(dtype)
     code_format = FORMATS[weight.format]
     codes = weight.unpacked_codes()
-    if code_format.levels is not None:
-        values = torch.tensor(code_format.levels, dtype=wide, device=codes.device)[codes.int()]
-    elif code_format.default_zero is None:
-        values = codes.view(torch.float8_e4m3fn).to(wide)
-    elif weight.zeros is None:
-        values = codes.to(wide) - code_format.default_zero
+    if padding := -weight.columns % weight.group_size:
+        codes = F.pad(codes, (0, padding))
+    codes = codes.unflatten(-1, (-1, weight.group_size))
+    if code_format.default_zero is None:
+        levels = _levels(weight.format, wide, codes.device)
+        values = levels.index_select(0, codes.flatten().int()).view(codes.shape)
     else:
-        values = codes.to(wide) - _for_each_column(weight.zeros, weight)
-    values = values.mul_(_for_each_column(scale_values(weight.scales, wide), weight)).to(dtype)
+        values = codes.to(wide).sub_(code_format.default_zero if weight.zeros is None else weight.zeros[..., None])
+    values = values.mul_(scale_values(weight.scales, wide)[..., None])
+    values = values.flatten(-2)[..., : weight.columns].to(dtype).contiguous()
     if weight.input_order is None:
         return values
     features = weight.input_order.long().unsqueeze(-2).expand_as(values)
     return values.new_zeros(weight.shape).scatter_add_(-1, features, values)
 
 
-def _for_each_column(per_group: Tensor, weight: "QuantizedWeight") -> Tensor:
-    """Repeat `per_group[..., N, groups]` for each column of its group."""
-    repeated = per_group.unsqueeze(-1).expand(*per_group.shape, weight.group_size)
-    return repeated.flatten(-2)[..., : weight.columns]
+def _levels(format: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the value of each code of a format that is no integer. A CPU looks FP8 up faster than it converts it."""
+    if format == "fp8":
+        return torch.arange(256, device=device).to(torch.uint8).view(torch.float8_e4m3fn).to(dtype)
+    return torch.tensor(FORMATS[format].levels, dtype=dtype, device=device)
