@@ -1,6 +1,7 @@
 """Quantised experts: the twin against float experts, and the kernels against the twin in float64."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from twinpass import ops
 from twinpass.layers.moe import MoE, count_active_weights
 from twinpass.layers.quantized import set_weight
 from twinpass.ops.fp8.reference import round_to_fp8
-from twinpass.ops.moe import products, sizes
+from twinpass.ops.moe import decoding, products, sizes
 from twinpass.ops.quantized import QuantizedWeight, reference
 from twinpass.ops.recompute import KeptResults
 
@@ -191,19 +192,35 @@ def test_a_transposed_float_weight_beside_a_quantised_one(device, dequantize_fir
     check_experts(arguments, run=as_gpt_oss, extras=extras)
 
 
-@each_device
-@pytest.mark.parametrize("layouts", [("int4", "int4"), ("nf4", None), (None, "int4"), ("int4", "fp8-row")])
-def test_a_shared_expert_for_one_token(device, layouts):
-    routed_layout, shared_layout = layouts
-    arguments = quantized_experts((1, 40, 8, 3, 2), device, torch.float16, routed_layout)
-    _, gate_up, down, _, _ = experts(1, 40, 24, 1, 1, device, torch.float16)
-    gate = torch.randn(1, 40, device=device, dtype=torch.float16) / 6
+def check_with_shared_expert(shape, device, dtype, routed_layout, shared_layout, shared_size):
+    """Check the experts with a gated shared expert, and return whether that ran inside their kernels."""
+    hidden = shape[1]
+    arguments = quantized_experts(shape, device, dtype, routed_layout)
+    _, gate_up, down, _, _ = experts(1, hidden, shared_size, 1, 1, device, dtype)
+    gate = torch.randn(1, hidden, device=device, dtype=dtype) * hidden**-0.5
 
     def run(*arguments, backend):
         return ops.moe_experts(*arguments[:5], shared=ops.SharedExpert(*arguments[5:]), backend=backend)
 
     shared = [quantized(gate_up[0], shared_layout), quantized(down[0], shared_layout), gate]
-    check_experts(arguments, grad=False, run=run, extras=shared)
+    with mock.patch.object(decoding, "forward", wraps=decoding.forward) as forward:
+        check_experts(arguments, grad=False, run=run, extras=shared)
+    return forward.call_args.kwargs["shared"] is not None
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("routed_layout", "shared_layout", "shared_size", "is_fused"),
+    [
+        ("int4-zeros", "int4-zeros", 8, True),
+        ("int4", "int4", 16, False),
+        ("nf4", None, 8, False),
+        (None, "int4", 8, False),
+    ],
+)
+def test_a_shared_expert_for_one_token(device, routed_layout, shared_layout, shared_size, is_fused):
+    shape = (1, 16, 8, 3, 2)
+    assert check_with_shared_expert(shape, device, torch.float16, routed_layout, shared_layout, shared_size) == is_fused
 
 
 def assert_exact(arguments, ranks, token_counts):
@@ -297,6 +314,12 @@ def test_real_shapes(layout, tokens, ranks):
 @pytest.mark.parametrize("layout", ["fp8-row-rounding", "fp8-block-rounding"])
 def test_real_shapes_with_fp8_in_one_projection(layout):
     check_experts(quantized_experts((200, *QWEN), "cuda", torch.bfloat16, layout, None), grad=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("layout", "k"), [("int4", 8), ("fp8-block-rounding", 10)])
+def test_real_shapes_with_a_shared_expert(layout, k):
+    assert check_with_shared_expert((1, 2048, 512, 16, k), "cuda", torch.bfloat16, layout, layout, 512)
 
 
 @pytest.mark.gpu

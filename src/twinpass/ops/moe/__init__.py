@@ -210,7 +210,7 @@ def moe_experts(
         y = functions.experts_with_gradients(inputs)
     elif backend != EXACT and decoding.suits(inputs):  # Its bits differ from those of the grouped products.
         if shared is not None and decoding.takes_shared_expert(inputs, shared):
-            return decoding.forward(inputs, shared)
+            return decoding.forward(inputs, shared=shared)
         y = decoding.forward(inputs, shared=None)
     else:
         y = launchers.forward(inputs)

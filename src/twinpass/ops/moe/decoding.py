@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..quantized import QuantizedWeight, Weight
 from ..quantized.products import suits_one_row
+from ..quantized.weight import ROW_TENSORS
 from ..runtime.backend import needs_grad, next_pow2
 from . import kernels_decode, kernels_one_row, sizes
 from .arguments import ExpertInputs, SharedExpert
@@ -29,9 +30,30 @@ def _can_hold_rows(weight: Weight, experts: int) -> bool:
 
 def takes_shared_expert(inputs: ExpertInputs, shared: SharedExpert) -> bool:
     """Return whether `forward` can run this shared expert inside the routed experts' kernels."""
-    if inputs.transposed or inputs.is_quantized or needs_grad(*shared):
+    if inputs.transposed or needs_grad(*shared) or isinstance(shared.gate, QuantizedWeight):
         return False
-    return not any(isinstance(weight, QuantizedWeight) for weight in shared)
+    if not inputs.is_quantized:
+        return isinstance(shared.gate_up, Tensor) and isinstance(shared.down, Tensor)
+    if inputs.gate_up_bias is not None or inputs.down_bias is not None or inputs.limit is not None:
+        return False
+    if not (_is_like_routed(shared.gate_up, inputs.gate_up) and _is_like_routed(shared.down, inputs.down)):
+        return False
+    return _can_hold_rows(inputs.down, inputs.k + 1)
+
+
+def _is_like_routed(shared: Weight, routed: Weight) -> bool:
+    """Return whether a shared expert's weight is quantised, and could be one of the routed experts'."""
+    if not (isinstance(shared, QuantizedWeight) and isinstance(routed, QuantizedWeight)):
+        return False
+    if shared.input_order is not None or routed.input_order is not None or shared.contiguous() is not shared:
+        return False
+    return _layout(shared) == _layout(routed) and suits_one_row(shared)
+
+
+def _layout(weight: QuantizedWeight) -> tuple[Any, ...]:
+    """Return all that the kernels know of one expert's matrix."""
+    has_zeros = weight.zeros is not None
+    return weight.shape[-2:], weight.format, weight.group_size, weight.scales.dtype, has_zeros, weight.rounds_input
 
 
 def forward(inputs: ExpertInputs, shared: SharedExpert | None) -> Tensor:
@@ -41,7 +63,7 @@ def forward(inputs: ExpertInputs, shared: SharedExpert | None) -> Tensor:
     if isinstance(gate_up, QuantizedWeight) and isinstance(down, QuantizedWeight):
         return kernels_one_row.moe_one_row(
             x, topk_ids, topk_weights, *_flatten(gate_up), gate_up_bias, *_flatten(down), down_bias,
-            inputs.transposed, *activation,
+            *_flatten_shared(shared), inputs.transposed, *activation,
         )  # fmt: skip
     tensors = (x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias)
     if inputs.transposed:
@@ -54,3 +76,11 @@ def _flatten(weight: QuantizedWeight) -> tuple[Any, ...]:
     """Return a weight as `moe_one_row` takes it."""
     input_order = None if weight.input_order is None else weight.input_order.contiguous()
     return weight.codes, weight.scales, weight.zeros, input_order, weight.format, weight.group_size, weight.rounds_input
+
+
+def _flatten_shared(shared: SharedExpert | None) -> tuple[Any, ...]:
+    """Return a quantised shared expert, or the absence of one, as `moe_one_row` takes it."""
+    if shared is None:
+        return (None,) * (2 * len(ROW_TENSORS) + 1)
+    tensors = [getattr(weight, name) for weight in (shared.gate_up, shared.down) for name in ROW_TENSORS]
+    return *tensors, None if shared.gate is None else shared.gate.contiguous()

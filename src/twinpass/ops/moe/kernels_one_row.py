@@ -3,6 +3,8 @@
 `quantized/kernels_vector.py` describes runs and pieces. Both weights are so small that waiting for their first bytes
 takes much of the time. So the first kernel also brings the chosen experts' down projections into L2, and the second
 loads its rows while the first still runs.
+
+A token has SLOTS slots: its TOPK choices, and then any shared expert, which has a routed expert's sizes and layout.
 """
 
 from typing import Any
@@ -47,41 +49,65 @@ def _prefetch_share(Tensors: tl.tensor, expert: tl.tensor, BYTES: tl.constexpr, 
 
 
 @triton.jit
+def _shared_or_routed(is_shared: tl.tensor, Shared: tl.tensor, Routed: tl.tensor) -> tl.tensor:
+    """Return the pointer to the shared expert's tensor where `is_shared`, if there is one, and else to the routed."""
+    if Shared is None:
+        return Routed
+    else:
+        return tl.where(is_shared, Shared, Routed)
+
+
+@triton.jit
 def _moe_one_row_gate_up(
     X: tl.tensor,  # input: [T, H]
     Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, InputOrder: tl.tensor,  # the weight [E, 2 * INNER, H]
     Bias: tl.tensor,  # input: [E, 2 * INNER], or None
     TopkIds: tl.tensor, TopkWeights: tl.tensor,  # inputs: [T, TOPK]
+    SharedCodes: tl.tensor, SharedScales: tl.tensor, SharedZeros: tl.tensor,  # the weight [2 * INNER, H], or None
+    SharedGate: tl.tensor,  # input: [1, H], or None
     DownCodes: tl.tensor, DownScales: tl.tensor,  # only prefetched
-    Activations: tl.tensor,  # output: [pairs, INNER]
-    E: tl.constexpr, TOPK: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr,
+    Activations: tl.tensor,  # output: [T, SLOTS, INNER]
+    E: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr,
     FORMAT: tl.constexpr, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr, ROUNDS_INPUT: tl.constexpr,
     INTERLEAVED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     DOWN_CODES_BYTES: tl.constexpr, DOWN_SCALES_BYTES: tl.constexpr,  # of one expert
     PADDED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Compute the activation of a pair's gate and up, times its routing weight.
+    """Compute the activation of a slot's gate and up, times its routing weight or the shared expert's gate.
 
-    The grid is (blocks of 2 * INNER, pairs). The next kernel starts only once all before this one have finished.
+    The grid is (blocks of 2 * INNER, T * SLOTS). The next kernel starts only once all before this one have finished.
     """
     dtype: tl.constexpr = X.dtype.element_ty
     block = tl.program_id(0)
-    pair = tl.program_id(1)
+    token = tl.program_id(1) // SLOTS
+    slot = tl.program_id(1) % SLOTS
+    is_shared = slot == TOPK if SLOTS > TOPK else False
+    pair = token * TOPK + tl.minimum(slot, TOPK - 1)
     output, _ = gate_up_columns(block, tl.arange(0, BLOCK_N)[:, None], INNER, INTERLEAVED, BLOCK_N)
     column = columns_by_thread(X, PADDED, FORMAT, BLOCK_K)
     join(PDL, HOLD=True)
     chosen = tl.load(TopkIds + pair).to(tl.int64)
-    routing_weight = tl.load(TopkWeights + pair).to(tl.float32)
-    expert = tl.minimum(tl.maximum(chosen, 0), E - 1)  # The next kernel ignores a pair without an expert.
+    routing_weight = tl.where(is_shared, 1.0, tl.load(TopkWeights + pair).to(tl.float32))
+    # The next kernel ignores a pair without an expert.
+    expert = tl.where(is_shared, 0, tl.minimum(tl.maximum(chosen, 0), E - 1))
     row = expert * (2 * INNER) + tl.minimum(output, 2 * INNER - 1)
-    pieces = load_runs(Codes, Scales, Zeros, row, FORMAT, COLUMNS, GROUP_SIZE, BLOCK_K)
-    if PDL and DOWN_CODES_BYTES > 0:
-        _prefetch_share(DownCodes, expert, DOWN_CODES_BYTES, THREADS)
-        _prefetch_share(DownScales, expert, DOWN_SCALES_BYTES, THREADS)
+    pieces = load_runs(
+        _shared_or_routed(is_shared, SharedCodes, Codes), _shared_or_routed(is_shared, SharedScales, Scales),
+        None if Zeros is None else _shared_or_routed(is_shared, SharedZeros, Zeros),
+        row, FORMAT, COLUMNS, GROUP_SIZE, BLOCK_K,
+    )  # fmt: skip
+    if PDL and DOWN_CODES_BYTES > 0:  # noqa: SIM102 (this test is made at compile time)
+        if not is_shared:
+            _prefetch_share(DownCodes, expert, DOWN_CODES_BYTES, THREADS)
+            _prefetch_share(DownScales, expert, DOWN_SCALES_BYTES, THREADS)
     tl.debug_barrier()  # or the compiler would prepare x before it asks for the weight
 
     feature = column if InputOrder is None else tl.load(InputOrder + expert * COLUMNS + column, column < COLUMNS, 0)
-    x = tl.load(X + pair // TOPK * H + feature, column < COLUMNS, 0.0).to(tl.float32)
+    x = tl.load(X + token * H + feature, column < COLUMNS, 0.0).to(tl.float32)
+    if SharedGate is not None:  # noqa: SIM102 (this test is made at compile time)
+        if is_shared:
+            gate_logit = tl.sum(x * tl.load(SharedGate + column, column < COLUMNS, 0.0))
+            routing_weight = tl.sigmoid(gate_logit.to(dtype).to(tl.float32))
     x = in_column_order(x, X, FORMAT, BLOCK_K)
     if ROUNDS_INPUT:
         x = _round_inputs(x, COLUMNS, GROUP_SIZE, PADDED)
@@ -90,12 +116,13 @@ def _moe_one_row_gate_up(
         projected += tl.load(Bias + row).to(tl.float32)
     gate, up = tl.split(tl.reshape(projected.to(dtype), [BLOCK_N // 2, 2]))  # rounded as the grouped kernel does
     channel = block * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-    tl.store(Activations + pair * INNER + channel, activate(gate, up, ALPHA, LIMIT) * routing_weight, channel < INNER)
+    activations = activate(gate, up, ALPHA, LIMIT) * routing_weight
+    tl.store(Activations + tl.program_id(1) * INNER + channel, activations, channel < INNER)
 
 
 @triton.jit
-def _load_experts(TokenIds: tl.tensor, E: tl.constexpr, TOPK: tl.constexpr) -> tl.tuple:
-    """Return the experts of a token's choices as scalars, with -1 for a choice that names none.
+def _load_experts(TokenIds: tl.tensor, E: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tuple:
+    """Return the experts of a token's slots as scalars: -1 for a choice that names none, and 0 for a shared expert.
 
     This may precede `join`, so the loads pass by L1, which could still hold older ids.
     """
@@ -103,21 +130,25 @@ def _load_experts(TokenIds: tl.tensor, E: tl.constexpr, TOPK: tl.constexpr) -> t
     for choice in tl.static_range(TOPK):
         expert = tl.load(TokenIds + choice, cache_modifier=".cg")
         experts += (tl.where((expert >= 0) & (expert < E), expert, -1).to(tl.int32),)
+    if SLOTS > TOPK:
+        experts += (0,)
     return experts
 
 
 @triton.jit
-def _expert_of(choice: tl.tensor, experts: tl.tuple) -> tl.tensor:
-    """Return the experts of a tile of choices, or -1. A load of such a tile would have to move between threads."""
-    expert = tl.full(choice.shape, -1, tl.int32)
+def _expert_of(slot: tl.tensor, experts: tl.tuple) -> tl.tensor:
+    """Return the experts of a tile of slots, or -1. A load of such a tile would have to move between threads."""
+    expert = tl.full(slot.shape, -1, tl.int32)
     for index in tl.static_range(len(experts)):
-        expert = tl.where(choice == index, experts[index], expert)
+        expert = tl.where(slot == index, experts[index], expert)
     return expert.to(tl.int64)
 
 
 @triton.jit
 def _load_chosen_runs(
-    Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, experts: tl.tuple, output: tl.tensor, N: tl.constexpr,
+    Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor,
+    SharedCodes: tl.tensor, SharedScales: tl.tensor, SharedZeros: tl.tensor,
+    experts: tl.tuple, output: tl.tensor, TOPK: tl.constexpr, N: tl.constexpr,
     FORMAT: tl.constexpr, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Do what `load_runs` does, for long rows that are the rows `output[rows, 1]` of a token's experts end to end.
@@ -130,13 +161,13 @@ def _load_chosen_runs(
     groups: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE
     runs: tl.constexpr = BLOCK_K // run
     rows: tl.constexpr = output.shape[0]
-    Words = Codes.to(tl.pointer_type(tl.int32))
     pieces = ()
     for first_run in tl.static_range(0, len(experts) * padded_runs, runs):
         long_word = 4 * first_run + tl.arange(0, 4 * runs)[None, :]
         expert = _expert_of(long_word // (4 * padded_runs), experts)
         word = long_word % (4 * padded_runs)
-        WordsTile = Words + (expert * N + output) * (4 * row_runs) + word
+        Words = _shared_or_routed(long_word // (4 * padded_runs) == TOPK, SharedCodes, Codes)
+        WordsTile = Words.to(tl.pointer_type(tl.int32)) + (expert * N + output) * (4 * row_runs) + word
         words = tl.load(WordsTile, (expert >= 0) & (word < 4 * row_runs), 0, eviction_policy="evict_first")
 
         # Loaded flat and with this hint, a run's scale goes to the thread that has its codes.
@@ -146,23 +177,27 @@ def _load_chosen_runs(
         group = ((expert * N + output) * groups + run_number * run // GROUP_SIZE).reshape(rows * runs)
         group = tl.max_contiguous(group, 1)
         is_read = ((expert >= 0) & (run_number < row_runs)).reshape(rows * runs)
-        piece = (words, tl.load(Scales + group, is_read, 0).reshape(rows, runs))
+        is_shared = (long_run // padded_runs == TOPK).reshape(rows * runs)
+        scales = tl.load(_shared_or_routed(is_shared, SharedScales, Scales) + group, is_read, 0)
+        piece = (words, scales.reshape(rows, runs))
         if Zeros is not None:
-            piece += (tl.load(Zeros + group, is_read, 0).reshape(rows, runs),)
+            zeros = tl.load(_shared_or_routed(is_shared, SharedZeros, Zeros) + group, is_read, 0)
+            piece += (zeros.reshape(rows, runs),)
         pieces += (piece,)
     return pieces
 
 
 @triton.jit
 def _moe_one_row_down(
-    Activations: tl.tensor,  # input: [pairs, INNER]
+    Activations: tl.tensor,  # input: [T, SLOTS, INNER]
     Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, InputOrder: tl.tensor,  # the weight [E, H, INNER]
     Bias: tl.tensor,  # input: [E, H], or None
     TopkIds: tl.tensor, TopkWeights: tl.tensor,  # inputs: [T, TOPK]
+    SharedCodes: tl.tensor, SharedScales: tl.tensor, SharedZeros: tl.tensor,  # the weight [H, INNER], or None
     Y: tl.tensor,  # output: [T, H]
-    E: tl.constexpr, TOPK: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr,
+    E: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr,
     FORMAT: tl.constexpr, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr, ROUNDS_INPUT: tl.constexpr,
-    PADDED: tl.constexpr, CHOICES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    PADDED: tl.constexpr, PADDED_SLOTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sum the down projections of all of a token's experts. The grid is (blocks of H, T).
 
@@ -172,24 +207,27 @@ def _moe_one_row_down(
     unclamped_output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     output = tl.minimum(unclamped_output, H - 1)
     release(PDL)
-    experts = _load_experts(TopkIds + token * TOPK, E, TOPK)
-    pieces = _load_chosen_runs(Codes, Scales, Zeros, experts, output, H, FORMAT, COLUMNS, GROUP_SIZE, PADDED, BLOCK_K)
-    long_column = columns_by_thread(Activations, CHOICES * PADDED, FORMAT, BLOCK_K)
+    experts = _load_experts(TopkIds + token * TOPK, E, TOPK, SLOTS)
+    pieces = _load_chosen_runs(
+        Codes, Scales, Zeros, SharedCodes, SharedScales, SharedZeros, experts, output,
+        TOPK, H, FORMAT, COLUMNS, GROUP_SIZE, PADDED, BLOCK_K,
+    )  # fmt: skip
+    long_column = columns_by_thread(Activations, PADDED_SLOTS * PADDED, FORMAT, BLOCK_K)
     neighbours: tl.constexpr = 128 // Activations.dtype.element_ty.primitive_bitwidth  # which a thread loads at once
-    choice = tl.max_constancy(long_column // PADDED, [1, neighbours])
+    slot = tl.max_constancy(long_column // PADDED, [1, neighbours])
     column = tl.max_contiguous(tl.multiple_of(long_column % PADDED, [1, neighbours]), [1, neighbours])
-    expert = _expert_of(choice, experts)
+    expert = _expert_of(slot, experts)
     is_read = (expert >= 0) & (column < COLUMNS)
     feature = column if InputOrder is None else tl.load(InputOrder + expert * COLUMNS + column, is_read, 0)
 
     join(PDL)
-    x = tl.load(Activations + (token * TOPK + choice) * INNER + feature, is_read, 0.0).to(tl.float32)
+    x = tl.load(Activations + (token * SLOTS + slot) * INNER + feature, is_read, 0.0).to(tl.float32)
     x = in_column_order(x, Activations, FORMAT, BLOCK_K)
     if ROUNDS_INPUT:
         x = _round_inputs(x, COLUMNS, GROUP_SIZE, PADDED)
     y = multiply_runs(pieces, prepare_vector(x, FORMAT, BLOCK_K, Y.dtype.element_ty), FORMAT)
     if Bias is not None:
-        choices = tl.arange(0, CHOICES)[None, :]
+        choices = tl.arange(0, PADDED_SLOTS)[None, :]
         chosen = _expert_of(choices, experts)
         routing_weights = tl.load(TopkWeights + token * TOPK + choices, chosen >= 0, 0.0).to(tl.float32)
         y += tl.sum(routing_weights * tl.load(Bias + chosen * H + output, chosen >= 0, 0.0), 1, keep_dims=True)
@@ -203,27 +241,33 @@ def moe_one_row(
     gate_up_format: str, gate_up_group_size: int, gate_up_rounds_input: bool, gate_up_bias: Tensor | None,
     down_codes: Tensor, down_scales: Tensor, down_zeros: Tensor | None, down_order: Tensor | None,
     down_format: str, down_group_size: int, down_rounds_input: bool, down_bias: Tensor | None,
+    shared_gate_up_codes: Tensor | None, shared_gate_up_scales: Tensor | None, shared_gate_up_zeros: Tensor | None,
+    shared_down_codes: Tensor | None, shared_down_scales: Tensor | None, shared_down_zeros: Tensor | None,
+    shared_gate: Tensor | None,
     interleaved: bool, alpha: float | None, limit: float | None,
 ) -> Tensor:  # fmt: skip
     """Return the experts' output `[T, H]`, with no adapter and no gradient.
 
-    Each projection comes as the tensors and the settings of its `QuantizedWeight`, and its bias.
+    Each projection comes as the tensors and the settings of its `QuantizedWeight`, and its bias. A shared expert
+    needs routed ones with SwiGLU, and without biases or input orders.
     """
     tokens = x.shape[0]
     k = int(topk_ids.shape[1])
     experts, hidden_size, down_width = map(int, down_codes.shape)
     intermediate_size = int(gate_up_codes.shape[1]) // 2
-    activations = x.new_empty(tokens * k, intermediate_size)
+    slots = k if shared_down_codes is None else k + 1
+    activations = x.new_empty(tokens * slots, intermediate_size)
     y = x.new_empty(tokens, hidden_size)
-    constants = {"E": experts, "TOPK": k, "H": hidden_size, "INNER": intermediate_size}
+    constants = {"E": experts, "TOPK": k, "SLOTS": slots, "H": hidden_size, "INNER": intermediate_size}
 
     layout = _layout_constants(hidden_size, gate_up_order, gate_up_format, gate_up_group_size, gate_up_rounds_input)
     tile = sizes.one_row_gate_up(layout["PADDED"], gate_up_format)
     down_codes_bytes = hidden_size * down_width * down_codes.itemsize
     prefetches = bool(tokens * k * down_codes_bytes <= sizes.MAX_PREFETCH_BYTES)
     launch(
-        _moe_one_row_gate_up, (ceil_div(2 * intermediate_size, tile.columns), tokens * k),
+        _moe_one_row_gate_up, (ceil_div(2 * intermediate_size, tile.columns), tokens * slots),
         x, gate_up_codes, gate_up_scales, gate_up_zeros, gate_up_order, gate_up_bias, topk_ids, topk_weights,
+        shared_gate_up_codes, shared_gate_up_scales, shared_gate_up_zeros, shared_gate,
         down_codes, down_scales, activations,
         **constants, **layout, INTERLEAVED=interleaved, ALPHA=alpha, LIMIT=limit,
         DOWN_CODES_BYTES=down_codes_bytes if prefetches else 0,
@@ -232,11 +276,12 @@ def moe_one_row(
     )  # fmt: skip
 
     layout = _layout_constants(intermediate_size, down_order, down_format, down_group_size, down_rounds_input)
-    tile = sizes.one_row_down(next_pow2(k) * layout["PADDED"], down_format)
+    tile = sizes.one_row_down(next_pow2(slots) * layout["PADDED"], down_format)
     launch(
         _moe_one_row_down, (ceil_div(hidden_size, tile.columns), tokens),
-        activations, down_codes, down_scales, down_zeros, down_order, down_bias, topk_ids, topk_weights, y,
-        **constants, **layout, CHOICES=next_pow2(k),
+        activations, down_codes, down_scales, down_zeros, down_order, down_bias, topk_ids, topk_weights,
+        shared_down_codes, shared_down_scales, shared_down_zeros, y,
+        **constants, **layout, PADDED_SLOTS=next_pow2(slots),
         BLOCK_N=tile.columns, BLOCK_K=tile.depth, num_warps=tile.warps, maxnreg=tile.registers,
     )  # fmt: skip
     return y
