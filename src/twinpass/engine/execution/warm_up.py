@@ -10,7 +10,9 @@ from torch import nn
 from ...layers.moe import Experts
 from ...layers.quantized import quantized_weights
 from ...models import CausalLM
-from ...ops.matmul.sizes import ROW_COUNTS_TO_COMPILE
+from ...ops.fp8 import sizes as fp8_sizes
+from ...ops.matmul import sizes as matmul_sizes
+from ...ops.quantized import sizes as quantized_sizes
 from ..cache.last_tokens import prunable_state
 from ..cache.memory import MemoryUse, count_device_pages, count_host_pages
 from ..cache.pool_sizes import PoolSizes
@@ -136,13 +138,15 @@ def _steps_to_compile(runner: ModelRunner) -> list[Step]:
     max_tokens = runner.config.max_step_tokens
     max_sequences = runner.config.max_step_sequences
     # The powers of two go one past `largest`, which RoPE's sizes for long prompts need. Larger ones matter only for
-    # products that are exact or quantised, or belong to experts or adapters.
+    # products that are exact or belong to experts or adapters.
     largest = LARGEST_BUCKET
     has_experts = any(isinstance(module, Experts) for module in runner.model.modules())
-    is_quantized = bool(quantized_weights(runner.model))
-    if runner.model.exact or is_quantized or has_experts or runner.config.max_lora_rank is not None:
+    if runner.model.exact or has_experts or runner.config.max_lora_rank is not None:
         largest = max(largest, max_tokens)
-    row_counts = [1 << power for power in range(largest.bit_length() + 1)] + list(ROW_COUNTS_TO_COMPILE)
+    row_counts = [1 << power for power in range(largest.bit_length() + 1)]
+    row_counts += matmul_sizes.ROW_COUNTS_TO_COMPILE
+    if quantized_weights(runner.model):
+        row_counts += [*quantized_sizes.ROW_COUNTS_TO_COMPILE, *fp8_sizes.ROW_COUNTS_TO_COMPILE]
     # Prefill beside decode comes first, because its attention kernel takes the longest to compile.
     sizes = {(min(3, max_tokens), min(2, max_sequences)): None}
     sizes |= dict.fromkeys((min(rows, max_tokens), min(rows, max_sequences)) for rows in row_counts)

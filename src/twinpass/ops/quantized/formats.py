@@ -61,8 +61,8 @@ def unpack_codes(packed: Tensor, bits: int, columns: int) -> Tensor:
     """Undo `pack_codes`, and return uint8 `[..., columns]`."""
     if bits == 8:
         return packed
-    shifts = torch.arange(0, 16, 4, dtype=torch.int32, device=packed.device)
-    pairs = packed.unflatten(-1, (-1, 1, CHUNK_WORDS)) >> shifts[:, None] & 0x000F000F
+    words = packed.unflatten(-1, (-1, CHUNK_WORDS))
+    pairs = torch.stack([words >> shift & 0x000F000F for shift in (0, 4, 8, 12)], -2)
     return pairs.flatten(-3).contiguous().view(torch.int16)[..., :columns].to(torch.uint8)
 
 
