@@ -52,7 +52,7 @@ def _ours(name: str, scheme: str | None, rows: Sequence[PackedRow]) -> float:
 
 @torch.no_grad()
 def _bitsandbytes(name: str, rows: Sequence[PackedRow]) -> float:
-    """Return the perplexity of transformers with NF4. It leaves stacked experts in floats, so those are rounded here."""
+    """Return the perplexity of transformers with NF4. It leaves stacked experts alone, so those are rounded here."""
     import bitsandbytes
 
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
