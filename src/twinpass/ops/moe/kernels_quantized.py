@@ -329,7 +329,8 @@ def _launch_forward(
     if x_scales is None:
         tile = sizes.quantized_forward(rows_per_expert, weight.format)
         tile = sizes.fit_groups(tile, weight.columns, weight.group_size)
-        tile = sizes.fit(tile, columns=outputs, depth=max(weight.columns, 32), itemsize=out.itemsize)
+        # With fewer than 64 columns, Hopper would take other instructions, whose bits differ.
+        tile = sizes.fit(tile, columns=max(outputs, 64), depth=max(weight.columns, 32), itemsize=out.itemsize)
     else:
         tile = sizes.fp8_forward(rows_per_expert)
     launch(
