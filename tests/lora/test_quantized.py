@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.support.rule import assert_rule, each_device, error
 from twinpass import load_model, lora
 from twinpass.layers.quantized import quantized_weights
 from twinpass.lora.targets import find_targets
+from twinpass.ops import QuantizedWeight
 
 IDS = torch.tensor(random_prompts(7, 7))
 POSITIONS = torch.arange(7).expand(2, -1)  # With these, attention runs on our kernel.
@@ -144,6 +146,21 @@ def test_a_merge_has_the_codes_of_a_training_in_a_narrower_dtype(tiny, tmp_path,
     merged = load_file(tmp_path / "merged/model.safetensors")
     for name, expected in lora.merge(model if dtype == "auto" else model.float()).state_dict().items():
         torch.testing.assert_close(merged[name], expected, rtol=0, atol=0)
+
+
+def test_a_merge_of_a_quantised_base_holds_one_float_weight_at_a_time(tiny, tmp_path, monkeypatch):
+    lora.save(adapted(tiny(), "nf4"), tmp_path / "adapter")
+    made = []
+
+    def dequantize(weight, real_dequantize=QuantizedWeight.dequantize):
+        assert sum(floats() is not None for floats in made) <= 1  # The writer's loop still names the last one.
+        floats = real_dequantize(weight)
+        made.append(weakref.ref(floats))
+        return floats
+
+    monkeypatch.setattr(QuantizedWeight, "dequantize", dequantize)
+    lora.merge_and_save(tmp_path / "adapter", tmp_path / "merged")
+    assert len(made) == 14
 
 
 def test_an_adapter_merges_into_the_original_floats_on_request(tiny, tmp_path):

@@ -2,11 +2,15 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from ..layers.moe import Experts
+from ..layers.quantized import quantized_weights
 from ..models import CausalLM
 from ..models.checkpoint import pth
 from ..models.checkpoint.files import list_tensors, read_dtype
@@ -20,7 +24,7 @@ from .attach import load, merge
 from .base_quantization import BaseQuantization
 from .config import AdapterConfig
 from .reader import find_folder, read_adapter
-from .targets import find_targets
+from .targets import find_targets, join_gate_and_up
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +47,9 @@ def merge_and_save(
     `out` is replaced only with `overwrite`, and the base never is. `text_only` leaves out what the base has beside its
     text model.
 
-    The saved model holds floats, and a quantised base is dequantised. A float base is first rounded to the scheme
-    `quantization`, which by default is the one that the adapter was trained with. None or "none" leaves it as it is.
+    The saved model holds floats, and a quantised base is dequantised as it is written. A float base is first rounded to
+    the scheme `quantization`, which by default is the one that the adapter was trained with. None or "none" leaves it
+    as it is.
     """
     destination = Path(out).expanduser()
     check_destination(destination, MODEL)
@@ -76,13 +81,50 @@ def merge_and_save(
         base = replace(loader, dtype=sum_dtype).build()
     else:
         base = replace(loader, dtype=base_dtype).build().to(sum_dtype)
-    merged = merge(load(base, adapter_folder))
-    _round_weights(merged, saved_dtype)
-    files = merged.save_pretrained(destination, eos_token_ids=end_ids, text_only=text_only)
+    load(base, adapter_folder)
+    as_floats = None
+    if quantized_weights(base):
+        as_floats = _merge_on_demand(base, saved_dtype)
+    else:
+        merge(base)
+    _round_weights(base, saved_dtype)
+    files = base.save_pretrained(destination, eos_token_ids=end_ids, text_only=text_only, as_floats=as_floats)
     dtype_name = str(saved_dtype).removeprefix("torch.")
     base_name = loader.source.name + ("" if loader.quantization is None else f", rounded to {loader.quantization}")
     logger.info("Merged %s into %s, and saved the model in %s as %s", adapter, base_name, out, dtype_name)
     return files
+
+
+@torch.no_grad()
+def _merge_on_demand(model: CausalLM, dtype: torch.dtype) -> Callable[[str], Tensor]:
+    """Take the adapter off a quantised model, and add it to those weights that hold floats.
+
+    Return a function that makes, from a quantised weight's name, its merged floats in `dtype`. So the float model
+    need never be whole in memory.
+    """
+    targets = find_targets(model)
+    adapters = {name: adapter for name, target in targets.items() if (adapter := target.adapter) is not None}
+    factors = join_gate_and_up(targets, {name: adapter.factors() for name, adapter in adapters.items()})
+    for name in adapters:
+        targets[name].module.lora = None
+    for name, (a, b, scale, _) in factors.items():
+        weight = targets[name].weight
+        if isinstance(weight, Tensor):
+            weight.add_(b @ a, alpha=float(scale))
+    quantized = quantized_weights(model)
+
+    @torch.no_grad()
+    def merged_floats(weight_name: str) -> Tensor:
+        name = weight_name.removesuffix(".weight")
+        floats = quantized[weight_name].dequantize()
+        if name in factors:
+            a, b, scale, _ = factors[name]
+            floats.add_(b @ a, alpha=float(scale))
+        module = targets[name].module
+        is_transposed = isinstance(module, Experts) and module.transposed
+        return _rounded(weight_name, floats.mT if is_transposed else floats, dtype)
+
+    return merged_floats
 
 
 def _choose_scheme(quantization: str | None, trained_on: BaseQuantization | None, loader: ModelLoader) -> str | None:
@@ -158,8 +200,13 @@ def _round_weights(model: CausalLM, dtype: torch.dtype) -> None:
     """Convert the weights in place, but for those that are always stored wide."""
     stay_wide = wide_weight_names(model)
     for name, weight in model.named_parameters():
-        if name in stay_wide:
-            continue
-        weight.data = weight.data.to(dtype)
-        if not weight.isfinite().all():
-            raise ValueError(f"the merged {name} is not finite in {dtype}; try --dtype bfloat16 or float32")
+        if name not in stay_wide:
+            weight.data = _rounded(name, weight.data, dtype)
+
+
+def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a merged weight in the dtype in which it is saved. Raise if that cannot hold it."""
+    rounded = weight.to(dtype)
+    if not rounded.isfinite().all():
+        raise ValueError(f"the merged {name} is not finite in {dtype}; try --dtype bfloat16 or float32")
+    return rounded

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ from .decoder import Decoder
 from .families import Config, family_of
 from .families.common import MHC_SUFFIX
 from .quantization.writing import QuantizedCheckpoint
+from .quantization.writing.shards import write_shards
 from .remainder import Remainder
 from .tokenizer.token_ids import check_token_ids
 from .tokenizer.writer import SaveHistory, TextFiles
@@ -214,6 +216,7 @@ class CausalLM(nn.Module):
         tokenizer: Any = None,
         eos_token_ids: Iterable[int] | None = None,
         text_only: bool = False,
+        as_floats: Callable[[str], Tensor] | None = None,
     ) -> list[Path]:
         """Write a folder that transformers and twinpass load, in place of any model there. Return the files' paths.
 
@@ -221,7 +224,8 @@ class CausalLM(nn.Module):
         `tokenizer`, with its chat template, and `eos_token_ids`, at which generation stops, take the place of those
         that came with the model or with its merged adapter. What the source has beside the text model, such as a vision
         tower, is copied from its folder, unless `text_only` is set. Quantised weights keep their values exactly, in a
-        file format that holds them; a warning names any tool that cannot read it.
+        file format that holds them; a warning names any tool that cannot read it. With `as_floats`, a float model
+        is written instead: it maps a quantised weight's name to its floats, and one shard of those is held at a time.
         """
         remainder = None if text_only else self.remainder
         if remainder is not None:
@@ -246,16 +250,25 @@ class CausalLM(nn.Module):
         distinct_weights = {name: weight for name, weight in weights.items() if name != HEAD or not is_tied}
         floats = {name: weight.detach() for name, weight in distinct_weights.items() if isinstance(weight, Tensor)}
         quantized = None
-        if len(floats) < len(distinct_weights):
+        quantized_names = [name for name in distinct_weights if name not in floats]
+        if quantized_names and as_floats is None:
             quantized = QuantizedCheckpoint(self.config, distinct_weights, remainder, self.quantization)
             config_changes[QUANTIZATION_CONFIG] = quantized.config
 
+        def stored_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            tensors = family_of(self.config).saved_tensors(tensors)
+            return {name if remainder is None else remainder.stored_name(name): tensors[name] for name in tensors}
+
         def write_files(scratch: Path) -> None:
             if quantized is None:
-                tensors = family_of(self.config).saved_tensors(floats)
-                write_tensors(
-                    scratch, tensors if remainder is None else remainder.join_tensors(tensors), max_shard_size
-                )
+                tensors = ({} if remainder is None else remainder.unused_tensors()) | stored_tensors(floats)
+                if as_floats is None:
+                    write_tensors(scratch, tensors, max_shard_size)
+                else:
+                    made = (
+                        item for name in quantized_names for item in stored_tensors({name: as_floats(name)}).items()
+                    )
+                    write_shards(scratch, chain(tensors.items(), made), max_shard_size)
             else:
                 quantized.write(scratch, max_shard_size)
             write_config(_without_quantization(self.config), scratch, **config_changes)

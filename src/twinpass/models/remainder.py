@@ -1,6 +1,5 @@
 """What a checkpoint has beside the text model that twinpass runs, kept so that a saved model comes back whole."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,10 +69,6 @@ class Remainder:
                 f"the model came with tensors that twinpass does not run, such as {misplaced[0]}, whose names do not "
                 f"fit its {config.num_hidden_layers} layers; save with text_only=True"
             )
-
-    def join_tensors(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the model's weights under the wrapper's names, and with them the tensors that it does not run."""
-        return self.unused_tensors() | {self.stored_name(name): weight for name, weight in weights.items()}
 
     def stored_name(self, name: str) -> str:
         """Return the name under which one of the model's weights is saved."""
