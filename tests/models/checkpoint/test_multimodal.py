@@ -257,6 +257,14 @@ def test_adapters_go_both_ways(wrapped, wrapper, tmp_path):
     assert error(multimodal(tmp_path / "merged")(IDS).logits, model(IDS).logits) < 1e-4
 
 
+def test_an_adapter_on_quantised_weights_merges_into_the_whole_model(wrapped, tmp_path):
+    model = randomise(lora.add(load_model(wrapped(), device="cpu", quantization="nf4"), rank=2))
+    lora.save(model, tmp_path / "adapter")
+    lora.merge_and_save(tmp_path / "adapter", tmp_path / "merged")
+    assert_is_whole(tmp_path / "merged", wrapped())
+    assert error(multimodal(tmp_path / "merged")(IDS).logits, model(IDS).logits) < 1e-4
+
+
 def test_an_adapter_for_the_text_class(wrapped, tmp_path):
     model = randomise(lora.add(load_model(wrapped(), device="cpu"), rank=2))
     lora.save(model, tmp_path, text_only=True)
