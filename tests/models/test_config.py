@@ -84,7 +84,7 @@ def test_defaults_are_those_of_transformers(family, tmp_path):
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types has 'linear_attention'"),
         ({"layer_types": ["full_attention"]}, "layer_types has 1 entries, but num_hidden_layers is 2"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "for each type of layer"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
         ({"rope_scaling": {"type": "llama3", "factor": 2.0}}, "low_freq_factor"),
         ({"rope_parameters": {"rope_theta": 0}}, "no finite frequencies"),

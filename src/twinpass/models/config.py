@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .checkpoint.names import MODEL_CONFIG
+from .checkpoint.names import MODEL_CONFIG, QUANTIZATION_CONFIG
 from .checkpoint.small_files import read_json, write_json
 from .families import FAMILIES, Config, Wrapper, all_wrappers, family_of, infer_pth_config
 from .families.common import FULL_ATTENTION, MHC_SUFFIX, SLIDING_ATTENTION, UNLIMITED_CONTEXT
@@ -17,6 +17,7 @@ from .families.common.rope import (
     has_short_factor,
     is_by_layer_type,
 )
+from .quantization.methods import file_format_of, with_quantization_config
 
 __all__ = [
     "UNLIMITED_CONTEXT",
@@ -39,7 +40,9 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
     """
     from .config_class import instantiate
 
-    entries = infer_pth_config(file) if file.suffix == ".pth" else read_json(file)
+    entries = (
+        infer_pth_config(file) if file.suffix == ".pth" else with_quantization_config(read_json(file), file.parent)
+    )
     if wrapper := find_wrapper_of(entries):
         overrides = wrapper.text_overrides(overrides)
         try:
@@ -59,6 +62,7 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
         raise ValueError(f"unknown config override {', '.join(unknown)} for a {model_type} model")
     try:
         entries = family.complete_config(entries, overrides, file)
+        file_format_of(entries.get(QUANTIZATION_CONFIG))  # refuses a scheme before its weights are downloaded
         with explaining_missing_rope_entries():
             config = instantiate(_config_class(entries["model_type"]), entries)
         family.check_config(config)

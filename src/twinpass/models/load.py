@@ -16,13 +16,16 @@ from ..ops.runtime.backend import EXACT, resolve_backend
 from ..ops.runtime.private import is_persistent_buffer
 from .causal_lm import CausalLM
 from .checkpoint.files import EMBEDDING, HEAD
+from .checkpoint.names import QUANTIZATION_CONFIG
 from .checkpoint.source import Source
 from .config import read_config
 from .families import Config, family_of
 from .families.common import WeightPlan
+from .quantization.file_format import FileFormat
+from .quantization.grouping import stored_modules
 from .quantization.layout import Layout
-from .quantization.patterns import check_pattern
-from .quantization.rounding import LOAD_SCHEMES, scheme_layout
+from .quantization.methods import check_argument, file_format_of
+from .quantization.rounding import FP8_WEIGHT_ONLY, scheme_layout
 from .quantization.selection import transposed_weights, weights_to_quantize, without_matches
 from .remainder import Remainder
 
@@ -112,13 +115,15 @@ class ModelLoader:
             raise ValueError(f"load_format must be 'auto' or 'dummy', not {load_format!r}")
         if dtype not in ("auto", *DTYPES, *DTYPES.values()):
             raise ValueError(f"dtype must be auto, bfloat16, float16, float32 or float64, not {dtype!r}")
-        if quantization is not None and quantization not in LOAD_SCHEMES:
-            raise ValueError(f"quantization must be one of {', '.join(LOAD_SCHEMES)}, not {quantization!r}")
         if keep_float and (quantization is None or isinstance(keep_float, str)):
             raise ValueError("keep_float must be a list of regular expressions, and needs a quantization")
         device = find_device(device)
         source = Source.find(name, revision)
         config = read_config(source.config_file, overrides or {})
+        file_format = _file_format(config)
+        check_argument(quantization, file_format)
+        if keep_float and file_format is not None:
+            raise ValueError("keep_float needs a float checkpoint, and this one is already quantised")
         if dtype == "auto":
             dtype = config.dtype if device.type == "cuda" and config.dtype in DTYPES.values() else torch.float32
         config.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype
@@ -134,7 +139,7 @@ class ModelLoader:
             dummy=load_format == "dummy",
             exact=exact,
             quantization=quantization,
-            keep_float=tuple(check_pattern(pattern, "keep_float") for pattern in keep_float),
+            keep_float=tuple(keep_float),
         )
 
     def skeleton(self) -> CausalLM:
@@ -142,15 +147,31 @@ class ModelLoader:
         with torch.device("meta"):
             return CausalLM(self.config, self.backend, self.source, self.exact)
 
+    @property
+    def is_checkpoint_quantized(self) -> bool:
+        """Whether the config says that the files hold quantised weights."""
+        return bool(getattr(self.config, QUANTIZATION_CONFIG, None))
+
     def rounded_layouts(self, skeleton: CausalLM) -> dict[str, Layout]:
-        """Return the layout of each weight that is read or drawn as floats and then quantised, by name."""
-        if self.quantization is None:
+        """Return the layout of each weight that is read or drawn as floats and then quantised, by name.
+
+        Random weights for a quantised checkpoint get the layouts that its config describes.
+        """
+        file_format = _file_format(self.config)
+        rounds_floats = self.dummy if self.is_checkpoint_quantized else self.quantization is not None
+        if not rounds_floats:
             return {}
         transposed = transposed_weights(skeleton)
+        stored_names = family_of(self.config).stored_names(self.config)
         layouts = {}
         for name in without_matches(weights_to_quantize(skeleton), self.keep_float):
             in_features = skeleton.get_parameter(name).shape[-2 if name in transposed else -1]
-            layouts[name] = scheme_layout(self.quantization, in_features)
+            if file_format is None:
+                layouts[name] = scheme_layout(str(self.quantization), in_features)
+                continue
+            module_names = [spelling for module in stored_modules(name) for spelling in stored_names.spellings(module)]
+            if (layout := file_format.planned_layout(module_names, in_features)) is not None:
+                layouts[name] = layout
         return layouts
 
     def build(self, divide: Callable[[CausalLM], None] = lambda _: None) -> CausalLM:
@@ -165,6 +186,7 @@ class ModelLoader:
         if self.dummy and self.config.tie_word_embeddings:
             del whole_parameters[HEAD]
         family = family_of(self.config)
+        has_fp8_products = self.backend == "triton" and has_fp8_tensor_cores(self.device)
         plan = WeightPlan(
             config=self.config,
             parameters=whole_parameters,
@@ -176,9 +198,11 @@ class ModelLoader:
             zero_centered={
                 f"{name}.weight" for name, module in model.named_modules() if getattr(module, "zero_centered", False)
             },
+            file_format=_file_format(self.config),
+            quantizable=set(weights_to_quantize(model)),
             rounded=rounded,
             transposed=transposed_weights(model),
-            has_fp8_products=self.backend == "triton" and has_fp8_tensor_cores(self.device),
+            has_fp8_products=has_fp8_products and self.quantization != FP8_WEIGHT_ONLY,
         )
         weights = family.initial_weights(plan, self.seed) if self.dummy else family.read_weights(plan, self.source)
         floats = {name: weight for name, weight in weights.items() if isinstance(weight, Tensor)}
@@ -237,6 +261,11 @@ def wide_weight_names(model: CausalLM) -> set[str]:
     connections = {name for name, value in _initial_connections(model).items() if value.ndim == 1}
     endings = family_of(model.config).fp32_weights
     return connections | {name for name in model.state_dict() if name.endswith(endings)}
+
+
+def _file_format(config: Config) -> FileFormat | None:
+    """Return a new reader for the checkpoint's quantised weights, or None if it holds floats."""
+    return file_format_of(getattr(config, QUANTIZATION_CONFIG, None))
 
 
 def _initial_connections(model: CausalLM) -> dict[str, Tensor]:

@@ -81,7 +81,6 @@ def test_published_configs_give_transformers_weights_and_rope(name, tmp_path):
     [
         ("mixtral", {"router_jitter_noise": -1}, "router_jitter_noise must be a number that is not negative"),
         ("gpt_oss", {"swiglu_limit": 0}, "swiglu_limit must be a positive number"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "MXFP4 weights .* use a bfloat16 copy"),
         ("glm4_moe", {"n_group": 3}, "n_group must divide n_routed_experts"),
         ("glm4_moe", {"topk_group": 2}, "topk_group must be a positive integer of at most 1"),
         ("glm4_moe", {"n_group": 32}, "num_experts_per_tok exceeds"),

@@ -17,8 +17,19 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+AUTOGPTQ_FILES = "gptq_model*.safetensors"  # AutoGPTQ names its one file after the bits and the group size
 
 _FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+_OTHER_DTYPES = {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 # A decoder that was saved without its head has names that begin so, with no "model." before them.
 _DECODER_PREFIXES = ("embed_tokens.", "embeddings.", "layers.", "norm.")
 _MAX_NAMES_SHOWN = 4
@@ -47,11 +58,23 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype_name: str  # as safetensors spells it
 
+    def is_float(self) -> bool:
+        """Return whether the tensor holds floats of 16 bits or more."""
+        return self.dtype_name in _FLOAT_DTYPES
+
+    def without_values(self) -> Tensor:
+        """Return a tensor of this shape and dtype on the meta device."""
+        dtype = _FLOAT_DTYPES.get(self.dtype_name) or _OTHER_DTYPES.get(self.dtype_name)
+        if dtype is None:
+            raise ValueError(f"tensor {self.key} is {self.dtype_name}, which is not supported")
+        return torch.empty(self.shape, dtype=dtype, device="meta")
+
     def header(self) -> TensorHeader:
         """Describe the tensor as a weight. Raise unless it holds floats."""
-        if self.dtype_name not in _FLOAT_DTYPES:
+        if not self.is_float():
             raise ValueError(
-                f"tensor {self.key} in {self.file} is {self.dtype_name}; quantised weights are not supported"
+                f"tensor {self.key} in {self.file} is {self.dtype_name}, like a quantised weight, but the config has "
+                "no quantization_config that describes it"
             )
         return TensorHeader(self.file, self.key, self.shape, _FLOAT_DTYPES[self.dtype_name])
 
@@ -61,6 +84,12 @@ class Destination(NamedTuple):
 
     parameter: str
     part: Index = ()
+    transposed: bool = False  # whether it is stored with its last two dimensions swapped
+
+    def stored_shape(self, parameters: Mapping[str, Tensor]) -> tuple[int, ...]:
+        """Return the shape that the stored tensor must have."""
+        part = parameters[self.parameter].detach()[self.part]
+        return tuple((part.mT if self.transposed else part).shape)
 
 
 class StoredNames(NamedTuple):
@@ -80,6 +109,15 @@ class StoredNames(NamedTuple):
                 return prefix + key.removeprefix(stored_prefix)
         return key
 
+    def spellings(self, module: str, like: str | None = None) -> list[str]:
+        """Return the names that a config may use for one of the model's modules, with and without a wrapper.
+
+        `like` is the stored name of one of its tensors. The module's name as it is spelt there comes first.
+        """
+        stored = [] if like is None else [like.removesuffix(self.in_model(like).removeprefix(module))]
+        wrapped = [outer + module.removeprefix(inner) for outer, inner in self.prefixes if module.startswith(inner)]
+        return list(dict.fromkeys([*stored, module, *wrapped]))
+
     def is_unused(self, key: str) -> bool:
         """Return whether the model does not run a stored tensor."""
         return self.in_model(key).startswith(self.unused)
@@ -98,42 +136,35 @@ def list_tensors(folder: Path) -> list[StoredTensor]:
     ]
 
 
-def read_headers(folder: Path, names: StoredNames = PLAIN_NAMES) -> dict[str, TensorHeader]:
-    """Return the header of every tensor that the model runs, by the model's name for it, without reading any data."""
-    headers: dict[str, TensorHeader] = {}
+def find_used_tensors(folder: Path, names: StoredNames = PLAIN_NAMES) -> dict[str, StoredTensor]:
+    """Return every tensor that the model runs, by the model's name for it, without reading any data."""
+    used: dict[str, StoredTensor] = {}
     for tensor in list_tensors(folder):
         if names.is_unused(tensor.key):
             continue
         name = names.in_model(tensor.key)
-        if name in headers:
-            raise ValueError(
-                f"tensor {tensor.key} is stored twice, in {headers[name].file.name} and {tensor.file.name}"
-            )
-        headers[name] = tensor.header()
-    return headers
+        if name in used:
+            raise ValueError(f"tensor {tensor.key} is stored twice, in {used[name].file.name} and {tensor.file.name}")
+        used[name] = tensor
+    return used
+
+
+def read_headers(folder: Path, names: StoredNames = PLAIN_NAMES) -> dict[str, TensorHeader]:
+    """Return the headers of `find_used_tensors`, which must all be floats."""
+    return {name: tensor.header() for name, tensor in find_used_tensors(folder, names).items()}
 
 
 def read_dtype(folder: Path) -> torch.dtype:
-    """Return the dtype of a checkpoint's largest tensor."""
+    """Return the dtype of a checkpoint's largest float tensor."""
     tensors = list_tensors(folder)
     if not tensors:
         raise ValueError(f"the weights in {folder} hold no tensors; download or save them again")
-    return max(tensors, key=lambda tensor: math.prod(tensor.shape)).header().dtype
+    return max(tensors, key=lambda tensor: (tensor.is_float(), math.prod(tensor.shape))).header().dtype
 
 
-def check_shapes(
-    stored: Mapping[str, TensorHeader],
-    destinations: Mapping[str, Destination],
-    parameters: Mapping[str, Tensor],
-    folder: Path,
-) -> None:
-    """Refuse a checkpoint unless it holds exactly one tensor of the right shape for each destination."""
-    stored_shapes = {name: header.shape for name, header in stored.items()}
-    wanted_shapes = {
-        name: tuple(parameters[destination.parameter].detach()[destination.part].shape)
-        for name, destination in destinations.items()
-    }
-    if mismatches := describe_mismatches(stored_shapes, wanted_shapes):
+def expect_shapes(stored: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]], folder: Path) -> None:
+    """Refuse a checkpoint unless it holds exactly the wanted tensors, in the wanted shapes."""
+    if mismatches := describe_mismatches(stored, wanted):
         raise ValueError(f"the weights in {folder} do not match its config; {mismatches}")
 
 
@@ -145,7 +176,14 @@ def describe_mismatches(stored: Mapping[str, tuple[int, ...]], wanted: Mapping[s
         "unexpected": [name for name in stored if name not in wanted],
         "misshapen": [f"{name} is {list(stored[name])}, not {list(wanted[name])}" for name in misshapen],
     }
-    return "; ".join(f"{kind}: {_abbreviate(names)}" for kind, names in mismatches.items() if names)
+    return "; ".join(f"{kind}: {abbreviate(names)}" for kind, names in mismatches.items() if names)
+
+
+def abbreviate(names: list[str]) -> str:
+    """Join the first few names, and count the rest."""
+    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
+    num_hidden = len(names) - _MAX_NAMES_SHOWN
+    return f"{shown} and {num_hidden} more" if num_hidden > 0 else shown
 
 
 def read_tensors(
@@ -163,13 +201,15 @@ def read_tensors(
             for name, header in stored.items():
                 if header.file != file:
                     continue
-                parameter, part = destinations[name]
+                parameter, part, transposed = destinations[name]
                 if parameter not in sliced:
-                    weights[parameter][part].copy_(shard.get_tensor(header.key))
+                    tensor = shard.get_tensor(header.key)
+                    weights[parameter][part].copy_(tensor.mT if transposed else tensor)
                     continue
+                source = shard.get_tensor(header.key).mT if transposed else shard.get_slice(header.key)
                 weight_slice, whole_shape = sliced[parameter]
                 for source_index, target_index in weight_slice.copies(whole_shape, part):
-                    weights[parameter][target_index].copy_(shard.get_slice(header.key)[source_index])
+                    weights[parameter][target_index].copy_(source[source_index])
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor], max_shard_size: int | str) -> None:
@@ -205,6 +245,8 @@ def _find_shards(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX).is_file():
+        if len(autogptq_files := list(folder.glob(AUTOGPTQ_FILES))) == 1:
+            return autogptq_files
         raise FileNotFoundError(
             f"{folder} has no {SINGLE_FILE} or {INDEX}; pickled weights (.bin) are never read, so convert them to "
             "safetensors, name an RWKV .pth file itself, or use load_format='dummy' for random weights"
@@ -224,9 +266,3 @@ def _read_shapes_and_dtypes(file: Path) -> dict[str, tuple[tuple[int, ...], str]
     with explaining_damage(file), safe_open(file, "pt") as shard:
         unread = {key: shard.get_slice(key) for key in shard.keys()}  # noqa: SIM118 (not a dict)
         return {key: (tuple(tensor.get_shape()), tensor.get_dtype()) for key, tensor in unread.items()}
-
-
-def _abbreviate(names: list[str]) -> str:
-    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
-    num_hidden = len(names) - _MAX_NAMES_SHOWN
-    return f"{shown} and {num_hidden} more" if num_hidden > 0 else shown

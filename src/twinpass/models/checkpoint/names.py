@@ -3,6 +3,8 @@
 MODEL_CONFIG = "config.json"
 TEXT_CONFIG = "text_config"  # the entry of a multimodal model's config that holds its text model's
 QUANTIZATION_CONFIG = "quantization_config"  # the entry of a config that says how the weights are quantised
+GPTQ_CONFIG = "quantize_config.json"  # where AutoGPTQ says that instead
+AWQ_CONFIG = "quant_config.json"  # and where early versions of AutoAWQ did
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"

@@ -5,9 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from .files import AUTOGPTQ_FILES, INDEX, SINGLE_FILE
 from .names import (
     ADAPTER_CONFIG,
+    AWQ_CONFIG,
     GENERATION_CONFIG,
+    GPTQ_CONFIG,
     MODEL_CONFIG,
     PROCESSOR_FILES,
     PROCESSOR_TEMPLATE,
@@ -19,6 +22,8 @@ from .small_files import read_json
 _SMALL_FILES = (
     MODEL_CONFIG,
     ADAPTER_CONFIG,
+    GPTQ_CONFIG,
+    AWQ_CONFIG,
     GENERATION_CONFIG,
     *TOKENIZER_PATTERNS,
     *PROCESSOR_FILES,
@@ -82,7 +87,10 @@ class Source:
         """Download the weights if they are on the hub, and return the folder that holds them."""
         if self.hub_id is None:
             return self.folder
-        return download(self.hub_id, ["model*.safetensors", "model.safetensors.index.json"], self.commit)
+        folder = download(self.hub_id, ["model*.safetensors", INDEX], self.commit)
+        if (folder / GPTQ_CONFIG).is_file() and not any((folder / name).is_file() for name in (SINGLE_FILE, INDEX)):
+            return download(self.hub_id, [AUTOGPTQ_FILES], self.commit)
+        return folder
 
 
 def download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -1,5 +1,6 @@
 """gpt-oss: attention with sinks and a window in every other layer, and experts with biases and a clamped SwiGLU."""
 
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...layers import Block, MoE
 from ...ops.moe.arguments import ClampedSwiglu
 from ...ops.quantized import Weight
 from ..checkpoint.expert_layouts import stacked_layout
+from ..checkpoint.files import Destination
 from ..checkpoint.quantized_names import QuantizedNames
 from .common import (
     WINDOWED_FEATURES,
@@ -43,20 +45,33 @@ def gpt_oss(config: Config, layer: int, backend: str) -> Block:
 
 
 class GptOssFamily(Family):
-    """Adds the checks of the experts' entries, and the refusal of the 4-bit weights in which gpt-oss is published."""
+    """Adds the checks of the experts' entries, and the names that unsloth gives the experts and the router."""
 
     def complete_config(self, entries: dict[str, Any], overrides: dict[str, Any], file: Path) -> dict[str, Any]:
         """Complete a transformer's config, and check the experts' counts and their activation."""
-        quantization = (entries | overrides).get("quantization_config")
-        if isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4":
-            raise ValueError(
-                "MXFP4 weights (quantization_config) are not supported; use a bfloat16 copy, which transformers saves "
-                "after from_pretrained(..., quantization_config=Mxfp4Config(dequantize=True))"
-            )
         entries = super().complete_config(entries, overrides, file)
         check_expert_counts(entries, "num_local_experts")
         check_positive_numbers(entries, "swiglu_alpha", "swiglu_limit")
         return entries
+
+    def find_destinations(self, parameters: Mapping[str, Tensor], stored: Container[str]) -> dict[str, Destination]:
+        """Name every tensor that a checkpoint must hold.
+
+        So that bitsandbytes can quantise them, unsloth's files have an `nn.Linear` for each expert's projections, as in
+        `experts.down_projs.0.weight`, and one inside the router.
+        """
+        destinations = super().find_destinations(parameters, stored)
+        for name, parameter in parameters.items():
+            is_bias = name.endswith("bias")
+            ending = "bias" if is_bias else "weight"
+            projections = name.removesuffix("_bias") + "s"
+            if (linear_name := name.replace(".router.", ".router.linear.")) in stored:
+                destinations[linear_name] = destinations.pop(name)
+            elif f"{projections}.0.{ending}" in stored:
+                del destinations[name]
+                for expert in range(len(parameter)):
+                    destinations[f"{projections}.{expert}.{ending}"] = Destination(name, (expert,), not is_bias)
+        return destinations
 
     def initial_weights(self, plan: WeightPlan, seed: int) -> dict[str, Weight]:
         """Draw the weights of a new model. As in transformers, the sinks and the routers' biases are normal too."""

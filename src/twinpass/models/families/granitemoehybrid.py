@@ -17,7 +17,7 @@ from .common import (
     check_positive_integers,
 )
 from .common.defaults import Entries
-from .granitemoe import HUB_NAMES, GraniteMoeFamily, hub_layout
+from .granitemoe import HUB_NAMES, GraniteMoeFamily, hub_layout, numbered_layout
 
 _MAMBA_LAYER_TYPES = ("mamba", LINEAR_ATTENTION)  # in transformers 4 and 5
 _POSITION_TYPES = ("rope", "nope", None)  # the last means no RoPE too
@@ -92,7 +92,7 @@ MODEL_TYPES = {
         block=granitemoehybrid,
         defaults=TransformersDefaults("granitemoehybrid"),
         tokenizers=("PreTrainedTokenizerFast", "TokenizersBackend"),
-        expert_layouts=(*EXPERT_LAYOUTS, hub_layout),
+        expert_layouts=(*EXPERT_LAYOUTS, hub_layout, numbered_layout),
         quantized_names=QuantizedNames(renames=HUB_NAMES, transformers_reads_experts=False),
     )
 }

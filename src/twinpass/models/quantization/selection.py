@@ -9,7 +9,7 @@ from ...layers.moe import Experts, MoE
 from ...layers.quantized import quantizable_weight_names
 from ...layers.rwkv import TimeMix
 from ..checkpoint.files import HEAD
-from .patterns import matches
+from .patterns import Patterns
 
 # These projections are too small to save any memory, and an error in one reaches a whole head or a whole sublayer.
 _DELICATE_PROJECTIONS: dict[type[nn.Module], tuple[str, ...]] = {
@@ -36,7 +36,8 @@ def without_matches(names: Sequence[str], keep_float: Sequence[str]) -> list[str
     """Return the names in which none of these regular expressions is found. Each must be found in some name."""
     kept: set[str] = set()
     for pattern in keep_float:
-        found = {name for name in names if matches(pattern, name, anywhere=True)}
+        matcher = Patterns([pattern], "keep_float", anywhere=True)
+        found = {name for name in names if matcher.first_match([name]) is not None}
         if not found:
             raise ValueError(f"keep_float has {pattern!r}, which is in no quantised weight's name, such as {names[0]}")
         kept |= found

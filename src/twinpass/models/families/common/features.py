@@ -63,7 +63,9 @@ class ConfigFeatures:
         """Refuse, by name, the first feature that the entries turn on and that is not among these."""
         self._refuse_other_rope(entries)
         if entries.get("quantization_config"):
-            message = "quantised weights (quantization_config) are not supported; use the unquantised model"
+            message = (
+                "quantised weights (quantization_config) are not supported in this family; use the unquantised model"
+            )
             self._require("quantization_config", message)
 
         if self.activation_entry in entries:
@@ -105,7 +107,7 @@ class ConfigFeatures:
 LLAMA_FEATURES = ConfigFeatures(
     rope_types=("default", "linear", "llama3", "yarn"),
     activations=("silu",),
-    switches=("hc_streams",),
+    switches=("hc_streams", "quantization_config"),
 )
 # `build_attention` gives each layer its window, in a family that has these.
 WINDOWED_FEATURES = LLAMA_FEATURES.plus("sliding_window")

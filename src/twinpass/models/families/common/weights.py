@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +15,15 @@ from ...checkpoint.files import EMBEDDING, HEAD, Destination, StoredNames, Tenso
 from ...checkpoint.slices import WeightSlice
 from ...checkpoint.small_files import read_json
 from ...checkpoint.source import Source
+from ...quantization.file_format import FileFormat
 from ...quantization.layout import Layout
+from ...quantization.reading import QuantizedCheckpoint
 from ...quantization.rounding import Rounder, dtype_to_round_from
 from .defaults import Config
 from .features import MHC_SUFFIX
 
 InitialValue = float | Callable[[Tensor, torch.Generator], object]  # a number, or what fills a tensor in place
+AnyHeader = TypeVar("AnyHeader")  # of a float tensor, or of a quantised weight's
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,16 @@ class WeightPlan:
     dtype: torch.dtype
     wide_weights: Container[str] = ()  # those that stay in fp32 in a model of 16 bits
     zero_centered: Container[str] = ()  # the weights of the norms that scale by 1 + weight
+    file_format: FileFormat | None = None  # of a quantised checkpoint
+    quantizable: Container[str] = ()  # the weights that stay quantised if the checkpoint has them so
     rounded: Mapping[str, Layout] = field(default_factory=dict)  # the weights that are quantised as they come
     transposed: Container[str] = ()  # the experts' weights that are `[E, in, out]` as floats
     has_fp8_products: bool = False  # whether a product can round its input to FP8
+
+    @property
+    def is_first_rank(self) -> bool:
+        """Whether this is the whole model or the part with the first token ids, which speaks for all parts."""
+        return EMBEDDING not in self.slices or self.slices[EMBEDDING].spans[0].start == 0
 
     def dtype_of(self, name: str) -> torch.dtype:
         """Return a weight's dtype."""
@@ -63,27 +74,21 @@ def read_weights(
     `find_destinations` is the family's method of that name.
     """
     folder = source.fetch_weights()
+    if plan.file_format is not None:
+        with QuantizedCheckpoint(folder, names, plan.file_format, plan.transposed) as checkpoint:
+            parameters, added = _stored_parameters(plan, source, checkpoint.headers)
+            return added | _read_quantized(
+                plan, checkpoint, parameters, find_destinations(parameters, checkpoint.headers)
+            )
+
     stored = files.read_headers(folder, names)
-    parameters = dict(plan.parameters)
-    if plan.config.tie_word_embeddings:
-        if EMBEDDING not in stored and HEAD in stored:
-            stored[EMBEDDING] = stored.pop(HEAD)
-        if HEAD not in stored:
-            del parameters[HEAD]
-
-    weights: dict[str, Weight] = {}
-    if _adds_connections(plan, source, stored):
-        for name, value in plan.initial_connections.items():
-            weights[name] = value.to(plan.device, plan.dtype_of(name))
-            del parameters[name]
-
+    parameters, added = _stored_parameters(plan, source, stored)
     destinations = find_destinations(parameters, stored)
-    files.check_shapes(stored, destinations, parameters, folder)
-    headers_of: dict[str, dict[str, TensorHeader]] = {name: {} for name in parameters}
-    for stored_name, header in stored.items():
-        headers_of[destinations[stored_name].parameter][stored_name] = header
+    wanted_shapes = {name: destination.stored_shape(parameters) for name, destination in destinations.items()}
+    files.expect_shapes({name: header.shape for name, header in stored.items()}, wanted_shapes, folder)
+    headers_of = _by_parameter(parameters, stored, destinations)
     rounded = {name: headers_of.pop(name) for name in plan.rounded}
-    return weights | _read_floats(plan, headers_of, destinations) | _read_and_round(plan, rounded, destinations)
+    return added | _read_floats(plan, headers_of, destinations) | _read_and_round(plan, rounded, destinations)
 
 
 def random_weights(plan: WeightPlan, seed: int, initial_values: Mapping[str, InitialValue]) -> dict[str, Weight]:
@@ -116,6 +121,68 @@ def random_weights(plan: WeightPlan, seed: int, initial_values: Mapping[str, Ini
             weights[name] = plan.as_held(name, rounder.round(name, weight))
         else:
             weights[name] = plan.slices[name].of(weight) if name in plan.slices else weight
+    return weights
+
+
+def _stored_parameters(
+    plan: WeightPlan, source: Source, stored: dict[str, AnyHeader]
+) -> tuple[dict[str, Tensor], dict[str, Weight]]:
+    """Return the parameters that a checkpoint must hold, and the values of those that the config adds to it.
+
+    A tied embedding that is stored as the head is renamed in `stored`.
+    """
+    parameters = dict(plan.parameters)
+    if plan.config.tie_word_embeddings:
+        if EMBEDDING not in stored and HEAD in stored:
+            stored[EMBEDDING] = stored.pop(HEAD)
+        if HEAD not in stored:
+            del parameters[HEAD]
+    added: dict[str, Weight] = {}
+    if _adds_connections(plan, source, stored):
+        for name, value in plan.initial_connections.items():
+            added[name] = value.to(plan.device, plan.dtype_of(name))
+            del parameters[name]
+    return parameters, added
+
+
+def _by_parameter(
+    parameters: Mapping[str, Tensor], stored: Mapping[str, AnyHeader], destinations: Mapping[str, Destination]
+) -> dict[str, dict[str, AnyHeader]]:
+    """Return, for each parameter, the headers of the tensors that make it up, by their names."""
+    headers_of: dict[str, dict[str, AnyHeader]] = {name: {} for name in parameters}
+    for stored_name, header in stored.items():
+        headers_of[destinations[stored_name].parameter][stored_name] = header
+    return headers_of
+
+
+def _read_quantized(
+    plan: WeightPlan,
+    checkpoint: QuantizedCheckpoint,
+    parameters: Mapping[str, Tensor],
+    destinations: Mapping[str, Destination],
+) -> dict[str, Weight]:
+    """Read a quantised checkpoint. A quantised weight is read whole, and then sliced for this rank."""
+    checkpoint.check(destinations, parameters)
+    headers_of = _by_parameter(parameters, checkpoint.headers, destinations)
+    float_headers_of = {}
+    for name, headers in headers_of.items():
+        floats = {stored_name: header for stored_name, header in headers.items() if isinstance(header, TensorHeader)}
+        if len(floats) == len(headers):
+            float_headers_of[name] = floats
+    weights: dict[str, Weight] = {**_read_floats(plan, float_headers_of, destinations)}
+    for name, headers in headers_of.items():
+        if name in weights:
+            continue
+        pieces = [(header, destinations[stored_name]) for stored_name, header in headers.items()]
+        whole = checkpoint.read(
+            name, parameters[name], pieces, plan.device, may_stay_quantized=name in plan.quantizable
+        )
+        if isinstance(whole, QuantizedWeight):
+            weights[name] = plan.as_held(name, whole)
+        else:
+            weights[name] = (plan.slices[name].of(whole) if name in plan.slices else whole).to(plan.dtype_of(name))
+    if plan.is_first_rank:
+        checkpoint.report()
     return weights
 
 

@@ -85,7 +85,9 @@ def _refuse_features(entries: Entries) -> None:
         raise ValueError(f"hidden_act {entries['hidden_act']!r} is not supported for RWKV; twinpass has {implemented}")
     if entries["rwkv_init"] not in ("authors", "random"):
         raise ValueError(f"rwkv_init must be 'authors' or 'random', not {entries['rwkv_init']!r}")
-    for feature in ("attn", "quantization_config", "hc_streams"):
+    if entries.get("quantization_config"):
+        raise ValueError("quantization_config is not supported for RWKV; load the float model with quantization=")
+    for feature in ("attn", "hc_streams"):
         if entries.get(feature):
             raise ValueError(f"{feature} is not supported for RWKV")
     value_dims = entries.get("value_dim") or []  # one number, or one for each layer

@@ -94,7 +94,7 @@ class QuantizedCheckpoint:
     def _split_experts(self, block: ExpertBlock) -> None:
         """Add the three matrices of each of a block's experts."""
         assert self._names.expert_layout is not None
-        for name, (parameter, (expert, rows)) in self._names.expert_layout(block).items():
+        for name, (parameter, (expert, rows), _) in self._names.expert_layout(block).items():
             assert isinstance(expert, int)
             assert isinstance(rows, slice)
             stack = self._weights[parameter]
