@@ -97,14 +97,19 @@ def test_ten_steps_on_smollm2_follow_peft_with_bitsandbytes(tmp_path):
     assert_follows_peft(SMOLLM, batches, tmp_path, lr=2e-4, loss_tolerance=5e-3)
 
 
-def test_peft_loads_our_adapter_on_bitsandbytes_without_a_warning(tiny, tmp_path):
-    folder = tiny(**WHOLE_BLOCKS)
-    model = adapted(folder, "nf4")
-    lora.save(model, tmp_path)
+@pytest.mark.parametrize("family", ["qwen3", "glm4_moe"])
+def test_peft_loads_our_adapter_on_bitsandbytes_without_a_warning(tiny, tmp_path, family):
+    """bitsandbytes leaves stacked experts in floats, so the MoE is read from the checkpoint that it writes."""
+    folder = tiny(family, **ROWS[family].tiny | WHOLE_BLOCKS)
     base = bitsandbytes_model(folder)
+    if family == "glm4_moe":
+        base.save_pretrained(tmp_path / "base")
+        folder = tmp_path / "base"
+    model = adapted(folder, "nf4")
+    lora.save(model, tmp_path / "adapter")
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        oracle = PeftModel.from_pretrained(base, tmp_path)
+        oracle = PeftModel.from_pretrained(base, tmp_path / "adapter")
     assert error(logits(model), logits(oracle.train())) < 1e-5  # In eval mode bitsandbytes may compute in bfloat16.
 
 

@@ -7,7 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import quantized_files as files
+from tests.support.adapters import loaded_by_peft
 from tests.support.checkpoints import edit_json
+from tests.support.family_rows import ROWS
 from tests.support.oracle import reference_model
 from tests.support.rule import error
 from twinpass import load_model, lora
@@ -74,6 +77,29 @@ def test_a_quantised_checkpoint_takes_an_adapter_and_no_full_tuning(tiny, tmp_pa
     trained = lora.load(load_model(base, device="cpu"), tmp_path / "run")
     merged = reference_model(export(tmp_path / "run", tmp_path / "merged", merge=True))
     assert error(merged(IDS).logits, trained(IDS).logits) < 1e-5
+
+
+FILES = {
+    "block-fp8": ("qwen3_moe", lambda: files.fp8(block=(16, 16)), {}),
+    "awq": ("qwen3", files.awq, {}),
+    "gptq": ("qwen3", lambda: files.gptq(desc_act=True), {}),
+    "nf4-moe": ("glm4_moe", files.nf4, {}),
+    "mxfp4": ("gpt_oss", files.mxfp4, {"only": "experts"}),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_a_run_on_each_file_format_is_the_run_on_its_floats(tiny, tmp_path, kind):
+    if "nf4" in kind:
+        pytest.importorskip("bitsandbytes")
+    family, make_kind, options = FILES[kind]
+    sizes = {"hidden_size": 64, "intermediate_size": 32} if kind == "mxfp4" else {}
+    base, twin = files.quantize_checkpoint(tiny(family, **ROWS[family].tiny | sizes), tmp_path, make_kind(), **options)
+    losses = [record.loss for record in train(base, TEXTS, tmp_path / "run", 3, **SMALL)]
+    expected = [record.loss for record in train(twin, TEXTS, tmp_path / "floats", 3, **SMALL)]
+    assert losses == pytest.approx(expected, rel=1e-5)
+    merged = reference_model(export(tmp_path / "run", tmp_path / "merged", merge=True))
+    assert error(merged(IDS).logits, loaded_by_peft(twin, tmp_path / "run")(IDS).logits) < 1e-5
 
 
 @pytest.mark.parametrize("make", [Optimiser, Trainer])

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..layers.quantized import quantized_weights
 from ..models.checkpoint.files import explaining_damage
+from ..models.checkpoint.names import QUANTIZATION_CONFIG
 from ..models.load import DTYPES
 from .reader import WEIGHTS_NAME
 
@@ -35,7 +36,7 @@ class BaseQuantization(NamedTuple):
         weights = list(quantized_weights(model).values())
         if not weights:
             return None
-        is_from_checkpoint = getattr(getattr(model, "config", None), "quantization_config", None) is not None
+        is_from_checkpoint = bool(getattr(getattr(model, "config", None), QUANTIZATION_CONFIG, None))
         return cls(
             formats="+".join(sorted({weight.format for weight in weights})),
             scheme=None if is_from_checkpoint else getattr(model, "quantization", None),

@@ -131,7 +131,7 @@ def _choose_scheme(quantization: str | None, trained_on: BaseQuantization | None
     """Return the scheme to which the base is rounded as it is read, given the argument of `merge_and_save`."""
     if quantization not in ("auto", "none", None, *LOAD_SCHEMES):
         raise ValueError(f"quantization must be auto, none or one of {', '.join(LOAD_SCHEMES)}, not {quantization!r}")
-    if _is_quantized(loader):
+    if loader.is_checkpoint_quantized:
         if quantization != "auto":
             raise ValueError(
                 f"{loader.source.name} is quantised already; leave out --quantization, or name a float base with "
@@ -141,11 +141,6 @@ def _choose_scheme(quantization: str | None, trained_on: BaseQuantization | None
     if quantization == "auto":
         return None if trained_on is None else trained_on.scheme
     return None if quantization == "none" else quantization
-
-
-def _is_quantized(loader: ModelLoader) -> bool:
-    """Return whether the checkpoint itself holds quantised weights."""
-    return getattr(loader.config, "quantization_config", None) is not None
 
 
 def _find_base(
@@ -187,7 +182,7 @@ def _stored_dtype(loader: ModelLoader) -> torch.dtype:
     In a quantised checkpoint that tensor may hold codes, so there the embedding counts, which never does.
     """
     source = loader.source
-    if _is_quantized(loader):
+    if loader.is_checkpoint_quantized:
         shape = (loader.config.vocab_size, loader.config.hidden_size)
         tables = (tensor for tensor in list_tensors(source.fetch_weights()) if tuple(tensor.shape) == shape)
         return max((table.header().dtype for table in tables), key=lambda dtype: dtype.itemsize, default=loader.dtype)

@@ -75,7 +75,7 @@ class ModelSetup(NamedTuple):
             revision=settings.revision,
             quantization=settings.quantization,
         )
-        if getattr(loader.config, "quantization_config", None) is not None and not settings.adapts:
+        if loader.is_checkpoint_quantized and not settings.adapts:
             raise ValueError(
                 f"{settings.model} has quantised weights, which are frozen; give a lora_rank to train an adapter on "
                 "them, or tune a float checkpoint, such as load_model(...).dequantize().save_pretrained(...) writes"
