@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..layers.quantized import is_transposed, quantized_weights
 from ..models import CausalLM
+from ..models.causal_lm import QUANTIZATION_CONFIG
 from ..models.quantization.rounding import Rounder, dtype_to_round_from, scheme_layout
 from ..ops.quantized import QuantizedWeight, Weight
 
@@ -20,7 +21,8 @@ class QuantizedUpdates:
 
     def __init__(self, model: CausalLM) -> None:
         self._model = model
-        self._scheme = model.quantization
+        is_from_checkpoint = bool(getattr(model.config, QUANTIZATION_CONFIG, None))
+        self._scheme = None if is_from_checkpoint else model.quantization
         self._weights = quantized_weights(model)
 
     def is_stored_tensor(self, name: str) -> bool:

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from benchmarks.models import write_config
-from tests.support.adapters import save_adapter
+from tests.support.adapters import loaded_by_peft, save_adapter
 from tests.support.checkpoints import perturb
 from tests.support.family_rows import ROWS
-from tests.support.oracle import everything, random_prompts, reference_model
+from tests.support.oracle import assert_matches, everything, random_prompts, reference_model
+from tests.support.quantized_files import awq, fp8, gptq, mxfp4, quantize_checkpoint
 from tests.support.rule import error
 from twinpass import LLM, load_model
 from twinpass.engine.parallel.sharding import weight_slices
@@ -48,6 +49,24 @@ def test_two_ranks_with_adapters_new_weights_and_sleep(tiny, tmp_path, model_typ
         assert_same_outputs([two, one])
         with pytest.raises(ValueError, match="with tensor_parallel_size above 1 the codes of"):
             two.update_weights(load_model(folder, device="cpu", quantization=scheme).state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["block fp8", "awq", "gptq", "mxfp4"])
+def test_ranks_that_meet_within_a_checkpoints_groups_against_transformers(tiny, tmp_path, kind):
+    """Each MLP and expert has three groups of 128 channels, or of MXFP4's 32, which two ranks cannot share evenly."""
+    if kind == "mxfp4":
+        source = tiny("gpt_oss", **ROWS["gpt_oss"].tiny | {"hidden_size": 64, "intermediate_size": 96})
+        folder, twin = quantize_checkpoint(source, tmp_path, mxfp4(), only="experts")
+    else:
+        sizes = {"hidden_size": 128, "intermediate_size": 384, "moe_intermediate_size": 384}
+        kinds = {"block fp8": fp8(), "awq": awq(group_size=128), "gptq": gptq(group_size=128, sym=False, desc_act=True)}
+        folder, twin = quantize_checkpoint(tiny("qwen3_moe", mlp_only_layers=[1], **sizes), tmp_path, kinds[kind])
+    adapter = save_adapter(twin, tmp_path / "adapter")
+    with LLM(folder, device="cpu", tensor_parallel_size=2, **SMALL) as llm:
+        plain, adapted = llm.generate(PROMPTS, everything(3), use_tqdm=False, lora=[None, adapter])
+    assert_matches([plain], reference_model(twin, attn_implementation="eager"))
+    assert_matches([adapted], loaded_by_peft(twin, adapter, attn_implementation="eager"))
 
 
 @pytest.mark.parametrize(

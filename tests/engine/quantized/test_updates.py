@@ -6,6 +6,7 @@ import torch
 from tests.support.checkpoints import perturb
 from tests.support.family_rows import ROWS
 from tests.support.oracle import greedy, random_prompts, reference_model, run
+from tests.support.quantized_files import fp8, gptq, quantize_checkpoint
 from tests.support.quantized_layouts import as_published, loading_as
 from twinpass import LLM, load_model
 
@@ -88,9 +89,14 @@ def test_floats_that_cannot_be_quantised_change_nothing(tiny):
     refuse(llm, load_model(tiny(), device="cpu", quantization="int4").state_dict(), "do not fit the model")
 
 
-def test_a_quantised_checkpoint_takes_no_floats_and_no_other_layout(tiny):
-    with loading_as(as_published("int4-reordered")):
-        llm = engine(tiny())
+def test_naming_a_quantised_checkpoints_own_scheme_does_not_let_floats_in(tiny, tmp_path):
+    folder, _ = quantize_checkpoint(tiny(), tmp_path, fp8(block=(16, 16)))
+    refuse(engine(folder, quantization="fp8"), {Q_PROJ: torch.randn(192, 48)}, "is fp8 in the checkpoint")
+
+
+def test_a_quantised_checkpoint_takes_no_floats_and_no_other_layout(tiny, tmp_path):
+    folder, _ = quantize_checkpoint(tiny(), tmp_path, gptq(desc_act=True))
+    llm = engine(folder)
     stored = {name: tensor for name, tensor in llm.model.state_dict().items() if name.startswith(Q_PROJ)}
     refuse(llm, {Q_PROJ: torch.randn(192, 48)}, "is int4 in the checkpoint.*update_adapter")
     refuse(llm, {f"{Q_PROJ}.codes": stored[f"{Q_PROJ}.codes"]}, "give its tensors together")

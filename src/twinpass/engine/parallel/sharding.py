@@ -43,7 +43,7 @@ def load_rank(loader: ModelLoader, communicator: Communicator) -> CausalLM:
 
 def is_quantized(loader: ModelLoader) -> bool:
     """Return whether the model will have quantised weights, from its files or by being quantised as it is read."""
-    return loader.quantization is not None or getattr(loader.config, "quantization_config", None) is not None
+    return loader.quantization is not None or loader.is_checkpoint_quantized
 
 
 def weight_slices(whole_model: CausalLM, rank: int, size: int, quantized: bool = False) -> dict[str, WeightSlice]:
