@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +24,7 @@ from ..layers.quantized import quantized_weights, set_weight
 from ..ops.activation import soft_cap
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from ..ops.logprobs.reference import mean_loss
-from ..ops.quantized import Weight, dequantize
+from ..ops.quantized import QuantizedWeight, Weight, dequantize
 from ..ops.runtime.backend import EXACT, wide_dtype
 from .batches import FixedBatch, FlatBatch, check_temperatures, flatten
 from .checkpoint.files import EMBEDDING, HEAD, write_tensors
@@ -36,7 +36,7 @@ from .config import check_lengths, write_config
 from .decoder import Decoder
 from .families import Config, family_of
 from .families.common import MHC_SUFFIX
-from .quantization.writing import QuantizedCheckpoint
+from .quantization.writing import QuantizedWriter
 from .quantization.writing.shards import write_shards
 from .remainder import Remainder
 from .tokenizer.token_ids import check_token_ids
@@ -248,29 +248,18 @@ class CausalLM(nn.Module):
             end_ids = text_files.generation_config["eos_token_id"]
             config_changes["eos_token_id"] = end_ids if len(end_ids) > 1 else end_ids[0]
         distinct_weights = {name: weight for name, weight in weights.items() if name != HEAD or not is_tied}
-        floats = {name: weight.detach() for name, weight in distinct_weights.items() if isinstance(weight, Tensor)}
         quantized = None
-        quantized_names = [name for name in distinct_weights if name not in floats]
-        if quantized_names and as_floats is None:
-            quantized = QuantizedCheckpoint(self.config, distinct_weights, remainder, self.quantization)
+        if as_floats is None and any(isinstance(weight, QuantizedWeight) for weight in distinct_weights.values()):
+            quantized = QuantizedWriter(self.config, distinct_weights, remainder, self.quantization)
             config_changes[QUANTIZATION_CONFIG] = quantized.config
 
-        def stored_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-            tensors = family_of(self.config).saved_tensors(tensors)
-            return {name if remainder is None else remainder.stored_name(name): tensors[name] for name in tensors}
-
         def write_files(scratch: Path) -> None:
-            if quantized is None:
-                tensors = ({} if remainder is None else remainder.unused_tensors()) | stored_tensors(floats)
-                if as_floats is None:
-                    write_tensors(scratch, tensors, max_shard_size)
-                else:
-                    made = (
-                        item for name in quantized_names for item in stored_tensors({name: as_floats(name)}).items()
-                    )
-                    write_shards(scratch, chain(tensors.items(), made), max_shard_size)
-            else:
+            if quantized is not None:
                 quantized.write(scratch, max_shard_size)
+            elif as_floats is not None:
+                write_shards(scratch, self._float_tensors(distinct_weights, remainder, as_floats), max_shard_size)
+            else:
+                write_tensors(scratch, dict(self._float_tensors(distinct_weights, remainder)), max_shard_size)
             write_config(_without_quantization(self.config), scratch, **config_changes)
             text_files.write(scratch)
             if remainder is not None:
@@ -355,6 +344,18 @@ class CausalLM(nn.Module):
         if any(isinstance(module, LoRAWeights) for module in self.modules()):
             raise ValueError("the model has an adapter; save that with lora.save, or call lora.merge first")
         return self.state_dict(keep_vars=True)
+
+    def _float_tensors(
+        self, weights: dict[str, Weight], remainder: Remainder | None, as_floats: Callable[[str], Tensor] | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors of a float checkpoint by their stored names. `as_floats` makes its own in their turn."""
+        if remainder is not None:
+            yield from remainder.unused_tensors(weights[EMBEDDING].dtype).items()
+        floats = {name: weight.detach() for name, weight in weights.items() if isinstance(weight, Tensor)}
+        made = () if as_floats is None else ({name: as_floats(name)} for name in weights if name not in floats)
+        for tensors in chain([floats], made):
+            for name, tensor in family_of(self.config).saved_tensors(tensors).items():
+                yield (name if remainder is None else remainder.stored_name(name)), tensor
 
     def _with_quantized_weights(self, state_dict: dict[str, Tensor]) -> dict[str, Weight]:
         """Return a state dict in which the tensors of each quantised weight have become that weight again."""

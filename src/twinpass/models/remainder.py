@@ -1,9 +1,11 @@
 """What a checkpoint has beside the text model that twinpass runs, kept so that a saved model comes back whole."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -22,6 +24,8 @@ from .config import find_wrapper_of
 from .families import Config, family_of
 from .families.common import MHC_SUFFIX
 from .families.common.wrappers import WRAPPED_PREFIX
+from .quantization.methods import file_format_of
+from .quantization.reading import dequantize_tensors
 
 _DECODER_PREFIX = "model."
 _OLDER_WRAPPED_PREFIX = "language_model.model."  # in the published Gemma 3 and Mistral 3
@@ -42,6 +46,7 @@ class Remainder:
     wrapper_entries: dict[str, Any] | None  # the config of a multimodal checkpoint, less its text model's
     decoder_prefix: str = _DECODER_PREFIX  # how the saved names begin that in our model begin with "model."
     head_name: str = HEAD
+    quantization_config: dict[str, Any] | None = None  # the checkpoint's, by which those tensors may be quantised too
 
     @classmethod
     def find(cls, source: Source, config: Config) -> "Remainder | None":
@@ -53,13 +58,14 @@ class Remainder:
         stored = list_tensors(folder)
         shapes = {tensor.key: list(tensor.shape) for tensor in stored if names.is_unused(tensor.key)}
         entries = read_json(source.config_file)
+        describe = partial(cls, folder, shapes, quantization_config=getattr(config, QUANTIZATION_CONFIG, None))
         if find_wrapper_of(entries) is None:
-            return cls(folder, shapes, None) if shapes else None
+            return describe(None) if shapes else None
 
         del entries[TEXT_CONFIG]
         if any(tensor.key.startswith(_OLDER_WRAPPED_PREFIX) for tensor in stored):
-            return cls(folder, shapes, entries, _OLDER_WRAPPED_PREFIX, f"language_model.{HEAD}")
-        return cls(folder, shapes, entries, WRAPPED_PREFIX)
+            return describe(entries, _OLDER_WRAPPED_PREFIX, f"language_model.{HEAD}")
+        return describe(entries, WRAPPED_PREFIX)
 
     def check_numbering(self, config: Config) -> None:
         """Raise if the unused layers are numbered on from the model's last, and the model has another count by now."""
@@ -82,12 +88,15 @@ class Remainder:
             return ["lm_head", "language_model.lm_head"]
         return [prefix + module.removeprefix(self.decoder_prefix) for prefix in (WRAPPED_PREFIX, _OLDER_WRAPPED_PREFIX)]
 
-    def unused_tensors(self, *, keep_quantized: bool = False) -> dict[str, Tensor]:
+    def unused_tensors(self, dtype: torch.dtype, *, keep_quantized: bool = False) -> dict[str, Tensor]:
         """Return the tensors that the model does not run, by the names under which they are saved.
 
-        Those of a quantised checkpoint become floats, unless the new one has the same format and `keep_quantized`.
+        Those that are quantised become floats of `dtype`, unless `keep_quantized` says that the format stays.
         """
-        return {_outside_text_model(key): tensor for key, tensor in self._read_tensors().items()}
+        tensors = self._read_tensors()
+        if not keep_quantized and (file_format := file_format_of(self.quantization_config)) is not None:
+            tensors = dequantize_tensors(tensors, file_format, dtype)
+        return {_outside_text_model(key): tensor for key, tensor in tensors.items()}
 
     def float_layers(self, *, keep_quantized: bool) -> list[str]:
         """Return the modules among `unused_tensors` that hold a matrix of floats."""

@@ -16,6 +16,8 @@ from transformers import (
 )
 
 from tests.models.checkpoint.test_multimodal import tensors_in, wrapped  # noqa: F401 (a fixture)
+from tests.support import quantized_files as files
+from tests.support.checkpoints import edit_json
 from tests.support.family_rows import ROWS
 from tests.support.oracle import random_prompts
 from tests.support.quantized_layouts import LAYOUTS, Layout, round_model, round_to_layout
@@ -191,6 +193,41 @@ def test_activation_order_is_written_as_gptq(tiny, tmp_path, zero, version):
     assert (config["checkpoint_format"], config["desc_act"], config["group_size"]) == (version, True, 128)
     assert torch.equal(decode_gptq(tensors_in(tmp_path), UP, zero), weight.dequantize(torch.float64))
     assert_round_trip(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        pytest.param(lambda: files.fp8((16, 32)), "fp8", id="block-fp8"),
+        pytest.param(lambda: files.fp8(None, input_role="input_scale"), "compressed-tensors", id="static-fp8"),
+        pytest.param(lambda: files.awq(), "compressed-tensors", id="awq"),
+        pytest.param(lambda: files.gptq(8, -1), "compressed-tensors", id="gptq"),
+        pytest.param(lambda: files.gptq(4, 32, desc_act=True), "gptq", id="activation-order"),
+        pytest.param(lambda: files.nf4(compress_statistics=True, blocksize=64), "bitsandbytes", id="double-nf4"),
+        pytest.param(
+            lambda: files.compressed(num_bits=8, type="float", strategy="tensor"), "compressed-tensors", id="fp8"
+        ),
+    ],
+)
+def test_what_was_read_is_written_with_the_layer_that_is_not_run(tiny, tmp_path, kind, method):
+    """GLM's checkpoints end with a layer that predicts further tokens, and that is quantised with the others."""
+    source = folder_of(tiny, "glm4_moe", moe_intermediate_size=32, num_hidden_layers=3)
+    folder, twin = files.quantize_checkpoint(source, tmp_path, kind())
+    edit_json(folder / "config.json", num_hidden_layers=2, num_nextn_predict_layers=1)
+    (folder / "quantize_config.json").write_text("{}")
+    model = load_model(folder, device="cpu")
+
+    model.save_pretrained(tmp_path / "saved")
+    assert config_in(tmp_path / "saved")["quantization_config"]["quant_method"] == method
+    assert_round_trip(model, tmp_path / "saved")
+    unused = "model.layers.2.mlp.experts.1.up_proj.weight"
+    assert (tensors_in(tmp_path / "saved")[unused].dtype == torch.float8_e4m3fn) == (method == "fp8")
+
+    whole = load_model(tmp_path / "saved", device="cpu", num_hidden_layers=3, num_nextn_predict_layers=0)
+    assert_same_logits(load_model(twin, device="cpu"), whole)
+    model.dequantize().save_pretrained(folder)
+    torch.testing.assert_close(tensors_in(folder)[unused], tensors_in(twin)[unused])
+    assert not (folder / "quantize_config.json").exists()
 
 
 def gpt_oss(tiny):

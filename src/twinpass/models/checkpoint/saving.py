@@ -23,10 +23,13 @@ from typing import Any
 
 from .names import (
     ADAPTER_CONFIG,
+    AWQ_CONFIG,
     GENERATION_CONFIG,
+    GPTQ_CONFIG,
     MODEL_CONFIG,
     PROCESSOR_FILES,
     PROCESSOR_TEMPLATE,
+    QUANTIZATION_CONFIG,
     TEMPLATES_FOLDER,
     TEXT_CONFIG,
     TOKENIZER_CONFIG,
@@ -63,6 +66,8 @@ class SavedKind:
         names = [self.config_name, GENERATION_CONFIG, *TOKENIZER_FILES, *_OTHER_TOKENIZER_FILES]
         if TEXT_CONFIG in self._read_config(folder):  # beside a text model, these would be a user's own files
             names += PROCESSOR_FILES
+        if QUANTIZATION_CONFIG in self._read_config(folder):  # these describe the weights that go
+            names += [GPTQ_CONFIG, AWQ_CONFIG]
         named_files = [folder / name for name in names if os.path.lexists(folder / name)]
         templates = folder / TEMPLATES_FOLDER
         template_files = [templates] if templates.is_symlink() else sorted(templates.glob("*.jinja"))

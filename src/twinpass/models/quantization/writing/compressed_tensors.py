@@ -11,6 +11,7 @@ from ....ops.quantized import QuantizedWeight
 from .common import (
     Contents,
     Encoding,
+    cannot_write,
     dividing_group_size,
     float_scales,
     is_expert,
@@ -37,6 +38,7 @@ def encode_compressed_tensors(contents: Contents) -> Encoding:
     by_format: dict[str, dict[str, QuantizedWeight]] = {}
     for module, weight in contents.matrices.items():
         by_format.setdefault(weight.format, {})[module] = weight
+    _check_one_format_for_each_layer(contents.matrices)
     schemes = {
         format: (_fp8_scheme if format == "fp8" else _integer_scheme)(matrices, contents)
         for format, matrices in by_format.items()
@@ -56,6 +58,19 @@ def encode_compressed_tensors(contents: Contents) -> Encoding:
     }
     caveats = tuple(caveat for scheme in schemes.values() for caveat in scheme.caveats)
     return Encoding(config, lambda weight: schemes[weight.format].encode(weight), caveats)
+
+
+def _check_one_format_for_each_layer(matrices: Mapping[str, QuantizedWeight]) -> None:
+    """Raise if a layer's experts have two formats, since readers give them all one group."""
+    formats: dict[str, str] = {}
+    for module, weight in matrices.items():
+        if is_expert(module) and formats.setdefault(_experts_of(module), weight.format) != weight.format:
+            raise cannot_write(f"{_experts_of(module)} has weights of two formats")
+
+
+def _experts_of(module: str) -> str:
+    """Return the name of the module that holds all of a layer's experts, from that of one's projection."""
+    return module.partition(".experts.")[0] + ".experts"
 
 
 def _fp8_scheme(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> _Scheme:
@@ -124,8 +139,7 @@ def _targets(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> lis
     targets = []
     for module in matrices:
         if is_expert(module):
-            experts = module.partition(".experts.")[0] + ".experts"
-            targets += map(_all_within, contents.spellings(experts))
+            targets += map(_all_within, contents.spellings(_experts_of(module)))
         else:
             targets += contents.spellings(module)
     return list(dict.fromkeys(targets))

@@ -1,4 +1,4 @@
-"""GPTQ's format, for the integer weights that compressed-tensors cannot hold, such as those in activation order."""
+"""GPTQ's format, for integer weights in activation order, which compressed-tensors no longer reads."""
 
 import re
 from collections.abc import Mapping
@@ -12,11 +12,6 @@ from ....ops.runtime.backend import ceil_div
 from .common import Contents, Encoding, cannot_write, float_scales, is_expert, is_symmetric, pack_words, zero_points
 
 
-def needs_gptq(weight: QuantizedWeight) -> bool:
-    """Return whether a weight has an input order, or a zero point above its largest code."""
-    return weight.input_order is not None or (weight.zeros is not None and int(weight.zeros.max()) >= 2**weight.bits)
-
-
 def encode_gptq(contents: Contents) -> Encoding:
     """Plan a checkpoint with `quant_method` "gptq", for integer matrices of one format."""
     weights = list(contents.matrices.values())
@@ -27,16 +22,15 @@ def encode_gptq(contents: Contents) -> Encoding:
     group_size = _stated_group_size(contents.matrices)
     # The first version of the format, which every tool reads, stores each zero point less one.
     zero_offset = 1 if all(int(zero_points(weight).min()) > 0 for weight in weights) else 0
-    if any(int(zero_points(weight).max()) - zero_offset >= 2**bits for weight in weights):
-        raise cannot_write(f"its zero points span more than the {2**bits} values that GPTQ can store")
 
     def encode(weight: QuantizedWeight) -> dict[str, Tensor]:
         codes = weight.unpacked_codes()
         columns = _column_of_each_feature(weight, codes)
         unused_groups = (0, ceil_div(weight.in_features, group_size) - weight.scales.shape[1])
+        zeros = F.pad(zero_points(weight), unused_groups, value=2 ** (bits - 1))
         return {
             "qweight": pack_words(codes[:, columns], bits).T,
-            "qzeros": pack_words(F.pad(zero_points(weight) - zero_offset, unused_groups).T, bits),
+            "qzeros": pack_words((zeros - zero_offset).T, bits),
             "scales": F.pad(float_scales(weight, torch.float16), unused_groups).T,
             "g_idx": (columns // weight.group_size).int(),
         }
@@ -48,7 +42,7 @@ def encode_gptq(contents: Contents) -> Encoding:
         "checkpoint_format": "gptq" if zero_offset else "gptq_v2",
         "bits": bits,
         "group_size": group_size,
-        "desc_act": not all(_has_plain_groups(weight, group_size) for weight in weights),
+        "desc_act": True,
         "sym": symmetric,
         "lm_head": False,
     }
@@ -67,11 +61,6 @@ def _stated_group_size(matrices: Mapping[str, QuantizedWeight]) -> int:
         if all(ceil_div(weight.in_features, group_size) >= weight.scales.shape[1] for weight in matrices.values()):
             return group_size
     raise cannot_write("a weight has more groups than inputs")
-
-
-def _has_plain_groups(weight: QuantizedWeight, group_size: int) -> bool:
-    """Return whether a reader that ignores `g_idx` finds the weight's groups."""
-    return weight.input_order is None and weight.group_size == min(group_size, weight.in_features)
 
 
 def _column_of_each_feature(weight: QuantizedWeight, codes: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""`QuantizedCheckpoint`: the tensors and the `quantization_config` that a quantised model is saved as."""
+"""`QuantizedWriter`: the tensors and the `quantization_config` that a quantised model is saved as."""
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -12,10 +12,11 @@ from ...checkpoint.files import EMBEDDING, HEAD
 from ...checkpoint.names import QUANTIZATION_CONFIG
 from ...families import Config, family_of
 from ...remainder import Remainder
+from ..rounding import FP8_WEIGHT_ONLY
 from .common import Contents, Encoding, cannot_write, is_expert
 from .compressed_tensors import encode_compressed_tensors
 from .fp8_blocks import encode_fp8_blocks
-from .gptq import encode_gptq, needs_gptq
+from .gptq import encode_gptq
 from .mxfp4 import MXFP4_CONFIG, check_mxfp4, mxfp4_tensors
 from .nf4 import encode_nf4
 from .shards import write_shards
@@ -24,7 +25,7 @@ _GATE_UP = ".experts.gate_up_proj"
 _NO_EXPERTS_IN_TRANSFORMERS = "transformers cannot read this family's quantised experts, and would draw random ones."
 
 
-class QuantizedCheckpoint:
+class QuantizedWriter:
     """A plan for saving weights of which some are quantised. Making it raises if no file format holds them all.
 
     `weights` are by the model's names, and a tied head is left out. `scheme` is the one to which they were rounded
@@ -76,7 +77,8 @@ class QuantizedCheckpoint:
             for suffix, tensor in self._encoding.encode(matrix).items():
                 yield f"{module}.{suffix}", tensor
         if self._remainder is not None:
-            yield from self._remainder.unused_tensors(keep_quantized=self._keeps_remainder_quantized).items()
+            dtype = self._weights[EMBEDDING].dtype
+            yield from self._remainder.unused_tensors(dtype, keep_quantized=self._keeps_remainder_quantized).items()
 
     def _sort_weights(self, *, splits_experts: bool) -> None:
         """Put each weight under its stored name among the floats, the matrices or the stacks."""
@@ -125,9 +127,9 @@ class QuantizedCheckpoint:
                 return encoding
             self._keeps_remainder_quantized = False
             return encode_fp8_blocks(self._contents(scheme))
-        is_gptq = any(map(needs_gptq, self._matrices.values()))
+        is_gptq = any(matrix.input_order is not None for matrix in self._matrices.values())
         if len(formats) > 1 and ("nf4" in formats or is_gptq):
-            kinds = " and ".join(sorted(formats)) + (" in GPTQ's layout" if is_gptq else "")
+            kinds = " and ".join(sorted(formats)) + (" in activation order" if is_gptq else "")
             raise cannot_write(f"it has weights of {kinds}, which no file format holds together")
         encode = encode_nf4 if formats == {"nf4"} else encode_gptq if is_gptq else encode_compressed_tensors
         return encode(self._contents(scheme))
@@ -156,7 +158,7 @@ class QuantizedCheckpoint:
             spellings=self._spellings,
             dtype=self._weights[EMBEDDING].dtype,
             source_config=self._source_config,
-            is_weight_only=scheme == "fp8_weight_only" or _has_weight_only_fp8(self._source_config),
+            is_weight_only=scheme == FP8_WEIGHT_ONLY or _has_weight_only_fp8(self._source_config),
         )
 
     def _spellings(self, module: str) -> list[str]:
