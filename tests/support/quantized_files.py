@@ -14,7 +14,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from twinpass.layers.quantized import quantized_weights
+
 from .checkpoints import edit_json
+from .rule import error
 
 WEIGHTS = "model.safetensors"
 PROJECTIONS = r"(proj\w*|w[123]|put_linear)(\.weight)?$"
@@ -57,6 +60,24 @@ def edit_tensors(folder, edit):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
     edit(tensors)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
+
+
+def layouts_of(model):
+    """Return the format and the group size of each quantised weight, by name."""
+    return {name: (weight.format, weight.group_size) for name, weight in quantized_weights(model).items()}
+
+
+def assert_is_twin(model, oracle, layouts=None):
+    """Assert that a quantised model has a float one's logits and, bit for bit, its weights. This dequantises it."""
+    assert layouts_of(model)
+    assert layouts is None or set(layouts_of(model).values()) == layouts
+    ids = torch.arange(3, 27)[None]
+    with torch.no_grad():
+        assert error(model(ids).logits, oracle(ids).logits) < 1e-4
+    weights = model.dequantize().state_dict()
+    assert weights.keys() == oracle.state_dict().keys()
+    for name, weight in oracle.state_dict().items():
+        assert torch.equal(weights[name], weight), name
 
 
 def fp8(block=(128, 128), scale_role="weight_scale_inv", input_role=None, scales_dtype=torch.float32):

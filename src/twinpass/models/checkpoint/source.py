@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .files import AUTOGPTQ_FILES, INDEX, SINGLE_FILE
+from .files import AUTOGPTQ_FILES, INDEX
 from .names import (
     ADAPTER_CONFIG,
     AWQ_CONFIG,
@@ -87,10 +87,8 @@ class Source:
         """Download the weights if they are on the hub, and return the folder that holds them."""
         if self.hub_id is None:
             return self.folder
-        folder = download(self.hub_id, ["model*.safetensors", INDEX], self.commit)
-        if (folder / GPTQ_CONFIG).is_file() and not any((folder / name).is_file() for name in (SINGLE_FILE, INDEX)):
-            return download(self.hub_id, [AUTOGPTQ_FILES], self.commit)
-        return folder
+        older_files = [AUTOGPTQ_FILES] if (self.folder / GPTQ_CONFIG).is_file() else []
+        return download(self.hub_id, ["model*.safetensors", INDEX, *older_files], self.commit)
 
 
 def download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -116,7 +116,7 @@ class CompressedTensorsFormat(FileFormat):
         return Layout(scheme.format, scheme.group_size(in_features), not scheme.is_symmetric, scheme.rounds_input)
 
     def check(self, stored: StoredWeight) -> None:
-        if (entry := self._ignored.find(stored.module_names)) is not None:
+        if (entry := self._ignored.find(stored.module_names[:1])) is not None:
             raise ValueError(f"the config's ignore has {entry!r}, which says that it is not quantised")
         scheme = self._scheme_of(stored.module_names)
         if scheme.format != "fp8":

@@ -128,7 +128,10 @@ class GPTQFormat(FileFormat):
         return self._settings if index is None else self._overrides[index]
 
     def _required_settings(self, module_names: Sequence[str]) -> _ModuleSettings:
-        if (settings := self._settings_of(module_names)) is None:
+        """Return the settings of a module that is stored quantised. Only its stored name can contradict that."""
+        if (index := self._override_patterns.first_match(module_names[:1])) is None:
+            return self._settings_of(module_names[1:]) or self._settings
+        if (settings := self._overrides[index]) is None:
             raise ValueError("the config's dynamic says that it is not quantised")
         return settings
 

@@ -10,7 +10,7 @@ from .file_format import FileFormat
 _ACTIVATION_SCALE = re.compile(
     r"[._]((?:input|output|activation|act)_(?:scale|zero_point))$|\.((?:q|k|v|kv|prob)_(?:scale|zero_point))$"
 )
-_STACKED_EXPERTS = re.compile(r"(.*\.experts\.(?:gate_up_proj|down_proj))(.*)")
+_STACKED_EXPERTS = re.compile(r"(.*\.experts\.(?:gate_up_proj|down_proj))([._].*|)")
 
 Item = TypeVar("Item")  # a tensor, or where one is stored
 

@@ -27,7 +27,7 @@ class Patterns:
 
     def first_match(self, names: Sequence[str]) -> int | None:
         """Return the index of the first pattern that matches any of the names, or None."""
-        if not self._compiled:
+        if not self._compiled or not names:
             return None
         start = time.thread_time()
         found = next((index for index, pattern in enumerate(self._compiled) if self._matches(pattern, names)), None)
