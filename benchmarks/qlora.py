@@ -31,7 +31,7 @@ ATTENTION_RANK = 16
 EXPERT_RANK = 8
 CAP_GIB = 23.0  # about what a card of 24 GB leaves to torch's allocator
 TIMED_STEPS = 3
-LEARNING_RATE = 1e-5
+LEARNING_RATE = 2e-4
 GIB = 2**30
 
 

@@ -261,6 +261,14 @@ def test_a_run_with_graphs_resumes_bit_for_bit(tiny, tmp_path, captures, caplog,
     assert not captures
 
 
+def test_checkpointing_takes_graphs_for_larger_micro_batches(tiny):
+    model = load_model(tiny(), device="cpu")
+    tokens = next(2**power for power in range(30) if graphs.find_model_obstacle(model, 2**power))
+    model.gradient_checkpointing_enable()
+    assert graphs.find_model_obstacle(model, tokens) == ""
+    assert "keep the GPU busy" in graphs.find_model_obstacle(model, 2 * tokens)
+
+
 def test_what_a_graph_cannot_hold_or_help_is_named(tiny):
     class MyNorm(torch.nn.RMSNorm):
         pass

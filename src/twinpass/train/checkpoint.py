@@ -61,7 +61,7 @@ class AdapterSettings:
     def from_json(cls, content: dict[str, Any]) -> "AdapterSettings":
         """Undo `dataclasses.asdict`. A checkpoint from before QLoRA has no `base_quantization`."""
         base = content.get("base_quantization")
-        return cls(**content | {"base_quantization": base and BaseQuantization(*base)})
+        return cls(content["scales"], content["dropout"], content["rslora"], base and BaseQuantization(*base))
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 # An H100 takes about 4 ms for this many operations, which is about what the host takes to launch a layer's two passes.
 MAX_FLOPS_PER_LAYER = 2e12
+_CHECKPOINTING_FACTOR = 2  # The host runs a checkpointed layer twice, and calls a hook for each tensor that it saves.
 _TARGET_BUCKETS = 4  # so that the LM head skips most of the tokens that have no loss
 _TOKENS_PER_SEQUENCE = 32  # in the smallest bucket of sequences. Each further one has room for four times as many.
 
@@ -66,7 +67,8 @@ def find_model_obstacle(model: CausalLM, num_tokens: int) -> str:
     for state in states:
         if state.plan_packed([num_tokens], 1, model.dtype) is None:
             return f"the work of a {type(state).__name__} has no fixed shape"
-    if num_tokens * _flops_per_token(model) > MAX_FLOPS_PER_LAYER * len(model.model.layers):
+    max_flops = MAX_FLOPS_PER_LAYER * len(model.model.layers) * (_CHECKPOINTING_FACTOR if model.model.recompute else 1)
+    if num_tokens * _flops_per_token(model) > max_flops:
         return f"micro-batches of {num_tokens:,} tokens keep the GPU busy"
     return ""
 

@@ -82,3 +82,18 @@ def test_head_loss_with_a_soft_cap(device, dtype, divisor):
     logits = hidden.double() @ weight.double().T / divisor
     expected = F.cross_entropy(3 * (logits / 3).tanh(), ids)
     torch.testing.assert_close(head_loss(hidden.double(), weight.double(), "torch"), expected)
+
+
+@pytest.mark.gpu
+def test_a_frozen_head_holds_one_copy_of_a_quarter_of_the_logits():
+    hidden = torch.randn(2047, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.randn(32_000, 64, device="cuda", dtype=torch.bfloat16) / 8
+    ids = torch.randint(len(weight), (len(hidden),), device="cuda")
+    ops.head_loss(hidden, weight, ids)  # which makes cuBLAS's workspace
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    loss = ops.head_loss(hidden, weight, ids)
+    assert torch.cuda.max_memory_allocated() - before < 0.3 * len(hidden) * len(weight) * hidden.itemsize
+    expected = F.cross_entropy(hidden.float() @ weight.float().T, ids)
+    assert error(loss, expected) < 1e-3
+    assert error(*(torch.autograd.grad(value, hidden)[0] for value in (loss, expected))) < 1e-2

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .kernels import logprobs_backward, logprobs_forward, write_logits_gradient
-from .pieces import rows_at_once
+from .pieces import rows_at_once, rows_for_frozen_head
 from .reference import IGNORED_LABEL
 
 
@@ -49,6 +49,8 @@ class HeadLossFunction(torch.autograd.Function):
         hidden_needs_grad = grad_enabled and ctx.needs_input_grad[0]
         weight_needs_grad = grad_enabled and ctx.needs_input_grad[1]
         piece_rows = rows_at_once(len(weight), kernels=True)
+        if not (ctx.needs_input_grad[1] or torch.compiler.is_compiling()):
+            piece_rows = rows_for_frozen_head(len(hidden), len(weight))
         # The kernels cap the logits before they divide them, so their cap is that of the undivided logits.
         cap = None if softcap is None else float(softcap * divisor)
         is_counted = ids != IGNORED_LABEL

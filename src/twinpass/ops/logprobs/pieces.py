@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..runtime.backend import ceil_div
+
 LOGITS_AT_ONCE = 1 << 26  # elements, which is 441 rows of Qwen's vocabulary
 _MATMUL_TILE_ROWS = 256
+_MIN_FROZEN_PIECE_ROWS = 512  # with fewer, reading the head would take about as long as multiplying by it
 
 
 def rows_at_once(vocab_size: int, kernels: bool = False) -> int:
@@ -21,6 +24,15 @@ def rows_at_once(vocab_size: int, kernels: bool = False) -> int:
     if rows < _MATMUL_TILE_ROWS:
         return rows
     return rows // _MATMUL_TILE_ROWS * _MATMUL_TILE_ROWS
+
+
+def rows_for_frozen_head(tokens: int, vocab_size: int) -> int:
+    """Return the kernels' rows in a piece if the head gets no gradient, which would be summed once for each piece.
+
+    A piece is about a quarter of the tokens, so that in a short batch the logits do not outweigh all other activations.
+    """
+    quarter = ceil_div(tokens, 4 * _MATMUL_TILE_ROWS) * _MATMUL_TILE_ROWS
+    return min(max(quarter, _MIN_FROZEN_PIECE_ROWS), rows_at_once(vocab_size, kernels=True))
 
 
 def in_pieces(score: Callable[..., Tensor], rows: int, *tensors: Tensor) -> Tensor:
