@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..quantized.kernels_tiles import levels_of, load_tile, widen_scales
+from ..quantized.kernels_tiles import HAS_PTX, levels_of, load_tile, widen_scales
 from ..runtime.launch import compilable, join, launch
 from . import sizes
 from .kernels_fp8 import add_fp8_product
@@ -46,6 +46,19 @@ class FlatWeight(NamedTuple):
     def constants(self) -> dict[str, Any]:
         """Return the constants that describe the weight to a kernel."""
         return {"N": int(self.codes.shape[1]), "K": self.columns, "FORMAT": self.format, "GROUP_SIZE": self.group_size}
+
+
+@triton.jit
+def add_decoded_product(acc: tl.tensor, weight: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Return `acc + weight @ right` for a weight in registers, once the tensor cores have finished with those.
+
+    On Hopper, Triton would let the product run on into the loop's next step, which decodes into the same registers.
+    It waits only if something else reads the sum, so a copy that costs nothing does.
+    """
+    acc = accumulate(acc, weight, right)
+    if HAS_PTX:
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, is_pure=False, pack=1)
+    return acc
 
 
 @triton.jit
@@ -113,7 +126,7 @@ def _forward_tile(
             k = first_k + tl.arange(0, BLOCK_K)[None, :]
             x = tl.load(X + x_row[:, None] * K + k, x_mask[:, None] & in_bounds(k, K, BLOCK_K), other=0.0)
             weight = load_tile(Codes, Scales, Zeros, weight_row, first_k, FORMAT, K, GROUP_SIZE, BLOCK_K, x.dtype)
-            acc = accumulate(acc, weight, tl.trans(x))
+            acc = add_decoded_product(acc, weight, tl.trans(x))
     else:
         widen: tl.constexpr = Out.dtype.element_ty == tl.float32
         acc = add_fp8_product(acc, Codes, Scales, weight_row, X, XScales, x_row, x_mask, K, GROUP_SIZE, widen)
@@ -238,7 +251,7 @@ def _add_transposed_product(
             nibbles += ((levels_of(codes, zeros, FORMAT, 4 * nibble) * scales).to(dtype),)
         weight = tl.join(tl.join(nibbles[0], nibbles[1]), tl.join(nibbles[2], nibbles[3]))
         weight = weight.reshape(chunks, 8, BLOCK_K, 2, 2)  # chunk, half, output, and the nibble's low and high bit
-        acc = tl.dot(weight.permute(4, 0, 3, 1, 2).reshape(BLOCK_N, BLOCK_K), tl.trans(grad), acc)
+        acc = add_decoded_product(acc, weight.permute(4, 0, 3, 1, 2).reshape(BLOCK_N, BLOCK_K), tl.trans(grad))
     return acc.to(dtype).reshape(2, chunks, 16, BLOCK_M).permute(3, 1, 0, 2).reshape(BLOCK_M, BLOCK_N)
 
 
