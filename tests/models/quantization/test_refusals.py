@@ -137,6 +137,13 @@ def test_a_config_that_contradicts_the_tensors(tiny, tmp_path, monkeypatch, conf
         load_model(folder, device="cpu")
 
 
+def test_an_error_in_autogptqs_own_file_names_that_file(tiny, tmp_path):
+    (tmp_path / "config.json").write_text((tiny() / "config.json").read_text())
+    (tmp_path / "quantize_config.json").write_text('{"bits": 3}')
+    with pytest.raises(ValueError, match=r"quantize_config\.json: .* bits 3"):
+        ModelLoader.read(tmp_path)
+
+
 def test_an_ignored_module_that_is_quantised(tiny, tmp_path):
     folder, _ = quantize_checkpoint(tiny(), tmp_path, fp8(None, "weight_scale"))
     edit_json(folder / "config.json", quantization_config=with_group({"type": "float"}, ignore=["re:.*down_proj"]))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...layers import MLP, Block
 from ...layers.block import NORM_PLACEMENTS
+from ...ops.quantized import Weight
 from ..checkpoint.source import Source
 from .common import (
     WINDOWED_FEATURES,
@@ -65,11 +66,12 @@ class GemmaFamily(Family):
         """Return the bound of the logits, if they have one."""
         return config.final_logit_softcapping
 
-    def read_weights(self, plan: WeightPlan, source: Source) -> dict[str, Tensor]:
+    def read_weights(self, plan: WeightPlan, source: Source) -> dict[str, Weight]:
         """Read the planned weights, and refuse float16 if their hidden states may outgrow it."""
         weights = super().read_weights(plan, source)
         if plan.dtype == torch.float16:
-            bound = _bound_on_updates(weights, plan.config.hidden_size)
+            floats = {name: weight for name, weight in weights.items() if isinstance(weight, Tensor)}
+            bound = _bound_on_updates(floats, plan.config.hidden_size)
             if bound > torch.finfo(torch.float16).max:
                 raise ValueError(
                     f"this Gemma's norms let its hidden states reach {bound:,.0f}, which overflows float16; "

@@ -38,7 +38,7 @@ def with_quantization_config(entries: dict[str, Any], folder: Path) -> dict[str,
         return others | {QUANTIZATION_CONFIG: older | {"quant_method": "compressed-tensors"}}
     for file_name, method in ((GPTQ_CONFIG, "gptq"), (AWQ_CONFIG, "awq")):
         if (folder / file_name).is_file() and not _has_only_float_weights(folder):
-            return entries | {QUANTIZATION_CONFIG: {"quant_method": method} | read_json(folder / file_name)}
+            return entries | {QUANTIZATION_CONFIG: _read_quantizers_file(folder / file_name, method)}
     return entries
 
 
@@ -79,6 +79,16 @@ def check_argument(quantization: object, file_format: FileFormat | None) -> None
         is_method = isinstance(quantization, str) and quantization.removesuffix("_marlin") in FILE_FORMATS
         reason = ", which names a kind of checkpoint, and this one holds floats" if is_method else ""
         raise ValueError(f"quantization must be one of {', '.join(LOAD_SCHEMES)}, not {quantization!r}{reason}")
+
+
+def _read_quantizers_file(file: Path, method: str) -> dict[str, Any]:
+    """Return the `quantization_config` in a file beside the config. Errors name that file."""
+    entries = {"quant_method": method} | read_json(file)
+    try:
+        file_format_of(entries)
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
+    return entries
 
 
 def _has_only_float_weights(folder: Path) -> bool:
