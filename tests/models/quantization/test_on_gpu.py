@@ -34,6 +34,15 @@ def test_reading_does_not_depend_on_the_device(tiny, tmp_path, kind):
     assert_same_buffers(load_model(folder, "bfloat16", "cuda"), load_model(folder, "bfloat16", "cpu"))
 
 
+@pytest.mark.parametrize("scheme", ["nf4", "int4"])
+def test_a_gpu_quantises_and_reads_back_what_the_cpu_saves(tiny, tmp_path, scheme):
+    source = tiny("qwen3_moe", hidden_size=64, moe_intermediate_size=32)
+    on_cpu = load_model(source, "bfloat16", "cpu", quantization=scheme)
+    on_cpu.save_pretrained(tmp_path)
+    assert_same_buffers(load_model(source, "bfloat16", "cuda", quantization=scheme), on_cpu)
+    assert_same_buffers(load_model(tmp_path, "bfloat16", "cuda"), on_cpu)
+
+
 def test_fp8_rounds_its_input_only_on_the_tensor_cores(tiny):
     def rounds_input(**options):
         return {weight.rounds_input for weight in quantized_weights(load_model(tiny(), "bf16", **options)).values()}
