@@ -23,6 +23,8 @@ SPILLS = {
     "_gated_backward": 32,
     "_moe_swiglu_backward": 32,
     "_hopper_few_rows": 48,  # with GELU, after its loop; it spills nothing under Triton 3.6
+    "_hopper_fp8_product": 64,
+    "_hopper_fp8_blocks": 144,  # between tiles, and in the loop for weights whose rows do not share scales
     "_hopper_prefill": 16,
     "_hopper_queries_backward": 32,
     "_hopper_keys_backward": 128,

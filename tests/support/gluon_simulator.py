@@ -33,7 +33,8 @@ def _wait_for(condition):
 
 class Pointers:
     def __init__(self, tensor, offsets=0):
-        self.memory = tensor.detach().view(-1)
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        self.memory = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
         self.offsets = torch.as_tensor(offsets)
         self.dtype = SimpleNamespace(element_ty=tensor.dtype)
 

@@ -9,6 +9,7 @@ of the weight for each consumer, then the pieces of x, and last the scales of x.
 rings. The weight is frozen, so the producer fills the ring with it while the previous kernel still runs.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.language.extra.cuda import gdc_wait
 
 from ..activation.kernels import activate_and_mul
 from ..attention.kernels_hopper import Buffer, Ring, mark_drained, stage_of, wait_until_drained, wait_until_filled
@@ -23,7 +25,7 @@ from ..matmul.kernels_hopper_decode import Tiles, allocate_barriers
 from ..matmul.kernels_prefill import locate_tile
 from ..quantized import QuantizedWeight
 from ..runtime.backend import ceil_div, next_pow2
-from ..runtime.launch import join, launch, multiprocessors, release, touch
+from ..runtime.launch import launch, multiprocessors, release, touch
 from . import sizes
 from .kernels_tiles import STEP_FEATURES, load_scales
 from .reference import RoundedInput
@@ -47,8 +49,9 @@ class Plan(NamedTuple):
     outputs: int  # of each consumer
     tiles_n: int
     stages: int
-    early_steps: int
-    variant: int
+    early_steps: int  # for how many steps the weight is copied while the previous kernel runs
+    lookahead: int  # for how many steps at once the weight's scales are loaded
+    overlaps_pieces: bool
 
 
 class Place(NamedTuple):
@@ -128,13 +131,14 @@ def _copy_input(
 @gluon.jit
 def _produce(
     ring: Ring, Pieces: gl.tuple, XScales: tma.tensor_descriptor, Weight: tma.tensor_descriptor,
-    rows: gl.tensor, scale_stride: gl.tensor, PLAN: gl.constexpr, PDL: gl.constexpr,
+    rows: gl.tensor, scale_stride: gl.tensor, late: gl.tensor, PLAN: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fill the ring with every step of this program's tiles."""
     place = _locate(gl.program_id(0), rows, PLAN)
     for step in range(PLAN.early_steps):
         _copy_weight(ring, step, place, step, Weight, PLAN)
-    join(PDL)
+    if PDL:
+        gdc_wait()
     ring_step = 0
     for tile in range(gl.program_id(0), _count_tiles(rows, PLAN), gl.num_programs(0)):
         place = _locate(tile, rows, PLAN)
@@ -144,14 +148,16 @@ def _produce(
                 _copy_weight(ring, stage, place, step, Weight, PLAN)
             _copy_input(ring, stage, place, step, Pieces, XScales, scale_stride, PLAN)
             ring_step += 1
+    if late == 2:
+        release(PDL)
 
 
 # ---- The consumers
 
 
 @gluon.constexpr_function
-def _product_layout(rows: int) -> gl.NVMMADistributedLayout:
-    """Return how a consumer holds its product with a piece of this many rows."""
+def product_layout(rows: int) -> gl.NVMMADistributedLayout:
+    """Return how a consumer holds a product whose right operand has this many rows."""
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, rows, 32])
 
 
@@ -166,13 +172,13 @@ def _weight_rows(index: gl.tensor, first_output: gl.tensor, PLAN: gl.constexpr) 
 def _zero_product(tiles: Buffer) -> gl.tensor:
     """Return zeros `[WEIGHT_ROWS, rows]` for a piece's `tiles[stages, rows, STEP_FEATURES]`."""
     rows: gl.constexpr = tiles.shape[1]
-    return gl.zeros([WEIGHT_ROWS, rows], gl.float32, _product_layout(rows))
+    return gl.zeros([WEIGHT_ROWS, rows], gl.float32, product_layout(rows))
 
 
 @gluon.jit
 def _as_column(values: gl.tensor, product: gl.tensor) -> gl.tensor:
     """Return a value for each of the weight's rows as `[WEIGHT_ROWS, 1]`, in the layout of a product."""
-    layout: gl.constexpr = gl.SliceLayout(1, _product_layout(product.shape[1]))
+    layout: gl.constexpr = gl.SliceLayout(1, product_layout(product.shape[1]))
     return gl.convert_layout(values, layout, assert_trivial=True)[:, None]
 
 
@@ -182,7 +188,15 @@ def _load_input_scales(ring: Ring, stage: gl.tensor, PIECE: gl.constexpr, PLAN: 
     rows: gl.constexpr = ring.buffers[PLAN.consumers + PIECE].shape[1]
     start: gl.constexpr = _piece_start(PIECE, rows, ring.buffers[PLAN.consumers].shape[1], PLAN.block_m)
     scales = ring.buffers[len(ring.buffers) - 1].index(stage).slice(start, rows)
-    return scales.load(gl.SliceLayout(0, _product_layout(rows)))[None, :]
+    return scales.load(gl.SliceLayout(0, product_layout(rows)))[None, :]
+
+
+@gluon.jit
+def _start_product(ring: Ring, stage: gl.tensor, CONSUMER: gl.constexpr, BUFFER: gl.constexpr) -> gl.tensor:
+    """Start to multiply a consumer's tile of the weight with the piece of x in a buffer of the ring."""
+    weight = ring.buffers[CONSUMER].index(stage)
+    x = ring.buffers[BUFFER].index(stage).permute((1, 0))
+    return warpgroup_mma(weight, x, _zero_product(ring.buffers[BUFFER]), use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -192,26 +206,34 @@ def _add_step(
 ) -> gl.tuple:  # fmt: skip
     """Return each piece's total with one more step's product. The step's stage is handed back during the next."""
     stage = wait_until_filled(ring, ring_step)
-    weight = ring.buffers[CONSUMER].index(stage)
-    if PLAN.variant & 1:
-        weight = weight.load(gl.DotOperandLayout(0, _product_layout(totals[0].shape[1]), 4))
+    started: gl.tuple = ()
+    for piece in gl.static_range(gl.constexpr(len(totals) if PLAN.overlaps_pieces else 1)):
+        started += (_start_product(ring, stage, CONSUMER, PLAN.consumers + piece),)
+    mbarrier.arrive(ring.drained.index(stage_of(ring, ring_step - 1)), pred=step > 0)
     new_totals: gl.tuple = ()
     for piece in gl.static_range(len(totals)):
-        tiles = ring.buffers[PLAN.consumers + piece]
-        x = tiles.index(stage).permute((1, 0))
-        started = warpgroup_mma(weight, x, _zero_product(tiles), use_acc=False, is_async=True)
-        if piece == 0:
-            mbarrier.arrive(ring.drained.index(stage_of(ring, ring_step - 1)), pred=step > 0)
+        if piece == len(started):
+            started += (_start_product(ring, stage, CONSUMER, PLAN.consumers + piece),)
+        product = warpgroup_mma_wait(len(started) - 1 - piece, deps=(started[piece],))
         if PLAN.group_steps > 0:
-            if PLAN.variant & 2:
-                input_scales = _load_input_scales(ring, stage, piece, PLAN)
-            product = warpgroup_mma_wait(0, deps=(started,))
-            if not PLAN.variant & 2:
-                input_scales = _load_input_scales(ring, stage, piece, PLAN)
-            new_totals += (gl.fma(product, input_scales * _as_column(weight_scales, product), totals[piece]),)
+            scales = _load_input_scales(ring, stage, piece, PLAN) * _as_column(weight_scales, product)
+            new_totals += (gl.fma(product, scales, totals[piece]),)
         else:
-            new_totals += (totals[piece] + warpgroup_mma_wait(0, deps=(started,)),)
+            new_totals += (totals[piece] + product,)
     return new_totals
+
+
+@gluon.jit
+def _load_weight_scales(RowScales: gl.tensor, first_step: gl.tensor, PLAN: gl.constexpr) -> gl.tuple:
+    """Return the scales of the weight's rows for each of the next `lookahead` steps."""
+    if PLAN.group_steps == 0:
+        return (load_scales(RowScales),)
+    else:
+        scales: gl.tuple = ()
+        for step in gl.static_range(gl.constexpr(PLAN.lookahead)):
+            group = gl.minimum((first_step + step) // PLAN.group_steps, PLAN.groups - 1)
+            scales += (load_scales(RowScales + group),)
+        return scales
 
 
 @gluon.jit
@@ -221,8 +243,8 @@ def _store_piece(
     """Store `y[WEIGHT_ROWS, piece rows]` transposed at `YTile`, after any gate."""
     piece_rows: gl.constexpr = y.shape[1]
     if PLAN.parts > 1:  # In fp32, eight threads hold a whole sector of a row as it is.
-        row = gl.arange(0, piece_rows, gl.SliceLayout(0, _product_layout(piece_rows)))[None, :]
-        column = gl.arange(0, WEIGHT_ROWS, gl.SliceLayout(1, _product_layout(piece_rows)))[:, None]
+        row = gl.arange(0, piece_rows, gl.SliceLayout(0, product_layout(piece_rows)))[None, :]
+        column = gl.arange(0, WEIGHT_ROWS, gl.SliceLayout(1, product_layout(piece_rows)))[:, None]
     else:
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // PLAN.outputs, PLAN.outputs // 8], [4, 1], [1, 0])
         y = gl.convert_layout(y.permute(1, 0), layout)
@@ -238,40 +260,41 @@ def _store_piece(
 
 @gluon.jit
 def _consume(
-    ring: Ring, Scales: gl.tensor, Bias: gl.tensor, Y: gl.tensor, rows: gl.tensor,
+    ring: Ring, Scales: gl.tensor, Bias: gl.tensor, Y: gl.tensor, rows: gl.tensor, late: gl.tensor,
     CONSUMER: gl.constexpr, PLAN: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply this consumer's rows of the weight with every piece of x, and store the results, tile after tile."""
     pieces: gl.constexpr = len(ring.buffers) - PLAN.consumers - 1
-    index = gl.arange(0, WEIGHT_ROWS, gl.SliceLayout(1, _product_layout(ring.buffers[PLAN.consumers].shape[1])))
+    index = gl.arange(0, WEIGHT_ROWS, gl.SliceLayout(1, product_layout(ring.buffers[PLAN.consumers].shape[1])))
     ring_step = 0
     for tile in range(gl.program_id(0), _count_tiles(rows, PLAN), gl.num_programs(0)):
         place = _locate(tile, rows, PLAN)
         first_output = place.first_output + CONSUMER * PLAN.outputs
         first_step = place.part * PLAN.part_steps
-        first_scales = _weight_rows(index, first_output, PLAN) * PLAN.groups
+        RowScales = Scales + _weight_rows(index, first_output, PLAN) * PLAN.groups
         if PLAN.group_steps > 0:
-            # The loop loads scales one step ahead, which hides the latency of L2 but not that of memory.
+            # The loop loads scales ahead, which hides the latency of L2 but not that of memory.
             first_group = first_step // PLAN.group_steps
             thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
             ThreadScales = Scales + _weight_rows(thread // 2, first_output, PLAN) * PLAN.groups
             for group in range(0, PLAN.part_steps // PLAN.group_steps, 16):
                 touch(ThreadScales + gl.minimum(first_group + group + thread % 2 * 8, PLAN.groups - 1), PDL)
-            weight_scales = load_scales(Scales + first_group + first_scales)
-        else:
-            weight_scales = load_scales(Scales + first_scales)
-        join(PDL)
+        weight_scales = _load_weight_scales(RowScales, first_step, PLAN)
+        if PDL:
+            gdc_wait()
 
         totals: gl.tuple = ()
         for piece in gl.static_range(pieces):
             totals += (_zero_product(ring.buffers[PLAN.consumers + piece]),)
-        for step in range(PLAN.part_steps):
+        for step in range(0, PLAN.part_steps, PLAN.lookahead):
             step_scales = weight_scales
             if PLAN.group_steps > 0:
-                next_group = gl.minimum((first_step + step + 1) // PLAN.group_steps, PLAN.groups - 1)
-                weight_scales = load_scales(Scales + next_group + first_scales)
-            totals = _add_step(totals, ring, ring_step, step, step_scales, CONSUMER, PLAN)
-            ring_step += 1
+                weight_scales = _load_weight_scales(RowScales, first_step + step + PLAN.lookahead, PLAN)
+            for ahead in gl.static_range(len(step_scales)):
+                totals = _add_step(totals, ring, ring_step, step + ahead, step_scales[ahead], CONSUMER, PLAN)
+                ring_step += 1
+        if (late == 1) & (tile + gl.num_programs(0) >= _count_tiles(rows, PLAN)):
+            release(PDL)
 
         last_stage = stage_of(ring, ring_step - 1)
         if Bias is not None:
@@ -280,7 +303,7 @@ def _consume(
         for piece in gl.static_range(pieces):
             total = totals[piece]
             if PLAN.group_steps == 0:
-                scales = _load_input_scales(ring, last_stage, piece, PLAN) * _as_column(weight_scales, total)
+                scales = _load_input_scales(ring, last_stage, piece, PLAN) * _as_column(weight_scales[0], total)
                 total = total * scales if Bias is None else gl.fma(total, scales, _as_column(bias, total))
             elif Bias is not None:
                 total += _as_column(bias, total)
@@ -295,26 +318,27 @@ def _consume(
 
 
 @gluon.jit
-def _allocate_tiles(Source: tma.tensor_descriptor, STAGES: gl.constexpr, ROWS: gl.constexpr) -> Buffer:
+def allocate_codes(Source: tma.tensor_descriptor, STAGES: gl.constexpr, ROWS: gl.constexpr) -> Buffer:
     """Return shared memory for STAGES tiles of codes."""
     return gl.allocate_shared_memory(Source.dtype, [STAGES, ROWS, STEP_FEATURES], Source.layout)
 
 
-@gluon.jit(do_not_specialize=["rows"])
+@gluon.jit(do_not_specialize=["rows", "late"])
 def _hopper_fp8_product(
     Y: gl.tensor,  # [parts, rows, out_features]
     Piece0: tma.tensor_descriptor, Piece1: tma.tensor_descriptor, Piece2: tma.tensor_descriptor,  # x's codes, or None
     XScales: tma.tensor_descriptor,  # [groups * scale_stride]
     Weight: tma.tensor_descriptor, Scales: gl.tensor,  # [N, K] and [N, groups]
     Bias: gl.tensor,  # [N], or None
-    rows: gl.tensor, scale_stride: gl.tensor,
+    rows: gl.tensor, scale_stride: gl.tensor, late: gl.tensor,
     PLAN: gl.constexpr, REGISTERS: gl.constexpr, PRODUCER_REGISTERS: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Project the rounded x by the weight into Y. Past the ends, descriptors read zeros.
 
     The grid has at most one program for each tile. REGISTERS are those of a consumer's thread.
     """
-    release(PDL)
+    if late == 0:
+        release(PDL)
     Pieces: gl.tuple = (Piece0,)
     if Piece1 is not None:
         Pieces += (Piece1,)
@@ -322,17 +346,17 @@ def _hopper_fp8_product(
         Pieces += (Piece2,)
     buffers: gl.tuple = ()
     for _ in gl.static_range(gl.constexpr(PLAN.consumers)):
-        buffers += (_allocate_tiles(Weight, PLAN.stages, WEIGHT_ROWS),)
+        buffers += (allocate_codes(Weight, PLAN.stages, WEIGHT_ROWS),)
     for piece in gl.static_range(len(Pieces)):
-        buffers += (_allocate_tiles(Pieces[piece], PLAN.stages, Pieces[piece].block_shape[0]),)
+        buffers += (allocate_codes(Pieces[piece], PLAN.stages, Pieces[piece].block_shape[0]),)
     buffers += (gl.allocate_shared_memory(gl.float32, [PLAN.stages, XScales.block_shape[0]], XScales.layout),)
     ring = Ring(buffers, allocate_barriers(PLAN.stages, 1), allocate_barriers(PLAN.stages, PLAN.consumers))
 
     if PLAN.consumers == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, Scales, Bias, Y, rows, 0, PLAN, PDL)),
-                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, late, 0, PLAN, PDL)),
+                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, late, PLAN, PDL)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[PRODUCER_REGISTERS],
@@ -340,9 +364,9 @@ def _hopper_fp8_product(
     elif PLAN.consumers == 2:
         gl.warp_specialize(
             [
-                (_consume, (ring, Scales, Bias, Y, rows, 0, PLAN, PDL)),
-                (_consume, (ring, Scales, Bias, Y, rows, 1, PLAN, PDL)),
-                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, late, 0, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, late, 1, PLAN, PDL)),
+                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, late, PLAN, PDL)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[REGISTERS, PRODUCER_REGISTERS],
@@ -350,10 +374,10 @@ def _hopper_fp8_product(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, Scales, Bias, Y, rows, 0, PLAN, PDL)),
-                (_consume, (ring, Scales, Bias, Y, rows, 1, PLAN, PDL)),
-                (_consume, (ring, Scales, Bias, Y, rows, 2, PLAN, PDL)),
-                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, late, 0, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, late, 1, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, late, 2, PLAN, PDL)),
+                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, late, PLAN, PDL)),
             ],
             worker_num_warps=[4, 4, 1],
             worker_num_regs=[REGISTERS, REGISTERS, PRODUCER_REGISTERS],
@@ -377,8 +401,9 @@ def _plan(weight: QuantizedWeight, tiles: sizes.HopperTiles, gated: bool, activa
         outputs=outputs,
         tiles_n=ceil_div(weight_rows, tiles.consumers * sizes.CONSUMER_ROWS),
         stages=tiles.stages,
-        early_steps=min(tiles.early_steps, tiles.stages, part_steps),
-        variant=tiles.variant,
+        early_steps=min(tiles.stages, part_steps),
+        lookahead=math.gcd(part_steps, tiles.lookahead) if groups > 1 else 1,
+        overlaps_pieces=tiles.overlaps_pieces,
     )
 
 
@@ -413,7 +438,7 @@ def product(
     launch(
         _hopper_fp8_product, (min(num_tiles, multiprocessors(y.device)),),
         y, *pieces, *[None] * (MAX_PIECES - len(pieces)), scale_tiles, weight_tiles, weight.scales, bias,
-        rows, scale_stride,
+        rows, scale_stride, tiles.late,
         PLAN=plan, REGISTERS=registers.consumer, PRODUCER_REGISTERS=registers.producer,
         num_warps=4, maxnreg=registers.at_start,
     )  # fmt: skip

@@ -27,9 +27,13 @@ def project(
     weight_rows, groups = weight.scales.shape
     multiprocessor_count = multiprocessors(weight.device)
     if _suits_hopper(x, weight, dtype):
-        from . import kernels_hopper
+        from . import kernels_hopper, kernels_hopper_prefill
 
-        tiles = sizes.hopper(rows, weight_rows, weight.in_features, groups > 1, allow_split_k, multiprocessor_count)
+        tiles = sizes.hopper(
+            rows, weight_rows, weight.in_features, groups > 1, gated, allow_split_k, multiprocessor_count
+        )
+        if tiles is None:
+            return kernels_hopper_prefill.product(x, weight, bias, dtype, gated=gated, activation=activation)
         return kernels_hopper.product(x, weight, bias, dtype, tiles, gated=gated, activation=activation)
     plain_tiles = sizes.plain(rows, weight_rows, dtype.itemsize, allow_split_k, multiprocessor_count)
     return kernels.product(x, weight, bias, dtype, plain_tiles, gated=gated, activation=activation)

@@ -4,6 +4,7 @@ A projection multiplies `x[rows, in_features]` by the transpose of `weight[weigh
 `block_m` rows of x and some rows of the weight. Of these sizes, only `split_k` changes the bits of a result.
 """
 
+from collections.abc import Iterator
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -15,8 +16,16 @@ STEP_FEATURES = 128  # The tensor cores sum this many features before their sum 
 _MAX_TILED_ROWS = 2048  # More rows take the launch sizes of this many.
 # An engine runs these counts of rows as it starts, beside the powers of two, to compile every launch size.
 ROW_COUNTS_TO_COMPILE = (*HOPPER_ROW_COUNTS, _MAX_TILED_ROWS)
-_SHARED_BYTES = 226 << 10
+_SHARED_BYTES = 222 << 10  # The rest is room for the next kernel to start.
 _MAX_STAGES = 16
+BLOCK_ROWS = 128  # Block FP8 has one scale for this many rows of the weight.
+BLOCKS_TILE = (128, 256)  # the rows of x and of the weight in a tile of the kernel for block FP8
+
+# What the kernels for Hopper take, in clock cycles
+_COPY_CYCLES = 3  # to copy a step of one row from L2
+_MULTIPLY_CYCLES = 2  # for a consumer's step with one row of x
+_SCALE_CYCLES = 4.5  # likewise, where each step is scaled by row and column
+_WAIT_CYCLES = 270  # for a product to finish, beyond its work
 
 
 class PlainTiles(NamedTuple):
@@ -38,8 +47,9 @@ class HopperTiles(NamedTuple):
     piece_rows: int  # the most rows that one instruction takes: 64 or 128
     stages: int  # at least 2
     split_k: int  # It divides the number of steps.
-    early_steps: int = 99
-    variant: int = 0
+    overlaps_pieces: bool = False  # whether a consumer starts the products of all pieces before it waits for any
+    lookahead: int = 1
+    late: int = 1
 
 
 class HopperRegisters(NamedTuple):
@@ -59,8 +69,10 @@ def pieces(block_m: int, piece_rows: int) -> list[int]:
 def hopper_registers(tiles: HopperTiles, is_grouped: bool) -> HopperRegisters:
     """Return enough registers and no more, so that a program can start while the previous kernel runs."""
     largest_piece = pieces(tiles.block_m, tiles.piece_rows)[0]
-    needed = (tiles.block_m + largest_piece) // 2 + 48 + (largest_piece // 4 if is_grouped else 0)
-    needed += 16 * (tiles.variant & 1)
+    rows_in_flight = tiles.block_m if tiles.overlaps_pieces else largest_piece
+    needed = (
+        (tiles.block_m + rows_in_flight) // 2 + 48 + (largest_piece // 4 + 4 * tiles.lookahead if is_grouped else 0)
+    )
     consumer = min(ceil_div(needed, 8) * 8, 160 if tiles.consumers == 3 else 240)
     producer = 24 if consumer == 240 else 32
     at_start = ceil_div(tiles.consumers * consumer + producer, 8 * (tiles.consumers + 1)) * 8
@@ -88,35 +100,66 @@ def plain(rows: int, weight_rows: int, itemsize: int, allow_split_k: bool, multi
 
 
 def hopper(
-    rows: int, weight_rows: int, in_features: int, is_grouped: bool, allow_split_k: bool, multiprocessors: int
-) -> HopperTiles:
-    """Return the launch sizes of the kernel for Hopper. They change only at the counts of rows that engines warm up."""
+    rows: int,
+    weight_rows: int,
+    in_features: int,
+    is_grouped: bool,
+    gated: bool,
+    allow_split_k: bool,
+    multiprocessors: int,
+) -> HopperTiles | None:
+    """Return the launch sizes of the kernel for Hopper, or None where the kernel for block FP8 is faster.
+
+    They change only at the counts of rows that engines warm up.
+    """
     padded_rows = min(count for count in (max(next_pow2(rows), 16), *HOPPER_ROW_COUNTS) if count >= rows)
-    steps = ceil_div(in_features, STEP_FEATURES)
     padded_rows = min(padded_rows, _MAX_TILED_ROWS)
-    return _hopper_tiles(padded_rows, weight_rows, steps, is_grouped, allow_split_k, multiprocessors)
+    steps = ceil_div(in_features, STEP_FEATURES)
+    return _fastest_tiles(padded_rows, weight_rows, steps, is_grouped, gated, allow_split_k, multiprocessors)
 
 
 @cache
-def _hopper_tiles(
-    padded_rows: int, weight_rows: int, steps: int, is_grouped: bool, allow_split_k: bool, multiprocessors: int
-) -> HopperTiles:
+def _fastest_tiles(
+    rows: int, weight_rows: int, steps: int, is_grouped: bool, gated: bool, allow_split_k: bool, multiprocessors: int
+) -> HopperTiles | None:
     """Return the launch sizes with which a multiprocessor finishes soonest."""
 
-    def cost(shape: tuple[int, int, int]) -> tuple[float, int]:
-        """Return the clock cycles of all waves, and to break ties, the rows that they copy."""
-        block_m, consumers, split_k = shape
-        tiles = ceil_div(padded_rows, block_m) * ceil_div(weight_rows, consumers * CONSUMER_ROWS) * split_k
-        waves = ceil_div(tiles, multiprocessors)
-        copied_rows = consumers * CONSUMER_ROWS + block_m
-        step_cycles = max(copied_rows * 8 / 3, consumers * block_m * 2, block_m * 3 + 120)
-        storing_cycles = consumers * block_m * (4 if split_k == 1 else 12 + 2 * split_k)
-        return waves * (steps // split_k * step_cycles + storing_cycles), waves * copied_rows
+    def waves(block_m: int, block_n: int, split_k: int = 1) -> float:
+        """Return how many tiles a program takes. The most rows stand for any more, whose last wave counts little."""
+        tile_count = ceil_div(rows, block_m) * ceil_div(weight_rows, block_n) * split_k
+        return tile_count / multiprocessors if rows == _MAX_TILED_ROWS else ceil_div(tile_count, multiprocessors)
 
-    row_tiles = [padded_rows // count for count in (1, 2, 4, 8, 16) if padded_rows % (16 * count) == 0]
+    def cycles(tiles: HopperTiles) -> float:
+        storing = tiles.consumers * tiles.block_m * (4 if tiles.split_k == 1 else 12 + 2 * tiles.split_k)
+        adding_parts = 0 if tiles.split_k == 1 else 1500
+        tile_cycles = steps // tiles.split_k * _step_cycles(tiles, is_grouped) + storing
+        return waves(tiles.block_m, tiles.consumers * CONSUMER_ROWS, tiles.split_k) * tile_cycles + adding_parts
+
     splits = [split_k for split_k in (1, 2, 4) if split_k == 1 or (allow_split_k and steps % split_k == 0)]
-    max_block_m = {1: 192, 2: 192 if is_grouped else 256, 3: 128}  # by the consumers, whose registers hold the totals
-    shapes = [shape for shape in product(row_tiles, (1, 2, 3), splits) if shape[0] <= max_block_m[shape[1]]]
-    block_m, consumers, split_k = min(shapes, key=cost)
-    piece_rows = 64 if is_grouped and consumers == 3 else 128
-    return HopperTiles(block_m, consumers, piece_rows, hopper_stages(block_m, consumers, split_k), split_k)
+    fastest = min(_possible_tiles(rows, splits, is_grouped), key=cycles)
+    blocks_cycles = waves(*BLOCKS_TILE) * (steps * _COPY_CYCLES * sum(BLOCKS_TILE) + 3000)
+    has_whole_blocks = is_grouped and weight_rows % (2 * BLOCK_ROWS if gated else BLOCK_ROWS) == 0
+    return None if has_whole_blocks and blocks_cycles < cycles(fastest) else fastest
+
+
+def _possible_tiles(rows: int, splits: list[int], is_grouped: bool) -> Iterator[HopperTiles]:
+    """Yield the launch sizes whose totals and products fit in the registers."""
+    for split_k, consumers, block_m in product(splits, (1, 2, 3), range(16, min(rows, 256) + 1, 16)):
+        if block_m > (128 if is_grouped else 192 if consumers == 3 else 256):
+            continue
+        if rows == _MAX_TILED_ROWS and rows % block_m:
+            continue
+        piece_rows = 64 if consumers == 3 and block_m > 160 else 128
+        piece_count = len(pieces(block_m, piece_rows))
+        if piece_count <= 2 or block_m == 192:
+            stages = hopper_stages(block_m, consumers, split_k)
+            overlaps_pieces = piece_count > 1 and consumers < 3 and block_m <= 192
+            yield HopperTiles(block_m, consumers, piece_rows, stages, split_k, overlaps_pieces)
+
+
+def _step_cycles(tiles: HopperTiles, is_grouped: bool) -> float:
+    """Return how long a step takes, which is the longest of its copies, all its products, and one consumer's."""
+    copying = _COPY_CYCLES * (tiles.consumers * CONSUMER_ROWS + tiles.block_m)
+    multiplying = tiles.block_m * (_SCALE_CYCLES if is_grouped else _MULTIPLY_CYCLES)
+    waits = 1 if tiles.overlaps_pieces else len(pieces(tiles.block_m, tiles.piece_rows))
+    return max(copying, tiles.consumers * multiplying, multiplying + tiles.block_m / 2 + waits * _WAIT_CYCLES)
