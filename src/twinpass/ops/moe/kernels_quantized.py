@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..quantized.kernels_tiles import HAS_PTX, levels_of, load_tile, widen_scales
+from ..quantized.kernels_tiles import HAS_PTX, load_tile
 from ..runtime.launch import compilable, join, launch
 from . import sizes
 from .kernels_fp8 import add_fp8_product
@@ -159,7 +159,7 @@ def _moe_quantized_backward(
     GradShrunk: tl.tensor, LoraA: tl.tensor, Keep: tl.tensor,  # the adapter, as `lora_expand` takes it
     Out: tl.tensor,  # output: [pairs, K], or if GATHER, [rows, K]
     N: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr, GROUP_SIZE: tl.constexpr, R: tl.constexpr,
-    GATHER: tl.constexpr, WEIGHT_IS_LEFT: tl.constexpr, TAIL_M: tl.constexpr,
+    GATHER: tl.constexpr,
     E: tl.constexpr, TOPK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -167,100 +167,22 @@ def _moe_quantized_backward(
     column_blocks: tl.constexpr = (K + BLOCK_N - 1) // BLOCK_N
     join(PDL)
     expert, first_row, end_row = find_tile(Offsets, tl.program_id(0) // column_blocks, E, BLOCK_M)
-    first_column = tl.program_id(0) % column_blocks * BLOCK_N
-    if end_row - first_row > TAIL_M:
-        _backward_tile(
-            Grad, Order, Codes, Scales, Zeros, GradShrunk, LoraA, Keep, Out, expert, first_row, end_row, first_column,
-            N, K, FORMAT, GROUP_SIZE, R, GATHER, WEIGHT_IS_LEFT, TOPK, BLOCK_M, BLOCK_N, BLOCK_K,
-        )  # fmt: skip
-    elif TAIL_M > 0:  # noqa: SIM102 (this test is made at compile time)
-        if end_row > first_row:
-            _backward_tile(
-                Grad, Order, Codes, Scales, Zeros, GradShrunk, LoraA, Keep, Out, expert, first_row, end_row,
-                first_column, N, K, FORMAT, GROUP_SIZE, R, GATHER, WEIGHT_IS_LEFT, TOPK, TAIL_M, BLOCK_N, BLOCK_K,
-            )  # fmt: skip
-
-
-@triton.jit
-def _backward_tile(
-    Grad: tl.tensor, Order: tl.tensor, Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor,
-    GradShrunk: tl.tensor, LoraA: tl.tensor, Keep: tl.tensor, Out: tl.tensor,
-    expert: tl.tensor, first_row: tl.tensor, end_row: tl.tensor, first_column: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr, GROUP_SIZE: tl.constexpr, R: tl.constexpr,
-    GATHER: tl.constexpr, WEIGHT_IS_LEFT: tl.constexpr, TOPK: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
-    """Compute one block of columns of one tile for `_moe_quantized_backward`."""
+    if first_row == end_row:
+        return
     row, pair, row_mask = tile_rows(Order, first_row, end_row, BLOCK_M)
     token = pair // TOPK
+    first_column = tl.program_id(0) % column_blocks * BLOCK_N
     column = first_column + tl.arange(0, BLOCK_N)[None, :]
     column_mask = in_bounds(column, K, BLOCK_N)
     acc = lora_expand(GradShrunk, LoraA, Keep, row, token, expert, column, column_mask, K, R, TRANSPOSED=True)
     Rows = Grad + (token if GATHER else row) * N
-    if WEIGHT_IS_LEFT:
-        acc = _add_transposed_product(
-            acc, Rows, Codes, Scales, Zeros, expert, first_column, N, K, FORMAT, GROUP_SIZE, BLOCK_M, BLOCK_N, BLOCK_K
-        )
-    else:
-        for first_output in range(0, N, BLOCK_K):
-            output = first_output + tl.arange(0, BLOCK_K)
-            grad = tl.load(Rows + output[None, :], in_bounds(output, N, BLOCK_K)[None, :], other=0.0)
-            weight_row = expert * N + tl.minimum(output, N - 1)
-            weight = load_tile(
-                Codes, Scales, Zeros, weight_row, first_column, FORMAT, K, GROUP_SIZE, BLOCK_N, grad.dtype
-            )
-            acc = accumulate(acc, grad, weight)
-    tl.store(Out + (row if GATHER else pair) * K + column, acc, row_mask & column_mask)
-
-
-@triton.jit
-def _add_transposed_product(
-    acc: tl.tensor,  # [BLOCK_M, BLOCK_N]
-    Rows: tl.tensor,  # [BLOCK_M, 1]: where each row of N values starts
-    Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, expert: tl.tensor, first_column: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Return `acc` plus the rows' product with some columns of a 4-bit weight, each of whose chunks has one scale.
-
-    The weight's transpose is the left operand, with the first 16 columns of every chunk and then the last 16. In that
-    order the four codes in half a word belong to one thread, so they are transposed as halves and decoded in registers.
-    """
-    dtype: tl.constexpr = Rows.dtype.element_ty
-    chunks: tl.constexpr = BLOCK_N // 32
-    row_halves: tl.constexpr = (K + 31) // 32 * 8
-    groups: tl.constexpr = (K + GROUP_SIZE - 1) // GROUP_SIZE
-    half = first_column // BLOCK_N * (8 * chunks) + tl.arange(0, 8 * chunks)[None, :]
-    Halves = Codes.to(tl.pointer_type(tl.uint16)) + expert * (N * row_halves)
-    chunk_group = tl.minimum((first_column + 32 * tl.arange(0, chunks)[None, :]) // GROUP_SIZE, groups - 1)
-    first_group = expert * (N * groups) + chunk_group
-    step = tl.arange(0, BLOCK_K)
-
-    acc = acc.reshape(BLOCK_M, chunks, 2, 16).permute(2, 1, 3, 0).reshape(BLOCK_N, BLOCK_M)
     for first_output in range(0, N, BLOCK_K):
-        output = first_output + step
-        output_mask = in_bounds(output, N, BLOCK_K)
-        group = first_group + tl.minimum(output, N - 1)[:, None] * groups
-        scales = widen_scales(_for_each_half(tl.load(Scales + group)))
-        zeros = None if Zeros is None else _for_each_half(tl.load(Zeros + group))
-        grad = tl.load(Rows + output[None, :], output_mask[None, :], other=0.0)
-        halves_mask = output_mask[:, None] & in_bounds(half, row_halves, 8 * chunks)
-        codes = tl.trans(tl.load(Halves + output[:, None] * row_halves + half, halves_mask, 0)).to(tl.int32)
-        nibbles = ()
-        for nibble in tl.static_range(4):
-            nibbles += ((levels_of(codes, zeros, FORMAT, 4 * nibble) * scales).to(dtype),)
-        weight = tl.join(tl.join(nibbles[0], nibbles[1]), tl.join(nibbles[2], nibbles[3]))
-        weight = weight.reshape(chunks, 8, BLOCK_K, 2, 2)  # chunk, half, output, and the nibble's low and high bit
-        acc = add_decoded_product(acc, weight.permute(4, 0, 3, 1, 2).reshape(BLOCK_N, BLOCK_K), tl.trans(grad))
-    return acc.to(dtype).reshape(2, chunks, 16, BLOCK_M).permute(3, 1, 0, 2).reshape(BLOCK_M, BLOCK_N)
-
-
-@triton.jit
-def _for_each_half(by_chunk: tl.tensor) -> tl.tensor:
-    """Return `by_chunk[outputs, chunks]` transposed, and repeated for each of the eight halves of a chunk's words."""
-    outputs: tl.constexpr = by_chunk.shape[0]
-    chunks: tl.constexpr = by_chunk.shape[1]
-    return tl.trans(by_chunk[:, :, None].broadcast_to(outputs, chunks, 8).reshape(outputs, 8 * chunks))
+        output = first_output + tl.arange(0, BLOCK_K)
+        grad = tl.load(Rows + output[None, :], in_bounds(output, N, BLOCK_K)[None, :], other=0.0)
+        weight_row = expert * N + (output if N % BLOCK_K == 0 else tl.minimum(output, N - 1))
+        weight = load_tile(Codes, Scales, Zeros, weight_row, first_column, FORMAT, K, GROUP_SIZE, BLOCK_N, grad.dtype)
+        acc = accumulate(acc, grad, weight)
+    tl.store(Out + (row if GATHER else pair) * K + column, acc, row_mask & column_mask)
 
 
 @triton.jit
@@ -367,14 +289,11 @@ def moe_quantized_backward(
     weight = FlatWeight(codes, scales, zeros, format, columns, group_size)
     tile = sizes.quantized_backward(sizes.rows_per_expert(order.shape[0] // k, k, count_experts(offsets)))
     tile = sizes.fit(tile, columns=max(columns, 32), depth=int(codes.shape[1]), itemsize=grad.itemsize)
-    has_whole_chunks = codes.dtype == torch.int32 and (group_size % 32 == 0 or group_size == columns)
-    weight_is_left = has_whole_chunks and grad.itemsize == 2 and sizes.TRANSPOSES_CODES
     out = grad.new_empty(order.shape[0], columns)
     launch(
         _moe_quantized_backward, grouped_grid(order, offsets, columns, tile),
         grad, order, offsets, codes, scales, zeros, grad_shrunk, lora_a, keep, out,
-        **weight.constants(), R=lora_rank(grad_shrunk), GATHER=gather, WEIGHT_IS_LEFT=weight_is_left,
-        TAIL_M=tile.tail_rows, **grouped_options(offsets, k, tile),
+        **weight.constants(), R=lora_rank(grad_shrunk), GATHER=gather, **grouped_options(offsets, k, tile),
     )  # fmt: skip
     return out
 

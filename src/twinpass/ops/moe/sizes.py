@@ -31,7 +31,6 @@ MAX_FUSED_RANK = 32  # up to this rank, SwiGLU's backward pass has the registers
 MAX_DECODE_LOGITS_TOKENS = 8  # up to here, each of a router's fp32 logits has a program of its own
 MAX_PREFETCH_BYTES = 1 << 24  # up to here, the chosen experts' quantised down projections can wait in L2
 MAX_ONE_ROW_COLUMNS = 1 << 15  # the most that a program for one token takes of a quantised row, or of its k experts'
-TRANSPOSES_CODES = True
 _FP32_TILE = MoETile(rows=32, columns=64, depth=32, warps=4, stages=2)  # fp32 products run on the CUDA cores
 
 
