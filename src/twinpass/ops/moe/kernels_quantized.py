@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..quantized.kernels_tiles import HAS_PTX, load_tile
+from ..quantized.kernels_tiles import finish_product, load_tile, quickest_factor
 from ..runtime.launch import compilable, join, launch
 from . import sizes
 from .kernels_fp8 import add_fp8_product
@@ -46,19 +46,6 @@ class FlatWeight(NamedTuple):
     def constants(self) -> dict[str, Any]:
         """Return the constants that describe the weight to a kernel."""
         return {"N": int(self.codes.shape[1]), "K": self.columns, "FORMAT": self.format, "GROUP_SIZE": self.group_size}
-
-
-@triton.jit
-def add_decoded_product(acc: tl.tensor, weight: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Return `acc + weight @ right` for a weight in registers, once the tensor cores have finished with those.
-
-    On Hopper, Triton would let the product run on into the loop's next step, which decodes into the same registers.
-    It waits only if something else reads the sum, so a copy that costs nothing does.
-    """
-    acc = accumulate(acc, weight, right)
-    if HAS_PTX:
-        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, is_pure=False, pack=1)
-    return acc
 
 
 @triton.jit
@@ -122,11 +109,15 @@ def _forward_tile(
         x_row = (tl.load(Order + x_row) // TOPK).to(tl.int64)
     acc = tl.trans(acc)
     if XScales is None:
+        dtype: tl.constexpr = X.dtype.element_ty
+        factor: tl.constexpr = quickest_factor(FORMAT, dtype, Scales.dtype.element_ty, Zeros is not None)
+        acc *= factor
         for first_k in range(0, K, BLOCK_K):
             k = first_k + tl.arange(0, BLOCK_K)[None, :]
             x = tl.load(X + x_row[:, None] * K + k, x_mask[:, None] & in_bounds(k, K, BLOCK_K), other=0.0)
-            weight = load_tile(Codes, Scales, Zeros, weight_row, first_k, FORMAT, K, GROUP_SIZE, BLOCK_K, x.dtype)
-            acc = add_decoded_product(acc, weight, tl.trans(x))
+            weight = load_tile(Codes, Scales, Zeros, weight_row, first_k, FORMAT, K, GROUP_SIZE, BLOCK_K, dtype, factor)
+            acc = finish_product(accumulate(acc, weight, tl.trans(x)))
+        acc *= 1 / factor
     else:
         widen: tl.constexpr = Out.dtype.element_ty == tl.float32
         acc = add_fp8_product(acc, Codes, Scales, weight_row, X, XScales, x_row, x_mask, K, GROUP_SIZE, widen)
@@ -176,13 +167,18 @@ def _moe_quantized_backward(
     column_mask = in_bounds(column, K, BLOCK_N)
     acc = lora_expand(GradShrunk, LoraA, Keep, row, token, expert, column, column_mask, K, R, TRANSPOSED=True)
     Rows = Grad + (token if GATHER else row) * N
+    dtype: tl.constexpr = Grad.dtype.element_ty
+    factor: tl.constexpr = quickest_factor(FORMAT, dtype, Scales.dtype.element_ty, Zeros is not None)
+    acc *= factor
     for first_output in range(0, N, BLOCK_K):
         output = first_output + tl.arange(0, BLOCK_K)
         grad = tl.load(Rows + output[None, :], in_bounds(output, N, BLOCK_K)[None, :], other=0.0)
         weight_row = expert * N + (output if N % BLOCK_K == 0 else tl.minimum(output, N - 1))
-        weight = load_tile(Codes, Scales, Zeros, weight_row, first_column, FORMAT, K, GROUP_SIZE, BLOCK_N, grad.dtype)
+        weight = load_tile(
+            Codes, Scales, Zeros, weight_row, first_column, FORMAT, K, GROUP_SIZE, BLOCK_N, dtype, factor
+        )
         acc = accumulate(acc, grad, weight)
-    tl.store(Out + (row if GATHER else pair) * K + column, acc, row_mask & column_mask)
+    tl.store(Out + (row if GATHER else pair) * K + column, acc * (1 / factor), row_mask & column_mask)
 
 
 @triton.jit

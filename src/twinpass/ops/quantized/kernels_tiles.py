@@ -38,6 +38,18 @@ def span_columns(columns: int, group_size: int, block_k: int) -> int:
     return block_k if group_size >= columns else math.gcd(group_size, block_k)
 
 
+@triton.constexpr_function
+def quickest_factor(format: str, dtype: tl.dtype, scales_dtype: tl.dtype, has_zeros: bool) -> float:
+    """Return the power of two times which a weight decodes in the fewest instructions. A sum can then be scaled back.
+
+    The bits of some codes are already a bf16, but so tiny a one that a scale alone could not make up for it. The factor
+    changes no rounding while scales are below 2 ** 27, and elements and sums above 2 ** -93.
+    """
+    is_plain_int4 = format == "int4" and scales_dtype == tl.bfloat16 and not has_zeros
+    is_mxfp4 = format == "fp4" and scales_dtype == tl.uint8
+    return 2.0**-33 if dtype == tl.bfloat16 and (is_plain_int4 or is_mxfp4) else 1.0
+
+
 # ---- Instructions that Triton would not choose, each with a plain equivalent
 
 
@@ -151,11 +163,19 @@ def levels_of(codes: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr, SHIFT: t
 
 @triton.jit
 def _decode_pairs(
-    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, J: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """Return `[..., 2]`, the elements of the columns in the nibbles J and J + 4 of each word."""
+    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, J: tl.constexpr,
+    FORMAT: tl.constexpr, DTYPE: tl.constexpr, FACTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return `[..., 2]`, the elements of the columns in the nibbles J and J + 4 of each word, times FACTOR."""
     minus_zero: tl.constexpr = -0x7FFF8000  # Adding this pair changes no product, not even the sign of a zero.
-    if FORMAT == "int4" and DTYPE.primitive_bitwidth == 16 and scales.dtype == DTYPE:
+    if FORMAT == "int4" and FACTOR != 1:
+        # Where it lies, a code reads as itself times 2 ** -133, or in a byte's high nibble, times 2 ** -129.
+        codes = words >> J // 2 * 8 & 0x000F000F << J % 2 * 4
+        scale_pairs = scales.to(tl.uint16, bitcast=True).to(tl.int32) * 0x00010001
+        slopes = _fma_pairs(scale_pairs, (127 + 100 - J % 2 * 4) * 0x00800080, minus_zero, DTYPE)
+        intercepts = _fma_pairs(scale_pairs, (127 - 30) * 0x00800080 + minus_zero, minus_zero, DTYPE)  # -8 * FACTOR
+        first, second = split_pairs(_fma_pairs(codes, slopes, intercepts, DTYPE), DTYPE)
+    elif FORMAT == "int4" and DTYPE.primitive_bitwidth == 16 and scales.dtype == DTYPE:
         one: tl.constexpr = 0x3C003C00 if DTYPE == tl.float16 else 0x3F803F80
         offset: tl.constexpr = 0x64006400 if DTYPE == tl.float16 else 0x43004300  # Its last bit is worth 1.
         if zeros is None:
@@ -168,8 +188,12 @@ def _decode_pairs(
     elif FORMAT == "fp4" and DTYPE == tl.bfloat16 and scales.dtype == tl.uint8:
         # One product copies a code to the sign and to the exponent's end, where it reads as its level times 2 ** -126.
         codes = words >> J // 2 * 8 & 0x000F000F << J % 2 * 4
-        levels = _fma_pairs(codes * (0x1040 >> J % 2 * 4) & -0x7E3F7E40, 0x7E807E80, minus_zero, DTYPE)
-        scale_pairs = tl.maximum(scales.to(tl.int32) << 7, 1 << 6) * 0x00010001
+        levels = codes * (0x1040 >> J % 2 * 4) & -0x7E3F7E40
+        if FACTOR == 1:
+            levels = _fma_pairs(levels, 0x7E807E80, minus_zero, DTYPE)
+            scale_pairs = tl.maximum(scales.to(tl.int32) << 7, 1 << 6) * 0x00010001
+        else:
+            scale_pairs = tl.minimum(scales.to(tl.int32) + (126 - 33), 255) * 0x00800080
         first, second = split_pairs(_fma_pairs(levels, scale_pairs, minus_zero, DTYPE), DTYPE)
     else:
         first = levels_of(words, zeros, FORMAT, 4 * J) * widen_scales(scales)
@@ -179,15 +203,19 @@ def _decode_pairs(
 
 @triton.jit
 def decode_words(
-    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """Return the elements `[rows, 8 * W]` of `words[rows, W]`, given scales and any zero points that broadcast."""
+    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    FORMAT: tl.constexpr, DTYPE: tl.constexpr, FACTOR: tl.constexpr = 1.0,
+) -> tl.tensor:  # fmt: skip
+    """Return the elements `[rows, 8 * W]` of `words[rows, W]`, given scales and any zero points that broadcast.
+
+    They are multiplied by FACTOR, which is 1 or the `quickest_factor`.
+    """
     rows: tl.constexpr = words.shape[0]
     width: tl.constexpr = words.shape[1]
-    pairs_0 = _decode_pairs(words, scales, zeros, 0, FORMAT, DTYPE)
-    pairs_1 = _decode_pairs(words, scales, zeros, 1, FORMAT, DTYPE)
-    pairs_2 = _decode_pairs(words, scales, zeros, 2, FORMAT, DTYPE)
-    pairs_3 = _decode_pairs(words, scales, zeros, 3, FORMAT, DTYPE)
+    pairs_0 = _decode_pairs(words, scales, zeros, 0, FORMAT, DTYPE, FACTOR)
+    pairs_1 = _decode_pairs(words, scales, zeros, 1, FORMAT, DTYPE, FACTOR)
+    pairs_2 = _decode_pairs(words, scales, zeros, 2, FORMAT, DTYPE, FACTOR)
+    pairs_3 = _decode_pairs(words, scales, zeros, 3, FORMAT, DTYPE, FACTOR)
     tile = tl.join(tl.join(pairs_0, pairs_1), tl.join(pairs_2, pairs_3))
     tile = tile.reshape(rows, width // 4, 4, 2, 2, 2)  # row, chunk, word, half, low bit of J, high bit of J
     return tile.permute(0, 1, 5, 4, 2, 3).reshape(rows, 8 * width)
@@ -228,11 +256,13 @@ def _load_groups(
 def load_tile(
     Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, row: tl.tensor, first_column: tl.tensor,
     FORMAT: tl.constexpr, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr,
+    FACTOR: tl.constexpr = 1.0,
 ) -> tl.tensor:  # fmt: skip
     """Return `[rows, BLOCK_K]` elements of a weight in DTYPE, with the twin's bits, and zeros past its last column.
 
     `row[rows]` are int64 numbers of rows that exist, counted through all experts. BLOCK_K is at least 32, and divides
-    `first_column`, which exists too. The tile is fastest as the left operand of a product.
+    `first_column`, which exists too. The tile is fastest as the left operand of a product. FACTOR is as for
+    `decode_words`.
     """
     is_inside: tl.constexpr = COLUMNS % BLOCK_K == 0
     has_bytes: tl.constexpr = FORMAT == "fp8" or FORMAT == "int8"
@@ -248,12 +278,24 @@ def load_tile(
     elif span >= 32:
         word = first_column // BLOCK_K * width + tl.arange(0, width)
         words = _load_columns(Codes + row * row_words, word, row_words, is_inside)
-        tile = decode_words(words, scales, zeros, FORMAT, DTYPE)
+        tile = decode_words(words, scales, zeros, FORMAT, DTYPE, FACTOR)
     else:  # A word has columns of several groups, so each column loads its word.
         words = _load_columns(Codes + row * row_words, column // 32 * 4 + column % 8 // 2, row_words, is_inside)
         codes = words >> (column % 32 // 8 * 4 + column % 2 * 16)[None, :]
-        tile = (levels_of(codes, zeros, FORMAT) * widen_scales(scales)).to(DTYPE)
+        tile = (levels_of(codes, zeros, FORMAT) * widen_scales(scales) * FACTOR).to(DTYPE)
     # Further groups would read a scale of 0, or as an exponent, a level of 0. Only the last one can overhang.
     if not is_inside and (COLUMNS % GROUP_SIZE != 0 or GROUP_SIZE == COLUMNS):
         tile = tl.where(column[None, :] < COLUMNS, tile, tl.zeros_like(tile))
     return tile
+
+
+@triton.jit
+def finish_product(product: tl.tensor) -> tl.tensor:
+    """Return a product whose left operand was a decoded tile, once the tensor cores have finished with that tile.
+
+    On Hopper, Triton would let it run on into the loop's next step, which decodes into the same registers. It waits
+    only if something else reads the sum, so a copy that costs nothing does.
+    """
+    if HAS_PTX:
+        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, is_pure=False, pack=1)
+    return product
