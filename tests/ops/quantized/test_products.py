@@ -42,7 +42,7 @@ def test_one_row(device, dtype, kind):
 @pytest.mark.parametrize("gated", [False, True])
 def test_one_row_in_several_steps_and_pieces(device, gated):
     weight = random_weight(AWQ, (22, 2100), 2100, device, torch.half)
-    tiles = OneRowTiles(block_n=4, block_k=1024, warps=1, steps=4, prefetch_steps=2)
+    tiles = OneRowTiles(block_n=4, block_k=1024, warps=1, steps=4)
 
     def op(x, bias, backend):
         if backend == "triton":

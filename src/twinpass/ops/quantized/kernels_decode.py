@@ -9,7 +9,7 @@ from ..matmul.kernels import store_tile, tile_weight_rows
 from ..matmul.sizes import FewRowsTiles
 from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch, prefetch, touch
-from .kernels_tiles import layout_constants, load_tile
+from .kernels_tiles import finish_product, layout_constants, load_tile
 from .weight import QuantizedWeight
 
 
@@ -46,15 +46,13 @@ def _decoding_few_rows(
     product = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     column = tl.arange(0, BLOCK_K)[None, :]
     x_pointers = X + row[:, None] * COLUMNS + start_k + column
-    end_k = tl.minimum(start_k + part_k, COLUMNS)
-    tl.assume(start_k < end_k)
-    for first_k in range(start_k, end_k, BLOCK_K):
+    for first_k in range(start_k, tl.minimum(start_k + part_k, COLUMNS), BLOCK_K):
         if COLUMNS % BLOCK_K == 0:
             x = tl.load(x_pointers, row[:, None] < rows, 0.0)
         else:
             x = tl.load(x_pointers, (row[:, None] < rows) & (column < COLUMNS - first_k), 0.0)
         weight = load_tile(Codes, Scales, Zeros, weight_row, first_k, FORMAT, COLUMNS, GROUP_SIZE, BLOCK_K, x.dtype)
-        product = tl.dot(weight, tl.trans(x), product)
+        product = finish_product(tl.dot(weight, tl.trans(x), product))
         x_pointers += BLOCK_K
     if Bias is not None:
         product += tl.load(Bias + weight_row, part == 0, 0.0).to(tl.float32)[:, None]

@@ -34,7 +34,7 @@ from ..matmul.kernels_hopper_decode import (
     zero_product,
 )
 from ..runtime.backend import ceil_div
-from ..runtime.launch import join, launch, prefetch, release, touch
+from ..runtime.launch import join, launch, release, touch
 from .kernels_tiles import decode_words, layout_constants, span_columns
 from .sizes import HopperTiles
 from .weight import QuantizedWeight
@@ -161,8 +161,6 @@ def _consume(
     block_k: gl.constexpr = ring.buffers[CONSUMERS].shape[2]
     span: gl.constexpr = span_columns(COLUMNS, GROUP_SIZE, block_k)
     slice_columns: gl.constexpr = span if span < _MAX_SLICE_COLUMNS else _MAX_SLICE_COLUMNS
-    # In further warpgroups, ptxas would run products one at a time if they outlasted their step. They overlap anyway.
-    overlaps_steps: gl.constexpr = CONSUMERS == 1 and block_k > slice_columns
     layout: gl.constexpr = _word_layout(slice_columns)
     weight_row = _weight_row(gl.arange(0, WEIGHT_ROWS, gl.SliceLayout(1, layout)), place, CONSUMER, GATED)
     next_scales = _load_groups(Scales, weight_row, place.first_column, COLUMNS, GROUP_SIZE, block_k)
@@ -194,15 +192,9 @@ def _consume(
                     weight, gl.DotOperandLayout(0, piece_layout(x.shape[0]), k_width=2), assert_trivial=True
                 )
                 started += (warpgroup_mma(operand, x.permute((1, 0)), products[piece], is_async=True),)
-            # Once the slice before has finished, its registers are free for the next.
-            products = wait_for_products(started, pieces if overlaps_steps or offset + slice_columns < block_k else 0)
-            if overlaps_steps and offset == 0:
-                mbarrier.arrive(ring.drained.index(stage_of(ring, step - 1)), pred=step > 0)
-        if not overlaps_steps:
-            mark_drained(ring, stage)
-    if overlaps_steps:
-        products = wait_for_products(products, 0)
-        mark_drained(ring, stage_of(ring, place.steps - 1))
+            # No product may outlast its step: ptxas guards an operand's registers only within one turn of a loop.
+            products = wait_for_products(started, pieces if offset + slice_columns < block_k else 0)
+        mark_drained(ring, stage)
 
     # The producer has finished, so each consumer takes a stage of its own from the ring to store its results.
     free_stage = wait_until_drained(ring, place.steps + CONSUMER)
@@ -225,12 +217,12 @@ def _allocate_tiles(Source: tma.tensor_descriptor, STAGES: gl.constexpr, ROWS: g
     return gl.allocate_shared_memory(Source.dtype, [STAGES, ROWS, Source.block_shape[1]], Source.layout)
 
 
-@gluon.jit(do_not_specialize=["rows", "part_k", "prefetch_k"])
+@gluon.jit(do_not_specialize=["rows", "part_k"])
 def _hopper_decoding_few_rows(
     Y: gl.tensor,  # [rows, out_features], or fp32 [parts, rows, out_features]
     Piece0: tma.tensor_descriptor, Piece1: tma.tensor_descriptor, Piece2: tma.tensor_descriptor,  # x, or None
-    Codes: tma.tensor_descriptor, CodesStart: gl.tensor, Scales: gl.tensor, Zeros: gl.tensor, Bias: gl.tensor,
-    rows: gl.tensor, out_features: gl.tensor, part_k: gl.tensor, prefetch_k: gl.tensor,
+    Codes: tma.tensor_descriptor, Scales: gl.tensor, Zeros: gl.tensor, Bias: gl.tensor,
+    rows: gl.tensor, out_features: gl.tensor, part_k: gl.tensor,
     FORMAT: gl.constexpr, COLUMNS: gl.constexpr, GROUP_SIZE: gl.constexpr,
     BLOCK_M: gl.constexpr, CONSUMERS: gl.constexpr, STAGES: gl.constexpr, REGISTERS: gl.constexpr,
     GATED: gl.constexpr, ACTIVATION: gl.constexpr, PDL: gl.constexpr,
@@ -261,12 +253,10 @@ def _hopper_decoding_few_rows(
     ring = Ring(buffers, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, CONSUMERS))
 
     if place.first_row == 0:
-        # Two threads for each weight row bring its scales into L2, and one the codes that follow the ring's first lap.
+        # Two threads for each weight row bring its scales into L2.
         thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         groups: gl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE
         last_group = (first_column + part_columns - 1) // GROUP_SIZE
-        prefetch_columns = gl.minimum(prefetch_k, gl.maximum(part_columns - STAGES * block_k, 0))
-        prefetch_bytes = (thread < WEIGHT_ROWS).to(gl.int32) * (prefetch_columns // 32 * 16)
         for consumer in gl.static_range(CONSUMERS):
             weight_row = _weight_row(thread % WEIGHT_ROWS, place, consumer, GATED)
             for first_group in range(first_column // GROUP_SIZE, last_group + 1, 2 * _GROUPS_IN_SECTOR):
@@ -275,10 +265,6 @@ def _hopper_decoding_few_rows(
                 touch(Scales + group, PDL)
                 if Zeros is not None:
                     touch(Zeros + group, PDL)
-            first_word = (
-                weight_row * ((COLUMNS + 31) // 32 * 4) + gl.minimum(first_column + STAGES * block_k, COLUMNS) // 8
-            )
-            prefetch(CodesStart + first_word, prefetch_bytes)
 
     # fmt: off
     if CONSUMERS == 1:
@@ -334,7 +320,7 @@ def few_rows(
         _hopper_decoding_few_rows,
         (ceil_div(rows, tiles.block_m), ceil_div(out_features, tiles.consumers * consumer_outputs), parts),
         y, *pieces, Tiles(weight.codes, consumer_outputs, tiles.block_k // 8),
-        weight.codes, weight.scales, weight.zeros, bias, rows, out_features, part_k, tiles.prefetch_k,
+        weight.scales, weight.zeros, bias, rows, out_features, part_k,
         **layout_constants(weight), BLOCK_M=tiles.block_m, CONSUMERS=tiles.consumers, STAGES=tiles.stages,
         REGISTERS=tiles.registers, GATED=gated, ACTIVATION=activation,
         num_warps=4, maxnreg=max(mean_registers, 96 if tiles.block_m >= 128 else 64),

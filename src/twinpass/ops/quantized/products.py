@@ -40,10 +40,18 @@ def one_row(
     norm: RowNorm | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Do what `matmul.kernels.one_row` does, for a quantised weight, which must be at rest."""
-    from ..runtime.launch import multiprocessors
+    from ..runtime.launch import can_launch_gluon, multiprocessors
     from . import kernels_one_row
 
-    tiles = sizes.one_row(len(weight), weight.columns, weight.bits, multiprocessors(x.device))
+    shape = (len(weight), weight.columns, weight.bits)
+    hopper_tiles = sizes.hopper_one_row(*shape, multiprocessors(x.device))
+    if hopper_tiles is not None and x.itemsize == 2 and can_launch_gluon(weight.codes):
+        from . import kernels_hopper
+
+        return kernels_hopper.one_row(
+            x, weight, bias, gated, hopper_tiles, activation, residual=residual, transform=transform, norm=norm
+        )
+    tiles = sizes.one_row(*shape, multiprocessors(x.device))
     return kernels_one_row.one_row(
         x, weight, bias, gated, tiles, activation, residual=residual, transform=transform, norm=norm
     )

@@ -11,7 +11,10 @@ from ..runtime.backend import ceil_div, next_pow2
 ROW_COUNTS_TO_COMPILE = (96, 160, 192, 224, 320, 384)
 _HOPPER_ROW_COUNTS = sorted((16, 32, 64, 128, 256, 512, *ROW_COUNTS_TO_COMPILE))  # It pads the rows to one of these.
 _HOPPER_RING_BYTES = 226 << 10
+_HOPPER_ONE_ROW_RING_BYTES = 96 << 10
+_MIN_HOPPER_ONE_ROW_BITS = 1 << 25
 _MAX_FEW_ROWS = 256
+_WARP_BITS = 32 * 128  # Each thread of the one-row kernels takes 16 bytes of codes at a time.
 
 
 class DequantizeTiles(NamedTuple):
@@ -29,7 +32,16 @@ class OneRowTiles(NamedTuple):
     block_k: int
     warps: int
     steps: int  # how many tiles of `block_n` rows a program takes
-    prefetch_steps: int  # how many of them, after the first, it brings into L2 while the previous kernel runs
+
+
+class HopperOneRowTiles(NamedTuple):
+    """The launch sizes of the one-row kernel for Hopper."""
+
+    block_n: int  # at least 2
+    block_k: int  # one run for each thread of 1, 2, 4 or more warps
+    warps: int
+    stages: int
+    programs: int
 
 
 class HopperTiles(NamedTuple):
@@ -39,7 +51,6 @@ class HopperTiles(NamedTuple):
     consumers: int  # 1 to 3
     block_k: int  # 64, 128 or 256
     stages: int  # at least 2, and one for each consumer
-    prefetch_k: int  # how many columns past the ring's first lap are brought into L2 while the previous kernel runs
     split_k: int
     registers: int  # of a consumer's thread
 
@@ -50,17 +61,37 @@ def dequantize(columns: int) -> DequantizeTiles:
     return DequantizeTiles(block_n=8192 // block_k, block_k=block_k, warps=4)
 
 
+def _warps_in_a_row(columns: int, bits: int) -> int:
+    """Return how many warps share a piece of a row. Each thread takes one run of it."""
+    warps_in_all_pieces = ceil_div(columns * bits, _WARP_BITS)
+    return min(next_pow2(warps_in_all_pieces), 4 if warps_in_all_pieces <= 12 else 8)
+
+
 def one_row(weight_rows: int, columns: int, bits: int, multiprocessors: int) -> OneRowTiles:
-    """Return the launch sizes for a single row. A thread takes one run of each piece of a row."""
-    warp_columns = 32 * 128 // bits
-    warps = min(next_pow2(ceil_div(columns, warp_columns)), 4 if columns * bits <= 1 << 15 else 8)
-    if bits == 4 and columns == 12288:
-        warps = 4
-    block_k = warps * warp_columns
+    """Return the launch sizes for a single row.
+
+    The programs just fill the chip. Fewer would crowd on the multiprocessors that the previous kernel leaves first.
+    """
+    warps = _warps_in_a_row(columns, bits)
+    block_k = warps * _WARP_BITS // bits
     block_n = max(8 // next_pow2(ceil_div(columns, block_k)), 2)
-    programs = multiprocessors * max(8 // warps, 1)
-    steps = ceil_div(weight_rows, block_n * programs)
-    return OneRowTiles(block_n, block_k, warps, steps, prefetch_steps=4)
+    programs = multiprocessors * 16 // warps
+    return OneRowTiles(block_n, block_k, warps, steps=ceil_div(weight_rows, block_n * programs))
+
+
+def hopper_one_row(weight_rows: int, columns: int, bits: int, multiprocessors: int) -> HopperOneRowTiles | None:
+    """Return the launch sizes of the one-row kernel for Hopper, or None where the plain kernel is faster.
+
+    The rings of two kernels fit a multiprocessor, so that one fills while the kernel before it runs.
+    """
+    if weight_rows * columns * bits < _MIN_HOPPER_ONE_ROW_BITS or columns * bits > 32 * _WARP_BITS:
+        return None
+    block_k = _warps_in_a_row(columns, bits) * _WARP_BITS // bits
+    row_bytes = ceil_div(columns, block_k) * block_k * bits // 8
+    block_n = min(max((32 << 10) // next_pow2(row_bytes), 2), 32)
+    stages = max(_HOPPER_ONE_ROW_RING_BYTES // (block_n * row_bytes), 2)
+    tiles = ceil_div(weight_rows, block_n)
+    return HopperOneRowTiles(block_n, block_k, 8, stages, programs=ceil_div(tiles, ceil_div(tiles, multiprocessors)))
 
 
 def few_rows(rows: int, weight_rows: int, allow_split_k: bool, multiprocessors: int) -> FewRowsTiles | None:
@@ -71,7 +102,7 @@ def few_rows(rows: int, weight_rows: int, allow_split_k: bool, multiprocessors: 
     tiles = ceil_div(next_pow2(rows), block_m) * ceil_div(weight_rows, 64)
     split_k = min(max(2 * multiprocessors // tiles, 1), 4) if allow_split_k else 1
     block_n = 128 if block_m >= 64 and tiles * split_k >= 2 * multiprocessors else 64
-    return FewRowsTiles(block_m, block_n, 128, warps=block_n // 16, stages=4, prefetch_k=1024, split_k=split_k)
+    return FewRowsTiles(block_m, block_n, 128, warps=block_n // 16, stages=4, prefetch_k=512, split_k=split_k)
 
 
 def hopper_few_rows(
@@ -93,11 +124,10 @@ def _fastest_hopper_tiles(
     def cycles(shape: tuple[int, int, int]) -> float:
         consumers, block_m, split_k = shape
         programs = padded_rows // block_m * ceil_div(weight_rows, consumers * CONSUMER_ROWS) * split_k
-        decoding = 1.5 * consumers + 0.3
-        multiplying = consumers * block_m / 28
-        copying = (consumers * CONSUMER_ROWS / 2 + 2 * block_m) / 36
-        program = columns / split_k * max(decoding, multiplying, copying) + 2000
-        adding_parts = 0 if split_k == 1 else split_k * padded_rows * weight_rows / 400
+        computing = consumers * (1 + max(block_m, 32) / 30) + 0.7  # Decoding and multiplying hardly overlap.
+        copying = (consumers * CONSUMER_ROWS / 2 + 2 * block_m) / 40
+        program = columns / split_k * max(computing, copying) + 2000
+        adding_parts = 0 if split_k == 1 else split_k * padded_rows * weight_rows / 250
         return ceil_div(programs, multiprocessors) * program + adding_parts
 
     row_tiles = [padded_rows // parts for parts in (1, 2, 4) if padded_rows % (16 * parts) == 0]
@@ -105,12 +135,13 @@ def _fastest_hopper_tiles(
     consumers, block_m, split_k = min(
         (shape for shape in shapes if shape[1] <= (256 if shape[0] < 3 else 160)), key=cycles
     )
-    return hopper_tiles(block_m, consumers, 256 if block_m <= 32 else 128, split_k)
+    return hopper_tiles(block_m, consumers, 256 if block_m <= 64 else 128, split_k)
 
 
 def hopper_tiles(block_m: int, consumers: int, block_k: int, split_k: int) -> HopperTiles:
     """Return the Hopper kernel's launch sizes, with the ring and the registers that suit these."""
     stage_bytes = (consumers * CONSUMER_ROWS // 2 + 2 * block_m) * block_k
-    stages = min(_HOPPER_RING_BYTES // stage_bytes, 1024 // block_k)
+    # A ring that fills a multiprocessor also keeps two programs from crowding on one while others stay idle.
+    stages = min(_HOPPER_RING_BYTES // stage_bytes, 12)
     registers = min(block_m // 2 + 104, 160 if consumers == 3 else 232)
-    return HopperTiles(block_m, consumers, block_k, stages, prefetch_k=1024, split_k=split_k, registers=registers)
+    return HopperTiles(block_m, consumers, block_k, stages, split_k=split_k, registers=registers)
