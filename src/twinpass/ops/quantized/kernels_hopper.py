@@ -245,6 +245,6 @@ def one_row(
         K=weight.in_features, **layout_constants(weight), ROUNDS_INPUT=weight.rounds_input,
         PADDED_COLUMNS=max(next_pow2(max(weight.columns, weight.in_features)), tiles.block_k),
         SHAPE=shape, STAGES=tiles.stages, ACTIVATION=activation, ZERO_CENTERED=zero_centered, **transform_constants,
-        num_warps=tiles.warps, maxnreg=min(1024 // tiles.warps, 128),
+        num_warps=tiles.warps, maxnreg=128,
     )  # fmt: skip
     return y, total
