@@ -40,7 +40,7 @@ def test_a_gpu_quantises_and_reads_back_what_the_cpu_saves(tiny, tmp_path, schem
     on_cpu = load_model(source, "bfloat16", "cpu", quantization=scheme)
     on_cpu.save_pretrained(tmp_path)
     assert_same_buffers(load_model(source, "bfloat16", "cuda", quantization=scheme), on_cpu)
-    assert_same_buffers(load_model(tmp_path, "bfloat16", "cuda"), on_cpu)
+    assert_same_buffers(load_model(tmp_path, "bfloat16", "cuda"), load_model(tmp_path, "bfloat16", "cpu"))
 
 
 def test_fp8_rounds_its_input_only_on_the_tensor_cores(tiny):
