@@ -45,11 +45,11 @@ def operands(kind, columns, group_size, tiles, device):
     return x, weight, torch.randn(len(weight), device=device, dtype=torch.half)
 
 
-def decode_words(words, scales, zeros, format, dtype):
+def decode_words(words, scales, zeros, format, dtype, factor):
     """Stand in for the decoding of a slice, which `test_dequantize.py` covers, with the twin."""
     columns = 8 * words.shape[1]
     weight = QuantizedWeight(format, words, scales, in_features=columns, group_size=columns, dtype=dtype, zeros=zeros)
-    return weight.dequantize()
+    return weight.dequantize() * factor
 
 
 @ragged
@@ -57,6 +57,7 @@ def test_simulated_ragged_tiles(monkeypatch, kind, columns, group_size, gated, t
     monkeypatch.setattr(kernels_hopper_quantized, "launch", gluon_simulator.launch)
     monkeypatch.setattr(kernels_hopper_quantized, "Tiles", gluon_simulator.Descriptor)
     monkeypatch.setitem(gluon_simulator.SIMULATED_NAMES, "decode_words", decode_words)
+    monkeypatch.setitem(gluon_simulator.SIMULATED_NAMES, "quickest_factor", lambda *arguments: 4.0)
     x, weight, bias = operands(kind, columns, group_size, tiles, "cpu")
 
     def op(x, bias, backend):

@@ -9,7 +9,7 @@ from ..matmul.kernels import store_tile, tile_weight_rows
 from ..matmul.sizes import FewRowsTiles
 from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch, prefetch, touch
-from .kernels_tiles import finish_product, layout_constants, load_tile
+from .kernels_tiles import finish_product, layout_constants, load_tile, quickest_factor
 from .weight import QuantizedWeight
 
 
@@ -43,6 +43,7 @@ def _decoding_few_rows(
             touch(Scales + thread_row * tl.cdiv(COLUMNS, GROUP_SIZE) + start_k // GROUP_SIZE, PDL)
 
     join(PDL)
+    factor: tl.constexpr = quickest_factor(FORMAT, X.dtype.element_ty, Scales.dtype.element_ty, Zeros is not None)
     product = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     column = tl.arange(0, BLOCK_K)[None, :]
     x_pointers = X + row[:, None] * COLUMNS + start_k + column
@@ -51,9 +52,12 @@ def _decoding_few_rows(
             x = tl.load(x_pointers, row[:, None] < rows, 0.0)
         else:
             x = tl.load(x_pointers, (row[:, None] < rows) & (column < COLUMNS - first_k), 0.0)
-        weight = load_tile(Codes, Scales, Zeros, weight_row, first_k, FORMAT, COLUMNS, GROUP_SIZE, BLOCK_K, x.dtype)
+        weight = load_tile(
+            Codes, Scales, Zeros, weight_row, first_k, FORMAT, COLUMNS, GROUP_SIZE, BLOCK_K, x.dtype, factor
+        )
         product = finish_product(tl.dot(weight, tl.trans(x), product))
         x_pointers += BLOCK_K
+    product *= 1 / factor
     if Bias is not None:
         product += tl.load(Bias + weight_row, part == 0, 0.0).to(tl.float32)[:, None]
     y_rows = Y + (part * rows + row[None, :]) * out_features

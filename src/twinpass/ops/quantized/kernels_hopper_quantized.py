@@ -35,7 +35,7 @@ from ..matmul.kernels_hopper_decode import (
 )
 from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch, release, touch
-from .kernels_tiles import decode_words, layout_constants, span_columns
+from .kernels_tiles import decode_words, layout_constants, quickest_factor, span_columns
 from .sizes import HopperTiles
 from .weight import QuantizedWeight
 
@@ -161,6 +161,8 @@ def _consume(
     block_k: gl.constexpr = ring.buffers[CONSUMERS].shape[2]
     span: gl.constexpr = span_columns(COLUMNS, GROUP_SIZE, block_k)
     slice_columns: gl.constexpr = span if span < _MAX_SLICE_COLUMNS else _MAX_SLICE_COLUMNS
+    dtype: gl.constexpr = ring.buffers[CONSUMERS].dtype
+    factor: gl.constexpr = quickest_factor(FORMAT, dtype, Scales.dtype.element_ty, Zeros is not None)
     layout: gl.constexpr = _word_layout(slice_columns)
     weight_row = _weight_row(gl.arange(0, WEIGHT_ROWS, gl.SliceLayout(1, layout)), place, CONSUMER, GATED)
     next_scales = _load_groups(Scales, weight_row, place.first_column, COLUMNS, GROUP_SIZE, block_k)
@@ -183,7 +185,7 @@ def _consume(
         for offset in gl.static_range(0, block_k, slice_columns):
             weight = decode_words(
                 words[offset // slice_columns], scales[offset // span][:, None],
-                None if Zeros is None else zeros[offset // span][:, None], FORMAT, ring.buffers[CONSUMERS].dtype,
+                None if Zeros is None else zeros[offset // span][:, None], FORMAT, dtype, factor,
             )  # fmt: skip
             started: gl.tuple = ()
             for piece in gl.static_range(pieces):
@@ -202,12 +204,11 @@ def _consume(
     output = place.first_output + CONSUMER * (WEIGHT_ROWS // 2 if GATED else WEIGHT_ROWS)
     for piece in gl.static_range(pieces):
         staging = ring.buffers[CONSUMERS + piece].index(free_stage)
+        product = products[piece] * (1 / factor)
         if Y.dtype.element_ty == gl.float32:
-            _store_part(products[piece], Bias, Y, place, row, CONSUMER)
+            _store_part(product, Bias, Y, place, row, CONSUMER)
         else:
-            store_piece(
-                products[piece], staging, Bias, Y, row, place.rows, output, place.out_features, GATED, ACTIVATION
-            )
+            store_piece(product, staging, Bias, Y, row, place.rows, output, place.out_features, GATED, ACTIVATION)
         row += staging.shape[0]
 
 
