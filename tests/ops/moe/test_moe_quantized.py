@@ -345,3 +345,14 @@ def test_real_shapes_are_exact_and_never_synchronise(layout, ranks):
         ops.moe_experts(x.requires_grad_(), gate_up, down, ids, weights).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["int4", "fp4", "nf4"])
+@pytest.mark.parametrize("tokens", [32, 1024])
+def test_a_busy_chip_gives_the_bits_of_the_dequantised_experts(layout, tokens):
+    """Programs that share tensor cores wait for them, which shows whether a product's operands stay intact."""
+    x, gate_up, down, ids, weights = quantized_experts((tokens, 2048, 768, 64, 8), "cuda", torch.bfloat16, layout)
+    expected = ops.moe_experts(x, ops.dequantize(gate_up), ops.dequantize(down), ids, weights)
+    for _ in range(5):
+        assert torch.equal(ops.moe_experts(x.requires_grad_(), gate_up, down, ids, weights), expected)

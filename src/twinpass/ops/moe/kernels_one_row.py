@@ -38,14 +38,18 @@ def _round_inputs(x: tl.tensor, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr,
 
 
 @triton.jit
-def _prefetch_share(Tensors: tl.tensor, expert: tl.tensor, BYTES: tl.constexpr, THREADS: tl.constexpr) -> None:
-    """Bring this program's share of an expert's BYTES into L2. The programs along the grid's first axis share them."""
-    thread = tl.arange(0, THREADS)
-    start = Tensors.to(tl.int64) + expert * BYTES
-    share = tl.cdiv(BYTES, 16 * tl.num_programs(0)) * 16
-    first = ((start + 15) & -16) + tl.program_id(0) * share
-    size = tl.minimum(share, ((start + BYTES) & -16) - first)
-    prefetch(tl.full([THREADS], first, tl.int64), tl.where(thread == 0, size, 0))
+def _prefetch_share(
+    Bytes: tl.tensor,
+    expert: tl.tensor,
+    block: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> None:
+    """Bring a block's share of an expert's SIZE bytes, which are whole runs, into L2."""
+    share: tl.constexpr = SIZE // (16 * BLOCKS) * 16
+    start = Bytes.to(tl.int64) + expert * SIZE + block * share
+    prefetch(tl.full([THREADS], start, tl.int64), tl.where(tl.arange(0, THREADS) == 0, share, 0))
 
 
 @triton.jit
@@ -65,12 +69,12 @@ def _moe_one_row_gate_up(
     TopkIds: tl.tensor, TopkWeights: tl.tensor,  # inputs: [T, TOPK]
     SharedCodes: tl.tensor, SharedScales: tl.tensor, SharedZeros: tl.tensor,  # the weight [2 * INNER, H], or None
     SharedGate: tl.tensor,  # input: [1, H], or None
-    DownCodes: tl.tensor, DownScales: tl.tensor,  # only prefetched
+    DownCodes: tl.tensor,  # only prefetched
     Activations: tl.tensor,  # output: [T, SLOTS, INNER]
     E: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr,
     FORMAT: tl.constexpr, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr, ROUNDS_INPUT: tl.constexpr,
     INTERLEAVED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
-    DOWN_CODES_BYTES: tl.constexpr, DOWN_SCALES_BYTES: tl.constexpr,  # of one expert
+    DOWN_CODES_BYTES: tl.constexpr,  # of one expert
     PADDED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute the activation of a slot's gate and up, times its routing weight or the shared expert's gate.
@@ -83,23 +87,26 @@ def _moe_one_row_gate_up(
     slot = tl.program_id(1) % SLOTS
     is_shared = slot == TOPK if SLOTS > TOPK else False
     pair = token * TOPK + tl.minimum(slot, TOPK - 1)
-    output, _ = gate_up_columns(block, tl.arange(0, BLOCK_N)[:, None], INNER, INTERLEAVED, BLOCK_N)
     column = columns_by_thread(X, PADDED, FORMAT, BLOCK_K)
+    # A tile's rows count from its first, so that their offsets are constants.
+    first_output = block * (BLOCK_N if INTERLEAVED else BLOCK_N // 2)
+    tile_row, _ = gate_up_columns(0, tl.arange(0, BLOCK_N)[:, None], INNER, INTERLEAVED, BLOCK_N)
+    if 2 * INNER % BLOCK_N != 0:
+        tile_row = tl.minimum(tile_row, 2 * INNER - 1 - first_output)
     join(PDL, HOLD=True)
     chosen = tl.load(TopkIds + pair).to(tl.int64)
     routing_weight = tl.where(is_shared, 1.0, tl.load(TopkWeights + pair).to(tl.float32))
     # The next kernel ignores a pair without an expert.
     expert = tl.where(is_shared, 0, tl.minimum(tl.maximum(chosen, 0), E - 1))
-    row = expert * (2 * INNER) + tl.minimum(output, 2 * INNER - 1)
+    first_row = expert * (2 * INNER) + first_output
+    first_group = first_row * ((COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE)
+    row_width: tl.constexpr = COLUMNS if Codes.dtype.element_ty == tl.uint8 else (COLUMNS + 31) // 32 * 4
     pieces = load_runs(
-        _shared_or_routed(is_shared, SharedCodes, Codes), _shared_or_routed(is_shared, SharedScales, Scales),
-        None if Zeros is None else _shared_or_routed(is_shared, SharedZeros, Zeros),
-        row, FORMAT, COLUMNS, GROUP_SIZE, BLOCK_K,
+        _shared_or_routed(is_shared, SharedCodes, Codes) + first_row * row_width,
+        _shared_or_routed(is_shared, SharedScales, Scales) + first_group,
+        None if Zeros is None else _shared_or_routed(is_shared, SharedZeros, Zeros) + first_group,
+        tile_row.to(tl.int64), FORMAT, COLUMNS, GROUP_SIZE, BLOCK_K,
     )  # fmt: skip
-    if PDL and DOWN_CODES_BYTES > 0:  # noqa: SIM102 (this test is made at compile time)
-        if not is_shared:
-            _prefetch_share(DownCodes, expert, DOWN_CODES_BYTES, THREADS)
-            _prefetch_share(DownScales, expert, DOWN_SCALES_BYTES, THREADS)
     tl.debug_barrier()  # or the compiler would prepare x before it asks for the weight
 
     feature = column if InputOrder is None else tl.load(InputOrder + expert * COLUMNS + column, column < COLUMNS, 0)
@@ -112,10 +119,15 @@ def _moe_one_row_gate_up(
     if ROUNDS_INPUT:
         x = _round_inputs(x, COLUMNS, GROUP_SIZE, PADDED)
     projected = multiply_runs(pieces, prepare_vector(x, FORMAT, BLOCK_K, dtype), FORMAT)
+    if PDL and DOWN_CODES_BYTES > 0:
+        _prefetch_share(DownCodes, expert, block, DOWN_CODES_BYTES, (2 * INNER + BLOCK_N - 1) // BLOCK_N, THREADS)
     if Bias is not None:
-        projected += tl.load(Bias + row).to(tl.float32)
-    gate, up = tl.split(tl.reshape(projected.to(dtype), [BLOCK_N // 2, 2]))  # rounded as the grouped kernel does
-    channel = block * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+        projected += tl.load(Bias + first_row + tile_row).to(tl.float32)
+    # Every thread has all the sums. Gathering them leaves each the activation of one channel.
+    tile_channel = tl.arange(0, BLOCK_N // 2)
+    gate = tl.gather(projected.reshape(BLOCK_N), 2 * tile_channel, 0).to(dtype)  # rounded as in the grouped kernel
+    up = tl.gather(projected.reshape(BLOCK_N), 2 * tile_channel + 1, 0).to(dtype)
+    channel = block * (BLOCK_N // 2) + tile_channel
     activations = activate(gate, up, ALPHA, LIMIT) * routing_weight
     tl.store(Activations + tl.program_id(1) * INNER + channel, activations, channel < INNER)
 
@@ -148,34 +160,35 @@ def _expert_of(slot: tl.tensor, experts: tl.tuple) -> tl.tensor:
 def _load_chosen_runs(
     Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor,
     SharedCodes: tl.tensor, SharedScales: tl.tensor, SharedZeros: tl.tensor,
-    experts: tl.tuple, output: tl.tensor, TOPK: tl.constexpr, N: tl.constexpr,
+    experts: tl.tuple, first_output: tl.tensor, tile_row: tl.tensor, TOPK: tl.constexpr, N: tl.constexpr,
     FORMAT: tl.constexpr, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Do what `load_runs` does, for long rows that are the rows `output[rows, 1]` of a token's experts end to end.
+    """Do what `load_runs` does, for long rows that hold one row of each of a token's experts, end to end.
 
-    Each expert's part is padded to PADDED columns.
+    Those are the rows `first_output + tile_row[rows, 1]`. Each expert's part is padded to PADDED columns.
     """
     run: tl.constexpr = run_columns(FORMAT)
     row_runs: tl.constexpr = (COLUMNS + run - 1) // run
     padded_runs: tl.constexpr = PADDED // run
     groups: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE
     runs: tl.constexpr = BLOCK_K // run
-    rows: tl.constexpr = output.shape[0]
+    rows: tl.constexpr = tile_row.shape[0]
     pieces = ()
     for first_run in tl.static_range(0, len(experts) * padded_runs, runs):
         long_word = 4 * first_run + tl.arange(0, 4 * runs)[None, :]
         expert = _expert_of(long_word // (4 * padded_runs), experts)
         word = long_word % (4 * padded_runs)
         Words = _shared_or_routed(long_word // (4 * padded_runs) == TOPK, SharedCodes, Codes)
-        WordsTile = Words.to(tl.pointer_type(tl.int32)) + (expert * N + output) * (4 * row_runs) + word
+        FirstWords = Words.to(tl.pointer_type(tl.int32)) + ((expert * N + first_output) * (4 * row_runs) + word)
+        WordsTile = FirstWords + tile_row * (4 * row_runs)
         words = tl.load(WordsTile, (expert >= 0) & (word < 4 * row_runs), 0, eviction_policy="evict_first")
 
         # Loaded flat and with this hint, a run's scale goes to the thread that has its codes.
         long_run = (first_run + tl.arange(0, runs)[None, :]).broadcast_to(rows, runs)
         expert = _expert_of(long_run // padded_runs, experts)
         run_number = long_run % padded_runs
-        group = ((expert * N + output) * groups + run_number * run // GROUP_SIZE).reshape(rows * runs)
-        group = tl.max_contiguous(group, 1)
+        group = (expert * N + first_output) * groups + run_number * run // GROUP_SIZE + tile_row * groups
+        group = tl.max_contiguous(group.reshape(rows * runs), 1)
         is_read = ((expert >= 0) & (run_number < row_runs)).reshape(rows * runs)
         is_shared = (long_run // padded_runs == TOPK).reshape(rows * runs)
         scales = tl.load(_shared_or_routed(is_shared, SharedScales, Scales) + group, is_read, 0)
@@ -204,12 +217,15 @@ def _moe_one_row_down(
     It must directly follow `_moe_one_row_gate_up`, since it reads all but the activations before `join`.
     """
     token = tl.program_id(1)
-    unclamped_output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    output = tl.minimum(unclamped_output, H - 1)
+    first_output = tl.program_id(0) * BLOCK_N
+    tile_row = tl.arange(0, BLOCK_N)[:, None]
+    output = first_output + tile_row
+    if H % BLOCK_N != 0:
+        tile_row = tl.minimum(tile_row, H - 1 - first_output)
     release(PDL)
     experts = _load_experts(TopkIds + token * TOPK, E, TOPK, SLOTS)
     pieces = _load_chosen_runs(
-        Codes, Scales, Zeros, SharedCodes, SharedScales, SharedZeros, experts, output,
+        Codes, Scales, Zeros, SharedCodes, SharedScales, SharedZeros, experts, first_output, tile_row,
         TOPK, H, FORMAT, COLUMNS, GROUP_SIZE, PADDED, BLOCK_K,
     )  # fmt: skip
     long_column = columns_by_thread(Activations, PADDED_SLOTS * PADDED, FORMAT, BLOCK_K)
@@ -230,8 +246,9 @@ def _moe_one_row_down(
         choices = tl.arange(0, PADDED_SLOTS)[None, :]
         chosen = _expert_of(choices, experts)
         routing_weights = tl.load(TopkWeights + token * TOPK + choices, chosen >= 0, 0.0).to(tl.float32)
-        y += tl.sum(routing_weights * tl.load(Bias + chosen * H + output, chosen >= 0, 0.0), 1, keep_dims=True)
-    tl.store(Y + token * H + unclamped_output, y, unclamped_output < H)
+        bias = tl.load(Bias + chosen * H + first_output + tile_row, chosen >= 0, 0.0)
+        y += tl.sum(routing_weights * bias, 1, keep_dims=True)
+    tl.store(Y + token * H + output, y, output < H)
 
 
 @compilable
@@ -268,10 +285,9 @@ def moe_one_row(
         _moe_one_row_gate_up, (ceil_div(2 * intermediate_size, tile.columns), tokens * slots),
         x, gate_up_codes, gate_up_scales, gate_up_zeros, gate_up_order, gate_up_bias, topk_ids, topk_weights,
         shared_gate_up_codes, shared_gate_up_scales, shared_gate_up_zeros, shared_gate,
-        down_codes, down_scales, activations,
+        down_codes, activations,
         **constants, **layout, INTERLEAVED=interleaved, ALPHA=alpha, LIMIT=limit,
         DOWN_CODES_BYTES=down_codes_bytes if prefetches else 0,
-        DOWN_SCALES_BYTES=hidden_size * int(down_scales.shape[2]) * down_scales.itemsize,
         BLOCK_N=tile.columns, BLOCK_K=tile.depth, THREADS=32 * tile.warps, num_warps=tile.warps, maxnreg=tile.registers,
     )  # fmt: skip
 

@@ -29,7 +29,7 @@ MANY_ROWS = 2
 
 MAX_FUSED_RANK = 32  # up to this rank, SwiGLU's backward pass has the registers for the factors' gradients
 MAX_DECODE_LOGITS_TOKENS = 8  # up to here, each of a router's fp32 logits has a program of its own
-MAX_PREFETCH_BYTES = 1 << 24  # up to here, the chosen experts' quantised down projections can wait in L2
+MAX_PREFETCH_BYTES = 0  # up to here, the chosen experts' quantised down projections can wait in L2
 MAX_ONE_ROW_COLUMNS = 1 << 15  # the most that a program for one token takes of a quantised row, or of its k experts'
 _FP32_TILE = MoETile(rows=32, columns=64, depth=32, warps=4, stages=2)  # fp32 products run on the CUDA cores
 
@@ -119,10 +119,10 @@ def dequantizes_first(rows_per_expert: int, backward: bool) -> bool:
 def quantized_forward(rows_per_expert: int, format: str) -> MoETile:
     """Return the tile of a projection that decodes its weight."""
     if rows_per_expert <= 8:
-        return MoETile(rows=16, columns=64, depth=128, warps=4, stages=4)
+        return MoETile(rows=16, columns=128, depth=128, warps=4, stages=3)
     if rows_per_expert <= 16:
         return MoETile(rows=32, columns=128, depth=128, warps=4, stages=3)
-    if rows_per_expert <= 32:
+    if rows_per_expert <= 64:
         return MoETile(rows=64, columns=128, depth=128, warps=4, stages=3)
     return MoETile(rows=128, columns=128, depth=64, warps=4, stages=4, tail_rows=32)
 
@@ -202,12 +202,12 @@ def decode_down() -> MoETile:
 
 def one_row_gate_up(padded_columns: int, format: str) -> MoETile:
     """Return the tile of the decoding kernel for a quantised gate and up."""
-    return _one_row_tile(padded_columns, format, runs_in_thread=8, max_warps=4)
+    return _one_row_tile(padded_columns, format, runs_in_thread=16, max_warps=4)
 
 
 def one_row_down(padded_columns: int, format: str) -> MoETile:
     """Return the tile of the decoding kernel for a quantised down projection, given the columns of all k experts."""
-    return _one_row_tile(padded_columns, format, runs_in_thread=8, max_warps=8)
+    return _one_row_tile(padded_columns, format, runs_in_thread=16, max_warps=8)
 
 
 def _one_row_tile(padded_columns: int, format: str, runs_in_thread: int, max_warps: int) -> MoETile:
