@@ -106,6 +106,8 @@ def test_bad_sampling_params_are_named(llm, bad):
         {"gpu_memory_utilization": 90},
         {"seed": "one"},
         {"tensor_parallel_size": 0},
+        {"quantization": "awq"},
+        {"quantization": "int3"},
     ],
     ids=repr,
 )
@@ -115,8 +117,8 @@ def test_bad_engine_arguments_are_named(tiny, bad):
 
 
 def test_unknown_arguments_and_miscounted_params(llm, tiny):
-    with pytest.raises(TypeError, match="quantization"):
-        LLM(tiny(), quantization="awq")
+    with pytest.raises(TypeError, match="swap_space"):
+        LLM(tiny(), swap_space=4)
     with pytest.raises(TypeError, match="best_of"):
         SamplingParams(best_of=2)
     with pytest.raises(ValueError, match="2 sampling params were given for 3 prompts"):

@@ -75,9 +75,27 @@ def assert_hidden_states_obey_the_rule(outputs, twin):
         assert_rule(ours[rows], plain[rows], truth[rows], torch.bfloat16, name)
 
 
+def write_row_config(folder, row_name):
+    """Write the config of a family at its real widths, and return the folder."""
+    row = ROWS[row_name]
+    special_ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    AutoConfig.for_model(row.model_type, **row.real | special_ids | {"vocab_size": VOCAB}).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.usefixtures("_few_kernels")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_exact_gap_is_zero(folder, layout):
+    check_exact_mode(folder, layout)
+
+
+@pytest.mark.usefixtures("_few_kernels")
+@pytest.mark.parametrize(("row_name", "layout"), [("qwen3_5_moe", "int4"), ("gpt_oss", "fp4")])
+def test_the_exact_gap_is_zero_with_mixed_formats_and_with_biases(tmp_path, row_name, layout):
+    check_exact_mode(write_row_config(tmp_path, row_name), layout)
+
+
+def check_exact_mode(folder, layout):
     """The first prompt is cut into chunks, the batch shrinks from four rows to one, and the trainer takes it whole."""
     with loading_in(layout):
         llm = LLM(folder, exact=True, max_lora_rank=16, max_loras=1, **DUMMY | LIMITS)
@@ -137,9 +155,7 @@ def test_graphs_equal_eager_and_survive_new_weights_and_sleep(folder, scheme):
 @pytest.mark.usefixtures("_few_kernels")
 @pytest.mark.parametrize(("row_name", "layout"), [("qwen3_5", "int4"), ("qwen3_next", "fp8-block")])
 def test_gated_delta_net_with_float_gates(tmp_path, row_name, layout):
-    row = ROWS[row_name]
-    special_ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    AutoConfig.for_model(row.model_type, **row.real | special_ids | {"vocab_size": VOCAB}).save_pretrained(tmp_path)
+    write_row_config(tmp_path, row_name)
     with loading_in(layout):
         llm = LLM(tmp_path, **DUMMY | LIMITS)
         twin = load_model(tmp_path, backend="torch", **DUMMY)

@@ -99,6 +99,23 @@ def test_projections_of_mixed_formats_stay_on_the_fused_path(tiny, tmp_path, mon
     assert_matches(adapted, PeftModel.from_pretrained(reference, adapter).eval())
 
 
+@pytest.mark.slow
+@pytest.mark.interpreter
+@pytest.mark.parametrize("row_name", ["qwen2", "qwen3_5_moe", "gemma3"])
+def test_the_kernels_on_projections_of_mixed_formats(tiny, tmp_path, row_name):
+    folder = tiny(ROWS[row_name].model_type, **ROWS[row_name].tiny | {"hidden_size": 96})
+    adapter = save_adapter(folder, tmp_path)
+    with loading_as(as_published("int4") if row_name == "qwen3_5_moe" else layouts_in_turn()):
+        llm = engine(folder, backend="triton")
+    prompts = random_prompts(5, 3)
+    params = [everything(2), everything(3)]  # The last step has one row.
+    adapted, plain = llm.generate(prompts, params, use_tqdm=False, lora=[adapter, None])
+    plain_first, adapted_last = llm.generate(prompts, params, use_tqdm=False, lora=[None, adapter])
+    reference = dequantised_reference(folder, llm.model)
+    assert_matches([plain, plain_first], reference)
+    assert_matches([adapted, adapted_last], PeftModel.from_pretrained(reference, adapter).eval())
+
+
 @pytest.mark.parametrize("row_name", ["qwen3_moe", "gpt_oss"])
 def test_adapters_from_files_and_from_a_trainer(tiny, tmp_path, row_name):
     folder = tiny(ROWS[row_name].model_type, **ROWS[row_name].tiny)
