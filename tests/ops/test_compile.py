@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.kernels import launched_kernels
+from tests.support.sass import overwritten_operands
 
 SHARED_MEMORY = 232_448
 # The bytes of registers that a kernel may spill, where that makes it faster.
@@ -64,6 +65,23 @@ def test_a_consumers_warps_meet_before_it_hands_a_buffer_back(report):
     assert {kernel["arrives_together"] for kernel in report["kernels"] if kernel["name"].startswith("_hopper")} == {
         True
     }
+
+
+def test_no_product_loses_its_operand_while_it_runs(report):
+    checked = [kernel for kernel in report["kernels"] if kernel["overwritten_operands"] is not None]
+    assert {"_hopper_prefill", "_moe_lora_shrink", "_moe_quantized_forward"} <= {kernel["name"] for kernel in checked}
+    assert [kernel for kernel in checked if kernel["overwritten_operands"]] == []
+
+
+@pytest.mark.parametrize(("may_remain", "expected"), [(0, []), (1, [0x10])])
+def test_an_operand_that_the_next_step_overwrites_is_found(may_remain, expected):
+    sass = f"""
+        /*0010*/ LDG.E.64 R6, desc[UR4][R2.64] ;
+        /*0020*/ HGMMA.64x16x16.F32.BF16 R24, R4, gdesc[UR8], R24, gsb0 ;
+        /*0030*/ WARPGROUP.DEPBAR.LE gsb0, {may_remain:#x} ;
+        /*0040*/ @P0 BRA 0x10 ;
+    """
+    assert overwritten_operands(sass) == expected
 
 
 def test_no_kernel_depends_on_tritons_default_for_fp_fusion(report):

@@ -14,6 +14,7 @@ from itertools import pairwise
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.sass import overwritten_operands
 from twinpass.ops.runtime.cases import case_modules
 from twinpass.ops.runtime.launch import compile_only
 
@@ -59,6 +60,10 @@ def describe(kernel):
         file.write(kernel.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        # Disassembling is slow, so only the kernels that give a product its left operand in registers are read.
+        has_register_operands = re.search(r"wgmma\.mma_async[^;]*\},\s*\{", kernel.asm["ptx"])
+        sass_command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        sass = subprocess.check_output(sass_command, text=True) if has_register_operands else ""
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     constants = {kernel.src.fn.arg_names[path[0]]: value for path, value in kernel.src.constants.items()}
     return {
@@ -72,6 +77,7 @@ def describe(kernel):
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
         "arrives_together": arrives_together(kernel.asm["ptx"]),
         "keeps_its_barriers": keeps_its_barriers(kernel.asm["ttgir"]),
+        "overwritten_operands": overwritten_operands(sass) if sass else None,
         "tensor_cores": "mma" in kernel.asm["ptx"],
     }
 

@@ -86,6 +86,7 @@ def launch_at_real_shapes() -> None:
     _run_other_kinds(1, train=False)
     _run_other_kinds(8192, train=True)
     _run_quantized(decode_tokens=1, batch_tokens=256)
+    _run_with_dropout(8192)
 
 
 def launch_at_other_lengths() -> None:
@@ -197,6 +198,20 @@ def _quantized_experts(
         ExpertLora(gate_up=Factors(factors[0], factors[1]), down=Factors(factors[2], factors[3])) if factors else None
     )
     return moe_experts(x, *weights, topk_ids, topk_weights, lora=lora, backend=backend)
+
+
+def _run_with_dropout(tokens: int) -> None:
+    """Take the gradient of an adapter with dropout on meta tensors. Masked rows reach the tensor cores in registers."""
+    from .kernels import lora_shrink
+    from .kernels_backward import weight_gradient
+    from .kernels_tiles import SortedPairs
+
+    pairs = SortedPairs(meta_tensor(tokens * 8, dtype=torch.int32), meta_tensor(129, dtype=torch.int32), k=8)
+    x = meta_tensor(tokens, 2048)
+    a = meta_tensor(128, 16, 2048)
+    keep = meta_tensor(tokens, 2048, dtype=torch.bool)
+    shrunk = lora_shrink(x, pairs, a, gather=True, keep=keep)
+    weight_gradient(a, x, shrunk, pairs, gather=True, keep=keep, transpose=True)
 
 
 def _sorted_by_expert(values: Tensor, topk_ids: Tensor, experts: int, backend: str) -> Tensor:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..quantized.kernels_tiles import finish_product
 from ..runtime.backend import ceil_div
 from ..runtime.launch import compilable, join, launch
 from . import sizes
@@ -46,6 +47,8 @@ def _moe_weight_backward(
         left_transposed = tl.trans(left)
         right = tl.load(Right + row * N + n[None, :], row_mask & in_bounds(n, N, BLOCK_N)[None, :], other=0.0)
         acc = accumulate(acc, left_transposed, right)
+        if Keep is not None:
+            acc = finish_product(acc)
     out_offsets = n[None, :] * M + m[:, None] if TRANSPOSE else m[:, None] * N + n[None, :]
     OutTile = Out + expert.to(tl.int64) * (M * N) + out_offsets
     tl.store(OutTile, acc, in_bounds(m, M, BLOCK_M)[:, None] & in_bounds(n, N, BLOCK_N)[None, :])

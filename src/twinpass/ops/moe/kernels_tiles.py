@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..quantized.kernels_tiles import finish_product
 from ..runtime.backend import ceil_div
 from . import sizes
 from .kernels_activation import activate
@@ -102,6 +103,8 @@ def add_product(
             x = tl.where(keep, x, tl.zeros_like(x))
         weight = tl.load(WeightTile, k_mask[:, None] & column_mask, other=0.0)
         acc = accumulate(acc, x, weight)
+        if KeepRows is not None:
+            acc = finish_product(acc)
         RowsTile += BLOCK_K
         WeightTile += BLOCK_K * N if TRANSPOSED else BLOCK_K
     return acc
