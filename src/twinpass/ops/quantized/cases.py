@@ -32,6 +32,10 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
             tensors = [new(rows, hidden), new(rows, hidden), new(hidden)]
             yield Case(f"norm_linear, {name}, {label}", partial(_gate_up, weight), tensors, grad=False)
         yield Case(f"linear, {name}", partial(_project, weight), [new(new.size(600, 3), hidden)])
+    # This weight is large enough for the one-row kernel for Hopper.
+    large = round_to_format(new(new.size(16384, 16), hidden, std=hidden**-0.5), "int4", _GROUP_SIZES["int4"])
+    tensors = [new(1, hidden), new(1, hidden), new(hidden)]
+    yield Case("norm_linear, int4, one row by a large weight", partial(_gate_up, large), tensors, grad=False)
     yield Case("linear, int4, exact", partial(_project_exactly, int4), [new(5, hidden)], grad=False)
 
 
@@ -57,7 +61,7 @@ def launch_at_real_shapes() -> None:
     linear(meta_tensor(256, 4096), _meta_weight("int4", 24576, 4096), gated=True, backend="triton")
     linear(meta_tensor(32, 4096), _meta_weight("nf4", 4096, 4096), backend="triton")
     linear(meta_tensor(32, 4096), _meta_weight("int8", 4096, 4096), backend="triton")
-    linear(meta_tensor(1, 4096), _meta_weight("fp8", 4096, 4096), backend="triton")
+    linear(meta_tensor(1, 1024), _meta_weight("fp8", 1024, 1024), backend="triton")  # too small for the Hopper kernel
 
 
 def launch_at_other_lengths() -> None:
