@@ -64,6 +64,12 @@ def read_by_transformers(folder, auto_class=AutoModelForCausalLM, **options):
     )
     assert not report["missing_keys"]
     assert not [key for key in report["unexpected_keys"] if "mtp" not in key]
+    for parameter in model.parameters():  # transformers 5.17 dequantises experts to bfloat16
+        if parameter.dtype == torch.bfloat16:
+            parameter.data = parameter.data.float()
+    if "quantization_config" in options:
+        for module in model.modules():  # and it goes on rounding the inputs
+            module.quantization_enabled = False
     return model
 
 
