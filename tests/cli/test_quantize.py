@@ -3,14 +3,17 @@
 import json
 import math
 import re
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from tests.support import quantized_files as files
 from tests.support.family_rows import ROWS
 from tests.support.oracle import reference_model
+from tests.support.server import serving
 from twinpass import LLM, SamplingParams, load_model
 from twinpass.layers.quantized import quantized_weights
 
@@ -69,8 +72,8 @@ def test_no_file_is_lost(twinpass, copy, tiny, tmp_path):
     (source / "notes.txt").write_text("mine")
     assert twinpass("quantize", tiny(), "--out", source, "--overwrite", *CPU)[0] == 0
     assert (source / "notes.txt").read_text() == "mine"
-    code, _, errors = twinpass("quantize", source, "--out", tmp_path / "again", "--quantization", "nf4", *CPU)
-    assert (code, "quantised" in errors) == (2, True)
+    code, _, errors = twinpass("quantize", source, "--out", tmp_path / "again", *CPU)
+    assert (code, "already quantised" in errors) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +101,37 @@ def test_generate(twinpass, tiny):
     ]
     options = ["--temperature", 0, "--max-tokens", 24, "--quantization", "nf4"]
     assert twinpass("generate", tiny(), TEXT, *options, *CPU)[1] == texts[1] + "\n" != texts[0] + "\n"
+
+
+@pytest.mark.slow
+def test_serve(tiny):
+    params = SamplingParams(temperature=0, max_tokens=24)
+    expected = LLM(tiny(), device="cpu", quantization="nf4").generate(TEXT, params, use_tqdm=False)[0].outputs[0].text
+    with serving(tiny(), "--quantization", "nf4", *CPU) as server:
+        assert server.complete(TEXT, temperature=0, max_tokens=24).choices[0].text == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("row", "kind", "only"),
+    [
+        ("qwen3_next", files.fp8((16, 32)), files.PROJECTIONS),
+        ("mixtral", files.awq(), files.PROJECTIONS),
+        ("qwen3", files.gptq(desc_act=True, sym=False), files.PROJECTIONS),
+        ("granitemoe", files.gptq(8), files.PROJECTIONS),
+        ("gpt_oss", files.mxfp4(), r"experts\.\w+proj$"),
+    ],
+    ids=["fp8", "awq", "activation-order", "gptq", "mxfp4"],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_align_reads_a_checkpoint_with_no_other_package(twinpass, tiny, tmp_path, monkeypatch, row, kind, only, dtype):
+    sizes = {"hidden_size": 64, "intermediate_size": 32}
+    folder, _ = files.quantize_checkpoint(tiny(ROWS[row].model_type, **ROWS[row].tiny | sizes), tmp_path, kind, only)
+    for package in ("bitsandbytes", "compressed_tensors"):
+        monkeypatch.setitem(sys.modules, package, None)
+    options = ["--prompt", "Hello there", "--decode-steps", 1, "--backward", "--dtype", dtype]
+    code, printed, errors = twinpass("align", folder, *options, *CPU)
+    assert (code, "is the dequantised model" in printed) == (0, True), printed + errors
 
 
 def test_align_and_gradcheck(twinpass, tiny, tmp_path):

@@ -378,5 +378,5 @@ def _without_quantization(config: Config) -> Config:
     if QUANTIZATION_CONFIG not in vars(config):
         return config
     config = copy.copy(config)
-    del vars(config)[QUANTIZATION_CONFIG]
+    delattr(config, QUANTIZATION_CONFIG)
     return config

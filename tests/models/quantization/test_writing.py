@@ -24,6 +24,7 @@ from tests.support.quantized_layouts import LAYOUTS, Layout, round_model, round_
 from twinpass import LLM, load_model
 from twinpass.layers.quantized import quantized_weights, set_weight
 from twinpass.models.quantization.selection import weights_to_quantize
+from twinpass.parity.checkpoints import align_checkpoint
 
 IDS = torch.tensor(random_prompts(20))
 WIDE = {"hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 1}  # 192 is no multiple of a group of 128
@@ -166,18 +167,18 @@ def with_shared_scales(model, block_rows):
     return model
 
 
-@pytest.mark.parametrize("method", ["fp8", "compressed-tensors"])
-def test_block_fp8_keeps_its_method(tiny, tmp_path, method):
+@pytest.mark.parametrize(("family", "method"), [("qwen3_moe", "fp8"), ("qwen3", "compressed-tensors")])
+def test_block_fp8(tiny, tmp_path, family, method):
+    """Only compressed-tensors can say that the inputs are not rounded."""
     sizes = {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "moe_intermediate_size": 128}
-    model = with_shared_scales(rounded(tiny("qwen3_moe", **WIDE | sizes), lambda _: LAYOUTS["fp8-block"]), 128)
-    model.config.quantization_config = {"quant_method": method, "weight_block_size": [128, 128]}
+    model = with_shared_scales(rounded(tiny(family, **WIDE | sizes), lambda _: LAYOUTS["fp8-block"]), 128)
+    model.quantization = None if method == "fp8" else "fp8_weight_only"
     model.save_pretrained(tmp_path / "first")
     assert_round_trip(model, tmp_path / "first").save_pretrained(tmp_path / "second")
     assert config_in(tmp_path / "second")["quantization_config"]["quant_method"] == method
     scales = "model.layers.0.self_attn.q_proj.weight_scale" + ("_inv" if method == "fp8" else "")
     assert tensors_in(tmp_path / "second")[scales].shape == (2, 2)
-    if method == "fp8":
-        assert_same_logits(model, read_by_transformers(tmp_path / "second"))
+    assert_same_logits(model, read_by_transformers(tmp_path / "second"))
 
 
 def decode_gptq(tensors, module, zero_offset):
@@ -279,6 +280,8 @@ def test_a_multimodal_model_keeps_its_tower_in_floats(wrapped, tmp_path, wrapper
     assert_same_logits(model, read_by_transformers(tmp_path / "whole", AutoModelForImageTextToText, **options))
 
     again = assert_round_trip(model, tmp_path / "whole")
+    if scheme == "fp8":
+        align_checkpoint(str(tmp_path / "whole"), "Hello", None, 1, False, "auto", "cpu", "auto").raise_if_failed()
     again.save_pretrained(tmp_path / "text", text_only=True)
     assert_round_trip(model, tmp_path / "text")
     again.dequantize().save_pretrained(tmp_path / "floats")

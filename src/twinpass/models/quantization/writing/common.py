@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....ops.quantized import QuantizedWeight
-from ....ops.quantized.formats import FORMATS, scale_values
+from ....ops.quantized.formats import scale_values
 
 
 class Contents(NamedTuple):
@@ -21,7 +21,6 @@ class Contents(NamedTuple):
         float_parts: The modules that hold floats throughout, such as a vision tower or a layer's experts.
         spellings: Gives the names that tools have for a module, from its stored name.
         dtype: That of the float weights.
-        source_config: The `quantization_config` with which the model was read, which may be empty.
         is_weight_only: Whether FP8 weights are to take their inputs unrounded.
     """
 
@@ -30,7 +29,6 @@ class Contents(NamedTuple):
     float_parts: list[str]
     spellings: Callable[[str], list[str]]
     dtype: torch.dtype
-    source_config: Mapping[str, Any]
     is_weight_only: bool
 
 
@@ -80,12 +78,12 @@ def zero_points(weight: QuantizedWeight) -> Tensor:
     """Return the uint8 zero points `[N, groups]` of an integer weight, also if it leaves them implied."""
     if weight.zeros is not None:
         return weight.zeros
-    return torch.full_like(weight.scales, FORMATS[weight.format].default_zero or 0, dtype=torch.uint8)
+    return torch.full_like(weight.scales, 2 ** (weight.bits - 1), dtype=torch.uint8)
 
 
 def is_symmetric(weight: QuantizedWeight) -> bool:
     """Return whether the middle code means zero in every group."""
-    return weight.zeros is None or bool((weight.zeros == FORMATS[weight.format].default_zero).all())
+    return weight.zeros is None or bool((weight.zeros == 2 ** (weight.bits - 1)).all())
 
 
 def pack_words(codes: Tensor, bits: int) -> Tensor:

@@ -92,13 +92,13 @@ def _fp8_scheme(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> 
     else:
         weights = fp8 | {"dynamic": False, "strategy": "block", "block_structure": list(block)}
         inputs = fp8 | {"dynamic": True, "strategy": "group", "group_size": block[1]}
-    caveats = []
-    if block is not None and any(weight.columns % block[1] for weight in matrices.values()):
-        caveats.append("transformers cannot round an input to FP8 in groups that do not divide it.")
+    has_experts = any(map(is_expert, matrices))
+    caveats = ("transformers cannot read these experts, whose FP8 has blocks.",) if has_experts and has_blocks else ()
     if contents.is_weight_only:
-        return _Scheme({"format": "naive-quantized", "weights": weights, "input_activations": None}, encode)
-    entries = {"format": "float-quantized", "weights": weights, "input_activations": inputs}
-    return _Scheme(entries, encode, tuple(caveats))
+        for_vllm = ("vLLM cannot read FP8 experts that are weights only.",) if has_experts else ()
+        entries = {"format": "naive-quantized", "weights": weights, "input_activations": None}
+        return _Scheme(entries, encode, (*caveats, *for_vllm))
+    return _Scheme({"format": "float-quantized", "weights": weights, "input_activations": inputs}, encode, caveats)
 
 
 def _integer_scheme(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> _Scheme:
@@ -136,7 +136,7 @@ def _integer_scheme(matrices: Mapping[str, QuantizedWeight], contents: Contents)
 
 def _targets(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> list[str]:
     """Name the modules of one group among several. transformers finds the experts' group by its regular expression."""
-    targets = []
+    targets: list[str] = []
     for module in matrices:
         if is_expert(module):
             targets += map(_all_within, contents.spellings(_experts_of(module)))

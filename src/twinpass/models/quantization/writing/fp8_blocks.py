@@ -13,9 +13,8 @@ from .common import Contents, Encoding, regrouped
 _USUAL_BLOCK_ROWS = 128
 
 
-def encode_fp8_blocks(contents: Contents) -> Encoding:
-    """Plan a checkpoint with `quant_method` "fp8", for FP8 matrices alone."""
-    block = block_shape(contents.matrices.values(), contents.source_config.get("weight_block_size"))
+def encode_fp8_blocks(contents: Contents, block: tuple[int, int]) -> Encoding:
+    """Plan a checkpoint with `quant_method` "fp8", for FP8 matrices alone and their `block_shape`."""
 
     def encode(weight: QuantizedWeight) -> dict[str, Tensor]:
         scales = block_scales(scale_values(weight.scales, torch.float32), weight, block)
@@ -31,7 +30,7 @@ def encode_fp8_blocks(contents: Contents) -> Encoding:
     return Encoding(config, encode)
 
 
-def block_shape(weights: Collection[QuantizedWeight], preferred: list[int] | None = None) -> tuple[int, int]:
+def block_shape(weights: Collection[QuantizedWeight], preferred: tuple[int, int] | None = None) -> tuple[int, int]:
     """Return the rows and columns of the largest block, up to `preferred`, within which no weight's scale changes."""
     block_rows, block_columns = preferred or (_USUAL_BLOCK_ROWS, 0)
     for weight in weights:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +38,7 @@ def encode_gptq(contents: Contents) -> Encoding:
 
     symmetric = all(map(is_symmetric, weights))
     float_modules = [module for module in (*contents.float_layers, *contents.float_parts) if "lm_head" not in module]
-    config = {
+    config: dict[str, Any] = {
         "quant_method": "gptq",
         "checkpoint_format": "gptq" if zero_offset else "gptq_v2",
         "bits": bits,

@@ -35,7 +35,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], max_shard_
     flush()
 
     count = len(names_by_file)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (file, names) in enumerate(names_by_file.items(), 1):
         file_name = SINGLE_FILE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
         file.rename(folder / file_name)

@@ -12,10 +12,11 @@ from ...checkpoint.files import EMBEDDING, HEAD
 from ...checkpoint.names import QUANTIZATION_CONFIG
 from ...families import Config, family_of
 from ...remainder import Remainder
+from ..file_format import read_block
 from ..rounding import FP8_WEIGHT_ONLY
 from .common import Contents, Encoding, cannot_write, is_expert
 from .compressed_tensors import encode_compressed_tensors
-from .fp8_blocks import encode_fp8_blocks
+from .fp8_blocks import block_shape, encode_fp8_blocks
 from .gptq import encode_gptq
 from .mxfp4 import MXFP4_CONFIG, check_mxfp4, mxfp4_tensors
 from .nf4 import encode_nf4
@@ -44,6 +45,7 @@ class QuantizedWriter:
         self._remainder = remainder
         self._names = family_of(config).quantized_names
         self._source_config = getattr(config, QUANTIZATION_CONFIG, None) or {}
+        self._is_weight_only = scheme == FP8_WEIGHT_ONLY or _has_weight_only_fp8(self._source_config)
         self._floats: dict[str, Tensor] = {}  # by their stored names, as are the next two
         self._matrices: dict[str, QuantizedWeight] = {}
         self._stacks: dict[str, QuantizedWeight] = {}  # the experts of MXFP4, which alone stay stacked
@@ -57,7 +59,7 @@ class QuantizedWriter:
         else:
             check_can_be_written(config, quantized)
         self._sort_weights(splits_experts=not has_mxfp4)
-        self._encoding = None if has_mxfp4 else self._choose_encoding(formats, scheme)
+        self._encoding = None if has_mxfp4 else self._choose_encoding(formats)
         self.config: dict[str, Any] = MXFP4_CONFIG if self._encoding is None else self._encoding.config
         self.caveats = () if self._encoding is None else self._encoding.caveats
         if not self._names.transformers_reads_experts and any(map(is_expert, self._matrices)):
@@ -117,24 +119,23 @@ class QuantizedWriter:
     def _stored_name(self, name: str) -> str:
         return name if self._remainder is None else self._remainder.stored_name(name)
 
-    def _choose_encoding(self, formats: set[str], scheme: str | None) -> Encoding:
+    def _choose_encoding(self, formats: set[str]) -> Encoding:
         """Pick the file format for the matrices, whose codes have these formats."""
-        is_block_fp8 = formats == {"fp8"} and self._source_config.get("quant_method") == "fp8"
-        if is_block_fp8 and self._source_config.get("weight_block_size"):
-            self._keeps_remainder_quantized = True
-            encoding = encode_fp8_blocks(self._contents(scheme))
-            if encoding.config["weight_block_size"] == self._source_config["weight_block_size"]:
-                return encoding
-            self._keeps_remainder_quantized = False
-            return encode_fp8_blocks(self._contents(scheme))
+        is_stated = self._source_config.get("weight_block_size") is not None
+        source_block = read_block(self._source_config, "weight_block_size") if is_stated else None
+        has_blocks = source_block or any(matrix.group_size < matrix.columns for matrix in self._matrices.values())
+        if formats == {"fp8"} and has_blocks and not self._is_weight_only:
+            block = block_shape(self._matrices.values(), source_block)
+            self._keeps_remainder_quantized = block == source_block
+            return encode_fp8_blocks(self._contents(), block)
         is_gptq = any(matrix.input_order is not None for matrix in self._matrices.values())
         if len(formats) > 1 and ("nf4" in formats or is_gptq):
             kinds = " and ".join(sorted(formats)) + (" in activation order" if is_gptq else "")
             raise cannot_write(f"it has weights of {kinds}, which no file format holds together")
         encode = encode_nf4 if formats == {"nf4"} else encode_gptq if is_gptq else encode_compressed_tensors
-        return encode(self._contents(scheme))
+        return encode(self._contents())
 
-    def _contents(self, scheme: str | None) -> Contents:
+    def _contents(self) -> Contents:
         """List what is quantised and what is not, as the writers of the formats take it."""
         embedding = self._stored_name(EMBEDDING)
         float_matrices = [name for name, tensor in self._floats.items() if tensor.ndim == 2 and name != embedding]
@@ -157,8 +158,7 @@ class QuantizedWriter:
             float_parts=float_parts,
             spellings=self._spellings,
             dtype=self._weights[EMBEDDING].dtype,
-            source_config=self._source_config,
-            is_weight_only=scheme == FP8_WEIGHT_ONLY or _has_weight_only_fp8(self._source_config),
+            is_weight_only=self._is_weight_only,
         )
 
     def _spellings(self, module: str) -> list[str]:
