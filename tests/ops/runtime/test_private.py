@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -157,3 +158,12 @@ def test_no_other_module_uses_a_private_part_of_torch_or_triton():
         for line, name in private_uses(file.read_text())
     ]
     assert not uses, "use these through ops/runtime/private.py:\n" + "\n".join(uses)
+
+
+def test_a_kernel_that_fails_to_compile_does_not_spoil_the_next():
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(ZeroDivisionError), private.compiling_on(pool) as mode:
+            mode.submit("a kernel", lambda: 1 / 0, lambda kernel: None)
+        with private.compiling_on(pool) as mode:
+            kernel = mode.submit("a kernel", lambda: "compiled", lambda kernel: None)
+    assert private.wait_for_kernel(kernel) == "compiled"

@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from itertools import product
@@ -282,15 +282,22 @@ def loopback_gloo_options(timeout: timedelta) -> Any:
 # ---- Compiling and loading kernels
 
 
-def compiling_on(pool: Executor) -> AbstractContextManager[Any]:
-    """Return a context in which Triton compiles on the pool's threads. There a kernel may be a future."""
+@contextmanager
+def compiling_on(pool: Executor) -> Iterator[Any]:
+    """Inside this context Triton compiles on the pool's threads, and a kernel may be a future."""
     import triton
 
     try:
-        return triton.AsyncCompileMode(pool)
+        mode = triton.AsyncCompileMode(pool)
     except (AttributeError, TypeError):
         _fall_back("triton.AsyncCompileMode")
-        return nullcontext()
+        yield None
+        return
+    with ExitStack() as cleanup:
+        # If a kernel fails to compile, Triton stays in the mode. Leaving one that has no kernels ends it.
+        cleanup.push(triton.AsyncCompileMode(pool))
+        with mode:
+            yield mode
 
 
 def wait_for_kernel(compiled: Any) -> Any:
