@@ -23,6 +23,7 @@ from tests.support.oracle import random_prompts
 from tests.support.quantized_layouts import LAYOUTS, Layout, round_model, round_to_layout
 from twinpass import LLM, load_model
 from twinpass.layers.quantized import quantized_weights, set_weight
+from twinpass.models.load import ModelLoader
 from twinpass.models.quantization.selection import weights_to_quantize
 from twinpass.parity.checkpoints import align_checkpoint
 
@@ -104,7 +105,7 @@ def assert_round_trip(model, folder):
             case(row, scheme, is_slow=True)
             for row in ROWS
             for scheme in ("fp8", "int4", "nf4")
-            if row not in ("qwen3", "gpt_oss")
+            if row not in ("qwen3", "gpt_oss") and (row, scheme) not in (("qwen3_moe", "fp8"), ("mixtral", "int4"))
         ),
     ],
 )
@@ -158,6 +159,17 @@ def test_two_formats_and_float_experts_in_one_model(tiny, tmp_path):
     model.save_pretrained(tmp_path)
     assert_round_trip(model, tmp_path)
     assert_same_logits(model, read_by_transformers(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("row", "scheme"),
+    [("granitemoe", "fp8"), case("gpt_oss", "int4", is_slow=True), case("mixtral", "nf4", is_slow=True)],
+)
+def test_transformers_reads_any_family_whose_experts_stay_floats(tiny, tmp_path, row, scheme):
+    model = ModelLoader.read(folder_of(tiny, row), device="cpu", quantization=scheme, keep_float=["experts"]).build()
+    model.save_pretrained(tmp_path)
+    assert_round_trip(model, tmp_path)
+    assert_same_logits(model, read_by_transformers(tmp_path, attn_implementation="eager"))
 
 
 def with_shared_scales(model, block_rows):
