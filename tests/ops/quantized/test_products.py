@@ -42,7 +42,7 @@ def test_one_row(device, dtype, kind):
 @pytest.mark.parametrize("gated", [False, True])
 def test_one_row_in_several_steps_and_pieces(device, gated):
     weight = random_weight(AWQ, (22, 2100), 2100, device, torch.half)
-    tiles = OneRowTiles(block_n=4, block_k=1024, warps=1, steps=4)
+    tiles = OneRowTiles(block_n=4, block_k=1024, warps=1, steps=4, prefetch_steps=2)
 
     def op(x, bias, backend):
         if backend == "triton":
@@ -154,3 +154,26 @@ def test_every_batch_of_a_real_shape_has_the_same_bits(kind, group_size, dtype):
     expected = ops.linear(x, weight.dequantize(), backend="exact")
     for rows in (1, 50, 150, 1024):
         assert torch.equal(ops.linear_parts(x[-rows:], weight, backend="exact"), expected[-rows:]), rows
+
+
+@each_device
+def test_no_rows(device):
+    weight = random_weight(INT4, (16, 128), 64, device, torch.half)
+    assert ops.linear(torch.empty(0, 128, device=device, dtype=torch.half), weight, backend="triton").shape == (0, 16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "group_size"), [(Kind("nf4", torch.float32), 8), (Kind("int8", torch.float32, True), 32)]
+)
+def test_the_largest_tiles_of_a_ragged_weight_fit_the_chip(kind, group_size):
+    check_linear(random_weight(kind, (17000, 208), group_size, "cuda", torch.bfloat16), rows=250)
+
+
+@pytest.mark.gpu
+def test_a_prompt_by_a_wide_weight_has_the_bits_of_one_row():
+    weight = random_weight(INT4, (17408, 1024), 128, "cuda", torch.bfloat16)
+    x = torch.randn(2000, 1024, device="cuda", dtype=torch.bfloat16)
+    expected = ops.linear(x, weight.dequantize(), gated=True, backend="exact")
+    for rows in (1, 2000):
+        assert torch.equal(ops.linear(x[-rows:], weight, gated=True, backend="exact"), expected[-rows:]), rows

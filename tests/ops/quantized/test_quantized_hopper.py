@@ -1,4 +1,4 @@
-"""The kernels for Hopper that decode a weight: in a simulator on the CPU, and on a GPU."""
+"""The 4-bit kernel for Hopper: in a simulator on the CPU, and against the plain kernel's bits on a GPU."""
 
 from itertools import product
 
@@ -10,10 +10,7 @@ from tests.support.random_codes import Kind, random_weight
 from tests.support.rule import check_op, error
 from twinpass import ops
 from twinpass.ops.matmul.sizes import FewRowsTiles
-from twinpass.ops.norm.arguments import RowNorm
-from twinpass.ops.quantized import QuantizedWeight, kernels_decode, kernels_hopper, kernels_hopper_quantized, sizes
-from twinpass.ops.quantized.formats import FORMATS
-from twinpass.ops.quantized.sizes import HopperOneRowTiles
+from twinpass.ops.quantized import QuantizedWeight, kernels_decode, kernels_hopper_quantized, sizes
 from twinpass.ops.runtime import launch
 
 PLAIN_TILES = FewRowsTiles(block_m=64, block_n=64, block_k=128, warps=4, stages=3, prefetch_k=0, split_k=1)
@@ -89,83 +86,3 @@ def test_the_launch_sizes_are_ones_that_the_kernel_takes(multiprocessors):
         assert tiles.block_m.bit_count() <= kernels_hopper_quantized.MAX_PIECES
         assert tiles.stages >= max(tiles.consumers, 2)
         assert allow_split_k or tiles.split_k == 1
-
-
-# Programs have unequal numbers of tiles, and some have more than stages. The last tile and the last piece are short.
-ONE_ROW_CASES = [
-    (Kind("int4", has_zeros=True), 2592, 96, True, HopperOneRowTiles(16, 1024, warps=8, stages=2, programs=2)),
-    (Kind("fp8", torch.float32), 3600, 128, False, HopperOneRowTiles(4, 2048, warps=8, stages=3, programs=4)),
-    (Kind("nf4"), 4000, 64, False, HopperOneRowTiles(16, 4096, warps=8, stages=3, programs=5)),
-    (Kind("fp4", torch.uint8), 992, 32, True, HopperOneRowTiles(32, 1024, warps=8, stages=3, programs=1)),
-    (Kind("int8"), 6016, 6016, True, HopperOneRowTiles(2, 2048, warps=8, stages=4, programs=7)),
-]
-one_row_cases = pytest.mark.parametrize(
-    ("kind", "columns", "group_size", "gated", "tiles"), ONE_ROW_CASES, ids=short_id
-)
-
-
-def simulate_runs(monkeypatch):
-    """Put the twin in place of the arithmetic of runs, which `test_products.py` covers."""
-
-    def prepare_vector(x, format, block_k, dtype):
-        return (x.view(-1, block_k),)
-
-    def products_by_thread(pieces, vector, format):
-        run = 128 // FORMATS[format].bits
-        total = 0
-        for (words, scales, *zeros), x in zip(pieces, vector[0], strict=False):
-            codes = words[0] if run == 32 else words[0].view(torch.uint8)
-            weight = QuantizedWeight(
-                format, codes, scales, in_features=len(x), group_size=run, dtype=x.dtype, zeros=next(iter(zeros), None)
-            )
-            total += (weight.dequantize() * x).unflatten(1, (-1, run)).sum(-1)
-        return total
-
-    def load_row(X, Residual, ResidualWeight, NormWeight, Total, feature, eps, K, *constants):
-        return gluon_simulator.load(X + feature, feature < K)
-
-    for function in (prepare_vector, products_by_thread, load_row):
-        monkeypatch.setitem(gluon_simulator.SIMULATED_NAMES, function.__name__, function)
-    monkeypatch.setitem(gluon_simulator.SIMULATED_NAMES, "split_words", lambda words: (words,))
-    monkeypatch.setattr(gluon_simulator.LANGUAGE, "join", lambda *tiles: torch.stack(tiles, -1), raising=False)
-    monkeypatch.setattr(kernels_hopper, "launch", gluon_simulator.launch)
-    monkeypatch.setattr(kernels_hopper, "Tiles", gluon_simulator.Descriptor)
-
-
-@one_row_cases
-def test_simulated_row(monkeypatch, kind, columns, group_size, gated, tiles):
-    simulate_runs(monkeypatch)
-    weight = random_weight(kind, (102, columns), group_size, "cpu", torch.half)
-
-    def op(x, bias, backend):
-        if backend == "triton":
-            return kernels_hopper.one_row(x, weight, bias, gated, tiles)[0]
-        return ops.linear(x, weight, bias, gated=gated, backend=backend)
-
-    check_op(op, [torch.randn(1, columns).half(), torch.randn(102).half()], grad=False)
-
-
-@pytest.mark.gpu
-@one_row_cases
-def test_a_row_with_its_norm(on_hopper, kind, columns, group_size, gated, tiles):
-    input_order = torch.randperm(columns, dtype=torch.int32, device="cuda") if kind.has_zeros else None
-    weight = random_weight(kind, (102, columns), group_size, "cuda", torch.bfloat16, input_order=input_order)
-
-    def op(x, residual, norm_weight, bias, backend):
-        if backend != "triton":
-            return ops.norm_linear(x, residual, norm_weight, 0.1, weight, bias, gated=gated, backend=backend)
-        norm = RowNorm(norm_weight, 0.1, zero_centered=False)
-        return kernels_hopper.one_row(x, weight, bias, gated, tiles, residual=residual, norm=norm)
-
-    shapes = ((1, columns), (1, columns), columns, 102)
-    check_op(op, [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes], grad=False)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("group_size", [128, 12288])
-def test_a_row_of_a_real_shape_is_rounded_as_the_twin_rounds_it(on_hopper, group_size):
-    weight = random_weight(
-        Kind("fp8", torch.float32), (2048, 12288), group_size, "cuda", torch.bfloat16, rounds_input=True
-    )
-    x = torch.randn(1, 12288, device="cuda", dtype=torch.bfloat16)
-    check_op(lambda x, backend: ops.linear(x, weight, backend=backend), [x], grad=False)

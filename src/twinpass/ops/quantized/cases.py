@@ -32,10 +32,6 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
             tensors = [new(rows, hidden), new(rows, hidden), new(hidden)]
             yield Case(f"norm_linear, {name}, {label}", partial(_gate_up, weight), tensors, grad=False)
         yield Case(f"linear, {name}", partial(_project, weight), [new(new.size(600, 3), hidden)])
-    # This weight is large enough for the one-row kernel for Hopper.
-    large = round_to_format(new(new.size(16384, 16), hidden, std=hidden**-0.5), "int4", _GROUP_SIZES["int4"])
-    tensors = [new(1, hidden), new(1, hidden), new(hidden)]
-    yield Case("norm_linear, int4, one row by a large weight", partial(_gate_up, large), tensors, grad=False)
     yield Case("linear, int4, exact", partial(_project_exactly, int4), [new(5, hidden)], grad=False)
 
 
@@ -56,17 +52,17 @@ def _project_exactly(weight: QuantizedWeight, x: Tensor, *, backend: str) -> Ten
 
 def launch_at_real_shapes() -> None:
     """Launch each kernel on the MLP of Qwen3-8B in int4, and some on other formats."""
-    for rows in (1, 32, 1024):
+    for rows in (1, 32, 8192):
         _launch_mlp(rows)
     linear(meta_tensor(256, 4096), _meta_weight("int4", 24576, 4096), gated=True, backend="triton")
     linear(meta_tensor(32, 4096), _meta_weight("nf4", 4096, 4096), backend="triton")
     linear(meta_tensor(32, 4096), _meta_weight("int8", 4096, 4096), backend="triton")
-    linear(meta_tensor(1, 1024), _meta_weight("fp8", 1024, 1024), backend="triton")  # too small for the Hopper kernel
+    linear(meta_tensor(1, 4096), _meta_weight("fp8", 4096, 4096), backend="triton")
 
 
 def launch_at_other_lengths() -> None:
     """Launch the kernels on counts of rows that are no powers of two."""
-    for rows in (17, 1001):
+    for rows in (17, 5001):
         _launch_mlp(rows)
 
 

@@ -67,12 +67,6 @@ def _unstack(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def split_words(words: tl.tensor) -> tl.tuple:
-    """Return the four words `[rows, runs]` of each run of `words[rows, 4 * runs]`."""
-    return _unstack(words.reshape(words.shape[0], words.shape[1] // 4, 4))
-
-
-@triton.jit
 def _by_piece(x: tl.tensor, BLOCK_K: tl.constexpr, RUN: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
     """Return slices `[1, runs of a piece]` of `x[runs, COUNT]`, at the index `piece * COUNT + element`."""
     runs: tl.constexpr = BLOCK_K // RUN
@@ -194,12 +188,12 @@ def _integer_sums(
     piece: tl.tuple, pairs: tl.tuple, x_sums: tl.tensor, FIRST_PAIR: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """Return the int32 sums `[rows, runs]` of `(level - zero) * x` over the runs of a piece. Levels of fp4 double."""
-    words = piece[0]
+    words = _unstack(piece[0].reshape(piece[1].shape[0], piece[1].shape[1], 4))
     if len(piece) == 3:
         sums = piece[2].to(tl.int32) * -x_sums
     else:
         sums = x_sums * -(8 if FORMAT == "int4" else 128 if FORMAT == "int8" else _FP4_ZERO)
-    sums_times_16 = words[0] * 0  # of int4's high nibbles, which stay where they are
+    sums_times_16 = tl.zeros_like(words[0])  # of int4's high nibbles, which stay where they are
     for word in tl.static_range(4):
         codes = words[word]
         if FORMAT == "int8":
@@ -238,9 +232,9 @@ def _byte_levels(codes: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr) -> tl
 @triton.jit
 def _float_sums(piece: tl.tuple, x: tl.tuple, FIRST: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """Return the fp32 sums `[rows, runs]` of `(level - zero) * x` over the runs of a piece."""
-    words = piece[0]
+    words = _unstack(piece[0].reshape(piece[1].shape[0], piece[1].shape[1], 4))
     zeros = piece[2] if len(piece) == 3 else None
-    sums = 0.0
+    sums = tl.zeros(words[0].shape, tl.float32)
     for word in tl.static_range(4):
         if run_columns(FORMAT) == 16:
             levels = _byte_levels(words[word], zeros, FORMAT)
@@ -253,10 +247,10 @@ def _float_sums(piece: tl.tuple, x: tl.tuple, FIRST: tl.constexpr, FORMAT: tl.co
 
 
 @triton.jit
-def products_by_thread(pieces: tl.tuple, vector: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
-    """Return the fp32 terms `[rows, runs of a piece]` of `multiply_runs`, given pieces with `split_words`."""
+def multiply_runs(pieces: tl.tuple, vector: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
+    """Return the fp32 products `[rows, 1]` of the results of `load_runs` and `prepare_vector`."""
     run: tl.constexpr = run_columns(FORMAT)
-    total = 0.0
+    total = tl.zeros(pieces[0][1].shape, tl.float32)
     for piece in tl.static_range(len(pieces)):
         if len(vector) == 3:
             sums = _integer_sums(pieces[piece], vector[0], vector[1][piece], piece * run // 2, FORMAT)
@@ -264,13 +258,4 @@ def products_by_thread(pieces: tl.tuple, vector: tl.tuple, FORMAT: tl.constexpr)
         else:
             sums = _float_sums(pieces[piece], vector[0], piece * run, FORMAT)
         total += sums * widen_scales(pieces[piece][1])
-    return total
-
-
-@triton.jit
-def multiply_runs(pieces: tl.tuple, vector: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
-    """Return the fp32 products `[rows, 1]` of the results of `load_runs` and `prepare_vector`."""
-    split_pieces = ()
-    for piece in tl.static_range(len(pieces)):
-        split_pieces += ((split_words(pieces[piece][0]),) + pieces[piece][1:],)  # noqa: RUF005 (Triton has no stars)
-    return tl.sum(products_by_thread(split_pieces, vector, FORMAT), 1, keep_dims=True)
+    return tl.sum(total, 1, keep_dims=True)

@@ -6,6 +6,7 @@ from ..matmul.sizes import MAX_ONE_ROW_FEATURES
 from ..norm.arguments import ResidualTransform, RowNorm
 from ..runtime.backend import next_pow2
 from . import sizes
+from .formats import CHUNK_COLUMNS
 from .weight import QuantizedWeight
 
 _RUN_BYTES = 16
@@ -40,18 +41,10 @@ def one_row(
     norm: RowNorm | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Do what `matmul.kernels.one_row` does, for a quantised weight, which must be at rest."""
-    from ..runtime.launch import can_launch_gluon, multiprocessors
+    from ..runtime.launch import multiprocessors
     from . import kernels_one_row
 
-    shape = (len(weight), weight.columns, weight.bits)
-    hopper_tiles = sizes.hopper_one_row(*shape, multiprocessors(x.device))
-    if hopper_tiles is not None and x.itemsize == 2 and can_launch_gluon(weight.codes):
-        from . import kernels_hopper
-
-        return kernels_hopper.one_row(
-            x, weight, bias, gated, hopper_tiles, activation, residual=residual, transform=transform, norm=norm
-        )
-    tiles = sizes.one_row(*shape, multiprocessors(x.device))
+    tiles = sizes.one_row(len(weight), weight.columns, weight.bits, multiprocessors(x.device))
     return kernels_one_row.one_row(
         x, weight, bias, gated, tiles, activation, residual=residual, transform=transform, norm=norm
     )
@@ -75,7 +68,8 @@ def few_rows(
     from ..runtime.launch import INTERPRETED, can_launch_gluon, multiprocessors
     from . import kernels_decode
 
-    if x.itemsize != 2:
+    has_whole_chunks = weight.group_size % CHUNK_COLUMNS == 0 or weight.group_size == weight.columns
+    if x.itemsize != 2 or not len(x) or not has_whole_chunks:
         return None
     allow_split_k = allow_split_k and not exact
     multiprocessor_count = multiprocessors(x.device)

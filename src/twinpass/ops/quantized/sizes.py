@@ -11,10 +11,10 @@ from ..runtime.backend import ceil_div, next_pow2
 ROW_COUNTS_TO_COMPILE = (96, 160, 192, 224, 320, 384)
 _HOPPER_ROW_COUNTS = sorted((16, 32, 64, 128, 256, 512, *ROW_COUNTS_TO_COMPILE))  # It pads the rows to one of these.
 _HOPPER_RING_BYTES = 226 << 10
-_HOPPER_ONE_ROW_RING_BYTES = 96 << 10
-_MIN_HOPPER_ONE_ROW_BITS = 1 << 25
+_MAX_HOPPER_ROWS_BY_WIDE_WEIGHT = 2048  # Beyond this, dequantising first adds less than a tenth.
 _MAX_FEW_ROWS = 256
-_WARP_BITS = 32 * 128  # Each thread of the one-row kernels takes 16 bytes of codes at a time.
+_ONE_ROW_RESIDENT_WARPS = 16  # on a multiprocessor, at 128 registers a thread
+_WARP_BITS = 32 * 128  # Each thread of the one-row kernel takes 16 bytes of codes at a time.
 
 
 class DequantizeTiles(NamedTuple):
@@ -32,16 +32,7 @@ class OneRowTiles(NamedTuple):
     block_k: int
     warps: int
     steps: int  # how many tiles of `block_n` rows a program takes
-
-
-class HopperOneRowTiles(NamedTuple):
-    """The launch sizes of the one-row kernel for Hopper."""
-
-    block_n: int  # at least 2
-    block_k: int  # one run for each thread of 1, 2, 4 or more warps
-    warps: int
-    stages: int
-    programs: int
+    prefetch_steps: int  # how many of them, after the first, it brings into L2 while the previous kernel runs
 
 
 class HopperTiles(NamedTuple):
@@ -49,7 +40,7 @@ class HopperTiles(NamedTuple):
 
     block_m: int  # a multiple of 16 that is the sum of at most three powers of two
     consumers: int  # 1 to 3
-    block_k: int  # 64, 128 or 256
+    block_k: int  # 128 or 256
     stages: int  # at least 2, and one for each consumer
     split_k: int
     registers: int  # of a consumer's thread
@@ -61,37 +52,17 @@ def dequantize(columns: int) -> DequantizeTiles:
     return DequantizeTiles(block_n=8192 // block_k, block_k=block_k, warps=4)
 
 
-def _warps_in_a_row(columns: int, bits: int) -> int:
-    """Return how many warps share a piece of a row. Each thread takes one run of it."""
-    warps_in_all_pieces = ceil_div(columns * bits, _WARP_BITS)
-    return min(next_pow2(warps_in_all_pieces), 4 if warps_in_all_pieces <= 12 else 8)
-
-
 def one_row(weight_rows: int, columns: int, bits: int, multiprocessors: int) -> OneRowTiles:
-    """Return the launch sizes for a single row.
+    """Return the launch sizes for a single row. Each thread takes one run of each piece of a row.
 
     The programs just fill the chip. Fewer would crowd on the multiprocessors that the previous kernel leaves first.
     """
-    warps = _warps_in_a_row(columns, bits)
+    warps_in_all_pieces = ceil_div(columns * bits, _WARP_BITS)
+    warps = min(next_pow2(warps_in_all_pieces), 4 if warps_in_all_pieces <= 12 else 8)
     block_k = warps * _WARP_BITS // bits
     block_n = max(8 // next_pow2(ceil_div(columns, block_k)), 2)
-    programs = multiprocessors * 16 // warps
-    return OneRowTiles(block_n, block_k, warps, steps=ceil_div(weight_rows, block_n * programs))
-
-
-def hopper_one_row(weight_rows: int, columns: int, bits: int, multiprocessors: int) -> HopperOneRowTiles | None:
-    """Return the launch sizes of the one-row kernel for Hopper, or None where the plain kernel is faster.
-
-    The rings of two kernels fit a multiprocessor, so that one fills while the kernel before it runs.
-    """
-    if weight_rows * columns * bits < _MIN_HOPPER_ONE_ROW_BITS or columns * bits > 32 * _WARP_BITS:
-        return None
-    block_k = _warps_in_a_row(columns, bits) * _WARP_BITS // bits
-    row_bytes = ceil_div(columns, block_k) * block_k * bits // 8
-    block_n = min(max((32 << 10) // next_pow2(row_bytes), 2), 32)
-    stages = max(_HOPPER_ONE_ROW_RING_BYTES // (block_n * row_bytes), 2)
-    tiles = ceil_div(weight_rows, block_n)
-    return HopperOneRowTiles(block_n, block_k, 8, stages, programs=ceil_div(tiles, ceil_div(tiles, multiprocessors)))
+    programs = multiprocessors * _ONE_ROW_RESIDENT_WARPS // warps
+    return OneRowTiles(block_n, block_k, warps, steps=ceil_div(weight_rows, block_n * programs), prefetch_steps=1)
 
 
 def few_rows(rows: int, weight_rows: int, allow_split_k: bool, multiprocessors: int) -> FewRowsTiles | None:
@@ -102,7 +73,8 @@ def few_rows(rows: int, weight_rows: int, allow_split_k: bool, multiprocessors: 
     tiles = ceil_div(next_pow2(rows), block_m) * ceil_div(weight_rows, 64)
     split_k = min(max(2 * multiprocessors // tiles, 1), 4) if allow_split_k else 1
     block_n = 128 if block_m >= 64 and tiles * split_k >= 2 * multiprocessors else 64
-    return FewRowsTiles(block_m, block_n, 128, warps=block_n // 16, stages=4, prefetch_k=512, split_k=split_k)
+    stages = 3 if block_m == 128 else 4
+    return FewRowsTiles(block_m, block_n, 128, warps=block_n // 16, stages=stages, prefetch_k=512, split_k=split_k)
 
 
 def hopper_few_rows(
@@ -110,7 +82,9 @@ def hopper_few_rows(
 ) -> HopperTiles | None:
     """Return the launch sizes of the few-rows kernel for Hopper, or None where it is faster to dequantise first."""
     if rows > _HOPPER_ROW_COUNTS[-1]:
-        return None
+        # The kernel multiplies as fast as cuBLAS, but only a wide weight gives it enough programs for every count.
+        is_wide = weight_rows >= 2 * CONSUMER_ROWS * multiprocessors
+        return hopper_tiles(256, 2, 128, split_k=1) if is_wide and rows <= _MAX_HOPPER_ROWS_BY_WIDE_WEIGHT else None
     padded_rows = next(count for count in _HOPPER_ROW_COUNTS if count >= rows)
     return _fastest_hopper_tiles(padded_rows, weight_rows, columns, allow_split_k, multiprocessors)
 
@@ -124,7 +98,7 @@ def _fastest_hopper_tiles(
     def cycles(shape: tuple[int, int, int]) -> float:
         consumers, block_m, split_k = shape
         programs = padded_rows // block_m * ceil_div(weight_rows, consumers * CONSUMER_ROWS) * split_k
-        computing = consumers * (1 + max(block_m, 32) / 30) + 0.7  # Decoding and multiplying hardly overlap.
+        computing = consumers * (1.2 + max(block_m, 32) / 30) + 0.7  # Decoding and multiplying hardly overlap.
         copying = (consumers * CONSUMER_ROWS / 2 + 2 * block_m) / 40
         program = columns / split_k * max(computing, copying) + 2000
         adding_parts = 0 if split_k == 1 else split_k * padded_rows * weight_rows / 250
