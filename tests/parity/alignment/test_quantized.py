@@ -11,6 +11,7 @@ from tests.support.oracle import random_prompts, reference_model
 from tests.support.quantized_layouts import LAYOUTS, round_model
 from twinpass import LLM, load_model, lora, parity
 from twinpass.layers.quantized import quantized_weights
+from twinpass.ops.fp8 import has_fp8_tensor_cores
 
 IDS = torch.tensor(random_prompts(12))
 UP = "model.layers.1.mlp.up_proj"
@@ -138,8 +139,12 @@ def test_an_engine_on_the_gpu(tiny, family, scheme):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
     folder = tiny(family, **sizes, **({"moe_intermediate_size": 128} if family == "qwen3_moe" else {}))
     llm = engine(folder, scheme, "bfloat16", "cuda")
+    rounds_input = scheme == "fp8" and has_fp8_tensor_cores(llm.model.device)
+    assert {weight.rounds_input for weight in quantized_weights(llm.model).values()} == {rounds_input}
     reference = reference_model(folder, torch.bfloat16).cuda()
-    parity.align(llm, reference, random_prompts(37, 3), decode_steps=3, backward=True).raise_if_failed()
+    report = parity.align(llm, reference, random_prompts(37, 3), decode_steps=3, backward=True)
+    report.raise_if_failed()
+    assert ("The FP8 weights round their inputs to FP8." in report.notes) == rounds_input
     o_proj = "model.layers.0.self_attn.o_proj"
     scale_output(llm.model, o_proj, 1.025)
     assert blamed(parity.align(llm, reference, random_prompts(37), decode_steps=1)) == [o_proj]
