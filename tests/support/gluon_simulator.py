@@ -48,7 +48,7 @@ class Pointers:
         return mask, offsets[mask].long()
 
 
-def load(pointers, mask=True, other=0):
+def load(pointers, mask=True, other=0, cache_modifier=""):
     mask, offsets = pointers.select(mask)
     return pointers.memory.new_full(mask.shape, other).masked_scatter(mask, pointers.memory[offsets])
 

@@ -23,7 +23,7 @@ RAGGED_CASES = [
         752,
         None,
         False,
-        HopperTiles(block_m=112, consumers=1, piece_rows=128, stages=2, split_k=2, overlaps_pieces=True),
+        HopperTiles(block_m=112, consumers=1, piece_rows=128, stages=2, split_k=2),
     ),
     (
         100,
@@ -31,7 +31,7 @@ RAGGED_CASES = [
         1024,
         256,
         False,
-        HopperTiles(block_m=48, consumers=2, piece_rows=128, stages=3, split_k=4, lookahead=4),
+        HopperTiles(block_m=48, consumers=2, piece_rows=128, stages=3, split_k=4),
     ),
     (300, 400, 336, 128, True, HopperTiles(block_m=128, consumers=3, piece_rows=64, stages=2, split_k=1)),
     (300, 272, 144, None, True, HopperTiles(block_m=256, consumers=2, piece_rows=128, stages=4, split_k=1)),

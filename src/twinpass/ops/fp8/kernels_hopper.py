@@ -17,7 +17,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
-from triton.language.extra.cuda import gdc_wait
 
 from ..activation.kernels import activate_and_mul
 from ..attention.kernels_hopper import Buffer, Ring, mark_drained, stage_of, wait_until_drained, wait_until_filled
@@ -25,7 +24,7 @@ from ..matmul.kernels_hopper_decode import Tiles, allocate_barriers
 from ..matmul.kernels_prefill import locate_tile
 from ..quantized import QuantizedWeight
 from ..runtime.backend import ceil_div, next_pow2
-from ..runtime.launch import launch, multiprocessors, release, touch
+from ..runtime.launch import join, launch, multiprocessors, release, touch
 from . import sizes
 from .kernels_tiles import STEP_FEATURES, load_scales
 from .reference import RoundedInput
@@ -51,7 +50,6 @@ class Plan(NamedTuple):
     stages: int
     early_steps: int  # for how many steps the weight is copied while the previous kernel runs
     lookahead: int  # for how many steps at once the weight's scales are loaded
-    overlaps_pieces: bool
 
 
 class Place(NamedTuple):
@@ -131,14 +129,13 @@ def _copy_input(
 @gluon.jit
 def _produce(
     ring: Ring, Pieces: gl.tuple, XScales: tma.tensor_descriptor, Weight: tma.tensor_descriptor,
-    rows: gl.tensor, scale_stride: gl.tensor, late: gl.tensor, PLAN: gl.constexpr, PDL: gl.constexpr,
+    rows: gl.tensor, scale_stride: gl.tensor, PLAN: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fill the ring with every step of this program's tiles."""
     place = _locate(gl.program_id(0), rows, PLAN)
     for step in range(PLAN.early_steps):
         _copy_weight(ring, step, place, step, Weight, PLAN)
-    if PDL:
-        gdc_wait()
+    join(PDL)
     ring_step = 0
     for tile in range(gl.program_id(0), _count_tiles(rows, PLAN), gl.num_programs(0)):
         place = _locate(tile, rows, PLAN)
@@ -148,8 +145,6 @@ def _produce(
                 _copy_weight(ring, stage, place, step, Weight, PLAN)
             _copy_input(ring, stage, place, step, Pieces, XScales, scale_stride, PLAN)
             ring_step += 1
-    if late == 2:
-        release(PDL)
 
 
 # ---- The consumers
@@ -177,9 +172,9 @@ def _zero_product(tiles: Buffer) -> gl.tensor:
 
 @gluon.jit
 def _as_column(values: gl.tensor, product: gl.tensor) -> gl.tensor:
-    """Return a value for each of the weight's rows as `[WEIGHT_ROWS, 1]`, in the layout of a product."""
+    """Return a value for each of the weight's rows as fp32 `[WEIGHT_ROWS, 1]`, in the layout of a product."""
     layout: gl.constexpr = gl.SliceLayout(1, product_layout(product.shape[1]))
-    return gl.convert_layout(values, layout, assert_trivial=True)[:, None]
+    return gl.convert_layout(values, layout, assert_trivial=True).to(gl.float32)[:, None]
 
 
 @gluon.jit
@@ -192,29 +187,21 @@ def _load_input_scales(ring: Ring, stage: gl.tensor, PIECE: gl.constexpr, PLAN: 
 
 
 @gluon.jit
-def _start_product(ring: Ring, stage: gl.tensor, CONSUMER: gl.constexpr, BUFFER: gl.constexpr) -> gl.tensor:
-    """Start to multiply a consumer's tile of the weight with the piece of x in a buffer of the ring."""
-    weight = ring.buffers[CONSUMER].index(stage)
-    x = ring.buffers[BUFFER].index(stage).permute((1, 0))
-    return warpgroup_mma(weight, x, _zero_product(ring.buffers[BUFFER]), use_acc=False, is_async=True)
-
-
-@gluon.jit
 def _add_step(
     totals: gl.tuple, ring: Ring, ring_step: gl.tensor, step: gl.tensor, weight_scales: gl.tensor,
     CONSUMER: gl.constexpr, PLAN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Return each piece's total with one more step's product. The step's stage is handed back during the next."""
     stage = wait_until_filled(ring, ring_step)
-    started: gl.tuple = ()
-    for piece in gl.static_range(gl.constexpr(len(totals) if PLAN.overlaps_pieces else 1)):
-        started += (_start_product(ring, stage, CONSUMER, PLAN.consumers + piece),)
-    mbarrier.arrive(ring.drained.index(stage_of(ring, ring_step - 1)), pred=step > 0)
+    weight = ring.buffers[CONSUMER].index(stage)
     new_totals: gl.tuple = ()
     for piece in gl.static_range(len(totals)):
-        if piece == len(started):
-            started += (_start_product(ring, stage, CONSUMER, PLAN.consumers + piece),)
-        product = warpgroup_mma_wait(len(started) - 1 - piece, deps=(started[piece],))
+        tiles = ring.buffers[PLAN.consumers + piece]
+        x = tiles.index(stage).permute((1, 0))
+        started = warpgroup_mma(weight, x, _zero_product(tiles), use_acc=False, is_async=True)
+        if piece == 0:
+            mbarrier.arrive(ring.drained.index(stage_of(ring, ring_step - 1)), pred=step > 0)
+        product = warpgroup_mma_wait(0, deps=(started,))
         if PLAN.group_steps > 0:
             scales = _load_input_scales(ring, stage, piece, PLAN) * _as_column(weight_scales, product)
             new_totals += (gl.fma(product, scales, totals[piece]),)
@@ -260,7 +247,7 @@ def _store_piece(
 
 @gluon.jit
 def _consume(
-    ring: Ring, Scales: gl.tensor, Bias: gl.tensor, Y: gl.tensor, rows: gl.tensor, late: gl.tensor,
+    ring: Ring, Scales: gl.tensor, Bias: gl.tensor, Y: gl.tensor, rows: gl.tensor,
     CONSUMER: gl.constexpr, PLAN: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply this consumer's rows of the weight with every piece of x, and store the results, tile after tile."""
@@ -280,8 +267,9 @@ def _consume(
             for group in range(0, PLAN.part_steps // PLAN.group_steps, 16):
                 touch(ThreadScales + gl.minimum(first_group + group + thread % 2 * 8, PLAN.groups - 1), PDL)
         weight_scales = _load_weight_scales(RowScales, first_step, PLAN)
-        if PDL:
-            gdc_wait()
+        join(PDL)
+        if Bias is not None:
+            bias = gl.load(Bias + _weight_rows(index, first_output, PLAN), place.part == 0, 0.0)
 
         totals: gl.tuple = ()
         for piece in gl.static_range(pieces):
@@ -293,12 +281,8 @@ def _consume(
             for ahead in gl.static_range(len(step_scales)):
                 totals = _add_step(totals, ring, ring_step, step + ahead, step_scales[ahead], CONSUMER, PLAN)
                 ring_step += 1
-        if (late == 1) & (tile + gl.num_programs(0) >= _count_tiles(rows, PLAN)):
-            release(PDL)
 
         last_stage = stage_of(ring, ring_step - 1)
-        if Bias is not None:
-            bias = gl.load(Bias + _weight_rows(index, first_output, PLAN), place.part == 0, 0.0).to(gl.float32)
         results: gl.tuple = ()
         for piece in gl.static_range(pieces):
             total = totals[piece]
@@ -323,22 +307,21 @@ def allocate_codes(Source: tma.tensor_descriptor, STAGES: gl.constexpr, ROWS: gl
     return gl.allocate_shared_memory(Source.dtype, [STAGES, ROWS, STEP_FEATURES], Source.layout)
 
 
-@gluon.jit(do_not_specialize=["rows", "late"])
+@gluon.jit(do_not_specialize=["rows"])
 def _hopper_fp8_product(
     Y: gl.tensor,  # [parts, rows, out_features]
     Piece0: tma.tensor_descriptor, Piece1: tma.tensor_descriptor, Piece2: tma.tensor_descriptor,  # x's codes, or None
     XScales: tma.tensor_descriptor,  # [groups * scale_stride]
     Weight: tma.tensor_descriptor, Scales: gl.tensor,  # [N, K] and [N, groups]
     Bias: gl.tensor,  # [N], or None
-    rows: gl.tensor, scale_stride: gl.tensor, late: gl.tensor,
+    rows: gl.tensor, scale_stride: gl.tensor,
     PLAN: gl.constexpr, REGISTERS: gl.constexpr, PRODUCER_REGISTERS: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Project the rounded x by the weight into Y. Past the ends, descriptors read zeros.
 
     The grid has at most one program for each tile. REGISTERS are those of a consumer's thread.
     """
-    if late == 0:
-        release(PDL)
+    release(PDL)
     Pieces: gl.tuple = (Piece0,)
     if Piece1 is not None:
         Pieces += (Piece1,)
@@ -355,8 +338,8 @@ def _hopper_fp8_product(
     if PLAN.consumers == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, Scales, Bias, Y, rows, late, 0, PLAN, PDL)),
-                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, late, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, 0, PLAN, PDL)),
+                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, PLAN, PDL)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[PRODUCER_REGISTERS],
@@ -364,9 +347,9 @@ def _hopper_fp8_product(
     elif PLAN.consumers == 2:
         gl.warp_specialize(
             [
-                (_consume, (ring, Scales, Bias, Y, rows, late, 0, PLAN, PDL)),
-                (_consume, (ring, Scales, Bias, Y, rows, late, 1, PLAN, PDL)),
-                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, late, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, 0, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, 1, PLAN, PDL)),
+                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, PLAN, PDL)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[REGISTERS, PRODUCER_REGISTERS],
@@ -374,14 +357,21 @@ def _hopper_fp8_product(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, Scales, Bias, Y, rows, late, 0, PLAN, PDL)),
-                (_consume, (ring, Scales, Bias, Y, rows, late, 1, PLAN, PDL)),
-                (_consume, (ring, Scales, Bias, Y, rows, late, 2, PLAN, PDL)),
-                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, late, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, 0, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, 1, PLAN, PDL)),
+                (_consume, (ring, Scales, Bias, Y, rows, 2, PLAN, PDL)),
+                (_produce, (ring, Pieces, XScales, Weight, rows, scale_stride, PLAN, PDL)),
             ],
             worker_num_warps=[4, 4, 1],
             worker_num_regs=[REGISTERS, REGISTERS, PRODUCER_REGISTERS],
         )
+
+
+def scale_tiles(x: RoundedInput, block_m: int) -> Tiles:
+    """Return a descriptor of all of x's scales as one vector, from which a copy takes at least `block_m`."""
+    rows, groups = x.scales.shape
+    all_scales = x.scales.as_strided(((groups - 1) * x.scales.stride(1) + rows,), (1,))
+    return Tiles(all_scales, max(next_pow2(block_m), 32))  # A copy's target begins at 128 whole bytes.
 
 
 def _plan(weight: QuantizedWeight, tiles: sizes.HopperTiles, gated: bool, activation: str) -> Plan:
@@ -402,8 +392,7 @@ def _plan(weight: QuantizedWeight, tiles: sizes.HopperTiles, gated: bool, activa
         tiles_n=ceil_div(weight_rows, tiles.consumers * sizes.CONSUMER_ROWS),
         stages=tiles.stages,
         early_steps=min(tiles.stages, part_steps),
-        lookahead=math.gcd(part_steps, tiles.lookahead) if groups > 1 else 1,
-        overlaps_pieces=tiles.overlaps_pieces,
+        lookahead=math.gcd(part_steps, sizes.SCALE_LOOKAHEAD) if groups > 1 else 1,
     )
 
 
@@ -429,16 +418,13 @@ def product(
         y = x.codes.new_empty(plan.parts, rows, plan.out_features, dtype=torch.float32)
     piece_rows = sizes.pieces(tiles.block_m, tiles.piece_rows)
     pieces = [Tiles(x.codes, size, sizes.STEP_FEATURES) for size in piece_rows]
-    scale_stride = x.scales.stride(1)
-    all_scales = x.scales.as_strided(((plan.groups - 1) * scale_stride + rows,), (1,))
-    scale_tiles = Tiles(all_scales, max(next_pow2(tiles.block_m), 32))  # A copy's target begins at 128 whole bytes.
     weight_tiles = Tiles(weight.codes.view(torch.float8_e4m3fn), plan.outputs, sizes.STEP_FEATURES)
     num_tiles = ceil_div(rows, tiles.block_m) * plan.tiles_n * plan.parts
     registers = sizes.hopper_registers(tiles, plan.groups > 1)
     launch(
         _hopper_fp8_product, (min(num_tiles, multiprocessors(y.device)),),
-        y, *pieces, *[None] * (MAX_PIECES - len(pieces)), scale_tiles, weight_tiles, weight.scales, bias,
-        rows, scale_stride, tiles.late,
+        y, *pieces, *[None] * (MAX_PIECES - len(pieces)), scale_tiles(x, tiles.block_m),
+        weight_tiles, weight.scales, bias, rows, x.scales.stride(1),
         PLAN=plan, REGISTERS=registers.consumer, PRODUCER_REGISTERS=registers.producer,
         num_warps=4, maxnreg=registers.at_start,
     )  # fmt: skip

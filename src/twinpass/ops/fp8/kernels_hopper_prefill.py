@@ -7,7 +7,7 @@ A weight does not say whether its rows share scales, and can be overwritten whil
 tile looks at its scales first, and where they differ it takes a slower loop.
 
 A tile is 64 rows of x for each of two consumers, and two blocks of the weight: with a gate, one of the gate's and the
-matching up rows. The ring's buffers are those four. Otherwise the kernel is built like that in `kernels_hopper.py`.
+matching up rows. The ring's buffers are those four, and the scales of x. The rest is as in `kernels_hopper.py`.
 """
 
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from ..quantized import QuantizedWeight
 from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch, multiprocessors
 from . import sizes
-from .kernels_hopper import allocate_codes, product_layout
+from .kernels_hopper import allocate_codes, product_layout, scale_tiles
 from .kernels_tiles import STEP_FEATURES, load_scales
 from .reference import RoundedInput
 
@@ -50,10 +50,8 @@ class BlocksPlan(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """What a consumer reads and writes outside the ring."""
+    """What a consumer reads and writes outside the ring, but for a bias."""
 
-    XScales: gl.tensor
-    scale_stride: gl.tensor
     Scales: gl.tensor
     Y: gl.tensor
     rows: gl.tensor
@@ -72,8 +70,9 @@ def _weight_row(first_output: gl.tensor, INDEX: gl.constexpr, PLAN: gl.constexpr
 
 @gluon.jit
 def _produce(
-    ring: Ring, X: tma.tensor_descriptor, Weight: tma.tensor_descriptor, rows: gl.tensor, PLAN: gl.constexpr
-) -> None:
+    ring: Ring, X: tma.tensor_descriptor, XScales: tma.tensor_descriptor, Weight: tma.tensor_descriptor,
+    rows: gl.tensor, scale_stride: gl.tensor, PLAN: gl.constexpr,
+) -> None:  # fmt: skip
     """Fill the ring with every step of this program's tiles."""
     tiles_m = gl.cdiv(rows, 2 * ROWS)
     ring_step = 0
@@ -82,7 +81,9 @@ def _produce(
         for step in range(PLAN.steps):
             stage = wait_until_drained(ring, ring_step)
             filled = ring.filled.index(stage)
-            mbarrier.expect(filled, 2 * (ROWS + BLOCK_ROWS) * STEP_FEATURES)
+            mbarrier.expect(filled, 2 * (ROWS + BLOCK_ROWS) * STEP_FEATURES + 2 * ROWS * 4)
+            first_scale = step // PLAN.group_steps * scale_stride + 2 * tile_m * ROWS
+            tma.async_copy_global_to_shared(XScales, [first_scale], filled, ring.buffers[4].index(stage))
             for half in gl.static_range(2):
                 x_corner = [(2 * tile_m + half) * ROWS, step * STEP_FEATURES]
                 tma.async_copy_global_to_shared(X, x_corner, filled, ring.buffers[half].index(stage))
@@ -101,7 +102,8 @@ def _blocks_share_scales(Scales: gl.tensor, first_output: gl.tensor, PLAN: gl.co
         group = first_group + gl.arange(0, _CHECKED_GROUPS, gl.SliceLayout(0, layout))[None, :]
         for block in gl.static_range(2):
             FirstRow = Scales + _weight_row(first_output, block * BLOCK_ROWS, PLAN) * PLAN.groups + group
-            scales = gl.load(FirstRow + index * PLAN.groups, group < PLAN.groups, 0)
+            # Only the first row stays in L1, for the loop. There a load from L2 would queue behind the copies.
+            scales = gl.load(FirstRow + index * PLAN.groups, group < PLAN.groups, 0, cache_modifier=".cg")
             differs |= (scales != gl.load(FirstRow, group < PLAN.groups, 0)).to(gl.int32)
     return gl.max(gl.max(differs, 1), 0) == 0
 
@@ -119,22 +121,19 @@ def _store(y: gl.tensor, operands: Operands, first_row: gl.tensor, first_output:
 
 
 @gluon.jit
-def _load_step_scales(
-    operands: Operands, first_row: gl.tensor, first_output: gl.tensor, step: gl.tensor,
-    PIECE_ROWS: gl.constexpr, PLAN: gl.constexpr,
-) -> tuple[gl.tensor, gl.tuple]:  # fmt: skip
-    """Return a step's scales of x `[ROWS, 1]`, and of each piece of the weight: one for a block, else one a row."""
-    group = gl.minimum(step // PLAN.group_steps, PLAN.groups - 1)
-    row = gl.minimum(first_row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(PIECE_ROWS))), operands.rows - 1)
-    weight_scales: gl.tuple = ()
+def _load_weight_scales(
+    Scales: gl.tensor, first_output: gl.tensor, group: gl.tensor, PIECE_ROWS: gl.constexpr, PLAN: gl.constexpr
+) -> gl.tuple:
+    """Return a group's scales for each piece of the weight: one for a whole block, and otherwise one for each row."""
+    scales: gl.tuple = ()
     for index in gl.static_range(0, 2 * BLOCK_ROWS, PIECE_ROWS):
-        PieceScales = operands.Scales + _weight_row(first_output, index, PLAN) * PLAN.groups + group
+        PieceScales = Scales + _weight_row(first_output, index, PLAN) * PLAN.groups + group
         if PIECE_ROWS == BLOCK_ROWS:
-            weight_scales += (load_scales(PieceScales),)
+            scales += (load_scales(PieceScales),)
         else:
-            piece_row = gl.arange(0, PIECE_ROWS, gl.BlockedLayout([1], [32], [4], [0]))
-            weight_scales += (load_scales(PieceScales + piece_row * PLAN.groups),)
-    return gl.load(operands.XScales + group * operands.scale_stride + row)[:, None], weight_scales
+            row = gl.arange(0, PIECE_ROWS, gl.BlockedLayout([1], [32], [4], [0]))
+            scales += (load_scales(PieceScales + row * PLAN.groups),)
+    return scales
 
 
 @gluon.jit
@@ -148,14 +147,13 @@ def _compute_tile(
     """
     pieces: gl.constexpr = 2 * BLOCK_ROWS // PIECE_ROWS
     piece_layout: gl.constexpr = gl.SliceLayout(0, product_layout(PIECE_ROWS))
+    row_layout: gl.constexpr = gl.SliceLayout(1, product_layout(PIECE_ROWS))
     zeros = gl.zeros([ROWS, PIECE_ROWS], gl.float32, product_layout(PIECE_ROWS))
     totals: gl.tuple = ()
     for _ in gl.static_range(pieces):
         totals += (zeros,)
-    next_scales = _load_step_scales(operands, first_row, first_output, 0, PIECE_ROWS, PLAN)
     for step in range(PLAN.steps):
-        input_scales, weight_scales = next_scales
-        next_scales = _load_step_scales(operands, first_row, first_output, step + 1, PIECE_ROWS, PLAN)
+        weight_scales = _load_weight_scales(operands.Scales, first_output, step // PLAN.group_steps, PIECE_ROWS, PLAN)
         stage = wait_until_filled(ring, first_ring_step + step)
         x = ring.buffers[CONSUMER].index(stage)
         new_totals: gl.tuple = ()
@@ -165,6 +163,7 @@ def _compute_tile(
             started = warpgroup_mma(x, weight.permute((1, 0)), zeros, use_acc=False, is_async=True)
             if piece == 0:
                 mbarrier.arrive(ring.drained.index(stage_of(ring, first_ring_step + step - 1)), pred=step > 0)
+                input_scales = ring.buffers[4].index(stage).slice(CONSUMER * ROWS, ROWS).load(row_layout)[:, None]
             if PIECE_ROWS == BLOCK_ROWS:
                 scales = input_scales * weight_scales[piece]
             else:
@@ -207,7 +206,7 @@ def _consume(ring: Ring, operands: Operands, Bias: gl.tensor, CONSUMER: gl.const
 @gluon.jit(do_not_specialize=["rows"])
 def _hopper_fp8_blocks(
     Y: gl.tensor,  # [rows, out_features]
-    X: tma.tensor_descriptor, XScales: gl.tensor,  # [rows, K] and [groups, scale_stride]
+    X: tma.tensor_descriptor, XScales: tma.tensor_descriptor,  # [rows, K] and [groups * scale_stride]
     Weight: tma.tensor_descriptor, Scales: gl.tensor,  # [N, K] and [N, groups]
     Bias: gl.tensor,  # [N], or None
     rows: gl.tensor, scale_stride: gl.tensor, PLAN: gl.constexpr, PDL: gl.constexpr,
@@ -218,15 +217,16 @@ def _hopper_fp8_blocks(
         allocate_codes(X, STAGES, ROWS),
         allocate_codes(Weight, STAGES, BLOCK_ROWS),
         allocate_codes(Weight, STAGES, BLOCK_ROWS),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * ROWS], XScales.layout),
     )
     ring = Ring(buffers, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 2))
-    operands = Operands(XScales, scale_stride, Scales, Y, rows)
+    operands = Operands(Scales, Y, rows)
     join(PDL)
     gl.warp_specialize(
         [
             (_consume, (ring, operands, Bias, 0, PLAN)),
             (_consume, (ring, operands, Bias, 1, PLAN)),
-            (_produce, (ring, X, Weight, rows, PLAN)),
+            (_produce, (ring, X, XScales, Weight, rows, scale_stride, PLAN)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],
@@ -264,7 +264,7 @@ def product(
     weight_tiles = Tiles(weight.codes.view(torch.float8_e4m3fn), sizes.BLOCK_ROWS, sizes.STEP_FEATURES)
     launch(
         _hopper_fp8_blocks, (min(ceil_div(rows, block_m) * plan.tiles_n, multiprocessors(y.device)),),
-        y, x_tiles, x.scales, weight_tiles, weight.scales, bias, rows, x.scales.stride(1),
+        y, x_tiles, scale_tiles(x, block_m), weight_tiles, weight.scales, bias, rows, x.scales.stride(1),
         PLAN=plan, num_warps=4, maxnreg=168,
     )  # fmt: skip
     return y

@@ -13,7 +13,6 @@ from .kernels_tiles import round_groups
 from .reference import RoundedInput
 
 _MIN_TILE_ELEMENTS = 2048
-NORM_WARP_FEATURES = 512
 _SCALE_ROWS_MULTIPLE = 16  # Each group's scales begin at whole 16 bytes, and a new length compiles nothing.
 
 
@@ -70,7 +69,7 @@ def _norm_and_round(
     """Do for one row what `_norm_forward` and then `_round_rows` do. A group is BLOCK_GROUP features, or the row."""
     dtype: tl.constexpr = X.dtype.element_ty
     row = tl.program_id(0).to(tl.int64)
-    # Codes of 16 to a thread would cost a pass through shared memory, which the kernels on both sides have taken.
+    # Storing 16 codes from each thread would take shared memory, which a product that still runs has used up.
     feature = tl.max_contiguous(tl.arange(0, BLOCK_K), 8)[None, :]
     offsets = row * K + feature
     is_inside = feature < K
@@ -122,7 +121,7 @@ def norm_and_round(
         _norm_and_round, (rows,),
         x, residual, residual_weight, norm.weight, *rounded, normed, total, rows, rounded.scales.stride(1), norm.eps,
         K=features, BLOCK_K=block_k, BLOCK_GROUP=next_pow2(group_size), PARTS=parts, ZERO_CENTERED=norm.zero_centered,
-        **transform_constants, num_warps=min(max(block_k // NORM_WARP_FEATURES, 2), 16),
+        **transform_constants, num_warps=min(max(block_k // 512, 2), 16),
     )  # fmt: skip
     return rounded, normed, total
 

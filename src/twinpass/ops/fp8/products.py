@@ -26,7 +26,7 @@ def project(
     rows = len(x.codes)
     weight_rows, groups = weight.scales.shape
     multiprocessor_count = multiprocessors(weight.device)
-    if _suits_hopper(x, weight, dtype):
+    if rows > 0 and _suits_hopper(weight, dtype):
         from . import kernels_hopper, kernels_hopper_prefill
 
         tiles = sizes.hopper(
@@ -39,8 +39,13 @@ def project(
     return kernels.product(x, weight, bias, dtype, plain_tiles, gated=gated, activation=activation)
 
 
-def _suits_hopper(x: RoundedInput, weight: QuantizedWeight, dtype: torch.dtype) -> bool:
-    """Return whether the kernel for Hopper can take these operands."""
+def beats_one_row_kernel(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
+    """Return whether even a single row is faster here, where the weight is fetched during the previous kernel."""
+    return weight.codes.numel() >= sizes.MIN_ONE_ROW_ELEMENTS and _suits_hopper(weight, dtype)
+
+
+def _suits_hopper(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
+    """Return whether the kernels for Hopper can take a contiguous weight, for a result in this dtype."""
     has_whole_steps = weight.group_size == weight.in_features or weight.group_size % sizes.STEP_FEATURES == 0
-    can_copy = weight.in_features % 16 == 0 and x.codes.numel() > 0 and len(weight) > 0
-    return dtype.itemsize == 2 and has_whole_steps and can_copy and can_launch_gluon(weight.codes, *x)
+    can_copy = weight.in_features % 16 == 0 and len(weight) > 0
+    return dtype.itemsize == 2 and has_whole_steps and can_copy and can_launch_gluon(weight.codes)

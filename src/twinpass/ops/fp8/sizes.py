@@ -1,4 +1,4 @@
-"""Launch sizes of the FP8 projection kernels, from sweeps on an H100.
+"""Launch sizes of the FP8 projection kernels, from sweeps on an H200, which has the H100's multiprocessors.
 
 A projection multiplies `x[rows, in_features]` by the transpose of `weight[weight_rows, in_features]`. A tile takes
 `block_m` rows of x and some rows of the weight. Of these sizes, only `split_k` changes the bits of a result.
@@ -18,6 +18,9 @@ _MAX_TILED_ROWS = 2048  # More rows take the launch sizes of this many.
 ROW_COUNTS_TO_COMPILE = (*HOPPER_ROW_COUNTS, _MAX_TILED_ROWS)
 _SHARED_BYTES = 222 << 10  # The rest is room for the next kernel to start.
 _MAX_STAGES = 16
+SCALE_LOOKAHEAD = 4  # A consumer loads the weight's scales for this many steps at once, before it needs them.
+MIN_ONE_ROW_ELEMENTS = 12 << 20  # A smaller weight takes one row faster on the one-row kernel, in fewer launches.
+_MANY_ROWS = 512  # From here on, only tiles of powers of two are fast, and the kernel for block FP8 can win.
 BLOCK_ROWS = 128  # Block FP8 has one scale for this many rows of the weight.
 BLOCKS_TILE = (128, 256)  # the rows of x and of the weight in a tile of the kernel for block FP8
 
@@ -25,7 +28,10 @@ BLOCKS_TILE = (128, 256)  # the rows of x and of the weight in a tile of the ker
 _COPY_CYCLES = 3  # to copy a step of one row from L2
 _MULTIPLY_CYCLES = 2  # for a consumer's step with one row of x
 _SCALE_CYCLES = 4.5  # likewise, where each step is scaled by row and column
-_WAIT_CYCLES = 270  # for a product to finish, beyond its work
+_PIECE_CYCLES = 60  # to start a product
+_WAIT_CYCLES = 200  # for a product to finish, beyond its work
+_BLOCKS_STEP_CYCLES = 1400  # for a step of the kernel for block FP8
+_BYTES_PER_CYCLE = 2800  # at which the whole weight arrives, given that some is fetched during the previous kernel
 
 
 class PlainTiles(NamedTuple):
@@ -47,9 +53,6 @@ class HopperTiles(NamedTuple):
     piece_rows: int  # the most rows that one instruction takes: 64 or 128
     stages: int  # at least 2
     split_k: int  # It divides the number of steps.
-    overlaps_pieces: bool = False  # whether a consumer starts the products of all pieces before it waits for any
-    lookahead: int = 1
-    late: int = 1
 
 
 class HopperRegisters(NamedTuple):
@@ -69,10 +72,8 @@ def pieces(block_m: int, piece_rows: int) -> list[int]:
 def hopper_registers(tiles: HopperTiles, is_grouped: bool) -> HopperRegisters:
     """Return enough registers and no more, so that a program can start while the previous kernel runs."""
     largest_piece = pieces(tiles.block_m, tiles.piece_rows)[0]
-    rows_in_flight = tiles.block_m if tiles.overlaps_pieces else largest_piece
-    needed = (
-        (tiles.block_m + rows_in_flight) // 2 + 48 + (largest_piece // 4 + 4 * tiles.lookahead if is_grouped else 0)
-    )
+    for_scales = largest_piece // 4 + 4 * SCALE_LOOKAHEAD if is_grouped else 0
+    needed = (tiles.block_m + largest_piece) // 2 + for_scales + 48
     consumer = min(ceil_div(needed, 8) * 8, 160 if tiles.consumers == 3 else 240)
     producer = 24 if consumer == 240 else 32
     at_start = ceil_div(tiles.consumers * consumer + producer, 8 * (tiles.consumers + 1)) * 8
@@ -130,36 +131,35 @@ def _fastest_tiles(
         return tile_count / multiprocessors if rows == _MAX_TILED_ROWS else ceil_div(tile_count, multiprocessors)
 
     def cycles(tiles: HopperTiles) -> float:
-        storing = tiles.consumers * tiles.block_m * (4 if tiles.split_k == 1 else 12 + 2 * tiles.split_k)
-        adding_parts = 0 if tiles.split_k == 1 else 1500
-        tile_cycles = steps // tiles.split_k * _step_cycles(tiles, is_grouped) + storing
-        return waves(tiles.block_m, tiles.consumers * CONSUMER_ROWS, tiles.split_k) * tile_cycles + adding_parts
+        """Return the time of the steps, or if that is longer, of reading the weight, and then that of the results."""
+        tile_count = waves(tiles.block_m, tiles.consumers * CONSUMER_ROWS, tiles.split_k)
+        stepping = tile_count * (steps // tiles.split_k) * _step_cycles(tiles, is_grouped)
+        reading = weight_rows * steps * STEP_FEATURES / _BYTES_PER_CYCLE
+        stored_rows = tile_count * tiles.consumers * tiles.block_m
+        storing = 4 * stored_rows if tiles.split_k == 1 else (22 + 4 * tiles.split_k) * stored_rows + 1000
+        return max(stepping, reading) + min(stepping, reading) / 10 + storing  # The two never overlap fully.
 
     splits = [split_k for split_k in (1, 2, 4) if split_k == 1 or (allow_split_k and steps % split_k == 0)]
     fastest = min(_possible_tiles(rows, splits, is_grouped), key=cycles)
-    blocks_cycles = waves(*BLOCKS_TILE) * (steps * _COPY_CYCLES * sum(BLOCKS_TILE) + 3000)
     has_whole_blocks = is_grouped and weight_rows % (2 * BLOCK_ROWS if gated else BLOCK_ROWS) == 0
-    return None if has_whole_blocks and blocks_cycles < cycles(fastest) else fastest
+    blocks_cycles = waves(*BLOCKS_TILE) * (steps + 3) * _BLOCKS_STEP_CYCLES
+    return None if has_whole_blocks and rows >= _MANY_ROWS and blocks_cycles < cycles(fastest) else fastest
 
 
 def _possible_tiles(rows: int, splits: list[int], is_grouped: bool) -> Iterator[HopperTiles]:
     """Yield the launch sizes whose totals and products fit in the registers."""
     for split_k, consumers, block_m in product(splits, (1, 2, 3), range(16, min(rows, 256) + 1, 16)):
-        if block_m > (128 if is_grouped else 192 if consumers == 3 else 256):
-            continue
-        if rows == _MAX_TILED_ROWS and rows % block_m:
-            continue
+        max_block_m = 128 if is_grouped or split_k == 4 else {1: 256, 2: 256, 3: 192}[consumers]
         piece_rows = 64 if consumers == 3 and block_m > 160 else 128
-        piece_count = len(pieces(block_m, piece_rows))
-        if piece_count <= 2 or block_m == 192:
-            stages = hopper_stages(block_m, consumers, split_k)
-            overlaps_pieces = piece_count > 1 and consumers < 3 and block_m <= 192
-            yield HopperTiles(block_m, consumers, piece_rows, stages, split_k, overlaps_pieces)
+        has_few_pieces = len(pieces(block_m, piece_rows)) <= 2 or block_m == 192
+        if block_m <= max_block_m and has_few_pieces and (rows < _MANY_ROWS or rows % block_m == 0):
+            yield HopperTiles(block_m, consumers, piece_rows, hopper_stages(block_m, consumers, split_k), split_k)
 
 
 def _step_cycles(tiles: HopperTiles, is_grouped: bool) -> float:
     """Return how long a step takes, which is the longest of its copies, all its products, and one consumer's."""
     copying = _COPY_CYCLES * (tiles.consumers * CONSUMER_ROWS + tiles.block_m)
     multiplying = tiles.block_m * (_SCALE_CYCLES if is_grouped else _MULTIPLY_CYCLES)
-    waits = 1 if tiles.overlaps_pieces else len(pieces(tiles.block_m, tiles.piece_rows))
-    return max(copying, tiles.consumers * multiplying, multiplying + tiles.block_m / 2 + waits * _WAIT_CYCLES)
+    piece_count = len(pieces(tiles.block_m, tiles.piece_rows))
+    one_consumer = multiplying + tiles.block_m + piece_count * _WAIT_CYCLES
+    return max(copying, tiles.consumers * multiplying, one_consumer) + piece_count * _PIECE_CYCLES
