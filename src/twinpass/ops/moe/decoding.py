@@ -16,7 +16,8 @@ def suits(inputs: ExpertInputs) -> bool:
     """Return whether `forward` can take these inputs, which need no gradient, and beats the grouped products."""
     if inputs.gate_up_a is not None or inputs.down_a is not None:
         return False
-    if not sizes.uses_decode_kernels(tokens=inputs.x.shape[0], k=inputs.k, experts=len(inputs.down)):
+    has_4_bits = isinstance(inputs.gate_up, QuantizedWeight) and inputs.gate_up.bits == 4
+    if not sizes.uses_decode_kernels(inputs.x.shape[0], inputs.k, len(inputs.down), has_4_bits):
         return False
     return not inputs.is_quantized or (_can_hold_rows(inputs.gate_up, 1) and _can_hold_rows(inputs.down, inputs.k))
 
@@ -25,7 +26,7 @@ def _can_hold_rows(weight: Weight, experts: int) -> bool:
     """Return whether a weight is quantised in a layout of which a program can hold a row for this many experts."""
     if not isinstance(weight, QuantizedWeight) or not suits_one_row(weight):
         return False
-    return next_pow2(experts) * next_pow2(weight.columns) <= sizes.MAX_ONE_ROW_COLUMNS
+    return next_pow2(experts) * next_pow2(weight.columns) * weight.bits <= sizes.MAX_ONE_ROW_BITS
 
 
 def takes_shared_expert(inputs: ExpertInputs, shared: SharedExpert) -> bool:

@@ -19,6 +19,10 @@ def add_fp8_product(
     group_steps: tl.constexpr = (GROUP_SIZE + step_size - 1) // step_size
     has_whole_steps: tl.constexpr = GROUP_SIZE % step_size == 0 and K % GROUP_SIZE == 0
     total = tl.zeros(acc.shape, tl.float32) if groups == 1 else acc
+    WeightScales = Scales + weight_row * groups
+    InputScales = XScales + x_row * groups
+    weight_scales = load_scales(WeightScales)
+    x_scales = tl.load(InputScales)
     for step in range(groups * group_steps):
         group = 0 if groups == 1 else step // group_steps
         k_in_group = (step - group * group_steps) * step_size + tl.arange(0, step_size)[None, :]
@@ -29,14 +33,12 @@ def add_fp8_product(
         if groups == 1:
             total = add_step(total, weight, tl.trans(x), None, WIDEN)
         else:
-            scales = _scales(Scales + weight_row * groups + group, XScales + x_row * groups + group)
+            scales = weight_scales[:, None] * x_scales[None, :]
+            # Triton would wait for these small loads, so each is made a step ahead.
+            next_group = tl.minimum((step + 1) // group_steps, groups - 1)
+            weight_scales = load_scales(WeightScales + next_group)
+            x_scales = tl.load(InputScales + next_group)
             total = add_step(total, weight, tl.trans(x), scales, WIDEN)
     if groups == 1:
-        total = tl.fma(total, _scales(Scales + weight_row, XScales + x_row), acc)
+        total = tl.fma(total, weight_scales[:, None] * x_scales[None, :], acc)
     return total
-
-
-@triton.jit
-def _scales(WeightScales: tl.tensor, XScales: tl.tensor) -> tl.tensor:
-    """Return the products `[BLOCK_N, BLOCK_M]` of the scales at these pointers."""
-    return load_scales(WeightScales)[:, None] * tl.load(XScales)[None, :]

@@ -1,8 +1,7 @@
 """Quantised experts for a token or a few, in two kernels that sort nothing, as `kernels_decode.py` has for floats.
 
 `quantized/kernels_vector.py` describes runs and pieces. Both weights are so small that waiting for their first bytes
-takes much of the time. So the first kernel also brings the chosen experts' down projections into L2, and the second
-loads its rows while the first still runs.
+takes much of the time. So the second kernel loads its rows while the first still runs.
 
 A token has SLOTS slots: its TOPK choices, and then any shared expert, which has a routed expert's sizes and layout.
 """
@@ -23,7 +22,7 @@ from ..quantized.kernels_vector import (
     run_columns,
 )
 from ..runtime.backend import ceil_div, next_pow2
-from ..runtime.launch import compilable, join, launch, prefetch, release
+from ..runtime.launch import compilable, join, launch, release
 from . import sizes
 from .kernels_activation import activate
 from .kernels_tiles import gate_up_columns
@@ -35,21 +34,6 @@ def _round_inputs(x: tl.tensor, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     group_size: tl.constexpr = PADDED if GROUP_SIZE == COLUMNS else GROUP_SIZE
     codes, scales = round_groups(x.reshape(x.shape[1] // group_size, group_size))
     return (codes.to(tl.float32) * scales).reshape(1, x.shape[1])
-
-
-@triton.jit
-def _prefetch_share(
-    Bytes: tl.tensor,
-    expert: tl.tensor,
-    block: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    THREADS: tl.constexpr,
-) -> None:
-    """Bring a block's share of an expert's SIZE bytes, which are whole runs, into L2."""
-    share: tl.constexpr = SIZE // (16 * BLOCKS) * 16
-    start = Bytes.to(tl.int64) + expert * SIZE + block * share
-    prefetch(tl.full([THREADS], start, tl.int64), tl.where(tl.arange(0, THREADS) == 0, share, 0))
 
 
 @triton.jit
@@ -69,13 +53,11 @@ def _moe_one_row_gate_up(
     TopkIds: tl.tensor, TopkWeights: tl.tensor,  # inputs: [T, TOPK]
     SharedCodes: tl.tensor, SharedScales: tl.tensor, SharedZeros: tl.tensor,  # the weight [2 * INNER, H], or None
     SharedGate: tl.tensor,  # input: [1, H], or None
-    DownCodes: tl.tensor,  # only prefetched
     Activations: tl.tensor,  # output: [T, SLOTS, INNER]
     E: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr, H: tl.constexpr, INNER: tl.constexpr,
     FORMAT: tl.constexpr, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr, ROUNDS_INPUT: tl.constexpr,
     INTERLEAVED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
-    DOWN_CODES_BYTES: tl.constexpr,  # of one expert
-    PADDED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
+    PADDED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute the activation of a slot's gate and up, times its routing weight or the shared expert's gate.
 
@@ -119,8 +101,6 @@ def _moe_one_row_gate_up(
     if ROUNDS_INPUT:
         x = _round_inputs(x, COLUMNS, GROUP_SIZE, PADDED)
     projected = multiply_runs(pieces, prepare_vector(x, FORMAT, BLOCK_K, dtype), FORMAT)
-    if PDL and DOWN_CODES_BYTES > 0:
-        _prefetch_share(DownCodes, expert, block, DOWN_CODES_BYTES, (2 * INNER + BLOCK_N - 1) // BLOCK_N, THREADS)
     if Bias is not None:
         projected += tl.load(Bias + first_row + tile_row).to(tl.float32)
     # Every thread has all the sums. Gathering them leaves each the activation of one channel.
@@ -270,7 +250,7 @@ def moe_one_row(
     """
     tokens = x.shape[0]
     k = int(topk_ids.shape[1])
-    experts, hidden_size, down_width = map(int, down_codes.shape)
+    experts, hidden_size, _ = map(int, down_codes.shape)
     intermediate_size = int(gate_up_codes.shape[1]) // 2
     slots = k if shared_down_codes is None else k + 1
     activations = x.new_empty(tokens * slots, intermediate_size)
@@ -278,27 +258,23 @@ def moe_one_row(
     constants = {"E": experts, "TOPK": k, "SLOTS": slots, "H": hidden_size, "INNER": intermediate_size}
 
     layout = _layout_constants(hidden_size, gate_up_order, gate_up_format, gate_up_group_size, gate_up_rounds_input)
-    tile = sizes.one_row_gate_up(layout["PADDED"], gate_up_format)
-    down_codes_bytes = hidden_size * down_width * down_codes.itemsize
-    prefetches = bool(tokens * k * down_codes_bytes <= sizes.MAX_PREFETCH_BYTES)
+    tile = sizes.one_row(layout["PADDED"], gate_up_format)
     launch(
         _moe_one_row_gate_up, (ceil_div(2 * intermediate_size, tile.columns), tokens * slots),
         x, gate_up_codes, gate_up_scales, gate_up_zeros, gate_up_order, gate_up_bias, topk_ids, topk_weights,
-        shared_gate_up_codes, shared_gate_up_scales, shared_gate_up_zeros, shared_gate,
-        down_codes, activations,
+        shared_gate_up_codes, shared_gate_up_scales, shared_gate_up_zeros, shared_gate, activations,
         **constants, **layout, INTERLEAVED=interleaved, ALPHA=alpha, LIMIT=limit,
-        DOWN_CODES_BYTES=down_codes_bytes if prefetches else 0,
-        BLOCK_N=tile.columns, BLOCK_K=tile.depth, THREADS=32 * tile.warps, num_warps=tile.warps, maxnreg=tile.registers,
+        BLOCK_N=tile.columns, BLOCK_K=tile.depth, num_warps=tile.warps,
     )  # fmt: skip
 
     layout = _layout_constants(intermediate_size, down_order, down_format, down_group_size, down_rounds_input)
-    tile = sizes.one_row_down(next_pow2(slots) * layout["PADDED"], down_format)
+    tile = sizes.one_row(next_pow2(slots) * layout["PADDED"], down_format)
     launch(
         _moe_one_row_down, (ceil_div(hidden_size, tile.columns), tokens),
         activations, down_codes, down_scales, down_zeros, down_order, down_bias, topk_ids, topk_weights,
         shared_down_codes, shared_down_scales, shared_down_zeros, y,
         **constants, **layout, PADDED_SLOTS=next_pow2(slots),
-        BLOCK_N=tile.columns, BLOCK_K=tile.depth, num_warps=tile.warps, maxnreg=tile.registers,
+        BLOCK_N=tile.columns, BLOCK_K=tile.depth, num_warps=tile.warps,
     )  # fmt: skip
     return y
 

@@ -258,7 +258,7 @@ def _launch_forward(
     outputs = int(weight.codes.shape[1])
     rows_per_expert = sizes.rows_per_expert(order.shape[0] // k, k, count_experts(offsets))
     if x_scales is None:
-        tile = sizes.quantized_forward(rows_per_expert, weight.format)
+        tile = sizes.quantized_forward(rows_per_expert, weight.format, weight.columns)
         tile = sizes.fit_groups(tile, weight.columns, weight.group_size)
         # With fewer than 64 columns, Hopper would take other instructions, whose bits differ.
         tile = sizes.fit(tile, columns=max(outputs, 64), depth=max(weight.columns, 32), itemsize=out.itemsize)
@@ -283,7 +283,8 @@ def moe_quantized_backward(
     With `gather`, the gradient has a row for each token, and the result is in the order of the rows.
     """
     weight = FlatWeight(codes, scales, zeros, format, columns, group_size)
-    tile = sizes.quantized_backward(sizes.rows_per_expert(order.shape[0] // k, k, count_experts(offsets)))
+    rows_per_expert = sizes.rows_per_expert(order.shape[0] // k, k, count_experts(offsets))
+    tile = sizes.quantized_backward(rows_per_expert, columns, group_size)
     tile = sizes.fit(tile, columns=max(columns, 32), depth=int(codes.shape[1]), itemsize=grad.itemsize)
     out = grad.new_empty(order.shape[0], columns)
     launch(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..fp8.kernels_rounding import round_rows
 from ..quantized import QuantizedWeight, Weight, dequantize
+from ..runtime.launch import INTERPRETED, can_launch_gluon
 from . import kernels, kernels_quantized, sizes
 from .arguments import ExpertInputs
 from .kernels_tiles import SortedPairs
@@ -79,14 +80,20 @@ def x_backward(inputs: ExpertInputs, pairs: SortedPairs, grad_projected: Tensor,
 def _dequantize_if_faster(weight: Weight, inputs: ExpertInputs, backward: bool) -> Weight:
     """Return the floats `[E, out, in]` of a quantised weight whose product is faster with them, or else the weight.
 
-    The backward kernel takes no input order, so such a weight is always dequantised for it.
+    The backward kernel takes no input order, so such a weight is always dequantised for it. On other cards than Hopper
+    the two ways add in different orders, so the forward pass always decodes there.
     """
-    if isinstance(weight, Tensor) or (weight.rounds_input and not backward):
+    if isinstance(weight, Tensor):
         return weight
+    if not backward and (weight.rounds_input or not (INTERPRETED or can_launch_gluon(weight.codes))):
+        return weight
+    dtype = inputs.x.dtype
     rows_per_expert = sizes.rows_per_expert(inputs.x.shape[0], inputs.k, len(weight))
-    if weight.input_order is None and not sizes.dequantizes_first(rows_per_expert, backward):
+    is_int4_in_chunks = weight.format == "int4" and not sizes.has_odd_groups(weight.columns, weight.group_size)
+    decodes_in_pairs = not backward and is_int4_in_chunks and weight.scales.dtype == dtype and dtype.itemsize == 2
+    if weight.input_order is None and not sizes.dequantizes_first(rows_per_expert, decodes_in_pairs):
         return weight
-    return dequantize(weight, inputs.x.dtype, backend="triton")
+    return dequantize(weight, dtype, backend="triton")
 
 
 def _is_transposed(given_weight: Weight, inputs: ExpertInputs) -> bool:

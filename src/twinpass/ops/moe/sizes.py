@@ -6,7 +6,7 @@ Most rules choose a tile by the `load` that `expert_load` gives, and `fit` then 
 import math
 from typing import NamedTuple
 
-from ..quantized.formats import FORMATS
+from ..quantized.formats import CHUNK_COLUMNS, FORMATS
 from ..runtime.backend import next_pow2
 
 
@@ -29,9 +29,9 @@ MANY_ROWS = 2
 
 MAX_FUSED_RANK = 32  # up to this rank, SwiGLU's backward pass has the registers for the factors' gradients
 MAX_DECODE_LOGITS_TOKENS = 8  # up to here, each of a router's fp32 logits has a program of its own
-MAX_PREFETCH_BYTES = 0  # up to here, the chosen experts' quantised down projections can wait in L2
-MAX_ONE_ROW_COLUMNS = 1 << 15  # the most that a program for one token takes of a quantised row, or of its k experts'
+MAX_ONE_ROW_BITS = 1 << 17  # the longest quantised row, or rows of k experts, that a program for one token takes
 _FP32_TILE = MoETile(rows=32, columns=64, depth=32, warps=4, stages=2)  # fp32 products run on the CUDA cores
+_ODD_GROUPS_TILE = MoETile(rows=32, columns=64, depth=32, warps=4, stages=2)
 
 
 def expert_load(tokens: int, k: int, experts: int) -> int:
@@ -43,9 +43,9 @@ def expert_load(tokens: int, k: int, experts: int) -> int:
     return MANY_ROWS
 
 
-def uses_decode_kernels(tokens: int, k: int, experts: int) -> bool:
+def uses_decode_kernels(tokens: int, k: int, experts: int, has_4_bits: bool = False) -> bool:
     """Return whether so few tokens share an expert that each may read its experts' weights for itself."""
-    return _is_within_power_of_two(tokens, limit=experts // (4 * k))
+    return _is_within_power_of_two(tokens, limit=experts // ((2 if has_4_bits else 4) * k))
 
 
 def rows_per_expert(tokens: int, k: int, experts: int) -> int:
@@ -80,14 +80,22 @@ def fit(tile: MoETile, columns: int, depth: int, itemsize: int) -> MoETile:
     )
 
 
-def fit_groups(tile: MoETile, depth: int, group_size: int) -> MoETile:
-    """Return the tile with steps that divide a quantised weight's depth, if a step would overhang its last group.
+def fit_groups(tile: MoETile, columns: int, group_size: int) -> MoETile:
+    """Return a tile that suits the groups of a quantised weight with this many columns.
 
-    Such a step would have to mask the decoded weights, which is slow.
+    A step that overhangs the last group must mask the decoded weights, which is slow, so steps divide the columns if
+    they can. Groups that are no whole chunks load a word and a scale for each weight, which fills shared memory.
     """
-    if depth % tile.depth == 0 or depth % 64 or (depth % group_size == 0 and group_size < depth):
+    if has_odd_groups(columns, group_size):
+        return _ODD_GROUPS_TILE
+    if columns % tile.depth == 0 or columns % 64 or (columns % group_size == 0 and group_size < columns):
         return tile
-    return tile._replace(depth=math.gcd(tile.depth, depth))
+    return tile._replace(depth=math.gcd(tile.depth, columns))
+
+
+def has_odd_groups(columns: int, group_size: int) -> bool:
+    """Return whether a chunk of a quantised weight's columns can lie in several groups."""
+    return group_size % CHUNK_COLUMNS != 0 and group_size < columns
 
 
 def topk(padded_experts: int) -> tuple[int, int]:
@@ -111,36 +119,37 @@ def product(load: int) -> MoETile:
     return MoETile(rows=128, columns=256, depth=64, warps=8, stages=4, tail_rows=32)
 
 
-def dequantizes_first(rows_per_expert: int, backward: bool) -> bool:
-    """Return whether a product is faster with a dequantised weight than with one that it decodes."""
-    return rows_per_expert > 128
+def dequantizes_first(rows_per_expert: int, decodes_in_pairs: bool) -> bool:
+    """Return whether a product is faster with a dequantised weight than with one that it decodes.
+
+    Decoding is cheapest if it takes two weights an instruction, straight into a tensor core's operand.
+    """
+    return rows_per_expert > (512 if decodes_in_pairs else 128)
 
 
-def quantized_forward(rows_per_expert: int, format: str) -> MoETile:
+def quantized_forward(rows_per_expert: int, format: str, depth: int) -> MoETile:
     """Return the tile of a projection that decodes its weight."""
+    if rows_per_expert <= 8 and depth > 1024 and format != "nf4":
+        return MoETile(rows=16, columns=64, depth=128, warps=4, stages=4)
     if rows_per_expert <= 8:
         return MoETile(rows=16, columns=128, depth=128, warps=4, stages=3)
-    if rows_per_expert <= 16:
-        return MoETile(rows=32, columns=128, depth=128, warps=4, stages=3)
     if rows_per_expert <= 64:
-        return MoETile(rows=64, columns=128, depth=128, warps=4, stages=3)
+        return MoETile(rows=min(2 * rows_per_expert, 64), columns=128, depth=128, warps=4, stages=3, tail_rows=16)
     return MoETile(rows=128, columns=128, depth=64, warps=4, stages=4, tail_rows=32)
 
 
 def fp8_forward(rows_per_expert: int) -> MoETile:
-    """Return the tile of a projection on the FP8 tensor cores, which need 64 columns for each 4 warps."""
-    if rows_per_expert <= 8:
-        return MoETile(rows=16, columns=64, depth=128, warps=4, stages=4)
-    if rows_per_expert <= 32:
-        return MoETile(rows=2 * rows_per_expert, columns=64, depth=128, warps=4, stages=4)
-    return MoETile(rows=128, columns=128, depth=128, warps=8, stages=4, tail_rows=32)
+    """Return the tile of a projection on the FP8 tensor cores, which need 64 columns for 4 warps."""
+    if rows_per_expert <= 64:
+        return MoETile(rows=min(2 * rows_per_expert, 64), columns=64, depth=128, warps=4, stages=4)
+    return MoETile(rows=128, columns=64, depth=128, warps=4, stages=4, tail_rows=32)
 
 
-def quantized_backward(rows_per_expert: int) -> MoETile:
-    """Return the tile of an input's gradient that decodes its weight."""
-    if rows_per_expert <= 32:
-        return MoETile(rows=64, columns=128, depth=64, warps=4, stages=3)
-    return MoETile(rows=128, columns=128, depth=64, warps=4, stages=3)
+def quantized_backward(rows_per_expert: int, columns: int, group_size: int) -> MoETile:
+    """Return the tile of an input's gradient that decodes a weight with these columns and groups."""
+    if has_odd_groups(columns, group_size):
+        return _ODD_GROUPS_TILE
+    return MoETile(rows=64 if rows_per_expert <= 32 else 128, columns=128, depth=64, warps=4, stages=3)
 
 
 def reorder() -> MoETile:
@@ -200,23 +209,18 @@ def decode_down() -> MoETile:
     return MoETile(rows=1, columns=1, depth=256, warps=8)
 
 
-def one_row_gate_up(padded_columns: int, format: str) -> MoETile:
-    """Return the tile of the decoding kernel for a quantised gate and up."""
-    return _one_row_tile(padded_columns, format, runs_in_thread=16, max_warps=4)
+def one_row(padded_columns: int, format: str) -> MoETile:
+    """Return the tile of a decoding kernel for quantised rows of this length. For down, a row spans all k experts.
 
-
-def one_row_down(padded_columns: int, format: str) -> MoETile:
-    """Return the tile of the decoding kernel for a quantised down projection, given the columns of all k experts."""
-    return _one_row_tile(padded_columns, format, runs_in_thread=16, max_warps=8)
-
-
-def _one_row_tile(padded_columns: int, format: str, runs_in_thread: int, max_warps: int) -> MoETile:
-    """Return a tile whose depth is a piece of the weight's rows, with a run of 128 bits for each thread."""
+    Its depth is a piece of the rows, with a run of 128 bits for each thread. A thread holds up to 32 runs.
+    """
     warp_columns = 32 * 128 // FORMATS[format].bits
-    warps = min(max(padded_columns // warp_columns, 1), max_warps)
-    depth = min(warps * warp_columns, padded_columns)
-    pieces = padded_columns // depth
-    return MoETile(rows=1, columns=max(runs_in_thread // pieces, 2), depth=depth, warps=warps)
+    warps = min(max(padded_columns // warp_columns, 1), 4)
+    pieces = max(padded_columns // (warps * warp_columns), 1)
+    if pieces > 2:  # The input's pieces would leave too few registers for the weight's.
+        warps *= 2
+        pieces //= 2
+    return MoETile(rows=1, columns=16 if pieces <= 2 else 4, depth=padded_columns // pieces, warps=warps)
 
 
 def decode_transposed_gate_up() -> MoETile:
