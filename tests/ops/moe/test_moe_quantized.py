@@ -356,3 +356,9 @@ def test_a_busy_chip_gives_the_bits_of_the_dequantised_experts(layout, tokens):
     expected = ops.moe_experts(x, ops.dequantize(gate_up), ops.dequantize(down), ids, weights)
     for _ in range(5):
         assert torch.equal(ops.moe_experts(x.requires_grad_(), gate_up, down, ids, weights), expected)
+
+
+@pytest.mark.gpu
+def test_dropout_at_real_shapes():
+    keeps = {name: torch.rand(200, width, device="cuda") > 0.3 for name, width in (("gate_up", 2048), ("down", 768))}
+    check_experts(quantized_experts((200, *QWEN), "cuda", torch.bfloat16, "int4"), BOTH, keeps=keeps)
