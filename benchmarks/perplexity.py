@@ -25,7 +25,7 @@ SEQ_LEN = 512
 
 def perplexity(
     models: Annotated[list[str] | None, Argument(help="Default: SmolLM2-135M and Granite 3.1 1B-A400M.")] = None,
-    tokens: Annotated[int, Option(help="How many tokens to score.")] = 4000,
+    tokens: Annotated[int, Option(help="How many tokens to score.")] = 8 * (SEQ_LEN - 1),
 ) -> None:
     """Score the start of Python's manual with each model, quantised each way. It runs on the CPU, in float32."""
     print_machine(["bitsandbytes"])

@@ -43,6 +43,11 @@ def test_the_size_and_the_perplexity(twinpass, tiny, tmp_path):
     assert [float(number) for number in found.groups()] == pytest.approx(expected, rel=1e-4)
     assert expected[0] != pytest.approx(expected[1], rel=1e-3)
 
+    _, printed, errors = twinpass("quantize", tiny(), "--out", out, *options, "--max-tokens", 7, "--overwrite", *CPU)
+    before = math.exp(models[0](ids[:, :8], labels=ids[:, :8]).loss.item())
+    assert float(re.search(r"on 7 tokens: ([\d.]+) before", printed)[1]) == pytest.approx(before, rel=1e-4)
+    assert "Only the first 7 tokens" in errors
+
 
 def test_the_floats_keep_their_dtype_and_chosen_weights_stay_floats(twinpass, tiny, tmp_path):
     load_model(tiny("qwen3_moe"), "bfloat16", "cpu").save_pretrained(tmp_path / "source")

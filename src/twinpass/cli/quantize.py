@@ -1,5 +1,6 @@
 """`twinpass quantize`, which writes a quantised copy of a model and reports what that saves and costs."""
 
+import logging
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,8 @@ from .options import Backend, Columns, Delimiter, Device, Revision, TextOnly, re
 
 if TYPE_CHECKING:
     from ..models.load import ModelLoader
+
+logger = logging.getLogger(__name__)
 
 _SCHEME_HELP = "fp8, fp8_weight_only, int4 or nf4."
 _KEEP_FLOAT_HELP = "Leave the weights in floats whose names have this, as in 'layers[.]0[.]'. May be repeated."
@@ -47,6 +50,7 @@ def quantize(
     from ..layers.quantized import quantized_weights
     from ..models import load_model
     from ..models.checkpoint.files import read_dtype
+    from ..models.checkpoint.source import Source
     from ..models.load import ModelLoader
     from ..models.quantization.writing import check_can_be_written, shard_bytes
     from ..parity.perplexity import perplexity, read_rows
@@ -63,9 +67,11 @@ def quantize(
     _check_destination(destination, loader, overwrite=overwrite)
     check_can_be_written(loader.config, loader.rounded_layouts(loader.skeleton()))
     data_options = {"column": columns, "delimiter": read_delimiter(delimiter), "subset": subset, "split": split}
-    rows = read_rows(model, data, max_tokens, revision=revision, seq_len=seq_len, **data_options) if data else []
+    rows = read_rows(str(loader.source.folder), data, max_tokens, seq_len=seq_len, **data_options) if data else []
 
     source_folder = loader.source.fetch_weights()
+    loader = replace(loader, source=Source(loader.source.config_file))  # which need not ask the hub again
+    logger.info("Quantising %s on %s.", model, loader.device)
     quantized = (replace(loader, dtype=read_dtype(source_folder)) if dtype == "auto" else loader).build()
     quantized.save_pretrained(destination, max_shard_size=max_shard_bytes, text_only=text_only)
     counts = Counter(weight.ndim for weight in quantized_weights(quantized).values())
@@ -77,6 +83,7 @@ def quantize(
     echo(f"Size: {_size(size_before)} before, {_size(size_after)} after ({size_after / size_before:.0%}).")
 
     if rows:  # The new files are read back, and one model is in memory at a time.
+        logger.info("Scoring the data with both models.")
         after = perplexity(load_model(destination, **loading), rows)
         before = perplexity(load_model(loader.source.config_file, **loading), rows)
         num_scored = sum(row.num_targets for row in rows)

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ..checks import integer
+from ..models.batches import IGNORED_LABEL
 from ..train.data.packing import DataCursor, PackedRow, pack
 from ..train.model_setup import ModelSetup
 from ..train.settings import Settings
@@ -20,7 +22,7 @@ _TOKENS_AT_ONCE = 4096  # The CPU dequantises each weight anew in every pass, so
 
 
 def read_rows(model: str, data: Any, max_tokens: int, **options: Any) -> list[PackedRow]:
-    """Return the data's first rows, up to the one with which `max_tokens` tokens are scored. Log what was read.
+    """Return the data's first rows, in which at most `max_tokens` tokens are scored. Log what was read.
 
     The rows are packed as `train` packs those that it evaluates on, and `options` are its own, such as `seq_len`.
     """
@@ -34,12 +36,18 @@ def read_rows(model: str, data: Any, max_tokens: int, **options: Any) -> list[Pa
     rows = []
     num_scored = 0
     for row, _ in pack(((DataCursor(), example) for example in training_data.examples()), setup.seq_len):
-        if num_scored >= max_tokens:
-            logger.info("Only the first %s tokens are scored; --max-tokens sets how many.", f"{num_scored:,}")
-            break
+        if num_scored + row.num_targets > max_tokens:
+            logger.info("Only the first %s tokens are scored; --max-tokens sets how many.", f"{max_tokens:,}")
+            return rows if num_scored == max_tokens else [*rows, _up_to_target(row, max_tokens - num_scored)]
         rows.append(row)
         num_scored += row.num_targets
     return rows
+
+
+def _up_to_target(row: PackedRow, count: int) -> PackedRow:
+    """Return the shortest start of a row that has `count` targets."""
+    targets = np.flatnonzero((row.labels != IGNORED_LABEL) & (row.positions > 0))
+    return PackedRow(*(array[: targets[count - 1] + 1] for array in row))
 
 
 @torch.no_grad()
