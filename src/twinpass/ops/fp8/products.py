@@ -9,7 +9,7 @@ from . import kernels, sizes
 from .reference import RoundedInput
 
 
-def project(
+def project_rounded(
     x: RoundedInput,
     weight: QuantizedWeight,
     bias: Tensor | None,
@@ -17,7 +17,7 @@ def project(
     *,
     gated: bool,
     activation: str,
-    allow_split_k: bool,
+    allow_split_k: bool = False,
 ) -> Tensor:
     """Return the projection of x in `dtype`, or with `allow_split_k` and where that is faster, its fp32 parts.
 

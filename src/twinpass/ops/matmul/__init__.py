@@ -113,9 +113,8 @@ def norm_linear(
         from . import kernels
 
         norm = RowNorm(norm_weight.contiguous(), eps, zero_centered)
-        one_row: Callable[..., tuple[Tensor, Tensor]] = kernels.one_row
-        if isinstance(weight, QuantizedWeight):
-            one_row = products.one_row
+        one_row: Callable[..., tuple[Tensor, Tensor]]
+        one_row = products.one_row if isinstance(weight, QuantizedWeight) else kernels.one_row
         y, total = one_row(
             x.contiguous(),
             weight,
@@ -130,21 +129,10 @@ def norm_linear(
             y = _adapt_one_row(y, total, lora, gated, activation, norm)
         return y, total
     if may_fuse and quantized.norm_can_round(weight) and _can_fuse(x, weight, bias, residual, norm_weight):
-        y, unrounded, total = quantized.norm_and_project(
-            x.contiguous(),
-            contiguous_or_none(residual),
-            RowNorm(norm_weight.contiguous(), eps, zero_centered),
-            residual_transform,
-            weight,
-            contiguous_or_none(bias),
-            gated=gated and lora is None,
-            activation=activation,
-            keep_normed=lora is not None,
+        norm = RowNorm(norm_weight.contiguous(), eps, zero_centered)
+        return quantized.norm_and_project(
+            x, residual, norm, residual_transform, weight, bias, gated=gated, activation=activation, lora=lora
         )
-        if lora is not None:
-            assert unrounded is not None
-            y = _adapt(y, unrounded, lora, gated=gated, activation=activation, backend=backend)
-        return y, total
     normed, total = add_rms_norm(
         x,
         residual,
@@ -224,8 +212,8 @@ def _project(
 
 def _suits_one_row(x: Tensor, weight: Weight) -> bool:
     """Return whether `x` is a single row that a one-row kernel can hold."""
-    if isinstance(weight, QuantizedWeight) and not quantized.suits_one_row(x, weight):
-        return False
+    if isinstance(weight, QuantizedWeight):
+        return quantized.suits_one_row(x, weight)
     return len(x) == 1 and x.shape[1] <= sizes.MAX_ONE_ROW_FEATURES
 
 

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from ..activation import gated_activation
 from ..fp8 import expect_fp8_tensor_cores
 from ..fp8 import reference as fp8_reference
+from ..lora import DenseLora, add_lora
 from ..norm.arguments import ResidualTransform, RowNorm
 from ..quantized import QuantizedWeight, Weight, dequantize, products
 from ..runtime.backend import EXACT, autocast_dtype, contiguous_or_none, needs_grad, use_triton
@@ -69,21 +70,21 @@ def norm_and_project(
     *,
     gated: bool,
     activation: str,
-    keep_normed: bool,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Compute `norm_linear` in two kernels, where `norm_can_round`. All tensors but the weight's are contiguous.
-
-    Return the projection, its input before it was rounded if `keep_normed`, and the total.
-    """
-    from ..fp8 import kernels_rounding
-    from ..fp8 import products as fp8_products
+    lora: DenseLora | None,
+) -> tuple[Tensor, Tensor]:
+    """Compute `norm_linear` without gradients where `norm_can_round`. Adapters get the norm before it is rounded."""
+    from ..fp8.kernels_rounding import norm_and_round
+    from ..fp8.products import project_rounded
 
     weight = weight.contiguous()
-    rounded, normed, total = kernels_rounding.norm_and_round(
-        x, residual, norm, transform, weight.group_size, keep_normed=keep_normed
+    bias = contiguous_or_none(bias)
+    rounded, normed, total = norm_and_round(
+        x.contiguous(), contiguous_or_none(residual), norm, transform, weight.group_size, keep_normed=lora is not None
     )
-    y = fp8_products.project(rounded, weight, bias, x.dtype, gated=gated, activation=activation, allow_split_k=False)
-    return y, normed, total
+    y = project_rounded(rounded, weight, bias, x.dtype, gated=gated and lora is None, activation=activation)
+    if lora is None or normed is None:
+        return y, total
+    return add_lora(y, normed, lora, gated=gated, activation=activation, backend="triton"), total
 
 
 def _forward(
@@ -108,6 +109,7 @@ def _forward(
         if not is_exact and suits_one_row(x, weight):
             y, _ = products.one_row(x, weight, bias, gated, activation)
             return y
+        # Kernels read the weight early. Even a fresh copy is at rest: none of them starts before torch's copy ends.
         weight = weight.contiguous()
         if weight.rounds_input:
             return _round_and_project(x, weight, bias, gated, activation, allow_split_k and not is_exact)
@@ -131,11 +133,11 @@ def _round_and_project(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gated: bool, activation: str, allow_split_k: bool
 ) -> Tensor:
     """Project contiguous operands on the FP8 tensor cores."""
-    from ..fp8 import kernels_rounding
-    from ..fp8 import products as fp8_products
+    from ..fp8.kernels_rounding import round_rows
+    from ..fp8.products import project_rounded
 
-    rounded = kernels_rounding.round_rows(x, weight.group_size, by_group=True)
-    return fp8_products.project(
+    rounded = round_rows(x, weight.group_size, by_group=True)
+    return project_rounded(
         rounded, weight, bias, x.dtype, gated=gated, activation=activation, allow_split_k=allow_split_k
     )
 
