@@ -279,6 +279,15 @@ def test_a_recomputation_skips_the_down_projection(device, layout, monkeypatch):
     assert len(calls) == 1
 
 
+@each_device
+def test_the_kernels_ask_for_fp8_tensor_cores_if_a_weight_rounds_its_input(device):
+    arguments = quantized_experts(SMALL, device, torch.float32, "int4", "fp8-row-rounding")
+    with mock.patch.object(ops.moe, "expect_fp8_tensor_cores", side_effect=ValueError("none here")):
+        with pytest.raises(ValueError, match="none here"):
+            ops.moe_experts(*arguments, backend="triton")
+        assert ops.moe_experts(*arguments, backend="torch").isfinite().all()
+
+
 def test_a_weight_of_the_wrong_shape_is_refused():
     x, gate_up, down, ids, weights = quantized_experts(SMALL, "cpu", torch.float32, "int4")
     with pytest.raises(ValueError, match=r"gate_up must have shape \[3, 48, 40\], not \[3, 24, 40\]"):

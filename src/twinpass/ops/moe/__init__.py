@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from ..quantized import Weight
+from ..fp8 import expect_fp8_tensor_cores
+from ..quantized import QuantizedWeight, Weight
 from ..runtime.backend import (
     EXACT,
     autocast_dtype,
@@ -193,6 +194,8 @@ def moe_experts(
         return _add_shared_expert(y, x, shared, backend)
     from . import decoding, functions, launchers
 
+    if any(isinstance(weight, QuantizedWeight) and weight.rounds_input for weight in (gate_up, down)):
+        expect_fp8_tensor_cores(x.device)
     x = x.contiguous()
     base_inputs = (
         x,
@@ -208,7 +211,7 @@ def moe_experts(
     )
     if needs_grad(*base_inputs, inputs.gate_up_a, inputs.gate_up_b, inputs.down_a, inputs.down_b):
         y = functions.experts_with_gradients(inputs)
-    elif backend != EXACT and decoding.suits(inputs):  # Its bits differ from those of the grouped products.
+    elif backend != EXACT and decoding.suits_inputs(inputs):  # Its bits differ from those of the grouped products.
         if shared is not None and decoding.takes_shared_expert(inputs, shared):
             return decoding.forward(inputs, shared=shared)
         y = decoding.forward(inputs, shared=None)

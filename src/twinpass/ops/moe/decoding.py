@@ -1,4 +1,4 @@
-"""Which calls of the experts run on the kernels for a token or a few, which sort nothing, and on which of those."""
+"""Running the experts for a token or a few, as in decoding, on the float or the quantised kernels that sort nothing."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ from torch import Tensor
 from ..quantized import QuantizedWeight, Weight
 from ..quantized.products import suits_one_row
 from ..quantized.weight import ROW_TENSORS
-from ..runtime.backend import needs_grad, next_pow2
+from ..runtime.backend import contiguous_or_none, needs_grad, next_pow2
 from . import kernels_decode, kernels_one_row, sizes
 from .arguments import ExpertInputs, SharedExpert
 
 
-def suits(inputs: ExpertInputs) -> bool:
-    """Return whether `forward` can take these inputs, which need no gradient, and beats the grouped products."""
+def suits_inputs(inputs: ExpertInputs) -> bool:
+    """Return whether the decoding kernels can take these inputs, which need no gradient, and are faster."""
     if inputs.gate_up_a is not None or inputs.down_a is not None:
         return False
     has_4_bits = isinstance(inputs.gate_up, QuantizedWeight) and inputs.gate_up.bits == 4
@@ -59,27 +59,28 @@ def _layout(weight: QuantizedWeight) -> tuple[Any, ...]:
 
 def forward(inputs: ExpertInputs, shared: SharedExpert | None) -> Tensor:
     """Return the output `[T, H]` of the routed experts, plus that of the shared one if it is given."""
-    x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias = inputs[:7]
+    routing = (inputs.topk_ids, inputs.topk_weights)
     activation = (inputs.alpha, inputs.limit)
-    if isinstance(gate_up, QuantizedWeight) and isinstance(down, QuantizedWeight):
+    if isinstance(inputs.gate_up, QuantizedWeight) and isinstance(inputs.down, QuantizedWeight):
         return kernels_one_row.moe_one_row(
-            x, topk_ids, topk_weights, *_flatten(gate_up), gate_up_bias, *_flatten(down), down_bias,
-            *_flatten_shared(shared), inputs.transposed, *activation,
+            inputs.x, *routing, *_projection_arguments(inputs.gate_up, inputs.gate_up_bias),
+            *_projection_arguments(inputs.down, inputs.down_bias), *_shared_arguments(shared),
+            inputs.transposed, *activation,
         )  # fmt: skip
-    tensors = (x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias)
+    tensors = (inputs.x, inputs.gate_up, inputs.down, *routing, inputs.gate_up_bias, inputs.down_bias)
     if inputs.transposed:
         return kernels_decode.moe_decode_transposed(*tensors, *activation)
     shared_weights = [None if weight is None else weight.contiguous() for weight in shared or (None, None, None)]
     return kernels_decode.moe_decode(*tensors, *activation, *shared_weights)
 
 
-def _flatten(weight: QuantizedWeight) -> tuple[Any, ...]:
-    """Return a weight as `moe_one_row` takes it."""
-    input_order = None if weight.input_order is None else weight.input_order.contiguous()
-    return weight.codes, weight.scales, weight.zeros, input_order, weight.format, weight.group_size, weight.rounds_input
+def _projection_arguments(weight: QuantizedWeight, bias: Tensor | None) -> tuple[Any, ...]:
+    """Return a projection as `moe_one_row` takes it."""
+    tensors = (weight.codes, weight.scales, weight.zeros, contiguous_or_none(weight.input_order))
+    return *tensors, weight.format, weight.group_size, weight.rounds_input, bias
 
 
-def _flatten_shared(shared: SharedExpert | None) -> tuple[Any, ...]:
+def _shared_arguments(shared: SharedExpert | None) -> tuple[Any, ...]:
     """Return a quantised shared expert, or the absence of one, as `moe_one_row` takes it."""
     if shared is None:
         return (None,) * (2 * len(ROW_TENSORS) + 1)

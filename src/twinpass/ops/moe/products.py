@@ -1,7 +1,7 @@
 """The four products of the rows with a base weight, each by the kernel that suits the weight and the rows.
 
 A quantised weight is decoded inside the product. With very many rows it is faster to dequantise it first, and then its
-floats live for that one product. In the forward pass both ways give the same bits.
+floats live for that one product. The forward pass does that only on Hopper, where both ways give the same bits.
 """
 
 import torch
@@ -22,7 +22,7 @@ def gate_up(inputs: ExpertInputs, pairs: SortedPairs, shrunk: Tensor | None, for
     terms = (inputs.gate_up_bias, shrunk, inputs.gate_up_b, inputs.topk_weights)
     if isinstance(weight, QuantizedWeight) and weight.input_order is not None:
         # Each expert has its own order, so each pair becomes a token with one expert.
-        x = kernels_quantized.moe_reorder(x, *pairs, weight.input_order.contiguous(), True)
+        x = _reorder(x, pairs, weight.input_order, gather=True)
         weight = weight.in_stored_order()
         pairs = pairs._replace(k=1)
     weight = _dequantize_if_faster(weight, inputs, backward=False)
@@ -43,7 +43,7 @@ def down(inputs: ExpertInputs, pairs: SortedPairs, activations: Tensor, shrunk: 
     weight = inputs.down
     terms = (inputs.down_bias, shrunk, inputs.down_b, inputs.topk_weights)
     if isinstance(weight, QuantizedWeight) and weight.input_order is not None:
-        activations = kernels_quantized.moe_reorder(activations, *pairs, weight.input_order.contiguous(), False)
+        activations = _reorder(activations, pairs, weight.input_order, gather=False)
         weight = weight.in_stored_order()
     weight = _dequantize_if_faster(weight, inputs, backward=False)
     if isinstance(weight, Tensor):
@@ -94,6 +94,11 @@ def _dequantize_if_faster(weight: Weight, inputs: ExpertInputs, backward: bool) 
     if weight.input_order is None and not sizes.dequantizes_first(rows_per_expert, decodes_in_pairs):
         return weight
     return dequantize(weight, dtype, backend="triton")
+
+
+def _reorder(x: Tensor, pairs: SortedPairs, input_order: Tensor, *, gather: bool) -> Tensor:
+    """Return a projection's input in each expert's order of columns. With `gather`, it goes from tokens to pairs."""
+    return kernels_quantized.moe_reorder(x, *pairs, input_order.contiguous(), gather)
 
 
 def _is_transposed(given_weight: Weight, inputs: ExpertInputs) -> bool:
