@@ -58,11 +58,11 @@ def quantize(
     # All that can be refused is refused before the weights are downloaded.
     max_shard_bytes = shard_bytes(max_shard_size)
     loading: dict[str, Any] = {"dtype": dtype, "device": device, "backend": backend}
+    if ModelLoader.read(model, **loading, revision=revision).is_checkpoint_quantized:
+        raise ValueError(f"{model} is already quantised, and is not quantised again; give the float model")
     loader = ModelLoader.read(
         model, **loading, revision=revision, quantization=quantization, keep_float=keep_float or ()
     )
-    if loader.is_checkpoint_quantized:
-        raise ValueError(f"{model} is already quantised, and is not quantised again; give the float model")
     destination = Path(out).expanduser()
     _check_destination(destination, loader, overwrite=overwrite)
     check_can_be_written(loader.config, loader.rounded_layouts(loader.skeleton()))

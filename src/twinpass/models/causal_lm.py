@@ -19,8 +19,8 @@ from .. import ops
 from ..layers import Linear, Packed
 from ..layers.linear import is_plain_linear
 from ..layers.lora import LoRAWeights
-from ..layers.moe import Experts, Router, Routing, load_balancing_loss
-from ..layers.quantized import quantized_weights, set_weight
+from ..layers.moe import Router, Routing, load_balancing_loss
+from ..layers.quantized import is_transposed, quantized_weights, set_weight
 from ..ops.activation import soft_cap
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from ..ops.logprobs.reference import mean_loss
@@ -197,11 +197,9 @@ class CausalLM(nn.Module):
         """
         requires_grad = all(parameter.requires_grad for parameter in self.parameters())
         for name in list(quantized_weights(self)):
-            layer_name, _, attribute = name.rpartition(".")
-            layer = self.get_submodule(layer_name)
-            floats = dequantize(getattr(layer, attribute), backend=self.backend)
-            if isinstance(layer, Experts) and layer.transposed:
-                floats = floats.mT
+            weight: Any = self.get_submodule(name)
+            floats = dequantize(weight, backend=self.backend)
+            floats = floats.mT if is_transposed(self, name) else floats
             set_weight(self, name, nn.Parameter(floats.contiguous(), requires_grad))
         self.config = _without_quantization(self.config)
         self.quantization = None
@@ -224,8 +222,10 @@ class CausalLM(nn.Module):
         `tokenizer`, with its chat template, and `eos_token_ids`, at which generation stops, take the place of those
         that came with the model or with its merged adapter. What the source has beside the text model, such as a vision
         tower, is copied from its folder, unless `text_only` is set. Quantised weights keep their values exactly, in a
-        file format that holds them; a warning names any tool that cannot read it. With `as_floats`, a float model
-        is written instead: it maps a quantised weight's name to its floats, and one shard of those is held at a time.
+        file format that holds them; a warning names any tool that cannot read it.
+
+        `as_floats` is for saving a float model that would not fit in memory. It is called with the name of each
+        quantised weight in turn, and returns the floats to write in its place.
         """
         remainder = None if text_only else self.remainder
         if remainder is not None:
@@ -267,8 +267,8 @@ class CausalLM(nn.Module):
 
         files = save_folder(destination, MODEL, write_files)
         self.saves.record(destination)
-        for caveat in () if quantized is None else quantized.caveats:
-            logger.warning("%s", caveat)
+        for tool, reason in ({} if quantized is None else quantized.obstacles).items():
+            logger.warning("%s cannot read the model in %s: %s.", tool, folder, reason)
         return files
 
     def save_pth(self, file: str | os.PathLike[str]) -> None:

@@ -129,5 +129,5 @@ def test_keep_float_leaves_the_weights_that_it_matches(tiny):
 def test_a_weight_that_is_not_finite_is_refused_by_name(copy, value, dtype):
     folder = copy()
     edit_tensors(folder, lambda tensors: tensors[UP_PROJ][7, 7].fill_(value))
-    with pytest.raises(ValueError, match=f"{UP_PROJ}, as torch.{dtype}: it holds NaN or infinity"):
+    with pytest.raises(ValueError, match=f"{UP_PROJ}, as torch.{dtype}: .* NaN or infinity"):
         load(folder, dtype, quantization="nf4")

@@ -214,6 +214,27 @@ def test_activation_order_is_written_as_gptq(tiny, tmp_path, zero, version):
     assert_round_trip(model, tmp_path)
 
 
+def test_gptq_whose_layers_differ_replaces_autogptqs_files(tiny, tmp_path):
+    exceptions = {r"+:.*down_proj": {"group_size": 32}, r"+:.*q_proj": {"bits": 8}}
+    kinds = {"down_proj": files.gptq(4, 32, desc_act=True), "q_proj": files.gptq(8, desc_act=True)}
+    usual = files.gptq(desc_act=True, dynamic=exceptions)
+    folder, _ = files.quantize_checkpoint(
+        tiny(), tmp_path, usual, kind_of=lambda name: kinds.get(name.split(".")[-2], usual)
+    )
+    g_idx = f"{UP}.g_idx"
+    files.edit_tensors(folder, lambda tensors: tensors[g_idx][:6].fill_(0))  # groups of uneven sizes
+    before = {name: tensor.clone() for name, tensor in tensors_in(folder).items()}
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-16g.safetensors")
+    (folder / "quantize_config.json").write_text(json.dumps(usual.config))
+    edit_json(folder / "config.json", "quantization_config")
+
+    model = load_model(folder, device="cpu")
+    model.save_pretrained(folder)
+    assert_round_trip(model, folder)
+    assert not [*folder.glob("gptq_model*"), *folder.glob("quantize_config.json")]
+    torch.testing.assert_close(tensors_in(folder), before, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("kind", "method"),
     [

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .names import AUTOGPTQ_FILES
 from .slices import Index, WeightSlice
 from .small_files import read_json, refuse_lfs_pointer
 
@@ -17,7 +18,6 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-AUTOGPTQ_FILES = "gptq_model*.safetensors"  # AutoGPTQ names its one file after the bits and the group size
 
 _FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 _OTHER_DTYPES = {
@@ -74,7 +74,7 @@ class StoredTensor(NamedTuple):
         if not self.is_float():
             raise ValueError(
                 f"tensor {self.key} in {self.file} is {self.dtype_name}, like a quantised weight, but the config has "
-                "no quantization_config that describes it"
+                "no quantization_config that describes it; if it has one, its quant_method is not that of these tensors"
             )
         return TensorHeader(self.file, self.key, self.shape, _FLOAT_DTYPES[self.dtype_name])
 

@@ -23,6 +23,7 @@ from typing import Any
 
 from .names import (
     ADAPTER_CONFIG,
+    AUTOGPTQ_FILES,
     AWQ_CONFIG,
     GENERATION_CONFIG,
     GPTQ_CONFIG,
@@ -66,7 +67,8 @@ class SavedKind:
         names = [self.config_name, GENERATION_CONFIG, *TOKENIZER_FILES, *_OTHER_TOKENIZER_FILES]
         if TEXT_CONFIG in self._read_config(folder):  # beside a text model, these would be a user's own files
             names += PROCESSOR_FILES
-        if QUANTIZATION_CONFIG in self._read_config(folder):  # these describe the weights that go
+        is_autogptq = self.config_name == MODEL_CONFIG and any(folder.glob(AUTOGPTQ_FILES))
+        if is_autogptq or QUANTIZATION_CONFIG in self._read_config(folder):  # these describe the weights that go
             names += [GPTQ_CONFIG, AWQ_CONFIG]
         named_files = [folder / name for name in names if os.path.lexists(folder / name)]
         templates = folder / TEMPLATES_FOLDER
@@ -95,7 +97,7 @@ MODEL = SavedKind(
     config_key="model_type",
     weights_pattern=(
         r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
-        r"|pytorch_model(-\d+-of-\d+)?\.bin|pytorch_model\.bin\.index\.json"
+        r"|pytorch_model(-\d+-of-\d+)?\.bin|pytorch_model\.bin\.index\.json|gptq_model.*\.safetensors"
     ),
 )
 ADAPTER = SavedKind(

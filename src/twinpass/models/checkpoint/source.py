@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .files import AUTOGPTQ_FILES, INDEX
+from .files import INDEX
 from .names import (
     ADAPTER_CONFIG,
+    AUTOGPTQ_FILES,
     AWQ_CONFIG,
     GENERATION_CONFIG,
     GPTQ_CONFIG,

@@ -62,7 +62,7 @@ class AWQFormat(FileFormat):
         if "weight" in stored.tensors:
             raise ValueError("it has both qweight and weight")
 
-    def decode(self, matrix: StoredWeight) -> QuantizedWeight:
+    def to_weight(self, matrix: StoredWeight) -> QuantizedWeight:
         rows, columns = matrix.shape
         tensors = matrix.tensors
         if not self._has_zeros and "qzeros" in tensors:

@@ -65,7 +65,7 @@ class BitsAndBytesFormat(FileFormat):
         else:
             stored.expect(_SCALES, None, *FLOAT_DTYPES)
 
-    def decode(self, matrix: StoredWeight) -> QuantizedWeight:
+    def to_weight(self, matrix: StoredWeight) -> QuantizedWeight:
         return next(self.matrices(matrix, matrix.tensors["weight"].device))
 
     def matrices(self, stored: StoredWeight, device: torch.device) -> Iterator[QuantizedWeight]:

@@ -25,7 +25,7 @@ from .file_format import (
     read_group_size,
     read_names,
 )
-from .fp8 import Block, check_fp8, decode_fp8
+from .fp8 import BlockShape, check_fp8, fp8_weight
 from .integers import expect_symmetric, integer_weight, is_in_order, unpack_lowest_first, words_for
 from .layout import Layout
 from .patterns import Patterns
@@ -43,7 +43,7 @@ class _Scheme(NamedTuple):
 
     format: str  # "fp8", "int4" or "int8"
     strategy: str  # "tensor", "channel", "group" or "block"
-    block: Block | None  # None if a row has one scale
+    block: BlockShape | None  # None if a row has one scale
     is_symmetric: bool
     has_activation_order: bool
     rounds_input: bool
@@ -98,12 +98,15 @@ class CompressedTensorsFormat(FileFormat):
                 raise ValueError(f"{name}: {error}") from None
         if not self._scheme_of_target:
             raise ValueError(
-                "config_groups quantises no weights; to run floats, override quantization_config with None"
+                "config_groups quantises no weights; to run floats, override quantization_config with None "
+                "(in a command, --set quantization_config=null)"
             )
         self._targets = _Targets(list(self._scheme_of_target), "targets")
         self._ignored = _Targets(read_names(entries, "ignore"), "ignore")
 
         formats = {scheme.format for scheme in self._scheme_of_target.values()}
+        fp8_groups = [scheme for scheme in self._scheme_of_target.values() if scheme.format == "fp8"]
+        self.is_weight_only = bool(fp8_groups) and not any(scheme.rounds_input for scheme in fp8_groups)
         own_names = ["int4"] if "int4" in formats else ["fp8"] if formats == {"fp8"} else []
         weight_only = [FP8_WEIGHT_ONLY] if "fp8" in formats else []
         self.agreeing_arguments = ("compressed-tensors", "compressed_tensors", *own_names, *weight_only)
@@ -126,13 +129,13 @@ class CompressedTensorsFormat(FileFormat):
         if integer_roles := [role for role in ("weight_packed", "weight_g_idx") if role in stored.tensors]:
             raise ValueError(f"it has a {integer_roles[0]}, and the config says that it is FP8")
 
-    def decode(self, matrix: StoredWeight) -> QuantizedWeight:
+    def to_weight(self, matrix: StoredWeight) -> QuantizedWeight:
         scheme = self._scheme_of(matrix.module_names)
         if scheme.format != "fp8":
-            return self._decode_packed(matrix, scheme)
+            return self._packed_weight(matrix, scheme)
         if _ZEROS in matrix.tensors and matrix.tensors[_ZEROS].float().any():
             raise ValueError(f"it is FP8, and its {_ZEROS} is not 0")
-        return decode_fp8(matrix, "weight_scale", scheme.block, rounds_input=scheme.rounds_input)
+        return fp8_weight(matrix, "weight_scale", scheme.block, rounds_input=scheme.rounds_input)
 
     def shape_of(self, module_names: Sequence[str], tensors: Mapping[str, Tensor]) -> tuple[int, ...]:
         if "weight_packed" not in tensors:
@@ -151,7 +154,7 @@ class CompressedTensorsFormat(FileFormat):
             raise ValueError("the targets of none of the config_groups match it")
         return schemes.pop()
 
-    def _decode_packed(self, matrix: StoredWeight, scheme: _Scheme) -> QuantizedWeight:
+    def _packed_weight(self, matrix: StoredWeight, scheme: _Scheme) -> QuantizedWeight:
         rows, columns = matrix.shape
         tensors = matrix.tensors
         if "weight_shape" in tensors and tensors["weight_shape"].flatten()[-1] != columns:
@@ -223,7 +226,7 @@ def _read_scheme(group: Entries, storage: object) -> _Scheme:
     )
 
 
-def _read_strategy(weights: Entries, is_float: bool) -> tuple[str, Block | None]:
+def _read_strategy(weights: Entries, is_float: bool) -> tuple[str, BlockShape | None]:
     """Return what has a scale of its own, and its size unless it is a row or more."""
     stated_size = weights.get("group_size")
     implied = "tensor" if stated_size is None else "channel" if stated_size == -1 else "group"

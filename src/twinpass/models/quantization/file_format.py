@@ -41,11 +41,13 @@ class FileFormat(ABC):
     Attributes:
         ROLES: How the names end of the tensors that describe a quantised weight, beside "weight" itself.
         agreeing_arguments: The values of `quantization=` that such a checkpoint already satisfies.
-        remarks: What `decode` has found and the user should be told, as the keys of a dict.
+        is_weight_only: Whether it has FP8 weights, and the config leaves the inputs of them all unrounded.
+        remarks: What `to_weight` has found and the user should be told, as the keys of a dict.
     """
 
     ROLES: ClassVar[tuple[str, ...]]
     agreeing_arguments: tuple[str, ...]
+    is_weight_only = False
 
     def __init__(self, entries: Entries) -> None:
         self.remarks: dict[str, int] = {}  # each with its level for `logging`
@@ -59,7 +61,7 @@ class FileFormat(ABC):
         """Raise `ValueError` unless the tensors' shapes and dtypes fit the config. They may have no values yet."""
 
     @abstractmethod
-    def decode(self, matrix: StoredWeight) -> QuantizedWeight:
+    def to_weight(self, matrix: StoredWeight) -> QuantizedWeight:
         """Convert a checked matrix without loss, or raise `ValueError` if its values contradict the config."""
 
     def matrices(self, stored: StoredWeight, device: torch.device) -> Iterator[QuantizedWeight]:
@@ -67,7 +69,7 @@ class FileFormat(ABC):
         *experts, rows, columns = stored.shape
         for index in range(experts[0]) if experts else [...]:
             tensors = {role: tensor[index].to(device, copy=True) for role, tensor in stored.tensors.items()}
-            yield self.decode(replace(stored, tensors=tensors, shape=(rows, columns)))
+            yield self.to_weight(replace(stored, tensors=tensors, shape=(rows, columns)))
 
     @abstractmethod
     def shape_of(self, module_names: Sequence[str], tensors: Mapping[str, Tensor]) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from .file_format import FLOAT_DTYPES, Entries, FileFormat, StoredWeight, is_lis
 from .layout import Layout
 from .rounding import FP8_WEIGHT_ONLY
 
-Block = tuple[int, int]  # the rows and the columns that share a scale
+BlockShape = tuple[int, int]  # the rows and the columns that share a scale
 
 _EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)  # of scales that are powers of two
 _MAGNITUDE_BITS = 0x7F  # of e4m3; all are set in NaN
@@ -46,8 +46,8 @@ class FP8Format(FileFormat):
             raise ValueError("it has both weight_scale_inv and weight_scale")
         check_fp8(stored, self._scale_role(stored), self._block)
 
-    def decode(self, matrix: StoredWeight) -> QuantizedWeight:
-        return decode_fp8(matrix, self._scale_role(matrix), self._block, rounds_input=True)
+    def to_weight(self, matrix: StoredWeight) -> QuantizedWeight:
+        return fp8_weight(matrix, self._scale_role(matrix), self._block, rounds_input=True)
 
     def shape_of(self, module_names: Sequence[str], tensors: Mapping[str, Tensor]) -> tuple[int, ...]:
         return tuple(tensors["weight"].shape)
@@ -56,7 +56,7 @@ class FP8Format(FileFormat):
         return "weight_scale" if "weight_scale" in stored.tensors else "weight_scale_inv"
 
 
-def check_fp8(stored: StoredWeight, scale_role: str, block: Block | None) -> None:
+def check_fp8(stored: StoredWeight, scale_role: str, block: BlockShape | None) -> None:
     """Check e4m3 codes and their scales. Without a block, a matrix has one scale, or one for each row.
 
     In a stack of experts it may also have two, for its gate and its up projection.
@@ -77,7 +77,9 @@ def check_fp8(stored: StoredWeight, scale_role: str, block: Block | None) -> Non
         )
 
 
-def decode_fp8(matrix: StoredWeight, scale_role: str, block: Block | None, *, rounds_input: bool) -> QuantizedWeight:
+def fp8_weight(
+    matrix: StoredWeight, scale_role: str, block: BlockShape | None, *, rounds_input: bool
+) -> QuantizedWeight:
     """Convert a matrix that `check_fp8` has passed. Each row gets a copy of its blocks' scales."""
     rows, columns = matrix.shape
     codes = matrix.tensors["weight"].view(torch.uint8)

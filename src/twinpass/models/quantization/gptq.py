@@ -84,7 +84,7 @@ class GPTQFormat(FileFormat):
         if "weight" in stored.tensors:
             raise ValueError("it has both qweight and weight")
 
-    def decode(self, matrix: StoredWeight) -> QuantizedWeight:
+    def to_weight(self, matrix: StoredWeight) -> QuantizedWeight:
         settings = self._required_settings(matrix.module_names)
         rows, columns = matrix.shape
         group_size = min(settings.group_size or columns, columns)

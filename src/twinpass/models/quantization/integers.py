@@ -20,6 +20,13 @@ def unpack_lowest_first(words: Tensor, bits: int, count: int) -> Tensor:
     return codes[..., :count]
 
 
+def zero_points(weight: QuantizedWeight) -> Tensor:
+    """Return the uint8 zero points of an integer weight, one for each scale, also if it leaves them implied."""
+    if weight.zeros is not None:
+        return weight.zeros
+    return torch.full_like(weight.scales, 2 ** (weight.bits - 1), dtype=torch.uint8)
+
+
 def expect_symmetric(zeros: Tensor, bits: int, role: str) -> None:
     """Raise unless every zero point is the middle code."""
     if (zeros != 2 ** (bits - 1)).any():

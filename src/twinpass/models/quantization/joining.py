@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...ops.quantized import QuantizedWeight
-from ...ops.quantized.formats import FORMATS, scale_values
+from ...ops.quantized.formats import scale_values
+from .integers import zero_points
 
 # For each expert, the matrices that make up its rows: the down projection, or the gate's and the up projection's.
 ExpertMatrices = Sequence[Sequence[QuantizedWeight]]
@@ -41,16 +42,10 @@ def join_experts(experts: ExpertMatrices) -> QuantizedWeight:
     return matrices[0].replace(
         codes=join([matrix.codes for matrix in matrices]),
         scales=join(scales),
-        zeros=join([_zeros(matrix) for matrix in matrices]) if has_zeros else None,
+        zeros=join([zero_points(matrix) for matrix in matrices]) if has_zeros else None,
         input_order=torch.stack([_input_order(expert[0]) for expert in experts]) if has_order else None,
         rounds_input=all(matrix.rounds_input for matrix in matrices),
     )
-
-
-def _zeros(matrix: QuantizedWeight) -> Tensor:
-    if matrix.zeros is not None:
-        return matrix.zeros
-    return torch.full_like(matrix.scales, FORMATS[matrix.format].default_zero or 0, dtype=torch.uint8)
 
 
 def _input_order(matrix: QuantizedWeight) -> Tensor:

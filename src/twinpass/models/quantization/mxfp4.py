@@ -39,7 +39,7 @@ class MXFP4Format(FileFormat):
         if "weight" in stored.tensors:
             raise ValueError("it is stored both as blocks and whole")
 
-    def decode(self, matrix: StoredWeight) -> QuantizedWeight:
+    def to_weight(self, matrix: StoredWeight) -> QuantizedWeight:
         codes = unpack_lowest_first(matrix.tensors["blocks"].flatten(1), 4, matrix.shape[1])
         scales = matrix.tensors["scales"].view(torch.uint8)
         return QuantizedWeight.from_codes("fp4", codes, scales, group_size=_BLOCK_SIZE, dtype=torch.float32)

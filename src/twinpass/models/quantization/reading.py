@@ -30,7 +30,7 @@ class QuantizedHeader(NamedTuple):
 
 
 Header = TensorHeader | QuantizedHeader
-Piece = tuple[Header, Destination]  # a stored weight, and its place in a parameter
+StoredPart = tuple[Header, Destination]  # a stored weight, and its place in a parameter
 
 
 class QuantizedCheckpoint:
@@ -58,7 +58,7 @@ class QuantizedCheckpoint:
         if not grouped.quantized:
             raise ValueError(
                 f"the config has a quantization_config, and the weights in {folder} are all floats, as after a merge; "
-                "remove that entry, or override it with None"
+                "remove that entry, or override it with None (in a command, --set quantization_config=null)"
             )
 
     def __enter__(self) -> "QuantizedCheckpoint":
@@ -84,7 +84,13 @@ class QuantizedCheckpoint:
                     self._format.check(StoredWeight(header.module_names, tensors, shape))
 
     def read(
-        self, name: str, parameter: Tensor, pieces: Sequence[Piece], device: torch.device, *, may_stay_quantized: bool
+        self,
+        name: str,
+        parameter: Tensor,
+        pieces: Sequence[StoredPart],
+        device: torch.device,
+        *,
+        may_stay_quantized: bool,
     ) -> Weight:
         """Read a whole parameter, some of whose pieces are quantised. If it cannot be, the result is fp32."""
         matrices = {

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...ops.quantized import QuantizedWeight
-from ...ops.quantized.formats import FORMATS
 from ...ops.quantized.quantizers import SCHEMES, default_group_size, round_to_format
+from .integers import zero_points
 from .layout import Layout
 
 FP8_WEIGHT_ONLY = "fp8_weight_only"  # the scheme "fp8", with products that leave their input as it is
@@ -67,8 +67,4 @@ class Rounder:
         except ValueError as error:
             raise ValueError(f"the weight {name}, as {floats.dtype}: {error}") from None
         weight = weight.map_rows(lambda tensor: tensor.view(*rows, -1), rounds_input=layout.rounds_input)
-        if not layout.has_zeros:
-            return weight
-        middle_code = FORMATS[layout.format].default_zero
-        assert middle_code is not None, "only an integer format has zero points"
-        return weight.replace(zeros=torch.full_like(weight.scales, middle_code, dtype=torch.uint8))
+        return weight.replace(zeros=zero_points(weight)) if layout.has_zeros else weight

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from ...layers.gated_delta import GatedDeltaNet
-from ...layers.moe import Experts, MoE
-from ...layers.quantized import quantizable_weight_names
+from ...layers.moe import MoE
+from ...layers.quantized import is_transposed, quantizable_weight_names
 from ...layers.rwkv import TimeMix
 from ..checkpoint.files import HEAD
 from .patterns import Patterns
@@ -46,9 +46,4 @@ def without_matches(names: Sequence[str], keep_float: Sequence[str]) -> list[str
 
 def transposed_weights(model: nn.Module) -> set[str]:
     """Return the names of the experts' weights that are `[E, in, out]` as floats. Quantised, all are `[E, out, in]`."""
-    return {
-        f"{prefix}.{name}"
-        for prefix, module in model.named_modules()
-        if isinstance(module, Experts) and module.transposed
-        for name in ("gate_up_proj", "down_proj")
-    }
+    return {name for name in quantizable_weight_names(model) if is_transposed(model, name)}

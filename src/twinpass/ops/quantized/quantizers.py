@@ -69,7 +69,7 @@ def round_to_format(weight: Tensor, format: str, group_size: int) -> QuantizedWe
         codes[piece] = pack_codes(piece_codes, bits)
         scales[piece] = piece_scales
     if not is_finite:
-        raise ValueError("it holds NaN or infinity, which cannot be quantised")
+        raise ValueError("a weight that holds NaN or infinity cannot be quantised")
     return QuantizedWeight(
         format, codes, scales, in_features=in_features, group_size=held_group_size, dtype=weight.dtype
     )
@@ -131,7 +131,8 @@ def _round_to_mxfp4(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Return e2m1 codes, and as biased exponents the smallest powers of two that keep each group within the levels."""
     magnitudes = groups.abs()
     levels = groups.new_tensor(FP4_LEVELS[:8])
-    exponents = torch.frexp(magnitudes.amax(-1, keepdim=True) * (1 / max(FP4_LEVELS))).exponent.clamp(min=-126)
+    mantissas, exponents = torch.frexp(magnitudes.amax(-1, keepdim=True) * (1 / max(FP4_LEVELS)))
+    exponents = (exponents - (mantissas == 0.5).int()).clamp(min=-126)  # A power of two needs no rounding up.
     codes = _nearest_level(torch.ldexp(magnitudes, -exponents), levels) + 8 * (groups < 0).to(torch.uint8)
     return codes, exponents + _EXPONENT_BIAS
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...layers.quantized import all_weights
 from ...ops.runtime.private import torch_function_disabled
-from ..common.model_state import all_weights
 from ..common.names import named_parameters
 from ..common.nested import find_tensors, map_tensors
 from ..common.precision import ERROR_FLOOR, main_dtype

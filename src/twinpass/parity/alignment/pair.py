@@ -12,13 +12,14 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from ...layers.quantized import all_weights
 from ...ops.quantized import QuantizedWeight
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.private import is_persistent_buffer
 from ..common.choices import ChoiceHook, TopKMode
 from ..common.dequantized import DequantizedReference
 from ..common.layouts import in_our_layouts
-from ..common.model_state import all_weights, restoring_state, seeded
+from ..common.model_state import restoring_state, seeded
 from ..common.names import NameMap, NamePairing
 from ..common.precision import (
     ERROR_FLOOR,

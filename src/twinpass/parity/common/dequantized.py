@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...layers.quantized import quantized_weights
+from ...layers.quantized import is_transposed, quantized_weights
 from ...ops.fp8.reference import round_to_fp8
 from ...ops.quantized import QuantizedWeight
 from ...ops.runtime.backend import wide
@@ -35,7 +35,7 @@ class _Replacement(NamedTuple):
     layer: nn.Module
     attribute: str
     weight: QuantizedWeight
-    is_transposed: bool  # whether the layer holds its floats as `[E, in, out]`
+    transposed: bool  # whether the layer holds its floats as `[E, in, out]`
     keeps_values: bool = False  # whether the reference's own floats stay
 
     def floats(self, dtype: torch.dtype) -> Tensor:
@@ -43,7 +43,7 @@ class _Replacement(NamedTuple):
         if self.keeps_values:
             return getattr(self.layer, self.attribute).detach().to(dtype, copy=True)
         floats = self.weight.dequantize(dtype)
-        return (floats.mT if self.is_transposed else floats).contiguous()
+        return (floats.mT if self.transposed else floats).contiguous()
 
 
 class DequantizedReference:
@@ -60,7 +60,7 @@ class DequantizedReference:
     def __init__(self, candidate: nn.Module, reference: nn.Module, names: NamePairing) -> None:
         self._reference = reference
         self._replacements = {
-            id(weight): _Replacement(*_owner_of(reference, name), weight, _is_transposed(reference, name))
+            id(weight): _Replacement(*_owner_of(reference, name), weight, is_transposed(reference, name))
             for name, weight in quantized_weights(reference).items()
         }
         self.notes: list[str] = []
@@ -104,16 +104,16 @@ class DequantizedReference:
         for compiled_name, weight in quantized_weights(candidate).items():
             name = uncompiled_name(compiled_name)
             counterpart = _find(self._reference, names.reference_parameter_name(name))
-            is_transposed = _is_transposed(candidate, compiled_name)
+            transposed = is_transposed(candidate, compiled_name)
             if isinstance(counterpart, QuantizedWeight):
                 own = self._replacements[id(counterpart)]
                 rounds_input = weight.rounds_input and counterpart.format == "fp8"
                 self._replacements[id(counterpart)] = own._replace(
                     weight=counterpart.replace(rounds_input=rounds_input)
                 )
-            elif id(counterpart) in owners and _could_be(counterpart, weight, is_transposed):
-                self._replacements[id(counterpart)] = _Replacement(*owners[id(counterpart)], weight, is_transposed)
-                floats = counterpart.detach().mT if is_transposed else counterpart.detach()
+            elif id(counterpart) in owners and _could_be(counterpart, weight, transposed):
+                self._replacements[id(counterpart)] = _Replacement(*owners[id(counterpart)], weight, transposed)
+                floats = counterpart.detach().mT if transposed else counterpart.detach()
                 differences[name] = (id(counterpart), _relative_difference(weight, floats))
             else:
                 unpaired.append(name)
@@ -216,16 +216,11 @@ def _owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     return model.get_submodule(layer_name), attribute
 
 
-def _is_transposed(model: nn.Module, name: str) -> bool:
-    layer, _ = _owner_of(model, name)
-    return getattr(layer, "transposed", False)
-
-
-def _could_be(parameter: Tensor, weight: QuantizedWeight, is_transposed: bool) -> bool:
+def _could_be(parameter: Tensor, weight: QuantizedWeight, transposed: bool) -> bool:
     """Return whether a parameter holds plain floats in the weight's shape, and not another library's codes."""
     if not parameter.is_floating_point() or parameter.itemsize < 2 or parameter.ndim != weight.ndim:
         return False
-    return (parameter.mT if is_transposed else parameter).shape == weight.shape
+    return (parameter.mT if transposed else parameter).shape == weight.shape
 
 
 def _relative_difference(weight: QuantizedWeight, floats: Tensor) -> float:

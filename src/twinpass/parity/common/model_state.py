@@ -8,18 +8,12 @@ import torch
 from torch import nn
 
 from ...layers.quantized import quantized_weights
-from ...ops.quantized import Weight
 from ...ops.runtime.private import buffer_table, parameter_table
 
 
 def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
     """Return the dicts that hold a module's direct parameters, buffers and other attributes."""
     return [parameter_table(module), buffer_table(module), vars(module)]
-
-
-def all_weights(model: nn.Module) -> list[Weight]:
-    """Return the model's parameters, and its quantised weights, which are none."""
-    return [*model.parameters(), *quantized_weights(model).values()]
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from ...checks import integer
+from ...layers.quantized import all_weights
 from ..common.dequantized import DequantizedReference, without_input_rounding
-from ..common.model_state import all_weights, restoring_state, seeded
+from ..common.model_state import restoring_state, seeded
 from ..common.names import NameMap, NamePairing, named_parameters
 from ..common.precision import dtype_name, main_dtype, temporarily_cast
 from ..report import ROOT, Measurement, Report, Row

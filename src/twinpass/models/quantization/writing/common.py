@@ -11,12 +11,15 @@ from torch import Tensor
 from ....ops.quantized import QuantizedWeight
 from ....ops.quantized.formats import scale_values
 
+TRANSFORMERS = "transformers"
+VLLM = "vLLM"
+
 
 class Contents(NamedTuple):
     """What a checkpoint is to hold. A module may be listed under several names, as each tool knows it.
 
     Attributes:
-        matrices: The quantised weights `[N, K]`, by the name under which their module is stored.
+        matrices: The quantised weights `[N, K]`, or MXFP4's stacks, by their modules' stored names.
         float_layers: The projections that hold floats.
         float_parts: The modules that hold floats throughout, such as a vision tower or a layer's experts.
         spellings: Gives the names that tools have for a module, from its stored name.
@@ -38,12 +41,14 @@ class Encoding(NamedTuple):
     Attributes:
         config: The `quantization_config`.
         encode: Gives a matrix's tensors, by what follows its module's name in theirs.
-        caveats: For each tool that cannot read the result, a sentence that says so.
+        obstacles: By the name of each tool that cannot read the result, the reason.
+        separator: What stands between a module's name and the rest of a tensor's.
     """
 
     config: dict[str, Any]
     encode: Callable[[QuantizedWeight], dict[str, Tensor]]
-    caveats: tuple[str, ...] = ()
+    obstacles: Mapping[str, str] = {}
+    separator: str = "."
 
 
 def cannot_write(reason: str) -> ValueError:
@@ -72,13 +77,6 @@ def float_scales(weight: QuantizedWeight, model_dtype: torch.dtype) -> Tensor:
     if weight.scales.dtype == torch.uint8 or model_dtype.itemsize > 2:
         return scale_values(weight.scales, torch.float32)
     return weight.scales
-
-
-def zero_points(weight: QuantizedWeight) -> Tensor:
-    """Return the uint8 zero points `[N, groups]` of an integer weight, also if it leaves them implied."""
-    if weight.zeros is not None:
-        return weight.zeros
-    return torch.full_like(weight.scales, 2 ** (weight.bits - 1), dtype=torch.uint8)
 
 
 def is_symmetric(weight: QuantizedWeight) -> bool:

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from ....ops.quantized import QuantizedWeight
+from ..integers import zero_points
 from .common import (
+    TRANSFORMERS,
+    VLLM,
     Contents,
     Encoding,
     cannot_write,
@@ -18,19 +21,18 @@ from .common import (
     is_symmetric,
     pack_words,
     regrouped,
-    zero_points,
 )
 from .fp8_blocks import block_scales, block_shape
 
 _VLLM_GROUP_SIZES = (32, 64, 128)
 
 
-class _Scheme(NamedTuple):
+class _GroupPlan(NamedTuple):
     """One of the config's groups, less its targets. It serves all matrices with codes of one format."""
 
     entries: dict[str, Any]
     encode: Callable[[QuantizedWeight], dict[str, Tensor]]
-    caveats: tuple[str, ...] = ()
+    obstacles: dict[str, str]
 
 
 def encode_compressed_tensors(contents: Contents) -> Encoding:
@@ -39,14 +41,14 @@ def encode_compressed_tensors(contents: Contents) -> Encoding:
     for module, weight in contents.matrices.items():
         by_format.setdefault(weight.format, {})[module] = weight
     _check_one_format_for_each_layer(contents.matrices)
-    schemes = {
-        format: (_fp8_scheme if format == "fp8" else _integer_scheme)(matrices, contents)
+    plans = {
+        format: (_plan_fp8 if format == "fp8" else _plan_integers)(matrices, contents)
         for format, matrices in by_format.items()
     }
     groups = {}
-    for number, (format, scheme) in enumerate(schemes.items()):
-        targets = ["Linear"] if len(schemes) == 1 else _targets(by_format[format], contents)
-        groups[f"group_{number}"] = {"targets": targets, "output_activations": None} | scheme.entries
+    for number, (format, plan) in enumerate(plans.items()):
+        targets = ["Linear"] if len(plans) == 1 else _targets(by_format[format], contents)
+        groups[f"group_{number}"] = {"targets": targets, "output_activations": None} | plan.entries
     file_formats = {group["format"] for group in groups.values()}
     config = {
         "quant_method": "compressed-tensors",
@@ -56,8 +58,8 @@ def encode_compressed_tensors(contents: Contents) -> Encoding:
         "ignore": [*contents.float_layers, *map(_all_within, contents.float_parts)],
         "kv_cache_scheme": None,
     }
-    caveats = tuple(caveat for scheme in schemes.values() for caveat in scheme.caveats)
-    return Encoding(config, lambda weight: schemes[weight.format].encode(weight), caveats)
+    obstacles = {tool: reason for plan in plans.values() for tool, reason in plan.obstacles.items()}
+    return Encoding(config, lambda weight: plans[weight.format].encode(weight), obstacles)
 
 
 def _check_one_format_for_each_layer(matrices: Mapping[str, QuantizedWeight]) -> None:
@@ -73,7 +75,7 @@ def _experts_of(module: str) -> str:
     return module.partition(".experts.")[0] + ".experts"
 
 
-def _fp8_scheme(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> _Scheme:
+def _plan_fp8(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> _GroupPlan:
     """Give FP8 weights a scale for each row, or for each block if any has several in a row."""
     has_blocks = any(weight.group_size < weight.columns for weight in matrices.values())
     block = block_shape(matrices.values()) if has_blocks else None
@@ -93,15 +95,19 @@ def _fp8_scheme(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> 
         weights = fp8 | {"dynamic": False, "strategy": "block", "block_structure": list(block)}
         inputs = fp8 | {"dynamic": True, "strategy": "group", "group_size": block[1]}
     has_experts = any(map(is_expert, matrices))
-    caveats = ("transformers cannot read these experts, whose FP8 has blocks.",) if has_experts and has_blocks else ()
+    obstacles = {}
+    if has_experts and has_blocks:
+        obstacles[TRANSFORMERS] = "its experts are FP8 in blocks"
+    if has_experts and contents.is_weight_only:
+        obstacles[VLLM] = "its experts are FP8 for weights only"
     if contents.is_weight_only:
-        for_vllm = ("vLLM cannot read FP8 experts that are weights only.",) if has_experts else ()
-        entries = {"format": "naive-quantized", "weights": weights, "input_activations": None}
-        return _Scheme(entries, encode, (*caveats, *for_vllm))
-    return _Scheme({"format": "float-quantized", "weights": weights, "input_activations": inputs}, encode, caveats)
+        return _GroupPlan(
+            {"format": "naive-quantized", "weights": weights, "input_activations": None}, encode, obstacles
+        )
+    return _GroupPlan({"format": "float-quantized", "weights": weights, "input_activations": inputs}, encode, obstacles)
 
 
-def _integer_scheme(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> _Scheme:
+def _plan_integers(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> _GroupPlan:
     """Give integer weights one group size, which divides all rows, since the format has no short groups.
 
     Where that is smaller than a weight's own, its scales are repeated.
@@ -125,13 +131,13 @@ def _integer_scheme(matrices: Mapping[str, QuantizedWeight], contents: Contents)
 
     arguments = {"num_bits": bits, "type": "int", "symmetric": symmetric, "dynamic": False}
     arguments |= {"strategy": "group", "group_size": group_size} if has_groups else {"strategy": "channel"}
-    caveats = []
+    obstacles = {}
     if has_groups and group_size not in _VLLM_GROUP_SIZES:
-        caveats.append(f"The model's sizes need groups of {group_size}, and vLLM's kernels take 32, 64 or 128.")
+        obstacles[VLLM] = f"its groups have {group_size} columns, and the kernels take 32, 64 or 128"
     if not symmetric and any(map(is_expert, matrices)):
-        caveats.append("transformers cannot read experts with zero points.")
+        obstacles[TRANSFORMERS] = "its experts have zero points"
     entries = {"format": "pack-quantized", "weights": arguments, "input_activations": None}
-    return _Scheme(entries, encode, tuple(caveats))
+    return _GroupPlan(entries, encode, obstacles)
 
 
 def _targets(matrices: Mapping[str, QuantizedWeight], contents: Contents) -> list[str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....ops.quantized import QuantizedWeight
 from ....ops.quantized.formats import NF4_LEVELS, scale_values
-from .common import Contents, Encoding, cannot_write, dividing_group_size, is_expert, regrouped
+from .common import TRANSFORMERS, Contents, Encoding, cannot_write, dividing_group_size, is_expert, regrouped
 
 _BLOCK_SIZES = (4096, 2048, 1024, 512, 256, 128, 64)
 _USUAL_BLOCK_SIZE = 64
@@ -46,7 +46,7 @@ def encode_nf4(contents: Contents) -> Encoding:
         "llm_int8_skip_modules": [*contents.float_layers, *contents.float_parts],
     }
     has_experts = any(map(is_expert, contents.matrices))
-    return Encoding(config, encode, ("transformers cannot read NF4 experts.",) if has_experts else ())
+    return Encoding(config, encode, {TRANSFORMERS: "its experts are NF4"} if has_experts else {})
 
 
 def _find_blocks(weight: QuantizedWeight) -> tuple[int, Tensor] | None:

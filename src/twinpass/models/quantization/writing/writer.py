@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -13,17 +12,18 @@ from ...checkpoint.names import QUANTIZATION_CONFIG
 from ...families import Config, family_of
 from ...remainder import Remainder
 from ..file_format import read_block
+from ..methods import file_format_of
 from ..rounding import FP8_WEIGHT_ONLY
-from .common import Contents, Encoding, cannot_write, is_expert
+from .common import TRANSFORMERS, Contents, Encoding, cannot_write, is_expert
 from .compressed_tensors import encode_compressed_tensors
 from .fp8_blocks import block_shape, encode_fp8_blocks
 from .gptq import encode_gptq
-from .mxfp4 import MXFP4_CONFIG, check_mxfp4, mxfp4_tensors
+from .mxfp4 import encode_mxfp4
 from .nf4 import encode_nf4
 from .shards import write_shards
 
 _GATE_UP = ".experts.gate_up_proj"
-_NO_EXPERTS_IN_TRANSFORMERS = "transformers cannot read this family's quantised experts, and would draw random ones."
+_STACKS = (_GATE_UP, ".experts.down_proj")
 
 
 class QuantizedWriter:
@@ -34,7 +34,7 @@ class QuantizedWriter:
 
     Attributes:
         config: The `quantization_config`.
-        caveats: For each tool that cannot read the checkpoint, a sentence that says so.
+        obstacles: By the name of each tool that cannot read the checkpoint, the reason.
     """
 
     def __init__(
@@ -45,26 +45,23 @@ class QuantizedWriter:
         self._remainder = remainder
         self._names = family_of(config).quantized_names
         self._source_config = getattr(config, QUANTIZATION_CONFIG, None) or {}
-        self._is_weight_only = scheme == FP8_WEIGHT_ONLY or _has_weight_only_fp8(self._source_config)
-        self._floats: dict[str, Tensor] = {}  # by their stored names, as are the next two
+        source_format = file_format_of(self._source_config)
+        self._is_weight_only = scheme == FP8_WEIGHT_ONLY or (source_format is not None and source_format.is_weight_only)
+        self._floats: dict[str, Tensor] = {}  # by their stored names, as are the matrices
         self._matrices: dict[str, QuantizedWeight] = {}
-        self._stacks: dict[str, QuantizedWeight] = {}  # the experts of MXFP4, which alone stay stacked
         self._keeps_remainder_quantized = False
 
         quantized = {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedWeight)}
         formats = {weight.format for weight in quantized.values()}
-        has_mxfp4 = "fp4" in formats
-        if has_mxfp4:
-            check_mxfp4(weights)
-        else:
+        splits_experts = "fp4" not in formats
+        if splits_experts:
             check_can_be_written(config, quantized)
-        self._sort_weights(splits_experts=not has_mxfp4)
-        self._encoding = None if has_mxfp4 else self._choose_encoding(formats)
-        self.config: dict[str, Any] = MXFP4_CONFIG if self._encoding is None else self._encoding.config
-        self.caveats = () if self._encoding is None else self._encoding.caveats
+        self._sort_weights(splits_experts=splits_experts)
+        self._encoding = self._choose_encoding(formats)
+        self.config = self._encoding.config
+        self.obstacles = dict(self._encoding.obstacles)
         if not self._names.transformers_reads_experts and any(map(is_expert, self._matrices)):
-            others = (caveat for caveat in self.caveats if not caveat.startswith("transformers"))
-            self.caveats = (*others, _NO_EXPERTS_IN_TRANSFORMERS)
+            self.obstacles[TRANSFORMERS] = "it would draw random experts in place of this family's quantised ones"
 
     def write(self, folder: Path, max_shard_size: int | str) -> None:
         """Write the weights' files into a folder, converting one matrix at a time."""
@@ -72,18 +69,15 @@ class QuantizedWriter:
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._floats.items()
-        for name, stack in self._stacks.items():
-            yield from mxfp4_tensors(name, stack).items()
         for module, matrix in self._matrices.items():
-            assert self._encoding is not None
             for suffix, tensor in self._encoding.encode(matrix).items():
-                yield f"{module}.{suffix}", tensor
+                yield module + self._encoding.separator + suffix, tensor
         if self._remainder is not None:
             dtype = self._weights[EMBEDDING].dtype
             yield from self._remainder.unused_tensors(dtype, keep_quantized=self._keeps_remainder_quantized).items()
 
     def _sort_weights(self, *, splits_experts: bool) -> None:
-        """Put each weight under its stored name among the floats, the matrices or the stacks."""
+        """Put each weight under its stored name among the floats or the matrices."""
         split_names = set()
         for name, weight in self._weights.items():
             if name.endswith(_GATE_UP) and splits_experts:
@@ -111,8 +105,6 @@ class QuantizedWriter:
         name = self._stored_name(name)
         if isinstance(weight, Tensor):
             self._floats[name] = weight
-        elif weight.ndim == 3:
-            self._stacks[name] = weight
         else:
             self._matrices[name.removesuffix(".weight")] = weight
 
@@ -121,6 +113,8 @@ class QuantizedWriter:
 
     def _choose_encoding(self, formats: set[str]) -> Encoding:
         """Pick the file format for the matrices, whose codes have these formats."""
+        if "fp4" in formats:
+            return encode_mxfp4(self._contents())
         is_stated = self._source_config.get("weight_block_size") is not None
         source_block = read_block(self._source_config, "weight_block_size") if is_stated else None
         has_blocks = source_block or any(matrix.group_size < matrix.columns for matrix in self._matrices.values())
@@ -128,11 +122,11 @@ class QuantizedWriter:
             block = block_shape(self._matrices.values(), source_block)
             self._keeps_remainder_quantized = block == source_block
             return encode_fp8_blocks(self._contents(), block)
-        is_gptq = any(matrix.input_order is not None for matrix in self._matrices.values())
-        if len(formats) > 1 and ("nf4" in formats or is_gptq):
-            kinds = " and ".join(sorted(formats)) + (" in activation order" if is_gptq else "")
+        has_order = any(matrix.input_order is not None for matrix in self._matrices.values())
+        if ("nf4" in formats and len(formats) > 1) or (has_order and "fp8" in formats):
+            kinds = " and ".join(sorted(formats)) + (" in activation order" if has_order else "")
             raise cannot_write(f"it has weights of {kinds}, which no file format holds together")
-        encode = encode_nf4 if formats == {"nf4"} else encode_gptq if is_gptq else encode_compressed_tensors
+        encode = encode_nf4 if formats == {"nf4"} else encode_gptq if has_order else encode_compressed_tensors
         return encode(self._contents())
 
     def _contents(self) -> Contents:
@@ -140,11 +134,14 @@ class QuantizedWriter:
         embedding = self._stored_name(EMBEDDING)
         float_matrices = [name for name, tensor in self._floats.items() if tensor.ndim == 2 and name != embedding]
         layers = [name.removesuffix(".weight") for name in (self._stored_name(HEAD), *float_matrices)]
-        parts = [
-            self._stored_name(self._names.on_hub(name.removesuffix("gate_up_proj"))).removesuffix(".")
-            for name in self._weights
-            if name.endswith(_GATE_UP) and self._stored_name(self._names.on_hub(name)) in self._floats
-        ]
+        stacks = [self._stored_name(self._names.on_hub(name)) for name in self._weights if name.endswith(_STACKS)]
+        # A float stack's module is named as the model has it, also where the stack itself has another name on the hub.
+        modules = [name.rpartition(".")[0] for name in self._weights if name.endswith(_STACKS)]
+        parts = dict.fromkeys(
+            self._stored_name(self._names.on_hub(module))
+            for module, stack in zip(modules, stacks, strict=True)
+            if stack in self._floats
+        )
         float_layers = [spelling for layer in layers for spelling in self._spellings(layer)]
         float_parts = [spelling for part in parts for spelling in self._spellings(part)]
         if self._remainder is not None:
@@ -177,10 +174,3 @@ def check_can_be_written(config: Config, quantized_names: Collection[str]) -> No
             f"files hold the experts of {config.model_type} only in floats or in MXFP4; quantise the model as it "
             "loads, or keep its experts in floats"
         )
-
-
-def _has_weight_only_fp8(source_config: Mapping[str, Any]) -> bool:
-    """Return whether a `quantization_config` has FP8 weights, and they all take their inputs unrounded."""
-    groups = [group for group in (source_config.get("config_groups") or {}).values() if isinstance(group, dict)]
-    fp8_groups = [group for group in groups if (group.get("weights") or {}).get("type") == "float"]
-    return bool(fp8_groups) and not any(group.get("input_activations") for group in fp8_groups)
