@@ -74,6 +74,10 @@ def test_no_file_is_lost(twinpass, copy, tiny, tmp_path):
     code, _, errors = twinpass("quantize", tiny(), "--out", source, *CPU)
     assert (code, "--overwrite" in errors, files_in(source)) == (2, True, original)
 
+    (tmp_path / "config.json").write_text('{"mine": 1}')
+    code, _, errors = twinpass("quantize", source, "--out", tmp_path, "--overwrite", *CPU)
+    assert (code, "config.json would be taken" in errors, "Quantising" in errors) == (2, True, False)
+
     (source / "notes.txt").write_text("mine")
     assert twinpass("quantize", tiny(), "--out", source, "--overwrite", *CPU)[0] == 0
     assert (source / "notes.txt").read_text() == "mine"
@@ -87,6 +91,7 @@ def test_no_file_is_lost(twinpass, copy, tiny, tmp_path):
         ("qwen3", ["--quantization", "int3"], "must be one of fp8, int4, nf4"),
         ("qwen3", ["--data", "missing.jsonl"], "missing.jsonl"),
         ("qwen3", ["--seq-len", "8"], "describe --data"),
+        ("qwen3", ["--split", "test"], "describe --data"),
         ("qwen3", ["--keep-float", "proj"], "no weight is left"),
         ("qwen3", ["--max-shard-size", "big"], "a size such as"),
         ("gpt_oss", [], "only in floats or in MXFP4"),

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_DEFAULT_MAX_TOKENS = 16384
+_MAX_TOKENS_HELP = f"How many of the data's tokens to score, from its start. Default: {_DEFAULT_MAX_TOKENS}."
 _SCHEME_HELP = "fp8, fp8_weight_only, int4 or nf4."
 _KEEP_FLOAT_HELP = "Leave the weights in floats whose names have this, as in 'layers[.]0[.]'. May be repeated."
 _DATA_HELP = "Report the perplexity on this, before and after. Any data that train reads. May be repeated."
@@ -26,12 +28,12 @@ def quantize(
     quantization: Annotated[str, Option("--quantization", "--scheme", help=_SCHEME_HELP)] = "fp8",
     keep_float: Annotated[list[str] | None, Option(metavar="REGEX", help=_KEEP_FLOAT_HELP)] = None,
     data: Annotated[list[str] | None, Option(help=_DATA_HELP)] = None,
-    max_tokens: Annotated[int, Option(min=1, help="How many of the data's tokens to score, from its start.")] = 16384,
+    max_tokens: Annotated[int | None, Option(min=1, help=_MAX_TOKENS_HELP)] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in a row of the data. Default: 512.")] = None,
     column: Columns = None,
     delimiter: Delimiter = None,
     subset: Annotated[str | None, Option(help="The subset of a dataset on the hub or in a folder.")] = None,
-    split: Annotated[str, Option(help="The split of a dataset on the hub or in a folder.")] = "train",
+    split: Annotated[str | None, Option(help="The split of such a dataset. Default: train.")] = None,
     dtype: Annotated[str, Option(help="Of the floats: bfloat16, float16 or float32. Auto is the model's.")] = "auto",
     device: Device = "auto",
     backend: Backend = "auto",
@@ -42,8 +44,10 @@ def quantize(
 ) -> None:
     """Write a quantised copy of a model, and report its size and, with --data, its perplexity."""
     columns = read_columns(column)
-    if not data and (columns or any(option is not None for option in (seq_len, delimiter, subset))):
-        raise ValueError("--seq-len, --column, --delimiter and --subset describe --data; give that too")
+    if not data and (columns or any(option is not None for option in (max_tokens, seq_len, delimiter, subset, split))):
+        raise ValueError(
+            "--max-tokens, --seq-len, --column, --delimiter, --subset and --split describe --data; give it"
+        )
     if not out:
         raise ValueError("--out is empty; give a folder")
 
@@ -66,7 +70,13 @@ def quantize(
     destination = Path(out).expanduser()
     _check_destination(destination, loader, overwrite=overwrite)
     check_can_be_written(loader.config, loader.rounded_layouts(loader.skeleton()))
-    data_options = {"column": columns, "delimiter": read_delimiter(delimiter), "subset": subset, "split": split}
+    data_options = {
+        "column": columns,
+        "delimiter": read_delimiter(delimiter),
+        "subset": subset,
+        "split": split or "train",
+    }
+    max_tokens = max_tokens or _DEFAULT_MAX_TOKENS
     rows = read_rows(str(loader.source.folder), data, max_tokens, seq_len=seq_len, **data_options) if data else []
 
     source_folder = loader.source.fetch_weights()
@@ -95,7 +105,6 @@ def quantize(
 def _check_destination(destination: Path, loader: "ModelLoader", *, overwrite: bool) -> None:
     """Raise unless the quantised model can go into this folder without taking the place of anything unasked."""
     from ..models.checkpoint.saving import MODEL, check_destination
-    from ..models.tokenizer import has_tokenizer
 
     check_destination(destination, MODEL)
     source_files = {file.resolve() for file in MODEL.files(loader.source.folder)}
@@ -106,8 +115,8 @@ def _check_destination(destination: Path, loader: "ModelLoader", *, overwrite: b
         raise ValueError(f"{destination} holds a training run; give another folder")
     if MODEL.is_in(destination) and not overwrite:
         raise ValueError(f"{destination} holds a model; give another folder, or pass --overwrite to replace it")
-    if has_tokenizer(destination) and not MODEL.is_in(destination):  # `save_pretrained` would keep it
-        raise ValueError(f"{destination} holds a tokenizer, which may not be the model's; give another folder")
+    if not MODEL.is_in(destination) and (in_the_way := MODEL.files(destination)):
+        raise ValueError(f"{in_the_way[0]} would be taken for a part of the model; move it away or give another folder")
 
 
 def _stored_bytes(folder: Path) -> int:

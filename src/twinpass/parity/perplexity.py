@@ -32,7 +32,7 @@ def read_rows(model: str, data: Any, max_tokens: int, **options: Any) -> list[Pa
     settings = Settings(model=model, data=data, out="", steps=1, held_out=0, **options)
     setup = ModelSetup.from_settings(settings, torch.device("cpu"))
     training_data = setup.open_data(settings, run_format=2)
-    logger.info("%s", training_data.summary().rpartition("\nHeld out")[0])
+    logger.info("%s", training_data.summary().rpartition("\nHeld out")[0].replace(" learnt", " scored"))
     rows = []
     num_scored = 0
     for row, _ in pack(((DataCursor(), example) for example in training_data.examples()), setup.seq_len):
