@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ..layers.quantized import is_transposed, quantized_weights
 from ..models import CausalLM
-from ..models.causal_lm import QUANTIZATION_CONFIG
-from ..models.quantization.rounding import Rounder, dtype_to_round_from, scheme_layout
+from ..models.checkpoint.names import QUANTIZATION_CONFIG
+from ..models.quantization.rounding import dtype_to_round_from, round_weight, scheme_layout
 from ..ops.quantized import QuantizedWeight, Weight
+from ..ops.quantized.weight import FORMAT_KEY
 
 
 class QuantizedUpdates:
@@ -35,7 +36,7 @@ class QuantizedUpdates:
     def check(self, values: Mapping[str, Tensor]) -> None:
         """Raise unless all the values for quantised weights can be written. Their shapes are right."""
         for name, weight in self._weights.items():
-            stored = {key: values.get(f"{name}.{key}") for key, _ in weight.named_buffers()}
+            stored = {key: values.get(f"{name}.{key}") for key in weight.state_dict()}
             has_stored = any(value is not None for value in stored.values())
             if has_stored and name in values:
                 raise ValueError(f"{name} is given twice, as floats and as codes with scales; leave one out")
@@ -53,8 +54,7 @@ class QuantizedUpdates:
         floats = value.detach().to(value.device if value.is_cuda else weight.device, _rounding_dtype(weight, value))
         transposed = is_transposed(self._model, name)
         layout = scheme_layout(self._scheme, in_features=floats.shape[-2 if transposed else -1])
-        rounder = Rounder({name: layout}, parameters={}, transposed=[name] if transposed else [], device=floats.device)
-        return rounder.round(name, floats)
+        return round_weight(name, floats, layout, transposed=transposed)
 
     def _check_floats(self, name: str, weight: QuantizedWeight, value: Tensor) -> None:
         if self._scheme is None:
@@ -70,9 +70,12 @@ class QuantizedUpdates:
 
     def _check_stored(self, name: str, weight: QuantizedWeight, stored: Mapping[str, Tensor | None]) -> None:
         for key, value in stored.items():
-            served = weight.get_buffer(key)
             if value is None:
                 raise ValueError(f"{name} is quantised, so give its tensors together: {', '.join(stored)}")
+            if key == FORMAT_KEY:
+                weight.check_format(value, name)
+                continue
+            served = weight.get_buffer(key)
             if value.dtype != served.dtype:
                 raise ValueError(f"{name}.{key} is {value.dtype}, and the model's is {served.dtype}; quantise alike")
             if key == "input_order" and not torch.equal(value.to(served.device), served):

@@ -14,6 +14,7 @@ from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..models.checkpoint.files import describe_mismatches
 from ..models.families import family_of
+from ..ops.quantized.weight import FORMAT_KEY, QuantizedWeight
 from ..ops.runtime import private
 from .quantized_updates import QuantizedUpdates
 
@@ -25,7 +26,7 @@ class ModelFingerprint(NamedTuple):
     """What changes when a user changes the model, and so makes cached prefixes or captured graphs stale."""
 
     has_hooks: bool
-    structure: list[object]  # the modules, and the addresses of their weights
+    structure: list[object]  # the modules, the addresses of their weights, and which of those round their input
     write_counts: list[int]  # of the weights. torch misses writes through `.data` and by fused optimisers.
 
     @classmethod
@@ -36,9 +37,10 @@ class ModelFingerprint(NamedTuple):
             *map(private.buffer_table, modules),
         ]
         weights = [weight for table in tables for weight in table.values() if weight is not None]
+        rounds_input = [module.rounds_input for module in modules if type(module) is QuantizedWeight]
         return cls(
             has_hooks=any(map(has_hooks, modules)),
-            structure=[*map(weakref.ref, modules), *(weight.data_ptr() for weight in weights)],
+            structure=[*map(weakref.ref, modules), *(weight.data_ptr() for weight in weights), *rounds_input],
             write_counts=[private.write_count(weight) for weight in weights if not weight.is_inference()],
         )
 
@@ -109,6 +111,7 @@ def check_new_weights(model: CausalLM, named_tensors: NamedTensors, quantized: Q
     if mismatches:
         raise ValueError(f"the new weights do not fit the model; {mismatches}")
     quantized.check(dict(pairs))
+    pairs = [(name, value) for name, value in pairs if not name.endswith(FORMAT_KEY)]  # It is checked, and not written.
 
     by_weight: dict[int, tuple[str, Tensor]] = {}
     for name, value in pairs:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.moe import moe_add_shared, moe_wide_logits
 from ..ops.moe.arguments import ClampedSwiglu, ExpertSizes, SharedExpert, SigmoidScoring, check_sigmoid_scoring
-from ..ops.quantized import QuantizedWeight, Weight
+from ..ops.quantized import Weight
+from ..ops.quantized.weight import all_weights
 from ..ops.runtime.backend import wide
 from .hooks import has_hooks, is_unmodified
 from .linear import Linear, is_plain_linear
@@ -348,12 +349,7 @@ def count_active_weights(module: nn.Module, *, trainable_only: bool = False) -> 
         weight: getattr(moe, moe.router_name).k / len(moe.experts.down_proj)
         for moe in module.modules()
         if isinstance(moe, MoE)
-        for weight in _all_weights(moe.experts)
+        for weight in all_weights(moe.experts)
     }
-    weights = [weight for weight in _all_weights(module) if weight.requires_grad or not trainable_only]
+    weights = [weight for weight in all_weights(module) if weight.requires_grad or not trainable_only]
     return sum(weight.numel() * shares.get(weight, 1.0) for weight in weights)
-
-
-def _all_weights(module: nn.Module) -> list[Weight]:
-    """Return a module's parameters, and the quantised weights that `parameters()` leaves out."""
-    return [*module.parameters(), *(weight for weight in module.modules() if isinstance(weight, QuantizedWeight))]

@@ -7,8 +7,19 @@ import torch
 from torch import nn
 
 from ..ops.quantized import QuantizedWeight, Weight
+from ..ops.quantized.weight import all_weights, quantized_weights
 from .linear import Linear
 from .moe import Experts, Router
+
+__all__ = [
+    "all_weights",
+    "float_shapes",
+    "is_transposed",
+    "quantizable_weight_names",
+    "quantized_weights",
+    "set_weight",
+    "weight_bytes",
+]
 
 
 def quantizable_weight_names(module: nn.Module) -> list[str]:
@@ -43,16 +54,6 @@ def float_shapes(module: nn.Module) -> dict[str, torch.Size]:
         *experts, outputs, inputs = weight.shape
         shapes[name] = torch.Size([*experts, inputs, outputs]) if is_transposed(module, name) else weight.shape
     return shapes
-
-
-def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
-    """Return the module's quantised weights, under the names that their float weights would have."""
-    return {name: weight for name, weight in module.named_modules() if isinstance(weight, QuantizedWeight)}
-
-
-def all_weights(module: nn.Module) -> list[Weight]:
-    """Return the module's parameters, and then its quantised weights."""
-    return [*module.parameters(), *quantized_weights(module).values()]
 
 
 def weight_bytes(module: nn.Module) -> int:

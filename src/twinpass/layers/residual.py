@@ -192,13 +192,17 @@ def _project_separately(
     stream: ResidualStream, norm: RMSNorm | None, sublayer: Sublayer
 ) -> tuple[list[Tensor], Tensor]:
     """Return the output of each of the sublayer's matrices, and the stream's total, whose norm is their input."""
-    first, *others = sublayer.stacked
-    if len(stream.base) == 1:  # Each product's kernel normalises the row again, which costs less than a launch.
-        output, total = _project_stacked(stream, norm, sublayer, first, gated=False)
-        stream = ResidualStream(total)
-    else:
+    if len(stream.base) > 1:
         normed, total = add_and_normalise(stream, norm)
-        stream = ResidualStream(normed)
-        norm = None
-        output, _ = _project_stacked(stream, norm, sublayer, first, gated=False)
-    return [output, *(_project_stacked(stream, norm, sublayer, matrix, gated=False)[0] for matrix in others)], total
+        return _project_each(normed, None, sublayer, sublayer.stacked), total
+    # For one row, each product's kernel normalises it again, which costs less than a launch.
+    first, *others = sublayer.stacked
+    first_output, total = _project_stacked(stream, norm, sublayer, first, gated=False)
+    return [first_output, *_project_each(total, norm, sublayer, others)], total
+
+
+def _project_each(
+    x: Tensor, norm: RMSNorm | None, sublayer: Sublayer, matrices: Sequence[StackedProjections]
+) -> list[Tensor]:
+    """Return the output of each of these matrices for the norm of `x[T, hidden]`, or without a norm, for x."""
+    return [_project_stacked(ResidualStream(x), norm, sublayer, matrix, gated=False)[0] for matrix in matrices]

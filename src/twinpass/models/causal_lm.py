@@ -25,6 +25,7 @@ from ..ops.activation import soft_cap
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from ..ops.logprobs.reference import mean_loss
 from ..ops.quantized import QuantizedWeight, Weight, dequantize
+from ..ops.quantized.weight import FORMAT_KEY
 from ..ops.runtime.backend import EXACT, wide_dtype
 from .batches import FixedBatch, FlatBatch, check_temperatures, flatten
 from .checkpoint.files import EMBEDDING, HEAD, write_tensors
@@ -363,6 +364,9 @@ class CausalLM(nn.Module):
         for name, weight in quantized_weights(self).items():
             keys = {buffer: f"{name}.{buffer}" for buffer, _ in weight.named_buffers()}
             if all(key in weights for key in keys.values()):
+                if (record := weights.pop(f"{name}.{FORMAT_KEY}", None)) is not None:
+                    assert isinstance(record, Tensor)
+                    weight.check_format(record, name)
                 weights[name] = weight.replace(**{buffer: weights.pop(key) for buffer, key in keys.items()})
             elif name not in weights:
                 raise ValueError(f"state_dict has neither {name} nor all of {', '.join(keys.values())}")

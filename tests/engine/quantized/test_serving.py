@@ -177,12 +177,21 @@ def test_a_change_to_codes_or_scales_empties_the_prefix_cache(tiny):
         assert_matches(outputs, dequantised_reference(tiny(), llm.model))
 
 
+def test_switching_the_rounding_of_inputs_makes_graphs_and_prefixes_stale(tiny):
+    llm = engine(tiny(), quantization="fp8")
+    run(llm, PROMPTS[:1], greedy(1))
+    llm.model.model.layers[0].mlp.down_proj.weight.rounds_input = True
+    assert not llm.engine.runner.model_is_unchanged()
+    assert run(llm, PROMPTS[:1], greedy(1))[0].num_cached_tokens == 0
+
+
 def test_each_weight_is_held_once_and_counted_and_closing_frees_it(tiny):
     llm = engine(tiny(), quantization="fp8")
     model = llm.model
     matrices = [matrix.weight for module in model.modules() for matrix in getattr(module, "stacked", ())]
     tensors = [
-        *model.state_dict(keep_vars=True).values(),
+        *model.parameters(),
+        *(tensor for weight in quantized_weights(model).values() for tensor in weight.buffers()),
         *(tensor for matrix in matrices for tensor in matrix.buffers()),
     ]
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}

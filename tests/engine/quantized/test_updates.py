@@ -71,7 +71,7 @@ def refuse(llm, values, message):
     """Assert that these values are refused, and that a good one before them is not written."""
     before = {name: tensor.clone() for name, tensor in llm.model.state_dict().items()}
     with pytest.raises(ValueError, match=message):
-        llm.update_weights({"model.norm.weight": torch.zeros(48)} | values)
+        llm.update_weights({"model.norm.weight": torch.zeros_like(before["model.norm.weight"])} | values)
     assert_same_state(llm.model.state_dict(), before)
 
 
@@ -87,6 +87,17 @@ def test_floats_that_cannot_be_quantised_change_nothing(tiny):
     refuse(llm, {Q_PROJ: floats.int()}, "must be a plain floating tensor")
     refuse(llm, llm.model.state_dict() | {Q_PROJ: floats}, "given twice")
     refuse(llm, load_model(tiny(), device="cpu", quantization="int4").state_dict(), "do not fit the model")
+
+
+def test_codes_of_another_format_are_refused_though_their_tensors_look_alike(tiny, tmp_path):
+    folder = tiny(hidden_size=64, intermediate_size=192)  # int4 and NF4 then both have groups of 64
+    llm = engine(folder, quantization="nf4")
+    state = load_model(folder, device="cpu", quantization="int4").state_dict()
+    refuse(llm, state, "q_proj.weight is int4, and the model's is nf4")
+    with pytest.raises(ValueError, match="is int4, and the model's is nf4"):
+        llm.model.save_pretrained(tmp_path, state_dict=state)
+    with pytest.raises(ValueError, match="is int4, and the model's is nf4"):
+        llm.model.load_state_dict(state)
 
 
 def test_naming_a_quantised_checkpoints_own_scheme_does_not_let_floats_in(tiny, tmp_path):

@@ -54,7 +54,7 @@ def _check_importable(block: Callable[..., Any]) -> None:
 
 
 def _copy_for_rank(whole: Weight, weight_slice: WeightSlice | None) -> Weight:
-    """Return a rank's share of a new weight. It is no view, since pickling one sends all that it is a view of."""
+    """Return a rank's share of a new weight. A tensor is copied, since pickling a view sends all of its base."""
     if isinstance(whole, Tensor):
         return whole.clone() if weight_slice is None else weight_slice.of(whole)
     return whole if weight_slice is None else weight_slice.of_quantized(whole)

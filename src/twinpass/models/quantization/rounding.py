@@ -57,14 +57,18 @@ class Rounder:
 
     def round(self, name: str, floats: Tensor) -> QuantizedWeight:
         """Return the quantised weight for these floats."""
-        layout = self._layouts[name]
-        matrices = floats.mT if name in self._transposed else floats
-        rows = matrices.shape[:-1]
-        if name.endswith(".experts.gate_up_proj") and name not in self._transposed:
-            matrices = matrices.unflatten(1, (2, -1)).flatten(0, 1)  # NF4's blocks must not run from gate into up.
-        try:
-            weight = round_to_format(matrices, layout.format, layout.group_size)
-        except ValueError as error:
-            raise ValueError(f"the weight {name}, as {floats.dtype}: {error}") from None
-        weight = weight.map_rows(lambda tensor: tensor.view(*rows, -1), rounds_input=layout.rounds_input)
-        return weight.replace(zeros=zero_points(weight)) if layout.has_zeros else weight
+        return round_weight(name, floats, self._layouts[name], transposed=name in self._transposed)
+
+
+def round_weight(name: str, floats: Tensor, layout: Layout, *, transposed: bool) -> QuantizedWeight:
+    """Return a model's weight of this name in a layout. If `transposed`, the floats are experts' `[E, in, out]`."""
+    matrices = floats.mT if transposed else floats
+    rows = matrices.shape[:-1]
+    if name.endswith(".experts.gate_up_proj") and not transposed:
+        matrices = matrices.unflatten(1, (2, -1)).flatten(0, 1)  # NF4's blocks must not run from gate into up.
+    try:
+        weight = round_to_format(matrices, layout.format, layout.group_size)
+    except ValueError as error:
+        raise ValueError(f"the weight {name}, as {floats.dtype}: {error}") from None
+    weight = weight.map_rows(lambda tensor: tensor.view(*rows, -1), rounds_input=layout.rounds_input)
+    return weight.replace(zeros=zero_points(weight)) if layout.has_zeros else weight

@@ -71,8 +71,7 @@ def _layout(weight: Weight) -> tuple[Any, ...]:
     """Return all that must be equal for two weights to share a matrix, except for the values of an input order."""
     if isinstance(weight, Tensor):
         return weight.device, weight.dtype
-    present = (weight.zeros is not None, weight.input_order is not None)
-    return weight.device, weight.format, weight.group_size, weight.scales.dtype, weight.rounds_input, *present
+    return weight.device, *weight.layout
 
 
 def _is_like(weight: Weight | None, other: QuantizedWeight) -> bool:

@@ -6,11 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..runtime.backend import KERNEL_DTYPES, ceil_div, expect
+from ..runtime.backend import KERNEL_DTYPES, ceil_div, contiguous_or_none, expect
 from . import reference
 from .formats import FORMATS, pack_codes, packed_width, unpack_codes
 
 ROW_TENSORS = ("codes", "scales", "zeros")  # the buffers that have a row for each row of the weight
+FORMAT_KEY = "_extra_state"  # torch's name for the entry of a state dict in which a weight says what its codes are
 
 
 class QuantizedWeight(nn.Module):
@@ -18,6 +19,7 @@ class QuantizedWeight(nn.Module):
 
     It stands where a float weight would, in a layer and in an op, and has that weight's `shape`, `dtype` and `device`.
     An op rounds its elements to the dtype of the input. Rows share nothing, so they can be sliced and stacked freely.
+    Unlike a tensor, and like any module, it is changed in place by `to`, `cpu` and their like.
 
     format: a key of `FORMATS`.
     codes: `[..., N, packed width]`, from `pack_codes`.
@@ -57,7 +59,7 @@ class QuantizedWeight(nn.Module):
         self.register_buffer("codes", codes)
         self.register_buffer("scales", scales)
         self.register_buffer("zeros", zeros)
-        self.register_buffer("input_order", input_order)
+        self.register_buffer("input_order", contiguous_or_none(input_order))
         self._check()
 
     @classmethod
@@ -85,6 +87,13 @@ class QuantizedWeight(nn.Module):
     def device(self) -> torch.device:
         """The device of the codes."""
         return self.codes.device
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """All that a kernel must know to decode a row, beside its length."""
+        has_zeros = self.zeros is not None
+        is_reordered = self.input_order is not None
+        return self.format, self.group_size, self.scales.dtype, has_zeros, is_reordered, self.rounds_input
 
     @property
     def nbytes(self) -> int:
@@ -164,6 +173,20 @@ class QuantizedWeight(nn.Module):
         tensors = ", ".join(f"{name} {tensor.dtype} {list(tensor.shape)}" for name, tensor in self.named_buffers())
         return f"{self.extra_repr()} ({tensors})"
 
+    def get_extra_state(self) -> Tensor:
+        """Return the format's name as four bytes, for a state dict. Two formats' tensors may look alike."""
+        return torch.tensor(list(self.format.ljust(4).encode()), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Take a state dict's record of its format, which must be this weight's."""
+        self.check_format(state, "a weight in the state dict")
+
+    def check_format(self, record: Tensor, name: str) -> None:
+        """Raise unless what a state dict has under `FORMAT_KEY` for the named weight is this weight's format."""
+        format = bytes(record.to(torch.uint8).tolist()).decode(errors="replace").strip()
+        if format != self.format:
+            raise ValueError(f"{name} is {format}, and the model's is {self.format}; quantise both alike")
+
     def extra_repr(self) -> str:
         return f"{self.format}, shape={list(self.shape)}, group_size={self.group_size}"
 
@@ -207,3 +230,13 @@ class QuantizedWeight(nn.Module):
 
 
 Weight = Tensor | QuantizedWeight
+
+
+def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
+    """Return the module's quantised weights, under the names that their float weights would have."""
+    return {name: weight for name, weight in module.named_modules() if isinstance(weight, QuantizedWeight)}
+
+
+def all_weights(module: nn.Module) -> list[Weight]:
+    """Return the module's parameters, and then the quantised weights that `parameters()` leaves out."""
+    return [*module.parameters(), *quantized_weights(module).values()]
