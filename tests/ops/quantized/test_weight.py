@@ -90,6 +90,9 @@ def test_it_is_never_taken_for_floats_or_trained_in_silence():
     weight = random_weight()
     with pytest.raises(TypeError, match=r"linear cannot take a quantised weight; give it weight.dequantize\(\)"):
         F.linear(torch.ones(1, 200), weight)
+    for use in (lambda: weight.float(), lambda: weight[0], lambda: torch.ones(4) @ weight, lambda: weight.T):
+        with pytest.raises((TypeError, AttributeError), match=r"weight.dequantize\(\)"):
+            use()
     with pytest.raises(ValueError, match="cannot be trained"):
         weight.requires_grad_()
     with pytest.raises(ValueError, match="cannot be trained"):

@@ -1,7 +1,7 @@
 """`QuantizedWeight`: a matrix, or a stack of experts' matrices, held as small codes with a scale for each group."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -195,6 +195,14 @@ class QuantizedWeight(nn.Module):
         name = getattr(function, "__name__", function)
         raise TypeError(f"{name} cannot take a quantised weight; give it weight.dequantize(), or use twinpass.ops")
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if not hasattr(Tensor, name):
+                raise
+        raise AttributeError(f"a quantised weight has no {name}; use weight.dequantize().{name}")
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedWeight":
         """Let `to`, `half` and their like move the weight and set its `dtype`, but not round its scales."""
         scales_dtype = self.scales.dtype
@@ -228,6 +236,14 @@ class QuantizedWeight(nn.Module):
         if self.rounds_input and self.format != "fp8":
             raise ValueError(f"only an fp8 weight can round its input, and this is {self.format}")
 
+
+def _refuse_to_act_as_tensor(*_: Any) -> NoReturn:
+    raise TypeError("a quantised weight is no tensor; call weight.dequantize() for its floats")
+
+
+# A module's `float()` would return the weight itself with another dtype. A model's still reaches it, through `_apply`.
+for _method in ("float", "double", "half", "bfloat16", "__getitem__", "__matmul__", "__rmatmul__"):
+    setattr(QuantizedWeight, _method, _refuse_to_act_as_tensor)
 
 Weight = Tensor | QuantizedWeight
 
