@@ -138,3 +138,10 @@ def test_a_failed_save_spoils_nothing(tiny, copy, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         model.save_pretrained(folder)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_shards_without_their_index(copy):
+    folder = copy("llama", shard="100KB")
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has model-00001-of-\d+\.safetensors but no model.*index"):
+        load_model(folder, device="cpu")

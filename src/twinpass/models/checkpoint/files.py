@@ -247,6 +247,8 @@ def _find_shards(folder: Path) -> list[Path]:
     if not (folder / INDEX).is_file():
         if len(autogptq_files := list(folder.glob(AUTOGPTQ_FILES))) == 1:
             return autogptq_files
+        if shards := sorted(folder.glob("model*-of-*.safetensors")):
+            raise FileNotFoundError(f"{folder} has {shards[0].name} but no {INDEX}; copy or download the folder again")
         raise FileNotFoundError(
             f"{folder} has no {SINGLE_FILE} or {INDEX}; pickled weights (.bin) are never read, so convert them to "
             "safetensors, name an RWKV .pth file itself, or use load_format='dummy' for random weights"

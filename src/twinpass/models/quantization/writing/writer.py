@@ -61,7 +61,10 @@ class QuantizedWriter:
         self.config = self._encoding.config
         self.obstacles = dict(self._encoding.obstacles)
         if not self._names.transformers_reads_experts and any(map(is_expert, self._matrices)):
-            self.obstacles[TRANSFORMERS] = "it would draw random experts in place of this family's quantised ones"
+            self.obstacles[TRANSFORMERS] = (
+                "it would draw random experts in place of this family's quantised ones, which `twinpass quantize "
+                "--keep-float experts` avoids"
+            )
 
     def write(self, folder: Path, max_shard_size: int | str) -> None:
         """Write the weights' files into a folder, converting one matrix at a time."""
