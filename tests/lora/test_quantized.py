@@ -168,11 +168,12 @@ def test_a_merge_of_a_quantised_base_holds_one_float_weight_at_a_time(tiny, tmp_
     assert len(made) == 14
 
 
-def test_an_adapter_merges_into_the_original_floats_on_request(tiny, tmp_path):
+def test_an_adapter_merges_into_the_original_floats_on_request(tiny, tmp_path, caplog):
     folder = tiny("qwen3_moe")
     model = adapted(folder, "int4", expert_rank=2)
     lora.save(model, tmp_path / "adapter")
     lora.merge_and_save(tmp_path / "adapter", tmp_path / "merged", quantization="none")
+    assert "was trained on" not in caplog.text
     merged = logits(reference_model(tmp_path / "merged"))
     assert error(merged, logits(loaded_by_peft(folder, tmp_path / "adapter"))) < 1e-5
     assert error(merged, logits(model)) > 1e-2
@@ -200,6 +201,12 @@ def test_experts_take_a_rank_of_their_own_at_the_same_scale(tiny, use_rslora, sc
     targets = [target for target in find_targets(model).values() if target.adapter is not None]
     found = {(bool(target.part), target.adapter.A.shape[-2], target.adapter.scale) for target in targets}
     assert found == {(False, 16, scale), (True, 4, scale)}
+
+
+def test_the_experts_rank_leaves_the_scale_of_a_pattern(tiny):
+    model = lora.add(load_model(tiny("qwen3_moe")), rank=16, alpha_pattern={"down_proj": 64}, expert_rank=4)
+    adapter = model.model.layers[0].mlp.experts.lora["down_proj"]
+    assert (adapter.A.shape[1], adapter.scale) == (4, 4.0)
 
 
 def test_a_rank_for_the_experts_is_checked(tiny):

@@ -153,3 +153,16 @@ def test_inputs_that_wait_on_the_host_leave_the_gpu_and_change_no_bit(tiny):
         del loss
     input_bytes = 8192 * 1024 * 2
     assert held_bytes[False] - held_bytes[True] > 6 * input_bytes  # The last of the 8 inputs stays.
+
+
+def test_an_error_in_a_layer_leaves_no_hook_behind_while_its_traceback_lives(tiny):
+    """A notebook keeps the last traceback, as after running out of memory."""
+    model = load_model(tiny(num_hidden_layers=1, **SMALL), device="cpu")
+    model.gradient_checkpointing_enable()
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as raised:
+        packed_loss(model)
+    x = torch.tensor(3.0, requires_grad=True)
+    (x * x).backward()
+    assert x.grad == 6
+    assert raised.tb is not None

@@ -54,6 +54,15 @@ def test_an_export_is_the_adapter_or_the_float_model_that_was_trained(tiny, tmp_
     assert error(merged(IDS).logits, trained(IDS).logits) < 1e-5
 
 
+def test_a_merged_export_has_the_runs_config(tiny, tmp_path):
+    overrides = {"rope_theta": 123, "rms_norm_eps": 0.1}
+    train(tiny(), TEXTS, tmp_path / "run", 1, config_overrides=overrides, quantization="nf4", **SMALL)
+    trained = lora.load(load_model(tiny(), device="cpu", quantization="nf4", **overrides), tmp_path / "run")
+    merged = reference_model(export(tmp_path / "run", tmp_path / "merged", merge=True))
+    assert merged.config.rope_parameters["rope_theta"] == 123
+    assert error(merged(IDS).logits, trained(IDS).logits) < 1e-5
+
+
 def test_a_run_from_before_quantization_resumes_only_without_it(tiny, tmp_path):
     train(tiny(), TEXTS, tmp_path, 1, **SMALL)
     settings = json.loads((tmp_path / "run.json").read_text())["settings"]
@@ -107,7 +116,9 @@ def test_the_norms_of_a_quantised_model_do_not_train_alone(tiny, make):
     model = load_model(tiny(), device="cpu", quantization="nf4")
     with pytest.raises(ValueError, match=r"14 of the model's weights are quantised.*lora\.add"):
         make(model)
-    make(model.dequantize())
+    with pytest.raises(ValueError, match="quantised weights cannot be trained"):
+        model.requires_grad_(True)
+    make(model.dequantize().requires_grad_(True))
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import Revision, TextOnly
+from .options import Overrides, Revision, TextOnly, read_overrides
 
 _QUANTIZATION_HELP = (
-    "Round a float base to fp8, int4 or nf4 before the adapter is added, or with none, leave it as it is. "
+    "Round a float base to a scheme such as nf4 before the adapter is added, or with none, leave it as it is. "
     "Auto does what the adapter's training did."
 )
 
@@ -21,6 +21,7 @@ def merge(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the model in the folder.")] = False,
     text_only: TextOnly = False,
     quantization: Annotated[str, Option(help=_QUANTIZATION_HELP)] = "auto",
+    overrides: Overrides = None,
 ) -> None:
     """Add a LoRA adapter into its base model, and save a float model with the adapter's tokenizer."""
     from ..lora import merge_and_save
@@ -34,4 +35,5 @@ def merge(
         overwrite=overwrite,
         text_only=text_only,
         quantization=quantization,
+        config_overrides=read_overrides(overrides),
     )

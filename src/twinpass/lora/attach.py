@@ -70,12 +70,13 @@ def add(
             raise ValueError(f"the pattern {pattern!r} matches no adapted weight")
     experts_config = config
     if expert_rank is not None:
-        experts_config = config.with_rank(expert_rank)
+        experts_config = replace(config, r=expert_rank)
         if not any(target.part for target in selected):
             raise ValueError("the experts are given a rank, and no adapted weight is an expert's; leave that rank out")
     factors = {}
     for target in selected:
-        target_rank, scale = (experts_config if target.part else config).rank_and_scale(target.aliases)
+        _, scale = config.rank_and_scale(target.aliases)
+        target_rank, _ = (experts_config if target.part else config).rank_and_scale(target.aliases)
         factors[target.name] = _initial_factors(target, target_rank, scale)
     _attach(model, candidates, factors, config)
     return model
@@ -86,6 +87,13 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
 
     The file may hold the experts' factors stacked as PEFT does, one expert at a time, or as qwen3_moe_fused does.
     """
+    adapter_folder = load_on_any_base(model, folder)
+    warn_of_other_quantization(adapter_folder, model)
+    return model
+
+
+def load_on_any_base(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
+    """Do what `load` does, with no warning if the model is quantised otherwise. Return the adapter's folder."""
     targets = _find_unadapted_targets(model)
     adapter_folder = find_folder(folder)
     config, factors = read_adapter(adapter_folder, targets)
@@ -93,8 +101,7 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     if isinstance(model, CausalLM):
         model.adapter_folder = adapter_folder
         _warn_of_another_commit(config, model)
-    warn_of_other_quantization(adapter_folder, model)
-    return model
+    return adapter_folder
 
 
 def save(

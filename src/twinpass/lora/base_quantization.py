@@ -70,8 +70,8 @@ def warn_of_other_quantization(folder: Path, model: nn.Module) -> None:
     if present is not None and present.formats == trained_on.formats:
         return
     remedy = "use the quantised base that its config names"
-    if trained_on.scheme is not None:
-        remedy = f"load the float checkpoint with quantization={trained_on.scheme!r}"
+    if (scheme := trained_on.scheme) is not None:
+        remedy = f"load the float checkpoint with quantization={scheme!r}, or --quantization {scheme}"
     logger.warning(
         "The adapter in %s was trained on %s weights, and this model's are %s, so its outputs will differ. "
         "For those of its training, %s.",

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -121,13 +121,6 @@ class AdapterConfig:
         alpha = next(alphas, self.lora_alpha)
         divisor = math.sqrt(rank) if self.use_rslora else rank
         return rank, alpha / divisor
-
-    def with_rank(self, rank: int) -> "AdapterConfig":
-        """Return this config with another `r`, and with the alpha that keeps its scale."""
-        config = replace(self, r=rank)  # which checks the rank
-        ratio = rank / self.r
-        config.lora_alpha = self.lora_alpha * (math.sqrt(ratio) if self.use_rslora else ratio)
-        return config
 
     def pattern_matches(self, pattern: str, aliases: Sequence[str]) -> bool:
         """Return whether a key of `rank_pattern` or `alpha_pattern` matches the ending of any of these names."""

@@ -2,15 +2,15 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..layers.moe import Experts
-from ..layers.quantized import quantized_weights
+from ..layers.quantized import is_transposed, quantized_weights
 from ..models import CausalLM
 from ..models.checkpoint import pth
 from ..models.checkpoint.files import list_tensors, read_dtype
@@ -20,8 +20,8 @@ from ..models.checkpoint.small_files import read_optional_json
 from ..models.load import DTYPES, ModelLoader, wide_weight_names
 from ..models.quantization.rounding import LOAD_SCHEMES, dtype_to_round_from
 from ..models.tokenizer import has_tokenizer, load_tokenizer, stated_eos_token_ids
-from .attach import load, merge
-from .base_quantization import BaseQuantization
+from .attach import load_on_any_base, merge
+from .base_quantization import BaseQuantization, warn_of_other_quantization
 from .config import AdapterConfig
 from .reader import find_folder, read_adapter
 from .targets import find_targets, join_gate_and_up
@@ -39,13 +39,14 @@ def merge_and_save(
     overwrite: bool = False,
     text_only: bool = False,
     quantization: str | None = "auto",
+    config_overrides: Mapping[str, Any] | None = None,
 ) -> list[Path]:
     """Add a saved adapter into its base model on the CPU, and save that in `out`. Return the files' paths.
 
     The base is `model` at `revision`, by default as the adapter's config names them. The adapter's tokenizer, chat
     template and end tokens win over the base's. `dtype="auto"` is that of the base's files. A model that is already in
     `out` is replaced only with `overwrite`, and the base never is. `text_only` leaves out what the base has beside its
-    text model.
+    text model. `config_overrides` replace entries of the base's config, as they may have in training.
 
     The saved model holds floats, and a quantised base is dequantised as it is written. A float base is first rounded to
     the scheme `quantization`, which by default is the one that the adapter was trained with. None or "none" leaves it
@@ -63,7 +64,13 @@ def merge_and_save(
             "move it away or give another folder"
         )
     adapter_folder = find_folder(adapter)
-    loader = _find_base(AdapterConfig.read(adapter_folder), model=model, revision=revision, dtype=dtype)
+    loader = _find_base(
+        AdapterConfig.read(adapter_folder),
+        model=model,
+        revision=revision,
+        dtype=dtype,
+        overrides=dict(config_overrides or {}),
+    )
     if destination.resolve() == loader.source.folder.resolve():
         raise ValueError(f"{out} is the base model, without which the adapter is of no use; give another folder")
     read_adapter(adapter_folder, find_targets(loader.skeleton()))  # a misfit is refused before the weights come
@@ -71,17 +78,10 @@ def merge_and_save(
     trained_on = BaseQuantization.read(adapter_folder)
     loader = replace(loader, quantization=_choose_scheme(quantization, trained_on, loader))
 
-    base_dtype = _stored_dtype(loader)
-    if loader.quantization is not None and trained_on is not None:  # Other floats would get other codes.
-        base_dtype = dtype_to_round_from(base_dtype, DTYPES[trained_on.dtype])
-    saved_dtype = base_dtype if dtype == "auto" else loader.dtype
-    # The sum is formed in a dtype that holds both, so that each weight is rounded once.
-    sum_dtype = torch.promote_types(base_dtype, saved_dtype)
-    if loader.quantization is None or sum_dtype == base_dtype:
-        base = replace(loader, dtype=sum_dtype).build()
-    else:
-        base = replace(loader, dtype=base_dtype).build().to(sum_dtype)
-    load(base, adapter_folder)
+    base, saved_dtype = _build_base(loader, trained_on, keeps_dtype=dtype == "auto")
+    load_on_any_base(base, adapter_folder)
+    if quantization == "auto":  # Any other value asks for the base that it gets.
+        warn_of_other_quantization(adapter_folder, base)
     as_floats = None
     if quantized_weights(base):
         as_floats = _merge_on_demand(base, saved_dtype)
@@ -93,6 +93,23 @@ def merge_and_save(
     base_name = loader.source.name + ("" if loader.quantization is None else f", rounded to {loader.quantization}")
     logger.info("Merged %s into %s, and saved the model in %s as %s", adapter, base_name, out, dtype_name)
     return files
+
+
+def _build_base(
+    loader: ModelLoader, trained_on: BaseQuantization | None, keeps_dtype: bool
+) -> tuple[CausalLM, torch.dtype]:
+    """Read the base, and return it with the dtype to save: its own if `keeps_dtype`, or else the loader's.
+
+    The model has a dtype that holds both, so that each sum is rounded once.
+    """
+    base_dtype = _stored_dtype(loader)
+    if loader.quantization is not None and trained_on is not None:  # Other floats would get other codes.
+        base_dtype = dtype_to_round_from(base_dtype, DTYPES[trained_on.dtype])
+    saved_dtype = base_dtype if keeps_dtype else loader.dtype
+    sum_dtype = torch.promote_types(base_dtype, saved_dtype)
+    if loader.quantization is None or sum_dtype == base_dtype:
+        return replace(loader, dtype=sum_dtype).build(), saved_dtype
+    return replace(loader, dtype=base_dtype).build().to(sum_dtype), saved_dtype
 
 
 @torch.no_grad()
@@ -120,9 +137,7 @@ def _merge_on_demand(model: CausalLM, dtype: torch.dtype) -> Callable[[str], Ten
         if name in factors:
             a, b, scale, _ = factors[name]
             floats.add_(b @ a, alpha=float(scale))
-        module = targets[name].module
-        is_transposed = isinstance(module, Experts) and module.transposed
-        return _rounded(weight_name, floats.mT if is_transposed else floats, dtype)
+        return _rounded(weight_name, floats.mT if is_transposed(model, weight_name) else floats, dtype)
 
     return merged_floats
 
@@ -144,7 +159,12 @@ def _choose_scheme(quantization: str | None, trained_on: BaseQuantization | None
 
 
 def _find_base(
-    config: AdapterConfig, *, model: str | os.PathLike[str] | None, revision: str | None, dtype: str | torch.dtype
+    config: AdapterConfig,
+    *,
+    model: str | os.PathLike[str] | None,
+    revision: str | None,
+    dtype: str | torch.dtype,
+    overrides: dict[str, Any],
 ) -> ModelLoader:
     """Read the config of the base model that the user names, or else the adapter."""
     name = config.base_model_name_or_path if model is None else os.fspath(model)
@@ -154,7 +174,9 @@ def _find_base(
     if revision is None and is_recorded_hub_id:
         revision = config.revision
     try:
-        return ModelLoader.read(name, dtype=dtype, device="cpu", backend="torch", revision=revision)
+        return ModelLoader.read(
+            name, dtype=dtype, device="cpu", backend="torch", overrides=overrides, revision=revision
+        )
     except FileNotFoundError as error:
         if model is not None:
             raise
@@ -179,7 +201,7 @@ def _end_token_ids(adapter_folder: Path, loader: ModelLoader) -> list[int] | Non
 def _stored_dtype(loader: ModelLoader) -> torch.dtype:
     """Return the dtype of a model's largest stored tensor. A config may state another, or none.
 
-    In a quantised checkpoint that tensor may hold codes, so there the embedding counts, which never does.
+    In a quantised checkpoint the embedding counts, since bitsandbytes may store its codes in a float dtype.
     """
     source = loader.source
     if loader.is_checkpoint_quantized:

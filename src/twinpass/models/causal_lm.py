@@ -191,6 +191,12 @@ class CausalLM(nn.Module):
         """Keep every activation that the backward pass needs, as is the default."""
         self.model.recompute = False
 
+    def requires_grad_(self, requires_grad: bool = True) -> "CausalLM":
+        """Freeze all weights, or make all trainable. Quantised ones cannot be, so for those it raises."""
+        if requires_grad and quantized_weights(self):
+            raise ValueError("quantised weights cannot be trained; call lora.add(model), or model.dequantize() first")
+        return super().requires_grad_(requires_grad)
+
     def dequantize(self) -> "CausalLM":
         """Put a float parameter in the place of each quantised weight, one at a time, and return the model.
 

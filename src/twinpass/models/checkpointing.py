@@ -52,7 +52,7 @@ class Checkpointer:
             stream = ResidualStream(stream.total())  # With the addition pending, there would be two tensors to keep.
         # `checkpoint` saves its tensor arguments through these hooks, and all else through its own.
         with saved_tensors_hooks(self._pack, self._unpack) if self._offloads else nullcontext():
-            return checkpoint(run_layer, *stream, use_reentrant=False)
+            return _checkpoint(run_layer, *stream)
 
     def _pack(self, tensor: Tensor) -> "OffloadedTensor | Tensor":
         """Start to copy a layer's input to the host, and free the GPU's copy of the input before it."""
@@ -66,6 +66,31 @@ class Checkpointer:
     @staticmethod
     def _unpack(packed: "OffloadedTensor | Tensor") -> Tensor:
         return packed.take() if isinstance(packed, OffloadedTensor) else packed
+
+
+def _checkpoint(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call torch's `checkpoint`, but raise an error of the first run only once that has returned.
+
+    If an error passes through it, torch 2.11 leaves its hooks on until the traceback is freed, and a notebook keeps
+    that. Every later backward pass would then run this function again.
+    """
+    errors: list[BaseException] = []
+    is_first_run = True
+
+    def run(*inputs: Any) -> Any:
+        try:
+            return function(*inputs)
+        except BaseException as error:
+            if not is_first_run:
+                raise
+            errors.append(error)
+            return None
+
+    result = checkpoint(run, *inputs, use_reentrant=False)
+    is_first_run = False
+    if errors:
+        raise errors.pop()  # A name for it would make a cycle with its traceback, which holds the layer's tensors.
+    return result
 
 
 class OffloadedTensor:

@@ -21,6 +21,7 @@ from ..models import CausalLM
 from ..models.checkpoint.files import EMBEDDING, HEAD, describe_mismatches
 from ..models.checkpoint.names import ADAPTER_CONFIG, MODEL_CONFIG
 from ..models.checkpoint.source import Source
+from ..models.config import config_differences
 from ..models.load import ModelLoader, wide_weight_names
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from . import checkpoint
@@ -112,12 +113,21 @@ def export(
             with tempfile.TemporaryDirectory() as scratch:
                 adapter_folder = Path(scratch, folder.name)
                 save_adapter(adapter_folder)
-                lora.merge_and_save(adapter_folder, out, text_only=text_only)
+                overrides = _config_overrides(setup.model)
+                lora.merge_and_save(adapter_folder, out, text_only=text_only, config_overrides=overrides)
         else:
             save_adapter(out)
     kind = "a model" if setup.adapter is None or merge else "an adapter"
     logger.info("Wrote step %d to %s, as %s.", state.step, out, kind)
     return out
+
+
+def _config_overrides(model: CausalLM) -> dict[str, Any]:
+    """Return the entries of a run's config, but for the dtype, that differ from those of its base model."""
+    assert model.name_or_path is not None
+    base = ModelLoader.read(model.name_or_path, model.config.dtype, "cpu", "torch", revision=model.commit)
+    differences = config_differences(json.loads(json.dumps(model.config.to_dict())), base.config)
+    return {name: trained for name, (trained, _) in differences.items()}
 
 
 def _choose_checkpoint(path: Path) -> Path:

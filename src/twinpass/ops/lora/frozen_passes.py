@@ -67,8 +67,8 @@ class ProjectionStack:
     def dequantized(self, for_backward: bool) -> "ProjectionStack":
         """Return a stack that holds floats for quantised weights, so that many pieces of rows dequantise each once.
 
-        The forward products keep a weight that rounds its input, and in exact mode any, since those routes differ from
-        a product with floats.
+        A forward product still takes the quantised weight if that rounds its input, and always in exact mode, because
+        floats would give it other bits. With `for_backward`, the input's gradient gets floats for every weight.
         """
         stack = copy.copy(self)
         stack.weights = [
