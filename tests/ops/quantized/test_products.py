@@ -12,7 +12,7 @@ from tests.support.rule import check_op, each_device, error, everywhere
 from twinpass import ops
 from twinpass.ops.matmul.sizes import FewRowsTiles
 from twinpass.ops.norm.arguments import ResidualTransform, RowNorm
-from twinpass.ops.quantized import kernels_decode, kernels_one_row, products
+from twinpass.ops.quantized import kernels_few_rows, kernels_one_row, products
 from twinpass.ops.quantized.sizes import OneRowTiles
 
 INT4 = Kind("int4")
@@ -116,7 +116,7 @@ def test_split_k_parts_sum_to_the_product(device):
     weight = random_weight(AWQ, (70, 648), 96, device, torch.half)
     x, bias = (torch.randn(shape, device=device).half() for shape in ((19, 648), 70))
     tiles = FewRowsTiles(block_m=16, block_n=64, block_k=128, warps=4, stages=3, prefetch_k=256, split_k=4)
-    parts = kernels_decode.few_rows(x, weight, bias, False, tiles)
+    parts = kernels_few_rows.few_rows(x, weight, bias, False, tiles)
     assert parts.shape == (3, 19, 70)
     assert error(parts.sum(0), x.double() @ weight.dequantize().double().T + bias) < 1e-5
 

@@ -10,7 +10,7 @@ from tests.support.random_codes import Kind, random_weight
 from tests.support.rule import check_op, error
 from twinpass import ops
 from twinpass.ops.matmul.sizes import FewRowsTiles
-from twinpass.ops.quantized import QuantizedWeight, kernels_decode, kernels_hopper_quantized, sizes
+from twinpass.ops.quantized import QuantizedWeight, kernels_few_rows, kernels_hopper, sizes
 from twinpass.ops.runtime import launch
 
 PLAIN_TILES = FewRowsTiles(block_m=64, block_n=64, block_k=128, warps=4, stages=3, prefetch_k=0, split_k=1)
@@ -51,8 +51,8 @@ def decode_words(words, scales, zeros, format, dtype, factor):
 
 @ragged
 def test_simulated_ragged_tiles(monkeypatch, kind, columns, group_size, gated, tiles):
-    monkeypatch.setattr(kernels_hopper_quantized, "launch", gluon_simulator.launch)
-    monkeypatch.setattr(kernels_hopper_quantized, "Tiles", gluon_simulator.Descriptor)
+    monkeypatch.setattr(kernels_hopper, "launch", gluon_simulator.launch)
+    monkeypatch.setattr(kernels_hopper, "Tiles", gluon_simulator.Descriptor)
     monkeypatch.setitem(gluon_simulator.SIMULATED_NAMES, "decode_words", decode_words)
     monkeypatch.setitem(gluon_simulator.SIMULATED_NAMES, "quickest_factor", lambda *arguments: 4.0)
     x, weight, bias = operands(kind, columns, group_size, tiles, "cpu")
@@ -60,7 +60,7 @@ def test_simulated_ragged_tiles(monkeypatch, kind, columns, group_size, gated, t
     def op(x, bias, backend):
         if backend != "triton":
             return ops.linear(x, weight, bias, gated=gated, backend=backend)
-        y = kernels_hopper_quantized.few_rows(x, weight, bias, gated, tiles)
+        y = kernels_hopper.few_rows(x, weight, bias, gated, tiles)
         return y if tiles.split_k == 1 else y.sum(0).half()
 
     check_op(op, [x, bias], grad=False)
@@ -71,8 +71,8 @@ def test_simulated_ragged_tiles(monkeypatch, kind, columns, group_size, gated, t
 def test_ragged_tiles_have_the_plain_kernels_bits(on_hopper, kind, columns, group_size, gated, tiles):
     for _ in range(2):  # The second launch is direct, on other tensors.
         tensors = operands(kind, columns, group_size, tiles, "cuda")
-        expected = kernels_decode.few_rows(*tensors, gated, PLAIN_TILES._replace(split_k=tiles.split_k))
-        actual = kernels_hopper_quantized.few_rows(*tensors, gated, tiles)
+        expected = kernels_few_rows.few_rows(*tensors, gated, PLAIN_TILES._replace(split_k=tiles.split_k))
+        actual = kernels_hopper.few_rows(*tensors, gated, tiles)
         assert torch.equal(actual, expected), error(actual, expected)
 
 
@@ -83,6 +83,6 @@ def test_the_launch_sizes_are_ones_that_the_kernel_takes(multiprocessors):
         tiles = sizes.hopper_few_rows(rows, weight_rows, 4096, allow_split_k, multiprocessors)
         assert tiles == sizes.hopper_few_rows(rows - 15, weight_rows, 4096, allow_split_k, multiprocessors)
         assert rows % tiles.block_m == tiles.block_m % 16 == 0
-        assert tiles.block_m.bit_count() <= kernels_hopper_quantized.MAX_PIECES
+        assert tiles.block_m.bit_count() <= kernels_hopper.MAX_PIECES
         assert tiles.stages >= max(tiles.consumers, 2)
         assert allow_split_k or tiles.split_k == 1

@@ -22,8 +22,4 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype | None = None, *, bac
         return reference.dequantize(weight, dtype)
     from . import kernels
 
-    values = kernels.dequantize(weight.in_stored_order().contiguous(), dtype)
-    if weight.input_order is None:
-        return values
-    features = weight.input_order.long().unsqueeze(-2).expand_as(values)
-    return values.new_zeros(weight.shape).scatter_add_(-1, features, values)
+    return reference.undo_input_order(kernels.dequantize(weight.in_stored_order().contiguous(), dtype), weight)

@@ -26,7 +26,7 @@ def _round_input(x: tl.tensor, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr) 
 
 
 @triton.jit(do_not_specialize=["out_features", "steps", "prefetch_rows"])
-def _decoding_one_row(
+def _quantized_one_row(
     X: tl.tensor, Residual: tl.tensor, ResidualWeight: tl.tensor, NormWeight: tl.tensor,
     Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, InputOrder: tl.tensor, Bias: tl.tensor,
     Y: tl.tensor, Total: tl.tensor, out_features: tl.tensor, eps: tl.tensor, steps: tl.tensor, prefetch_rows: tl.tensor,
@@ -108,7 +108,7 @@ def one_row(
     residual_weight, transform_constants = transform_arguments(transform)
     padded_columns = max(next_pow2(max(weight.columns, weight.in_features)), tiles.block_k)
     launch(
-        _decoding_one_row, (ceil_div(weight_rows, tiles.block_n * tiles.steps),),
+        _quantized_one_row, (ceil_div(weight_rows, tiles.block_n * tiles.steps),),
         x, residual, residual_weight, norm_weight, weight.codes, weight.scales, weight.zeros, weight.input_order, bias,
         y, total, out_features, eps, tiles.steps, tiles.block_n * min(tiles.prefetch_steps, tiles.steps - 1),
         K=weight.in_features, **layout_constants(weight), ROUNDS_INPUT=weight.rounds_input,

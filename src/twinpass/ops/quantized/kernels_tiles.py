@@ -4,7 +4,9 @@ To keep up with memory, a kernel has about three instructions for a code of 4 bi
 which are what a thread holds of a tensor core's left operand, and are decoded two at a time where that rounds only
 once. A pair is an int32 with the 16-bit floats of two neighbouring columns.
 
-A span is a run of a tile's columns that surely has one scale.
+A span is a stretch of a tile's columns that surely has one scale.
+
+The kernels rely on what the readers of files ensure: no FP8 code or exponent is NaN, and int4's zero points are small.
 """
 
 # ruff: noqa: SIM300 (it takes DTYPE for a literal)
@@ -40,10 +42,10 @@ def span_columns(columns: int, group_size: int, block_k: int) -> int:
 
 @triton.constexpr_function
 def quickest_factor(format: str, dtype: tl.dtype, scales_dtype: tl.dtype, has_zeros: bool) -> float:
-    """Return the power of two times which a weight decodes in the fewest instructions. A sum can then be scaled back.
+    """Return a power of two by which to multiply the weight as it is decoded. The caller divides its sums by it.
 
-    The bits of some codes are already a bf16, but so tiny a one that a scale alone could not make up for it. The factor
-    changes no rounding while scales are below 2 ** 27, and elements and sums above 2 ** -93.
+    The bits of some codes are already a bf16, which saves instructions, but so tiny a one that no scale could make up
+    for it. The factor changes no rounding while scales are below 2 ** 27, and elements and sums above 2 ** -93.
     """
     is_plain_int4 = format == "int4" and scales_dtype == tl.bfloat16 and not has_zeros
     is_mxfp4 = format == "fp4" and scales_dtype == tl.uint8
@@ -143,11 +145,12 @@ def widen_scales(scales: tl.tensor) -> tl.tensor:
 def levels_of(codes: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr, SHIFT: tl.constexpr = 0) -> tl.tensor:
     """Return `level - zero` in fp32, for bytes, or for the 4-bit codes that lie SHIFT bits up in int32 `codes`."""
     if FORMAT == "fp8":
-        bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080  # the sign, and seven bits one place down
+        bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x407F  # the sign, and seven bits one place down
         return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     elif FORMAT == "nf4" or FORMAT == "fp4":
         return _look_up(codes, SHIFT, _NF4_LEVELS if FORMAT == "nf4" else _FP4_LEVELS)
     else:
+        tl.static_assert(FORMAT == "int4" or FORMAT == "int8", "the kernels cannot decode this format")
         # Under the right exponent, a code's bits read as the float `offset + code`.
         place: tl.constexpr = SHIFT % 16
         offset: tl.constexpr = 2.0 ** (23 - place)
@@ -167,13 +170,15 @@ def _decode_pairs(
     FORMAT: tl.constexpr, DTYPE: tl.constexpr, FACTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return `[..., 2]`, the elements of the columns in the nibbles J and J + 4 of each word, times FACTOR."""
-    minus_zero: tl.constexpr = -0x7FFF8000  # Adding this pair changes no product, not even the sign of a zero.
+    minus_zero: tl.constexpr = ~0x7FFF7FFF  # Adding this pair changes no product, not even the sign of a zero.
+    exponents: tl.constexpr = 0x00800080  # This times 127 + n is a pair of bf16 that are 2 ** n.
     if FORMAT == "int4" and FACTOR != 1:
         # Where it lies, a code reads as itself times 2 ** -133, or in a byte's high nibble, times 2 ** -129.
         codes = words >> J // 2 * 8 & 0x000F000F << J % 2 * 4
         scale_pairs = scales.to(tl.uint16, bitcast=True).to(tl.int32) * 0x00010001
-        slopes = _fma_pairs(scale_pairs, (127 + 100 - J % 2 * 4) * 0x00800080, minus_zero, DTYPE)
-        intercepts = _fma_pairs(scale_pairs, (127 - 30) * 0x00800080 + minus_zero, minus_zero, DTYPE)  # -8 * FACTOR
+        # One fma then gives `(code - 8) * scale * 2 ** -33`, since its slope and its intercept are exact.
+        slopes = _fma_pairs(scale_pairs, (127 + 133 - 33 - J % 2 * 4) * exponents, minus_zero, DTYPE)
+        intercepts = _fma_pairs(scale_pairs, (127 + 3 - 33) * exponents + minus_zero, minus_zero, DTYPE)
         first, second = split_pairs(_fma_pairs(codes, slopes, intercepts, DTYPE), DTYPE)
     elif FORMAT == "int4" and DTYPE.primitive_bitwidth == 16 and scales.dtype == DTYPE:
         one: tl.constexpr = 0x3C003C00 if DTYPE == tl.float16 else 0x3F803F80
@@ -188,12 +193,12 @@ def _decode_pairs(
     elif FORMAT == "fp4" and DTYPE == tl.bfloat16 and scales.dtype == tl.uint8:
         # One product copies a code to the sign and to the exponent's end, where it reads as its level times 2 ** -126.
         codes = words >> J // 2 * 8 & 0x000F000F << J % 2 * 4
-        levels = codes * (0x1040 >> J % 2 * 4) & -0x7E3F7E40
+        levels = codes * ((1 << 12 | 1 << 6) >> J % 2 * 4) & (minus_zero | 0x01C001C0)
         if FACTOR == 1:
-            levels = _fma_pairs(levels, 0x7E807E80, minus_zero, DTYPE)
+            levels = _fma_pairs(levels, (127 + 126) * exponents, minus_zero, DTYPE)
             scale_pairs = tl.maximum(scales.to(tl.int32) << 7, 1 << 6) * 0x00010001
         else:
-            scale_pairs = tl.minimum(scales.to(tl.int32) + (126 - 33), 255) * 0x00800080
+            scale_pairs = tl.minimum(scales.to(tl.int32) + (126 - 33), 255) * exponents
         first, second = split_pairs(_fma_pairs(levels, scale_pairs, minus_zero, DTYPE), DTYPE)
     else:
         first = levels_of(words, zeros, FORMAT, 4 * J) * widen_scales(scales)
@@ -265,7 +270,7 @@ def load_tile(
     `decode_words`.
     """
     is_inside: tl.constexpr = COLUMNS % BLOCK_K == 0
-    has_bytes: tl.constexpr = FORMAT == "fp8" or FORMAT == "int8"
+    has_bytes: tl.constexpr = Codes.dtype.element_ty.primitive_bitwidth == 8
     span: tl.constexpr = span_columns(COLUMNS, GROUP_SIZE, BLOCK_K)
     width: tl.constexpr = BLOCK_K if has_bytes or span < 32 else BLOCK_K // 8
     row_words: tl.constexpr = (COLUMNS + 31) // 32 * 4

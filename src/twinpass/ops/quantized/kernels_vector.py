@@ -16,7 +16,9 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from .formats import FORMATS
 from .kernels_tiles import HAS_PTX, levels_of, split_pairs, widen_scales
+from .sizes import RUN_BITS
 
 _FP4_ZERO = tl.constexpr(12)  # Twice a level of fp4, plus this, is a byte.
 
@@ -24,7 +26,7 @@ _FP4_ZERO = tl.constexpr(12)  # Twice a level of fp4, plus this, is a byte.
 @triton.constexpr_function
 def run_columns(format: str) -> int:
     """Return how many columns a run has."""
-    return 16 if format in ("fp8", "int8") else 32
+    return RUN_BITS // FORMATS[format].bits
 
 
 @triton.constexpr_function

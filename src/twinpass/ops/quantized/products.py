@@ -9,12 +9,12 @@ from . import sizes
 from .formats import CHUNK_COLUMNS
 from .weight import QuantizedWeight
 
-_RUN_BYTES = 16
+_RUN_BYTES = sizes.RUN_BITS // 8
 
 
 def has_whole_runs(weight: QuantizedWeight) -> bool:
     """Return whether the codes of a contiguous weight fall into aligned runs of 16 bytes that each have one scale."""
-    run_columns = _RUN_BYTES * 8 // weight.bits
+    run_columns = sizes.RUN_BITS // weight.bits
     if weight.group_size % run_columns and weight.group_size != weight.columns:
         return False
     return (
@@ -66,7 +66,7 @@ def few_rows(
     product with the dequantised weight.
     """
     from ..runtime.launch import INTERPRETED, can_launch_gluon, multiprocessors
-    from . import kernels_decode
+    from . import kernels_few_rows
 
     has_whole_chunks = weight.group_size % CHUNK_COLUMNS == 0 or weight.group_size == weight.columns
     if x.itemsize != 2 or not len(x) or not has_whole_chunks:
@@ -74,13 +74,13 @@ def few_rows(
     allow_split_k = allow_split_k and not exact
     multiprocessor_count = multiprocessors(x.device)
     if weight.bits == 4 and weight.columns % 8 == 0 and has_whole_runs(weight) and can_launch_gluon(x):
-        from . import kernels_hopper_quantized
+        from . import kernels_hopper
 
         hopper_tiles = sizes.hopper_few_rows(len(x), len(weight), weight.columns, allow_split_k, multiprocessor_count)
         if hopper_tiles is None:
             return None
-        return kernels_hopper_quantized.few_rows(x, weight, bias, gated, hopper_tiles, activation)
+        return kernels_hopper.few_rows(x, weight, bias, gated, hopper_tiles, activation)
     if exact and not (INTERPRETED or can_launch_gluon(x)):
         return None  # For the tensor cores of other chips, Triton takes the columns of narrow codes in another order.
     tiles = sizes.few_rows(len(x), len(weight), allow_split_k, multiprocessor_count)
-    return None if tiles is None else kernels_decode.few_rows(x, weight, bias, gated, tiles, activation)
+    return None if tiles is None else kernels_few_rows.few_rows(x, weight, bias, gated, tiles, activation)

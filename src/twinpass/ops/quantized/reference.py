@@ -27,7 +27,11 @@ def dequantize(weight: "QuantizedWeight", dtype: torch.dtype) -> Tensor:
     else:
         values = codes.to(wide).sub_(code_format.default_zero if weight.zeros is None else weight.zeros[..., None])
     values = values.mul_(scale_values(weight.scales, wide)[..., None])
-    values = values.flatten(-2)[..., : weight.columns].to(dtype).contiguous()
+    return undo_input_order(values.flatten(-2)[..., : weight.columns].to(dtype).contiguous(), weight)
+
+
+def undo_input_order(values: Tensor, weight: "QuantizedWeight") -> Tensor:
+    """Return the float weight, given `values[..., N, columns]`, its elements in the order in which they are stored."""
     if weight.input_order is None:
         return values
     features = weight.input_order.long().unsqueeze(-2).expand_as(values)

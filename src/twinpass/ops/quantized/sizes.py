@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..matmul.sizes import CONSUMER_ROWS, FewRowsTiles
 from ..runtime.backend import ceil_div, next_pow2
 
+RUN_BITS = 128  # Each thread of the one-row kernel takes a run of this many bits of codes at a time.
 # An engine runs these counts of rows as it starts, beside the powers of two, to compile every launch size.
 ROW_COUNTS_TO_COMPILE = (96, 160, 192, 224, 320, 384)
 _HOPPER_ROW_COUNTS = sorted((16, 32, 64, 128, 256, 512, *ROW_COUNTS_TO_COMPILE))  # It pads the rows to one of these.
@@ -14,7 +15,7 @@ _HOPPER_RING_BYTES = 226 << 10
 _MAX_HOPPER_ROWS_BY_WIDE_WEIGHT = 2048  # Beyond this, dequantising first adds less than a tenth.
 _MAX_FEW_ROWS = 256
 _ONE_ROW_RESIDENT_WARPS = 16  # on a multiprocessor, at 128 registers a thread
-_WARP_BITS = 32 * 128  # Each thread of the one-row kernel takes 16 bytes of codes at a time.
+_WARP_BITS = 32 * RUN_BITS
 
 
 class DequantizeTiles(NamedTuple):
@@ -35,7 +36,7 @@ class OneRowTiles(NamedTuple):
     prefetch_steps: int  # how many of them, after the first, it brings into L2 while the previous kernel runs
 
 
-class HopperTiles(NamedTuple):
+class HopperFewRowsTiles(NamedTuple):
     """The launch sizes of the few-rows kernel for Hopper."""
 
     block_m: int  # a multiple of 16 that is the sum of at most three powers of two
@@ -79,7 +80,7 @@ def few_rows(rows: int, weight_rows: int, allow_split_k: bool, multiprocessors: 
 
 def hopper_few_rows(
     rows: int, weight_rows: int, columns: int, allow_split_k: bool, multiprocessors: int
-) -> HopperTiles | None:
+) -> HopperFewRowsTiles | None:
     """Return the launch sizes of the few-rows kernel for Hopper, or None where it is faster to dequantise first."""
     if rows > _HOPPER_ROW_COUNTS[-1]:
         # The kernel multiplies as fast as cuBLAS, but only a wide weight gives it enough programs for every count.
@@ -92,7 +93,7 @@ def hopper_few_rows(
 @cache
 def _fastest_hopper_tiles(
     padded_rows: int, weight_rows: int, columns: int, allow_split_k: bool, multiprocessors: int
-) -> HopperTiles:
+) -> HopperFewRowsTiles:
     """Return the Hopper kernel's launch sizes with which a multiprocessor finishes soonest."""
 
     def cycles(shape: tuple[int, int, int]) -> float:
@@ -112,10 +113,10 @@ def _fastest_hopper_tiles(
     return hopper_tiles(block_m, consumers, 256 if block_m <= 64 else 128, split_k)
 
 
-def hopper_tiles(block_m: int, consumers: int, block_k: int, split_k: int) -> HopperTiles:
+def hopper_tiles(block_m: int, consumers: int, block_k: int, split_k: int) -> HopperFewRowsTiles:
     """Return the Hopper kernel's launch sizes, with the ring and the registers that suit these."""
     stage_bytes = (consumers * CONSUMER_ROWS // 2 + 2 * block_m) * block_k
     # A ring that fills a multiprocessor also keeps two programs from crowding on one while others stay idle.
     stages = min(_HOPPER_RING_BYTES // stage_bytes, 12)
     registers = min(block_m // 2 + 104, 160 if consumers == 3 else 232)
-    return HopperTiles(block_m, consumers, block_k, stages, split_k=split_k, registers=registers)
+    return HopperFewRowsTiles(block_m, consumers, block_k, stages, split_k=split_k, registers=registers)

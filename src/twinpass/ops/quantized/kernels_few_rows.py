@@ -14,7 +14,7 @@ from .weight import QuantizedWeight
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _decoding_few_rows(
+def _quantized_few_rows(
     X: tl.tensor, Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
     rows: tl.tensor, out_features: tl.tensor, part_k: tl.tensor, prefetch_k: tl.tensor,
     FORMAT: tl.constexpr, COLUMNS: tl.constexpr, GROUP_SIZE: tl.constexpr,
@@ -80,7 +80,7 @@ def few_rows(
     rows_are_aligned = weight.columns % 32 == 0 and weight.codes.data_ptr() % 16 == 0  # as a prefetch needs
     prefetch_k = min(tiles.prefetch_k, part_k) if rows_are_aligned else 0
     launch(
-        _decoding_few_rows, (ceil_div(rows, tiles.block_m), ceil_div(weight_rows, tiles.block_n), parts),
+        _quantized_few_rows, (ceil_div(rows, tiles.block_m), ceil_div(weight_rows, tiles.block_n), parts),
         x, weight.codes, weight.scales, weight.zeros, bias, y, rows, out_features, part_k, prefetch_k,
         **layout_constants(weight), BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, BLOCK_K=tiles.block_k,
         GATED=gated, ACTIVATION=activation, THREADS=32 * tiles.warps, num_warps=tiles.warps, num_stages=tiles.stages,

@@ -1,4 +1,4 @@
-"""The projection of a decode step's rows by a 4-bit weight on Hopper, in Gluon, with the bits of `_decoding_few_rows`.
+"""The projection of a decode step's rows by a 4-bit weight on Hopper, in Gluon, with the bits of `_quantized_few_rows`.
 
 It is built like `matmul/kernels_hopper_decode.py`: a producer fills a ring with codes and with pieces of x, and each of
 up to three consumers takes 64 rows of the weight. The codes of the ring's first lap are copied while the previous
@@ -36,14 +36,14 @@ from ..matmul.kernels_hopper_decode import (
 from ..runtime.backend import ceil_div
 from ..runtime.launch import join, launch, release, touch
 from .kernels_tiles import decode_words, layout_constants, quickest_factor, span_columns
-from .sizes import HopperTiles
+from .sizes import HopperFewRowsTiles
 from .weight import QuantizedWeight
 
 _MAX_SLICE_COLUMNS = gl.constexpr(64)
 _GROUPS_IN_SECTOR = gl.constexpr(8)  # L2 fetches 32 bytes at once, which hold at least this many scales.
 
 
-class Place(NamedTuple):
+class TilePlace(NamedTuple):
     """Where a program's tile lies in the result `[parts, rows, out_features]`, and its steps through the columns."""
 
     first_row: gl.tensor
@@ -69,7 +69,7 @@ def _word_layout(slice_columns: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _weight_row(index: gl.tensor, place: Place, CONSUMER: gl.constexpr, GATED: gl.constexpr) -> gl.tensor:
+def _weight_row(index: gl.tensor, place: TilePlace, CONSUMER: gl.constexpr, GATED: gl.constexpr) -> gl.tensor:
     """Return which row of the weight is at each `index` of a consumer's tile, clamped so that it exists."""
     outputs: gl.constexpr = WEIGHT_ROWS // 2 if GATED else WEIGHT_ROWS
     output = gl.minimum(place.first_output + CONSUMER * outputs + index % outputs, place.out_features - 1)
@@ -78,7 +78,7 @@ def _weight_row(index: gl.tensor, place: Place, CONSUMER: gl.constexpr, GATED: g
 
 @gluon.jit
 def _copy_codes(
-    ring: Ring, place: Place, Codes: tma.tensor_descriptor, step: gl.tensor,
+    ring: Ring, place: TilePlace, Codes: tma.tensor_descriptor, step: gl.tensor,
     CONSUMERS: gl.constexpr, BLOCK_M: gl.constexpr, GATED: gl.constexpr,
 ) -> None:  # fmt: skip
     """Announce all of a step's bytes, and copy its codes. If GATED, a tile is gate rows and then their up rows."""
@@ -101,7 +101,7 @@ def _copy_codes(
 
 @gluon.jit
 def _produce(
-    ring: Ring, place: Place, Pieces: gl.tuple, Codes: tma.tensor_descriptor,
+    ring: Ring, place: TilePlace, Pieces: gl.tuple, Codes: tma.tensor_descriptor,
     CONSUMERS: gl.constexpr, BLOCK_M: gl.constexpr, GATED: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fill the ring. The consumers write only after they have had x, so they need not wait for earlier kernels too."""
@@ -138,7 +138,7 @@ def _load_groups(
 
 @gluon.jit
 def _store_part(
-    product: gl.tensor, Bias: gl.tensor, Y: gl.tensor, place: Place, first_row: gl.tensor, CONSUMER: gl.constexpr
+    product: gl.tensor, Bias: gl.tensor, Y: gl.tensor, place: TilePlace, first_row: gl.tensor, CONSUMER: gl.constexpr
 ) -> None:
     """Store `product[WEIGHT_ROWS, piece rows]` in this program's fp32 part. The first part has the bias."""
     layout: gl.constexpr = piece_layout(product.shape[1])
@@ -152,7 +152,7 @@ def _store_part(
 
 @gluon.jit
 def _consume(
-    ring: Ring, place: Place, Scales: gl.tensor, Zeros: gl.tensor, Bias: gl.tensor, Y: gl.tensor,
+    ring: Ring, place: TilePlace, Scales: gl.tensor, Zeros: gl.tensor, Bias: gl.tensor, Y: gl.tensor,
     CONSUMER: gl.constexpr, CONSUMERS: gl.constexpr, FORMAT: gl.constexpr, COLUMNS: gl.constexpr,
     GROUP_SIZE: gl.constexpr, GATED: gl.constexpr, ACTIVATION: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -219,7 +219,7 @@ def _allocate_tiles(Source: tma.tensor_descriptor, STAGES: gl.constexpr, ROWS: g
 
 
 @gluon.jit(do_not_specialize=["rows", "part_k"])
-def _hopper_decoding_few_rows(
+def _hopper_quantized_few_rows(
     Y: gl.tensor,  # [rows, out_features], or fp32 [parts, rows, out_features]
     Piece0: tma.tensor_descriptor, Piece1: tma.tensor_descriptor, Piece2: tma.tensor_descriptor,  # x, or None
     Codes: tma.tensor_descriptor, Scales: gl.tensor, Zeros: gl.tensor, Bias: gl.tensor,
@@ -237,7 +237,7 @@ def _hopper_decoding_few_rows(
     block_k: gl.constexpr = Piece0.block_shape[1]
     first_column = gl.program_id(2) * part_k
     part_columns = gl.minimum(part_k, COLUMNS - first_column)
-    place = Place(
+    place = TilePlace(
         gl.program_id(0) * BLOCK_M, rows, gl.program_id(1) * (CONSUMERS * Codes.block_shape[0]), out_features,
         gl.program_id(2), first_column, gl.cdiv(part_columns, block_k),
     )  # fmt: skip
@@ -299,7 +299,12 @@ def _hopper_decoding_few_rows(
 
 
 def few_rows(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gated: bool, tiles: HopperTiles, activation: str = "silu"
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    gated: bool,
+    tiles: HopperFewRowsTiles,
+    activation: str = "silu",
 ) -> Tensor:
     """Return the projection `[T, out_features]` of `x[T, K]`, or with split-K, its fp32 parts `[S, T, out_features]`.
 
@@ -318,7 +323,7 @@ def few_rows(
         ceil_div(tiles.consumers * tiles.registers + PRODUCER_REGISTERS.value, 8 * (tiles.consumers + 1)) * 8
     )
     launch(
-        _hopper_decoding_few_rows,
+        _hopper_quantized_few_rows,
         (ceil_div(rows, tiles.block_m), ceil_div(out_features, tiles.consumers * consumer_outputs), parts),
         y, *pieces, Tiles(weight.codes, consumer_outputs, tiles.block_k // 8),
         weight.scales, weight.zeros, bias, rows, out_features, part_k,
