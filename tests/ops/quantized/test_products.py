@@ -167,7 +167,7 @@ def test_no_rows(device):
     ("kind", "group_size"), [(Kind("nf4", torch.float32), 8), (Kind("int8", torch.float32, True), 32)]
 )
 def test_the_largest_tiles_of_a_ragged_weight_fit_the_chip(kind, group_size):
-    check_linear(random_weight(kind, (17000, 208), group_size, "cuda", torch.bfloat16), rows=250)
+    check_linear(random_weight(kind, (17000, 208), group_size, "cuda", torch.bfloat16), rows=120)
 
 
 @pytest.mark.gpu

@@ -82,5 +82,5 @@ def few_rows(
         return kernels_hopper.few_rows(x, weight, bias, gated, hopper_tiles, activation)
     if exact and not (INTERPRETED or can_launch_gluon(x)):
         return None  # For the tensor cores of other chips, Triton takes the columns of narrow codes in another order.
-    tiles = sizes.few_rows(len(x), len(weight), allow_split_k, multiprocessor_count)
+    tiles = sizes.few_rows(len(x), len(weight), weight.bits, allow_split_k, multiprocessor_count)
     return None if tiles is None else kernels_few_rows.few_rows(x, weight, bias, gated, tiles, activation)

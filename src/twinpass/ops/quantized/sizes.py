@@ -1,4 +1,4 @@
-"""Launch sizes of the kernels that decode a weight. `matmul/sizes.py` explains the names."""
+"""Launch sizes of the kernels that decode a weight, as timed on an H200. `matmul/sizes.py` explains the names."""
 
 from functools import cache
 from itertools import product
@@ -13,7 +13,7 @@ ROW_COUNTS_TO_COMPILE = (96, 160, 192, 224, 320, 384)
 _HOPPER_ROW_COUNTS = sorted((16, 32, 64, 128, 256, 512, *ROW_COUNTS_TO_COMPILE))  # It pads the rows to one of these.
 _HOPPER_RING_BYTES = 226 << 10
 _MAX_HOPPER_ROWS_BY_WIDE_WEIGHT = 2048  # Beyond this, dequantising first adds less than a tenth.
-_MAX_FEW_ROWS = 256
+_MAX_FEW_ROWS_BY_BITS = {4: 256, 8: 128}
 _ONE_ROW_RESIDENT_WARPS = 16  # on a multiprocessor, at 128 registers a thread
 _WARP_BITS = 32 * RUN_BITS
 
@@ -63,12 +63,14 @@ def one_row(weight_rows: int, columns: int, bits: int, multiprocessors: int) -> 
     block_k = warps * _WARP_BITS // bits
     block_n = max(8 // next_pow2(ceil_div(columns, block_k)), 2)
     programs = multiprocessors * _ONE_ROW_RESIDENT_WARPS // warps
-    return OneRowTiles(block_n, block_k, warps, steps=ceil_div(weight_rows, block_n * programs), prefetch_steps=1)
+    steps = ceil_div(weight_rows, block_n * programs)
+    # Bytes are bound by memory, which would idle during the norm. With 4 bits a prefetch only delays the input.
+    return OneRowTiles(block_n, block_k, warps, steps, prefetch_steps=1 if bits == 8 else 0)
 
 
-def few_rows(rows: int, weight_rows: int, allow_split_k: bool, multiprocessors: int) -> FewRowsTiles | None:
+def few_rows(rows: int, weight_rows: int, bits: int, allow_split_k: bool, multiprocessors: int) -> FewRowsTiles | None:
     """Return the launch sizes for a 16-bit input, or None where it is faster to dequantise first."""
-    if rows > _MAX_FEW_ROWS:
+    if rows > _MAX_FEW_ROWS_BY_BITS[bits]:
         return None
     block_m = min(max(next_pow2(rows), 16), 128)
     tiles = ceil_div(next_pow2(rows), block_m) * ceil_div(weight_rows, 64)
@@ -99,7 +101,7 @@ def _fastest_hopper_tiles(
     def cycles(shape: tuple[int, int, int]) -> float:
         consumers, block_m, split_k = shape
         programs = padded_rows // block_m * ceil_div(weight_rows, consumers * CONSUMER_ROWS) * split_k
-        computing = consumers * (1.2 + max(block_m, 32) / 30) + 0.7  # Decoding and multiplying hardly overlap.
+        computing = consumers * (1 + max(block_m, 36) / 30) + 0.7  # Decoding and multiplying hardly overlap.
         copying = (consumers * CONSUMER_ROWS / 2 + 2 * block_m) / 40
         program = columns / split_k * max(computing, copying) + 2000
         adding_parts = 0 if split_k == 1 else split_k * padded_rows * weight_rows / 250
