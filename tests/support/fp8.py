@@ -8,10 +8,14 @@ from twinpass.ops.fp8.reference import round_rows
 from twinpass.ops.quantized.quantizers import round_to_format
 
 
-def fp8_weight(weight_rows, in_features, group_size, device):
-    """Return a weight whose scales differ from row to row and group to group. Skip on a GPU without FP8."""
+def skip_without_fp8(device):
     if device == "cuda" and not has_fp8_tensor_cores(torch.device(device)):
         pytest.skip("needs FP8 tensor cores")
+
+
+def fp8_weight(weight_rows, in_features, group_size, device):
+    """Return a weight whose scales differ from row to row and group to group. Skip on a GPU without FP8."""
+    skip_without_fp8(device)
     floats = torch.randn(weight_rows, in_features, device=device) * in_features**-0.5
     weight = round_to_format(floats, "fp8", group_size or in_features)
     return weight.replace(scales=weight.scales * (0.5 + torch.rand_like(weight.scales)), rounds_input=True)

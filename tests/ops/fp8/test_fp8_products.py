@@ -142,7 +142,7 @@ def test_an_mlp_at_real_sizes(device, dtype, group_size):
         update = sum_parts(ops.linear_parts(activations, down, backend=backend), x)
         return ops.linear(x, gate_up, gated=True, backend=backend), update
 
-    for rows in (1, 150, 2100):
+    for rows in (7, 150, 2100):
         check_op(op, [varied_input(rows, width, device, dtype) for width in (1024, 12288)], grad=False)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.fp8 import fp8_weight, varied_input
+from tests.support.fp8 import skip_without_fp8, varied_input
 from tests.support.rule import check_op, everywhere
 from twinpass import ops
 from twinpass.ops.fp8 import kernels_rounding, reference
@@ -45,7 +45,7 @@ def test_float64_gets_the_codes_of_the_models_dtype():
 @everywhere
 @pytest.mark.parametrize(("features", "group_size"), [(300, 300), (300, 128), (200, 40)])
 def test_the_kernel_has_the_twins_bits(device, dtype, features, group_size):
-    fp8_weight(1, 1, 1, device)
+    skip_without_fp8(device)
     x = (torch.randn(19, features) * torch.randn(19, features).mul(3).exp()).clamp(-6e4, 6e4)
     x[0] = 0
     x[1] = torch.finfo(dtype).max * torch.rand(features)
@@ -61,7 +61,7 @@ def test_the_kernel_has_the_twins_bits(device, dtype, features, group_size):
 @everywhere
 @pytest.mark.parametrize(("group_size", "parts"), [(200, 0), (64, 2)])
 def test_the_norm_rounds_what_it_would_have_returned(device, dtype, group_size, parts):
-    fp8_weight(1, 1, 1, device)
+    skip_without_fp8(device)
     x = varied_input(3, 200, device, dtype)
     residual = torch.randn(parts, 3, 200, device=device) if parts else varied_input(3, 200, device, dtype)
     gain = varied_input(1, 200, device, dtype)[0]

@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from ..activation.kernels import activate_and_mul
 from ..attention.kernels_hopper import Buffer, Ring, mark_drained, stage_of, wait_until_drained, wait_until_filled
-from ..matmul.kernels_hopper_decode import Tiles, allocate_barriers
+from ..matmul.kernels_hopper_decode import MAX_PIECES, WEIGHT_ROWS, Tiles, allocate_barriers
 from ..matmul.kernels_prefill import locate_tile
 from ..quantized import QuantizedWeight
 from ..runtime.backend import ceil_div, next_pow2
@@ -28,9 +28,6 @@ from ..runtime.launch import join, launch, multiprocessors, release, touch
 from . import sizes
 from .kernels_tiles import STEP_FEATURES, load_scales
 from .reference import RoundedInput
-
-WEIGHT_ROWS = gl.constexpr(sizes.CONSUMER_ROWS)
-MAX_PIECES = 3
 
 
 class Plan(NamedTuple):
@@ -40,7 +37,7 @@ class Plan(NamedTuple):
     gated: bool
     activation: str
     groups: int
-    group_steps: int  # how many steps through the features a group takes, or 0 where a row is one group
+    group_steps: int  # how many steps through the features a group takes
     parts: int
     part_steps: int
     block_m: int
@@ -89,7 +86,7 @@ def _copy_weight(
     code_bytes: gl.constexpr = (PLAN.consumers * WEIGHT_ROWS + PLAN.block_m) * STEP_FEATURES
     scale_bytes: gl.constexpr = 4 * ring.buffers[len(ring.buffers) - 1].shape[1]
     filled = ring.filled.index(stage)
-    if PLAN.group_steps > 0 or step == PLAN.part_steps - 1:
+    if PLAN.groups > 1 or step == PLAN.part_steps - 1:
         mbarrier.expect(filled, code_bytes + scale_bytes)
     else:
         mbarrier.expect(filled, code_bytes)
@@ -119,7 +116,7 @@ def _copy_input(
         tma.async_copy_global_to_shared(Pieces[piece], [row, step_in_row * STEP_FEATURES], filled, tile)
         row = row + tile.shape[0]
     scales = ring.buffers[len(ring.buffers) - 1].index(stage)
-    if PLAN.group_steps > 0:
+    if PLAN.groups > 1:
         first_scale = step_in_row // PLAN.group_steps * scale_stride + place.first_row
         tma.async_copy_global_to_shared(XScales, [first_scale], filled, scales)
     elif step == PLAN.part_steps - 1:
@@ -202,7 +199,7 @@ def _add_step(
         if piece == 0:
             mbarrier.arrive(ring.drained.index(stage_of(ring, ring_step - 1)), pred=step > 0)
         product = warpgroup_mma_wait(0, deps=(started,))
-        if PLAN.group_steps > 0:
+        if PLAN.groups > 1:
             scales = _load_input_scales(ring, stage, piece, PLAN) * _as_column(weight_scales, product)
             new_totals += (gl.fma(product, scales, totals[piece]),)
         else:
@@ -213,7 +210,7 @@ def _add_step(
 @gluon.jit
 def _load_weight_scales(RowScales: gl.tensor, first_step: gl.tensor, PLAN: gl.constexpr) -> gl.tuple:
     """Return the scales of the weight's rows for each of the next `lookahead` steps."""
-    if PLAN.group_steps == 0:
+    if PLAN.groups == 1:
         return (load_scales(RowScales),)
     else:
         scales: gl.tuple = ()
@@ -259,7 +256,7 @@ def _consume(
         first_output = place.first_output + CONSUMER * PLAN.outputs
         first_step = place.part * PLAN.part_steps
         RowScales = Scales + _weight_rows(index, first_output, PLAN) * PLAN.groups
-        if PLAN.group_steps > 0:
+        if PLAN.groups > 1:
             # The loop loads scales ahead, which hides the latency of L2 but not that of memory.
             first_group = first_step // PLAN.group_steps
             thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
@@ -276,7 +273,7 @@ def _consume(
             totals += (_zero_product(ring.buffers[PLAN.consumers + piece]),)
         for step in range(0, PLAN.part_steps, PLAN.lookahead):
             step_scales = weight_scales
-            if PLAN.group_steps > 0:
+            if PLAN.groups > 1:
                 weight_scales = _load_weight_scales(RowScales, first_step + step + PLAN.lookahead, PLAN)
             for ahead in gl.static_range(len(step_scales)):
                 totals = _add_step(totals, ring, ring_step, step + ahead, step_scales[ahead], CONSUMER, PLAN)
@@ -286,7 +283,7 @@ def _consume(
         results: gl.tuple = ()
         for piece in gl.static_range(pieces):
             total = totals[piece]
-            if PLAN.group_steps == 0:
+            if PLAN.groups == 1:
                 scales = _load_input_scales(ring, last_stage, piece, PLAN) * _as_column(weight_scales[0], total)
                 total = total * scales if Bias is None else gl.fma(total, scales, _as_column(bias, total))
             elif Bias is not None:
@@ -383,7 +380,7 @@ def _plan(weight: QuantizedWeight, tiles: sizes.HopperTiles, gated: bool, activa
         gated=gated,
         activation=activation,
         groups=groups,
-        group_steps=weight.group_size // sizes.STEP_FEATURES if groups > 1 else 0,
+        group_steps=ceil_div(weight.group_size, sizes.STEP_FEATURES),
         parts=tiles.split_k,
         part_steps=part_steps,
         block_m=tiles.block_m,
@@ -392,7 +389,7 @@ def _plan(weight: QuantizedWeight, tiles: sizes.HopperTiles, gated: bool, activa
         tiles_n=ceil_div(weight_rows, tiles.consumers * sizes.CONSUMER_ROWS),
         stages=tiles.stages,
         early_steps=min(tiles.stages, part_steps),
-        lookahead=math.gcd(part_steps, sizes.SCALE_LOOKAHEAD) if groups > 1 else 1,
+        lookahead=math.gcd(part_steps, sizes.scale_lookahead(tiles)) if groups > 1 else 1,
     )
 
 

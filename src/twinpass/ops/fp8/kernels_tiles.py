@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 from ..quantized.formats import FP8_MAX
+from ..quantized.kernels_tiles import widen_scales
 from ..runtime.launch import INTERPRETED
 from . import sizes
 from .reference import MIN_LARGEST
@@ -59,11 +60,8 @@ def round_groups(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def load_scales(pointers: tl.tensor) -> tl.tensor:
-    """Load a weight's scales as fp32. A scale that is a byte s means `2 ** (s - 127)`."""
-    scales = tl.load(pointers)
-    if pointers.dtype.element_ty == tl.uint8:
-        scales = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    return scales.to(tl.float32)
+    """Load a weight's scales as fp32."""
+    return widen_scales(tl.load(pointers))
 
 
 @triton.jit

@@ -39,11 +39,6 @@ def project_rounded(
     return kernels.product(x, weight, bias, dtype, plain_tiles, gated=gated, activation=activation)
 
 
-def beats_one_row_kernel(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
-    """Return whether even a single row is faster here, where the weight is fetched during the previous kernel."""
-    return weight.codes.numel() >= sizes.MIN_ONE_ROW_ELEMENTS and _suits_hopper(weight, dtype)
-
-
 def _suits_hopper(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
     """Return whether the kernels for Hopper can take a contiguous weight, for a result in this dtype."""
     has_whole_steps = weight.group_size == weight.in_features or weight.group_size % sizes.STEP_FEATURES == 0

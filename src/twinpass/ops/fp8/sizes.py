@@ -18,8 +18,6 @@ _MAX_TILED_ROWS = 2048  # More rows take the launch sizes of this many.
 ROW_COUNTS_TO_COMPILE = (*HOPPER_ROW_COUNTS, _MAX_TILED_ROWS)
 _SHARED_BYTES = 222 << 10  # The rest is room for the next kernel to start.
 _MAX_STAGES = 16
-SCALE_LOOKAHEAD = 4  # A consumer loads the weight's scales for this many steps at once, before it needs them.
-MIN_ONE_ROW_ELEMENTS = 12 << 20  # A smaller weight takes one row faster on the one-row kernel, in fewer launches.
 _MANY_ROWS = 512  # From here on, only tiles of powers of two are fast, and the kernel for block FP8 can win.
 BLOCK_ROWS = 128  # Block FP8 has one scale for this many rows of the weight.
 BLOCKS_TILE = (128, 256)  # the rows of x and of the weight in a tile of the kernel for block FP8
@@ -69,10 +67,15 @@ def pieces(block_m: int, piece_rows: int) -> list[int]:
     return [piece_rows] * (block_m // piece_rows) + [size for size in (64, 32, 16) if rest & size]
 
 
+def scale_lookahead(tiles: HopperTiles) -> int:
+    """Return for how many steps at once a consumer loads the weight's scales ahead, as far as its registers allow."""
+    return 1 if tiles.consumers == 3 and tiles.block_m > 64 else 4
+
+
 def hopper_registers(tiles: HopperTiles, is_grouped: bool) -> HopperRegisters:
     """Return enough registers and no more, so that a program can start while the previous kernel runs."""
     largest_piece = pieces(tiles.block_m, tiles.piece_rows)[0]
-    for_scales = largest_piece // 4 + 4 * SCALE_LOOKAHEAD if is_grouped else 0
+    for_scales = largest_piece // 4 + 4 * scale_lookahead(tiles) if is_grouped else 0
     needed = (tiles.block_m + largest_piece) // 2 + for_scales + 48
     consumer = min(ceil_div(needed, 8) * 8, 160 if tiles.consumers == 3 else 240)
     producer = 24 if consumer == 240 else 32

@@ -113,8 +113,9 @@ def norm_linear(
         from . import kernels
 
         norm = RowNorm(norm_weight.contiguous(), eps, zero_centered)
-        one_row: Callable[..., tuple[Tensor, Tensor]]
-        one_row = products.one_row if isinstance(weight, QuantizedWeight) else kernels.one_row
+        one_row: Callable[..., tuple[Tensor, Tensor]] = kernels.one_row
+        if isinstance(weight, QuantizedWeight):
+            one_row = products.one_row
         y, total = one_row(
             x.contiguous(),
             weight,

@@ -1,8 +1,7 @@
 """Projections by a quantised weight, which is frozen. Only the input and the bias get gradients.
 
-One row has a kernel of its own for every format. If the weight rounds its input, more rows go to the FP8 tensor cores,
-as does one row of a large weight. Otherwise a few are multiplied by a kernel that decodes the weight, and many by the
-weight once it is dequantised.
+One row has a kernel of its own for every format. More rows go to the FP8 tensor cores if the weight rounds its input.
+Otherwise a few are multiplied by a kernel that decodes the weight, and many by the weight once it is dequantised.
 """
 
 from typing import Any, TypeGuard
@@ -45,12 +44,8 @@ def project(
 
 
 def suits_one_row(x: Tensor, weight: QuantizedWeight) -> bool:
-    """Return whether the one-row kernel can project `x[T, K]` by this weight as it lies in memory, and is fastest."""
-    if len(x) != 1 or weight.contiguous() is not weight or not products.suits_one_row(weight):
-        return False
-    from ..fp8.products import beats_one_row_kernel
-
-    return not (weight.rounds_input and beats_one_row_kernel(weight, x.dtype))
+    """Return whether the one-row kernel can project `x[T, K]` by this weight as it lies in memory."""
+    return len(x) == 1 and weight.contiguous() is weight and products.suits_one_row(weight)
 
 
 def norm_can_round(weight: Weight) -> TypeGuard[QuantizedWeight]:

@@ -22,7 +22,7 @@ class NormTile(NamedTuple):
     warps: int
 
 
-def norm_tile(width: int) -> NormTile:
+def _tile(width: int) -> NormTile:
     """Return launch sizes that depend on the width alone, so that the batch never changes the order of a row's sum."""
     columns = next_pow2(width)
     rows = max(1, 1024 // columns)
@@ -151,7 +151,7 @@ def norm_forward(
     """
     width = x.shape[-1]
     rows = x.numel() // width
-    tile = norm_tile(width)
+    tile = _tile(width)
     parts = len(residual) if residual is not None and residual.ndim > x.ndim else 0
     output = torch.empty_like(x)
     total = x if residual is None else torch.empty_like(x)
@@ -196,7 +196,7 @@ def norm_add_forward(update: Tensor, x: Tensor, weight: Tensor, eps: float, zero
     """Return `x[..., C] + rms_norm(update)`. All are contiguous, and the update may be split-K parts `[S, ..., C]`."""
     width = x.shape[-1]
     rows = x.numel() // width
-    tile = norm_tile(width)
+    tile = _tile(width)
     parts = len(update) if update.ndim > x.ndim else 0
     total = torch.empty_like(x)
     launch(
@@ -273,7 +273,7 @@ def norm_backward(
     """
     width = total.shape[-1]
     rows = total.numel() // width
-    tile = norm_tile(width)
+    tile = _tile(width)
     programs = ceil_div(rows, tile.rows)
     grad_x = torch.empty_like(total)
     partial_sums = None
