@@ -144,12 +144,16 @@ def test_align_reads_a_checkpoint_with_no_other_package(twinpass, tiny, tmp_path
     assert (code, "is the dequantised model" in printed) == (0, True), printed + errors
 
 
-def test_align_and_gradcheck(twinpass, tiny, tmp_path):
+def test_align(twinpass, tiny, tmp_path):
     short = ["--prompt", "Hello", "--decode-steps", 1]
     code, printed, _ = twinpass("align", tiny(), "--quantization", "int4", *short, *CPU)
     assert (code, "ran on the candidate's dequantised weights" in printed) == (0, True), printed
     load_model(tiny("qwen3_moe"), device="cpu", quantization="nf4").save_pretrained(tmp_path)
     code, printed, errors = twinpass("align", tmp_path, "--backward", *short, *CPU)
     assert (code, "is the dequantised model" in printed) == (0, True), printed + errors
+
+
+@pytest.mark.slow
+def test_gradcheck(twinpass, tiny):
     code, printed, _ = twinpass("gradcheck", tiny(), "--quantization", "fp8", "--only", "0.input_layernorm", *CPU)
     assert code == 0, printed

@@ -33,7 +33,7 @@ def read_rows(model: str, data: Any, max_tokens: int, **options: Any) -> list[Pa
     setup = ModelSetup.from_settings(settings, torch.device("cpu"))
     training_data = setup.open_data(settings, run_format=2)
     logger.info("%s", training_data.summary().rpartition("\nHeld out")[0].replace(" learnt", " scored"))
-    rows = []
+    rows: list[PackedRow] = []
     num_scored = 0
     for row, _ in pack(((DataCursor(), example) for example in training_data.examples()), setup.seq_len):
         if num_scored + row.num_targets > max_tokens:

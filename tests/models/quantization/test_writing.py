@@ -239,13 +239,18 @@ def test_gptq_whose_layers_differ_replaces_autogptqs_files(tiny, tmp_path):
     ("kind", "method"),
     [
         pytest.param(lambda: files.fp8((16, 32)), "fp8", id="block-fp8"),
-        pytest.param(lambda: files.fp8(None, input_role="input_scale"), "compressed-tensors", id="static-fp8"),
+        pytest.param(
+            lambda: files.fp8(None, input_role="input_scale"), "compressed-tensors", id="static-fp8", marks=slow
+        ),
         pytest.param(lambda: files.awq(), "compressed-tensors", id="awq"),
-        pytest.param(lambda: files.gptq(8, -1), "compressed-tensors", id="gptq"),
+        pytest.param(lambda: files.gptq(8, -1), "compressed-tensors", id="gptq", marks=slow),
         pytest.param(lambda: files.gptq(4, 32, desc_act=True), "gptq", id="activation-order"),
         pytest.param(lambda: files.nf4(compress_statistics=True, blocksize=64), "bitsandbytes", id="double-nf4"),
         pytest.param(
-            lambda: files.compressed(num_bits=8, type="float", strategy="tensor"), "compressed-tensors", id="fp8"
+            lambda: files.compressed(num_bits=8, type="float", strategy="tensor"),
+            "compressed-tensors",
+            id="fp8",
+            marks=slow,
         ),
     ],
 )
@@ -297,7 +302,7 @@ def test_nf4_experts_are_what_bitsandbytes_decodes(tiny, tmp_path):
     ("wrapper", "scheme"),
     [
         ("gemma3", "int4"),
-        ("qwen3_5", "nf4"),
+        case("qwen3_5", "nf4", is_slow=True),
         *(case(wrapper, "fp8", is_slow=True) for wrapper in ("qwen3_5", "qwen3_5_moe", "mistral3")),
         case("gemma3", "nf4", is_slow=True),
     ],

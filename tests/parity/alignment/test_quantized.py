@@ -124,7 +124,9 @@ def test_the_gradients_of_adapters(tiny, layout, rounds_input):
     assert blamed(parity.align(model, reference, IDS, backward=True), "backward") == [q_proj]
 
 
-@pytest.mark.parametrize(("layout", "rounds_input"), [("int4-zeros", False), ("fp8-row", True)])
+@pytest.mark.parametrize(
+    ("layout", "rounds_input"), [pytest.param("int4-zeros", False, marks=pytest.mark.slow), ("fp8-row", True)]
+)
 def test_gradcheck(tiny, layout, rounds_input):
     model = with_adapter(quantized(tiny("qwen3_moe"), layout, rounds_input=rounds_input))
     report = parity.gradcheck(model, lambda model: model(IDS, labels=IDS).loss, only=r"0\.mlp.*down.*[bB]", samples=2)
