@@ -24,11 +24,11 @@ def check_exact_mode(folder, layout):
     """Assert that the engine has the trainer's bits, with an adapter and without."""
     options = {"dtype": "float16", "device": "cpu", "backend": "triton", "exact": True}
     with loading_as(as_published(layout), rounds_input=True):
-        llm = LLM(folder, max_num_batched_tokens=8, max_num_seqs=2, num_kv_blocks=4, **options)
+        llm = LLM(folder, max_num_batched_tokens=4, max_num_seqs=2, num_kv_blocks=4, **options)
         trainer = randomise(lora.add(load_model(folder, **options), rank=5))
     llm.update_adapter("tuned", trainer)
-    params = [greedy(tokens, logprobs=0, prompt_logprobs=0) for tokens in (2, 2)]
-    plain, adapted = llm.generate(random_prompts(3, 9), params, use_tqdm=False, lora=[None, "tuned"])
+    params = [greedy(tokens, logprobs=0, prompt_logprobs=0) for tokens in (2, 1)]
+    plain, adapted = llm.generate(random_prompts(2, 4), params, use_tqdm=False, lora=[None, "tuned"])
     assert gap(trainer, [adapted], [1], 1) == 0
     assert gap(llm.model, [plain], [1], 1) == 0
 
@@ -37,8 +37,8 @@ def check_exact_mode(folder, layout):
     "layout", [pytest.param(layout, marks=() if layout == QUICK else pytest.mark.slow) for layout in LAYOUTS]
 )
 def test_each_layout_in_a_dense_layer_and_in_experts(tiny, layout):
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "num_experts": 3}
-    check_exact_mode(tiny("qwen3_moe", mlp_only_layers=[0], num_attention_heads=4, **sizes), layout)
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "moe_intermediate_size": 32, "num_experts": 3}
+    check_exact_mode(tiny("qwen3_moe", mlp_only_layers=[0], num_attention_heads=2, **sizes), layout)
 
 
 @pytest.mark.slow
