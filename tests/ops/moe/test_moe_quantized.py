@@ -309,6 +309,15 @@ def test_the_layer_reads_quantised_weights_as_it_does_floats(transposed):
         assert error(layer.experts.projection_weight(name).dequantize(), expected) < 0.01
 
 
+@pytest.mark.parametrize("format", ["int4", "nf4", "fp8"])
+def test_no_threads_share_a_run_in_the_kernels_for_one_token(format):
+    """The interpreter has no threads, so only a GPU would show the wrong sums."""
+    run_columns = 16 if format == "fp8" else 32
+    for power in range(5, 15):
+        tile = sizes.one_row(2**power, format)
+        assert tile.depth == 32 * tile.warps * run_columns
+
+
 # ---- Real shapes
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..quantized import QuantizedWeight, Weight
 from ..quantized.products import suits_one_row
 from ..quantized.weight import ROW_TENSORS
-from ..runtime.backend import contiguous_or_none, needs_grad, next_pow2
+from ..runtime.backend import needs_grad, next_pow2
 from . import kernels_decode, kernels_one_row, sizes
 from .arguments import ExpertInputs, SharedExpert
 
@@ -46,15 +46,9 @@ def _is_like_routed(shared: Weight, routed: Weight) -> bool:
     """Return whether a shared expert's weight is quantised, and could be one of the routed experts'."""
     if not (isinstance(shared, QuantizedWeight) and isinstance(routed, QuantizedWeight)):
         return False
-    if shared.input_order is not None or routed.input_order is not None or shared.contiguous() is not shared:
+    if shared.shape != routed.shape[1:] or shared.layout != routed.layout or shared.input_order is not None:
         return False
-    return _layout(shared) == _layout(routed) and suits_one_row(shared)
-
-
-def _layout(weight: QuantizedWeight) -> tuple[Any, ...]:
-    """Return all that the kernels know of one expert's matrix."""
-    has_zeros = weight.zeros is not None
-    return weight.shape[-2:], weight.format, weight.group_size, weight.scales.dtype, has_zeros, weight.rounds_input
+    return shared.contiguous() is shared and suits_one_row(shared)
 
 
 def forward(inputs: ExpertInputs, shared: SharedExpert | None) -> Tensor:
@@ -76,7 +70,7 @@ def forward(inputs: ExpertInputs, shared: SharedExpert | None) -> Tensor:
 
 def _projection_arguments(weight: QuantizedWeight, bias: Tensor | None) -> tuple[Any, ...]:
     """Return a projection as `moe_one_row` takes it."""
-    tensors = (weight.codes, weight.scales, weight.zeros, contiguous_or_none(weight.input_order))
+    tensors = (weight.codes, weight.scales, weight.zeros, weight.input_order)
     return *tensors, weight.format, weight.group_size, weight.rounds_input, bias
 
 

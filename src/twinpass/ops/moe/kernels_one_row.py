@@ -118,7 +118,7 @@ def _load_experts(TokenIds: tl.tensor, E: tl.constexpr, TOPK: tl.constexpr, SLOT
 
     This may precede `join`, so the loads pass by L1, which could still hold older ids.
     """
-    experts = ()
+    experts: tl.tuple = ()
     for choice in tl.static_range(TOPK):
         expert = tl.load(TokenIds + choice, cache_modifier=".cg")
         experts += (tl.where((expert >= 0) & (expert < E), expert, -1).to(tl.int32),)
@@ -153,7 +153,7 @@ def _load_chosen_runs(
     groups: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE
     runs: tl.constexpr = BLOCK_K // run
     rows: tl.constexpr = tile_row.shape[0]
-    pieces = ()
+    pieces: tl.tuple = ()
     for first_run in tl.static_range(0, len(experts) * padded_runs, runs):
         long_word = 4 * first_run + tl.arange(0, 4 * runs)[None, :]
         expert = _expert_of(long_word // (4 * padded_runs), experts)
@@ -172,7 +172,7 @@ def _load_chosen_runs(
         is_read = ((expert >= 0) & (run_number < row_runs)).reshape(rows * runs)
         is_shared = (long_run // padded_runs == TOPK).reshape(rows * runs)
         scales = tl.load(_shared_or_routed(is_shared, SharedScales, Scales) + group, is_read, 0)
-        piece = (words, scales.reshape(rows, runs))
+        piece: tl.tuple = (words, scales.reshape(rows, runs))
         if Zeros is not None:
             zeros = tl.load(_shared_or_routed(is_shared, SharedZeros, Zeros) + group, is_read, 0)
             piece += (zeros.reshape(rows, runs),)
@@ -259,6 +259,7 @@ def moe_one_row(
 
     layout = _layout_constants(hidden_size, gate_up_order, gate_up_format, gate_up_group_size, gate_up_rounds_input)
     tile = sizes.one_row(layout["PADDED"], gate_up_format)
+    layout["PADDED"] = max(layout["PADDED"], tile.depth)
     launch(
         _moe_one_row_gate_up, (ceil_div(2 * intermediate_size, tile.columns), tokens * slots),
         x, gate_up_codes, gate_up_scales, gate_up_zeros, gate_up_order, gate_up_bias, topk_ids, topk_weights,
@@ -273,7 +274,7 @@ def moe_one_row(
         _moe_one_row_down, (ceil_div(hidden_size, tile.columns), tokens),
         activations, down_codes, down_scales, down_zeros, down_order, down_bias, topk_ids, topk_weights,
         shared_down_codes, shared_down_scales, shared_down_zeros, y,
-        **constants, **layout, PADDED_SLOTS=next_pow2(slots),
+        **constants, **layout, PADDED_SLOTS=max(next_pow2(slots), tile.depth // layout["PADDED"]),
         BLOCK_N=tile.columns, BLOCK_K=tile.depth, num_warps=tile.warps,
     )  # fmt: skip
     return y

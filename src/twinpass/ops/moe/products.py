@@ -98,7 +98,7 @@ def _dequantize_if_faster(weight: Weight, inputs: ExpertInputs, backward: bool) 
 
 def _reorder(x: Tensor, pairs: SortedPairs, input_order: Tensor, *, gather: bool) -> Tensor:
     """Return a projection's input in each expert's order of columns. With `gather`, it goes from tokens to pairs."""
-    return kernels_quantized.moe_reorder(x, *pairs, input_order.contiguous(), gather)
+    return kernels_quantized.moe_reorder(x, *pairs, input_order, gather)
 
 
 def _is_transposed(given_weight: Weight, inputs: ExpertInputs) -> bool:

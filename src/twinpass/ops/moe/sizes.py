@@ -212,15 +212,15 @@ def decode_down() -> MoETile:
 def one_row(padded_columns: int, format: str) -> MoETile:
     """Return the tile of a decoding kernel for quantised rows of this length. For down, a row spans all k experts.
 
-    Its depth is a piece of the rows, with a run of 128 bits for each thread. A thread holds up to 32 runs.
+    Its depth is a piece of the rows, with a run of 128 bits for each thread. Shorter rows must be padded to that. If
+    threads shared a run, they would not be neighbours, and Triton 3.6 would sum over the wrong ones.
     """
     warp_columns = 32 * 128 // FORMATS[format].bits
-    warps = min(max(padded_columns // warp_columns, 1), 4)
-    pieces = max(padded_columns // (warps * warp_columns), 1)
-    if pieces > 2:  # The input's pieces would leave too few registers for the weight's.
-        warps *= 2
-        pieces //= 2
-    return MoETile(rows=1, columns=16 if pieces <= 2 else 4, depth=padded_columns // pieces, warps=warps)
+    warp_pieces = max(padded_columns // warp_columns, 1)
+    warps = 8 if warp_pieces > 16 else min(warp_pieces, 4)
+    runs_in_thread = 16 if format == "nf4" else 32  # NF4 needs more registers for the input
+    columns = min(runs_in_thread * warps // warp_pieces, 16)
+    return MoETile(rows=1, columns=columns, depth=warps * warp_columns, warps=warps)
 
 
 def decode_transposed_gate_up() -> MoETile:
