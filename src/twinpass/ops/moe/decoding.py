@@ -24,7 +24,7 @@ def suits_inputs(inputs: ExpertInputs) -> bool:
 
 def _can_hold_rows(weight: Weight, experts: int) -> bool:
     """Return whether a weight is quantised in a layout of which a program can hold a row for this many experts."""
-    if not isinstance(weight, QuantizedWeight) or not suits_one_row(weight):
+    if not isinstance(weight, QuantizedWeight) or weight.input_order is not None or not suits_one_row(weight):
         return False
     return next_pow2(experts) * next_pow2(weight.columns) * weight.bits <= sizes.MAX_ONE_ROW_BITS
 
@@ -46,7 +46,7 @@ def _is_like_routed(shared: Weight, routed: Weight) -> bool:
     """Return whether a shared expert's weight is quantised, and could be one of the routed experts'."""
     if not (isinstance(shared, QuantizedWeight) and isinstance(routed, QuantizedWeight)):
         return False
-    if shared.shape != routed.shape[1:] or shared.layout != routed.layout or shared.input_order is not None:
+    if shared.shape != routed.shape[1:] or shared.layout != routed.layout:
         return False
     return shared.contiguous() is shared and suits_one_row(shared)
 
@@ -70,8 +70,7 @@ def forward(inputs: ExpertInputs, shared: SharedExpert | None) -> Tensor:
 
 def _projection_arguments(weight: QuantizedWeight, bias: Tensor | None) -> tuple[Any, ...]:
     """Return a projection as `moe_one_row` takes it."""
-    tensors = (weight.codes, weight.scales, weight.zeros, weight.input_order)
-    return *tensors, weight.format, weight.group_size, weight.rounds_input, bias
+    return weight.codes, weight.scales, weight.zeros, weight.format, weight.group_size, weight.rounds_input, bias
 
 
 def _shared_arguments(shared: SharedExpert | None) -> tuple[Any, ...]:

@@ -48,7 +48,7 @@ def _shared_or_routed(is_shared: tl.tensor, Shared: tl.tensor, Routed: tl.tensor
 @triton.jit
 def _moe_one_row_gate_up(
     X: tl.tensor,  # input: [T, H]
-    Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, InputOrder: tl.tensor,  # the weight [E, 2 * INNER, H]
+    Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor,  # the weight [E, 2 * INNER, H]
     Bias: tl.tensor,  # input: [E, 2 * INNER], or None
     TopkIds: tl.tensor, TopkWeights: tl.tensor,  # inputs: [T, TOPK]
     SharedCodes: tl.tensor, SharedScales: tl.tensor, SharedZeros: tl.tensor,  # the weight [2 * INNER, H], or None
@@ -91,8 +91,7 @@ def _moe_one_row_gate_up(
     )  # fmt: skip
     tl.debug_barrier()  # or the compiler would prepare x before it asks for the weight
 
-    feature = column if InputOrder is None else tl.load(InputOrder + expert * COLUMNS + column, column < COLUMNS, 0)
-    x = tl.load(X + token * H + feature, column < COLUMNS, 0.0).to(tl.float32)
+    x = tl.load(X + token * H + column, column < COLUMNS, 0.0).to(tl.float32)
     if SharedGate is not None:  # noqa: SIM102 (this test is made at compile time)
         if is_shared:
             gate_logit = tl.sum(x * tl.load(SharedGate + column, column < COLUMNS, 0.0))
@@ -183,7 +182,7 @@ def _load_chosen_runs(
 @triton.jit
 def _moe_one_row_down(
     Activations: tl.tensor,  # input: [T, SLOTS, INNER]
-    Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor, InputOrder: tl.tensor,  # the weight [E, H, INNER]
+    Codes: tl.tensor, Scales: tl.tensor, Zeros: tl.tensor,  # the weight [E, H, INNER]
     Bias: tl.tensor,  # input: [E, H], or None
     TopkIds: tl.tensor, TopkWeights: tl.tensor,  # inputs: [T, TOPK]
     SharedCodes: tl.tensor, SharedScales: tl.tensor, SharedZeros: tl.tensor,  # the weight [H, INNER], or None
@@ -214,10 +213,9 @@ def _moe_one_row_down(
     column = tl.max_contiguous(tl.multiple_of(long_column % PADDED, [1, neighbours]), [1, neighbours])
     expert = _expert_of(slot, experts)
     is_read = (expert >= 0) & (column < COLUMNS)
-    feature = column if InputOrder is None else tl.load(InputOrder + expert * COLUMNS + column, is_read, 0)
 
     join(PDL)
-    x = tl.load(Activations + (token * SLOTS + slot) * INNER + feature, is_read, 0.0).to(tl.float32)
+    x = tl.load(Activations + (token * SLOTS + slot) * INNER + column, is_read, 0.0).to(tl.float32)
     x = in_column_order(x, Activations, FORMAT, BLOCK_K)
     if ROUNDS_INPUT:
         x = _round_inputs(x, COLUMNS, GROUP_SIZE, PADDED)
@@ -234,9 +232,9 @@ def _moe_one_row_down(
 @compilable
 def moe_one_row(
     x: Tensor, topk_ids: Tensor, topk_weights: Tensor,
-    gate_up_codes: Tensor, gate_up_scales: Tensor, gate_up_zeros: Tensor | None, gate_up_order: Tensor | None,
+    gate_up_codes: Tensor, gate_up_scales: Tensor, gate_up_zeros: Tensor | None,
     gate_up_format: str, gate_up_group_size: int, gate_up_rounds_input: bool, gate_up_bias: Tensor | None,
-    down_codes: Tensor, down_scales: Tensor, down_zeros: Tensor | None, down_order: Tensor | None,
+    down_codes: Tensor, down_scales: Tensor, down_zeros: Tensor | None,
     down_format: str, down_group_size: int, down_rounds_input: bool, down_bias: Tensor | None,
     shared_gate_up_codes: Tensor | None, shared_gate_up_scales: Tensor | None, shared_gate_up_zeros: Tensor | None,
     shared_down_codes: Tensor | None, shared_down_scales: Tensor | None, shared_down_zeros: Tensor | None,
@@ -245,8 +243,8 @@ def moe_one_row(
 ) -> Tensor:  # fmt: skip
     """Return the experts' output `[T, H]`, with no adapter and no gradient.
 
-    Each projection comes as the tensors and the settings of its `QuantizedWeight`, and its bias. A shared expert
-    needs routed ones with SwiGLU, and without biases or input orders.
+    Each projection comes as the tensors and the settings of a `QuantizedWeight` with no input order, and its bias. A
+    shared expert needs routed ones with SwiGLU, and without biases.
     """
     tokens = x.shape[0]
     k = int(topk_ids.shape[1])
@@ -257,22 +255,22 @@ def moe_one_row(
     y = x.new_empty(tokens, hidden_size)
     constants = {"E": experts, "TOPK": k, "SLOTS": slots, "H": hidden_size, "INNER": intermediate_size}
 
-    layout = _layout_constants(hidden_size, gate_up_order, gate_up_format, gate_up_group_size, gate_up_rounds_input)
+    layout = _layout_constants(hidden_size, gate_up_format, gate_up_group_size, gate_up_rounds_input)
     tile = sizes.one_row(layout["PADDED"], gate_up_format)
     layout["PADDED"] = max(layout["PADDED"], tile.depth)
     launch(
         _moe_one_row_gate_up, (ceil_div(2 * intermediate_size, tile.columns), tokens * slots),
-        x, gate_up_codes, gate_up_scales, gate_up_zeros, gate_up_order, gate_up_bias, topk_ids, topk_weights,
+        x, gate_up_codes, gate_up_scales, gate_up_zeros, gate_up_bias, topk_ids, topk_weights,
         shared_gate_up_codes, shared_gate_up_scales, shared_gate_up_zeros, shared_gate, activations,
         **constants, **layout, INTERLEAVED=interleaved, ALPHA=alpha, LIMIT=limit,
         BLOCK_N=tile.columns, BLOCK_K=tile.depth, num_warps=tile.warps,
     )  # fmt: skip
 
-    layout = _layout_constants(intermediate_size, down_order, down_format, down_group_size, down_rounds_input)
+    layout = _layout_constants(intermediate_size, down_format, down_group_size, down_rounds_input)
     tile = sizes.one_row(next_pow2(slots) * layout["PADDED"], down_format)
     launch(
         _moe_one_row_down, (ceil_div(hidden_size, tile.columns), tokens),
-        activations, down_codes, down_scales, down_zeros, down_order, down_bias, topk_ids, topk_weights,
+        activations, down_codes, down_scales, down_zeros, down_bias, topk_ids, topk_weights,
         shared_down_codes, shared_down_scales, shared_down_zeros, y,
         **constants, **layout, PADDED_SLOTS=max(next_pow2(slots), tile.depth // layout["PADDED"]),
         BLOCK_N=tile.columns, BLOCK_K=tile.depth, num_warps=tile.warps,
@@ -280,11 +278,8 @@ def moe_one_row(
     return y
 
 
-def _layout_constants(
-    features: int, input_order: Tensor | None, format: str, group_size: int, rounds_input: bool
-) -> dict[str, Any]:
-    """Return the constants that describe a weight of this many input features to either kernel."""
-    columns = features if input_order is None else int(input_order.shape[1])
+def _layout_constants(columns: int, format: str, group_size: int, rounds_input: bool) -> dict[str, Any]:
+    """Return the constants that describe a weight of this many columns to either kernel."""
     return {
         "FORMAT": format,
         "COLUMNS": columns,
