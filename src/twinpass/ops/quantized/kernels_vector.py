@@ -2,7 +2,8 @@
 
 A thread takes a run of each row: 16 bytes of codes, which share a scale. It sums `level * x` over the run and scales
 the sum, so no element is rounded, and the result is nearer the truth than the twin's. Rows go in pieces of BLOCK_K
-columns, so that their length need not be a power of two. A piece should have one run for each thread of the program.
+columns, so that their length need not be a power of two. A piece must have one run for each thread of the program:
+with fewer, a run lies in lanes that are not neighbours, and Triton 3.6 sums over the wrong ones.
 
 A kernel calls `load_runs` as early as it may. It loads the vector at `columns_by_thread`, passes that through
 `in_column_order` and `prepare_vector`, and then calls `multiply_runs` for any number of rows.
@@ -52,17 +53,17 @@ def _byte_column(format: str, byte: int) -> int:
 @triton.jit
 def _unstack(tile: tl.tensor) -> tl.tuple:
     """Return the slices `[rows, runs]` of `tile[rows, runs, count]`."""
-    slices = (tile,)
+    slices: tl.tuple = (tile,)
     for _ in tl.static_range(8):
         if slices[0].shape[2] > 1:
-            evens = ()
-            odds = ()
+            evens: tl.tuple = ()
+            odds: tl.tuple = ()
             for index in tl.static_range(len(slices)):
                 even, odd = slices[index].reshape(tile.shape[0], tile.shape[1], slices[0].shape[2] // 2, 2).split()
                 evens += (even,)
                 odds += (odd,)
             slices = evens + odds
-    matrices = ()
+    matrices: tl.tuple = ()
     for index in tl.static_range(len(slices)):
         matrices += (slices[index].reshape(tile.shape[0], tile.shape[1]),)
     return matrices
@@ -86,6 +87,7 @@ def columns_by_thread(
     """
     run: tl.constexpr = run_columns(FORMAT)
     dealt: tl.constexpr = 128 // Like.dtype.element_ty.primitive_bitwidth
+    tl.static_assert(BLOCK_K >= 32 * run, "a piece needs a run for each thread")
     turn: tl.constexpr = BLOCK_K // run * dealt
     index = tl.arange(0, PADDED_COLUMNS)[None, :]
     column = index // BLOCK_K * BLOCK_K + index % turn // dealt * run + index % BLOCK_K // turn * dealt + index % dealt
@@ -116,14 +118,14 @@ def load_runs(
     groups: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE
     runs: tl.constexpr = BLOCK_K // run
     Words = Codes.to(tl.pointer_type(tl.int32)) + row * (4 * row_runs)
-    pieces = ()
+    pieces: tl.tuple = ()
     for first_run in tl.static_range(0, row_runs, runs):
         word = 4 * first_run + tl.arange(0, 4 * runs)[None, :]
         words = tl.load(Words + word, (word < 4 * row_runs) & is_needed, 0, eviction_policy="evict_first")
         # Loaded flat and clamped, the scales are not dealt in vectors, so each goes to the thread that has its run.
         run_number = tl.minimum(first_run + tl.arange(0, runs)[None, :], row_runs - 1)
         group = (row * groups + run_number * run // GROUP_SIZE).reshape(row.shape[0] * runs)
-        piece = (words, tl.load(Scales + group, is_needed, 0).reshape(row.shape[0], runs))
+        piece: tl.tuple = (words, tl.load(Scales + group, is_needed, 0).reshape(row.shape[0], runs))
         if Zeros is not None:
             piece += (tl.load(Zeros + group, is_needed, 0).reshape(row.shape[0], runs),)
         pieces += (piece,)
@@ -146,7 +148,7 @@ def prepare_vector(x: tl.tensor, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, DT
         integers = tl.fma(x, inverse_units, 1.5 * 2.0**23).to(tl.int32, bitcast=True) - 0x4B400000
         sums = tl.sum(integers, 1, keep_dims=True)
         elements = _by_piece(integers.to(tl.uint16), BLOCK_K, run, run)
-        pairs = ()
+        pairs: tl.tuple = ()
         for first in tl.static_range(0, len(elements), 2):
             low = elements[first // run * run + _byte_column(FORMAT, first % run)]
             high = elements[first // run * run + _byte_column(FORMAT, first % run + 1)]
@@ -216,7 +218,7 @@ def _integer_sums(
 @triton.jit
 def _byte_levels(codes: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     """Return `level - zero` in fp32 for each of the four bytes of `codes`."""
-    levels = ()
+    levels: tl.tuple = ()
     if FORMAT == "fp8" and HAS_PTX and cuda_capability_geq(8, 9):
         pairs = tl.inline_asm_elementwise(
             "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }",
