@@ -87,7 +87,7 @@ def columns_by_thread(
     """
     run: tl.constexpr = run_columns(FORMAT)
     dealt: tl.constexpr = 128 // Like.dtype.element_ty.primitive_bitwidth
-    tl.static_assert(BLOCK_K >= 32 * run, "a piece needs a run for each thread")
+    tl.static_assert(BLOCK_K // run >= 32, "a piece needs a run for each thread")
     turn: tl.constexpr = BLOCK_K // run * dealt
     index = tl.arange(0, PADDED_COLUMNS)[None, :]
     column = index // BLOCK_K * BLOCK_K + index % turn // dealt * run + index % BLOCK_K // turn * dealt + index % dealt
