@@ -37,6 +37,7 @@ def overwritten_operands(sass):
     until the wait for the product, but not if that wait comes in a loop's next step. So each loop is read twice.
     """
     code = instructions(sass)
+    assert any(PRODUCT.match(opcode) for _, opcode, _ in code), "no product was read, so nothing would be checked"
     index_of = {address: index for index, (address, _, _) in enumerate(code)}
     committed = []  # for each group of products that may still run, its operands' registers
     uncommitted = set()
