@@ -14,8 +14,8 @@ pytestmark = pytest.mark.gpu
 
 def assert_same_buffers(on_gpu, on_cpu):
     assert on_gpu.state_dict().keys() == on_cpu.state_dict().keys()
+    assert all(tensor.is_cuda for tensor in (*on_gpu.parameters(), *on_gpu.buffers()))
     for name, tensor in on_gpu.state_dict().items():
-        assert tensor.is_cuda
         assert torch.equal(tensor.cpu(), on_cpu.state_dict()[name]), name
 
 
