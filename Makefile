@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run test lint setup
+.PHONY: run test test-compile lint setup
 
 run: setup
 	$(BIN)/twinpass generate $(MODEL) "Why is the sky blue?" --chat --temperature 0 --max-tokens 120
 	$(BIN)/twinpass align $(MODEL) --quiet
 
 test: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/ops/test_compile.py
+
+test-compile: setup
+	$(BIN)/pytest -q -m "not slow" tests/ops/test_compile.py
 
 lint: setup
 	$(BIN)/ruff check .
