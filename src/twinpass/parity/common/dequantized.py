@@ -106,9 +106,9 @@ class DequantizedReference:
             counterpart = _find(self._reference, names.reference_parameter_name(name))
             transposed = is_transposed(candidate, compiled_name)
             if isinstance(counterpart, QuantizedWeight):
-                own = self._replacements[id(counterpart)]
+                replacement = self._replacements[id(counterpart)]
                 rounds_input = weight.rounds_input and counterpart.format == "fp8"
-                self._replacements[id(counterpart)] = own._replace(
+                self._replacements[id(counterpart)] = replacement._replace(
                     weight=counterpart.replace(rounds_input=rounds_input)
                 )
             elif id(counterpart) in owners and _could_be(counterpart, weight, transposed):
