@@ -1,0 +1,1 @@
+"""Reinforcement learning with GRPO and its relatives, on one copy of the weights."""
