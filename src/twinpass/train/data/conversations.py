@@ -116,7 +116,7 @@ def read_conversation(
     messages: list[Any], *, tools: list[dict[str, Any]], template_kwargs: Any, record: RawRecord, report: DataReport
 ) -> Conversation:
     """Check a conversation and the arguments for its template."""
-    messages = normalise_messages([_respell(message) for message in messages])
+    messages = normalise_messages([respell(message) for message in messages])
     if not any(message["role"] == "assistant" for message in messages[1:]):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
         raise ValueError(
@@ -152,7 +152,7 @@ def _is_empty(message: dict[str, Any]) -> bool:
     return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
 
 
-def _respell(message: Any) -> Any:
+def respell(message: Any) -> Any:
     """Return a message with its tool calls parsed, and with a weight in place of other tools' flags for it."""
     if not isinstance(message, Mapping):
         return message

@@ -27,7 +27,7 @@ from .report import BLANK, DataReport, listed
 logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 1 << 24  # of one record
-_MESSAGES_IN_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+MESSAGES_IN_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class Text(NamedTuple):
@@ -61,10 +61,19 @@ class Document(NamedTuple):
     serialised: str  # the content as JSON, which is the same from every file format
 
 
-class _Fields:
-    """A record's values by the names that shapes have for them. It remembers which columns were asked for."""
+class RecordFields:
+    """A record's values by the names that shapes have for them. It remembers which columns were asked for.
 
-    def __init__(self, record: RawRecord, named_columns: Mapping[str, str], report: DataReport) -> None:
+    `known_fields` are those names, by default `FIELDS`.
+    """
+
+    def __init__(
+        self,
+        record: RawRecord,
+        named_columns: Mapping[str, str],
+        report: DataReport,
+        known_fields: Sequence[str] | None = None,
+    ) -> None:
         self.record = record
         self.report = report
         self._used: set[Any] = set()
@@ -75,14 +84,14 @@ class _Fields:
                 self.columns[field] = column if column in record.fields else by_spelling[_spelling(column)]
         self.named = set(self.columns)
         taken = set(self.columns.values())
-        for field in FIELDS:
+        for field in known_fields or FIELDS:
             found = field if field in record.fields else by_spelling.get(field)
             if found is not None and found not in taken:
                 self.columns.setdefault(field, found)
 
     def has(self, field: str) -> bool:
         """Return whether the field has a value. A table cannot tell an empty cell from a missing one."""
-        return field in self.columns and not _is_blank(self.record.fields[self.columns[field]])
+        return field in self.columns and not is_blank(self.record.fields[self.columns[field]])
 
     def take(self, field: str) -> Any:
         """Return a field's value, or None if it has none."""
@@ -107,7 +116,7 @@ class _Fields:
     def unused_columns(self) -> Iterator[Any]:
         """Yield the columns that hold something and were not asked for."""
         return (
-            column for column, value in self.record.fields.items() if column not in self._used and not _is_blank(value)
+            column for column, value in self.record.fields.items() if column not in self._used and not is_blank(value)
         )
 
 
@@ -115,7 +124,8 @@ def _spelling(column: Any) -> str:
     return str(column).strip().casefold()
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
+    """Return whether a value is what some format has for an empty cell."""
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, float):
@@ -123,13 +133,14 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, list | tuple) and not value)
 
 
-def _has_role(message: Any, role: str) -> bool:
+def has_role(message: Any, role: str) -> bool:
+    """Return whether an unchecked message has this role, in any spelling."""
     return isinstance(message, Mapping) and _spelling(message.get("role")) == role
 
 
-def _conversation(fields: _Fields, messages: list[Any], *, is_sharegpt: bool = False) -> Conversation:
+def _conversation(fields: RecordFields, messages: list[Any], *, is_sharegpt: bool = False) -> Conversation:
     """Return the messages as a conversation, with the record's system prompt, tools and template arguments."""
-    if fields.has("system") and not any(_has_role(message, "system") for message in messages[:1]):
+    if fields.has("system") and not any(has_role(message, "system") for message in messages[:1]):
         messages = [{"role": "system", "content": fields.take_string("system")}, *messages]
     tools = read_tools(fields.take("tools"), fields.record.from_arrow)
     return read_conversation(
@@ -141,7 +152,7 @@ def _conversation(fields: _Fields, messages: list[Any], *, is_sharegpt: bool = F
     )
 
 
-def _read_messages(fields: _Fields, field: str) -> Content:
+def _read_messages(fields: RecordFields, field: str) -> Content:
     """Read a list of messages, whether in OpenAI's spelling or in ShareGPT's. Both are found under both names."""
     messages = fields.take_messages(field)
     if not any(isinstance(message, Mapping) and message.get("from") is not None for message in messages):
@@ -149,14 +160,14 @@ def _read_messages(fields: _Fields, field: str) -> Content:
     return _conversation(fields, from_sharegpt(messages), is_sharegpt=True)
 
 
-def _read_text(fields: _Fields) -> Content:
+def _read_text(fields: RecordFields) -> Content:
     text = fields.take("text")
     if not isinstance(text, str):
         raise ValueError(f"no string {fields.columns['text']!r}, but the {type(text).__name__} {text!r:.60}")
     return Text(text)
 
 
-def _read_tokens(fields: _Fields) -> Content:
+def _read_tokens(fields: RecordFields) -> Content:
     """Read ids and labels. A mask of zeros takes tokens out of the loss, and padding is taken out altogether."""
     token_ids = _integers(fields, "input_ids")
     lists = {
@@ -174,7 +185,7 @@ def _read_tokens(fields: _Fields) -> Content:
     return Tokens(token_ids, labels)
 
 
-def _integers(fields: _Fields, field: str) -> list[int]:
+def _integers(fields: RecordFields, field: str) -> list[int]:
     values = parse_cell(fields.take(field), field)
     if hasattr(values, "tolist"):  # an array or a tensor
         values = values.tolist()
@@ -183,29 +194,29 @@ def _integers(fields: _Fields, field: str) -> list[int]:
     return [int(value) for value in values]
 
 
-def _read_completion(fields: _Fields) -> Content:
+def _read_completion(fields: RecordFields) -> Content:
     """Read a prompt and a completion. If either is a list of messages, they make a conversation."""
     values = {field: fields.take(field) for field in ("prompt", "completion")}
     message_lists = {
         field: fields.take_messages(field)
         for field, value in values.items()
-        if isinstance(value, list | tuple) or (isinstance(value, str) and _MESSAGES_IN_A_STRING.match(value))
+        if isinstance(value, list | tuple) or (isinstance(value, str) and MESSAGES_IN_A_STRING.match(value))
     }
     if not message_lists:
         return Completion(fields.take_string("prompt"), fields.take_string("completion"))
     prompt = message_lists.get("prompt") or [{"role": "user", "content": fields.take_string("prompt")}]
     completion = message_lists.get("completion") or [{"role": "assistant", "content": fields.take_string("completion")}]
-    context = [{**message, "weight": 0} if _has_role(message, "assistant") else message for message in prompt]
+    context = [{**message, "weight": 0} if has_role(message, "assistant") else message for message in prompt]
     return _conversation(fields, [*context, *completion])
 
 
-def _read_alpaca(fields: _Fields) -> Content:
+def _read_alpaca(fields: RecordFields) -> Content:
     question = "\n\n".join(fields.take_string(field) for field in ("instruction", "input") if fields.has(field))
     exchange = [{"role": "user", "content": question}, {"role": "assistant", "content": fields.take_string("output")}]
     return _conversation(fields, [*from_history(fields.take("history")), *exchange])
 
 
-def _read_exchange(fields: _Fields) -> Content:
+def _read_exchange(fields: RecordFields) -> Content:
     return _conversation(
         fields, [{"role": role, "content": fields.take_string(role)} for role in ("user", "assistant")]
     )
@@ -215,7 +226,7 @@ class _Shape(NamedTuple):
     name: str
     learnt: str  # the field with what is learnt
     context: tuple[str, ...]  # the fields that it answers, of which a record needs one
-    read: Callable[[_Fields], Content]
+    read: Callable[[RecordFields], Content]
 
 
 # A record that has several shapes is read as the first, unless a column of another was named.
@@ -272,7 +283,7 @@ class DocumentReader:
     def _read_content(self, record: RawRecord) -> Content | None:
         if not isinstance(record.fields, Mapping):
             raise ValueError(f"a record must be an object with named fields, not {type(record.fields).__name__}")
-        fields = _Fields(record, self._named_columns, self._report)
+        fields = RecordFields(record, self._named_columns, self._report)
         self.fields_found |= fields.named
         shapes = [shape for shape in _SHAPES if fields.named & {shape.learnt, *shape.context}] or _SHAPES
         for shape in shapes:
@@ -298,14 +309,14 @@ class DocumentReader:
                 NO_MEDIA,
             )
 
-    def _reason_to_skip(self, fields: _Fields, shapes: Sequence[_Shape]) -> str:
+    def _reason_to_skip(self, fields: RecordFields, shapes: Sequence[_Shape]) -> str:
         """Say why a record that fills no shape is left out. Raise `ValueError` if it has the columns of none."""
         for shape in shapes:
             if shape.learnt in fields.columns and any(map(fields.has, shape.context)):
                 return f"Dropped, {fields.columns[shape.learnt]!r} is empty"
             if fields.has(shape.learnt) and fields.columns.keys() & set(shape.context):
                 return "Dropped, the prompt is empty"
-        if all(map(_is_blank, fields.record.fields.values())):
+        if all(map(is_blank, fields.record.fields.values())):
             return BLANK
         for shape in shapes:
             if shape.learnt in fields.columns and not fields.has(shape.learnt):

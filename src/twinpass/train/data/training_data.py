@@ -33,7 +33,7 @@ class TrainingData:
         self._report = DataReport()
         self._eval_report = DataReport()
         self._eval_block: Block | None = None
-        self._sources = open_sources(settings.data, _training_options(settings), self._report)
+        self._sources = open_sources(settings.data, training_options(settings), self._report)
         self._first_block = self._read_format_1() if self._is_format_1 else self._read_first_blocks()
         self._loader = PackedDataLoader(
             self._first_block,
@@ -106,7 +106,7 @@ class TrainingData:
     def _read_first_blocks(self) -> Block:
         """Read the evaluation data if there is any, and return the first block of the training data."""
         settings = self._settings
-        eval_sources = _open_eval_sources(settings, self._eval_report)
+        eval_sources = open_eval_sources(settings, self._eval_report)
         reader = self._block_reader(self._sources, self._report)
         block = reader.read_block(0 if eval_sources else settings.held_out, settings.seed)
         _check_not_empty(block, self._report, "the data")
@@ -168,7 +168,7 @@ def open_training_data(
     return TrainingData(settings, tokenizer, seq_len, run_format, vocab_size)
 
 
-def _training_options(settings: Settings) -> SourceOptions:
+def training_options(settings: Settings) -> SourceOptions:
     """Return how to read the training data. A folder's files do not include the run's own, nor the evaluation's."""
     eval_paths = [Path(source).expanduser() for source in _names(settings.eval_data)]
     excluded = [path.resolve() for path in eval_paths]
@@ -183,7 +183,8 @@ def _names(data: Any) -> list[Any]:
     return [source for source in list_sources(data) if isinstance(source, str | os.PathLike)]
 
 
-def _open_eval_sources(settings: Settings, report: DataReport) -> list[Source]:
+def open_eval_sources(settings: Settings, report: DataReport) -> list[Source]:
+    """Return the sources of the evaluation data, or none if the settings ask for no such data."""
     if settings.eval_data is None and settings.eval_split is None:
         return []
     data = settings.data if settings.eval_data is None else settings.eval_data
