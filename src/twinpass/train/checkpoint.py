@@ -78,6 +78,14 @@ class CheckpointState:
     held_out_loss: float | None = None
     eos_token_ids: list[int] = field(default_factory=list)
     adapter: AdapterSettings | None = None
+    held_out_reward: float | None = None  # which takes the place of the held-out loss in reinforcement learning
+    optimiser_steps: int | None = None  # if they are not one to a step
+
+
+def ranking_loss(held_out_loss: float | None, held_out_reward: float | None) -> float:
+    """Return the number by which `keep_best` ranks a step. Lower is better, and a step with no result has infinity."""
+    loss = held_out_loss if held_out_reward is None else -held_out_reward
+    return loss if loss is not None and math.isfinite(loss) else math.inf
 
 
 def step_folders(parent: Path) -> dict[int, Path]:
@@ -180,12 +188,13 @@ def verify(folder: Path) -> CheckpointState:
 
 
 def find_best(folders: Sequence[Path]) -> Path | None:
-    """Return the checkpoint with the lowest held-out loss, and the earliest of equals. None if none was evaluated."""
+    """Return the checkpoint with the best held-out result, and the earliest of equals. None if none has a result."""
     losses = {}
     for folder in folders:
         state = try_read_state(folder)
-        if state is not None and state.held_out_loss is not None and math.isfinite(state.held_out_loss):
-            losses[folder] = state.held_out_loss
+        loss = math.inf if state is None else ranking_loss(state.held_out_loss, state.held_out_reward)
+        if loss < math.inf:
+            losses[folder] = loss
     return min(losses, key=losses.__getitem__, default=None)
 
 
@@ -200,7 +209,7 @@ def load(folder: Path, state: CheckpointState, optimiser: Optimiser, ranks: Rank
             raise ValueError(f"{folder} does not fit the model; {mismatches}")
         with _calling_dcp():
             dcp.load(optimiser.tensors(), storage_reader=reader, no_dist=ranks.size == 1)
-    optimiser.restored(state.step)
+    optimiser.restored(state.step if state.optimiser_steps is None else state.optimiser_steps)
 
 
 def read_weights(folder: Path, state: CheckpointState) -> dict[str, Tensor]:

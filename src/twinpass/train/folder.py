@@ -118,7 +118,7 @@ class RunFolder:
         self._publish(scratch, self.path, replacing=self.result_files())
 
     def prune_checkpoints(self, keep_newest: int, keep_best: bool) -> None:
-        """Remove the run's checkpoints but for the newest ones and, if asked, the one with the lowest held-out loss."""
+        """Remove the run's checkpoints but for the newest ones and, if asked, the one with the best held-out result."""
         checkpoints = self.checkpoints()
         best = checkpoint.find_best(checkpoints) if keep_best else None
         outdated = [folder for folder in checkpoints[:-keep_newest] if folder != best]

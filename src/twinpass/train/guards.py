@@ -16,11 +16,16 @@ from .checkpoint import CHECKPOINTS_FOLDER, STATE_FILE, CheckpointState
 from .folder import LOCK_FILE, TENSORBOARD_FOLDER, RunFolder, find_model_files
 from .provenance import Provenance, vocabulary_digest
 from .run_record import LOG_FILE, RunRecord
-from .settings import FIXED_ON_RESUME, Settings
+from .settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_VALUES_BEFORE_SETTINGS_EXISTED: dict[str, Any] = {"exact": False, "quantization": None, "lora_expert_rank": None}
+_VALUES_BEFORE_SETTINGS_EXISTED: dict[str, Any] = {
+    "objective": "sft",
+    "exact": False,
+    "quantization": None,
+    "lora_expert_rank": None,
+}
 
 
 def check_may_write(out: Path, settings: Settings) -> RunFolder | None:
@@ -39,6 +44,8 @@ def check_may_write(out: Path, settings: Settings) -> RunFolder | None:
 
     if not (settings.resume or settings.overwrite):
         raise ValueError(f"{out} holds a run; pass --resume to continue it or --overwrite to replace it")
+    if settings.resume:
+        _check_same_objective(run, settings)
     written = {out / name for name in run.written_files()}
     _check_inputs_survive(settings, out, written)
     if settings.overwrite:
@@ -58,7 +65,7 @@ def check_may_write(out: Path, settings: Settings) -> RunFolder | None:
 
 def describe_run(settings: Settings, tokenizer: Any, config: Config) -> RunRecord:
     """Return the record with which a new run of these settings begins."""
-    fixed = {name: getattr(settings, name) for name in (*FIXED_ON_RESUME, "keep_best")}
+    fixed = settings.fixed_on_resume() | {"keep_best": settings.keep_best}
     fixed["tokenizer"] = vocabulary_digest(tokenizer)
     entries = {key: value for key, value in config.to_dict().items() if key != "transformers_version"}
     return RunRecord(settings=json.loads(json.dumps(fixed)), config=entries)  # a tuple is stored as a list
@@ -101,6 +108,17 @@ def find_resume_point(run: RunFolder, provenance: Provenance) -> tuple[Path, Che
     if state.step < run.record.saved_step:
         logger.warning("The checkpoint of step %d is gone, so the run resumes from %s.", run.record.saved_step, newest)
     return newest, state
+
+
+def _check_same_objective(run: RunFolder, settings: Settings) -> None:
+    """Refuse to resume a run as another kind of run, before its model and its data are read."""
+    stored = (_VALUES_BEFORE_SETTINGS_EXISTED | run.record.settings)["objective"]
+    wanted = settings.fixed_on_resume()["objective"]
+    if stored != wanted:
+        raise ValueError(
+            f"the run in {run.path} has objective={stored}, not {wanted}; resume it as it began, or give its result "
+            "as the model or the adapter of a new run in another folder"
+        )
 
 
 def _is_restored_copy(folder: Path, record: RunRecord) -> bool:

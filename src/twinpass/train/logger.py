@@ -2,16 +2,20 @@
 
 import json
 import logging
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, BinaryIO, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from .folder import RunFolder
 from .run_record import LOG_FILE
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
+
+RecordType = TypeVar("RecordType")
 
 
 class Record(NamedTuple):
@@ -25,10 +29,25 @@ class Record(NamedTuple):
     held_out_loss: float | None = None  # after the step, if it was evaluated
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepReport(Generic[RecordType]):
+    """All that a step of any kind of run hands to the logger and the saver."""
+
+    step: int  # from 1
+    record: RecordType  # what the run returns of this step
+    metrics: Mapping[str, float | None]  # for the log and the curves, which leave out what is None
+    summary: str  # a few words beside the progress bar
+    cursor: dict[str, Any]  # the place in the data where the next step begins
+    held_out_loss: float | None = None
+    held_out_reward: float | None = None
+    optimiser_steps: int | None = None  # since the run began, if they are not one to a step
+    texts: Mapping[str, str] = field(default_factory=dict)  # for TensorBoard's page of texts, by their titles
+
+
 @contextmanager
 def open_logger(
     folder: RunFolder, settings: Settings, *, completed_steps: int, num_steps: int
-) -> Iterator[Callable[[Record], None]]:
+) -> Iterator[Callable[[StepReport[Any]], None]]:
     """Yield a function that logs a step.
 
     An interrupted run may have logged steps beyond its last checkpoint, so all after `completed_steps` is dropped.
@@ -52,15 +71,17 @@ def open_logger(
             curves = _Curves(files.enter_context(open(folder.new_curves_file(), "xb", buffering=0)), completed_steps)
         task = progress.add_task("", total=num_steps, completed=completed_steps)
 
-        def log_step(record: Record) -> None:
-            metrics = {name: value for name, value in record._asdict().items() if value is not None}
+        def log_step(report: StepReport[Any]) -> None:
+            metrics = {name: value for name, value in report.metrics.items() if value is not None}
             with folder.explaining_write_errors("the log"):
-                log_file.write(json.dumps(metrics).encode() + b"\n")
-                curves.add(record.step, {name: value for name, value in metrics.items() if name != "step"})
-            summary = f"loss {record.loss:.4f}, {record.tokens_per_second:,.0f} tok/s"
-            progress.update(task, completed=record.step, description=summary)
-            if record.held_out_loss is not None and not settings.quiet:
-                logger.info("step %d: %s, held-out loss %.4f", record.step, summary, record.held_out_loss)
+                log_file.write(json.dumps({"step": report.step} | metrics).encode() + b"\n")
+                curves.add(report.step, metrics)
+                for title, text in report.texts.items():
+                    curves.add_text(report.step, title, text)
+            progress.update(task, completed=report.step, description=report.summary)
+            for name, result in (("loss", report.held_out_loss), ("reward", report.held_out_reward)):
+                if result is not None and not settings.quiet:
+                    logger.info("step %d: %s, held-out %s %.4f", report.step, report.summary, name, result)
 
         yield log_step
 
@@ -95,5 +116,20 @@ class _Curves:
         values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
         self._write(step=step, summary={"value": values})
 
+    def add_text(self, step: int, title: str, text: str) -> None:
+        """Add a text that TensorBoard shows letter for letter."""
+        tensor = {"dtype": "DT_STRING", "string_val": [_as_code_block(text).encode(errors="backslashreplace")]}
+        value = {"tag": title, "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
+        self._write(step=step, summary={"value": [value]})
+
     def _write(self, **fields: Any) -> None:
         self._writer.write(self._event_class(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _as_code_block(text: str) -> str:
+    """Fence a text for TensorBoard, which reads Markdown and would otherwise fetch an image that a sample names."""
+    # The renderer drops some control characters, which could join short runs of backticks into a closing fence.
+    text = re.sub(r"[\x00-\x08]", lambda match: ascii(match[0])[1:-1], text)
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}\n{text}\n{fence}"

@@ -1,31 +1,19 @@
 """`train`: a whole run, from its settings to the saved model."""
 
-import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-import torch
-
-from ..lora.base_quantization import BaseQuantization
-from . import checkpoint, guards
-from .checkpoint import FORMAT_VERSION, CheckpointState
 from .data.packing import PackedRow
-from .folder import RunFolder, locked
-from .logger import Record, open_logger
+from .logger import Record, StepReport
 from .model_setup import ModelSetup
-from .provenance import Provenance
+from .provenance import Provenance, rows_digest
 from .ranks import Ranks
-from .saver import RunSaver
+from .run import Run, joining_run
 from .settings import Data, PathOrName, Settings
 from .trainer import Trainer
-
-logger = logging.getLogger(__name__)
 
 _MAX_HELD_OUT_BATCHES = 8  # that an evaluation reads of the held-out share
 
@@ -45,39 +33,12 @@ def train(
     call.
     """
     settings = Settings(model, data, out, steps, epochs=epochs, eval_data=eval_data, **options)
-    if missing := [name for name in ("datasets", "tensorboard", "xxhash") if find_spec(name) is None]:
-        raise ValueError(f"training needs {' and '.join(missing)}; run pip install {' '.join(missing)}")
-
-    with Ranks.join(settings.device) as ranks, torch.enable_grad(), ExitStack() as resources:
-        # The run seeds torch's default generator, and gives the caller its state back at the end.
-        resources.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
-        run = TrainingRun(settings, ranks, resources)
-        resources.enter_context(run.explaining_interrupts())
-        log_step = None
-        with ranks.failing_together():
-            if ranks.is_main:
-                log_step = resources.enter_context(
-                    open_logger(run.folder, settings, completed_steps=run.start_step, num_steps=run.num_steps)
-                )
-
-        records = []
-        for record, cursor in run.steps():
-            records.append(record)
-            if log_step is not None:
-                log_step(record)
-            if record.step % settings.save_every == 0 or record.step == run.num_steps or run.saver.is_new_best(record):
-                run.saver.save_checkpoint(record, cursor)
-        run.saver.save_result()
-    run.announce(f"Saved the {'adapter' if settings.adapts else 'model'} in {settings.out}.")
-    return records
+    with joining_run(settings) as (ranks, resources):
+        return TrainingRun(settings, ranks, resources).complete()
 
 
-class TrainingRun:
-    """The model, the data and the folder of one run, ready for its next step.
-
-    The constructor changes nothing in the folder until it has read the model, the data and the checkpoint to resume
-    from, so a mistake in any of them leaves the folder as it was. The folder stays locked until `resources` is closed.
-    """
+class TrainingRun(Run[Record]):
+    """The model, the data and the folder of one run of `train`, ready for its next step."""
 
     def __init__(self, settings: Settings, ranks: Ranks, resources: ExitStack) -> None:
         if settings.batch_size < settings.accumulate * ranks.size:
@@ -85,17 +46,11 @@ class TrainingRun:
                 f"batch_size={settings.batch_size} counts all rows of a step, and leaves none for some of "
                 f"{settings.accumulate} turns on {ranks.size} processes; raise it"
             )
-        self.start_step = 0  # how many steps an earlier run has made
-        self._settings = settings
-        self._ranks = ranks
+        super().__init__(settings, ranks, resources)
         self._next_batch: list[PackedRow] = []
-        out = Path(settings.out).expanduser()
-
-        earlier_run = ranks.on_main(lambda: guards.check_may_write(out, settings))
-        run_format = earlier_run.record.began_in_format if earlier_run and settings.resume else FORMAT_VERSION
         with ranks.failing_together():
             self._setup = ModelSetup.from_settings(settings, ranks.device)
-            self._open_data(run_format, resources)
+            self._open_data(self._format, resources)
             eos_token_ids = self._setup.end_token_ids(self._data.has_conversations)
             self._seed_torch(step=0, rank=0)  # every rank must draw the same new adapter
             model = self._setup.build_model(settings)
@@ -114,23 +69,15 @@ class TrainingRun:
             ranks=ranks,
             batch_shape=None if settings.enforce_eager else (settings.batch_size, self._setup.seq_len),
         )
-
-        with ranks.failing_together():
-            if ranks.is_main:
-                resources.enter_context(locked(out))
-        self.folder = self._open_folder(out, provenance)
-        self.saver = RunSaver(
-            self.folder,
-            self._trainer,
-            settings,
-            tokenizer=self._setup.tokenizer,
-            eos_token_ids=eos_token_ids,
-            provenance=provenance,
+        self._open_folder(
+            self._trainer, tokenizer=self._setup.tokenizer, eos_token_ids=eos_token_ids, provenance=provenance
         )
-        self.announce(self._summary())
+        obstacle = "enforce_eager is set" if settings.enforce_eager else self._trainer.graph_obstacle
+        graphs = f"without CUDA graphs, since {obstacle}" if obstacle else "with CUDA graphs"
+        self.announce(self._describe_work(is_pretraining=self._setup.is_pretraining, manner=graphs))
 
-    def steps(self) -> Iterator[tuple[Record, dict[str, Any]]]:
-        """Make the remaining steps. After each, yield its record and the place in the data where the next begins."""
+    def steps(self) -> Iterator[StepReport[Record]]:
+        """Make the remaining steps, and yield a report after each."""
         settings = self._settings
         for step in range(self.start_step + 1, self.num_steps + 1):
             start_time = time.perf_counter()
@@ -157,7 +104,15 @@ class TrainingRun:
             held_out_loss = None
             if self._held_out_rows and (step % settings.eval_every == 0 or is_last):
                 held_out_loss = self._trainer.evaluate(self._held_out_rows, settings.batch_size)
-            yield Record(step, loss, grad_norm, lr, tokens_per_second, held_out_loss), cursor_after_batch
+            record = Record(step, loss, grad_norm, lr, tokens_per_second, held_out_loss)
+            yield StepReport(
+                step=step,
+                record=record,
+                metrics={name: value for name, value in record._asdict().items() if name != "step"},
+                summary=f"loss {loss:.4f}, {tokens_per_second:,.0f} tok/s",
+                cursor=cursor_after_batch,
+                held_out_loss=held_out_loss,
+            )
 
     def _open_data(self, run_format: int, resources: ExitStack) -> None:
         """Read the data, settle the number of steps, and pack the held-out rows and the first batch."""
@@ -176,73 +131,9 @@ class TrainingRun:
             None if self._setup.is_pretraining else self._setup.loader.source,
             self._setup.tokenizer,
             data_fingerprint=self._data.fingerprint,
-            ranking_rows=self._held_out_rows if self._settings.keep_best else [],
+            ranking_digest=rows_digest(self._held_out_rows if self._settings.keep_best else []),
         )
 
-    def _open_folder(self, out: Path, provenance: Provenance) -> RunFolder:
-        """Resume the run in the locked folder, replace it, or begin the first there."""
-        ranks = self._ranks
-        config = self._trainer.model.config
-        new_record = ranks.on_main(lambda: guards.describe_run(self._settings, self._setup.tokenizer, config))
-        # Another run may have used the folder while this one was loading.
-        earlier_run = ranks.on_main(lambda: guards.check_may_write(out, self._settings))
-        if earlier_run is not None and self._settings.resume:
-            guards.check_same_run(earlier_run, new_record, config)
-            if resume_point := ranks.on_main(lambda: guards.find_resume_point(earlier_run, provenance)):
-                self._resume_from(*resume_point)
-            ranks.on_main(lambda: earlier_run.start(self.start_step))
-            return earlier_run
-        folder = RunFolder(out, new_record)
-        ranks.on_main(lambda: folder.begin(replacing=earlier_run))
-        return folder
-
-    def _resume_from(self, folder: Path, state: CheckpointState) -> None:
-        """Restore the weights, the optimiser and the place in the data from a checkpoint."""
-        if state.step > self.num_steps:
-            raise ValueError(f"the run in {self._settings.out} is at step {state.step}, beyond steps={self.num_steps}")
-        checkpoint.load(folder, state, self._trainer.optimiser, self._ranks)
-        self.start_step = state.step
-        self._data.seek(state.cursor)
+    def _seek(self, cursor: dict[str, Any]) -> None:
+        self._data.seek(cursor)
         self._next_batch = self._data.next_batch(self._settings.batch_size)
-
-    @contextmanager
-    def explaining_interrupts(self) -> Iterator[None]:
-        """After Ctrl-C, say what is left of the run."""
-        try:
-            yield
-        except KeyboardInterrupt:
-            if checkpoints := self.folder.checkpoints():
-                self.announce(f"Interrupted. To go on from {checkpoints[-1]}, run this again with --resume.")
-            else:
-                self.announce("Interrupted before the first checkpoint. To start anew, run this again with --resume.")
-            raise
-
-    def announce(self, text: str) -> None:
-        """Log a line once for all ranks, unless the run is quiet."""
-        if self._ranks.is_main and not self._settings.quiet:
-            logger.info("%s", text)
-
-    def _summary(self) -> str:
-        """Return the line that tells the user what is about to be trained."""
-        if self.start_step == self.num_steps:
-            return f"The run has made its {self.num_steps} steps already. To go on, give it more steps or epochs."
-        num_weights = sum(weight.numel() for weight in self._trainer.optimiser.weights.values())
-        if self._setup.is_pretraining:
-            kind = "new weights"
-        elif self._settings.adapts:
-            base = BaseQuantization.of(self._trainer.model)
-            kind = "adapter weights" if base is None else f"adapter weights over a base in {base.formats}"
-        else:
-            kind = "weights"
-        steps = f"from step {self.start_step} to step {self.num_steps}"
-        mode = " in exact mode" if self._settings.exact else ""
-        obstacle = "enforce_eager is set" if self._settings.enforce_eager else self._trainer.graph_obstacle
-        graphs = f"without CUDA graphs, since {obstacle}" if obstacle else "with CUDA graphs"
-        return f"Training {num_weights:,} {kind} on {self._ranks.device}{mode} {steps}, {graphs}."
-
-    def _seed_torch(self, step: int, rank: int) -> None:
-        """Seed the device's default generator from the step and the rank, so a checkpoint needs no random state."""
-        seed = int(np.random.SeedSequence([self._settings.seed, step, rank]).generate_state(1)[0])
-        device = self._ranks.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(seed)

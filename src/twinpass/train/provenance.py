@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,20 +51,19 @@ class Provenance:
 
     @classmethod
     def identify(
-        cls, source: Source | None, tokenizer: Any, *, data_fingerprint: str, ranking_rows: Sequence[PackedRow]
+        cls, source: Source | None, tokenizer: Any, *, data_fingerprint: str, ranking_digest: str
     ) -> "Provenance":
         """Describe a run's inputs. `source` is None for a model with random weights.
 
-        `ranking_rows` are the held-out rows if the run ranks its checkpoints by them, and otherwise empty.
+        `ranking_digest` is of the held-out data if the run ranks its checkpoints by it, and otherwise of no data.
         """
         behaviour = [vocabulary_digest(tokenizer), tokenizer.eos_token_id, tokenizer.encode(_PROBE_TEXT)]
-        row_digests = (_digest(json.dumps([row.token_ids.tolist(), row.labels.tolist()])) for row in ranking_rows)
         return cls(
             base_model=None if source is None else BaseModel.identify(source),
             tokenizer=_digest(json.dumps(behaviour)),
             chat_template=_digest(json.dumps(tokenizer.chat_template, sort_keys=True)),
             data=data_fingerprint,
-            evaluation_data=_digest("".join(row_digests)),
+            evaluation_data=ranking_digest,
         )
 
     @classmethod
@@ -97,6 +96,16 @@ class Provenance:
 def vocabulary_digest(tokenizer: Any) -> str:
     """Return the digest of a tokenizer's tokens and their ids that `run.json` holds."""
     return _digest(repr(sorted(tokenizer.get_vocab().items())))
+
+
+def examples_digest(examples: Iterable[Any]) -> str:
+    """Return a digest of values that JSON can hold, in their order."""
+    return _digest("".join(_digest(json.dumps(example)) for example in examples))
+
+
+def rows_digest(rows: Iterable[PackedRow]) -> str:
+    """Return a digest of the tokens and the labels of packed rows."""
+    return examples_digest([row.token_ids.tolist(), row.labels.tolist()] for row in rows)
 
 
 def file_checksum(file: Path) -> str:

@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+from torch import Tensor
 
 from .. import lora
 from ..lora.base_quantization import BaseQuantization
@@ -17,12 +19,24 @@ from ..models.tokenizer.writer import TextFiles
 from . import checkpoint
 from .checkpoint import CHECKPOINTS_FOLDER, SETUP_FOLDER, AdapterSettings, CheckpointState
 from .folder import RunFolder
-from .logger import Record
+from .logger import StepReport
+from .optimiser import Optimiser
 from .provenance import Provenance
+from .ranks import Ranks
 from .settings import Settings
-from .trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+
+class Learner(Protocol):
+    """A model in training, as far as saving and resuming need to know it."""
+
+    model: CausalLM
+    optimiser: Optimiser
+    ranks: Ranks
+
+    def gather_state_dict(self) -> dict[str, Tensor]:
+        """Return the whole weights and buffers, where tied ones stay one. Only the main rank's result is used."""
 
 
 class RunSaver:
@@ -31,7 +45,7 @@ class RunSaver:
     def __init__(
         self,
         folder: RunFolder,
-        trainer: Trainer,
+        learner: Learner,
         settings: Settings,
         *,
         tokenizer: Any,
@@ -39,54 +53,57 @@ class RunSaver:
         provenance: Provenance,
     ) -> None:
         self._folder = folder
-        self._trainer = trainer
-        self._ranks = trainer.ranks
+        self._learner = learner
+        self._ranks = learner.ranks
         self._settings = settings
         self._tokenizer = tokenizer
         self._eos_token_ids = eos_token_ids
         self._provenance = provenance
         self._best_loss = self._ranks.on_main(self._lowest_saved_loss)
 
-    def is_new_best(self, record: Record) -> bool:
-        """Return whether the run keeps its best checkpoint, and this step's held-out loss is the lowest so far."""
-        return self._settings.keep_best and record.held_out_loss is not None and record.held_out_loss < self._best_loss
+    def is_new_best(self, report: StepReport[Any]) -> bool:
+        """Return whether the run keeps its best checkpoint, and this step's held-out result is the best so far."""
+        loss = checkpoint.ranking_loss(report.held_out_loss, report.held_out_reward)
+        return self._settings.keep_best and loss < self._best_loss
 
-    def save_checkpoint(self, record: Record, cursor: dict[str, Any]) -> None:
-        """Save the state after a step, and remove outdated checkpoints. `cursor` is where the next batch begins."""
-        optimiser = self._trainer.optimiser
+    def save_checkpoint(self, report: StepReport[Any]) -> None:
+        """Save the state after a step, and remove outdated checkpoints."""
+        optimiser = self._learner.optimiser
         non_finite = [name for name, master in optimiser.masters.items() if not master.isfinite().all()]
         for names in self._ranks.all_gather(non_finite):
             if names:
-                raise FloatingPointError(f"step {record.step} left {names[0]} not finite, so it is not saved; lower lr")
+                raise FloatingPointError(f"step {report.step} left {names[0]} not finite, so it is not saved; lower lr")
 
         state = CheckpointState(
-            step=record.step,
-            cursor=cursor,
+            step=report.step,
+            cursor=report.cursor,
             run_id=self._folder.record.run_id,
             provenance=self._provenance,
-            held_out_loss=record.held_out_loss,
+            held_out_loss=report.held_out_loss,
+            held_out_reward=report.held_out_reward,
+            optimiser_steps=report.optimiser_steps,
             eos_token_ids=self._eos_token_ids,
-            adapter=_adapter_settings(self._trainer.model) if self._settings.adapts else None,
+            adapter=_adapter_settings(self._learner.model) if self._settings.adapts else None,
         )
-        with self._writing(f"the checkpoint of step {record.step}"):
+        with self._writing(f"the checkpoint of step {report.step}"):
             scratch = self._ranks.on_main(lambda: self._folder.make_scratch(CHECKPOINTS_FOLDER))
             checkpoint.write_tensors(scratch, optimiser, self._ranks)
             self._ranks.on_main(lambda: self._finish_checkpoint(scratch, state))
-        if record.held_out_loss is not None and self.is_new_best(record):
-            self._best_loss = record.held_out_loss
+        if self.is_new_best(report):
+            self._best_loss = checkpoint.ranking_loss(report.held_out_loss, report.held_out_reward)
 
     def save_result(self) -> None:
         """Leave the adapter or the model in the run's folder: that of the last step, or with `keep_best` the best."""
         if self._settings.keep_best:
             self._restore_best()
         # Adapters are not sharded, so the main rank has all of one.
-        state_dict = None if self._settings.adapts else self._trainer.gather_state_dict()
+        state_dict = None if self._settings.adapts else self._learner.gather_state_dict()
         with self._writing("the result"):
             self._ranks.on_main(lambda: self._write_result(state_dict))
 
     def _finish_checkpoint(self, scratch: Path, state: CheckpointState) -> None:
         """Add all that an export needs besides the weights, publish the checkpoint, and only then remove older ones."""
-        model = self._trainer.model
+        model = self._learner.model
         setup_folder = scratch / SETUP_FOLDER
         write_config(model.config, setup_folder)
         origins = [origin for origin in (model.folder, model.adapter_folder) if origin is not None]
@@ -102,7 +119,7 @@ class RunSaver:
 
     def _write_result(self, state_dict: dict[str, Any] | None) -> None:
         scratch = self._folder.make_scratch()
-        model = self._trainer.model
+        model = self._learner.model
         if state_dict is None:
             lora.save(model, scratch, tokenizer=self._tokenizer, eos_token_ids=self._eos_token_ids)
         else:
@@ -112,19 +129,25 @@ class RunSaver:
         self._folder.publish_result(scratch)
 
     def _restore_best(self) -> None:
-        """Give the model the weights of the checkpoint with the lowest held-out loss."""
+        """Give the model the weights of the checkpoint with the best held-out result."""
         best = self._ranks.on_main(lambda: checkpoint.find_best(self._folder.checkpoints()))
         if best is None:
-            raise ValueError(f"no checkpoint in {self._folder.path} has a held-out loss; resume with more steps")
+            raise ValueError(f"no checkpoint in {self._folder.path} has a held-out result; resume with more steps")
         state = self._ranks.on_main(lambda: checkpoint.verify(best))
-        checkpoint.load(best, state, self._trainer.optimiser, self._ranks)
+        checkpoint.load(best, state, self._learner.optimiser, self._ranks)
         if self._ranks.is_main and not self._settings.quiet:
-            logger.info("The result is step %d, with the lowest held-out loss: %.4f.", state.step, self._best_loss)
+            if state.held_out_reward is None:
+                merit = f"lowest held-out loss: {state.held_out_loss:.4f}"
+            else:
+                merit = f"highest held-out reward: {state.held_out_reward:.4f}"
+            logger.info("The result is step %d, with the %s.", state.step, merit)
 
     def _lowest_saved_loss(self) -> float:
         best = checkpoint.find_best(self._folder.checkpoints())
-        loss = None if best is None else checkpoint.read_state(best).held_out_loss
-        return math.inf if loss is None else loss
+        if best is None:
+            return math.inf
+        state = checkpoint.read_state(best)
+        return checkpoint.ranking_loss(state.held_out_loss, state.held_out_reward)
 
     @contextmanager
     def _writing(self, what: str) -> Iterator[None]:

@@ -12,7 +12,7 @@ PathOrName = str | os.PathLike[str]  # a path, a hub id or the name of a shipped
 # A path, a glob pattern, a hub id, a `datasets.Dataset`, a list of records, or a list of any of these.
 Data = PathOrName | Iterable[Any]
 
-# run.json stores these settings, and a resumed run must repeat them.
+# Every kind of run stores these settings in run.json, and a resumed run must repeat them.
 FIXED_ON_RESUME = (
     "batch_size",
     "seq_len",
@@ -130,6 +130,10 @@ class Settings:
     def adapts(self) -> bool:
         """Whether the run trains a LoRA adapter, new or saved, in place of the model's weights."""
         return bool(self.lora_rank) or self.adapter is not None
+
+    def fixed_on_resume(self) -> dict[str, Any]:
+        """Return the settings that `run.json` stores, and that a resumed run must repeat."""
+        return {"objective": "sft"} | {name: getattr(self, name) for name in FIXED_ON_RESUME}
 
     def rate(self, step: int, pretraining: bool, *, num_steps: int | None = None) -> float:
         """Return the learning rate of a step, counted from 1: a linear warm-up, then a cosine decay.
