@@ -25,6 +25,7 @@ class EngineConfig:
     num_host_blocks: int | None = None
     tensor_parallel_size: int = 1
     num_state_snapshots: int | None = None
+    shares_model: bool = False  # `LLM` was given a model object, whose trainer can borrow the cache's memory
 
     def __post_init__(self) -> None:
         integer("max_model_len", self.max_model_len, 2)

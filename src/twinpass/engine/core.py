@@ -20,7 +20,7 @@ from .execution.warm_up import start_runner
 from .quantized_updates import QuantizedUpdates
 from .scheduling.pages import PageManager, PagePool
 from .scheduling.prefixes import Prefixes
-from .scheduling.request import Request
+from .scheduling.request import Adapter, Request
 from .scheduling.scheduler import Scheduler, Step
 from .scheduling.slots import CPU_SPACING, GPU_SPACING, SlotManager
 from .weights import (
@@ -95,6 +95,10 @@ class Engine:
                     self._checksum = checksum_weights(self._model)
             return self._model
 
+    def own_adapter(self) -> Adapter | None:
+        """Return the adapter of the requests that name none. Only the engine of a program's own model has one."""
+        return None
+
     def resume_after_pause(self) -> None:
         """Take note that the user's code has run between two steps, as it does between the pieces of a stream.
 
@@ -167,8 +171,7 @@ class Engine:
     def sleep(self) -> None:
         """Drop the cache and the graphs, and move the weights to the host."""
         with self._exclusive():
-            if self._unfinished:
-                raise ValueError(f"{len(self._unfinished)} requests are running; finish or close them before sleep()")
+            self._check_idle()
             if not self.asleep:
                 self._fail_all(RuntimeError("the engine fell asleep"))
                 self.asleep = True
@@ -215,6 +218,10 @@ class Engine:
 
     def _free_device(self) -> None:
         move_weights_to_host(self._model)
+
+    def _check_idle(self) -> None:
+        if self._unfinished:
+            raise ValueError(f"{len(self._unfinished)} requests are running; finish or close them before sleep()")
 
     def _make_scheduler(self) -> Scheduler:
         """Return a scheduler that hands out the pages and slots of the runner's cache."""

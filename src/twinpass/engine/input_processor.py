@@ -96,9 +96,9 @@ class InputProcessor:
     ) -> None:
         self._config = config
         self._tokenizer = tokenizer
-        self._eos_token_ids = eos_token_ids
+        self.eos_token_ids = eos_token_ids
         self._max_model_len = max_model_len
-        self._capacity = capacity
+        self.capacity = capacity
         self._seeds = random.Random(seed)  # for requests that have none
         self._longest_tokens: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # in characters, by tokenizer
 
@@ -137,9 +137,9 @@ class InputProcessor:
         return Request(
             prompt,
             params,
-            max_len=min(self._max_model_len, self._capacity.tokens + 1),  # the last token needs no KV
+            max_len=min(self._max_model_len, self.capacity.tokens + 1),  # the last token needs no KV
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            eos_token_ids=self._eos_token_ids if adapter is None else self._eos_token_ids | adapter.eos_token_ids,
+            eos_token_ids=self.eos_token_ids if adapter is None else self.eos_token_ids | adapter.eos_token_ids,
             hidden_layers=[number % (self._config.num_hidden_layers + 1) for number in params.hidden_states],
             tokenizer=None if tokenizer is None else tokenizer.backend_tokenizer,
             lora=adapter,
@@ -168,7 +168,7 @@ class InputProcessor:
 
         The tokenizer needs some 200 bytes for each character that it is given at once.
         """
-        limit = min(self._max_model_len, self._capacity.tokens + 1)
+        limit = min(self._max_model_len, self.capacity.tokens + 1)
         if text.isascii() and len(text) < limit:  # no character is more than one token
             return
         tokens_per_cut = 2 * self._longest_token(tokenizer) + 16  # more than cutting a word in two can add
@@ -186,7 +186,7 @@ class InputProcessor:
                 f"{name} has {length}, which leaves no room for an answer in "
                 f"max_model_len={self._max_model_len}; shorten it or raise max_model_len"
             )
-        capacity = self._capacity
+        capacity = self.capacity
         if num_tokens > capacity.tokens and capacity.pages_for_any_length is not None:
             raise PromptTooLong(
                 f"{name} has {length}, and the KV cache holds {capacity.tokens}, too few to slide the model's window; "

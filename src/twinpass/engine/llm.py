@@ -13,7 +13,6 @@ from ..layers.state import declared_states
 from ..models import CausalLM
 from ..models.config import UNLIMITED_CONTEXT, context_length, context_remedy
 from ..models.load import ModelLoader, find_device
-from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from ..ops.runtime.capture import garbage_collector_paused
 from .cache.memory import fit_default_batch
 from .config import EngineConfig
@@ -22,12 +21,15 @@ from .execution.libraries import start_gpu_libraries
 from .input_processor import Conversation, InputProcessor, KVCapacity, Params, as_batch, params_for_each
 from .lora.adapters import AdapterCache, AdapterName, AdapterNames
 from .offload.support import check_offload_support
+from .origins import check_model_object, find_end_tokens, find_tokenizer
 from .outputs import RequestOutput, make_request_output
 from .parallel.driver import ParallelEngine
 from .progress import progress_bar
 from .sampling.params import SamplingParams
 from .scheduling.pages import pages_per_window
 from .scheduling.request import Adapter, Request
+from .shared_engine import SharedEngine
+from .shared_model import SharedModel
 from .weights import NamedTensors
 
 Prompt = str | Sequence[int]
@@ -40,13 +42,16 @@ class LLM:
 
     A quantised checkpoint needs no argument. `quantization` quantises a float one as it is read: it is "fp8",
     "fp8_weight_only", "int4" or "nf4".
+
+    `model` may also be a model from `load_model`. The engine then runs on that model's own weights and with its
+    adapter, and follows them as they train.
     """
 
     @garbage_collector_paused()
     @torch.inference_mode(False)
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | CausalLM,
         dtype: str | torch.dtype = "auto",
         device: str | torch.device = "auto",
         backend: str = "auto",
@@ -66,7 +71,7 @@ class LLM:
         exact: bool = False,
         logprobs_mode: str = "raw",
         seed: int | None = None,
-        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
         skip_tokenizer_init: bool = False,
         load_format: str = "auto",
         config_overrides: Mapping[str, Any] | None = None,
@@ -83,25 +88,29 @@ class LLM:
             raise ValueError("num_state_snapshots needs enable_prefix_caching=True; leave one out")
         seed = None if seed is None else integer("seed", seed)
 
-        device = find_device(device)
-        libraries_started = start_gpu_libraries(device, backend)
-
         # Everything that can be refused is refused before the weights are read.
-        loader = ModelLoader.read(
-            model,
-            dtype=dtype,
-            device=device,
-            backend=backend,
-            exact=exact,
-            load_format=load_format,
-            overrides=dict(config_overrides or {}),
-            revision=revision,
-            quantization=quantization,
-        )
+        loading_options: dict[str, Any] = {
+            "dtype": dtype,
+            "device": device,
+            "backend": backend,
+            "exact": exact,
+            "load_format": load_format,
+            "overrides": dict(config_overrides or {}),
+            "revision": revision,
+            "quantization": quantization,
+        }
+        origin: ModelLoader | CausalLM
+        libraries_started = None
+        if isinstance(model, torch.nn.Module):
+            check_model_object(model, loading_options, is_divided=enable_cpu_offload or tensor_parallel_size != 1)
+            origin = model
+        else:
+            libraries_started = start_gpu_libraries(find_device(device), backend)
+            origin = ModelLoader.read(model, **loading_options)
         if max_num_batched_tokens is None:
-            max_num_batched_tokens = 16384 if loader.device.type == "cuda" else 1024
+            max_num_batched_tokens = 16384 if origin.device.type == "cuda" else 1024
         if max_model_len is None:
-            context = context_length(loader.config)
+            context = context_length(origin.config)
             max_model_len = DEFAULT_UNLIMITED_LENGTH if context == UNLIMITED_CONTEXT else context
         requested_config = EngineConfig(
             max_model_len=max_model_len,
@@ -117,27 +126,37 @@ class LLM:
             num_host_blocks=num_host_blocks,
             tensor_parallel_size=tensor_parallel_size,
             num_state_snapshots=num_state_snapshots if enable_prefix_caching else 0,
+            shares_model=isinstance(origin, CausalLM),
         )
-        config = _fit_to_model(requested_config, loader)
+        config = _fit_to_model(requested_config, origin)
         self.max_model_len = max_model_len
-        self.tokenizer = None if skip_tokenizer_init else _load_tokenizer(loader, tokenizer)
-        eos_ids = eos_token_ids(loader.source.folder, loader.config, self.tokenizer)
+        self.tokenizer = None if skip_tokenizer_init else find_tokenizer(origin, tokenizer)
+        eos_ids = find_end_tokens(origin, self.tokenizer)
 
-        whole_model = loader.build() if tensor_parallel_size == 1 else None
-        if libraries_started is not None:
-            libraries_started.result()
-        if whole_model is None:
-            engine: Engine = ParallelEngine(loader, config, prefix_caching=enable_prefix_caching)
+        engine: Engine
+        if isinstance(origin, CausalLM):
+            engine = SharedEngine(
+                SharedModel(origin, max_lora_rank),
+                fit_default_batch(config, origin),
+                enforce_eager=enforce_eager,
+                prefix_caching=enable_prefix_caching,
+            )
         else:
-            if max_num_seqs is None:
-                config = fit_default_batch(config, whole_model)
-            engine = Engine(whole_model, config, enforce_eager=enforce_eager, prefix_caching=enable_prefix_caching)
+            whole_model = origin.build() if tensor_parallel_size == 1 else None
+            if libraries_started is not None:
+                libraries_started.result()
+            if whole_model is None:
+                engine = ParallelEngine(origin, config, prefix_caching=enable_prefix_caching)
+            else:
+                if max_num_seqs is None:
+                    config = fit_default_batch(config, whole_model)
+                engine = Engine(whole_model, config, enforce_eager=enforce_eager, prefix_caching=enable_prefix_caching)
         self._engine: Engine | None = engine
         num_pages = engine.runner.cache.num_pages
         self.num_kv_blocks = engine.runner.ring_pages if config.enable_cpu_offload else num_pages
         self.num_host_blocks = num_pages if config.enable_cpu_offload else 0
         self.input_processor = InputProcessor(
-            loader.config,
+            origin.config,
             self.tokenizer,
             eos_token_ids=eos_ids,
             max_model_len=max_model_len,
@@ -256,11 +275,14 @@ class LLM:
         self.adapters.remove(name)
 
     def sleep(self) -> None:
-        """Give back the GPU's memory until `wake_up`. The weights wait on the host, where they can be updated."""
+        """Give back the GPU's memory until `wake_up`. The weights wait on the host, where they can be updated.
+
+        An engine around a model object gives back its cache alone, and keeps its graphs.
+        """
         self.engine.sleep()
 
     def wake_up(self) -> None:
-        """Bring the weights back to the GPU after `sleep`, with an empty cache and new graphs."""
+        """Take back what `sleep` gave up. The cache starts empty."""
         self.engine.wake_up()
 
     def close(self) -> None:
@@ -279,7 +301,9 @@ class LLM:
         self.close()
 
     def _resolve_adapters(self, lora: AdapterNames, num_prompts: int) -> list[Adapter | None]:
-        return self.adapters.resolve(lora, num_prompts, self.engine.whole_model)
+        named = self.adapters.resolve(lora, num_prompts, self.engine.whole_model)
+        own_adapter = self.engine.own_adapter()
+        return [adapter or own_adapter for adapter in named]
 
     def _make_requests(self, prompts: list[Any], params: list[SamplingParams], lora: AdapterNames) -> list[Request]:
         return self.input_processor.make_requests(prompts, params, self._resolve_adapters(lora, len(prompts)))
@@ -303,30 +327,23 @@ class LLM:
         return [make_request_output(request, text, model) for request, text in zip(requests, texts, strict=True)]
 
 
-def _fit_to_model(config: EngineConfig, loader: ModelLoader) -> EngineConfig:
+def _fit_to_model(config: EngineConfig, origin: ModelLoader | CausalLM) -> EngineConfig:
     """Check the config against the model's context and states, and turn offload off if nothing is paged."""
-    context = context_length(loader.config)
+    context = context_length(origin.config)
     if config.max_model_len > context:
         raise ValueError(
             f"max_model_len={config.max_model_len} exceeds the model's context of {context}; lower it, or "
-            f"{context_remedy(loader.config)}"
+            f"{context_remedy(origin.config)}"
         )
-    skeleton = loader.skeleton()
+    skeleton = origin if isinstance(origin, CausalLM) else origin.skeleton()
     if config.enable_cpu_offload:
         check_offload_support(skeleton, config.max_model_len)
     states = declared_states(skeleton)
-    if loader.backend == "triton":
+    if origin.backend == "triton":
         for state in states:
-            state.check_kernel_limits(config.cache_settings(loader.dtype, loader.exact))
+            state.check_kernel_limits(config.cache_settings(origin.dtype, origin.exact))
     has_pages = any(state.is_paged for state in states)
     return config if has_pages else replace(config, enable_cpu_offload=False)
-
-
-def _load_tokenizer(loader: ModelLoader, name: str | os.PathLike[str] | None) -> Any:
-    """Return the named tokenizer, or without a name the model's, which may be None."""
-    if name is None:
-        return load_tokenizer(loader.source.folder, loader.config)
-    return named_tokenizer(loader.source.pin(name), loader.config)
 
 
 def _kv_capacity(engine: Engine) -> KVCapacity:

@@ -66,13 +66,18 @@ def _list_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def checksum_weights(model: CausalLM) -> Tensor:
-    """Return bytes that depend on every bit of the model's parameters and buffers. It reads each of them once.
+    """Return bytes that depend on every bit of the model's parameters and buffers."""
+    return checksum_tensors([*model.parameters(), *model.buffers()], model.device)
+
+
+def checksum_tensors(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Return bytes on `device` that depend on every bit of these tensors. It reads each of them once.
 
     Each tensor is laid out in rows of a prime number of 64-bit words, and the columns are summed. So moving rows or
     heads within a weight changes the result too.
     """
     parts = []
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in tensors:
         data = tensor.detach().contiguous().flatten().view(torch.uint8)
         if data.storage_offset() % torch.int64.itemsize:
             data = data.clone()
@@ -81,7 +86,7 @@ def checksum_weights(model: CausalLM) -> Tensor:
             words = data[:folded_bytes].view(torch.int64).view(-1, _CHECKSUM_COLUMNS)
             parts.append(words.sum(0).view(torch.uint8))
         parts.append(data[folded_bytes:])
-    return torch.cat([part.to(model.device) for part in parts])
+    return torch.cat([part.to(device) for part in parts])
 
 
 def check_new_weights(model: CausalLM, named_tensors: NamedTensors, quantized: QuantizedUpdates) -> dict[str, Tensor]:

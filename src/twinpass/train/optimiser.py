@@ -16,6 +16,7 @@ from ..ops.runtime.private import copy_each, norm_of_each
 from .ranks import Ranks, is_sharded, local
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+BUCKET_BYTES = 256 * 2**20  # the most memory that averaging gradients over the ranks takes beside them
 
 
 class Optimiser:
@@ -72,6 +73,7 @@ class Optimiser:
         on the device.
         """
         self.accumulate()
+        self._follow_moved_weights()
         norm = self._reduce_and_measure_gradients()
         is_captured = isinstance(lr, Tensor) and lr.is_cuda and torch.cuda.is_current_stream_capturing()
         for group in self._adam.param_groups:
@@ -91,6 +93,7 @@ class Optimiser:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return all that a checkpoint holds, sharded as the weights are. Call `restored` after writing to them."""
+        self._follow_moved_weights()
         tensors = {}
         for name, master in self.masters.items():
             weight = self.weights[name]
@@ -104,6 +107,12 @@ class Optimiser:
         for state in self._adam.state.values():
             state["step"].fill_(steps)
         self._copy_masters_to_weights()
+
+    def _follow_moved_weights(self) -> None:
+        """Keep each weight that is its own master so, although an engine has since stacked it with others."""
+        for weight, master in zip(self.weights.values(), self.masters.values(), strict=True):
+            if weight.dtype == master.dtype and not is_sharded(weight) and weight.data_ptr() != master.data_ptr():
+                master.data = weight.detach()
 
     def _copy_masters_to_weights(self) -> None:
         if self._copied_names:
@@ -136,11 +145,14 @@ class Optimiser:
         return torch.stack(squared_norms).sum().sqrt()
 
     def _average_over_ranks(self, gradients: list[Tensor]) -> None:
-        """Replace each gradient by its mean over the ranks, with one collective for all."""
-        flat_mean = self.ranks.sum(torch.cat([gradient.flatten() for gradient in gradients])) / self.ranks.size
-        means = flat_mean.split([gradient.numel() for gradient in gradients])
-        for gradient, mean in zip(gradients, means, strict=True):
-            gradient.copy_(mean.view(gradient.shape))
+        """Replace each gradient by its mean over the ranks. Small ones share a collective, in a buffer of its own."""
+        for bucket in _in_buckets(gradients):
+            if len(bucket) == 1 and bucket[0].is_contiguous():
+                self.ranks.sum(bucket[0]).div_(self.ranks.size)
+                continue
+            flat_mean = self.ranks.sum(torch.cat([gradient.flatten() for gradient in bucket])).div_(self.ranks.size)
+            means = flat_mean.split([gradient.numel() for gradient in bucket])
+            copy_each(bucket, [mean.view(gradient.shape) for gradient, mean in zip(bucket, means, strict=True)])
 
 
 def _check_trainable(model: CausalLM) -> None:
@@ -166,6 +178,19 @@ def _parameter_groups(masters: dict[str, Tensor], weight_decay: float, recipe: O
         {"params": members, "weight_decay": decay, "lr_factor": lr_factor}
         for (decay, lr_factor), members in groups.items()
     ]
+
+
+def _in_buckets(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """Divide tensors, in order, into lists of at most `BUCKET_BYTES`. A larger tensor has a list to itself."""
+    buckets: list[list[Tensor]] = []
+    bucket_bytes = 0
+    for tensor in tensors:
+        if not buckets or bucket_bytes + tensor.nbytes > BUCKET_BYTES:
+            buckets.append([])
+            bucket_bytes = 0
+        buckets[-1].append(tensor)
+        bucket_bytes += tensor.nbytes
+    return buckets
 
 
 def _squared_norm(tensors: list[Tensor]) -> Tensor:

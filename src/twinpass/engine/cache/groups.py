@@ -54,11 +54,15 @@ class StateGroup:
         for name, description in self.spec.tensors(self.settings).items():
             shape = list(description.shape)
             shape.insert(description.axis, num_units + 1)
-            tensor = self._new_tensor(name, (len(self.layers), *shape), description)
-            tensor.select(description.axis + 1, num_units).zero_()
-            self.tensors[name] = tensor
+            self.tensors[name] = self._new_tensor(name, (len(self.layers), *shape), description)
+        self.zero_scratch_unit()
         for index, layer in enumerate(self.layers):
             self.layer_tensors[layer] = {name: tensor[index] for name, tensor in self.tensors.items()}
+
+    def zero_scratch_unit(self) -> None:
+        """Zero the scratch unit, in every layer."""
+        for name, description in self.spec.tensors(self.settings).items():
+            self.tensors[name].select(description.axis + 1, self.num_units).zero_()
 
     def copy(self, source: int, target: int) -> None:
         """Copy one unit to another, in every layer."""
@@ -105,6 +109,11 @@ class Cache:
     def slot_bytes(self) -> int:
         """The memory that one sequence takes whatever its length, over all other groups."""
         return sum(group.unit_bytes for group in self.slot_groups)
+
+    @property
+    def num_bytes(self) -> int:
+        """The memory of all pages and slots."""
+        return sum(group.unit_bytes * (group.num_units + 1) for group in self.groups)
 
     def allocate_pages(self, num_pages: int | Sequence[int]) -> None:
         """Give the paged groups this many pages: one number for all, or one for each. What they held is lost."""

@@ -37,13 +37,20 @@ class MemoryUse(NamedTuple):
     peak_step: int = 0  # what the largest step needs beyond those
 
 
+def resident_bytes(config: EngineConfig, model: CausalLM) -> int:
+    """Return the memory of the weights. On a GPU, that of a shared model includes the program's other tensors."""
+    if config.shares_model and model.device.type == "cuda":
+        return torch.cuda.memory_allocated(model.device)
+    return weight_bytes(model)
+
+
 def fit_default_batch(config: EngineConfig, model: CausalLM) -> EngineConfig:
     """Lower a `max_num_seqs` that the user left out, until the sequences' recurrent states leave room for the rest."""
     settings = config.cache_settings(model.dtype, model.exact)
     slot_bytes = Cache(group_states(declared_states(model), settings, model.device)).slot_bytes
     if not slot_bytes:
         return config
-    _, budget = _device_memory(config, model.device, MemoryUse(resident=weight_bytes(model)))
+    _, budget = _device_memory(config, model.device, MemoryUse(resident=resident_bytes(config, model)))
     affordable = max(int(budget * SEQUENCES_SHARE) // slot_bytes, 1)
     if affordable >= config.max_num_seqs:
         return config

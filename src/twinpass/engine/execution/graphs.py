@@ -1,7 +1,7 @@
 """CUDA graphs of decode steps, for each bucket of batch sizes."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -44,10 +44,13 @@ def bucket_sizes(max_sequences: int) -> list[int]:
 
 
 class DecodeGraphs:
-    """Graphs by bucket. Each keeps all layers' hidden states, so asking for those costs a step only their copy."""
+    """Graphs by bucket. Each keeps all layers' hidden states, so asking for those costs a step only their copy.
 
-    def __init__(self) -> None:
-        self._sizes: list[int] = []
+    `sizes` are buckets that count before their graphs are captured.
+    """
+
+    def __init__(self, sizes: Iterable[int] = ()) -> None:
+        self._sizes = sorted(sizes)
         self._graphs: dict[int, DecodeGraph] = {}
         self._memory_pool = torch.cuda.graph_pool_handle()
 
@@ -58,7 +61,7 @@ class DecodeGraphs:
         return self._graphs[size]
 
     def bucket_for(self, rows: int) -> int | None:
-        """Return the smallest captured size that holds this many rows, if one does."""
+        """Return the smallest bucket that holds this many rows, if one does."""
         index = bisect_left(self._sizes, rows)
         return self._sizes[index] if index < len(self._sizes) else None
 
@@ -73,4 +76,4 @@ class DecodeGraphs:
             logits=leave_to_pool(outputs.logits),
         )
         self._graphs[size] = DecodeGraph(forward_graph, outputs, sampling_graph, token_ids)
-        self._sizes = sorted(self._graphs)
+        self._sizes = sorted({*self._sizes, size})

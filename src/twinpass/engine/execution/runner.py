@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...layers.quantized import weight_bytes
 from ...layers.residual import Sublayer
 from ...layers.state import KVState, declared_states
 from ...models import CausalLM
 from ..cache.groups import Cache, group_states
-from ..cache.memory import count_ring_pages, count_slots
+from ..cache.lending import LendableGroup
+from ..cache.memory import count_ring_pages, count_slots, resident_bytes
 from ..cache.sequences import CachedSequences
 from ..config import EngineConfig
 from ..lora.pool import LoRAPool, PoolShape
@@ -22,6 +22,7 @@ from ..offload.groups import offload_paged_groups
 from ..offload.sequences import OffloadedSequences
 from ..sampling.readouts import Readouts, start_copy_to_host
 from ..sampling.sampler import Sampler
+from ..scheduling.request import Adapter
 from ..scheduling.scheduler import Step
 from ..weights import ModelFingerprint
 from .graphs import DecodeGraph, DecodeGraphs, ModelOutputs
@@ -69,10 +70,14 @@ class PendingStep:
 
 
 class ModelRunner:
-    """The model with all that its steps need on the device. Its cache starts with the scratch page alone."""
+    """The model with all that its steps need on the device. Its cache starts with the scratch page alone.
 
-    def __init__(self, model: CausalLM, config: EngineConfig) -> None:
+    `own_adapter` is the one with which a shared model starts, and for which the runner is warmed up.
+    """
+
+    def __init__(self, model: CausalLM, config: EngineConfig, own_adapter: Adapter | None = None) -> None:
         self.model = model
+        self.own_adapter = own_adapter
         self.config = config
         self.device = model.device
         for module in model.modules():
@@ -91,8 +96,8 @@ class ModelRunner:
 
     @property
     def weight_bytes(self) -> int:
-        """The memory of the model's weights."""
-        return weight_bytes(self.model)
+        """The memory of the model's weights, and of what else a program that shares them holds on the GPU."""
+        return resident_bytes(self.config, self.model)
 
     @torch.no_grad()
     def forward(self, step: Step, use_graphs: bool = True) -> ForwardPass:
@@ -198,6 +203,19 @@ class ModelRunner:
         """Record the graphs of a bucket, whose inputs are uploaded and whose kernels have run before."""
         graphs.capture(bucket, partial(self.run_decode_step, inputs), self.sampler.sample_unfiltered)
 
+    def load_adapters(self, needed: list[Adapter]) -> LoRAPool:
+        """Return a pool with these adapters. If they do not fit the one that there is, a new one replaces it."""
+        if self.lora_pool is None or not self.lora_pool.try_load(needed):
+            loaded = {} if self.lora_pool is None else self.lora_pool.slots
+            earlier = [adapter for adapter in reversed(loaded) if not adapter.superseded]
+            kept = list(dict.fromkeys([*needed, *earlier]))[: self.config.max_loras]
+            self.drop_adapters()
+            self.lora_pool = LoRAPool(
+                self.model, PoolShape.holding(kept, self.model, self.config), self.config.max_loras
+            )
+            self.lora_pool.try_load(kept)
+        return self.lora_pool
+
     def drop_adapters(self) -> None:
         """Free the adapters on the device, and the graphs that were captured with them."""
         if self.lora_pool is not None and self.device.type == "cuda":
@@ -209,6 +227,8 @@ class ModelRunner:
     def _make_cache(self) -> Cache:
         settings = self.config.cache_settings(self.model.dtype, self.model.exact)
         groups = group_states(declared_states(self.model), settings, self.device)
+        if self.config.shares_model:
+            groups = [LendableGroup(group) for group in groups]
         cache = Cache(groups)
         num_slots = self.config.max_num_seqs
         if cache.slot_groups:
@@ -242,7 +262,7 @@ class ModelRunner:
     def _run_decode_bucket(
         self, bucket: int, inputs: DecoderInputs, lora_pool: LoRAPool | None
     ) -> tuple[ModelOutputs, DecodeGraph | None]:
-        """Replay the bucket's forward graph. Graphs with adapters are captured when a step first needs them."""
+        """Replay the bucket's forward graph. One that the warm-up left out is captured when a step first needs it."""
         graphs = self.graphs if lora_pool is None else lora_pool.graphs
         assert graphs is not None
         if bucket in graphs:
@@ -267,21 +287,10 @@ class ModelRunner:
         return self.lora_pool.applied(self.inputs["lora_slots"])
 
     def _lora_pool_for(self, step: Step) -> LoRAPool | None:
-        """Return a pool with the step's adapters. If they do not fit the one that there is, a new one replaces it."""
+        """Return a pool with the step's adapters, or None if it has none."""
         adapters = dict.fromkeys(chunk.sequence.request.lora for chunk in step.chunks)
         needed = [adapter for adapter in adapters if adapter is not None]
-        if not needed:
-            return None
-        if self.lora_pool is None or not self.lora_pool.try_load(needed):
-            loaded = {} if self.lora_pool is None else self.lora_pool.slots
-            earlier = [adapter for adapter in reversed(loaded) if not adapter.superseded]
-            kept = list(dict.fromkeys([*needed, *earlier]))[: self.config.max_loras]
-            self.drop_adapters()
-            self.lora_pool = LoRAPool(
-                self.model, PoolShape.holding(kept, self.model, self.config), self.config.max_loras
-            )
-            self.lora_pool.try_load(kept)
-        return self.lora_pool
+        return self.load_adapters(needed) if needed else None
 
 
 def _sampling_rows(step: Step, is_pruned: bool) -> Arrays:

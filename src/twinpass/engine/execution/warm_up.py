@@ -36,11 +36,20 @@ _SAMPLING_VARIANTS = (
 )
 
 
-def start_runner(model: CausalLM, config: EngineConfig, *, use_graphs: bool, compile_kernels: bool) -> ModelRunner:
-    """Return a runner that is ready to serve."""
-    runner = ModelRunner(model, config)
+def start_runner(
+    model: CausalLM,
+    config: EngineConfig,
+    *,
+    use_graphs: bool,
+    compile_kernels: bool,
+    own_adapter: Adapter | None = None,
+) -> ModelRunner:
+    """Return a runner that is ready to serve: with `own_adapter` if that is given, and otherwise without one."""
+    runner = ModelRunner(model, config, own_adapter)
     runner.cache.allocate_pages(warm_up(runner, use_graphs=use_graphs, compile_kernels=compile_kernels))
-    if use_graphs:
+    if use_graphs and config.shares_model:
+        _capture_graphs_by_running(runner)
+    elif use_graphs:
         runner.graphs = _capture_graphs(runner)
     if use_graphs and _can_graph_prompts(runner):
         start_prompt_graphs(runner)
@@ -96,7 +105,8 @@ def start_prompt_graphs(runner: ModelRunner) -> None:
     """Give the runner prompt graphs, and capture the largest, whose memory those that come later reuse."""
     runner.prompt_graphs = PromptGraphs(runner.model, runner.config, runner.model_is_unchanged)
     tokens = runner.prompt_graphs.max_tokens
-    _run(runner, dummy_step(runner, tokens, min(runner.config.max_step_sequences, tokens // 2)))
+    sequences = min(runner.config.max_step_sequences, tokens // 2)
+    _run(runner, dummy_step(runner, tokens, sequences, lora=runner.own_adapter))
 
 
 def _can_graph_prompts(runner: ModelRunner) -> bool:
@@ -113,6 +123,8 @@ def _compile_kernels(runner: ModelRunner) -> None:
 
     steps = _steps_to_compile(runner)
     try:
+        if runner.own_adapter is not None:
+            runner.load_adapters([runner.own_adapter])  # while every layer has the number that its factors name
         with _distinct_layers_only(runner), compile_only() as kernels:
             for step in steps:
                 _run(runner, step)
@@ -141,7 +153,7 @@ def _steps_to_compile(runner: ModelRunner) -> list[Step]:
     # products that are exact or belong to experts or adapters.
     largest = LARGEST_BUCKET
     has_experts = any(isinstance(module, Experts) for module in runner.model.modules())
-    if runner.model.exact or has_experts or runner.config.max_lora_rank is not None:
+    if runner.model.exact or has_experts or _has_adapters(runner):
         largest = max(largest, max_tokens)
     row_counts = [1 << power for power in range(largest.bit_length() + 1)]
     row_counts += matmul_sizes.ROW_COUNTS_TO_COMPILE
@@ -156,17 +168,24 @@ def _steps_to_compile(runner: ModelRunner) -> list[Step]:
         for tokens, sequences in sizes
     ]
     if _needs_long_sequence(runner):
-        steps.append(dummy_step(runner, max_tokens, 1))
+        steps.append(dummy_step(runner, max_tokens, 1, lora=runner.own_adapter))
     # Scoring a prompt can give the head more rows than a step has sequences. The last token is not scored.
     max_scored_rows = min(runner.model.rows_at_once, max_tokens - 1, LARGEST_BUCKET)
     head_rows = {min(rows, max_scored_rows) for rows in row_counts}
-    steps += [dummy_step(runner, rows + 1, 1, _SCORES_PROMPT) for rows in sorted(head_rows) if rows > max_sequences]
-    return steps + [dummy_step(runner, 1, 1, params) for params in _SAMPLING_VARIANTS]
+    scoring_sizes = [rows + 1 for rows in sorted(head_rows) if rows > max_sequences]
+    steps += [dummy_step(runner, tokens, 1, _SCORES_PROMPT, runner.own_adapter) for tokens in scoring_sizes]
+    return steps + [dummy_step(runner, 1, 1, params, runner.own_adapter) for params in _SAMPLING_VARIANTS]
 
 
 def _adapter_variants(runner: ModelRunner) -> list[Adapter | None]:
-    """Return the adapters with which to warm up: none, and a blank one if the engine keeps room for adapters."""
+    """Return the adapters with which to warm up: the model's own, or none and, if room is kept for one, a blank one."""
+    if runner.own_adapter is not None:
+        return [runner.own_adapter]
     return [None] if runner.config.max_lora_rank is None else [None, _BLANK_ADAPTER]
+
+
+def _has_adapters(runner: ModelRunner) -> bool:
+    return _adapter_variants(runner) != [None]
 
 
 def _needs_long_sequence(runner: ModelRunner) -> bool:
@@ -182,7 +201,7 @@ def _peak_step_bytes(runner: ModelRunner, use_graphs: bool) -> int:
     for lora in _adapter_variants(runner):
         _run(runner, dummy_step(runner, config.max_step_tokens, config.max_step_sequences, lora=lora))
     if _needs_long_sequence(runner) and runner.cache.paged_groups:
-        _run(runner, dummy_step(runner, config.max_step_tokens, 1))
+        _run(runner, dummy_step(runner, config.max_step_tokens, 1, lora=runner.own_adapter))
     after = torch.cuda.memory_allocated(runner.device)
     adapter_bytes = max(after - before, 0)
     decoder_bytes = torch.cuda.max_memory_allocated(runner.device) - after
@@ -240,3 +259,11 @@ def _capture_graphs(runner: ModelRunner) -> DecodeGraphs:
     for bucket, step in steps.items():
         runner.capture(graphs, bucket, runner.upload_step(step, bucket, lora_pool=None, last_arrays={}))
     return graphs
+
+
+def _capture_graphs_by_running(runner: ModelRunner) -> None:
+    """Run a step of each bucket on the whole model, with its own adapter, which captures it unless it has hooks."""
+    buckets = bucket_sizes(runner.config.max_step_sequences)
+    runner.graphs = DecodeGraphs(buckets)
+    for bucket in reversed(buckets):
+        _run(runner, dummy_step(runner, bucket, bucket, lora=runner.own_adapter))

@@ -136,19 +136,30 @@ class AdapterCache:
         """Return an adapter with the tokenizer and the end tokens of its folder, if it has one."""
         if folder is None:
             return Adapter(key, factors)
-        tokenizer = self._read_tokenizer(folder, config) if self._read_tokenizers else None
+        tokenizer = read_adapter_tokenizer(folder, config, self._tokenizer) if self._read_tokenizers else None
         end_ids = frozenset(eos_token_ids(folder, config, tokenizer))
         return Adapter(key, factors, tokenizer=tokenizer, eos_token_ids=end_ids, folder=folder)
 
-    def _read_tokenizer(self, folder: Path, config: Config) -> Any:
-        """Return an adapter's tokenizer, or None. The model's supplies a missing vocabulary or template."""
-        tokenizer = load_tokenizer(folder, config)
-        if tokenizer is not None:
-            tokenizer.chat_template = tokenizer.chat_template or getattr(self._tokenizer, "chat_template", None)
-        elif self._tokenizer is not None and (template := read_chat_template(folder)):
-            tokenizer = copy.copy(self._tokenizer)
-            tokenizer.chat_template = template
-        return tokenizer
+
+def read_adapter_tokenizer(folder: Path, config: Config, model_tokenizer: Any) -> Any:
+    """Return an adapter's tokenizer, or None. The model's supplies a missing vocabulary or template."""
+    tokenizer = load_tokenizer(folder, config)
+    if tokenizer is not None:
+        tokenizer.chat_template = tokenizer.chat_template or getattr(model_tokenizer, "chat_template", None)
+    elif model_tokenizer is not None and (template := read_chat_template(folder)):
+        tokenizer = copy.copy(model_tokenizer)
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def check_ranks(
+    label: str, factors_by_target: Mapping[str, Factors], targets: Mapping[str, LoRATarget], max_lora_rank: int | None
+) -> None:
+    """Raise unless factors, with the experts' gate and up joined, fit the room that the engine keeps for an adapter."""
+    for name, factors in factors_by_target.items():
+        rank = factors.a.shape[-2]
+        if max_lora_rank is not None and rank > max_rank_of(targets[name], max_lora_rank):
+            raise ValueError(f"{label} has rank {rank} at {name}, beyond max_lora_rank={max_lora_rank}; raise that")
 
 
 def _version_key(folder: Path) -> bytes:
@@ -195,11 +206,10 @@ def _prepare_factors(
 
     It refuses an adapter that is not finite, or that does not fit the room which the engine keeps for one.
     """
+    joined = join_gate_and_up(targets, factors_by_target)
+    check_ranks(label, joined, targets, max_lora_rank)
     prepared = {}
-    for name, factors in join_gate_and_up(targets, factors_by_target).items():
-        rank = factors.a.shape[-2]
-        if max_lora_rank is not None and rank > max_rank_of(targets[name], max_lora_rank):
-            raise ValueError(f"{label} has rank {rank} at {name}, beyond max_lora_rank={max_lora_rank}; raise that")
+    for name, factors in joined.items():
         a = factors.a.to("cpu", dtype, copy=True)
         b = factors.b.to("cpu", dtype, copy=True)
         # Adapters share their products, in which an infinity would reach other requests.

@@ -20,7 +20,7 @@ from ..config import EngineConfig
 from ..execution.graphs import DecodeGraphs
 from ..scheduling.request import Adapter
 from ..scheduling.scheduler import Chunk
-from .storage import DenseSlots, ExpertScales, ExpertSlots
+from .storage import DenseSlots, ExpertScales, ExpertSlots, SlotWrites
 
 
 class PoolShape(NamedTuple):
@@ -83,14 +83,17 @@ class LoRAPool:
             self.slots[adapter] = self.slots.pop(adapter)
         return True
 
+    @torch.no_grad()
     def write(self, slot: int, adapter: Adapter) -> None:
         """Put an adapter in a slot, in place of any that is there."""
         self.slots = {earlier: its_slot for earlier, its_slot in self.slots.items() if its_slot != slot}
         factors_by_target = _factors_of_this_rank(self._model, adapter)
+        writes = SlotWrites()
         for dense in self._dense:
-            dense.write(slot, factors_by_target)
+            dense.write(slot, factors_by_target, writes)
         for experts in self._experts:
-            experts.write(slot, factors_by_target)
+            experts.write(slot, factors_by_target, writes)
+        writes.launch()
         self.slots[adapter] = slot
 
     def slots_of_rows(self, chunks: Sequence[Chunk], padding: int) -> Ints:

@@ -1,6 +1,6 @@
 """The device's tensors for the adapters of one product, in numbered slots that are overwritten in place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,40 @@ from ...layers.stacked import StackedProjections
 from ...lora.targets import LoRATarget
 from ...ops import DenseLora, ExpertLora, Factors
 from ...ops.runtime.backend import wide_dtype
+from ...ops.runtime.private import copy_each
+
+
+class SlotWrites:
+    """The copies that put one adapter in a slot, gathered so that factors on the device take a few launches in all."""
+
+    def __init__(self) -> None:
+        self._copies: list[tuple[Tensor, Tensor]] = []  # each a target and its source
+        self._scales: dict[float, Tensor] = {}  # each distinct scale, on the device
+
+    def copy_padded(self, a: Tensor, b: Tensor, factors: Factors | None) -> None:
+        """Copy factors into `a[..., r, in]` and `b[..., out, r]`, and zero the part of the rank that they leave."""
+        rank = 0 if factors is None else factors.a.shape[-2]
+        if factors is not None:
+            self._copies += [(a[..., :rank, :], factors.a), (b[..., :rank], factors.b)]
+        if rank < b.shape[-1]:
+            a[..., rank:, :].zero_()
+            b[..., rank:].zero_()
+
+    def set_scale(self, target: Tensor, scale: float) -> None:
+        """Set the scale `target[1]`."""
+        if scale not in self._scales:
+            self._scales[scale] = torch.full_like(target, scale)
+        self._copies.append((target, self._scales[scale]))
+
+    def launch(self) -> None:
+        """Make the copies."""
+        # One kernel copies many tensors only if they have no gaps, and agree in their dtypes and devices.
+        batches: dict[Hashable, list[tuple[Tensor, Tensor]]] = {}
+        for target, source in self._copies:
+            kind = (target.is_contiguous() and source.is_contiguous(), target.dtype, source.dtype, source.device)
+            batches.setdefault(kind, []).append((target, source))
+        for batch in batches.values():
+            copy_each([target for target, _ in batch], [source for _, source in batch])
 
 
 class DenseSlots:
@@ -29,12 +63,12 @@ class DenseSlots:
         )
         self._parts = [self._lora.part(index) for index in range(len(targets))]
 
-    def write(self, slot: int, factors_by_target: Mapping[str, Factors]) -> None:
+    def write(self, slot: int, factors_by_target: Mapping[str, Factors], writes: SlotWrites) -> None:
         """Overwrite a slot with an adapter's factors. Where it has none, the slot adds nothing."""
         for target, part in zip(self._targets, self._parts, strict=True):
             factors = factors_by_target.get(target.name)
-            _write_padded(part.a[slot], part.b[slot], factors)
-            part.scales[slot].fill_(0.0 if factors is None else factors.scale)
+            writes.copy_padded(part.a[slot], part.b[slot], factors)
+            writes.set_scale(part.scales[slot], 0.0 if factors is None else float(factors.scale))
 
     def serve(self, row_slots: Tensor | None) -> None:
         """Have the projections adapt row t with the slot `row_slots[t]`, or with None, no longer adapt anything."""
@@ -75,11 +109,11 @@ class ExpertSlots:
         self._a = _zeros_for(target, experts, num_slots * rank, in_features)
         self._b = _zeros_for(target, experts, out_features, num_slots * rank)
 
-    def write(self, slot: int, factors_by_target: Mapping[str, Factors]) -> None:
+    def write(self, slot: int, factors_by_target: Mapping[str, Factors], writes: SlotWrites) -> None:
         """Overwrite a slot with an adapter's factors. Where it has none, the slot adds nothing."""
         factors = factors_by_target.get(self._target.name)
         columns = slice(slot * self._rank, (slot + 1) * self._rank)
-        _write_padded(self._a[:, columns], self._b[:, :, columns], factors)
+        writes.copy_padded(self._a[:, columns], self._b[:, :, columns], factors)
         if factors is not None:
             self.scales.write(slot, float(factors.scale))
 
@@ -98,14 +132,3 @@ class ExpertSlots:
 def _zeros_for(target: LoRATarget, *shape: int, wide: bool = False) -> Tensor:
     """Return zeros on the device of a target's weight and in its dtype, which if `wide` is at least fp32."""
     return torch.zeros(shape, dtype=wide_dtype(target.dtype) if wide else target.dtype, device=target.device)
-
-
-def _write_padded(a: Tensor, b: Tensor, factors: Factors | None) -> None:
-    """Copy factors into `a[..., r, in]` and `b[..., out, r]`, and zero the part of the rank that they leave."""
-    rank = 0 if factors is None else factors.a.shape[-2]
-    if factors is not None:
-        a[..., :rank, :].copy_(factors.a)
-        b[..., :rank].copy_(factors.b)
-    if rank < b.shape[-1]:
-        a[..., rank:, :].zero_()
-        b[..., rank:].zero_()

@@ -18,8 +18,14 @@ def can_stack(weights: Sequence[Weight]) -> bool:
 
 
 def stack_and_share(weights: Sequence[Weight]) -> Weight:
-    """Concatenate weights for which `can_stack` holds, and make each of them a view of the result."""
+    """Concatenate weights for which `can_stack` holds, and make each of them a view of the result.
+
+    Weights that lie end to end already stay where they are, since a CUDA graph may hold their addresses.
+    """
     first = weights[0]
+    stored = [first] if isinstance(first, Tensor) else [getattr(first, name) for name in _row_tensor_names(first)]
+    if all(tensor.is_contiguous() for tensor in stored) and (view := stacked_view(weights)) is not None:
+        return nn.Parameter(view.detach(), requires_grad=False) if isinstance(view, Tensor) else view.replace()
     lengths = [len(weight) for weight in weights]
     if isinstance(first, Tensor):
         tensors = [weight for weight in weights if isinstance(weight, Tensor)]
@@ -86,7 +92,7 @@ def _row_tensor_names(weight: QuantizedWeight) -> list[str]:
 
 
 def _joined_view(tensors: Sequence[Tensor]) -> Tensor | None:
-    """Return matrices that lie end to end in one storage as one, or None if they do not."""
+    """Return matrices or vectors that lie end to end in one storage as one, or None if they do not."""
     first = tensors[0]
     offset = first.storage_offset()
     for tensor in tensors:
@@ -94,5 +100,8 @@ def _joined_view(tensors: Sequence[Tensor]) -> Tensor | None:
         if not (is_next and tensor.is_contiguous()):
             return None
         offset += tensor.numel()
+    length = sum(map(len, tensors))
+    if first.ndim == 1:
+        return first.detach().as_strided((length,), (1,))
     width = first.shape[1]
-    return first.detach().as_strided((sum(map(len, tensors)), width), (width, 1))
+    return first.detach().as_strided((length, width), (width, 1))

@@ -8,6 +8,7 @@ dispatch, which gives the same results more slowly. A wrapper that fails gives w
 is none, raises when it is called. Importing this module never fails, and does not need Triton.
 """
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -161,6 +162,20 @@ def child_modules(module: nn.Module) -> Iterable[tuple[str, nn.Module | None]]:
     return module._modules.items()
 
 
+def _leaves_the_original(set_children: Callable[[nn.Module, dict[str, nn.Module]], None]) -> bool:
+    original = _sample_module()
+    shallow_copy = copy.copy(original)
+    set_children(shallow_copy, {"third": nn.Module()})
+    names = [[name for name, _ in module.named_children()] for module in (original, shallow_copy)]
+    return names == [["first"], ["third"]]
+
+
+@_checked("replacing Module._modules", _leaves_the_original)
+def set_children(module: nn.Module, children: dict[str, nn.Module]) -> None:
+    """Give a module these children in place of all that it has, in a table that no shallow copy of it shares."""
+    module._modules = dict(children)
+
+
 @_checked(
     "Module._non_persistent_buffers_set",
     check=lambda persists: persists(_sample_module(), "saved") and not persists(_sample_module(), "unsaved"),
@@ -196,9 +211,9 @@ def _hides_calls(disabled: Callable[[], AbstractContextManager[Any]]) -> bool:
         return tensor.item() == 1
 
 
-def _copies(copy: Callable[[Sequence[Tensor], Sequence[Tensor]], None]) -> bool:
+def _copies(copy_all: Callable[[Sequence[Tensor], Sequence[Tensor]], None]) -> bool:
     target = _sample_tensor(0, 0)
-    copy([target], [_sample_tensor(3, 4)])
+    copy_all([target], [_sample_tensor(3, 4)])
     return target.tolist() == [3, 4]
 
 

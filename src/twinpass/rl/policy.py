@@ -1,0 +1,94 @@
+"""Sampling from the model that is being trained, on its own weights."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ..engine.execution.graphs import LARGEST_BUCKET
+from ..engine.llm import LLM
+from ..engine.outputs import RequestOutput
+from ..engine.sampling.params import SamplingParams
+from ..engine.shared_engine import SharedEngine
+from ..models import CausalLM
+
+
+class Policy:
+    """An engine around `model`, with the adapter that it may have, which takes turns with the update on one device.
+
+    Inside `sampling()` the engine has its KV cache, and the weights must not change. Outside, the cache's memory is
+    free for the update. Sampling ignores the model's mode, and never changes it.
+
+    The cache holds `max_num_seqs` sequences of `max_model_len` tokens, or as many as fit in `gpu_memory_utilization`
+    beside the tensors that exist already. So the optimiser should be made first.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        tokenizer: Any,
+        *,
+        eos_token_ids: Iterable[int],
+        max_model_len: int,
+        max_num_seqs: int,
+        gpu_memory_utilization: float = 0.9,
+        max_num_batched_tokens: int | None = None,
+        enforce_eager: bool = False,
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.eos_token_ids = frozenset(eos_token_ids)
+        self.max_model_len = max_model_len
+        self._llm = LLM(
+            model,
+            max_model_len=max_model_len,
+            max_num_seqs=min(max_num_seqs, LARGEST_BUCKET),
+            max_num_batched_tokens=max_num_batched_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            enforce_eager=enforce_eager,
+            max_loras=1,
+            logprobs_mode="tempered",
+            skip_tokenizer_init=True,
+        )
+        self._llm.input_processor.eos_token_ids = set(self.eos_token_ids)
+        self.engine.watches_weights = False
+        self.cache_bytes = self.engine.runner.cache.num_bytes  # On a GPU, torch's statistics leave them out.
+        self._llm.sleep()
+
+        # The engine would end a longer sequence early, and the rewards would take that for the model's doing.
+        capacity = self._llm.input_processor.capacity.tokens
+        if capacity + 1 < max_model_len:
+            self.close()
+            raise ValueError(
+                f"a prompt with its completion may have {max_model_len} tokens, and the KV cache has room for "
+                f"{capacity}; lower max_tokens, shorten the longest prompts, or raise gpu_memory_utilization"
+            )
+
+    @property
+    def engine(self) -> SharedEngine:
+        """The engine, which sleeps outside `sampling()`."""
+        engine = self._llm.engine
+        assert isinstance(engine, SharedEngine)
+        return engine
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Inside, `generate` samples from the weights as they are now, and its calls share a prefix cache."""
+        if not self.engine.asleep:
+            raise RuntimeError("the policy is sampling already")
+        self._llm.wake_up()
+        try:
+            yield
+        finally:
+            self._llm.sleep()
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], params: SamplingParams | Sequence[SamplingParams]
+    ) -> list[RequestOutput]:
+        """Complete lists of token ids. The outputs have no text, and logprobs are at each prompt's temperature."""
+        if self.engine.asleep:
+            raise RuntimeError("call generate inside `with policy.sampling():`")
+        return self._llm.generate(prompts, params, use_tqdm=False)
+
+    def close(self) -> None:
+        """Give back the memory of the graphs and of the adapter's slot. The model stays as it is."""
+        self._llm.close()
