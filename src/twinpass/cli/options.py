@@ -51,14 +51,19 @@ def read_delimiter(delimiter: str | None) -> str | None:
 
 def read_overrides(entries: list[str] | None) -> dict[str, Any]:
     """Return the KEY=JSON entries of `--set` as overrides of the model's config."""
-    overrides = {}
+    return read_json_entries(entries, flag="--set", example="moba_chunk_size=512")
+
+
+def read_json_entries(entries: list[str] | None, *, flag: str, example: str) -> dict[str, Any]:
+    """Return the KEY=JSON entries of a flag as a dict."""
+    values = {}
     for entry in entries or ():
         key, _, value = entry.partition("=")
         try:
-            overrides[key] = json.loads(value)
+            values[key] = json.loads(value)
         except ValueError:
-            raise ValueError(f"--set takes KEY=JSON, as in moba_chunk_size=512, not {entry!r}") from None
-    return overrides
+            raise ValueError(f"{flag} takes KEY=JSON, as in {example}, not {entry!r}") from None
+    return values
 
 
 def read_prompt(file: Path) -> str:

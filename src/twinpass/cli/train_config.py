@@ -1,4 +1,4 @@
-"""`twinpass train --config FILE`: a YAML file whose entries become the defaults of the command's flags."""
+"""`--config FILE` of `train` and `rl`: a YAML file whose entries become the defaults of the command's flags."""
 
 import json
 import re
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 from typer import Context
 
 _ALIASES = {"config_overrides": "overrides"}  # from a keyword of `train` to the command's parameter
-_MAPPINGS = ("overrides", "column")  # whose flags take KEY=VALUE
+_JSON_MAPPINGS = ("overrides", "chat_template_kwargs")  # whose flags take KEY=JSON
+_MAPPINGS = (*_JSON_MAPPINGS, "column")  # whose flags take KEY=VALUE
 _EXCLUSIVE_PAIRS = (("steps", "epochs"), ("resume", "overwrite"), ("lora_rank", "adapter"))
 
 
@@ -55,11 +56,11 @@ def apply_config_file(context: Context, file: Path | None) -> Path | None:
 
 
 def settle_flags_and_file(context: Context, arguments: dict[str, Any]) -> None:
-    """Add the file's keys to those of `--set` and `--column`, and let a flag displace an entry that excludes it."""
+    """Add the file's keys to those of flags such as `--set`, and let a flag displace an entry that excludes it."""
     defaults = context.default_map or {}
     sources = {name: getattr(context.get_parameter_source(name), "name", None) for name in arguments}
     for name in _MAPPINGS:
-        if sources[name] == "COMMANDLINE":
+        if sources.get(name) == "COMMANDLINE":
             arguments[name] = [*defaults.get(name, ()), *arguments[name]]
     for pair in _EXCLUSIVE_PAIRS:
         for flag, entry in (pair, pair[::-1]):
@@ -114,12 +115,13 @@ def _to_option_value(entry: _Entry, name: str, annotation: Any) -> Any:
     """Check a value against the type of the command's parameter, and return it as its flag would give it."""
     value = entry.value
     kind = get_args(annotation)[0] if isinstance(annotation, UnionType) else annotation  # without "| None"
-    if isinstance(value, dict) and name == "overrides":
+    if isinstance(value, dict) and name in _JSON_MAPPINGS:
         return [f"{key}={json.dumps(_with_numbers(item))}" for key, item in value.items()]
     if isinstance(value, dict) and name == "column":
         return [f"{key}={_check_string(item)}" for key, item in value.items()]
     if get_origin(kind) is list:
-        return [_check_string(item) for item in (value if isinstance(value, list) else [value])]
+        check_item = _check_number if get_args(kind) == (float,) else _check_string
+        return [check_item(item) for item in (value if isinstance(value, list) else [value])]
     if kind is str:
         return _check_string(value)
     if kind is bool:
@@ -131,6 +133,14 @@ def _to_option_value(entry: _Entry, name: str, annotation: Any) -> Any:
         return kind(spelling)
     except ValueError:
         raise ValueError(f"{spelling} is not a valid {kind.__name__}") from None
+
+
+def _check_number(value: Any) -> float:
+    """Return an entry of a list of numbers, in which YAML takes 1e-2 for a string."""
+    try:
+        return float(str(value))
+    except ValueError:
+        raise ValueError(f"{value} is not a valid float") from None
 
 
 def _check_string(value: Any) -> str:

@@ -4,7 +4,7 @@ import glob
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +63,9 @@ def check_may_write(out: Path, settings: Settings) -> RunFolder | None:
     return run
 
 
-def describe_run(settings: Settings, tokenizer: Any, config: Config) -> RunRecord:
+def describe_run(settings: Settings, tokenizer: Any, config: Config, also_fixed: Mapping[str, Any]) -> RunRecord:
     """Return the record with which a new run of these settings begins."""
-    fixed = settings.fixed_on_resume() | {"keep_best": settings.keep_best}
+    fixed = settings.fixed_on_resume() | dict(also_fixed) | {"keep_best": settings.keep_best}
     fixed["tokenizer"] = vocabulary_digest(tokenizer)
     entries = {key: value for key, value in config.to_dict().items() if key != "transformers_version"}
     return RunRecord(settings=json.loads(json.dumps(fixed)), config=entries)  # a tuple is stored as a list

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
+from .display import escape
 from .folder import RunFolder
 from .run_record import LOG_FILE
 from .settings import Settings
@@ -129,7 +130,7 @@ class _Curves:
 def _as_code_block(text: str) -> str:
     """Fence a text for TensorBoard, which reads Markdown and would otherwise fetch an image that a sample names."""
     # The renderer drops some control characters, which could join short runs of backticks into a closing fence.
-    text = re.sub(r"[\x00-\x08]", lambda match: ascii(match[0])[1:-1], text)
+    text = escape(text)
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(3, longest_run + 1)
     return f"{fence}\n{text}\n{fence}"

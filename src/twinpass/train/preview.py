@@ -1,6 +1,5 @@
 """`preview`: what a run would learn from its data, without the run."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,12 +12,11 @@ import torch
 from ..models.batches import IGNORED_LABEL
 from .data import TrainingData
 from .data.report import counted
+from .display import escape, printable
 from .model_setup import ModelSetup
 from .settings import Data, PathOrName, Settings
 
 _NUM_SHOWN = 3  # examples
-_MAX_SHOWN_CHARACTERS = 600  # of a stretch of tokens that are all learnt, or all not
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class PreviewExample:
         start = 0
         for is_learnt, labels in groupby(self.labels, key=lambda label: label != IGNORED_LABEL):
             stop = start + len(list(labels))
-            text = _printable(self._decode(start, stop))
+            text = printable(self._decode(start, stop))
             stretches.append(f"⟦{text}⟧" if is_learnt else text)
             start = stop
         return "".join(stretches)
@@ -80,14 +78,23 @@ def describe_data(**arguments: Any) -> str:
     return str(_preview(_NUM_SHOWN, **arguments))
 
 
-def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
-    arguments["out"] = arguments.get("out") or ""
-    if arguments.get("steps") is None and arguments.get("epochs") is None:
-        arguments["steps"] = 1  # so that a large stream is not read whole
-    arguments |= {"backend": "auto", "exact": False}  # the run's own may need a GPU
-    settings = Settings(**arguments)
+def preview_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a run as a preview takes them, which needs no folder, no length and no GPU."""
     if find_spec("datasets") is None:
         raise ValueError("a preview needs datasets; run pip install datasets")
+    arguments = arguments | {"out": arguments.get("out") or "", "backend": "auto", "exact": False}
+    if arguments.get("steps") is None and arguments.get("epochs") is None:
+        arguments["steps"] = 1  # so that a large stream is not read whole
+    return arguments
+
+
+def describe_length(settings: Settings, num_steps: int) -> str:
+    """Return the sentence that says how many steps a run's epochs come to."""
+    return f"epochs={settings.epochs:g} with batch_size={settings.batch_size} is {counted(num_steps, 'step')}."
+
+
+def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
+    settings = Settings(**preview_arguments(arguments))
     setup = ModelSetup.from_settings(settings, torch.device("cpu"))
     setup.check_new_adapter(settings)
     data = setup.open_data(settings, run_format=2)
@@ -95,25 +102,11 @@ def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
         PreviewExample(example.token_ids.tolist(), example.labels.tolist(), setup.tokenizer)
         for example in islice(data.examples(), max_examples)
     )
-    return Preview(examples, _escape(_summary(data, settings)))
+    return Preview(examples, escape(_summary(data, settings)))
 
 
 def _summary(data: TrainingData, settings: Settings) -> str:
     if settings.epochs is None:
         return data.summary()
     num_steps = data.count_steps(settings.epochs, settings.batch_size)
-    length = f"epochs={settings.epochs:g} with batch_size={settings.batch_size} is {counted(num_steps, 'step')}."
-    return f"{data.summary()}\n{length}"
-
-
-def _printable(text: str) -> str:
-    """Return a text with its middle left out if it is long, and its control characters escaped."""
-    num_hidden = len(text) - _MAX_SHOWN_CHARACTERS
-    if num_hidden > 100:
-        half = _MAX_SHOWN_CHARACTERS // 2
-        text = f"{text[:half]} … {num_hidden:,} more characters … {text[-half:]}"
-    return _escape(text)
-
-
-def _escape(text: str) -> str:
-    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    return f"{data.summary()}\n{describe_length(settings, num_steps)}"

@@ -1,5 +1,6 @@
 """The processes of a run under torchrun, or the one process without it, and how FSDP shards a model over them."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,6 +58,10 @@ class Ranks:
     def is_main(self) -> bool:
         """Whether this is the one process that shows progress and manages the run's folder."""
         return self.rank == 0
+
+    def share_of(self, count: int) -> slice:
+        """Return this process's stretch of `count` items. They are in order, and the main process has the first."""
+        return slice(math.ceil(count * self.rank / self.size), math.ceil(count * (self.rank + 1) / self.size))
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum a tensor over all processes, in place, and return it."""

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -51,6 +51,7 @@ class Run(ABC, Generic[RecordType]):
         self._settings = settings
         self._ranks = ranks
         self._resources = resources
+        self._unsaved_report: StepReport[RecordType] | None = None  # of the last step, unless it has a checkpoint
         self._out = Path(settings.out).expanduser()
         earlier_run = ranks.on_main(lambda: guards.check_may_write(self._out, settings))
         self._format = earlier_run.record.began_in_format if earlier_run and settings.resume else FORMAT_VERSION
@@ -79,9 +80,10 @@ class Run(ABC, Generic[RecordType]):
             records.append(report.record)
             if log_step is not None:
                 log_step(report)
+            self._unsaved_report = report
             is_due = report.step % settings.save_every == 0 or report.step == self.num_steps
             if is_due or self.saver.is_new_best(report):
-                self.saver.save_checkpoint(report)
+                self._save_last_step()
         self.saver.save_result()
         self._resources.close()  # the progress bar ends before the last line
         self.announce(f"Saved the {'adapter' if settings.adapts else 'model'} in {settings.out}.")
@@ -92,10 +94,31 @@ class Run(ABC, Generic[RecordType]):
         if self._ranks.is_main and not self._settings.quiet:
             logger.info("%s", text)
 
+    def _save_last_step(self) -> int | None:
+        """Save the last step that was logged, and return its number, unless it has a checkpoint.
+
+        The weights must still be those after that step. Every rank must call this.
+        """
+        report = self._unsaved_report
+        if report is None:
+            return None
+        self.saver.save_checkpoint(report)
+        self._unsaved_report = None
+        return report.step
+
     def _open_folder(
-        self, learner: Learner, *, tokenizer: Any, eos_token_ids: list[int], provenance: Provenance
+        self,
+        learner: Learner,
+        *,
+        tokenizer: Any,
+        eos_token_ids: list[int],
+        provenance: Provenance,
+        also_fixed: Mapping[str, Any] | None = None,
     ) -> None:
-        """Lock the folder, and resume the run in it, replace that run, or begin the first there."""
+        """Lock the folder, and resume the run in it, replace that run, or begin the first there.
+
+        `also_fixed` is what a resumed run must repeat beside its settings, in values that JSON can hold.
+        """
         settings = self._settings
         ranks = self._ranks
         self._learner = learner
@@ -104,7 +127,7 @@ class Run(ABC, Generic[RecordType]):
                 self._resources.enter_context(locked(self._out))
 
         config = learner.model.config
-        new_record = ranks.on_main(lambda: guards.describe_run(settings, tokenizer, config))
+        new_record = ranks.on_main(lambda: guards.describe_run(settings, tokenizer, config, also_fixed or {}))
         # Another run may have used the folder while this one was loading.
         earlier_run = ranks.on_main(lambda: guards.check_may_write(self._out, settings))
         if earlier_run is not None and settings.resume:
