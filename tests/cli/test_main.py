@@ -49,7 +49,7 @@ def test_only_linux_installs_what_needs_triton(system):
 @pytest.mark.parametrize(
     ("module", "arguments", "packages"),
     [
-        ("loop", ["train", "--model", "m", "--data", "d", "--out", "o", "--steps", 1], "datasets tensorboard xxhash"),
+        ("run", ["train", "--model", "m", "--data", "d", "--out", "o", "--steps", 1], "datasets tensorboard xxhash"),
         ("preview", ["train", "--model", "m", "--data", "d", "--dry-run"], "datasets"),
         ("exporting", ["export", "run", "--out", "o"], "xxhash"),
     ],

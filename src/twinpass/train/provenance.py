@@ -48,14 +48,22 @@ class Provenance:
     chat_template: str
     data: str
     evaluation_data: str
+    reference_adapter: str = ""  # of the saved adapter that the loss compares the model with, if there is one
 
     @classmethod
     def identify(
-        cls, source: Source | None, tokenizer: Any, *, data_fingerprint: str, ranking_digest: str
+        cls,
+        source: Source | None,
+        tokenizer: Any,
+        *,
+        data_fingerprint: str,
+        ranking_digest: str,
+        reference_adapter: Path | None = None,
     ) -> "Provenance":
         """Describe a run's inputs. `source` is None for a model with random weights.
 
         `ranking_digest` is of the held-out data if the run ranks its checkpoints by it, and otherwise of no data.
+        `reference_adapter` is the folder of the adapter that the run began with, if the loss keeps it as a reference.
         """
         behaviour = [vocabulary_digest(tokenizer), tokenizer.eos_token_id, tokenizer.encode(_PROBE_TEXT)]
         return cls(
@@ -64,15 +72,14 @@ class Provenance:
             chat_template=_digest(json.dumps(tokenizer.chat_template, sort_keys=True)),
             data=data_fingerprint,
             evaluation_data=ranking_digest,
+            reference_adapter="" if reference_adapter is None else _adapter_checksum(reference_adapter),
         )
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Provenance":
         """Undo `dataclasses.asdict`."""
         base_model = content["base_model"] and BaseModel(**content["base_model"])
-        return cls(
-            base_model, content["tokenizer"], content["chat_template"], content["data"], content["evaluation_data"]
-        )
+        return cls(**content | {"base_model": base_model})
 
     def check_base_model(self, given: BaseModel | None, checkpoint: Path) -> None:
         """Raise `ValueError` unless `given` has the weights from which the checkpoint was trained."""
@@ -85,7 +92,7 @@ class Provenance:
     def check_same(self, given: "Provenance", checkpoint: Path) -> None:
         """Raise `ValueError` for the first input of a resumed run that is not the one that the checkpoint had."""
         self.check_base_model(given.base_model, checkpoint)
-        for name in ("tokenizer", "chat_template", "data", "evaluation_data"):
+        for name in ("tokenizer", "chat_template", "data", "evaluation_data", "reference_adapter"):
             if getattr(self, name) != getattr(given, name):
                 raise ValueError(
                     f"the {name.replace('_', ' ')} has changed since {checkpoint} was saved; give the one that the run "
@@ -114,6 +121,11 @@ def file_checksum(file: Path) -> str:
 
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, xxh3_128).hexdigest()
+
+
+def _adapter_checksum(folder: Path) -> str:
+    """Return a checksum of an adapter's config and weights."""
+    return _digest("".join(map(file_checksum, sorted(folder.glob("adapter_*")))))
 
 
 def _weights_checksum(folder: Path) -> str:
