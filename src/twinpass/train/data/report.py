@@ -54,18 +54,20 @@ class DataReport:
         """Return the omissions and the notes, except for blank records, with which nothing is lost."""
         return [line for line in (*self.omissions(), *self.notes) if not line.startswith(BLANK)]
 
+    def records_line(self) -> str:
+        """Return the line that says how many records were read, from where, and in which shapes."""
+        shapes = ", ".join(f"{count:,} {shape}" for shape, count in self.records_by_shape.items())
+        origins = listed(list(self.records_by_origin))
+        totals = f"Read {counted(self.records_by_origin.total(), 'record')} from {origins}"
+        return f"{totals} ({shapes})." if shapes else f"{totals}."
+
     def lines(self) -> list[str]:
         """Return the whole report."""
-        shapes = ", ".join(f"{count:,} {shape}" for shape, count in self.records_by_shape.items())
-        totals = (
-            f"Read {counted(self.records_by_origin.total(), 'record')} from {listed(list(self.records_by_origin))}"
-            + (f" ({shapes})." if shapes else ".")
-        )
         tokens = (
             f"{counted(self.num_examples, 'example')} with {counted(self.num_tokens, 'token')}, "
             f"of which {self.num_targets:,} are learnt."
         )
-        return [totals, tokens, *self.omissions(), *self.notes]
+        return [self.records_line(), tokens, *self.omissions(), *self.notes]
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,236 @@
+"""Finds the prompt in a record, and the columns that go to the reward functions."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ..chat import MEDIA_FIELDS, NO_MEDIA, STANDARD_ROLES, normalise_messages
+from ..train.data.conversations import _respell as respell
+from ..train.data.conversations import from_history, from_sharegpt, parse_cell, read_tools, wrap_bare_tools
+from ..train.data.files import DELIMITERS, RawRecord, format_suffix
+from ..train.data.report import BLANK, DataReport
+from ..train.data.shapes import _MESSAGES_IN_A_STRING as MESSAGES_IN_A_STRING
+from ..train.data.shapes import _Fields as RecordFields
+from ..train.data.shapes import _is_blank as is_blank
+from .episodes import Messages
+from .rewards.function import RESERVED_ARGUMENTS
+
+logger = logging.getLogger(__name__)
+
+_MAX_LISTED_COLUMNS = 30
+
+
+class PromptRecord(NamedTuple):
+    """A checked record, before its prompt is tokenised."""
+
+    content: str | Messages
+    template_kwargs: dict[str, Any] | None
+    columns: dict[str, Any]
+
+
+class _Question(NamedTuple):
+    """What a shape makes of a record."""
+
+    content: str | Messages
+    answer: Any = None  # that a record for supervised training has
+    has_bare_tools: bool = False  # as ShareGPT's are
+
+
+def _read_prompt(fields: RecordFields) -> _Question:
+    value = fields.take("prompt")
+    if isinstance(value, list | tuple) or (isinstance(value, str) and MESSAGES_IN_A_STRING.match(value)):
+        return _Question(_take_messages(fields, "prompt"), fields.take("completion"))
+    return _Question(fields.take_string("prompt"), fields.take("completion"))
+
+
+def _read_conversation(fields: RecordFields, field: str) -> _Question:
+    """Read a whole conversation. If it ends with an answer, the prompt ends with the user's last message."""
+    messages = _take_messages(fields, field)
+    is_sharegpt = any(map(_is_sharegpt_turn, fields.take_messages(field)))
+    normalised = normalise_messages(messages)
+    roles = [message["role"] for message in normalised]
+    if roles[-1] != "assistant":
+        return _Question(messages, has_bare_tools=is_sharegpt)
+    if "user" not in roles:
+        raise ValueError(f"no message has the role 'user', so there is no prompt; the roles are {', '.join(roles)}")
+    fields.report.count("Not shown to the model, the answer that ends a conversation", fields.record.location)
+    prompt_length = len(roles) - roles[::-1].index("user")
+    return _Question(messages[:prompt_length], normalised[-1]["content"], is_sharegpt)
+
+
+def _read_alpaca(fields: RecordFields) -> _Question:
+    question = "\n\n".join(fields.take_string(field) for field in ("instruction", "input") if fields.has(field))
+    messages = [*from_history(fields.take("history")), {"role": "user", "content": question}]
+    return _Question(messages, fields.take("output"))
+
+
+def _read_user(fields: RecordFields) -> _Question:
+    return _Question([{"role": "user", "content": fields.take_string("user")}], fields.take("assistant"))
+
+
+def _take_messages(fields: RecordFields, field: str) -> Messages:
+    """Return a field's messages as they were written, unless that was in ShareGPT's spelling."""
+    messages = fields.take_messages(field)
+    if any(map(_is_sharegpt_turn, messages)):
+        messages = from_sharegpt(messages)
+    return [respell(message) for message in messages]
+
+
+def _is_sharegpt_turn(message: Any) -> bool:
+    return isinstance(message, Mapping) and message.get("from") is not None
+
+
+class _Shape(NamedTuple):
+    name: str
+    fields: tuple[str, ...]  # of which a record needs one
+    read: Callable[[RecordFields], _Question]
+
+
+# A record that has several shapes is read as the first, unless a column of another was named.
+_SHAPES = (
+    _Shape("prompt", ("prompt",), _read_prompt),
+    _Shape("messages", ("messages",), lambda fields: _read_conversation(fields, "messages")),
+    _Shape("ShareGPT", ("conversations",), lambda fields: _read_conversation(fields, "conversations")),
+    _Shape("Alpaca", ("instruction", "input"), _read_alpaca),
+    _Shape("user", ("user",), _read_user),
+    _Shape("text", ("text",), lambda fields: _Question(fields.take_string("text"))),
+)
+_PROMPT_FIELDS = {field for shape in _SHAPES for field in shape.fields}
+
+
+class PromptRecordReader:
+    """Checks records, and counts all that it leaves out in `report`.
+
+    `named_columns` has the data's name for a field of a prompt, or for any argument of a reward function.
+    """
+
+    def __init__(self, named_columns: Mapping[str, str], report: DataReport) -> None:
+        for field, column in named_columns.items():
+            if field in RESERVED_ARGUMENTS:
+                raise ValueError(
+                    f"{field}={column}: every reward function gets its own {field!r}; name the prompt's column with "
+                    "prompt=COLUMN for plain text or messages, or with user=COLUMN for a question in a chat"
+                )
+        self._named_columns = named_columns
+        self._report = report
+        self._has_warned_of_media = False
+        self.fields_found: set[str] = set()  # of those that were named
+
+    def read(self, record: RawRecord) -> PromptRecord | None:
+        """Return a record's prompt and columns, or None if it is empty. Raise `ValueError` if it is wrong."""
+        self._report.records_by_origin[record.origin] += 1
+        if not isinstance(record.fields, Mapping):
+            raise ValueError(
+                f"a record must be an object with named fields, such as 'prompt', not {type(record.fields).__name__}"
+            )
+        fields = RecordFields(record, self._named_columns, self._report)
+        self.fields_found |= fields.named
+        shapes = [shape for shape in _SHAPES if fields.named.intersection(shape.fields)] or list(_SHAPES)
+        shape = next((shape for shape in shapes if any(map(fields.has, shape.fields))), None)
+        if shape is None:
+            self._count_record_without_prompt(fields)
+            return None
+
+        question = shape.read(fields)
+        content = self._with_system(question.content, fields, shape)
+        if not isinstance(content, str) and not self._check_messages(content, record.location):
+            self._report.count("Dropped, the prompt is empty", record.location)
+            return None
+        self._report.records_by_shape[shape.name] += 1
+        return PromptRecord(content, self._template_kwargs(question, fields, shape), self._columns(question, fields))
+
+    def _is_shown(self, field: str, fields: RecordFields, shape: _Shape) -> bool:
+        """Return whether the model sees a record's system prompt or tools. As in TRL, a 'prompt' stands alone."""
+        if not fields.has(field):
+            return False
+        if shape.name in ("prompt", "text") and field not in fields.named:
+            omission = f"Not shown to the model without --column {field}={fields.columns[field]}, that column"
+            self._report.count(omission, fields.record.location)
+            return False
+        return True
+
+    def _with_system(self, content: str | Messages, fields: RecordFields, shape: _Shape) -> str | Messages:
+        if not isinstance(content, str) and normalise_messages(content)[0]["role"] == "system":
+            return content
+        if not self._is_shown("system", fields, shape):
+            return content
+        if isinstance(content, str):
+            raise ValueError("a system prompt needs a conversation; name the question with --column user=COLUMN")
+        return [{"role": "system", "content": fields.take_string("system")}, *content]
+
+    def _check_messages(self, messages: Messages, location: str) -> bool:
+        """Count what is often a mistake in a conversation, and return whether it asks anything."""
+        normalised = normalise_messages(messages)
+        for role in dict.fromkeys(message["role"] for message in normalised):
+            if role not in STANDARD_ROLES:
+                self._report.count(f"Kept, messages with the unknown role {role!r:.40}", location)
+        if normalised[-1]["role"] == "assistant":
+            self._report.count("Kept, a prompt that ends with the assistant's message", location)
+        questions = [message for message in normalised if message["role"] == "user"] or normalised
+        return any(message["content"].strip() for message in questions)
+
+    def _template_kwargs(self, question: _Question, fields: RecordFields, shape: _Shape) -> dict[str, Any] | None:
+        given = parse_cell(fields.take("chat_template_kwargs"), "chat_template_kwargs") or {}
+        if not isinstance(given, Mapping):
+            raise ValueError("'chat_template_kwargs' must be an object")
+        template_kwargs = {name: value for name, value in given.items() if value is not None}
+        if self._is_shown("tools", fields, shape):
+            tools = read_tools(fields.take("tools"), fields.record.from_arrow)
+            template_kwargs["tools"] = wrap_bare_tools(tools) if question.has_bare_tools else tools
+        if template_kwargs and isinstance(question.content, str):
+            self._report.count("Not used, arguments for the chat template beside plain text", fields.record.location)
+            return None
+        return template_kwargs or None
+
+    def _columns(self, question: _Question, fields: RecordFields) -> dict[str, Any]:
+        """Return what the reward functions get by name: the record's columns, the named ones, and its answer."""
+        record = fields.record
+        is_table = format_suffix(record.origin) in DELIMITERS  # which cannot tell an empty cell from a missing one
+        values = {column: None if is_table and value == "" else value for column, value in record.fields.items()}
+        renamed = {field: fields.columns[field] for field in sorted(fields.named - _PROMPT_FIELDS)}
+        columns = {}
+        for column, value in values.items():
+            if column in MEDIA_FIELDS and not is_blank(value):
+                self._warn_of_media(column, record.location)
+            if column in RESERVED_ARGUMENTS:
+                if column not in renamed.values():
+                    omission = f"Not used without --column NAME={column}, a column named as a reward's own argument"
+                    self._report.count(omission, record.location)
+            elif column in renamed and column not in renamed.values():
+                self._report.count(f"Not used, the column {column!r}, since another is named for it", record.location)
+            elif column != "prompt":
+                columns[str(column)] = value
+        columns |= {field: values[column] for field, column in renamed.items()}
+
+        if columns.get("answer") is None and "answer" not in renamed:
+            spellings = [value for column, value in columns.items() if column.strip().casefold() == "answer"]
+            answer = next((value for value in spellings if value is not None), question.answer)
+            if spellings or answer is not None:
+                columns["answer"] = answer
+        return columns
+
+    def _warn_of_media(self, column: str, location: str) -> None:
+        if not self._has_warned_of_media:
+            self._has_warned_of_media = True
+            logger.warning("%s has the column %r, and %s. Only the rewards get it.", location, column, NO_MEDIA)
+
+    def _count_record_without_prompt(self, fields: RecordFields) -> None:
+        """Count a record whose prompt is empty. Raise `ValueError` if it has no column for one."""
+        record = fields.record
+        if all(map(is_blank, record.fields.values())):
+            self._report.count(BLANK, record.location)
+            return
+        if fields.columns.keys() & _PROMPT_FIELDS:
+            self._report.count("Dropped, the prompt is empty", record.location)
+            return
+        columns = ", ".join(f"{column!s:.60}" for column in list(record.fields)[:_MAX_LISTED_COLUMNS])
+        is_table = format_suffix(record.origin) in DELIMITERS
+        table_hint = "; the first row must name the columns, so remove any title above it" if is_table else ""
+        for field, column in self._named_columns.items():
+            if field in _PROMPT_FIELDS:
+                raise ValueError(f"no column {column!r}; the record has {columns}{table_hint}")
+        raise ValueError(
+            f"no 'prompt', 'messages', 'conversations', 'instruction' or 'text'; the record has {columns}; name the "
+            f"prompt's column, with --column user=COLUMN for a question in a chat, or --column prompt=COLUMN for "
+            f"messages or a text to continue{table_hint}"
+        )
