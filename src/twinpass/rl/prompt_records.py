@@ -5,13 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..chat import MEDIA_FIELDS, NO_MEDIA, STANDARD_ROLES, normalise_messages
-from ..train.data.conversations import _respell as respell
-from ..train.data.conversations import from_history, from_sharegpt, parse_cell, read_tools, wrap_bare_tools
+from ..train.data.conversations import from_history, from_sharegpt, parse_cell, read_tools, respell, wrap_bare_tools
 from ..train.data.files import DELIMITERS, RawRecord, format_suffix
 from ..train.data.report import BLANK, DataReport
-from ..train.data.shapes import _MESSAGES_IN_A_STRING as MESSAGES_IN_A_STRING
-from ..train.data.shapes import _Fields as RecordFields
-from ..train.data.shapes import _is_blank as is_blank
+from ..train.data.shapes import MESSAGES_IN_A_STRING, RecordFields, is_blank
 from .episodes import Messages
 from .rewards.function import RESERVED_ARGUMENTS
 

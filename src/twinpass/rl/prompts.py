@@ -11,8 +11,7 @@ import numpy as np
 from ..train.data.loader import choose_held_out
 from ..train.data.report import DataReport, counted, listed
 from ..train.data.sources import Source, open_sources
-from ..train.data.training_data import _open_eval_sources as open_eval_sources
-from ..train.data.training_data import _training_options as training_options
+from ..train.data.training_data import open_eval_sources, training_options
 from ..train.settings import Settings
 from .episodes import Prompt
 from .prompt_blocks import PromptBlock, PromptBlockReader, PromptLimits, Render, StoredPrompt
@@ -59,6 +58,9 @@ class PromptData:
         self.has_conversations = any(not isinstance(prompt.record.content, str) for prompt in block.prompts)
         # The same records have the same fingerprint in every file format. Of a stream it covers the first block.
         self.fingerprint = block.digest
+        # In tokens. Any later prompt of a stream may reach the limit.
+        longest_read = max(len(prompt.token_ids) for prompt in (*block.prompts, *self._held_out))
+        self.longest_prompt = longest_read if block.is_last else max_prompt_tokens
         self._note_likely_mistakes(tokenizer)
         if settings.quiet or not logger.isEnabledFor(logging.INFO):  # nobody will see the summary
             for line in (*self._report.warnings(), *self._eval_report.warnings()):
@@ -94,6 +96,10 @@ class PromptData:
         """Return how many batches the first `epochs` passes over the data come to."""
         steps_per_epoch = math.ceil(len(self._first_block.prompts) / batch_size)
         return max(math.ceil(round(epochs * steps_per_epoch, 9)), 1)  # 1.1 * 10 exceeds 11
+
+    def prompts(self) -> Iterator[Prompt]:
+        """Yield the prompts to train on, in the data's order. Of a stream these are the first block's."""
+        return (prompt.to_prompt(self.column_names) for prompt in self._first_block.prompts)
 
     def held_out_prompts(self, max_prompts: int | None = None) -> list[Prompt]:
         """Return the prompts to evaluate on: all the evaluation data, or up to `max_prompts` of the held-out share."""
@@ -134,7 +140,7 @@ class PromptData:
         eval_sources = open_eval_sources(self._settings, self._eval_report)
         reader = self._block_reader(self._sources, self._report)
         block = reader.read_block()
-        self._check_not_empty(block, self._report, "the data")
+        self._check_lengths(block, self._report, "the data")
         if not block.is_last:
             self._report.note(
                 "The data is streamed and shuffled in blocks, and these counts are of the first. With epochs in place "
@@ -145,7 +151,7 @@ class PromptData:
         if eval_sources:
             reader = self._block_reader(eval_sources, self._eval_report)
             eval_block = reader.read_block()
-            self._check_not_empty(eval_block, self._eval_report, "the evaluation data")
+            self._check_lengths(eval_block, self._eval_report, "the evaluation data")
             fields_found |= reader.fields_found
             if not eval_block.is_last:
                 self._eval_report.note("Left out: the rest of the stream.")
@@ -156,9 +162,16 @@ class PromptData:
                 raise ValueError(f"no record has the column {column!r}, which was named for {field!r}")
         return block, eval_block
 
-    def _check_not_empty(self, block: PromptBlock, report: DataReport, name: str) -> None:
+    def _check_lengths(self, block: PromptBlock, report: DataReport, name: str) -> None:
+        """Note what would keep the prompts that are too long, and raise `ValueError` if no prompt is left."""
+        excess = report.longest - self._limits.max_tokens
+        if excess > 0:
+            report.note(
+                f"The longest prompt has {counted(report.longest, 'token')}; to keep it, raise seq_len or lower "
+                f"max_tokens by {excess:,}."
+            )
         if not block.prompts:
-            raise ValueError(" ".join([f"{name} has no prompts to use.", *report.omissions()]))
+            raise ValueError(" ".join([f"{name} has no prompts to use.", *report.omissions(), *report.notes]))
 
     def _hold_out(self, block: PromptBlock) -> tuple[PromptBlock, list[StoredPrompt]]:
         """Return the first block without its held-out prompts, and the prompts to evaluate on."""
@@ -170,9 +183,6 @@ class PromptData:
 
     def _note_likely_mistakes(self, tokenizer: Any) -> None:
         prompts = self._first_block.prompts
-        for report in (self._report, self._eval_report):
-            if report.longest > self._limits.max_tokens:
-                report.note(f"The longest prompt has {counted(report.longest, 'token')}.")
         texts = [prompt.record.content for prompt in prompts if isinstance(prompt.record.content, str)]
         # A text with special tokens has been through the template already.
         if texts and tokenizer.chat_template and not any(token in texts[0] for token in tokenizer.get_added_vocab()):
