@@ -53,8 +53,9 @@ def marked_answer(text: str) -> str | None:
         return boxed
     _, hashes, rest = text.rpartition("####")
     first_line, _, later_lines = rest.strip().partition("\n")
-    # Text after anything but a number shows that the hashes began a heading in Markdown.
-    return first_line if hashes and (not later_lines or _NUMBER.fullmatch(first_line.strip())) else None
+    # The hashes may also begin a heading in Markdown, as in "#### Step 1: add".
+    is_heading = (later_lines or ":" in first_line) and not _NUMBER.fullmatch(first_line.strip())
+    return first_line if hashes and not is_heading else None
 
 
 def announced_answer(text: str) -> str | None:

@@ -52,7 +52,7 @@ def _load_named(text: str) -> Any:
         if arguments:
             raise ValueError(f"{text}: give a reward's options by name, as in {name}(option=1)")
         for keyword in keywords:
-            if keyword not in parameters and not takes_all:
+            if keyword not in parameters and (name in SHIPPED_REWARDS or not takes_all):
                 raise ValueError(f"{text}: {name} has no option {keyword!r}")
         return partial(found, **keywords)
     try:

@@ -112,7 +112,9 @@ def _compare_texts(text: str, answer: Any, ignore_case: bool) -> float | None:
     references = [without_reasoning(str(reference)) for reference in _references(answer)]
     if not references:
         return None
-    accepted = {plain(form) for reference in references for form in (reference, marked_answer(reference)) if form}
+    accepted = {plain(form) for reference in references for form in (reference, marked_answer(reference)) if form} - {
+        ""
+    }
     final_answer = marked_answer(text)
     if final_answer is None:
         final_answer = announced_answer(text)
