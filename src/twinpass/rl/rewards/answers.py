@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from ..episodes import Messages
 
-_ANSWER_PHRASE = re.compile(r"\banswer(?:\s+is\b[\s*]*:?|[ *]*:)(?:\*\*(?=\s))?\s*", re.IGNORECASE)
+_ANSWER_PHRASE = re.compile(r"\banswer(?:\s+is\b\**:?|\** ?:)(?:\*\*(?=\s))?\s*", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _WRAPPERS = (("**", "**"), ("$", "$"), ("`", "`"), (r"\(", r"\)"), (r"\[", r"\]"))
@@ -19,13 +19,15 @@ _UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+"
 # A hyphen after a word or a number is no sign, as in "10-3". Digits after a letter are no number, as in "H2O".
 _NUMBER = re.compile(
     rf"""(?P<minus>(?<![A-Za-z\d)\]-])-(?:\\?\$|[£€])?)?
-    (?<![A-Za-z\d])(?P<numerator>(?:{_UNSIGNED})(?:[eE][-+]?\d{{1,3}}(?!\d))?)
+    (?<![A-Za-z\d])(?P<numerator>(?:{_UNSIGNED})(?:[eE][-+]?(?P<exponent>\d+))?)
     (?:[ ]?/[ ]?(?P<denominator>{_UNSIGNED}))?""",
     re.VERBOSE,
 )
 _SYMBOLS = re.compile(r"\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|infty|pm)(?![a-z])|[√π±]")
 _CALCULATION = re.compile(r"(?:[^A-Za-z,=]|,\d|\\[a-z]+|\b[A-Za-z]\b)*+=")  # up to an "=", and without words
-_MAX_NUMBER_CHARACTERS = 10_000  # since arithmetic on longer ones is slow
+# Arithmetic on larger numbers than these is slow.
+_MAX_NUMBER_CHARACTERS = 10_000
+_MAX_EXPONENT_DIGITS = 3
 
 
 def completion_text(completion: str | Messages) -> str:
@@ -120,7 +122,7 @@ def _find_numbers(text: str) -> list[re.Match[str]]:
 
 
 def _value(number: re.Match[str]) -> Fraction | None:
-    if len(number[0]) > _MAX_NUMBER_CHARACTERS:
+    if len(number[0]) > _MAX_NUMBER_CHARACTERS or len(number["exponent"] or "") > _MAX_EXPONENT_DIGITS:
         return None
     numerator = Fraction(Decimal(number["numerator"].replace(",", "")))
     denominator = Fraction(Decimal((number["denominator"] or "1").replace(",", "")))
