@@ -16,8 +16,19 @@ from ..ops.runtime.packing import spread
 from .rotary import AnyRope
 from .state import ChunkState, KVState, PackedLayout, ShiftState, StateSpec, WkvState
 from .state.kv import Norms
+from .state.shared_rows import PromptLengths, SharedRows
 
-__all__ = ["ChunkState", "KVState", "Norms", "Packed", "RefillablePacked", "Sequences", "ShiftState", "WkvState"]
+__all__ = [
+    "ChunkState",
+    "KVState",
+    "Norms",
+    "Packed",
+    "RefillablePacked",
+    "Sequences",
+    "SharedPrompts",
+    "ShiftState",
+    "WkvState",
+]
 
 
 class Sequences:
@@ -102,6 +113,29 @@ class Packed(WholeSequences):
         self.backend = backend
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
         self._layout = PackedLayout(tuple(lengths), backend, repeatable=repeatable or len(set(lengths)) > 1)
+
+
+class SharedPrompts(Sequences):
+    """Prompts that are each followed by several continuations, which see the prompt and not each other.
+
+    The model gets a prompt's tokens once, so all work within a token is done once. An op that crosses tokens runs on
+    the whole sequences, as it would with `Packed`, so exact mode keeps its bits. The gradients are repeatable. Every
+    state of the model must have a `run_shared`.
+    """
+
+    def __init__(self, prompts: Sequence[PromptLengths], device: torch.device, backend: str = "auto") -> None:
+        self.backend = backend
+        self._rows = SharedRows(prompts, device)
+        self.positions = self._rows.positions
+        self._layout = PackedLayout(self._rows.lengths, backend, repeatable=True)
+
+    def run(self, state: StateSpec, *inputs: Any, **options: Any) -> Any:
+        return state.run_shared(self._layout, self._rows, *inputs, **options)
+
+    def attend_stacked(self, state: KVState, qkv: Tensor, norms: Norms, rope: AnyRope, **options: Any) -> Tensor:
+        if type(state).run_shared is not KVState.run_shared:  # A subclass's op must not be skipped.
+            return super().attend_stacked(state, qkv, norms, rope, **options)
+        return state.run_shared_stacked(self._layout, self._rows, qkv, norms, rope, **options)
 
 
 class RefillablePacked(WholeSequences):

@@ -12,7 +12,7 @@ from .attention import (
 )
 from .gated_delta import gated_delta_rule
 from .gated_norm import gated_rms_norm
-from .logprobs import head_loss, logprobs
+from .logprobs import head_loss, logprobs, logprobs_and_entropy
 from .lora import DenseLora, add_lora
 from .matmul import linear, linear_parts, norm_linear
 from .mhc import mhc_coeffs, mhc_post_res, mhc_pre
@@ -59,6 +59,7 @@ __all__ = [
     "linear",
     "linear_parts",
     "logprobs",
+    "logprobs_and_entropy",
     "mhc_coeffs",
     "mhc_post_res",
     "mhc_pre",

@@ -29,6 +29,20 @@ def test_masked_logits_against_cross_entropy(device, backend):
 
 
 @everywhere
+def test_entropy_comes_with_the_same_logprobs(device, dtype):
+    logits = (4 * torch.randn(5, 9001, device=device) + torch.linspace(0, 9, 9001, device=device)).to(dtype)
+    logits[0, :4096] = -torch.inf
+    ids = torch.randint(4096, 9001, (5,), device=device)
+    temperature = torch.tensor([0.5, 1, 0.1, 2, 1], device=device)
+    check_op(partial(ops.logprobs_and_entropy, ids=ids, temperature=temperature), [logits])
+    expected = torch.distributions.Categorical(logits=logits.double() / temperature[:, None]).entropy()
+    for backend in ("triton", "torch"):
+        logprobs, entropy = ops.logprobs_and_entropy(logits, ids, temperature, backend=backend)
+        assert torch.equal(logprobs, ops.logprobs(logits, ids, temperature, backend=backend))
+        assert error(entropy, expected) < 1e-5
+
+
+@everywhere
 def test_temperatures_and_several_ids(device, dtype):
     logits = 3 * torch.randn(4, 300, device=device, dtype=dtype)
     ids = torch.randint(300, (4, 130), device=device)

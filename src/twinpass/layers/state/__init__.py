@@ -4,6 +4,7 @@ from .chunked_kv import ChunkState
 from .gated_delta import GatedDeltaState
 from .kv import KVState
 from .recurrent import ShiftState, WkvState
+from .shared_rows import SharedRows
 from .spec import (
     CacheSettings,
     LayerCache,
@@ -24,6 +25,7 @@ __all__ = [
     "LayerCache",
     "PackedLayout",
     "Retention",
+    "SharedRows",
     "ShiftState",
     "StateSpec",
     "StateTensor",

@@ -11,6 +11,7 @@ from ...ops.moba import Chunking, check_kernel_limits, moba_packed, plan_chunks
 from ...ops.moba import batch as moba_batch
 from ...ops.runtime.backend import EXACT, wide_dtype
 from ...ops.runtime.packing import upload
+from .shared_rows import SharedRows
 from .spec import CacheSettings, LayerCache, PackedLayout, Retention, StateSpec, StateTensor, StepLayout, StepPlan
 
 
@@ -73,6 +74,9 @@ class ChunkState(StateSpec):
         exact = layout.backend == EXACT
         batch = plan_chunks(layout.lengths, self.chunk_size, self.past_chunks, q.itemsize, q.device, exact)
         return moba_packed(q, k, v, batch, layout.backend)
+
+    def run_shared(self, layout: PackedLayout, rows: SharedRows, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return rows.to_shared(self.run_packed(layout, rows.to_whole(q), rows.to_whole(k), rows.to_whole(v)))
 
     def run_cached(self, cache: LayerCache, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return ops.paged_moba(q, k, v, cache.tensors["kv"], cache.tensors["means"], cache.batch, backend=cache.backend)

@@ -16,6 +16,7 @@ from ...ops.gated_delta.step import can_fuse_decode, gated_delta_step
 from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.packing import Ints
 from ...ops.short_conv import check_width, short_conv_packed
+from .shared_rows import SharedRows
 from .spec import CacheSettings, LayerCache, PackedLayout, Retention, StateSpec, StateTensor, StepLayout, StepPlan
 
 
@@ -26,13 +27,18 @@ class DeltaSequences(NamedTuple):
     backend: str
     conv_state: Tensor | None = None  # with a cache, the slots of the convolution
     slots: DeltaSlots | None = None  # and those of the recurrence
+    shared_rows: SharedRows | None = None  # if the layer's tensors hold each prompt once, and `batch` repeats them
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         """Compute `short_conv` of `x[T, channels]` with `weight[channels, width]`."""
+        if (rows := self.shared_rows) is not None:
+            return rows.to_shared(self._replace(shared_rows=None).convolve(rows.to_whole(x), weight))
         return short_conv_packed(x, weight, self.batch, self.conv_state, backend=self.backend)
 
     def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         """Return the outputs of `ops.gated_delta_rule` with `qk_l2norm`. No tensor has a batch axis."""
+        if (rows := self.shared_rows) is not None:
+            return rows.to_shared(self._replace(shared_rows=None).recur(*map(rows.to_whole, (q, k, v, g, beta))))
         if self.slots is None:
             return gated_delta_packed(q, k, v, g, beta, self.batch, backend=self.backend)
         return gated_delta_slots(q, k, v, g, beta, self.slots, self.batch, backend=self.backend)
@@ -138,6 +144,9 @@ class GatedDeltaState(StateSpec):
         else:
             batch = DeltaBatch.from_tables(layout.lengths, block_length(x.itemsize), dict(layout.tables[self]))
         return DeltaSequences(batch, layout.backend)
+
+    def run_shared(self, layout: PackedLayout, rows: SharedRows, x: Tensor) -> DeltaSequences:
+        return self.run_packed(layout, x)._replace(shared_rows=rows)
 
     def run_cached(self, cache: LayerCache, x: Tensor) -> DeltaSequences:
         slots = DeltaSlots(*(cache.tensors[name] for name in DeltaSlots._fields))

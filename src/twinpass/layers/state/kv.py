@@ -17,6 +17,7 @@ from ...ops.runtime.backend import EXACT, use_triton
 from ...ops.runtime.packing import Ints
 from ..norm import RMSNorm
 from ..rotary import AnyRope, ScaledRope
+from .shared_rows import SharedRows
 from .spec import CacheSettings, LayerCache, PackedLayout, StateSpec, StateTensor, StepLayout, StepPlan
 
 Norms = tuple[RMSNorm, RMSNorm] | None  # those of the queries and of the keys, which differ in their weights alone
@@ -113,11 +114,23 @@ class KVState(StateSpec):
         dropout: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if self._needs_stack(norms, rope):
-            q, k, v = self._rotate_stack(torch.cat([q, k, v], 1), norms, rope, layout.backend)
-        else:
-            q, k = normalise_and_rotate(q, k, norms, rope, layout.backend)
+        q, k, v = self._rotate(q, k, v, norms, rope, layout.backend)
         return self._attend_packed(layout, q, k, v, dropout, sinks)
+
+    def run_shared(
+        self,
+        layout: PackedLayout,
+        rows: SharedRows,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: Norms,
+        rope: AnyRope,
+        dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        q, k, v = map(rows.to_whole, self._rotate(q, k, v, norms, rope, layout.backend))
+        return rows.to_shared(self._attend_packed(layout, q, k, v, dropout, sinks))
 
     def run_packed_stacked(
         self, layout: PackedLayout, qkv: Tensor, norms: Norms, rope: AnyRope, sinks: Tensor | None = None
@@ -126,8 +139,30 @@ class KVState(StateSpec):
         q, k, v = self._rotate_stack(qkv, norms, rope, layout.backend)
         return self._attend_packed(layout, q, k, v, dropout=0.0, sinks=sinks)
 
-    def _rotate_stack(self, qkv: Tensor, norms: Norms, rope: AnyRope, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    def run_shared_stacked(
+        self,
+        layout: PackedLayout,
+        rows: SharedRows,
+        qkv: Tensor,
+        norms: Norms,
+        rope: AnyRope,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Compute `run_shared` without dropout, for the stack `qkv`."""
+        q, k, v = map(rows.to_whole, self._rotate_stack(qkv, norms, rope, layout.backend))
+        return rows.to_shared(self._attend_packed(layout, q, k, v, dropout=0.0, sinks=sinks))
+
+    def _rotate(
+        self, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: AnyRope, backend: str
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return q and k, normalised and rotated, and v."""
+        if self._needs_stack(norms, rope):
+            return self._rotate_stack(torch.cat([q, k, v], 1), norms, rope, backend)
+        q, k = normalise_and_rotate(q, k, norms, rope, backend)
+        return q, k, v
+
+    def _rotate_stack(self, qkv: Tensor, norms: Norms, rope: AnyRope, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+        """Compute `_rotate` for the stack `qkv`."""
         options = self._rope_options(qkv, norms, rope)
         return rope_stacked(qkv, rope.cos, rope.sin, self.kv_heads, **options, backend=backend)
 

@@ -13,6 +13,7 @@ from ...ops.runtime.backend import wide_dtype
 from ...ops.runtime.packing import Ints
 from ...ops.wkv7 import batch as state_batch
 from ...ops.wkv7 import plan_states, wkv7_packed
+from .shared_rows import SharedRows
 from .spec import CacheSettings, LayerCache, PackedLayout, Retention, StateSpec, StateTensor, StepLayout, StepPlan
 
 
@@ -101,6 +102,9 @@ class WkvState(RecurrentState):
         y, _final_states = wkv7_packed(inputs, None, batch, layout.backend)
         return y
 
+    def run_shared(self, layout: PackedLayout, rows: SharedRows, inputs: list[Tensor]) -> Tensor:
+        return rows.to_shared(self.run_packed(layout, [rows.to_whole(x) for x in inputs]))
+
     def run_cached(self, cache: LayerCache, inputs: list[Tensor]) -> Tensor:
         r, log_w, k, v, a, b = inputs
         return ops.wkv7_slots(r, log_w, k, v, a, b, cache.tensors["state"], cache.batch, backend=cache.backend)
@@ -127,6 +131,11 @@ class ShiftState(RecurrentState):
         # The shift reads only where sequences begin. One item size for every dtype lets all calls share one plan.
         batch = self.packed_batch(layout, 2, h.device)
         return ops.token_shift(h, mixes, batch, backend=layout.backend)
+
+    def run_shared(
+        self, layout: PackedLayout, rows: SharedRows, h: Tensor, mixes: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        return [rows.to_shared(mixed) for mixed in self.run_packed(layout, rows.to_whole(h), mixes)]
 
     def run_cached(self, cache: LayerCache, h: Tensor, mixes: Sequence[Tensor]) -> Sequence[Tensor]:
         return ops.token_shift(h, mixes, cache.batch, cache.tensors["previous"], backend=cache.backend)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.runtime.packing import Ints, starts
+from .shared_rows import SharedRows
 
 
 class Retention(Enum):
@@ -133,6 +134,12 @@ class StateSpec(ABC):
         """Whether `plan` honours `max_sequences`, and `run_cached` then reads the sequences from the tables alone."""
         return False
 
+    @property
+    def can_share_prompts(self) -> bool:
+        """Whether it has a `run_shared`. A subclass with a `run_packed` of its own needs its own of that too."""
+        definitions = (vars(kind) for kind in type(self).__mro__)
+        return "run_shared" in next(names for names in definitions if "run_shared" in names or "run_packed" in names)
+
     @abstractmethod
     def tensors(self, settings: CacheSettings) -> dict[str, StateTensor]:
         """Describe, by name, the tensors of one page or slot. A new sequence finds arbitrary values in them."""
@@ -159,6 +166,14 @@ class StateSpec(ABC):
     @abstractmethod
     def run_cached(self, cache: LayerCache, /, *inputs: Any, **options: Any) -> Any:
         """Compute the same op on a step's new tokens, and update the cache. It must not wait for the device."""
+
+    def run_shared(self, layout: PackedLayout, rows: SharedRows, /, *inputs: Any, **options: Any) -> Any:
+        """Compute `run_packed` for inputs and a result that hold each prompt once. `layout` is of the whole sequences.
+
+        It passes each input that has a row for each token through `rows.to_whole`, and the result through
+        `rows.to_shared`. If a state of a model lacks it, that model computes a prompt once for each continuation.
+        """
+        raise NotImplementedError(f"a {type(self).__name__} cannot share prompts; use Packed")
 
     def plan_packed(self, lengths: Sequence[int], max_sequences: int, dtype: torch.dtype) -> dict[str, Ints] | None:
         """Return tables with which `run_packed` launches its kernels without reading the lengths, or None if it cannot.

@@ -18,19 +18,27 @@ def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None, *, 
     The ids lie in `[0, V)`. With `ids[T]` the result is differentiable in the logits, and with `ids[T, k]` it is not.
     A temperature of 0 counts as 1.
     """
-    if logits.ndim != 2 or not logits.is_floating_point() or logits.shape[1] < 1:
-        raise ValueError(f"logits must be floats [tokens, vocabulary], not {logits.dtype} {list(logits.shape)}")
-    tokens = len(logits)
-    ids_shape = (tokens,) if ids.ndim < 2 else (tokens, ids.shape[1])
-    _check_ids(ids, ids_shape, beside=logits)
-    expect("temperature", temperature, (tokens,), logits, None)
-    if needs_grad(temperature) or (ids.ndim == 2 and needs_grad(logits)):
-        raise ValueError("logprobs has no gradient for the temperature, or with several ids in a row")
+    _check_logprobs_arguments(logits, ids, temperature)
     if not use_triton(backend, logits):
         return reference.logprobs(logits, ids, temperature)
     from .functions import LogprobsFunction
 
     return LogprobsFunction.apply(logits.contiguous(), ids.contiguous(), contiguous_or_none(temperature))
+
+
+def logprobs_and_entropy(
+    logits: Tensor, ids: Tensor, temperature: Tensor | None = None, *, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """Return the result of `logprobs`, with the same bits, and the entropy `[T]` of each row's softmax in nats.
+
+    The entropy has no gradient. The kernel finds it in its one pass over the logits.
+    """
+    _check_logprobs_arguments(logits, ids, temperature)
+    if not use_triton(backend, logits):
+        return reference.logprobs_and_entropy(logits, ids, temperature)
+    from .functions import LogprobsAndEntropyFunction
+
+    return LogprobsAndEntropyFunction.apply(logits.contiguous(), ids.contiguous(), contiguous_or_none(temperature))
 
 
 def head_loss(
@@ -65,6 +73,17 @@ def head_loss(
     from .functions import HeadLossFunction
 
     return HeadLossFunction.apply(hidden, weight, ids.contiguous(), divisor, softcap, torch.is_grad_enabled())
+
+
+def _check_logprobs_arguments(logits: Tensor, ids: Tensor, temperature: Tensor | None) -> None:
+    if logits.ndim != 2 or not logits.is_floating_point() or logits.shape[1] < 1:
+        raise ValueError(f"logits must be floats [tokens, vocabulary], not {logits.dtype} {list(logits.shape)}")
+    tokens = len(logits)
+    ids_shape = (tokens,) if ids.ndim < 2 else (tokens, ids.shape[1])
+    _check_ids(ids, ids_shape, beside=logits)
+    expect("temperature", temperature, (tokens,), logits, None)
+    if needs_grad(temperature) or (ids.ndim == 2 and needs_grad(logits)):
+        raise ValueError("logprobs has no gradient for the temperature, or with several ids in a row")
 
 
 def _check_ids(ids: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:

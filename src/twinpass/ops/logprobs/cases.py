@@ -22,6 +22,7 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     yield Case("head_loss", ops.head_loss, [hidden, weight, new.integers(vocab_size, tokens)])
     capped_loss = partial(ops.head_loss, softcap=3.0)
     yield Case("head_loss with a soft cap", capped_loss, [hidden, weight, new.integers(vocab_size, tokens)])
+    yield Case("logprobs_and_entropy", ops.logprobs_and_entropy, [logits, new.integers(vocab_size, tokens)])
 
 
 def launch_at_real_shapes() -> None:
@@ -38,5 +39,6 @@ def _launch_logprobs(tokens: int) -> None:
     logits = meta_tensor(tokens, _QWEN_VOCAB_SIZE).requires_grad_()
     ids = meta_tensor(tokens, dtype=torch.int64)
     ops.logprobs(logits, ids, backend="triton").sum().backward()
+    ops.logprobs_and_entropy(logits, ids, meta_tensor(tokens, dtype=torch.float32), backend="triton")
     gemma_2_head = meta_tensor(256_000, 2304)
     ops.head_loss(meta_tensor(tokens, 2304).requires_grad_(), gemma_2_head, ids, softcap=30.0, backend="triton")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .kernels import logprobs_backward, logprobs_forward, write_logits_gradient
+from .kernels import logprobs_and_entropy_forward, logprobs_backward, logprobs_forward, write_logits_gradient
 from .pieces import rows_at_once, rows_for_frozen_head
 from .reference import IGNORED_LABEL
 
@@ -26,6 +26,21 @@ class LogprobsFunction(torch.autograd.Function):
         logits, ids, temperature, softmax_stats = ctx.saved_tensors
         grad_logits = logprobs_backward(grad_output.contiguous(), logits, ids, temperature, softmax_stats)
         return grad_logits, None, None
+
+
+class LogprobsAndEntropyFunction(torch.autograd.Function):
+    """Computes what `LogprobsFunction` does, and in the same pass each row's entropy, which has no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, ids: Tensor, temperature: Tensor | None) -> tuple[Tensor, Tensor]:
+        logprobs, softmax_stats, entropy = logprobs_and_entropy_forward(logits, ids, temperature)
+        ctx.save_for_backward(logits, ids, temperature, softmax_stats)
+        ctx.mark_non_differentiable(entropy)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, grad_logprobs: Tensor, grad_entropy: Tensor) -> tuple[Tensor, None, None]:
+        return LogprobsFunction.backward(ctx, grad_logprobs)
 
 
 class HeadLossFunction(torch.autograd.Function):

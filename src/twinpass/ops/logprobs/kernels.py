@@ -34,17 +34,20 @@ def _logprobs_forward(
     Temperature: tl.tensor,  # [T], or None
     Output: tl.tensor,  # fp32 [T, ids_per_row]
     SoftmaxStats: tl.tensor,  # fp32 [T, 2]
+    Entropy: tl.tensor,  # fp32 [T], or None
     ids_per_row: tl.tensor,
     V: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the log-softmax at each id, or NaN for an id outside the vocabulary. The grid is `(T,)`.
 
     A program reads its row once, with the online softmax: the sums so far are rescaled when the maximum grows.
+    With z for `(logit - largest) / temperature`, the entropy is `log(sum(exp(z))) - sum(z * exp(z)) / sum(exp(z))`.
     """
     row = tl.program_id(0).to(tl.int64)
     join(PDL)
     max_logit = -3.0e38  # finite, so that a first tile that is all -inf gives no NaN
     exp_sums = tl.zeros([BLOCK], tl.float32)
+    weighted_sums = tl.zeros([BLOCK], tl.float32)  # of z * exp(z)
     inverse_temperature = _inverse_temperature(Temperature, row)
     for start in tl.range(0, V, BLOCK, num_stages=3):
         columns = start + tl.arange(0, BLOCK)
@@ -53,10 +56,19 @@ def _logprobs_forward(
         if CAP is not None:
             logits = tl.where(columns < V, tanh(logits * (1 / CAP)) * CAP, -float("inf"))
         new_max_logit = tl.maximum(max_logit, tl.max(logits))
-        rescale = tl.exp((max_logit - new_max_logit) * inverse_temperature)
-        exp_sums = tl.fma(exp_sums, rescale, tl.exp((logits - new_max_logit) * inverse_temperature))
+        shift = (max_logit - new_max_logit) * inverse_temperature
+        rescale = tl.exp(shift)
+        scaled_logits = (logits - new_max_logit) * inverse_temperature
+        exps = tl.exp(scaled_logits)
+        if Entropy is not None:  # The bounds keep `0 * -inf` out of the sums.
+            shifted_sums = tl.fma(exp_sums, tl.maximum(shift, -1.0e4), weighted_sums)
+            weighted_sums = tl.fma(shifted_sums, rescale, exps * tl.maximum(scaled_logits, -1.0e4))
+        exp_sums = tl.fma(exp_sums, rescale, exps)
         max_logit = new_max_logit
-    log_sum = tl.log(tl.sum(exp_sums))
+    exp_sum = tl.sum(exp_sums)
+    log_sum = tl.log(exp_sum)
+    if Entropy is not None:
+        tl.store(Entropy + row, log_sum - tl.sum(weighted_sums) / exp_sum)
     for start in range(0, ids_per_row, 128):
         id_columns = start + tl.arange(0, 128)
         RowIds = Ids + row * ids_per_row + id_columns
@@ -77,6 +89,22 @@ def logprobs_forward(
     logits: Tensor, ids: Tensor, temperature: Tensor | None, cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return the fp32 log-softmax of `logits[T, V]` at `ids[T]` or `ids[T, k]`, and `softmax_stats[T, 2]`."""
+    return _launch_forward(logits, ids, temperature, cap, entropy=None)
+
+
+@compilable
+def logprobs_and_entropy_forward(
+    logits: Tensor, ids: Tensor, temperature: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the results of `logprobs_forward`, with the same bits, and the fp32 entropy `[T]` of each row."""
+    entropy = logits.new_empty(logits.shape[0], dtype=torch.float32)
+    logprobs, softmax_stats = _launch_forward(logits, ids, temperature, cap=None, entropy=entropy)
+    return logprobs, softmax_stats, entropy
+
+
+def _launch_forward(
+    logits: Tensor, ids: Tensor, temperature: Tensor | None, cap: float | None, entropy: Tensor | None
+) -> tuple[Tensor, Tensor]:
     rows = logits.shape[0]
     vocab_size = int(logits.shape[1])  # `int` makes a symbolic size of torch.compile a constant
     ids_per_row = int(ids.shape[1]) if ids.ndim == 2 else 1
@@ -85,7 +113,7 @@ def logprobs_forward(
     launch(
         _logprobs_forward, (rows,),
         logits, ids, temperature,  # inputs
-        logprobs, softmax_stats,  # outputs
+        logprobs, softmax_stats, entropy,  # outputs
         ids_per_row,
         V=vocab_size, CAP=cap, BLOCK=_block_size(vocab_size),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The twins of `logprobs` and `head_loss`."""
+"""The twins of `logprobs`, `logprobs_and_entropy` and `head_loss`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,11 +15,27 @@ IGNORED_LABEL = -100  # a target that has no loss, as in torch and transformers
 
 def logprobs(logits: Tensor, ids: Tensor, temperature: Tensor | None = None) -> Tensor:
     """Return `log_softmax(logits[T, V] / temperature[T])` at `ids[T]` or `ids[T, k]`. A temperature of 0 means 1."""
+    return _at_ids(_log_softmax(logits, temperature), ids)
+
+
+def logprobs_and_entropy(logits: Tensor, ids: Tensor, temperature: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return the result of `logprobs`, and the entropy `[T]` of each row's softmax, which has no gradient."""
+    all_logprobs = _log_softmax(logits, temperature)
+    finite_logprobs = all_logprobs.detach().clamp(min=-1e4)  # or an impossible token would add `0 * -inf`
+    entropy = -finite_logprobs.exp().mul_(finite_logprobs).sum(1)
+    return _at_ids(all_logprobs, ids), entropy
+
+
+def _log_softmax(logits: Tensor, temperature: Tensor | None) -> Tensor:
     logits = wide(logits)
     if temperature is not None:
         logits = logits / temperature.where(temperature > 0, 1)[:, None]
+    return logits.log_softmax(1)
+
+
+def _at_ids(all_logprobs: Tensor, ids: Tensor) -> Tensor:
     index = ids.long() if ids.ndim == 2 else ids.long()[:, None]
-    return logits.log_softmax(1).gather(1, index).view(ids.shape)
+    return all_logprobs.gather(1, index).view(ids.shape)
 
 
 def head_loss(hidden: Tensor, weight: Tensor, ids: Tensor, divisor: float, softcap: float | None = None) -> Tensor:
