@@ -15,22 +15,15 @@ config = CONFIGS["small-qwen3"]
 overrides = {"vocab_size": DIGITS, "num_hidden_layers": 1, "tie_word_embeddings": False}
 exact = torch.cuda.is_available()  # exact mode needs the Triton kernels
 model = load_model(config, load_format="dummy", exact=exact, **overrides)
-llm = LLM(
-    config,
-    load_format="dummy",
-    exact=exact,
-    config_overrides=overrides,
-    logprobs_mode="tempered",
-    max_model_len=64,
-    seed=0,
-)
 optimiser = Optimiser(model)
+llm = LLM(model, logprobs_mode="tempered", max_model_len=64, seed=0)  # It samples from the model's own weights.
 prompts = [[digit] for digit in range(DIGITS)]
 params = SamplingParams(temperature=TEMPERATURE, n=GROUP_SIZE, max_tokens=MAX_TOKENS, logprobs=0)
 
 for step in range(STEPS):
-    llm.update_weights(model.named_parameters())
+    llm.wake_up()
     outputs = llm.generate(prompts, params, use_tqdm=False)
+    llm.sleep()  # The memory of the KV cache is now free for the update.
     rollouts = [(output.prompt_token_ids, sample) for output in outputs for sample in output.outputs]
     tokens = torch.tensor([prompt + sample.token_ids for prompt, sample in rollouts])  # [rollouts, 1 + MAX_TOKENS]
     sampler_logprobs = torch.tensor([sample.token_logprobs for _, sample in rollouts], device=model.device)

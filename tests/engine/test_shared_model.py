@@ -60,6 +60,27 @@ def test_a_named_adapter_takes_the_place_of_the_models_own(model, tiny, tmp_path
     cached_tokens_if_right(llm, model)
 
 
+def test_an_adapter_that_is_switched_off_is_not_served(model):
+    llm = LLM(randomise(lora.add(model, rank=3)), **OPTIONS)
+    (adapted,) = llm.generate(random_prompts(20), greedy(1, logprobs=0), use_tqdm=False)
+    with lora.disabled(model):
+        (plain,) = llm.generate(random_prompts(20), greedy(1, logprobs=0), use_tqdm=False)
+        expected = model.token_logprobs([plain.prompt_token_ids + plain.outputs[0].token_ids])[0][-1]
+    assert plain.outputs[0].token_logprobs == pytest.approx([float(expected)])
+    assert plain.outputs[0].token_logprobs != pytest.approx(adapted.outputs[0].token_logprobs)
+    cached_tokens_if_right(llm, model)
+
+
+def test_the_cache_is_not_lent_while_a_request_runs(model):
+    llm = LLM(model, **OPTIONS)
+    stream = llm.stream("ab", greedy(50))
+    next(stream)
+    with pytest.raises(ValueError, match="1 requests are running"):
+        llm.sleep()
+    stream.close()
+    llm.sleep()
+
+
 def test_a_second_engine_moves_no_weight(model):
     LLM(model, **OPTIONS)
     addresses = [weight.data_ptr() for weight in model.parameters()]

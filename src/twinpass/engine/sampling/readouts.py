@@ -42,7 +42,7 @@ class LogprobTensors(NamedTuple):
         return cls(logprobs[:, 0].contiguous(), logprobs[:, 1:].contiguous(), ids[:, 1:].contiguous())
 
     def append_to(self, logprobs: Logprobs, rows: slice, k: int) -> None:
-        """Add these rows, with their first k alternatives, to a sequence's or a prompt's logprobs."""
+        """Add these rows, with their first k alternatives, to a prompt's logprobs."""
         logprobs.values += self.values[rows].tolist()
         alternatives = zip(self.top_ids[rows, :k].tolist(), self.top_values[rows, :k].tolist(), strict=True)
         logprobs.top += [dict(zip(ids, values, strict=True)) for ids, values in alternatives]
@@ -166,11 +166,16 @@ class Readouts:
         return LogprobTensors(*(start_copy_to_host(torch.cat(column)) for column in zip(*scores, strict=True)))
 
     def _deliver_sampled_logprobs(self) -> None:
-        for row, chunk in enumerate(self._scored_chunks):
+        if not self._scored_chunks:
+            return
+        # Each tensor is read once, since slicing it for every row of a large batch takes the host milliseconds.
+        columns = [tensor.tolist() for tensor in self._sampled_logprobs]
+        for chunk, value, top_values, top_ids in zip(self._scored_chunks, *columns, strict=True):
             sequence = chunk.sequence
             if not sequence.finish_reason and sequence.logprobs is not None:
                 k = sequence.request.params.logprobs or 0
-                self._sampled_logprobs.append_to(sequence.logprobs, slice(row, row + 1), k)
+                sequence.logprobs.values.append(value)
+                sequence.logprobs.top.append(dict(zip(top_ids[:k], top_values[:k], strict=True)))
 
     def _deliver_prompt_logprobs(self) -> None:
         first_row = 0
