@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from twinpass.rl.episodes import Episode, Prompt, PromptGroup
-from twinpass.rl.rewards import RewardError, RewardFunctions
+from twinpass.rl.rewards import RewardError, RewardFunctions, regex_match
 from twinpass.rl.user_functions import UserFunctionError, load_object
 
 
@@ -43,6 +43,10 @@ LENGTHS = [[1, 2], [3, 4], [1, 2]]
 
 def length(completions, **kwargs):
     return [len(completion) for completion in completions]
+
+
+def make_length(unused):
+    return length
 
 
 class AsyncLength:
@@ -86,6 +90,19 @@ def test_rewards_are_weighted_and_none_is_left_out(caplog):
 def test_names_are_unique():
     rewards = RewardFunctions([length, functools.partial(length), AsyncLength(), "regex_match=a", "regex_match=b"])
     assert rewards.names == ["length", "length_2", "AsyncLength", "regex_match", "regex_match_2"]
+
+
+def test_an_identity_has_numbers_and_patterns_but_no_key():
+    names = ["regex_match=a", "number_match(rel_tol=0.1)", "tests.rl.test_rewards:make_length(3)"]
+    rewards = RewardFunctions([length, functools.partial(length, api_key="secret", scale=2), regex_match("a"), *names])
+    assert rewards.identities == [
+        "length",
+        "length(scale=2)",
+        "regex_match('a')",
+        "regex_match('a')",
+        "number_match(rel_tol=0.1)",
+        "length(3)",
+    ]
 
 
 def test_a_rank_may_have_no_prompts():

@@ -174,7 +174,9 @@ def _bound_names(function: Any) -> set[str]:
     """Return the parameters to which a `partial` has given values."""
     if not isinstance(function, partial):
         return set()
-    return {*function.keywords, *list(parameters_of(function.func))[: len(function.args)]}
+    filled = list(parameters_of(function.func).values())[: len(function.args)]
+    positional_names = [parameter.name for parameter in filled if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    return {*function.keywords, *positional_names}
 
 
 def _copy_containers(value: Any) -> Any:

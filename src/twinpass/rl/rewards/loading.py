@@ -3,10 +3,10 @@
 import ast
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,11 +20,18 @@ _NO_MODELS = "a reward model is not loaded by name or given as it is; call it fr
 _NAME_AND_ARGUMENTS = re.compile(r"(\w+|.*?:\s*[\w.]+)\s*(\(.*\)\s*|=.*|)", re.DOTALL)
 
 
-def load_rewards(reward: Any) -> list[Callable[..., Any]]:
+class LoadedReward(NamedTuple):
+    """A reward function, and a text that tells whether a resumed run has the same one."""
+
+    function: Callable[..., Any]
+    identity: str
+
+
+def load_rewards(reward: Any) -> list[LoadedReward]:
     """Return the functions that a function, a name, or a list of either stands for. A name may be that of a list."""
-    found = _load_named(reward) if isinstance(reward, str) else reward
+    found, options = _load_named(reward) if isinstance(reward, str) else (reward, "")
     if isinstance(found, list | tuple):
-        return [function for item in found for function in load_rewards(item)]
+        return [loaded for item in found for loaded in load_rewards(item)]
     if isinstance(found, torch.nn.Module):
         raise ValueError(f"the reward {function_name(found)} is a model, and {_NO_MODELS}")
     if inspect.isclass(found):
@@ -32,20 +39,38 @@ def load_rewards(reward: Any) -> list[Callable[..., Any]]:
     if not callable(found):
         subject = f"the reward {reward}" if isinstance(reward, str) else "a reward"
         raise ValueError(f"{subject} must be a function, not the {type(found).__name__} {found!r:.60}")
-    return [found]
+    if isinstance(found, partial):
+        options = _describe_options(found.args, found.keywords)
+    return [LoadedReward(found, function_name(found) + options)]
 
 
-def _load_named(text: str) -> Any:
-    """Return the object that a name stands for, with the arguments that follow the name."""
+def _describe_options(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str:
+    """Return the numbers and patterns among a reward's options, in brackets.
+
+    The run's folder stores this, so strings are left out: they may be keys, or addresses that change.
+    """
+    prefixed_values = [("", value) for value in arguments] + [(f"{name}=", keywords[name]) for name in sorted(keywords)]
+    options = []
+    for prefix, value in prefixed_values:
+        if isinstance(value, re.Pattern):
+            options.append(f"{prefix}{value.pattern!r}")
+        elif isinstance(value, int | float):
+            options.append(f"{prefix}{value}")
+    return f"({', '.join(options)})" if options else ""
+
+
+def _load_named(text: str) -> tuple[Any, str]:
+    """Return the object that a name and its arguments stand for, and a description of those arguments."""
     match = _NAME_AND_ARGUMENTS.fullmatch(text.lstrip())
     if match is None or not (":" in match[1] or match[1] in SHIPPED_REWARDS):
         raise _unknown_reward(text)
     name, argument_text = match.groups()
     found = SHIPPED_REWARDS.get(name) or load_object(name)
     if not argument_text:
-        return found
+        return found, ""
 
     arguments, keywords = _parse_arguments(argument_text, text)
+    options = _describe_options(arguments, keywords)
     parameters = parameters_of(found)
     if parameters.keys() & set(BATCH_ARGUMENTS):  # it is the reward itself, and does not make one
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -54,9 +79,9 @@ def _load_named(text: str) -> Any:
         for keyword in keywords:
             if keyword not in parameters and (name in SHIPPED_REWARDS or not takes_all):
                 raise ValueError(f"{text}: {name} has no option {keyword!r}")
-        return partial(found, **keywords)
+        return partial(found, **keywords), options
     try:
-        return found(*arguments, **keywords)
+        return found(*arguments, **keywords), options
     except USER_EXCEPTIONS as error:
         if name in SHIPPED_REWARDS:
             raise ValueError(f"{text}: {error}") from None

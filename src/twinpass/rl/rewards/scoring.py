@@ -41,9 +41,11 @@ class RewardFunctions:
     """
 
     def __init__(self, reward: Any, weights: Sequence[float] | None = None) -> None:
-        functions = load_rewards(reward)
-        if not functions:
+        loaded = load_rewards(reward)
+        if not loaded:
             raise ValueError("give at least one reward")
+        functions = [function for function, _ in loaded]
+        self.identities = [identity for _, identity in loaded]  # names with options, which a resumed run must repeat
         self.names = _unique_names([function_name(function) for function in functions])
         self.weights = _check_weights(weights, self.names)
         self._functions = [RewardFunction(function, name) for function, name in zip(functions, self.names, strict=True)]

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ...checks import real
@@ -53,20 +53,8 @@ def regex_match(pattern: str | re.Pattern[str]) -> Callable[..., list[float | No
     If the pattern has a group `(?P<answer>...)`, what that holds in the last match must also be the record's `answer`.
     """
     compiled = _compile(pattern)
-
-    def match_format(completions: Completions, **columns: Any) -> list[float | None]:
-        return [float(compiled.search(completion_text(completion)) is not None) for completion in completions]
-
-    def match_answer(completions: Completions, answer: Sequence[Any], **columns: Any) -> list[float | None]:
-        rewards = []
-        for completion, references in zip(completions, answer, strict=True):
-            matches = list(compiled.finditer(completion_text(completion)))
-            found = (matches[-1]["answer"] or "") if matches else ""
-            rewards.append(_compare_texts(found, references, ignore_case=bool(compiled.flags & re.IGNORECASE)))
-        return rewards
-
-    reward = match_answer if "answer" in compiled.groupindex else match_format
-    reward.__name__ = "regex_match"
+    reward = partial(_match_answer if "answer" in compiled.groupindex else _match_format, compiled)
+    reward.__name__ = "regex_match"  # type: ignore[attr-defined]
     return reward
 
 
@@ -88,6 +76,21 @@ def _compile(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
         return re.compile(pattern, re.DOTALL)
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"the pattern is not a regular expression: {error}") from None
+
+
+def _match_format(pattern: re.Pattern[str], /, completions: Completions, **columns: Any) -> list[float | None]:
+    return [float(pattern.search(completion_text(completion)) is not None) for completion in completions]
+
+
+def _match_answer(
+    pattern: re.Pattern[str], /, completions: Completions, answer: Sequence[Any], **columns: Any
+) -> list[float | None]:
+    rewards = []
+    for completion, references in zip(completions, answer, strict=True):
+        matches = list(pattern.finditer(completion_text(completion)))
+        found = (matches[-1]["answer"] or "") if matches else ""
+        rewards.append(_compare_texts(found, references, ignore_case=bool(pattern.flags & re.IGNORECASE)))
+    return rewards
 
 
 def _references(value: Any) -> list[Any]:
