@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from .marks import check_context
 from .messages import Message, normalise_messages
+from .plain_text import encode_continuation
 from .rendering import ChatTemplate
 from .turn_ends import find_turn_ends
 from .turns import TurnWriter
 
 IGNORED_LABEL = -100
-_SEPARATOR = "\ue000"  # a private-use character, which no vocabulary joins to what follows
 
 
 class LabelledTokens(NamedTuple):
@@ -85,7 +85,7 @@ class _ExampleBuilder:
         if is_natural:
             turn_ids = joined_ids[len(window_ids) :]
         else:  # a token spans the end of the prompt, which the model cannot write, or swallows the end token
-            turn_ids = [*self._encode_continuation(turn.removesuffix(end_token)), end_token_id]
+            turn_ids = [*encode_continuation(self._tokenizer, turn.removesuffix(end_token)), end_token_id]
         self.examples[-1].token_ids.extend(turn_ids)
         self.examples[-1].labels.extend(turn_ids)
         self._settled_text = prompt + turn if is_natural and end_token.strip() else None
@@ -110,14 +110,6 @@ class _ExampleBuilder:
     def _add_context(self, token_ids: list[int]) -> None:
         self.examples[-1].token_ids.extend(token_ids)
         self.examples[-1].labels.extend([IGNORED_LABEL] * len(token_ids))
-
-    def _encode_continuation(self, text: str) -> list[int]:
-        """Tokenise a text without the space that SentencePiece's tokenizers put before the start of one."""
-        separator_ids = self._encode(_SEPARATOR)
-        token_ids = self._encode(_SEPARATOR + text)
-        if token_ids[: len(separator_ids)] == separator_ids:
-            return token_ids[len(separator_ids) :]
-        return self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
         try:

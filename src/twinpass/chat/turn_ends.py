@@ -40,8 +40,13 @@ class TurnEnds(NamedTuple):
     answer: Ending
     tool_call: Ending
 
+    @property
+    def token_ids(self) -> list[int]:
+        """The tokens at which sampling must stop, each once."""
+        return list(dict.fromkeys(ending.token_id for ending in self))
 
-class _Marker(NamedTuple):
+
+class Marker(NamedTuple):
     """An added token, which the tokenizer never joins to its neighbours, and its place in a text."""
 
     token_id: int
@@ -53,8 +58,7 @@ def turn_end_token_ids(tokenizer: Any) -> list[int]:
     """Return the tokens that end the turns which `encode_conversation` teaches. Without a template there are none."""
     if not tokenizer.chat_template:
         return []
-    ends = find_turn_ends(ChatTemplate(tokenizer))
-    return list(dict.fromkeys(ending.token_id for ending in ends))
+    return find_turn_ends(ChatTemplate(tokenizer)).token_ids
 
 
 def find_turn_ends(template: ChatTemplate) -> TurnEnds:
@@ -81,7 +85,7 @@ def _answer_ending(template: ChatTemplate) -> Ending:
         continued = ""
     in_middle = continued.partition(ANSWER_MARK)[2].partition(QUESTION_MARK)[0]
 
-    markers = _markers(tokenizer, at_end)
+    markers = find_markers(tokenizer, at_end)
     if markers:
         shared = [marker for marker in markers if in_middle.startswith(at_end[: marker.end])]
         # Where the two differ, the template adds a suffix to every rendering, which may begin as the next turn does.
@@ -90,7 +94,7 @@ def _answer_ending(template: ChatTemplate) -> Ending:
         return Ending(last.token_id, last.token, surplus=at_end[last.end :], is_rendered=True)
 
     # As under GLM's templates, the model may end its turn by opening the next.
-    for marker in _markers(tokenizer, in_middle)[:1]:
+    for marker in find_markers(tokenizer, in_middle)[:1]:
         if in_middle[: marker.end] == at_end + marker.token and not at_end.strip():
             return Ending(marker.token_id, marker.token, surplus="", is_rendered=False)
 
@@ -121,18 +125,18 @@ def _tool_call_ending(template: ChatTemplate, answer: Ending) -> Ending:
 
     if answer.is_rendered:
         for surplus in (answer.surplus, ""):
-            for marker in _markers(template.tokenizer, after_name):
+            for marker in find_markers(template.tokenizer, after_name):
                 if after_name[marker.end :] == surplus:
                     return Ending(marker.token_id, marker.token, surplus, is_rendered=True)
     elif not answer.surplus:
         next_turn = continued.partition(FUNCTION_MARK + after_name)[2]
-        for marker in _markers(template.tokenizer, next_turn)[:1]:
+        for marker in find_markers(template.tokenizer, next_turn)[:1]:
             if next_turn.startswith(marker.token):
                 return Ending(marker.token_id, marker.token, surplus="", is_rendered=False)
     return answer
 
 
-def _markers(tokenizer: Any, text: str) -> list[_Marker]:
+def find_markers(tokenizer: Any, text: str) -> list[Marker]:
     """Return the added and end tokens of a text in order. Some vocabularies add runs of blanks, which mark nothing."""
     tokens = {
         token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()
@@ -146,5 +150,5 @@ def _markers(tokenizer: Any, text: str) -> list[_Marker]:
     for token_id in tokenizer.encode(text, add_special_tokens=False):
         if token_id in tokens and (start := text.find(tokens[token_id], position)) >= 0:
             position = start + len(tokens[token_id])
-            markers.append(_Marker(token_id, tokens[token_id], end=position))
+            markers.append(Marker(token_id, tokens[token_id], end=position))
     return markers

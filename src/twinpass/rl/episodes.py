@@ -15,6 +15,7 @@ class Prompt:
     token_ids: list[int]  # of a conversation, these end with the template's opening of the assistant's turn
     columns: Mapping[str, Any]  # the record's other columns, which the reward functions get by name
     location: str  # the file and the place in it, for an error to name
+    template_kwargs: Mapping[str, Any] | None = None  # the record's own, with the schemas of its tools under "tools"
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
-"""Samples the episodes of a batch of prompts."""
+"""Samples the episodes of a batch of prompts: a turn of each, then their tools, and so on until all have ended."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from itertools import islice
 from typing import Any, Protocol
 
-from ..chat import render_prompt, turn_end_token_ids
-from ..checks import GREEDY_BELOW, integer, real
 from ..engine.outputs import CompletionOutput, RequestOutput
 from ..engine.sampling.params import SamplingParams
+from .conversations import ConversationFormat, PromptRenderer, decode
 from .episodes import Episode, Messages, Prompt, PromptGroup
+from .rollout_settings import RolloutSettings
+from .tools import ToolCall, ToolResult, Tools
 
 
 class TokenSampler(Protocol):
@@ -23,54 +25,57 @@ class TokenSampler(Protocol):
         """Continue each list of token ids."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class RolloutSettings:
-    """How episodes are sampled. `max_tokens` bounds a whole episode: all its turns, and what its tools return."""
+@dataclass
+class _Rollout:
+    """An episode while it is sampled."""
 
-    max_tokens: int = 256
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    max_tool_calling_iterations: int | None = None  # how many of an episode's turns have their calls answered
+    prompt: Prompt
+    format: ConversationFormat | None  # None if the prompt is a text
+    seed: int  # of its later turns
+    max_tokens: int
+    context_ids: list[int]  # what was last given to the model: the prompt, or results with the opening of a turn
+    token_ids: list[int] = field(default_factory=list)
+    is_sampled: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    messages: Messages = field(default_factory=list)
+    waiting_calls: list[ToolCall] = field(default_factory=list)  # of the last turn, if they are to be run
+    is_truncated: bool = False
+    num_iterations: int = 0  # the turns whose calls were answered
+    num_tool_calls: int = 0
+    num_tool_failures: int = 0
 
-    def __post_init__(self) -> None:
-        integer("max_tokens", self.max_tokens, 1)
-        real("temperature", self.temperature, GREEDY_BELOW, 1e6)
-        SamplingParams(top_p=self.top_p, top_k=self.top_k, min_p=self.min_p)  # which checks them
-        if self.max_tool_calling_iterations is not None:
-            integer("max_tool_calling_iterations", self.max_tool_calling_iterations, 0)
+    @property
+    def room(self) -> int:
+        """How many more tokens the episode may have."""
+        return self.max_tokens - len(self.token_ids)
 
+    def extend(self, token_ids: list[int], logprobs: list[float] | None) -> None:
+        """Add sampled tokens with their logprobs, or others without."""
+        self.token_ids += token_ids
+        self.is_sampled += [logprobs is not None] * len(token_ids)
+        self.logprobs += [0.0] * len(token_ids) if logprobs is None else logprobs
 
-class PromptRenderer:
-    """Turns a prompt's content into token ids. It needs no model, so data can be checked before one is loaded."""
-
-    def __init__(
-        self, tokenizer: Any, settings: RolloutSettings, tools: Sequence[Callable[..., Any]] | None = None
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._template_kwargs = settings.chat_template_kwargs
-        self._tools = tools
-
-    def __call__(self, content: str | Messages) -> list[int]:
-        """Return the tokens of a text, or of a conversation up to the start of the assistant's turn."""
-        if isinstance(content, str):
-            return self._tokenizer.encode(content, verbose=False)
-        text = render_prompt(self._tokenizer, content, tools=self._tools, template_kwargs=self._template_kwargs)
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def to_episode(self) -> Episode:
+        """Return the finished episode."""
+        return Episode(
+            content=self.messages[0]["content"] if self.format is None else self.messages,
+            token_ids=self.token_ids,
+            is_sampled=self.is_sampled,
+            logprobs=self.logprobs,
+            is_truncated=self.is_truncated,
+            num_tool_calls=self.num_tool_calls,
+            num_tool_failures=self.num_tool_failures,
+        )
 
 
 class Rollouts:
-    """Has a policy complete prompts."""
+    """Has a policy complete prompts, and answers its tool calls.
 
-    def __init__(
-        self,
-        policy: TokenSampler,
-        tokenizer: Any,
-        settings: RolloutSettings,
-        tools: Sequence[Callable[..., Any]] | None = None,
-    ) -> None:
+    An episode only ever grows by tokens, so each turn is sampled after the very tokens on which it is trained, and
+    finds the turns before it in the prefix cache.
+    """
+
+    def __init__(self, policy: TokenSampler, tokenizer: Any, settings: RolloutSettings, tools: Tools = None) -> None:
         self.render = PromptRenderer(tokenizer, settings, tools)
         self._policy = policy
         self._tokenizer = tokenizer
@@ -78,43 +83,113 @@ class Rollouts:
 
     def sample(self, prompts: Sequence[Prompt], seeds: Sequence[int], num_generations: int) -> list[PromptGroup]:
         """Return `num_generations` episodes for each prompt. They depend on its seed, and not on the other prompts."""
-        params = [self._params(prompt, seed, num_generations) for prompt, seed in zip(prompts, seeds, strict=True)]
-        results = self._policy.generate([prompt.token_ids for prompt in prompts], params)
-        return [
-            PromptGroup(prompt, [self._episode(prompt, output) for output in result.outputs])
-            for prompt, result in zip(prompts, results, strict=True)
+        if not prompts:
+            return []
+        groups = [
+            [self._start(prompt, _episode_seed(seed, index)) for index in range(num_generations)]
+            for prompt, seed in zip(prompts, seeds, strict=True)
         ]
+        # The first turns of a group are one request, so its prompt is computed once.
+        params = [self._params(group[0], seed, num_generations) for group, seed in zip(groups, seeds, strict=True)]
+        results = self._policy.generate([prompt.token_ids for prompt in prompts], params)
+        for group, result in zip(groups, results, strict=True):
+            for rollout, output in zip(group, result.outputs, strict=True):
+                self._add_turn(rollout, output)
+
+        going_on = [rollout for group in groups for rollout in group]
+        while going_on := self._answer_calls(going_on):
+            # The noise of a token depends on the seed and its position, so an episode's turns can share a seed.
+            params = [self._params(rollout, rollout.seed, num_samples=1) for rollout in going_on]
+            results = self._policy.generate(
+                [rollout.prompt.token_ids + rollout.token_ids for rollout in going_on], params
+            )
+            for rollout, result in zip(going_on, results, strict=True):
+                self._add_turn(rollout, result.outputs[0])
+        return [PromptGroup(group[0].prompt, [rollout.to_episode() for rollout in group]) for group in groups]
 
     def close(self) -> None:
-        """Release what the tools run on."""
+        """Do nothing."""
 
-    @cached_property
-    def _turn_end_ids(self) -> list[int]:
-        return turn_end_token_ids(self._tokenizer)
-
-    def _params(self, prompt: Prompt, seed: int, num_generations: int) -> SamplingParams:
-        settings = self._settings
-        return SamplingParams(
-            temperature=settings.temperature,
-            top_p=settings.top_p,
-            top_k=settings.top_k,
-            min_p=settings.min_p,
-            max_tokens=settings.max_tokens,
-            n=num_generations,
+    def _start(self, prompt: Prompt, seed: int) -> _Rollout:
+        return _Rollout(
+            prompt,
+            format=None if isinstance(prompt.content, str) else self.render.format_for(prompt.template_kwargs),
             seed=seed,
-            stop_token_ids=() if isinstance(prompt.content, str) else self._turn_end_ids,
+            max_tokens=min(self._settings.max_tokens, self._policy.max_model_len - len(prompt.token_ids)),
+            context_ids=prompt.token_ids,
+        )
+
+    def _params(self, rollout: _Rollout, seed: int, num_samples: int) -> SamplingParams:
+        if rollout.room < 1:
+            raise ValueError(
+                f"{rollout.prompt.location}: the prompt has {len(rollout.prompt.token_ids)} tokens, which leaves no "
+                f"room for an answer in a context of {self._policy.max_model_len}; shorten it"
+            )
+        return SamplingParams(
+            temperature=self._settings.temperature,
+            top_p=self._settings.top_p,
+            top_k=self._settings.top_k,
+            min_p=self._settings.min_p,
+            max_tokens=rollout.room,
+            n=num_samples,
+            seed=seed,
+            stop_token_ids=() if rollout.format is None else rollout.format.stop_token_ids,
             logprobs=0,
         )
 
-    def _episode(self, prompt: Prompt, output: CompletionOutput) -> Episode:
+    def _add_turn(self, rollout: _Rollout, output: CompletionOutput) -> None:
+        """Add a sampled turn to an episode, and note its calls if the limits let the episode go on."""
         assert output.token_logprobs is not None
-        is_truncated = output.finish_reason == "length"
-        text_ids = output.token_ids if is_truncated else output.token_ids[:-1]
-        text = self._tokenizer.decode(text_ids, skip_special_tokens=True)
-        return Episode(
-            content=text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}],
-            token_ids=output.token_ids,
-            is_sampled=[True] * len(output.token_ids),
-            logprobs=output.token_logprobs,
-            is_truncated=is_truncated,
+        rollout.extend(output.token_ids, output.token_logprobs)
+        rollout.is_truncated = output.finish_reason == "length"
+        text_ids = output.token_ids if rollout.is_truncated else output.token_ids[:-1]
+        if rollout.format is None:
+            rollout.messages.append({"content": decode(self._tokenizer, text_ids, skip_special_tokens=True)})
+            return
+
+        message = rollout.format.read_turn(text_ids, after=rollout.context_ids)
+        rollout.messages.append(message)
+        if "tool_calls" not in message or not rollout.format.tool_names:
+            return
+        if rollout.room == 0 or rollout.num_iterations == self._settings.max_tool_calling_iterations:
+            rollout.is_truncated = True
+        if not rollout.is_truncated:
+            functions = [call["function"] for call in message["tool_calls"]]
+            offered = rollout.format.tool_names
+            rollout.waiting_calls = [ToolCall(call["name"], call["arguments"], offered) for call in functions]
+
+    def _answer_calls(self, rollouts: list[_Rollout]) -> list[_Rollout]:
+        """Run the waiting calls of all the episodes together, and return the episodes that have another turn."""
+        waiting = [rollout for rollout in rollouts if rollout.waiting_calls]
+        results = iter(self.render.toolbox.run([call for rollout in waiting for call in rollout.waiting_calls]))
+        for rollout in waiting:
+            self._add_results(rollout, list(islice(results, len(rollout.waiting_calls))))
+            rollout.waiting_calls = []
+        return [rollout for rollout in waiting if not rollout.is_truncated]
+
+    def _add_results(self, rollout: _Rollout, results: list[ToolResult]) -> None:
+        """Add the results of an episode's waiting calls, or end it without them if they leave no room for a turn."""
+        assert rollout.format is not None
+        assert not isinstance(rollout.prompt.content, str)
+        rollout.num_tool_calls += len(results)
+        rollout.num_tool_failures += sum(result.has_failed for result in results)
+        texts = [result.text for result in results]
+        if sum(map(len, texts)) > rollout.room * self.render.longest_token:  # tokenising it could take gigabytes
+            rollout.is_truncated = True
+            return
+        token_ids = rollout.format.encode_results(
+            rollout.prompt.content, rollout.messages, texts, end_token_id=rollout.token_ids[-1]
         )
+        if len(token_ids) >= rollout.room:
+            rollout.is_truncated = True
+            return
+
+        rollout.extend(token_ids, logprobs=None)
+        rollout.context_ids = token_ids
+        rollout.num_iterations += 1
+        for call, text in zip(rollout.waiting_calls, texts, strict=True):
+            rollout.messages.append({"role": "tool", "name": call.name, "content": text})
+
+
+def _episode_seed(prompt_seed: int, index: int) -> int:
+    return int.from_bytes(sha256(f"episode {index} of {prompt_seed}".encode()).digest()[:8])

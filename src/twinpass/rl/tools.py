@@ -1,0 +1,92 @@
+"""Python functions as a model's tools: their schemas, and running the calls that the model writes."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+from ..chat import MEDIA_PART_TYPES, NO_MEDIA
+from .user_functions import USER_EXCEPTIONS, load_object, run_together
+
+Tool = Callable[..., Any]
+Tools = Tool | str | Sequence[Tool | str] | None  # a string is `module:function`
+
+
+class ToolCall(NamedTuple):
+    """A call that the model wrote."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    offered: Collection[str]  # the names of the tools that its prompt shows, which alone it may call
+
+
+class ToolResult(NamedTuple):
+    """What the model is told of a call."""
+
+    text: str
+    has_failed: bool = False
+
+
+class Toolbox:
+    """The tools of a run, by name. A ValueError names one that cannot be described to a model."""
+
+    def __init__(self, tools: Tools) -> None:
+        self.functions: dict[str, Tool] = {}
+        self.schemas: list[dict[str, Any]] = []
+        for tool in [tools] if isinstance(tools, str) or callable(tools) else tools or ():
+            function = load_object(tool) if isinstance(tool, str) else tool
+            schema = _schema(function)
+            name = schema["function"]["name"]
+            if name in self.functions:
+                raise ValueError(f"two tools are called {name}, and the model calls them by name; rename one")
+            self.functions[name] = function
+            self.schemas.append(schema)
+
+    def run(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+        """Return the result of each call, in order. Plain functions run one by one, and then async ones all at once.
+
+        A tool's error is its result, and so is that of an unknown name or of arguments that the function does not take.
+        """
+        outcomes = [self._call(call) for call in calls]
+        pending = [index for index, outcome in enumerate(outcomes) if inspect.isawaitable(outcome)]
+        finished = run_together([outcomes[index] for index in pending])
+        for index, outcome in zip(pending, finished, strict=True):
+            outcomes[index] = outcome
+        return [_result(call.name, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
+
+    def _call(self, call: ToolCall) -> Any:
+        """Return a call's value, its error, or an awaitable of the value."""
+        if call.name not in call.offered:
+            return ValueError(f"Tool {call.name} not found.")
+        try:
+            # The rewards get the arguments too, and a tool may change a list among them.
+            return self.functions[call.name](**deepcopy(call.arguments))
+        except USER_EXCEPTIONS as error:
+            return error
+
+
+def _schema(function: Any) -> dict[str, Any]:
+    """Return the JSON schema that transformers makes of a function's signature and docstring."""
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        raise ValueError(f"a tool must be a function or a method, or its name as module:function, not {function!r}")
+    try:
+        return get_json_schema(function)
+    except (DocstringParsingException, TypeHintParsingException, NameError) as error:
+        raise ValueError(
+            f"the tool {function.__name__} cannot be described to the model: {error}. Give it a type hint for each "
+            "argument, and a docstring with a line for each under 'Args:'"
+        ) from None
+
+
+def _result(name: str, outcome: Any) -> ToolResult:
+    """Return a tool's value or error as the text that TRL gives to the model."""
+    if isinstance(outcome, BaseException):
+        return ToolResult(str({"error": str(outcome) or type(outcome).__name__}), has_failed=True)
+    if isinstance(outcome, list) and outcome and all(isinstance(part, dict) for part in outcome):
+        if any(part.get("type") in MEDIA_PART_TYPES and part["type"] in part for part in outcome):
+            raise ValueError(f"the tool {name} returned an image or other media, and {NO_MEDIA}; return text")
+        if all(part.keys() == {"type", "text"} and part["type"] == "text" for part in outcome):
+            return ToolResult("\n".join(str(part["text"]) for part in outcome))
+    return ToolResult(str(outcome))
