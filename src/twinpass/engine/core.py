@@ -158,6 +158,10 @@ class Engine:
         with self._exclusive():
             self.scheduler.forget_prefixes()
 
+    def check_weights(self, named_tensors: NamedTensors) -> None:
+        """Raise `ValueError` if `update_weights` would refuse these. It may be called while another thread steps."""
+        check_new_weights(self.whole_model, named_tensors, QuantizedUpdates(self._model))
+
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite weights in place, and have running sequences recomputed with them."""
         with self._exclusive():

@@ -91,7 +91,7 @@ class Readouts:
     def launch_for_prompts(self, hidden: Tensor, inputs: InputBuffer) -> None:
         """Launch the scoring of prompt tokens, on the final `hidden[T, hidden]`."""
         if self._prompt_chunks:
-            self._prompt_logprobs = self._score_prompts(hidden, inputs)
+            self._score_prompts(hidden, inputs)
 
     def launch_for_sampled_tokens(self, logits: Tensor, inputs: InputBuffer) -> None:
         """Launch the scoring of the sampled tokens, which the sampler has left at the start of the input buffer."""
@@ -149,7 +149,7 @@ class Readouts:
         if 0 < len(self._hidden_chunks) < len(self._step.chunks):
             self.arrays["hidden_rows"] = np.array([row for rows in hidden_rows for row in rows])
 
-    def _score_prompts(self, hidden: Tensor, inputs: InputBuffer) -> LogprobTensors:
+    def _score_prompts(self, hidden: Tensor, inputs: InputBuffer) -> None:
         """Form the logits a piece at a time, since those of a long prompt would take gigabytes."""
         model = self._model
         k = max(chunk.sequence.request.params.prompt_logprobs or 0 for chunk, _ in self._prompt_chunks)
@@ -159,11 +159,19 @@ class Readouts:
             inputs["prompt_temperatures"].split(model.rows_at_once),
             strict=True,
         )
-        scores = [
-            LogprobTensors.compute(model, model.logits(hidden[rows]), token_ids, temperatures, k)
-            for rows, token_ids, temperatures in pieces
-        ]
-        return LogprobTensors(*(start_copy_to_host(torch.cat(column)) for column in zip(*scores, strict=True)))
+        needs_ranks = any(chunk.sequence.request.ranks_prompt for chunk, _ in self._prompt_chunks)
+        scores = []
+        ranks = []
+        for rows, token_ids, temperatures in pieces:
+            logits = model.logits(hidden[rows])
+            scores.append(LogprobTensors.compute(model, logits, token_ids, temperatures, k))
+            if needs_ranks:
+                ranks.append(_ranks_overwriting_logits(logits, token_ids))
+            del logits  # before the next piece's are formed
+        columns = (start_copy_to_host(torch.cat(column)) for column in zip(*scores, strict=True))
+        self._prompt_logprobs = LogprobTensors(*columns)
+        if needs_ranks:
+            self._prompt_ranks = start_copy_to_host(torch.cat(ranks))
 
     def _deliver_sampled_logprobs(self) -> None:
         if not self._scored_chunks:
@@ -186,6 +194,8 @@ class Readouts:
                 num_delivered = len(request.prompt_logprobs.values) - positions.start
                 rows = slice(first_row + num_delivered, first_row + len(positions))
                 self._prompt_logprobs.append_to(request.prompt_logprobs, rows, request.params.prompt_logprobs or 0)
+                if request.ranks_prompt:
+                    request.prompt_logprobs.ranks += self._prompt_ranks[rows].tolist()
             first_row += len(positions)
 
     def _deliver_hidden_states(self) -> None:
@@ -198,6 +208,15 @@ class Readouts:
                 span = slice(first_row * row_bytes, (first_row + chunk.size) * row_bytes)
                 rows = {layer: flat[layer][span] for layer in sequence.request.hidden_layers}
                 sequence.record_hidden_states(chunk.start, chunk.size, rows)
+
+
+def _ranks_overwriting_logits(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """Return the rank of each of `token_ids[rows]` in `logits[rows, vocabulary]`, where the likeliest has rank 1.
+
+    The comparison is made in place and summed as floats, so that it takes no memory beside the logits.
+    """
+    is_likelier = logits.gt_(logits.gather(1, token_ids.long()[:, None]))
+    return is_likelier.sum(1, dtype=torch.float32).long() + 1
 
 
 def _mean_of_streams(states: Tensor) -> Tensor:

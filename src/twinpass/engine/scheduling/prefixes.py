@@ -36,13 +36,12 @@ class Prefixes:
         self._branch_points: OrderedDict[bytes, None] = OrderedDict()
 
     def key(self, sequence: TokenSequence, index: int) -> bytes:
-        """Return the name of a sequence's tokens to the end of its page `index`, which depends on its adapter too."""
+        """Return the name of a sequence's tokens to the end of its page `index`, under its adapter and its salt."""
         keys = sequence.page_keys
         while len(keys) <= index:
-            lora = sequence.request.lora
-            root_key = b"" if lora is None else lora.key
+            previous = keys[-1] if keys else _root_key(sequence.request)
             start = len(keys) * self.block_size
-            keys.append(page_key(keys[-1] if keys else root_key, sequence.token_ids[start : start + self.block_size]))
+            keys.append(page_key(previous, sequence.token_ids[start : start + self.block_size]))
         return keys[index]
 
     def may_publish(self, sequence: TokenSequence) -> bool:
@@ -75,6 +74,12 @@ class Prefixes:
         template_tail = max(self.block_size // _TEMPLATE_TAILS_PER_PAGE, 1)
         length = len(request.prompt)
         return max(length - template_tail, 0) // self.block_size, (length - 1) // self.block_size
+
+
+def _root_key(request: Request) -> bytes:
+    """Return what precedes a request's first page. A salt goes in as its hash, so it cannot pose as an earlier page."""
+    adapter_key = b"" if request.lora is None else request.lora.key
+    return b"salt" + sha256(request.cache_salt).digest() + adapter_key if request.cache_salt else adapter_key
 
 
 def _remember(keys: OrderedDict[bytes, None], key: bytes) -> None:

@@ -16,10 +16,11 @@ NO_SLOT = -1
 
 @dataclass
 class Logprobs:
-    """The logprobs of a run of tokens, with one entry for each token in both lists."""
+    """The logprobs of a run of tokens, with one entry for each token in each list."""
 
     values: list[float] = field(default_factory=list)  # of the token itself
     top: list[dict[int, float]] = field(default_factory=list)  # of the likeliest ids in its place
+    ranks: list[int] = field(default_factory=list)  # one more than the number of likelier ids; empty unless asked for
 
 
 @dataclass(eq=False)
@@ -64,6 +65,10 @@ class Request:
         self.filtered = params.filtered
         self.penalized = params.penalized
         self.temperature = 0.0 if params.greedy else params.temperature
+
+        # The server sets these two before it adds the request.
+        self.cache_salt = b""  # only requests with the same salt share state through the prefix cache
+        self.ranks_prompt = False  # whether `prompt_logprobs` has ranks, which take another pass over the logits
 
         self.prompt_logprobs = None if params.prompt_logprobs is None else Logprobs()
         self.num_cached_tokens: int | None = None  # found in the prefix cache when the request first ran
