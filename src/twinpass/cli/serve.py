@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..server.messages import ServerSettings
+from ..server.messages import NO_NCCL, ServerSettings
 from .options import (
     Backend,
     CpuOffload,
@@ -21,6 +21,8 @@ from .options import (
     Tokenizer,
     read_overrides,
 )
+
+_VLLM_LOGPROBS_MODES = {"raw_logprobs": "raw", "processed_logprobs": "tempered"}
 
 
 def serve(
@@ -56,7 +58,9 @@ def serve(
     num_host_blocks: Annotated[int | None, Option(help="KV pages on the host, with offload.")] = None,
     tensor_parallel_size: TensorParallelSize = 1,
     exact: Annotated[bool, Option("--exact", help="Results that do not depend on the batch.")] = False,
-    logprobs_mode: Annotated[str, Option(help="raw, or tempered for logprobs after the temperature.")] = "raw",
+    logprobs_mode: Annotated[
+        str, Option(help="raw, or tempered for logprobs after the temperature. Also vLLM's processed_logprobs.")
+    ] = "raw",
     seed: Annotated[int | None, Option(help="Seeds the requests that have no seed.")] = None,
     tokenizer: Tokenizer = None,
     load_format: Annotated[str, Option(help="dummy draws random weights.")] = "auto",
@@ -69,10 +73,22 @@ def serve(
         int | None, Option(help="Slots for a recurrent model's prefix cache, beside those of --max-num-seqs.")
     ] = None,
     quantization: Quantization = None,
+    max_logprobs: Annotated[
+        int, Option(help="The most alternatives to a token that a request may ask for.")
+    ] = ServerSettings.max_logprobs,
+    enable_weight_updates: Annotated[
+        bool, Option("--enable-weight-updates", help="Let clients replace weights and adapters, pause and resume.")
+    ] = False,
+    max_update_bytes: Annotated[
+        int | None, Option(help="Larger updates get 413. Default: the model's size in float32.")
+    ] = None,
+    weight_transfer_config: Annotated[str | None, Option(hidden=True)] = None,  # vLLM's, which TRL's errors ask for
 ) -> None:
     """Serve a model through OpenAI's HTTP API."""
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
         raise ValueError(f"serving needs {' and '.join(missing)}; run pip install {' '.join(missing)}")
+    if weight_transfer_config is not None:
+        raise ValueError(f"leave out --weight-transfer-config, and give --enable-weight-updates: {NO_NCCL}")
     settings = ServerSettings(
         name=model if served_model_name is None else served_model_name,
         adapters=_read_adapters(lora or []),
@@ -81,6 +97,10 @@ def serve(
         max_queue=max_queue,
         drain_seconds=drain_seconds,
         client_timeout=client_timeout,
+        max_logprobs=max_logprobs,
+        processed_logprobs=logprobs_mode == "processed_logprobs",
+        enable_weight_updates=enable_weight_updates,
+        max_update_bytes=max_update_bytes,
     )
     config_overrides = read_overrides(overrides)
 
@@ -108,7 +128,7 @@ def serve(
             num_host_blocks=num_host_blocks,
             tensor_parallel_size=tensor_parallel_size,
             exact=exact,
-            logprobs_mode=logprobs_mode,
+            logprobs_mode=_VLLM_LOGPROBS_MODES.get(logprobs_mode, logprobs_mode),
             seed=seed,
             tokenizer=tokenizer,
             load_format=load_format,

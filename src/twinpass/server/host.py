@@ -1,6 +1,7 @@
 """Starting the server's two processes around an engine, and ending them."""
 
 import gc
+import ipaddress
 import logging
 import signal
 import socket
@@ -11,9 +12,11 @@ from typing import Any
 
 from ..children import Child
 from ..engine.llm import LLM
+from ..lora.base_quantization import BaseQuantization
 from ..lora.reader import find_folder
 from .engine_process.loop import EngineLoop
-from .messages import READY, ServerSettings
+from .engine_process.updates import float32_bytes
+from .messages import READY, EngineInfo, ServerSettings
 
 _log = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -29,6 +32,9 @@ def serve(llm: LLM, listener: socket.socket, settings: ServerSettings) -> None:
     for folder in adapter_folders.values():  # a bad adapter fails now, and not at its first request
         llm.adapters.resolve(folder, 1, llm.engine.whole_model)
     url = _base_url(listener)
+    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if settings.enable_weight_updates and not (is_local or settings.api_key):
+        _log.warning("Anyone who can reach this port can replace the weights; give --api-key")
     http = _start_http_process(llm, listener, settings)
     received_signals = []
 
@@ -76,6 +82,21 @@ def _start_http_process(llm: LLM, listener: socket.socket, settings: ServerSetti
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         http = Child(f"{__package__}.http_process.main", listener.fileno())
         settings_without_folders = replace(settings, adapters=dict.fromkeys(settings.adapters, ""))
-        num_pages = llm.engine.scheduler.pages.num_pages
-        http.send((listener.fileno(), settings_without_folders, llm.max_model_len, num_pages))
+        http.send((listener.fileno(), settings_without_folders, _describe_engine(llm)))
     return http
+
+
+def _describe_engine(llm: LLM) -> EngineInfo:
+    engine = llm.engine
+    quantization = BaseQuantization.of(engine.runner.model)
+    return EngineInfo(
+        max_model_len=llm.max_model_len,
+        num_pages=engine.scheduler.pages.num_pages,
+        dtype=str(engine.whole_model.dtype),
+        quantization=None if quantization is None else quantization.formats,
+        logprobs_mode=engine.config.logprobs_mode,
+        tensor_parallel_size=engine.config.tensor_parallel_size,
+        max_loras=engine.config.max_loras,
+        max_lora_rank=engine.config.max_lora_rank,
+        float32_bytes=float32_bytes(engine.whole_model),
+    )

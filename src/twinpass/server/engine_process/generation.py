@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -17,10 +17,14 @@ from ..messages import (
     MAX_ECHOED_CHARACTERS,
     MAX_ECHOED_LOGPROBS,
     MAX_HIDDEN_VALUES,
+    MAX_PROMPT_LOGPROBS,
+    Accepted,
     ChoiceDelta,
     HiddenStates,
     Job,
+    PromptLogprobs,
     TokenLogprob,
+    VersionSpan,
 )
 from .logprobs import LogprobFormatter, TokenBytes
 
@@ -28,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Echo:
-    """A prompt as its choices repeat it. All of them share the entries for its logprobs."""
+    """A prompt as its choices repeat it: its text, its logprobs or both. All of them share the logprobs' entries."""
 
     def __init__(self, request: Request, text: str, token_bytes: TokenBytes) -> None:
         self.text = text
@@ -59,6 +63,7 @@ class _ChoiceProgress:
     formatter: LogprobFormatter
     sent_tokens: int  # of `sequence.token_ids`, where the prompt counts as sent
     sent_characters: int = 0  # of the generated text
+    weight_versions: list[VersionSpan] = field(default_factory=list)
 
 
 class Generation:
@@ -68,6 +73,8 @@ class Generation:
     """
 
     def __init__(self, job: Job, llm: LLM, adapter: Adapter | None, token_bytes: TokenBytes) -> None:
+        self.job = job
+        self.adapter = adapter
         self._model = llm.engine.whole_model
         # The engine always samples a token. With `max_tokens=0`, it is thrown away.
         self._prompt_only = job.params["max_tokens"] == 0
@@ -86,9 +93,12 @@ class Generation:
             prompts, [params] * num_prompts, [adapter] * num_prompts, add_special_tokens=not job.chat
         )
         self._echoes: dict[Request, _Echo] = {}
-        if job.echo:
-            for request, prompt in zip(self.requests, prompts, strict=True):
-                self._echoes[request] = _Echo(request, _prompt_text(prompt, request, tokenizer), token_bytes)
+        for request, prompt in zip(self.requests, prompts, strict=True):
+            request.cache_salt = job.cache_salt.encode(errors="surrogatepass")
+            request.ranks_prompt = job.returns_prompt_logprobs
+            if job.echo or job.returns_prompt_logprobs:
+                text = _prompt_text(prompt, request, tokenizer) if job.echo else ""
+                self._echoes[request] = _Echo(request, text, token_bytes)
         self._check_response_size(params)
 
         self.unfinished: list[_ChoiceProgress] = []
@@ -109,13 +119,33 @@ class Generation:
         """The error of the first request that has failed, if any has."""
         return next((request.error for request in self.requests if request.error is not None), None)
 
+    def acceptance(self) -> Accepted:
+        """Return the event that the job has entered the engine."""
+        prompts = [request.prompt for request in self.requests]
+        return Accepted([len(prompt) for prompt in prompts], prompts if self.job.returns_prompt_ids else [])
+
+    def record_version(self, version: int) -> None:
+        """Take note that this version of the weights computes all that the choices gain from now on."""
+        for choice in self.unfinished:
+            sequence = choice.sequence
+            if sequence.finish_reason is not None:
+                continue
+            request = sequence.request
+            start = len(sequence.token_ids) - len(request.prompt)
+            spans = choice.weight_versions
+            # A version that has sampled nothing may still have scored some of the prompt, or given hidden states.
+            returns_prompt_results = request.prompt_logprobs is not None or request.hidden_layers
+            if spans and spans[-1].start == start and not returns_prompt_results:
+                spans.pop()
+            spans.append(VersionSpan(version, start))
+
     def take_deltas(self) -> Iterator[ChoiceDelta]:
-        """Yield a delta for each choice that has new tokens, and then drop the finished choices from `unfinished`."""
+        """Yield a delta for each choice that has grown or ended, and then drop the ended ones from `unfinished`."""
         for echo in self._echoes.values():
             echo.format_new_logprobs()
         any_finished = False
         for choice in self.unfinished:
-            if len(choice.sequence.token_ids) > choice.sent_tokens:
+            if len(choice.sequence.token_ids) > choice.sent_tokens or choice.sequence.finish_reason:
                 yield self._take_delta(choice)
                 if choice.sequence.finish_reason is not None:
                     any_finished = True
@@ -127,6 +157,7 @@ class Generation:
         sequence = choice.sequence
         request = sequence.request
         finish_reason = sequence.finish_reason
+        is_aborted = finish_reason == "abort"  # by a pause, perhaps in the middle of the prompt
         generated_before = choice.sent_tokens - len(request.prompt)
 
         token_ids = sequence.token_ids[choice.sent_tokens :]
@@ -149,19 +180,32 @@ class Generation:
             token_ids = []
             text = ""
             logprobs = None if logprobs is None else []
-            finish_reason = "length"
+            finish_reason = "abort" if is_aborted else "length"
 
-        if choice.unsent_echo is not None:
-            text = choice.unsent_echo.text + text
-            if logprobs is not None:
-                logprobs = choice.unsent_echo.logprobs + logprobs
+        prompt_logprobs = None
+        if (echo := choice.unsent_echo) is not None:
+            text = echo.text + text
+            if self.job.echo and logprobs is not None:
+                logprobs = echo.logprobs + logprobs
+            if self.job.returns_prompt_logprobs and request.prompt_logprobs is not None:
+                prompt_logprobs = PromptLogprobs(echo.logprobs, request.prompt_logprobs.ranks)
             choice.unsent_echo = None
 
-        hidden_states = self._hidden_states(sequence) if finish_reason and request.hidden_layers else None
+        has_hidden_states = finish_reason and request.hidden_layers and not is_aborted
         cached_tokens = 0
         if generated_before == 0 and sequence.index == 0:  # so that usage counts each prompt once
             cached_tokens = request.num_cached_tokens or 0
-        return ChoiceDelta(choice.index, text, token_ids, logprobs, finish_reason, hidden_states, cached_tokens)
+        return ChoiceDelta(
+            choice_index=choice.index,
+            text=text,
+            token_ids=token_ids,
+            logprobs=logprobs,
+            finish_reason=finish_reason,
+            hidden_states=self._hidden_states(sequence) if has_hidden_states else None,
+            cached_tokens=cached_tokens,
+            prompt_logprobs=prompt_logprobs,
+            weight_versions=choice.weight_versions if finish_reason else None,
+        )
 
     def _hidden_states(self, sequence: TokenSequence) -> dict[int, HiddenStates]:
         """Return a finished sequence's hidden states by the client's layer numbers, which may be negative."""
@@ -180,10 +224,10 @@ class Generation:
         if params.prompt_logprobs is not None:
             prompt_tokens = sum(len(request.prompt) for request in self.requests)
             num_logprobs = prompt_tokens * params.n * (params.prompt_logprobs + 1)
-            if num_logprobs > MAX_ECHOED_LOGPROBS:
-                raise ValueError(
-                    f"echo would return {num_logprobs:,} logprobs, and the limit is {MAX_ECHOED_LOGPROBS:,}"
-                )
+            param = "echo" if self.job.echo else "prompt_logprobs"
+            limit = MAX_ECHOED_LOGPROBS if self.job.echo else MAX_PROMPT_LOGPROBS
+            if num_logprobs > limit:
+                raise ValueError(f"{param} would return {num_logprobs:,} logprobs, and the limit is {limit:,}")
         # A sequence's last token never goes through the model, so it has no hidden state.
         num_positions = sum(request.max_len - 1 for request in self.requests) * params.n
         num_values = num_positions * len(params.hidden_states) * self._model.config.hidden_size

@@ -1,156 +1,223 @@
-"""The engine process's main loop, which takes jobs between steps and reports after each step."""
+"""The engine process's main loop, which takes commands between steps and reports after each step."""
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
-from weakref import WeakKeyDictionary
 
 import torch
 
 from ...children import Channel
-from ...engine.input_processor import PromptTooLong
 from ...engine.llm import LLM
-from ...engine.scheduling.request import Adapter
-from ..messages import INTERNAL_ERROR, Accepted, EngineStats, Failure, Job, JobEvent
+from ..messages import (
+    INTERNAL_ERROR,
+    Done,
+    EngineStats,
+    Failure,
+    Job,
+    JobEvent,
+    LoadAdapter,
+    Pause,
+    ResetPrefixCache,
+    Resume,
+    UnloadAdapter,
+    UpdateWeights,
+    unknown_model,
+)
 from .generation import Generation
-from .logprobs import TokenBytes
+from .preparation import CheckedAdapter, CheckedWeights, Preparer
+from .served_adapters import ServedAdapters
 
 _log = logging.getLogger(__name__)
 _PREPARING_THREADS = 4
 
+_ReadyControl = Pause | Resume | ResetPrefixCache | CheckedWeights | CheckedAdapter | UnloadAdapter
+
 
 class EngineLoop:
-    """Runs the jobs that arrive from the HTTP process.
+    """Runs the jobs and the controls that arrive from the HTTP process.
 
-    Only the thread that calls `run` steps the engine. Another thread receives commands, and a pool prepares jobs, so
-    that chat templates, tokenising and reading adapters never hold up a step. Both hand their results to the inbox.
-    Large jobs have a thread to themselves, since a few of them would fill the pool for seconds.
+    Only the thread that calls `run` steps the engine or changes what is served. Another thread receives commands, and
+    a pool prepares jobs, so that chat templates, tokenising and reading adapters never hold up a step. Both hand their
+    results to the inbox. Large jobs have a thread to themselves, since a few of them would fill the pool for seconds,
+    and so have updates.
+
+    New weights wait until the running jobs have ended, and new jobs are held back meanwhile. So a job meets two
+    versions only if a `Pause` has kept it.
     """
 
     def __init__(self, llm: LLM, http: Channel, adapter_folders: Mapping[str, str]) -> None:
         self._llm = llm
         self._http = http
-        self._adapter_folders = adapter_folders
-        self._model_token_bytes = TokenBytes(llm.tokenizer)
-        self._adapter_token_bytes: WeakKeyDictionary[Adapter, TokenBytes] = WeakKeyDictionary()
-        # A job's id with the prepared job, with its failure, or with None to cancel it. A bare None ends the loop.
-        self._inbox: SimpleQueue[tuple[int, Generation | Failure | None] | None] = SimpleQueue()
-        self._preparing: set[int] = set()  # ids of the jobs that are being prepared and have not been cancelled
+        self._adapters = ServedAdapters(llm, adapter_folders)
+        self._preparer = Preparer(llm, self._adapters)
+        # A command's id with what was prepared, with its failure, or with None to cancel it. A bare None ends the loop.
+        self._inbox: SimpleQueue[tuple[int, Generation | _ReadyControl | Failure | None] | None] = SimpleQueue()
+        self._preparing: set[int] = set()  # ids of the commands that are being prepared and have not been cancelled
+        self._held: dict[int, Generation] = {}  # the jobs that have yet to enter the engine, by id
         self._generations: dict[int, Generation] = {}  # the jobs in the engine, by id
-        self._unsent_events: list[tuple[int, JobEvent]] = []
+        self._pause: Pause | None = None  # the one in force
+        self._waiting_controls: deque[tuple[int, Pause | CheckedWeights]] = deque()  # for the running jobs to end
+        self._version = 0  # counts the updates, of the weights and of adapters
+        self._weights_version = 0  # the last of those that changed the weights
+        self._unsent_events: list[tuple[int, JobEvent | Done]] = []
 
     def run(self) -> None:
         """Step the engine until the HTTP process ends.
 
-        Running out of memory fails the jobs in the engine, and the loop goes on. Any other error is raised.
+        Running out of memory in a step fails the jobs in the engine, and the loop goes on. Any other error is raised.
         """
         threading.Thread(target=self._receive_commands, daemon=True).start()
         while self._process_inbox():
             try:
-                if self._generations:
+                while self._waiting_controls and not self._has_running_jobs:
+                    self._finish_control(*self._waiting_controls.popleft())
+                if self._held and self._pause is None and not self._waiting_controls:
+                    self._admit_held_jobs()
+                if self._has_running_jobs:
                     self._llm.engine.step()
             except torch.OutOfMemoryError:
                 _log.exception("A step failed")
             finally:
                 self._send_report()
 
+    @property
+    def _has_running_jobs(self) -> bool:
+        """Whether the engine has jobs that no pause has frozen."""
+        return bool(self._generations) and not (self._pause is not None and self._pause.mode == "keep")
+
     def _receive_commands(self) -> None:
-        """Pass new jobs to the pools and cancellations to the inbox, until the HTTP process ends."""
+        """Pass each command to the pool that prepares it, or else to the inbox, until the HTTP process ends."""
         small_jobs = ThreadPoolExecutor(_PREPARING_THREADS)
         large_jobs = ThreadPoolExecutor(1)
+        updates = ThreadPoolExecutor(1)
         with suppress(EOFError):
             while True:
-                job_id, job = self._http.receive()
-                if job is None:
-                    self._inbox.put((job_id, None))
+                command_id, command = self._http.receive()
+                if command is not None:
+                    self._preparing.add(command_id)
+                if isinstance(command, Job):
+                    pool = large_jobs if command.is_large else small_jobs
+                    pool.submit(self._prepare, command_id, command)
+                elif isinstance(command, UpdateWeights | LoadAdapter):
+                    updates.submit(self._prepare, command_id, command)
                 else:
-                    self._preparing.add(job_id)
-                    pool = large_jobs if job.is_large else small_jobs
-                    pool.submit(self._prepare, job_id, job)
-        self._preparing.clear()  # so that the pools skip the jobs that still wait
-        small_jobs.shutdown()
-        large_jobs.shutdown()
+                    self._inbox.put((command_id, command))
+        self._preparing.clear()  # so that the pools skip the commands that still wait
+        for pool in (small_jobs, large_jobs, updates):
+            pool.shutdown()
         self._inbox.put(None)
 
-    def _prepare(self, job_id: int, job: Job) -> None:
-        """Put the job in the inbox, either ready for the engine or as a failure."""
-        if job_id not in self._preparing:  # cancelled while it waited for a thread
+    def _prepare(self, command_id: int, command: Job | UpdateWeights | LoadAdapter) -> None:
+        """Put the command in the inbox, either ready for the engine or as a failure."""
+        if command_id not in self._preparing:  # cancelled while it waited for a thread
             return
-        try:
-            # Even a `ValueError` from an adapter counts as internal: it names a folder, which clients must not see.
-            folder = self._adapter_folders.get(job.model)
-            (adapter,) = self._llm.adapters.resolve(folder, 1, self._llm.engine.whole_model)
-            prepared = self._make_generation(job, adapter)
-        except Exception:
-            _log.exception("A request could not be prepared")
-            prepared = INTERNAL_ERROR
-        self._inbox.put((job_id, prepared))
-
-    def _make_generation(self, job: Job, adapter: Adapter | None) -> Generation | Failure:
-        """Return the job's generation, or a failure with status 400 if the client has made a mistake."""
-        try:
-            return Generation(job, self._llm, adapter, self._token_bytes(adapter))
-        except PromptTooLong as error:
-            param = "messages" if job.chat else "prompt"
-            return Failure(400, str(error), param=param, code="context_length_exceeded")
-        except ValueError as error:
-            # A message about one parameter begins with its name.
-            first_word = str(error).partition(" ")[0]
-            param_names = {*job.params, "prompt", "echo", "chat_template_kwargs"}
-            return Failure(400, str(error), param=first_word if first_word in param_names else None)
-
-    def _token_bytes(self, adapter: Adapter | None) -> TokenBytes:
-        """Return the bytes of the tokens in an adapter's vocabulary, which is the model's unless it carries one."""
-        if adapter is None or adapter.tokenizer is None:
-            return self._model_token_bytes
-        if adapter not in self._adapter_token_bytes:
-            self._adapter_token_bytes[adapter] = TokenBytes(adapter.tokenizer)
-        return self._adapter_token_bytes[adapter]
+        if isinstance(command, Job):
+            self._inbox.put((command_id, self._preparer.prepare_job(command)))
+        else:
+            self._inbox.put((command_id, self._preparer.prepare_update(command)))
 
     def _process_inbox(self) -> bool:
-        """Add and cancel jobs as the inbox says, and return whether the loop should go on.
+        """Take in all that the inbox holds, and return whether the loop should go on.
 
         While the engine has nothing to do, this waits for a message.
         """
-        admitted: dict[int, Generation] = {}
-        must_wait = not self._generations
+        must_wait = not (self._has_running_jobs or self._waiting_controls)
         while must_wait or not self._inbox.empty():
             message = self._inbox.get()
             if message is None:
                 return False
             must_wait = False
-            job_id, prepared = message
+            command_id, prepared = message
             if prepared is None:
-                admitted.pop(job_id, None)
-                self._abort(job_id)
-            elif job_id in self._preparing:
-                if isinstance(prepared, Generation):
-                    admitted[job_id] = prepared
-                else:
-                    self._unsent_events.append((job_id, prepared))
-            self._preparing.discard(job_id)
-        if admitted:
-            self._generations |= admitted
-            for job_id, generation in admitted.items():
-                prompt_lengths = [len(request.prompt) for request in generation.requests]
-                self._unsent_events.append((job_id, Accepted(prompt_lengths)))
-            self._llm.engine.add([request for generation in admitted.values() for request in generation.requests])
+                self._abort(command_id)
+            elif command_id not in self._preparing:  # cancelled while it was prepared
+                continue
+            elif isinstance(prepared, Generation):
+                self._held[command_id] = prepared
+            elif isinstance(prepared, Failure):
+                self._unsent_events.append((command_id, prepared))
+            else:
+                self._start_control(command_id, prepared)
+            self._preparing.discard(command_id)
         return True
 
+    def _admit_held_jobs(self) -> None:
+        """Add the held jobs to the engine, each with the newest version of its adapter."""
+        requests = []
+        for job_id, generation in self._held.items():
+            if self._adapters.has_replaced(generation.job.model, generation.adapter):
+                prepared = self._preparer.prepare_job(generation.job)
+                if isinstance(prepared, Failure):
+                    self._unsent_events.append((job_id, prepared))
+                    continue
+                generation = prepared
+            generation.record_version(max(self._weights_version, self._adapters.version_of(generation.adapter)))
+            self._generations[job_id] = generation
+            self._unsent_events.append((job_id, generation.acceptance()))
+            requests += generation.requests
+        self._held = {}
+        self._llm.engine.add(requests)
+
     def _abort(self, job_id: int) -> None:
-        """Take a job out of the engine, if it is there."""
+        """Drop a job that is held or in the engine."""
+        self._held.pop(job_id, None)
         generation = self._generations.pop(job_id, None)
         if generation is not None:
             self._llm.engine.abort(generation.requests)
+
+    def _start_control(self, command_id: int, control: _ReadyControl) -> None:
+        """Carry a control out, or if it must wait for the running jobs, queue it for `_finish_control`."""
+        if isinstance(control, Pause):
+            self._pause = control
+            if control.mode == "abort":
+                for generation in self._generations.values():
+                    self._llm.engine.abort(generation.requests)
+        if isinstance(control, Pause | CheckedWeights):
+            self._waiting_controls.append((command_id, control))
+            return
+
+        match control:
+            case Resume():
+                self._pause = None
+            case ResetPrefixCache(recompute_running=False):
+                self._llm.reset_prefix_cache()
+            case ResetPrefixCache():
+                self._llm.update_weights({})  # which drops all that the weights have computed
+            case CheckedAdapter(name, adapter):
+                self._version += 1
+                self._adapters.add(name, adapter, self._version)
+            case UnloadAdapter(name) if name in self._adapters:
+                self._adapters.remove(name)
+            case UnloadAdapter(name):
+                self._unsent_events.append((command_id, unknown_model(name, param="lora_name")))
+                return
+        self._unsent_events.append((command_id, Done(self._version)))
+
+    def _finish_control(self, command_id: int, control: Pause | CheckedWeights) -> None:
+        """Carry out a control that has waited until no job runs."""
+        if isinstance(control, CheckedWeights):
+            try:
+                self._llm.update_weights(control.tensors)
+            except Exception as error:  # even running out of memory, since the weights are now of two versions
+                self._unsent_events.append((command_id, INTERNAL_ERROR))
+                raise RuntimeError("an update of the weights failed halfway") from error
+            self._version += 1
+            self._weights_version = self._version
+            for generation in self._generations.values():
+                generation.record_version(self._version)
+        elif control.clear_cache:
+            self._llm.reset_prefix_cache()
+        self._unsent_events.append((command_id, Done(self._version)))
 
     def _send_report(self) -> None:
         """Send the HTTP process all that has happened since the last report, and forget the jobs that have ended."""
         events = self._unsent_events
         self._unsent_events = []
-        unfinished_choices = 0
+        unfinished_choices = sum(len(generation.unfinished) for generation in self._held.values())
         for job_id, generation in list(self._generations.items()):
             error = generation.error
             if error is not None:

@@ -2,13 +2,16 @@
 
 import asyncio
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..messages import Failure
 from .responses import error_json
+
+# The entry of an ASGI scope that holds the connection's `restart_request_timer`.
+RESTART_TIMER = "twinpass.restart_request_timer"
 
 
 class TimedConnection(H11Protocol):
@@ -44,6 +47,8 @@ class TimedConnection(H11Protocol):
 
     def handle_events(self) -> None:
         super().handle_events()
+        if self.scope is not None:
+            cast(dict[str, Any], self.scope)[RESTART_TIMER] = self.restart_request_timer
         if self._request_timer is None:
             if self.is_receiving and not self.is_idle:  # between requests, uvicorn's keep-alive timer runs
                 self._start_request_timer()
@@ -74,6 +79,12 @@ class TimedConnection(H11Protocol):
             )
             self.transport.write(header.encode() + body)
         self.transport.close()
+
+    def restart_request_timer(self) -> None:
+        """Give the client the whole time again. An upload of gigabytes gets it for each block that arrives."""
+        if self._request_timer is not None and not self.transport.is_closing():
+            self._request_timer.cancel()
+            self._start_request_timer()
 
     def _start_request_timer(self) -> None:
         message = f"the request did not arrive whole within {self._timeout:g} seconds"

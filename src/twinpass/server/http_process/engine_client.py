@@ -9,7 +9,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from ...children import Channel
-from ..messages import SHUTTING_DOWN, Accepted, ChoiceDelta, Command, Failure, Job, JobEvent, StepReport
+from ..messages import SHUTTING_DOWN, Accepted, ChoiceDelta, Command, Control, Done, Failure, Job, JobEvent, StepReport
 from .metrics import ServerMetrics
 
 _log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class JobHandle:
         self.start_time = time.perf_counter()
         self.unfinished_choices = job.num_choices  # 0 once the job has finished or failed
         self.prompt_lengths: list[int] = []  # empty until the engine has accepted the job
+        self.prompt_token_ids: list[list[int]] = []  # and for good unless the job returns them
         self.completion_tokens = 0
         self.cached_tokens = 0
         self._failure: Failure | None = None
@@ -53,6 +54,7 @@ class JobHandle:
                 self.unfinished_choices -= 1
         elif isinstance(event, Accepted):
             self.prompt_lengths = event.prompt_lengths
+            self.prompt_token_ids = event.prompt_token_ids
         else:
             self._failure = event
             self.unfinished_choices = 0
@@ -77,7 +79,7 @@ class JobHandle:
 
 
 def _merge_deltas(deltas: list[ChoiceDelta]) -> ChoiceDelta:
-    """Join consecutive deltas of one choice. The last one has the finish reason and the hidden states."""
+    """Join consecutive deltas of one choice. The first has the prompt's logprobs, and the last has the ending."""
     if len(deltas) == 1:
         return deltas[0]
     text = "".join(delta.text for delta in deltas)
@@ -85,7 +87,8 @@ def _merge_deltas(deltas: list[ChoiceDelta]) -> ChoiceDelta:
     logprobs = None
     if deltas[0].logprobs is not None:
         logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
-    return deltas[-1]._replace(text=text, token_ids=token_ids, logprobs=logprobs)
+    prompt_logprobs = deltas[0].prompt_logprobs
+    return deltas[-1]._replace(text=text, token_ids=token_ids, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
 
 
 class EngineClient:
@@ -101,8 +104,9 @@ class EngineClient:
         self.metrics.open_choices.set_function(lambda: self.queued_choices)
         self.is_shut_down = False
         self._channel = channel
-        self._job_ids = itertools.count()
+        self._command_ids = itertools.count()
         self._open_jobs: dict[int, JobHandle] = {}  # those that have not finished or failed
+        self._open_controls: dict[int, asyncio.Future[Done | Failure]] = {}
         self._outbox: SimpleQueue[Command] = SimpleQueue()
 
     def start(self) -> None:
@@ -113,7 +117,7 @@ class EngineClient:
 
     def submit(self, job: Job) -> JobHandle:
         """Send a job to the engine, and return the handle at which its events will arrive. `release` it later."""
-        handle = JobHandle(next(self._job_ids), job)
+        handle = JobHandle(next(self._command_ids), job)
         self._open_jobs[handle.job_id] = handle
         self.queued_choices += job.num_choices
         self._outbox.put((handle.job_id, job))
@@ -124,9 +128,25 @@ class EngineClient:
         self.queued_choices -= handle.job.num_choices
         self._cancel(handle, CLIENT_GONE)
 
+    async def control(self, control: Control) -> Done:
+        """Send a control to the engine, and wait until it has taken effect. Raise `ApiError` if it fails."""
+        if self.is_shut_down:
+            raise ApiError(SHUTTING_DOWN)
+        command_id = next(self._command_ids)
+        outcome = asyncio.get_running_loop().create_future()
+        self._open_controls[command_id] = outcome
+        self._outbox.put((command_id, control))
+        event = await asyncio.shield(outcome)  # the report sets it, even if this task is cancelled
+        if isinstance(event, Failure):
+            raise ApiError(event)
+        return event
+
     def shut_down(self) -> None:
-        """Fail every open job. The caller must submit none after this."""
+        """Fail every open job and control. The caller must submit none after this."""
         self.is_shut_down = True
+        while self._open_controls:
+            _, outcome = self._open_controls.popitem()
+            outcome.set_result(SHUTTING_DOWN)
         if self._open_jobs:
             _log.warning("The drain has ended, and unfinished requests get an error: %d", len(self._open_jobs))
         for handle in list(self._open_jobs.values()):
@@ -154,8 +174,10 @@ class EngineClient:
         self.metrics.engine_stats = engine_stats
         generated_tokens = 0
         for job_id, event in events:
+            if isinstance(event, Done | Failure) and job_id in self._open_controls:
+                self._open_controls.pop(job_id).set_result(event)
             handle = self._open_jobs.get(job_id)
-            if handle is None:  # cancelled while the report was on its way
+            if handle is None or isinstance(event, Done):  # a control, or cancelled while the report was on its way
                 continue
             if isinstance(event, ChoiceDelta):
                 generated_tokens += len(event.token_ids)

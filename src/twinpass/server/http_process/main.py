@@ -13,9 +13,9 @@ import uvicorn
 
 from ...children import parent
 from ..messages import READY, SHUTTING_DOWN
+from .app import make_app
 from .connections import TimedConnection
 from .engine_client import EngineClient
-from .routes import make_app
 
 _LAST_WRITE_SECONDS = 1  # how long clients have to take their errors once the drain has ended
 
@@ -59,11 +59,11 @@ class DrainingServer(uvicorn.Server):
 def main() -> None:
     """Serve HTTP on the socket that the engine process hands over, until a signal has drained the open requests."""
     engine_channel = parent()
-    descriptor, settings, max_model_len, num_pages = engine_channel.receive()
-    engine = EngineClient(engine_channel, num_pages)
+    descriptor, settings, engine_info = engine_channel.receive()
+    engine = EngineClient(engine_channel, engine_info.num_pages)
     connection_class: Any = partial(TimedConnection, timeout=settings.client_timeout)
     config = uvicorn.Config(
-        make_app(engine, settings, max_model_len),
+        make_app(engine, settings, engine_info),
         http=connection_class,
         log_level="warning",
         access_log=False,
