@@ -194,6 +194,13 @@ def test_a_record_s_schemas_choose_among_the_functions_or_are_only_shown():
         play(template_kwargs=own)
 
 
+def test_calls_that_are_only_shown_and_cannot_be_parsed_stay_text(caplog):
+    tokenizer = tool_tokenizer(template())
+    chat_format = PromptRenderer(tokenizer, RolloutSettings()).format_for({"tools": Toolbox([ping]).schemas})
+    assert chat_format.read_turn(encode("[ping {}]"), after=[]) == assistant("[ping {}]")
+    assert "The rewards get each turn as text" in caplog.text
+
+
 def test_a_record_s_template_arguments_take_precedence():
     tokenizer = tool_tokenizer(template(opening="{{ mood }} {{ pace }}"))
     render = PromptRenderer(tokenizer, RolloutSettings(chat_template_kwargs={"mood": "calm", "pace": "slow"}))

@@ -1,8 +1,9 @@
 """Between the messages of an RL run and their tokens: prompts, sampled turns, and tools' results."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from ..chat import ChatTemplate, ToolResultWriter, TurnReader, normalise_messages
@@ -11,6 +12,8 @@ from ..chat.turn_ends import find_turn_ends
 from .episodes import Messages
 from .rollout_settings import RolloutSettings
 from .tools import Toolbox, Tools
+
+logger = logging.getLogger(__name__)
 
 _MAX_FORMATS = 256  # that are kept, since each record may have tools of its own
 
@@ -29,13 +32,18 @@ class ConversationFormat:
         self.stop_token_ids = find_turn_ends(self._template.for_whole_turns()).token_ids
 
         self.tool_names: list[str] = []  # of the functions that the model may call
-        self._result_writer = None
+        self._result_writer: ToolResultWriter | None = None
+        self._reader: TurnReader | None = None
         if toolbox.functions:
             self.tool_names = [_tool_name(schema, toolbox) for schema in self._template.tools or ()]
             self._result_writer = ToolResultWriter(self._template)
+            self._reader = TurnReader(self._template)
         # As in TRL, a turn is left whole, with any <think> tags, unless there are tools or a response template.
-        is_parsed = self._template.tools or getattr(tokenizer, "response_template", None)
-        self._reader = TurnReader(self._template) if is_parsed else None
+        elif self._template.tools or getattr(tokenizer, "response_template", None):
+            try:
+                self._reader = TurnReader(self._template)
+            except ValueError as error:  # no call has to be run, and a reward can read the text
+                _warn_once(f"The rewards get each turn as text, without its reasoning or tool calls apart: {error}")
 
     def encode_prompt(self, messages: Messages) -> list[int]:
         """Return the tokens up to the start of the assistant's turn, or raise if the template would drop a part."""
@@ -97,6 +105,11 @@ class PromptRenderer:
 def decode(tokenizer: Any, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:
     """Return the text of tokens as the model wrote it."""
     return tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:
