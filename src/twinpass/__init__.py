@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import hf, layers, lora, ops, parity, train
+    from . import hf, layers, lora, ops, parity, rl, train
     from .engine.llm import LLM
     from .engine.outputs import CompletionOutput, RequestOutput
     from .engine.sampling.params import SamplingParams
@@ -22,6 +22,7 @@ __all__ = [
     "lora",
     "ops",
     "parity",
+    "rl",
     "train",
 ]
 

@@ -18,13 +18,14 @@ from .generate import generate
 from .merge import merge
 from .parity import align, check, gradcheck
 from .quantize import quantize
+from .rl import rl
 from .serve import serve
 from .train import train
 
 _UsageError: Any = typer.BadParameter.__base__  # typer does not export it
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (generate, serve, train, export, merge, quantize, align, gradcheck, check):
+for _command in (generate, serve, train, rl, export, merge, quantize, align, gradcheck, check):
     app.command()(_command)
 
 

@@ -1,0 +1,354 @@
+"""`grpo`: a whole run of reinforcement learning, from its settings to the saved model."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models import CausalLM
+from ..models.load import stored_buffers
+from ..ops.runtime.backend import resolve_backend
+from ..train.logger import StepReport
+from ..train.model_setup import ModelSetup
+from ..train.optimiser import Optimiser
+from ..train.provenance import Provenance, examples_digest
+from ..train.ranks import Ranks
+from ..train.run import Run, joining_run
+from ..train.settings import Data, PathOrName
+from .advantages import group_advantages, total_rewards
+from .episodes import Prompt, PromptGroup
+from .meter import StepMeter
+from .policy import Policy
+from .records import BatchScores, EpisodeCounts, GRPORecord, describe_samples, standard_deviation
+from .rollouts import Rollouts
+from .settings import GRPOSettings, UserFunction
+from .task import Task
+from .update import PolicyUpdate, UpdateMetrics
+
+logger = logging.getLogger(__name__)
+
+_MAX_HELD_OUT_BATCHES = 4  # that an evaluation reads of the held-out share
+_EVALUATION_STEP = 0  # which no training step is. Every evaluation samples with its seeds, so that they differ less.
+_STEPS_BEFORE_WARNING = 5  # in a row that have nothing to learn from
+
+
+def grpo(
+    model: PathOrName,
+    data: Data,
+    out: PathOrName,
+    steps: int | None = None,
+    *,
+    reward: UserFunction | Sequence[UserFunction],
+    **options: Any,
+) -> list[GRPORecord]:
+    """Train a model or an adapter to raise a reward, leave it in the folder `out`, and return this call's records.
+
+    `data` has the prompts, and `reward` is a function in TRL's convention, or several. Give `steps` or `epochs`.
+    `options` are the other fields of `GRPOSettings`. Under torchrun, every process makes the same call.
+    """
+    settings = GRPOSettings(model, data, out, steps, reward=reward, **options)
+    with joining_run(settings) as (ranks, resources):
+        return GRPORun(settings, ranks, resources).complete()
+
+
+@dataclass
+class _WholeModel:
+    """A model with its optimiser. Every rank has all of it, since the sampler reads the very same weights."""
+
+    model: CausalLM
+    optimiser: Optimiser
+    ranks: Ranks
+
+    def gather_state_dict(self) -> dict[str, Tensor]:
+        weights = dict(self.model.named_parameters(remove_duplicate=False))
+        return {name: weight.detach() for name, weight in weights.items()} | stored_buffers(self.model)
+
+
+@dataclass(frozen=True)
+class _ScoredBatch:
+    """A batch of prompts after sampling and scoring."""
+
+    groups: list[PromptGroup]  # this rank's
+    share: slice  # where those are among the batch's
+    scores: BatchScores  # of the whole batch
+    extra_columns: dict[str, list[Any]]  # what the rewards gave to `log_extra`, for each of this rank's episodes
+
+
+class GRPORun(Run[GRPORecord]):
+    """The model, the task and the folder of one run of `grpo`, ready for its next step.
+
+    A `setup` takes the place of the model that the settings name, for a caller that has its own way to load one.
+    """
+
+    _settings: GRPOSettings
+
+    def __init__(
+        self, settings: GRPOSettings, ranks: Ranks, resources: ExitStack, setup: ModelSetup | None = None
+    ) -> None:
+        if settings.batch_size < ranks.size:
+            raise ValueError(
+                f"batch_size={settings.batch_size} counts all prompts of a step, and leaves none for some of "
+                f"{ranks.size} processes; raise it"
+            )
+        if settings.exact is None:
+            settings = replace(
+                settings, exact=resolve_backend(settings.backend, ranks.device, torch.float32) != "torch"
+            )
+        super().__init__(settings, ranks, resources)
+        self._num_idle_steps = 0  # the latest steps in a row that had nothing to learn from
+
+        with ranks.failing_together():
+            self._setup = setup or ModelSetup.from_settings(settings, ranks.device)
+            self._read_task()
+            eos_token_ids = self._setup.end_token_ids(self._task.data.has_conversations)
+            self._seed_torch(step=0, rank=0)  # every rank must draw the same new adapter
+            model = self._setup.build_model(settings)
+            optimiser = Optimiser(model, weight_decay=settings.weight_decay or 0.0, clip=settings.clip, ranks=ranks)
+            # This comes before a checkpoint is read, since the reference of a KL term is the model as the run began.
+            self._update = PolicyUpdate(
+                model,
+                optimiser,
+                ranks,
+                settings.loss_settings(),
+                temperature=settings.temperature,
+                max_tokens=settings.max_tokens,
+                micro_batch_tokens=settings.micro_batch_tokens,
+            )
+            self._start_sampler(model, eos_token_ids)
+        self._open_folder(
+            _WholeModel(model, optimiser, ranks),
+            tokenizer=self._setup.tokenizer,
+            eos_token_ids=eos_token_ids,
+            provenance=ranks.on_main(self._identify_inputs),
+            also_fixed=self._task.fixed_on_resume(),
+        )
+        batch = f"with {settings.batch_size} prompts of {settings.num_generations} completions in each"
+        self.announce(self._describe_work(is_pretraining=self._setup.is_pretraining, manner=batch))
+
+    def steps(self) -> Iterator[StepReport[GRPORecord]]:
+        """Make the remaining steps, and yield a report after each."""
+        for step in range(self.start_step + 1, self.num_steps + 1):
+            report = self._step(step)
+            is_evaluated = step % self._settings.eval_every == 0 or step == self.num_steps
+            if is_evaluated and self._held_out_prompts:
+                try:
+                    report = self._with_evaluation(report)
+                except (ValueError, OSError):
+                    yield report  # the step itself is whole
+                    self._save_after_failure()
+                    raise
+            yield report
+
+    def _step(self, step: int) -> StepReport[GRPORecord]:
+        """Sample and score the next batch, and update the weights."""
+        settings = self._settings
+        rewards = self._task.rewards
+        meter = StepMeter(self._ranks.device)
+        self._seed_torch(step, self._ranks.rank)
+        try:
+            with self._ranks.failing_together():
+                prompts = self._task.data.next_batch(settings.batch_size)
+            seeds = self._sampling_seeds(step, len(prompts))
+            batch = self._sample_and_score(prompts, seeds, settings.num_generations, step - 1, meter)
+        except (ValueError, OSError):
+            self._save_after_failure()
+            raise
+
+        lr = settings.rate(step, pretraining=False, num_steps=self.num_steps)
+        with meter.measuring("update"), self._explaining_failed_update(step):
+            advantages = group_advantages(
+                batch.scores.by_function,
+                rewards.weights,
+                scale_rewards=settings.scale_rewards,
+                multi_objective_aggregation=settings.multi_objective_aggregation,
+            )
+            update = self._update.update(batch.groups, advantages[batch.share], lr)
+
+        record = self._record(step, lr, batch.scores, advantages, update, meter)
+        self._warn_if_idle(record)
+        summary = f"reward {record.reward:.4f}, {record.completion_length:,.0f} tokens, gap {record.logprob_gap:.2g}"
+        return StepReport(
+            step=step,
+            record=record,
+            metrics=record.metrics(),
+            summary=summary,
+            cursor=self._task.data.cursor,
+            optimiser_steps=step * settings.num_iterations,
+            texts=self._samples("completions", batch),
+        )
+
+    def _sample_and_score(
+        self, prompts: list[Prompt], seeds: list[int], num_generations: int, completed_steps: int, meter: StepMeter
+    ) -> _ScoredBatch:
+        """Sample and score this rank's share of the prompts, and gather all scores. All ranks fail if one does."""
+        from transformers import TrainerState
+
+        ranks = self._ranks
+        share = ranks.share_of(len(prompts))
+        pool_bytes = self._policy.cache_bytes
+        with meter.measuring("sampling", pool_bytes), ranks.failing_together(), self._policy.sampling():
+            groups = self._rollouts.sample(prompts[share], seeds[share], num_generations)
+        with meter.measuring("reward"), ranks.failing_together():
+            state = TrainerState(
+                global_step=completed_steps,
+                max_steps=self.num_steps,
+                epoch=self._task.data.epoch,
+                is_world_process_zero=ranks.is_main,
+            )
+            scores = self._task.rewards.score(groups, trainer_state=state)
+        own_scores = BatchScores(
+            scores.by_function.reshape(len(groups), num_generations, len(self._task.rewards.names)),
+            [EpisodeCounts.of(episode) for group in groups for episode in group.episodes],
+            list(scores.metrics.items()),
+        )
+        return _ScoredBatch(groups, share, BatchScores.concatenate(ranks.all_gather(own_scores)), scores.extra_columns)
+
+    def _with_evaluation(self, report: StepReport[GRPORecord]) -> StepReport[GRPORecord]:
+        """Return a step's report with the rewards that its new weights get on the held-out prompts."""
+        settings = self._settings
+        prompts = self._held_out_prompts
+        seeds = self._sampling_seeds(_EVALUATION_STEP, len(prompts))
+        num_generations = settings.num_generations_eval or settings.num_generations
+        meter = StepMeter(self._ranks.device)
+        parts = []
+        texts = dict(report.texts)
+        for start in range(0, len(prompts), settings.batch_size):
+            chosen = slice(start, start + settings.batch_size)
+            batch = self._sample_and_score(prompts[chosen], seeds[chosen], num_generations, report.step, meter)
+            parts.append(batch.scores)
+            if start == 0:
+                texts |= self._samples("held_out_completions", batch)
+        scores = BatchScores.concatenate(parts)
+        record = replace(
+            report.record,
+            held_out_reward=float(total_rewards(scores.by_function, self._task.rewards.weights).nanmean()),
+            held_out_rewards=scores.function_means(self._task.rewards.names),
+        )
+        metrics = record.metrics()
+        return replace(
+            report, record=record, metrics=metrics, held_out_reward=metrics.get("held_out_reward"), texts=texts
+        )
+
+    def _record(
+        self, step: int, lr: float, scores: BatchScores, advantages: Tensor, update: UpdateMetrics, meter: StepMeter
+    ) -> GRPORecord:
+        totals = total_rewards(scores.by_function, self._task.rewards.weights)
+        peak_bytes = max(self._ranks.all_gather(meter.peak_bytes))
+        return GRPORecord(
+            step=step,
+            reward=float(totals.nanmean()),
+            reward_std=standard_deviation(totals),
+            rewards=scores.function_means(self._task.rewards.names),
+            no_signal_share=float((advantages == 0).all(dim=1).double().mean()),
+            loss=update.loss,
+            grad_norm=update.grad_norm,
+            lr=lr,
+            entropy=update.entropy,
+            clipped_share=update.clipped_share,
+            kl=update.kl,
+            logprob_gap=update.logprob_gap,
+            sampling_seconds=meter.seconds["sampling"],
+            reward_seconds=meter.seconds["reward"],
+            update_seconds=meter.seconds["update"],
+            tokens_per_second=scores.num_sampled_tokens / (time.perf_counter() - meter.start_time),
+            peak_memory_gib=peak_bytes / 2**30 if self._ranks.device.type == "cuda" else None,
+            **scores.episode_metrics(has_tools=bool(self._task.tools)),
+        )
+
+    def _samples(self, title: str, batch: _ScoredBatch) -> dict[str, str]:
+        """Return the text of the batch's first group under this title, on the rank that writes the log."""
+        if not self._ranks.is_main or not self._settings.num_completions_to_log:
+            return {}
+        rewards = self._task.rewards
+        first_scores = batch.scores.by_function[:1]
+        columns = {"reward": total_rewards(first_scores, rewards.weights)[0].tolist()}
+        if len(rewards.names) > 1:
+            for name, values in zip(rewards.names, first_scores[0].T, strict=True):
+                columns[f"rewards/{name}"] = values.tolist()
+        num_shown = self._settings.num_completions_to_log
+        return {title: describe_samples(batch.groups[0], batch.extra_columns | columns, num_shown)}
+
+    def _read_task(self) -> None:
+        """Import the rewards and the tools, read the prompts, and settle the number of steps."""
+        settings = self._settings
+        self._task = Task.read(settings, self._setup, self._resources)
+        data = self._task.data
+        self.announce(data.summary())
+        self.num_steps = settings.steps or data.count_steps(settings.epochs or 0, settings.batch_size)
+        self._held_out_prompts = data.held_out_prompts(_MAX_HELD_OUT_BATCHES * settings.batch_size)
+        if settings.keep_best and not self._held_out_prompts:
+            raise ValueError("keep_best needs a held-out reward, and no prompt is held out; give eval_data or held_out")
+
+    def _start_sampler(self, model: CausalLM, eos_token_ids: list[int]) -> None:
+        """Make the sampler, whose KV pool is no larger than this rank's share of a batch can fill."""
+        settings = self._settings
+        most_prompts = -(-settings.batch_size // self._ranks.size)
+        self._policy = Policy(
+            model,
+            self._setup.tokenizer,
+            eos_token_ids=eos_token_ids,
+            max_model_len=self._task.data.longest_prompt + settings.max_tokens,
+            max_num_seqs=most_prompts * settings.num_generations,
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            enforce_eager=settings.enforce_eager,
+        )
+        self._resources.callback(self._policy.close)
+        tools = list(self._task.tools.values())
+        self._rollouts = Rollouts(self._policy, self._setup.tokenizer, settings.rollout_settings(), tools)
+
+    def _identify_inputs(self) -> Provenance:
+        ranking_prompts = self._held_out_prompts if self._settings.keep_best else []
+        return Provenance.identify(
+            None if self._setup.is_pretraining else self._setup.loader.source,
+            self._setup.tokenizer,
+            data_fingerprint=self._task.data.fingerprint,
+            ranking_digest=examples_digest(
+                [prompt.token_ids, repr(dict(prompt.columns))] for prompt in ranking_prompts
+            ),
+            reference_adapter=self._setup.adapter_folder if self._settings.beta else None,
+        )
+
+    def _seek(self, cursor: dict[str, Any]) -> None:
+        self._task.data.seek(cursor)
+
+    def _sampling_seeds(self, step: int, num_prompts: int) -> list[int]:
+        """Return a seed for each prompt of a batch, which depends neither on the ranks nor on earlier steps."""
+        words = np.random.SeedSequence([self._settings.seed, step]).generate_state(num_prompts, np.uint64)
+        return [int(word) >> 2 for word in words]  # with room for the sampler to add a completion's number
+
+    def _save_after_failure(self) -> None:
+        """Save the steps since the last checkpoint, after a failure that has not touched the weights."""
+        if (step := self._save_last_step()) and self._ranks.is_main:
+            logger.warning("Step %d is saved. Once the cause of this error is mended, go on with --resume.", step)
+
+    @contextmanager
+    def _explaining_failed_update(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except FloatingPointError as error:
+            raise FloatingPointError(f"in step {step}, {error}; the checkpoints are as they were") from error
+        except torch.OutOfMemoryError as error:
+            error.add_note(
+                f"The update of step {step} ran out of memory. Lower micro_batch_tokens or set checkpoint_activations; "
+                "a resumed run may change both."
+            )
+            raise
+
+    def _warn_if_idle(self, record: GRPORecord) -> None:
+        """Warn when several steps in a row have had nothing to learn from, since no error would say so."""
+        if record.no_signal_share == 1:
+            cause = "all completions of each prompt got the same reward; see them in TensorBoard, and check the reward"
+        elif record.truncated_share == 1 and self._settings.mask_truncated_completions:
+            cause = "every completion was truncated, and so masked; raise max_tokens"
+        else:
+            self._num_idle_steps = 0
+            return
+        self._num_idle_steps += 1
+        if self._num_idle_steps == _STEPS_BEFORE_WARNING and self._ranks.is_main:
+            logger.warning("The last %d steps had nothing to learn from: %s.", _STEPS_BEFORE_WARNING, cause)

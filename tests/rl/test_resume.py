@@ -1,0 +1,173 @@
+"""A run of `grpo` that is killed, or whose reward fails, goes on to the same rewards, on one process or on two."""
+
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.rl_runs import PROMPTS, SMALL, even_share, first_token, flags, repeatable_log, write_prompts
+from tests.support.rule import error
+from tests.train.test_resume import Killed, kill_at, torchrun, weights
+from twinpass.rl import RewardError, grpo
+from twinpass.train import train
+
+ROOT = Path(__file__).parents[2]
+# With two updates on a batch and a KL term, a resumed run also needs Adam's count of steps and the first weights.
+RUN = SMALL | {"save_every": 2, "num_iterations": 2, "beta": 0.5, "eval_every": 3, "held_out": 0.2}
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny(num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def finished(model, tmp_path_factory):
+    """The folder of a run of four steps that nothing has interrupted."""
+    out = tmp_path_factory.mktemp("finished")
+    grpo(model, PROMPTS, out, 4, reward=first_token, **RUN)
+    return out
+
+
+def assert_same_run(out, finished):
+    assert repeatable_log(out) == repeatable_log(finished)
+    assert torch.equal(weights(out), weights(finished))
+
+
+@pytest.mark.parametrize("stride", [25, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_kill_at_any_operation_on_files(model, finished, tmp_path, monkeypatch, stride):
+    for moment in range(0, 200, stride):
+        out = tmp_path / str(moment)
+        with monkeypatch.context() as patch:
+            kill_at(patch, moment)
+            try:
+                grpo(model, PROMPTS, out, 4, reward=first_token, **RUN)
+                break
+            except Killed:
+                pass
+        grpo(model, PROMPTS, out, 4, reward=first_token, resume=True, **RUN)
+        assert_same_run(out, finished)
+    assert 25 < moment < 175
+
+
+KILLING_REWARD = """
+import os, signal
+
+def first_token(completion_ids, trainer_state, **_):
+    if trainer_state.global_step == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return [token_ids[0] / 256 for token_ids in completion_ids]
+"""
+
+
+@pytest.mark.integration
+def test_a_real_kill_of_the_command(model, finished, tmp_path):
+    (tmp_path / "killing.py").write_text(KILLING_REWARD)
+    options = RUN | {"model": model, "data": write_prompts(tmp_path / "prompts.jsonl"), "out": tmp_path / "run"}
+    command = [sys.executable, "-m", "twinpass", "rl", *flags(steps=4, reward="killing:first_token", **options)]
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    assert subprocess.run(command, cwd=tmp_path, env=environment).returncode == -signal.SIGKILL
+    assert [record.step for record in grpo(steps=4, reward=first_token, resume=True, **options)] == [3, 4]
+    assert_same_run(tmp_path / "run", finished)
+
+
+@pytest.mark.parametrize(
+    ("fault", "failing_call", "saved_step"),
+    [(lambda count: 1 / 0, 2, 1), (lambda count: [math.nan] * count, 5, 3), (lambda count: [1.0], 4, 3)],
+    ids=["raises", "nan", "in an evaluation"],
+)
+def test_a_reward_that_fails_loses_no_step(model, finished, tmp_path, caplog, fault, failing_call, saved_step):
+    calls = []
+
+    def faulty(completion_ids, **_):
+        calls.append(None)
+        return fault(len(completion_ids)) if len(calls) == failing_call else first_token(completion_ids)
+
+    faulty.__name__ = "first_token"
+    with pytest.raises(RewardError, match="first_token"):
+        grpo(model, PROMPTS, tmp_path, 4, reward=faulty, **RUN)
+    assert f"Step {saved_step} is saved" in caplog.text
+    assert grpo(model, PROMPTS, tmp_path, 4, reward=first_token, resume=True, **RUN)[0].step == saved_step + 1
+    assert torch.equal(weights(tmp_path), weights(finished))
+    expected = repeatable_log(finished)
+    if failing_call == 4:  # the evaluation of step 3
+        del expected[2]["held_out_reward"], expected[2]["held_out_rewards/first_token"]
+    assert repeatable_log(tmp_path) == expected
+
+
+def test_a_run_resumes_only_as_it_began(model, finished, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "run")
+    (out / "notes.txt").write_text("mine")
+    before = {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
+    arguments = RUN | {"model": model, "data": PROMPTS, "out": out, "steps": 5, "reward": first_token}
+    for changes, message in [
+        ({"resume": False}, "pass --resume"),
+        ({"reward": even_share}, r"reward=\['first_token'\], not \['even_share'\]"),
+        ({"reward_weights": [2]}, "reward_weights="),
+        ({"temperature": 0.5}, "temperature=1.0, not 0.5"),
+        ({"num_generations": 2}, "num_generations=4, not 2"),
+        ({"loss_type": "cispo"}, "loss_type=dapo, not cispo"),
+        ({"data": [prompt | {"number": 0} for prompt in PROMPTS]}, "data has changed"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            grpo(**arguments | {"resume": True} | changes)
+    with pytest.raises(ValueError, match="objective=grpo, not sft"):
+        train(model, [{"text": "Text"}], out, 5, resume=True, device="cpu")
+    assert {file: file.read_bytes() for file in out.rglob("*") if file.is_file()} == before
+
+    train(model, [{"text": "Text"}], out, 1, overwrite=True, lora_rank=2, seq_len=8, batch_size=1, device="cpu")
+    assert (out / "notes.txt").read_text() == "mine"
+    assert [path.name for path in out.glob("checkpoints/*")] == ["step-1"]
+    with pytest.raises(ValueError, match="objective=sft, not grpo"):
+        grpo(**arguments, resume=True)
+
+
+def test_the_adapter_that_a_kl_term_refers_to_must_not_change(model, tmp_path):
+    for seed in (0, 1):
+        grpo(model, PROMPTS, tmp_path / str(seed), 1, reward=first_token, lora_rank=2, seed=seed, **SMALL)
+    options = SMALL | {"reward": first_token, "beta": 0.1}
+    grpo(model, PROMPTS, tmp_path / "run", 1, adapter=tmp_path / "0", **options)
+    with pytest.raises(ValueError, match="reference adapter has changed"):
+        grpo(model, PROMPTS, tmp_path / "run", 2, adapter=tmp_path / "1", resume=True, **options)
+
+
+def some_without_signal(completion_ids, number, trainer_state, **_):
+    """Give no signal to most prompts, and fail on the second of two processes if the environment asks for it."""
+    if os.environ.get("FAILS") and os.environ["RANK"] == "1" and trainer_state.global_step == 1:
+        raise KeyError("only here")
+    return [score * (value % 3 == 0) for score, value in zip(first_token(completion_ids), number, strict=True)]
+
+
+TWO_PROCESSES = """
+import json, os, sys, pytest, torch.distributed
+from twinpass.rl import RewardError, grpo
+torch.distributed.init_process_group("gloo")
+options = json.loads(sys.argv[1])
+os.environ["FAILS"] = "1"
+with pytest.raises(RewardError, match="only here"):
+    grpo(**options)
+del os.environ["FAILS"]
+assert grpo(**options, resume=True)[0].step == 2
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.integration
+def test_two_processes_make_the_steps_of_one_and_fail_together(model, tmp_path, monkeypatch):
+    """The batches of 3, 3 and 1 prompts divide unevenly, and leave one process with no signal, or with no prompt."""
+    monkeypatch.chdir(ROOT)
+    options = RUN | {"model": str(model), "data": PROMPTS, "epochs": 2, "held_out": 0, "scale_rewards": "batch"}
+    options |= {"eval_data": [{"prompt": "Other", "number": 0}], "reward": "tests.rl.test_resume:some_without_signal"}
+    grpo(out=tmp_path / "one", **options)
+    (tmp_path / "script.py").write_text(TWO_PROCESSES)
+    torchrun(tmp_path / "script.py", json.dumps(options | {"out": str(tmp_path / "two")}))
+    for two, one in zip(repeatable_log(tmp_path / "two"), repeatable_log(tmp_path / "one"), strict=True):
+        assert two == pytest.approx(one, rel=1e-3, abs=1e-5)
+    assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-3
