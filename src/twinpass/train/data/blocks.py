@@ -7,13 +7,14 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .conversations import Conversation
 from .encoding import Encoder, Example
 from .files import RawRecord
-from .loader import Block, choose_held_out
+from .loader import Block, Examples, choose_held_out
 from .report import DataReport
-from .shapes import Document, DocumentReader
+from .shapes import ConversationPair, Document, DocumentReader
 from .sources import Source
 from .store import Selection, StoredExamples
 
@@ -27,6 +28,9 @@ _PROGRESS_EVERY = 200  # such batches
 class BlockReader:
     """Reads the sources once, as one block, or if they may be streamed and are large, as several."""
 
+    reader_class = DocumentReader
+    encoder_class = Encoder
+
     def __init__(
         self,
         sources: Sequence[Source],
@@ -38,8 +42,8 @@ class BlockReader:
         named_columns: Mapping[str, str],
         may_stream: bool,
     ) -> None:
-        self._encoder = Encoder(tokenizer, seq_len, report, vocab_size)
-        self._reader = DocumentReader(named_columns, report)
+        self._encoder = self.encoder_class(tokenizer, seq_len, report, vocab_size)
+        self._reader = self.reader_class(named_columns, report)
         self._is_streamed = may_stream and any(source.is_streamed for source in sources)
         # A stream may never end, so the sources take turns.
         passes = [source.read() for source in sources]
@@ -81,15 +85,19 @@ class BlockReader:
 
         stored = StoredExamples(examples_by_record())
         held_out_records = choose_held_out(stored.num_records, held_out_share, seed)
-        is_held_out = np.isin(stored.record_numbers, list(held_out_records))
+        is_held_out = np.isin(np.arange(stored.num_records), list(held_out_records))
         return Block(
-            examples=Selection(stored, np.flatnonzero(~is_held_out)),
-            held_out=Selection(stored, np.flatnonzero(is_held_out)),
+            examples=self._select(stored, ~is_held_out),
+            held_out=self._select(stored, is_held_out),
             num_held_out=len(held_out_records),
             digest=digest.hexdigest(),
-            has_conversations=Conversation in kinds,
+            has_conversations=bool(kinds & {Conversation, ConversationPair}),
             is_last=self.is_finished,
         )
+
+    def _select(self, stored: StoredExamples, is_selected: NDArray[np.bool_]) -> Examples:
+        """Return the examples of the records that `is_selected [records]` marks."""
+        return Selection(stored, np.flatnonzero(is_selected[stored.record_numbers]))
 
     def _block_documents(self) -> Iterator[Document]:
         num_characters = 0

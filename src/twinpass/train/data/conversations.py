@@ -1,13 +1,13 @@
 """The ways in which datasets spell a conversation and its tools, brought into the one that `twinpass.chat` takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...chat import STANDARD_ROLES, normalise_messages
 from .files import RawRecord, parse_json
 from .report import UNKNOWN_ROLE, DataReport
 
-_SHAREGPT_ROLES = {
+SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response", "tool"), "tool"),
@@ -55,6 +55,11 @@ def to_message_list(value: Any, name: str, record: RawRecord, report: DataReport
     return cleaned
 
 
+def is_sharegpt(messages: list[Any]) -> bool:
+    """Return whether unchecked messages are in ShareGPT's spelling."""
+    return any(isinstance(message, Mapping) and message.get("from") is not None for message in messages)
+
+
 def from_sharegpt(turns: list[Any]) -> list[dict[str, Any]]:
     """Return ShareGPT's turns, which have 'from' and 'value', as messages."""
     messages = []
@@ -62,10 +67,10 @@ def from_sharegpt(turns: list[Any]) -> list[dict[str, Any]]:
         if not isinstance(turn, Mapping) or not isinstance(turn.get("from"), str):
             raise ValueError(f"message {number} must be an object with a 'from' and a 'value'")
         speaker = turn["from"].strip().lower()
-        if speaker not in _SHAREGPT_ROLES:
-            raise ValueError(f"message {number} is from {turn['from']!r}, not one of {', '.join(_SHAREGPT_ROLES)}")
+        if speaker not in SHAREGPT_ROLES:
+            raise ValueError(f"message {number} is from {turn['from']!r}, not one of {', '.join(SHAREGPT_ROLES)}")
         message = {key: value for key, value in turn.items() if key not in ("from", "value")}
-        message["role"] = _SHAREGPT_ROLES[speaker]
+        message["role"] = SHAREGPT_ROLES[speaker]
         if speaker == "function_call":
             calls = parse_cell(turn.get("value"), "function_call")
             message["tool_calls"] = calls if isinstance(calls, list) else [calls]
@@ -122,30 +127,31 @@ def read_conversation(
         raise ValueError(
             f"no message with the role 'assistant' answers another, so there is nothing to learn; the roles are {roles}"
         )
-    _count_doubtful_messages(messages, record.location, report)
+    for doubt in find_doubts(messages):
+        report.count(doubt, record.location)
+    return Conversation(messages, tools=tools or None, template_kwargs=read_template_kwargs(template_kwargs))
 
-    template_kwargs = parse_cell(template_kwargs, "chat_template_kwargs") or {}
+
+def read_template_kwargs(value: Any) -> dict[str, Any] | None:
+    """Return a record's arguments for the chat template without the null ones, or None if it has none."""
+    template_kwargs = parse_cell(value, "chat_template_kwargs") or {}
     if not isinstance(template_kwargs, Mapping):
         raise ValueError("'chat_template_kwargs' must be an object")
-    return Conversation(
-        messages,
-        tools=tools or None,
-        template_kwargs={key: value for key, value in template_kwargs.items() if value is not None} or None,
-    )
+    return {name: argument for name, argument in template_kwargs.items() if argument is not None} or None
 
 
-def _count_doubtful_messages(messages: list[dict[str, Any]], location: str, report: DataReport) -> None:
-    """Count, once for a conversation, each kind of message that a template accepts but that is often a mistake."""
+def find_doubts(messages: list[dict[str, Any]]) -> Iterator[str]:
+    """Yield the report's words for each kind of message that a template accepts but that is often a mistake."""
     if messages[0]["role"] == "assistant":
-        report.count("Not learnt, an answer that opens its conversation", location)
+        yield "Not learnt, an answer that opens its conversation"
     if messages[-1]["role"] != "assistant":
-        report.count("Not learnt, messages after the last answer", location)
+        yield "Not learnt, messages after the last answer"
     for role in dict.fromkeys(message["role"] for message in messages):
         if role not in STANDARD_ROLES:
-            report.count(f"{UNKNOWN_ROLE} {role!r}", location)
+            yield f"{UNKNOWN_ROLE} {role!r}"
     for role in ("user", "assistant"):
         if any(message["role"] == role and _is_empty(message) for message in messages):
-            report.count(f"Kept, an empty message from the {role}", location)
+            yield f"Kept, an empty message from the {role}"
 
 
 def _is_empty(message: dict[str, Any]) -> bool:

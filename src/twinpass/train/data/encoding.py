@@ -79,15 +79,18 @@ class Encoder:
                 elif isinstance(content, Tokens):
                     examples = [self._ready_example(content)]
                 else:
-                    examples = self._conversation_examples(content, location)
-                if self._vocab_size < self._num_token_ids:
-                    self._check_model_has_tokens(examples)
+                    assert isinstance(content, Conversation)
+                    self._check_conversation(content, location)
+                    examples = self._conversation_examples(content)
+                self._check_model_has_tokens(examples)
             except ValueError as error:
                 raise ValueError(f"{location}: {error}") from None
             examples_by_document.append(self._fit(examples, location))
         return examples_by_document
 
     def _check_model_has_tokens(self, examples: list[Example]) -> None:
+        if self._vocab_size >= self._num_token_ids:
+            return
         for example in examples:
             token_id = int(max(example.token_ids.max(initial=0), example.labels.max(initial=0)))
             if token_id >= self._vocab_size:
@@ -144,7 +147,8 @@ class Encoder:
             )
         return make_example(content.token_ids, content.labels)
 
-    def _conversation_examples(self, content: Conversation, location: str) -> list[Example]:
+    def _check_conversation(self, content: Conversation, location: str) -> None:
+        """Raise if there is no chat template, and count what it would not use of a conversation."""
         template = self._tokenizer.chat_template
         if not template:
             raise ValueError("a conversation needs a chat template, and the tokenizer has none; give --chat-template")
@@ -158,6 +162,8 @@ class Encoder:
         answers = [message["content"].rstrip() for message in content.messages if message["role"] == "assistant"]
         if self._tokenizer.eos_token and any(answer.endswith(self._tokenizer.eos_token) for answer in answers):
             self._report.count("Kept, an answer whose own text ends with an end token", location)
+
+    def _conversation_examples(self, content: Conversation) -> list[Example]:
         labelled = encode_conversation(
             self._tokenizer, content.messages, tools=content.tools, template_kwargs=content.template_kwargs
         )

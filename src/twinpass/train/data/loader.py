@@ -1,9 +1,10 @@
-"""An endless, shuffled stream of packed rows that can be resumed at any point."""
+"""An endless, shuffled stream of rows that can be resumed at any point."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
-from typing import NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,13 +15,15 @@ from .packing import DataCursor, PackedRow, pack
 _MAX_HELD_OUT = 1000  # records
 _MIN_RECORDS_TO_HOLD_OUT = 10
 
+Row = TypeVar("Row")  # what `batch_size` counts
+
 
 class Examples(Protocol):
-    """Examples that can be fetched in any order."""
+    """Examples, or preference pairs, that can be fetched in any order."""
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Example: ...
+    def __getitem__(self, index: int) -> Any: ...
 
 
 class Block(NamedTuple):
@@ -34,8 +37,8 @@ class Block(NamedTuple):
     is_last: bool
 
 
-class PackedDataLoader:
-    """Shuffles each block, and packs its examples into rows, epoch after epoch.
+class DataLoader(ABC, Generic[Row]):
+    """Shuffles each block, and makes rows of its examples, epoch after epoch.
 
     The first block is kept, so data of one block is read once. `read_later_blocks` reads the rest, anew at each
     call. With `whole_epochs`, no row and no batch reaches from one epoch into the next.
@@ -59,16 +62,26 @@ class PackedDataLoader:
         self._whole_epochs = whole_epochs
         self.seek(DataCursor())
 
+    @abstractmethod
+    def make_rows(
+        self, examples: Iterator[tuple[DataCursor, Any]], end: DataCursor | None = None
+    ) -> Iterator[tuple[Row, DataCursor]]:
+        """Yield the rows of these examples, each with the place where the next begins, or the last with `end`."""
+
+    @abstractmethod
+    def _has_target(self, example: Any) -> bool:
+        """Return whether some row will have a token of this example to learn."""
+
     def seek(self, cursor: DataCursor) -> None:
         """Make the next batch begin at `cursor`."""
         self.cursor = cursor
         starts = chain([cursor], (DataCursor(epoch) for epoch in count(cursor.epoch + 1)))
         if self._whole_epochs:
-            self._rows: Iterator[tuple[PackedRow, DataCursor]] = chain.from_iterable(map(self._epoch_rows, starts))
+            self._rows: Iterator[tuple[Row, DataCursor]] = chain.from_iterable(map(self._epoch_rows, starts))
         else:
-            self._rows = pack(chain.from_iterable(map(self._epoch_examples, starts)), self._seq_len)
+            self._rows = self.make_rows(chain.from_iterable(map(self._epoch_examples, starts)))
 
-    def next_batch(self, batch_size: int) -> list[PackedRow]:
+    def next_batch(self, batch_size: int) -> list[Row]:
         """Return the next rows, and move `cursor` to where the row after them begins."""
         batch = []
         epoch = self.cursor.epoch
@@ -88,12 +101,12 @@ class PackedDataLoader:
             num_steps += math.ceil(round(share * math.ceil(num_rows / batch_size), 9))  # 1.1 - 1 exceeds 0.1
         return max(num_steps, 1)
 
-    def _epoch_rows(self, start: DataCursor) -> Iterator[tuple[PackedRow, DataCursor]]:
+    def _epoch_rows(self, start: DataCursor) -> Iterator[tuple[Row, DataCursor]]:
         """Yield the rows from `start` to the end of its epoch, each with the place where the next begins."""
         next_epoch = DataCursor(start.epoch + 1, digest=self._first_block.digest)
-        return pack(self._epoch_examples(start), self._seq_len, end=next_epoch)
+        return self.make_rows(self._epoch_examples(start), end=next_epoch)
 
-    def _epoch_examples(self, start: DataCursor) -> Iterator[tuple[DataCursor, Example]]:
+    def _epoch_examples(self, start: DataCursor) -> Iterator[tuple[DataCursor, Any]]:
         """Yield the examples from `start` to the end of its epoch, each with its place."""
         epoch = start.epoch
         # An epoch without a target would make `pack` spin for ever. The rest of a resumed epoch may have none.
@@ -104,7 +117,7 @@ class PackedDataLoader:
             order = np.random.default_rng([self._seed, epoch, block_index]).permutation(len(block.examples))
             for position in range(start.document, len(order)):
                 example = block.examples[order[position]]
-                has_target = has_target or bool((example.labels[1 : self._seq_len] != IGNORED_LABEL).any())
+                has_target = has_target or self._has_target(example)
                 yield DataCursor(epoch, block_index, position, start.offset, block.digest), example
                 start = DataCursor()  # so every later example and block begins at its start
         if start.digest:  # its block is gone or has changed
@@ -116,6 +129,19 @@ class PackedDataLoader:
         yield self._first_block
         if not self._first_block.is_last:
             yield from self._read_later_blocks()
+
+
+class PackedDataLoader(DataLoader[PackedRow]):
+    """A loader that packs examples end to end into rows of `seq_len` tokens."""
+
+    def make_rows(
+        self, examples: Iterator[tuple[DataCursor, Example]], end: DataCursor | None = None
+    ) -> Iterator[tuple[PackedRow, DataCursor]]:
+        """Yield packed rows, each with the place where the next begins."""
+        return pack(examples, self._seq_len, end)
+
+    def _has_target(self, example: Example) -> bool:
+        return bool((example.labels[1 : self._seq_len] != IGNORED_LABEL).any())
 
 
 def choose_held_out(num_records: int, share: float, seed: int) -> set[int]:

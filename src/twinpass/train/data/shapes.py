@@ -15,6 +15,7 @@ from .conversations import (
     Conversation,
     from_history,
     from_sharegpt,
+    is_sharegpt,
     parse_cell,
     read_conversation,
     read_tools,
@@ -27,6 +28,7 @@ from .report import BLANK, DataReport, listed
 logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 1 << 24  # of one record
+SIDES = ("chosen", "rejected")  # the fields of a preference pair
 MESSAGES_IN_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -50,7 +52,22 @@ class Tokens(NamedTuple):
     labels: list[int] | None
 
 
-Content = Text | Completion | Tokens | Conversation
+class TextPair(NamedTuple):
+    """A prompt and its two continuations, of which the first is preferred, with no chat template."""
+
+    prompt: str
+    chosen: str
+    rejected: str
+
+
+class ConversationPair(NamedTuple):
+    """Two whole conversations, of which the first is preferred. The turns that they share have a weight of 0."""
+
+    chosen: Conversation
+    rejected: Conversation
+
+
+Content = Text | Completion | Tokens | Conversation | TextPair | ConversationPair
 
 
 class Document(NamedTuple):
@@ -113,6 +130,10 @@ class RecordFields:
         """Return a field's list of messages, unchecked."""
         return to_message_list(self.take(field), self.columns[field], self.record, self.report)
 
+    def peek(self, field: str) -> Any:
+        """Return a field's value, or None if it has none, and do not count its column as used."""
+        return self.record.fields[self.columns[field]] if self.has(field) else None
+
     def unused_columns(self) -> Iterator[Any]:
         """Yield the columns that hold something and were not asked for."""
         return (
@@ -138,14 +159,14 @@ def has_role(message: Any, role: str) -> bool:
     return isinstance(message, Mapping) and _spelling(message.get("role")) == role
 
 
-def _conversation(fields: RecordFields, messages: list[Any], *, is_sharegpt: bool = False) -> Conversation:
+def _conversation(fields: RecordFields, messages: list[Any], *, has_bare_tools: bool = False) -> Conversation:
     """Return the messages as a conversation, with the record's system prompt, tools and template arguments."""
     if fields.has("system") and not any(has_role(message, "system") for message in messages[:1]):
         messages = [{"role": "system", "content": fields.take_string("system")}, *messages]
     tools = read_tools(fields.take("tools"), fields.record.from_arrow)
     return read_conversation(
         messages,
-        tools=wrap_bare_tools(tools) if is_sharegpt else tools,
+        tools=wrap_bare_tools(tools) if has_bare_tools else tools,
         template_kwargs=fields.take("chat_template_kwargs"),
         record=fields.record,
         report=fields.report,
@@ -155,9 +176,9 @@ def _conversation(fields: RecordFields, messages: list[Any], *, is_sharegpt: boo
 def _read_messages(fields: RecordFields, field: str) -> Content:
     """Read a list of messages, whether in OpenAI's spelling or in ShareGPT's. Both are found under both names."""
     messages = fields.take_messages(field)
-    if not any(isinstance(message, Mapping) and message.get("from") is not None for message in messages):
+    if not is_sharegpt(messages):
         return _conversation(fields, messages)
-    return _conversation(fields, from_sharegpt(messages), is_sharegpt=True)
+    return _conversation(fields, from_sharegpt(messages), has_bare_tools=True)
 
 
 def _read_text(fields: RecordFields) -> Content:
@@ -210,10 +231,15 @@ def _read_completion(fields: RecordFields) -> Content:
     return _conversation(fields, [*context, *completion])
 
 
-def _read_alpaca(fields: RecordFields) -> Content:
+def read_alpaca_prompt(fields: RecordFields) -> list[dict[str, Any]]:
+    """Return the earlier exchanges of an Alpaca record, and then its question."""
     question = "\n\n".join(fields.take_string(field) for field in ("instruction", "input") if fields.has(field))
-    exchange = [{"role": "user", "content": question}, {"role": "assistant", "content": fields.take_string("output")}]
-    return _conversation(fields, [*from_history(fields.take("history")), *exchange])
+    return [*from_history(fields.take("history")), {"role": "user", "content": question}]
+
+
+def _read_alpaca(fields: RecordFields) -> Content:
+    answer = {"role": "assistant", "content": fields.take_string("output")}
+    return _conversation(fields, [*read_alpaca_prompt(fields), answer])
 
 
 def _read_exchange(fields: RecordFields) -> Content:
@@ -249,14 +275,19 @@ FIELDS = (
 class DocumentReader:
     """Makes documents of records, and counts all that it leaves out in `report`.
 
-    `named_columns` has the data's name for any of `FIELDS`. It applies to the records that have such a column.
+    `named_columns` has the data's name for any of `known_fields`. It applies to the records that have such a column.
     """
+
+    known_fields: Sequence[str] = FIELDS
 
     def __init__(self, named_columns: Mapping[str, str], report: DataReport) -> None:
         for field, column in named_columns.items():
-            if field not in FIELDS:
+            if field in SIDES and field not in self.known_fields:
+                raise ValueError(f"{field}={column} names a side of a preference pair; pass --objective dpo")
+            if field not in self.known_fields:
                 raise ValueError(
-                    f"{field}={column} names no field; write FIELD=COLUMN, where FIELD is one of {', '.join(FIELDS)}"
+                    f"{field}={column} names no field; write FIELD=COLUMN, where FIELD is one of "
+                    + ", ".join(self.known_fields)
                 )
         self._named_columns = named_columns
         self._report = report
@@ -283,19 +314,27 @@ class DocumentReader:
     def _read_content(self, record: RawRecord) -> Content | None:
         if not isinstance(record.fields, Mapping):
             raise ValueError(f"a record must be an object with named fields, not {type(record.fields).__name__}")
-        fields = RecordFields(record, self._named_columns, self._report)
+        fields = RecordFields(record, self._named_columns, self._report, self.known_fields)
         self.fields_found |= fields.named
+        content = self._read_fields(fields)
+        if content is not None:
+            for column in fields.unused_columns():
+                self._report.count(f"Not used, the column {column!r}", record.location)
+                if column in MEDIA_FIELDS:
+                    self._warn_of_media(column, record.location)
+        return content
+
+    def _read_fields(self, fields: RecordFields) -> Content | None:
+        """Return the content of the first shape that the record fills, or count why it has none."""
         shapes = [shape for shape in _SHAPES if fields.named & {shape.learnt, *shape.context}] or _SHAPES
         for shape in shapes:
             if fields.has(shape.learnt) and (not shape.context or any(map(fields.has, shape.context))):
                 content = shape.read(fields)
                 self._report.records_by_shape[shape.name] += 1
-                for column in fields.unused_columns():
-                    self._report.count(f"Not used, the column {column!r}", record.location)
-                    if column in MEDIA_FIELDS:
-                        self._warn_of_media(column, record.location)
+                if not fields.named and _has_both_sides(fields.record):
+                    self._report.note("The data has 'chosen' and 'rejected'. To learn from those, pass --objective dpo")
                 return content
-        self._report.count(self._reason_to_skip(fields, shapes), record.location)
+        self._report.count(self._reason_to_skip(fields, shapes), fields.record.location)
         return None
 
     def _warn_of_media(self, column: str, location: str) -> None:
@@ -321,14 +360,28 @@ class DocumentReader:
         for shape in shapes:
             if shape.learnt in fields.columns and not fields.has(shape.learnt):
                 return f"Dropped, {fields.columns[shape.learnt]!r} is empty"
+        if not self._named_columns and _has_both_sides(fields.record):
+            raise ValueError(
+                "'chosen' and 'rejected' make this a preference pair; pass --objective dpo, or to learn the chosen "
+                "side alone, --column completion=chosen, or --column messages=chosen if it is a whole conversation"
+            )
+        raise self._columns_error(
+            fields,
+            lacked="'text', 'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or "
+            "'input_ids'",
+            remedy="name its columns, as in --column user=Question --column assistant=Answer, or --column text=Body",
+        )
+
+    def _columns_error(self, fields: RecordFields, *, lacked: str, remedy: str) -> ValueError:
+        """Return the error for a record that lacks the columns that were named, or else those of `lacked`."""
         columns = ", ".join(f"{column!s:.60}" for column in islice(fields.record.fields, 30))
         missing = [repr(column) for field, column in self._named_columns.items() if field not in fields.named]
         is_table = format_suffix(fields.record.origin) in DELIMITERS
         table_hint = "; the first row must name the columns, so remove any title above it" if is_table else ""
         if missing:
-            raise ValueError(f"no column {listed(missing)}; the record has {columns}{table_hint}")
-        raise ValueError(
-            "no 'text', 'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or "
-            f"'input_ids'; the record has {columns}; name its columns, as in --column user=Question --column "
-            f"assistant=Answer, or --column text=Body{table_hint}"
-        )
+            return ValueError(f"no column {listed(missing)}; the record has {columns}{table_hint}")
+        return ValueError(f"no {lacked}; the record has {columns}; {remedy}{table_hint}")
+
+
+def _has_both_sides(record: RawRecord) -> bool:
+    return set(SIDES) <= set(map(_spelling, record.fields))

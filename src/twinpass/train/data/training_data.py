@@ -5,22 +5,27 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 from ..settings import Settings
 from . import format_1
 from .blocks import BlockReader
-from .encoding import Example
-from .loader import Block, Examples, PackedDataLoader
-from .packing import DataCursor, PackedRow, pack
+from .loader import Block, DataLoader, Examples, PackedDataLoader, Row
+from .packing import DataCursor, PackedRow
 from .report import DataReport, counted
 from .sources import Source, SourceOptions, list_sources, open_sources
 
 logger = logging.getLogger(__name__)
 
 
-class TrainingData:
-    """Batches of packed rows in an order that depends on the seed alone, and the rows to evaluate on."""
+class TrainingData(Generic[Row]):
+    """Batches of rows in an order that depends on the seed alone, and the rows to evaluate on.
+
+    The rows are packed ones, unless a subclass names another reader and loader.
+    """
+
+    block_reader_class = BlockReader
+    loader_class: type[DataLoader[Any]] = PackedDataLoader
 
     def __init__(
         self, settings: Settings, tokenizer: Any, seq_len: int, run_format: int, vocab_size: int | None
@@ -35,7 +40,7 @@ class TrainingData:
         self._eval_block: Block | None = None
         self._sources = open_sources(settings.data, training_options(settings), self._report)
         self._first_block = self._read_format_1() if self._is_format_1 else self._read_first_blocks()
-        self._loader = PackedDataLoader(
+        self._loader: DataLoader[Row] = self.loader_class(
             self._first_block,
             self._read_later_blocks,
             seq_len=seq_len,
@@ -49,7 +54,7 @@ class TrainingData:
             for line in (*self._report.warnings(), *self._eval_report.warnings()):
                 logger.warning("%s", line)
 
-    def next_batch(self, batch_size: int) -> list[PackedRow]:
+    def next_batch(self, batch_size: int) -> list[Row]:
         """Return the next rows. In a run with `epochs`, the last batch of each epoch may have as few as one."""
         return self._loader.next_batch(batch_size)
 
@@ -66,14 +71,14 @@ class TrainingData:
         """Return how many batches the first `epochs` passes over the data come to."""
         return self._loader.count_steps(epochs, batch_size)
 
-    def examples(self) -> Iterator[Example]:
+    def examples(self) -> Iterator[Any]:
         """Yield the examples to learn from, in the data's order. Of a stream these are the first block's."""
         return _in_order(self._first_block.examples)
 
-    def held_out_rows(self, max_rows: int) -> list[PackedRow]:
+    def held_out_rows(self, max_rows: int) -> list[Row]:
         """Return the rows to evaluate on: all of the evaluation data, or up to `max_rows` of the held-out share."""
         examples = self._first_block.held_out if self._eval_block is None else self._eval_block.examples
-        rows = [row for row, _ in pack(((DataCursor(), example) for example in _in_order(examples)), self._seq_len)]
+        rows = [row for row, _ in self._loader.make_rows((DataCursor(), example) for example in _in_order(examples))]
         if self._eval_block is None and len(rows) > max_rows:
             logger.info("An evaluation reads %d of the %d held-out rows.", max_rows, len(rows))
             return rows[:max_rows]
@@ -93,7 +98,7 @@ class TrainingData:
         del self._loader, self._first_block, self._eval_block
 
     def _block_reader(self, sources: Sequence[Source], report: DataReport) -> BlockReader:
-        return BlockReader(
+        return self.block_reader_class(
             sources,
             self._tokenizer,
             report,
@@ -160,7 +165,7 @@ class TrainingData:
 
 def open_training_data(
     settings: Settings, tokenizer: Any, seq_len: int, *, run_format: int, vocab_size: int | None = None
-) -> TrainingData:
+) -> TrainingData[PackedRow]:
     """Read and check the data that the settings name. A run of format 1 gets the order of rows that it began with.
 
     `vocab_size` is the model's, which may lack some of the tokenizer's added tokens.
@@ -199,5 +204,5 @@ def _check_not_empty(block: Block, report: DataReport, name: str) -> None:
     raise ValueError(" ".join([f"{name} has no records with a token to learn{advice}.", *report.omissions()]))
 
 
-def _in_order(examples: Examples) -> Iterator[Example]:
+def _in_order(examples: Examples) -> Iterator[Any]:
     return (examples[index] for index in range(len(examples)))
