@@ -12,6 +12,7 @@ _MODEL_HELP = (
     "A folder, a hub id or a .pth file to fine-tune. To pretrain, a config file or one of small-qwen3, small-moe, "
     "small-mhc and small-rwkv-x."
 )
+_LR_HELP = "Default: 1e-3 to pretrain, 2e-5 to fine-tune, 2e-4 for LoRA. For DPO 1e-6, and 1e-5 with LoRA."
 
 
 def train(
@@ -23,6 +24,8 @@ def train(
     epochs: run.Epochs = None,
     config: run.ConfigFile = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be learnt from the data, and stop.")] = False,
+    objective: Annotated[str, Option(help="sft, or dpo to learn from 'prompt', 'chosen' and 'rejected'.")] = "sft",
+    beta: Annotated[float | None, Option(help="For DPO: higher stays closer to the start. Default: 0.1.")] = None,
     column: Columns = None,
     delimiter: Delimiter = None,
     eval_data: run.EvalData = None,
@@ -31,13 +34,13 @@ def train(
     revision: Annotated[str | None, Option(help="The branch, tag or commit of a model on the hub.")] = None,
     keep_checkpoints: run.KeepCheckpoints = 2,
     keep_best: Annotated[bool, Option("--keep-best", help="Also keep the one with the lowest held-out loss.")] = False,
-    batch_size: Annotated[int, Option(help="Rows in a step, over all micro-batches and ranks.")] = 8,
-    seq_len: Annotated[int | None, Option(help="Tokens in a row. Default: 512.")] = None,
+    batch_size: Annotated[int, Option(help="Rows, or DPO's pairs, in a step, over all micro-batches and ranks.")] = 8,
+    seq_len: Annotated[int | None, Option(help="Tokens in a row. Default: 512, and 1024 for DPO.")] = None,
     accumulate: Annotated[int, Option(help="Micro-batches in a step, on each rank. More save memory.")] = 1,
-    lr: Annotated[float | None, Option(help="Default: 1e-3 to pretrain, 2e-5 to fine-tune, 2e-4 for LoRA.")] = None,
+    lr: Annotated[float | None, Option(help=_LR_HELP)] = None,
     warmup: run.Warmup = None,
     decay_to: run.DecayTo = 0.1,
-    weight_decay: Annotated[float | None, Option(help="Default: 0.1, and 0 for LoRA.")] = None,
+    weight_decay: Annotated[float | None, Option(help="Default: 0.1, and 0 for LoRA or DPO.")] = None,
     clip: run.Clip = 1.0,
     lora_rank: run.LoraRank = 0,
     lora_expert_rank: run.LoraExpertRank = None,
@@ -65,7 +68,7 @@ def train(
     overwrite: run.Overwrite = False,
     quiet: run.Quiet = False,
 ) -> None:
-    """Pretrain or fine-tune a model, or train a LoRA or QLoRA adapter. Runs under torchrun too."""
+    """Train a model or a LoRA or QLoRA adapter on text, chats or preference pairs. Runs under torchrun too."""
     arguments = read_run_arguments(context, locals())  # as the first statement, this gets the parameters alone
     if dry_run:
         from ..train.preview import describe_data

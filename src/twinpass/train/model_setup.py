@@ -23,6 +23,7 @@ from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer
 from .checkpoint import STATE_FILE
 from .data import TrainingData, open_training_data
 from .data.encoding import byte_tokenizer
+from .data.preferences import PreferenceData
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 # The configs that come with twinpass, by the names that `model` takes.
 CONFIGS = {file.stem: file for file in sorted(Path(__file__).with_name("configs").glob("*.json"))}
 _DEFAULT_SEQ_LEN = 512
+_DEFAULT_PAIR_SEQ_LEN = 1024  # as in TRL
 _VOCAB_MULTIPLE = 64  # to which a shipped config's vocabulary is padded
 # The head's rows of tokens that pretraining never saw all move alike. They end within this share of their length of
 # each other: the row of <|im_end|> is 1.4% from its neighbour in SmolLM2-135M, and 14% in its instruct model.
@@ -101,7 +103,8 @@ class ModelSetup(NamedTuple):
             config.eos_token_id = tokenizer.eos_token_id
 
         max_seq_len = context_length(config)
-        seq_len = settings.seq_len or min(_DEFAULT_SEQ_LEN, max_seq_len)
+        default_seq_len = _DEFAULT_PAIR_SEQ_LEN if settings.objective == "dpo" else _DEFAULT_SEQ_LEN
+        seq_len = settings.seq_len or min(default_seq_len, max_seq_len)
         if seq_len > max_seq_len:
             raise ValueError(
                 f"seq_len={seq_len} exceeds the model's context of {max_seq_len}; lower it, or {context_remedy(config)}"
@@ -113,9 +116,11 @@ class ModelSetup(NamedTuple):
         """Whether the model starts from random weights."""
         return self.loader.dummy
 
-    def open_data(self, settings: Settings, *, run_format: int) -> TrainingData:
+    def open_data(self, settings: Settings, *, run_format: int) -> TrainingData[Any]:
         """Read the data that the settings name, and check it against this tokenizer and this model."""
         vocab_size = self.loader.config.vocab_size
+        if settings.objective == "dpo":
+            return PreferenceData(settings, self.tokenizer, self.seq_len, run_format, vocab_size)
         return open_training_data(settings, self.tokenizer, self.seq_len, run_format=run_format, vocab_size=vocab_size)
 
     def end_token_ids(self, has_conversations: bool) -> list[int]:

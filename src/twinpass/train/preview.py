@@ -1,6 +1,6 @@
 """`preview`: what a run would learn from its data, without the run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -11,12 +11,14 @@ import torch
 
 from ..models.batches import IGNORED_LABEL
 from .data import TrainingData
+from .data.encoding import Example
+from .data.preferences import Pair
 from .data.report import counted
 from .display import escape, printable
 from .model_setup import ModelSetup
 from .settings import Data, PathOrName, Settings
 
-_NUM_SHOWN = 3  # examples
+_NUM_SHOWN = 3  # examples, or preference pairs
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class PreviewExample:
     token_ids: list[int]
     labels: list[int]  # as many, and not shifted: the token's id, or -100 where there is no loss
     tokenizer: Any = field(repr=False, compare=False)
+    pair: int | None = None  # for DPO, the index of the preference pair
+    side: str | None = None  # and "chosen" or "rejected"
 
     def __str__(self) -> str:
         stretches = []
@@ -54,9 +58,13 @@ class Preview(list[PreviewExample]):
 
     def __str__(self) -> str:
         shown = []
-        for number, example in enumerate(self[:_NUM_SHOWN], 1):
+        for index, example in enumerate(self):
+            number = 1 + (index if example.pair is None else example.pair)
+            if number > _NUM_SHOWN:
+                break
+            title = f"Example {number}" if example.pair is None else f"Pair {number}, {example.side}"
             num_learnt = sum(label != IGNORED_LABEL for label in example.labels[1:])
-            heading = f"Example {number}: {counted(len(example.token_ids), 'token')}, {num_learnt:,} learnt ⟦like this⟧"
+            heading = f"{title}: {counted(len(example.token_ids), 'token')}, {num_learnt:,} learnt ⟦like this⟧"
             shown.append(f"{heading}\n{example}")
         return "\n\n".join([*shown, self.summary])
 
@@ -67,7 +75,7 @@ def preview(
     """Return all the examples that `train` would learn from, before they are shuffled and packed.
 
     `options` are those of `train`, but no record is held out unless `held_out` is given. This reads no weights and
-    leaves no file.
+    leaves no file. With `objective="dpo"` the examples are the chosen and then the rejected side of each pair.
     """
     options = {"held_out": 0} | options
     return _preview(None, model=model, data=data, seq_len=seq_len, tokenizer=tokenizer, **options)
@@ -98,14 +106,21 @@ def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
     setup = ModelSetup.from_settings(settings, torch.device("cpu"))
     setup.check_new_adapter(settings)
     data = setup.open_data(settings, run_format=2)
-    examples = (
-        PreviewExample(example.token_ids.tolist(), example.labels.tolist(), setup.tokenizer)
-        for example in islice(data.examples(), max_examples)
-    )
+    examples = _list_examples(islice(data.examples(), max_examples), setup.tokenizer)
     return Preview(examples, escape(_summary(data, settings)))
 
 
-def _summary(data: TrainingData, settings: Settings) -> str:
+def _list_examples(items: Iterable[Example | Pair], tokenizer: Any) -> Iterator[PreviewExample]:
+    for index, item in enumerate(items):
+        if not isinstance(item, Pair):
+            yield PreviewExample(item.token_ids.tolist(), item.labels.tolist(), tokenizer)
+            continue
+        for side, examples in item._asdict().items():
+            for token_ids, labels, _ in examples:
+                yield PreviewExample(token_ids.tolist(), labels.tolist(), tokenizer, pair=index, side=side)
+
+
+def _summary(data: TrainingData[Any], settings: Settings) -> str:
     if settings.epochs is None:
         return data.summary()
     num_steps = data.count_steps(settings.epochs, settings.batch_size)

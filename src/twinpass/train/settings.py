@@ -12,6 +12,9 @@ PathOrName = str | os.PathLike[str]  # a path, a hub id or the name of a shipped
 # A path, a glob pattern, a hub id, a `datasets.Dataset`, a list of records, or a list of any of these.
 Data = PathOrName | Iterable[Any]
 
+OBJECTIVES = ("sft", "dpo")
+_DEFAULT_DPO_BETA = 0.1
+
 # Every kind of run stores these settings in run.json, and a resumed run must repeat them.
 FIXED_ON_RESUME = (
     "batch_size",
@@ -41,8 +44,8 @@ class Settings:
     data: Data
     out: PathOrName
     steps: int | None = None  # exactly one of `steps` and `epochs` is needed
-    batch_size: int = 8  # rows in a step, over all micro-batches and processes
-    seq_len: int | None = None  # tokens in a row
+    batch_size: int = 8  # rows, or for DPO pairs, in a step, over all micro-batches and processes
+    seq_len: int | None = None  # tokens in a row, or in one side of a pair with its prompt
     accumulate: int = 1  # micro-batches in a step, on each process
     lr: float | None = None  # the peak of the schedule
     warmup: int | None = None  # steps
@@ -83,6 +86,8 @@ class Settings:
     quantization: str | None = None  # the scheme to which the frozen weights are rounded as they are read
     lora_expert_rank: int | None = None  # of the routed experts' adapters, if it is not `lora_rank`
     recompute_attention: bool = False  # with `checkpoint_activations`, do not keep attention's output either
+    objective: str = "sft"  # one of OBJECTIVES
+    beta: float | None = None  # of DPO: the higher it is, the closer the model stays to its reference
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
@@ -125,6 +130,22 @@ class Settings:
             raise ValueError("recompute_attention needs checkpoint_activations")
         if self.resume and self.overwrite:
             raise ValueError("give resume or overwrite, not both")
+        self._check_objective()
+
+    def _check_objective(self) -> None:
+        if self.objective not in OBJECTIVES:
+            hint = "; for GRPO use `twinpass rl`" if self.objective == "grpo" else ""
+            raise ValueError(f"objective must be {' or '.join(map(repr, OBJECTIVES))}, not {self.objective!r}{hint}")
+        if self.beta is None:
+            return
+        if self.objective != "dpo":
+            raise ValueError("beta is a setting of DPO; pass --objective dpo, or leave it out")
+        real("beta", self.beta, low=0, high=1e6, above=True)  # at 0 the loss is a constant
+
+    @property
+    def dpo_beta(self) -> float:
+        """The `beta` of a run of DPO, or its default."""
+        return _DEFAULT_DPO_BETA if self.beta is None else self.beta
 
     @property
     def adapts(self) -> bool:
@@ -133,7 +154,8 @@ class Settings:
 
     def fixed_on_resume(self) -> dict[str, Any]:
         """Return the settings that `run.json` stores, and that a resumed run must repeat."""
-        return {"objective": "sft"} | {name: getattr(self, name) for name in FIXED_ON_RESUME}
+        fixed = {name: getattr(self, name) for name in ("objective", *FIXED_ON_RESUME)}
+        return fixed | {"beta": self.dpo_beta} if self.objective == "dpo" else fixed
 
     def rate(self, step: int, pretraining: bool, *, num_steps: int | None = None) -> float:
         """Return the learning rate of a step, counted from 1: a linear warm-up, then a cosine decay.
@@ -154,6 +176,8 @@ class Settings:
     def _peak_lr(self, pretraining: bool) -> float:
         if self.lr is not None:
             return self.lr
+        if self.objective == "dpo":
+            return 1e-5 if self.adapts else 1e-6
         if pretraining:
             return 1e-3
         return 2e-4 if self.adapts else 2e-5

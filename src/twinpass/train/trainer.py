@@ -1,16 +1,18 @@
-"""Training steps and evaluation on batches of packed rows."""
+"""Training steps and evaluation on batches of packed rows, and what a trainer of any other rows shares with them."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor, nn
 
 from ..models import CausalLM
 from ..models.load import stored_buffers
+from .data.loader import Row
 from .data.packing import PackedRow
 from .graphs import StepGraphs, cross_entropy_of, find_graph_obstacle
 from .optimiser import Optimiser
@@ -38,11 +40,110 @@ class _ModelWithLoss(nn.Module):
         return output.loss, cross_entropy_of(output, self.model)
 
 
-class Trainer:
-    """A model, sharded over the ranks, with its optimiser.
+class ShardedTrainer(ABC, Generic[Row]):
+    """A model, sharded over the ranks, with its optimiser. A subclass has the loss.
 
-    Every process is given all the rows of a batch, and runs its share of them as `accumulate` micro-batches. The rows
-    of a micro-batch are concatenated into one.
+    Every process is given all the rows of a batch, and runs its share of them as `accumulate` micro-batches. `root` is
+    the module that holds the model, and that the subclass calls.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        root: nn.Module,
+        *,
+        weight_decay: float,
+        clip: float,
+        accumulate: int,
+        ranks: Ranks | None,
+    ) -> None:
+        self.model = model
+        self.ranks = ranks or Ranks(model.device)
+        self._micro_batches_per_rank = accumulate
+        self.ranks.shard(root, model)
+        # These are the sharded weights. During a pass FSDP swaps the model's for whole ones.
+        self.weights = dict(model.named_parameters(remove_duplicate=False))
+        self.optimiser = Optimiser(model, weight_decay=weight_decay, clip=clip, ranks=self.ranks)
+
+    @abstractmethod
+    def train_step(self, batch: Sequence[Row], lr: float) -> Tensor:
+        """Make one step, and return a vector that begins with the loss and the gradient norm, without waiting for it."""
+
+    @abstractmethod
+    def _repeat_forward(self, rows: Sequence[Row]) -> None:
+        """Run the model on a micro-batch as the last step did."""
+
+    @torch.no_grad()
+    def locate_non_finite(self, batch: Sequence[Row]) -> str:
+        """Describe the first value that was not finite in the last step, which ran on `batch`.
+
+        Such a step changes no weight, so its forward pass can be repeated. If every output is finite, the fault lies in
+        the gradients, which the optimiser still holds.
+        """
+        bad_outputs: list[str] = []
+
+        def check_output(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+            tensor = output[0] if isinstance(output, tuple) else output
+            if not bad_outputs and not tensor.isfinite().all():
+                bad_outputs.append(name)
+
+        with ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                if module is not self.model:
+                    hooks.enter_context(module.register_forward_hook(partial(check_output, name)))
+            for rows, _ in self._deal_out(batch):
+                self._repeat_forward(rows)
+        bad_gradients = [
+            name
+            for name, master in reversed(self.optimiser.masters.items())  # the order of the backward pass
+            if master.grad is not None and not master.grad.isfinite().all()
+        ]
+
+        for kind, local_names in (("output", bad_outputs), ("gradient", bad_gradients)):
+            for names in self.ranks.all_gather(local_names):
+                if names:
+                    return f"the {kind} of {names[0]}"
+        return "the norm of the gradients"
+
+    def gather_state_dict(self) -> dict[str, Tensor]:
+        """Return the whole weights and buffers on the CPU, where tied ones stay one. Only the main rank keeps them."""
+        gathered: dict[int, Any] = {}  # by the id of the weight
+        for weight in self.weights.values():
+            if id(weight) not in gathered:
+                whole = weight.full_tensor() if is_sharded(weight) else weight  # type: ignore[attr-defined]
+                gathered[id(weight)] = whole.detach().cpu() if self.ranks.is_main else None
+        buffers = {name: buffer.cpu() for name, buffer in stored_buffers(self.model).items()}
+        return {name: gathered[id(weight)] for name, weight in self.weights.items()} | buffers
+
+    def _deal_out(self, batch: Sequence[Row]) -> Iterator[tuple[Sequence[Row], bool]]:
+        """Yield the rows of each of this rank's micro-batches, and whether they count in the loss.
+
+        The rows are dealt out in turn among the micro-batches of all ranks. The last batch of an epoch may have too few
+        for all. FSDP needs every rank to make as many passes, so one that has run out repeats a row that does not count.
+        """
+        num_ranks = self.ranks.size
+        num_passes = min(self._micro_batches_per_rank, math.ceil(len(batch) / num_ranks))
+        num_micro_batches = num_passes * num_ranks
+        for index in range(self.ranks.rank, num_micro_batches, num_ranks):
+            if index < len(batch):
+                yield batch[index::num_micro_batches], True
+            else:
+                yield batch[:1], False
+
+    def _deal_out_held_out(self, rows: Sequence[Row], batch_size: int) -> Iterator[tuple[Sequence[Row], bool]]:
+        """Do what `_deal_out` does for any number of rows, in micro-batches as large as a step of `batch_size` has."""
+        num_ranks = self.ranks.size
+        rows_per_micro_batch = max(batch_size // self._micro_batches_per_rank // num_ranks, 1)
+        micro_batches = [
+            rows[start : start + rows_per_micro_batch] for start in range(0, len(rows), rows_per_micro_batch)
+        ]
+        num_passes = math.ceil(len(micro_batches) / num_ranks) * num_ranks
+        for index in range(self.ranks.rank, num_passes, num_ranks):
+            yield micro_batches[index % len(micro_batches)], index < len(micro_batches)
+
+
+class Trainer(ShardedTrainer[PackedRow]):
+    """Trains a model to predict the labels of packed rows. The rows of a micro-batch are concatenated into one.
 
     `batch_shape` promises the most rows that a batch has, and the most tokens in each. With it, the steps are CUDA
     graphs unless `graph_obstacle` says why not.
@@ -57,14 +158,10 @@ class Trainer:
         ranks: Ranks | None = None,
         batch_shape: tuple[int, int] | None = None,
     ) -> None:
-        self.model = model
-        self.ranks = ranks or Ranks(model.device)
-        self._micro_batches_per_rank = accumulate
-        self._model_with_loss = _ModelWithLoss(model)
-        self.ranks.shard(self._model_with_loss, model)
-        # These are the sharded weights. During a pass FSDP swaps the model's for whole ones.
-        self.weights = dict(model.named_parameters(remove_duplicate=False))
-        self.optimiser = Optimiser(model.train(), weight_decay=weight_decay, clip=clip, ranks=self.ranks)
+        self._model_with_loss = _ModelWithLoss(model.train())
+        super().__init__(
+            model, self._model_with_loss, weight_decay=weight_decay, clip=clip, accumulate=accumulate, ranks=ranks
+        )
 
         self.graph_obstacle = "the size of a batch is not known"
         self._graphs: StepGraphs | None = None
@@ -103,82 +200,32 @@ class Trainer:
             return self._graphs.run_or_release(partial(self._evaluate, rows, batch_size))
         return self._evaluate(rows, batch_size)
 
+    @torch.no_grad()
+    def locate_non_finite(self, batch: Sequence[PackedRow]) -> str:
+        """Describe the first value that was not finite. A CUDA graph keeps no gradients, so they are computed again."""
+        if self._graphs is not None:
+            self._graphs.recompute_gradients([micro_batch for micro_batch, _ in self._micro_batches(batch)])
+        return super().locate_non_finite(batch)
+
     def _evaluate(self, rows: Sequence[PackedRow], batch_size: int) -> float:
-        num_ranks = self.ranks.size
-        rows_per_micro_batch = max(batch_size // self._micro_batches_per_rank // num_ranks, 1)
-        micro_batches = [
-            PackedRow.concatenate(rows[start : start + rows_per_micro_batch])
-            for start in range(0, len(rows), rows_per_micro_batch)
-        ]
-        # FSDP needs every rank to make as many passes. A rank that has run out repeats a micro-batch with no weight.
-        num_passes = math.ceil(len(micro_batches) / num_ranks) * num_ranks
         summed_losses = []
         self.model.eval()
-        for index in range(self.ranks.rank, num_passes, num_ranks):
-            micro_batch = micro_batches[index % len(micro_batches)]
+        for micro_batch, weight in _concatenate(self._deal_out_held_out(rows, batch_size)):
             _, cross_entropy = self._model_with_loss(micro_batch)
-            weight = micro_batch.num_targets if index < len(micro_batches) else 0
             summed_losses.append(cross_entropy * weight)
         self.model.train()
         total_loss = float(self.ranks.sum(torch.stack(summed_losses).sum()))
         return total_loss / sum(row.num_targets for row in rows)
 
-    @torch.no_grad()
-    def locate_non_finite(self, batch: Sequence[PackedRow]) -> str:
-        """Describe the first value that was not finite in the last step, which ran on `batch`.
-
-        Such a step changes no weight, so its forward pass can be repeated. If every output is finite, the fault lies in
-        the gradients, which the optimiser still holds. A CUDA graph keeps none, so after one they are computed again.
-        """
-        if self._graphs is not None:
-            self._graphs.recompute_gradients([micro_batch for micro_batch, _ in self._micro_batches(batch)])
-        bad_outputs: list[str] = []
-
-        def check_output(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-            tensor = output[0] if isinstance(output, tuple) else output
-            if not bad_outputs and not tensor.isfinite().all():
-                bad_outputs.append(name)
-
-        with ExitStack() as hooks:
-            for name, module in self.model.named_modules():
-                if module is not self.model:
-                    hooks.enter_context(module.register_forward_hook(partial(check_output, name)))
-            for micro_batch, _ in self._micro_batches(batch):
-                self._model_with_loss(micro_batch)
-        bad_gradients = [
-            name
-            for name, master in reversed(self.optimiser.masters.items())  # the order of the backward pass
-            if master.grad is not None and not master.grad.isfinite().all()
-        ]
-
-        for kind, local_names in (("output", bad_outputs), ("gradient", bad_gradients)):
-            for names in self.ranks.all_gather(local_names):
-                if names:
-                    return f"the {kind} of {names[0]}"
-        return "the norm of the gradients"
-
-    def gather_state_dict(self) -> dict[str, Tensor]:
-        """Return the whole weights and buffers on the CPU, where tied ones stay one. Only the main rank keeps them."""
-        gathered: dict[int, Any] = {}  # by the id of the weight
-        for weight in self.weights.values():
-            if id(weight) not in gathered:
-                whole = weight.full_tensor() if is_sharded(weight) else weight  # type: ignore[attr-defined]
-                gathered[id(weight)] = whole.detach().cpu() if self.ranks.is_main else None
-        buffers = {name: buffer.cpu() for name, buffer in stored_buffers(self.model).items()}
-        return {name: gathered[id(weight)] for name, weight in self.weights.items()} | buffers
+    def _repeat_forward(self, rows: Sequence[PackedRow]) -> None:
+        self._model_with_loss(PackedRow.concatenate(rows))
 
     def _micro_batches(self, batch: Sequence[PackedRow]) -> Iterator[tuple[PackedRow, int]]:
-        """Yield this rank's micro-batches, each with its weight in the loss: the number of its targets.
+        return _concatenate(self._deal_out(batch))
 
-        The rows are dealt out in turn among the micro-batches of all ranks. The last batch of an epoch may have too few
-        for all. FSDP needs every rank to make as many passes, so one that has run out repeats a row with no weight.
-        """
-        num_ranks = self.ranks.size
-        num_passes = min(self._micro_batches_per_rank, math.ceil(len(batch) / num_ranks))
-        num_micro_batches = num_passes * num_ranks
-        for index in range(self.ranks.rank, num_micro_batches, num_ranks):
-            if index < len(batch):
-                micro_batch = PackedRow.concatenate(batch[index::num_micro_batches])
-                yield micro_batch, micro_batch.num_targets
-            else:
-                yield batch[0], 0
+
+def _concatenate(micro_batches: Iterator[tuple[Sequence[PackedRow], bool]]) -> Iterator[tuple[PackedRow, int]]:
+    """Yield each micro-batch as one row, with its weight in the loss: the number of its targets, if it counts."""
+    for rows, is_counted in micro_batches:
+        row = PackedRow.concatenate(rows)
+        yield row, row.num_targets if is_counted else 0

@@ -58,6 +58,7 @@ class TextPair(NamedTuple):
     prompt: str
     chosen: str
     rejected: str
+    is_prompt_implicit: bool = False  # it is what two whole texts begin with, so it may end within a word
 
 
 class ConversationPair(NamedTuple):

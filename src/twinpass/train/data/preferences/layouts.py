@@ -36,6 +36,7 @@ from ..shapes import (
 )
 
 SAME_SIDES = "Dropped, 'chosen' and 'rejected' are the same"
+_EMPTY_PROMPT = "Dropped, the prompt is empty"
 # The fields that can hold the prompt. A record that has several is read by the first, unless another was named.
 _PROMPT_FIELDS = ("prompt", "user", "question", "instruction", "input", "messages", "conversations")
 _ALPACA_FIELDS = ("instruction", "input")
@@ -71,17 +72,17 @@ class PairReader(DocumentReader):
                 self._report.count("Kept, both sides begin by repeating the prompt", fields.record.location)
             self._report.records_by_shape["text pairs"] += 1
             return TextPair(prompt, chosen, rejected)
+        if _find_prompt_fields(fields):
+            return self._drop(fields, _EMPTY_PROMPT)
 
         # Most tokenizers join a space to the word after it.
         prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")
         if not prompt:
-            if _find_prompt_fields(fields):
-                return self._drop(fields, "Dropped, the prompt is empty")
             if any(isinstance(fields.record.fields[column], str) for column in fields.unused_columns()):
                 raise _missing_prompt_error(fields)
             self._report.count("Kept, two texts with no prompt, which begin differently", fields.record.location)
         self._report.records_by_shape["text pairs with the prompt in both"] += 1
-        return TextPair(prompt, chosen.removeprefix(prompt), rejected.removeprefix(prompt))
+        return TextPair(prompt, chosen.removeprefix(prompt), rejected.removeprefix(prompt), is_prompt_implicit=True)
 
     def _read_conversations(self, fields: RecordFields, prompt_field: str | None) -> ConversationPair | None:
         """Read two conversations, each of which is given whole or as what follows the prompt."""
@@ -89,7 +90,7 @@ class PairReader(DocumentReader):
         prompt = _take_prompt(fields, prompt_field, sides)
         if not prompt and any(side[0]["role"] == "assistant" and not _has_question(side) for side in sides):
             if _find_prompt_fields(fields):
-                return self._drop(fields, "Dropped, the prompt is empty")
+                return self._drop(fields, _EMPTY_PROMPT)
             raise _missing_prompt_error(fields)
         chosen, rejected = (_with_system_prompt(fields, _join(prompt, side)) for side in sides)
         if chosen == rejected:
@@ -102,7 +103,9 @@ class PairReader(DocumentReader):
         endings = [chosen[num_shared:], rejected[num_shared:]]
         for side, ending in zip(SIDES, endings, strict=True):
             if not any(message["role"] == "assistant" for message in ending):
-                return self._drop(fields, f"Dropped, {fields.columns[side]!r} has no answer after what both sides share")
+                return self._drop(
+                    fields, f"Dropped, {fields.columns[side]!r} has no answer after what both sides share"
+                )
         if any(ending[0]["role"] != "assistant" for ending in endings):
             self._report.count("Kept, the two sides answer different prompts", fields.record.location)
         for doubt in dict.fromkeys([*find_doubts(chosen), *find_doubts(rejected)]):

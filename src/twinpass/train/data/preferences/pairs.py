@@ -91,15 +91,15 @@ class PairEncoder(Encoder):
 
     def _encode_texts(self, content: TextPair, location: str) -> Pair:
         """Tokenise each side with its prompt, as TRL does, and label all after the tokens that the three texts share."""
-        if self._tokenizer.chat_template:
+        if self._tokenizer.chat_template and not content.is_prompt_implicit:
             self._report.note(
-                "Pairs of strings are learnt without the chat template. If a 'prompt' column holds a user's message, "
-                "pass --column user=prompt"
+                "A prompt and answers that are strings are joined without the chat template. To learn them as a chat, "
+                "name the prompt's column: --column user=prompt"
             )
         prompt = content.prompt
         prompt_ids, *sides = self._tokenise([prompt, prompt + content.chosen, prompt + content.rejected])
         num_shared = common_prefix_length([prompt_ids, *sides])
-        if num_shared < len(prompt_ids):
+        if num_shared < len(prompt_ids) and not content.is_prompt_implicit:
             self._report.count("Kept, a token spans the end of the prompt, and is scored with the answer", location)
         chosen, rejected = (
             make_example(token_ids, labels=[IGNORED_LABEL] * num_shared + token_ids[num_shared:])
