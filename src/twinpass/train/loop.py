@@ -51,7 +51,7 @@ def train(
 
 
 class TrainingRun(Run[StepRecord], Generic[StepRecord, Row]):
-    """The model, the data and the folder of one run of `train`, ready for its next step. A subclass has the objective."""
+    """The model, the data and the folder of one run of `train`, ready for a step. A subclass has the objective."""
 
     def __init__(self, settings: Settings, ranks: Ranks, resources: ExitStack) -> None:
         if settings.batch_size < settings.accumulate * ranks.size:

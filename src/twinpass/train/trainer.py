@@ -67,7 +67,7 @@ class ShardedTrainer(ABC, Generic[Row]):
 
     @abstractmethod
     def train_step(self, batch: Sequence[Row], lr: float) -> Tensor:
-        """Make one step, and return a vector that begins with the loss and the gradient norm, without waiting for it."""
+        """Launch one step, and return a vector that begins with the loss and the gradient norm."""
 
     @abstractmethod
     def _repeat_forward(self, rows: Sequence[Row]) -> None:
@@ -119,7 +119,7 @@ class ShardedTrainer(ABC, Generic[Row]):
         """Yield the rows of each of this rank's micro-batches, and whether they count in the loss.
 
         The rows are dealt out in turn among the micro-batches of all ranks. The last batch of an epoch may have too few
-        for all. FSDP needs every rank to make as many passes, so one that has run out repeats a row that does not count.
+        for all. FSDP needs every rank to make as many passes, so one that has run out repeats a row, uncounted.
         """
         num_ranks = self.ranks.size
         num_passes = min(self._micro_batches_per_rank, math.ceil(len(batch) / num_ranks))

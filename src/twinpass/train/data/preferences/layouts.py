@@ -1,8 +1,7 @@
 """The layouts in which datasets keep a preference pair, and the document that each stands for."""
 
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -76,7 +75,7 @@ class PairReader(DocumentReader):
             return self._drop(fields, _EMPTY_PROMPT)
 
         # Most tokenizers join a space to the word after it.
-        prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")
+        prompt = chosen[: _count_shared(chosen, rejected)].removesuffix(" ")
         if not prompt:
             if any(isinstance(fields.record.fields[column], str) for column in fields.unused_columns()):
                 raise _missing_prompt_error(fields)
@@ -96,16 +95,11 @@ class PairReader(DocumentReader):
         if chosen == rejected:
             return self._drop(fields, SAME_SIDES)
 
-        num_shared = next(
-            (index for index, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b),
-            min(len(chosen), len(rejected)),
-        )
+        num_shared = _count_shared(chosen, rejected)
         endings = [chosen[num_shared:], rejected[num_shared:]]
         for side, ending in zip(SIDES, endings, strict=True):
             if not any(message["role"] == "assistant" for message in ending):
-                return self._drop(
-                    fields, f"Dropped, {fields.columns[side]!r} has no answer after what both sides share"
-                )
+                return self._drop(fields, f"Dropped, {fields.columns[side]!r} has no answer after the shared messages")
         if any(ending[0]["role"] != "assistant" for ending in endings):
             self._report.count("Kept, the two sides answer different prompts", fields.record.location)
         for doubt in dict.fromkeys([*find_doubts(chosen), *find_doubts(rejected)]):
@@ -149,8 +143,8 @@ def _find_prompt_fields(fields: RecordFields) -> list[str]:
 def _missing_prompt_error(fields: RecordFields) -> ValueError:
     others = listed([f"{column!s:.60}" for column in fields.unused_columns()])
     return ValueError(
-        f"no 'prompt', and 'chosen' and 'rejected' do not begin with one; beside them the record has {others}; name the "
-        "prompt's column, as in --column user=Question for a chat, or --column prompt=Question for a text to continue"
+        f"no 'prompt', and 'chosen' and 'rejected' do not begin with one; beside them the record has {others}; name "
+        "the prompt's column, as in --column user=Query for a chat, or --column prompt=Query for a text to continue"
     )
 
 
@@ -199,6 +193,12 @@ def _take_prompt(fields: RecordFields, field: str | None, sides: list[list[Messa
     if field in _ALPACA_FIELDS:
         return normalise_messages(read_alpaca_prompt(fields))
     return _take_messages(fields, field, role="user")
+
+
+def _count_shared(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
+    """Return how many characters or messages both sides begin with."""
+    shortest = min(len(chosen), len(rejected))
+    return next((index for index in range(shortest) if chosen[index] != rejected[index]), shortest)
 
 
 def _has_question(messages: list[Message]) -> bool:

@@ -61,7 +61,7 @@ class Pair(NamedTuple):
         return chosen == rejected
 
     def cut(self, seq_len: int) -> "Pair":
-        """Return the first `seq_len` tokens of each sequence, without the sequences in which none of those is scored."""
+        """Return the first `seq_len` tokens of each sequence, without the sequences in which none is scored."""
         sides = []
         for side in self:
             examples = (Example(ids[:seq_len], labels[:seq_len], splittable=False) for ids, labels, _ in side)
@@ -90,7 +90,7 @@ class PairEncoder(Encoder):
         return stored_pairs
 
     def _encode_texts(self, content: TextPair, location: str) -> Pair:
-        """Tokenise each side with its prompt, as TRL does, and label all after the tokens that the three texts share."""
+        """Tokenise each side with its prompt, as TRL does, and label all after the tokens that all three share."""
         if self._tokenizer.chat_template and not content.is_prompt_implicit:
             self._report.note(
                 "A prompt and answers that are strings are joined without the chat template. To learn them as a chat, "
