@@ -220,6 +220,10 @@ def test_a_killed_run_resumes_against_the_same_reference(tiny, tmp_path, monkeyp
         train(folder, CHATS, tmp_path / "killed", 4, **options)
     with pytest.raises(ValueError, match=r"has beta=0\.1, not 0\.2"):
         train(folder, CHATS, tmp_path / "killed", 4, resume=True, beta=0.2, **options)
+    if kind == "saved adapter":
+        other = options | {"adapter": save_adapter(folder, tmp_path / "other", seed=1)}
+        with pytest.raises(ValueError, match="the reference adapter has changed"):
+            train(folder, CHATS, tmp_path / "killed", 4, resume=True, **other)
     resumed = train(folder, CHATS, tmp_path / "killed", 4, resume=True, beta=0.1, **options)
     assert [record._replace(tokens_per_second=0) for record in resumed] == [
         record._replace(tokens_per_second=0) for record in whole[2:]

@@ -158,6 +158,7 @@ class TrainingRun(Run[StepRecord], Generic[StepRecord, Row]):
             self._setup.tokenizer,
             data_fingerprint=self._data.fingerprint,
             ranking_digest=self._digest_rows(self._held_out_rows if self._settings.keep_best else []),
+            reference_adapter=self._setup.adapter_folder if self._settings.objective == "dpo" else None,
         )
 
     def _seek(self, cursor: dict[str, Any]) -> None:
