@@ -26,7 +26,7 @@ from twinpass.train.dpo import DPOTrainer, PairMetrics, score_pairs
 
 SMALL = {"objective": "dpo", "batch_size": 4, "lr": 1e-3, "device": "cpu", "quiet": True}
 CHATS = [
-    {"prompt": [user(f"Is {number} a number?")], "chosen": [assistant("Aye")], "rejected": [assistant(f"No, {number}")]}
+    {"prompt": [user(f"Is {number} a number?")], "chosen": [assistant("Yes")], "rejected": [assistant(f"No, {number}")]}
     for number in range(0, 140, 7)
 ]
 EARLIER = [{"role": "system", "content": "Be brief."}, user("Hi"), assistant("Hello"), user("Is it day?")]
@@ -81,12 +81,8 @@ def assert_tokens_are_trls(records, tokenizer, model_folder, folder):
 @pytest.mark.parametrize("kind", ["bytes", "spaces"])
 def test_the_tokens_are_trls(tiny, tmp_path, kind):
     call = {"chosen": [assistant("", tool_calls=[tool_call({"k": 1})])], "tools": json.dumps(TOOLS)}
+    tokenizer = make_tokenizer(TEMPLATES["plain"], kind)
     for records in (*TRL_LAYOUTS.values(), [CHATS[0] | call]):
-        if any("prompt" in record and record["prompt"] == EARLIER for record in records):
-            records = records[1:]
-        tokenizer = make_tokenizer(TEMPLATES["plain"].replace("<|end|>\n", "<|end|>\t"), kind)
-        # A line break and an A make one token here, which TRL would score though the prompt ends within it.
-        records = json.loads(json.dumps(records).replace("Aye", "Yes"))
         assert_tokens_are_trls(records, tokenizer, tiny(vocab_size=400), tmp_path)
 
 
@@ -141,7 +137,7 @@ def test_the_loss_and_its_gradient_are_trls(tiny, tmp_path, kind, layout, family
     pairs = read_pairs(records, tokenizer, seq_len)
     loss, _, *other_metrics = trainer.train_step(pairs, lr=0).tolist()
     metrics = PairMetrics(loss, *other_metrics)
-    assert abs(loss - math.log(2)) > 0.02
+    assert min(abs(metrics.chosen_reward), abs(metrics.rejected_reward)) > 0.02  # so the reference matters
     assert loss == pytest.approx(expected_loss.item(), abs=1e-4)
     for name, trl_name in TRL_METRICS.items():
         assert [getattr(metrics, name)] == pytest.approx(theirs._metrics["train"][trl_name], abs=1e-4), name
@@ -215,9 +211,10 @@ def test_a_killed_run_resumes_against_the_same_reference(tiny, tmp_path, monkeyp
             raise Killed
         return train_step(self, batch, lr)
 
-    with monkeypatch.context() as patch, pytest.raises(Killed):
+    with monkeypatch.context() as patch:
         patch.setattr(DPOTrainer, "train_step", killed_in_step_3)
-        train(folder, CHATS, tmp_path / "killed", 4, **options)
+        with pytest.raises(Killed):
+            train(folder, CHATS, tmp_path / "killed", 4, **options)
     with pytest.raises(ValueError, match=r"has beta=0\.1, not 0\.2"):
         train(folder, CHATS, tmp_path / "killed", 4, resume=True, beta=0.2, **options)
     if kind == "saved adapter":
@@ -243,7 +240,7 @@ def test_the_config_can_ask_for_an_moe_s_balancing_loss(tiny):
     gradients = []
     for output_router_logits in (False, True):
         overrides = {"output_router_logits": output_router_logits, "router_aux_loss_coef": 1.0}
-        model = load_model(tiny("qwen3_moe"), device="cpu", config_overrides=overrides)
+        model = load_model(tiny("qwen3_moe"), device="cpu", **overrides)
         trainer = DPOTrainer(model, beta=0.1, clip=0)
         result = trainer.train_step(read_pairs(CHATS[:2], load_tokenizer(model.folder, model.config)), lr=0)
         assert result[0] == pytest.approx(math.log(2), abs=1e-5)  # the reported loss leaves it out

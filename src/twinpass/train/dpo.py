@@ -13,11 +13,11 @@ from ..layers.moe import Router, Routing, load_balancing_loss
 from ..models import CausalLM
 from ..models.batches import IGNORED_LABEL
 from ..models.families import family_of
-from ..models.reference import Reference
 from ..models.scoring import PromptWithContinuations, score_continuations
 from .data.preferences import Pair
 from .data.preferences.pairs import common_prefix_length
 from .ranks import Ranks
+from .reference import Reference
 from .trainer import ShardedTrainer
 
 

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Generic
 
@@ -15,6 +14,7 @@ from ..models.load import stored_buffers
 from .data.loader import Row
 from .data.packing import PackedRow
 from .graphs import StepGraphs, cross_entropy_of, find_graph_obstacle
+from .non_finite import first_non_finite_gradient, first_non_finite_output
 from .optimiser import Optimiser
 from .ranks import Ranks, is_sharded
 
@@ -73,36 +73,25 @@ class ShardedTrainer(ABC, Generic[Row]):
     def _repeat_forward(self, rows: Sequence[Row]) -> None:
         """Run the model on a micro-batch as the last step did."""
 
-    @torch.no_grad()
     def locate_non_finite(self, batch: Sequence[Row]) -> str:
         """Describe the first value that was not finite in the last step, which ran on `batch`.
 
         Such a step changes no weight, so its forward pass can be repeated. If every output is finite, the fault lies in
         the gradients, which the optimiser still holds.
         """
-        bad_outputs: list[str] = []
 
-        def check_output(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-            tensor = output[0] if isinstance(output, tuple) else output
-            if not bad_outputs and not tensor.isfinite().all():
-                bad_outputs.append(name)
-
-        with ExitStack() as hooks:
-            for name, module in self.model.named_modules():
-                if module is not self.model:
-                    hooks.enter_context(module.register_forward_hook(partial(check_output, name)))
+        def repeat_passes() -> None:
             for rows, _ in self._deal_out(batch):
                 self._repeat_forward(rows)
-        bad_gradients = [
-            name
-            for name, master in reversed(self.optimiser.masters.items())  # the order of the backward pass
-            if master.grad is not None and not master.grad.isfinite().all()
-        ]
 
-        for kind, local_names in (("output", bad_outputs), ("gradient", bad_gradients)):
-            for names in self.ranks.all_gather(local_names):
-                if names:
-                    return f"the {kind} of {names[0]}"
+        local_culprits = {
+            "output": first_non_finite_output(self.model, repeat_passes),
+            "gradient": first_non_finite_gradient(self.optimiser),
+        }
+        for kind, local_name in local_culprits.items():
+            for name in self.ranks.all_gather(local_name):
+                if name is not None:
+                    return f"the {kind} of {name}"
         return "the norm of the gradients"
 
     def gather_state_dict(self) -> dict[str, Tensor]:

@@ -181,7 +181,7 @@ def test_a_wrong_record_is_named(record, message):
 
 
 def test_pairs_under_the_other_objective_are_refused_with_the_flag_to_pass(open_data):
-    with pytest.raises(ValueError, match="record 1: .*pass --objective dpo"):
+    with pytest.raises(ValueError, match=r"record 1: .*pass --objective dpo"):
         open_data([TEXTS])
     with pytest.raises(ValueError, match="pass --objective dpo"):
         open_data([TEXTS], column={"chosen": "chosen"})
