@@ -361,17 +361,16 @@ class DocumentReader:
         for shape in shapes:
             if shape.learnt in fields.columns and not fields.has(shape.learnt):
                 return f"Dropped, {fields.columns[shape.learnt]!r} is empty"
-        if not self._named_columns and _has_both_sides(fields.record):
-            raise ValueError(
-                "'chosen' and 'rejected' make this a preference pair; pass --objective dpo, or to learn the chosen "
-                "side alone, --column completion=chosen, or --column messages=chosen if it is a whole conversation"
+        remedy = "name its columns, as in --column user=Question --column assistant=Answer, or --column text=Body"
+        if _has_both_sides(fields.record):
+            remedy = (
+                "for preference pairs pass --objective dpo, or to learn the chosen side alone, --column "
+                "completion=chosen, or --column messages=chosen if it is a whole conversation"
             )
-        raise self._columns_error(
-            fields,
-            lacked="'text', 'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or "
-            "'input_ids'",
-            remedy="name its columns, as in --column user=Question --column assistant=Answer, or --column text=Body",
+        lacked = (
+            "'text', 'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or 'input_ids'"
         )
+        raise self._columns_error(fields, lacked=lacked, remedy=remedy)
 
     def _columns_error(self, fields: RecordFields, *, lacked: str, remedy: str) -> ValueError:
         """Return the error for a record that lacks the columns that were named, or else those of `lacked`."""
