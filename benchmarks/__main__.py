@@ -15,6 +15,8 @@ from .offload import offload
 from .perplexity import perplexity
 from .profile import profile
 from .qlora import qlora
+from .rl import rl
+from .rl_curves import rl_curves
 from .rwkv import rwkv
 from .serve import serve
 from .snapshots import snapshots
@@ -23,7 +25,7 @@ from .windows import windows
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 SERVING = (generate, engine, serve, offload, windows, snapshots, perplexity)
-TRAINING = (attention, dense, moe, qlora, mhc, gated_delta, rwkv, exact, curves)
+TRAINING = (attention, dense, moe, qlora, mhc, gated_delta, rwkv, exact, curves, rl, rl_curves)
 TUNING = (profile, sweep)
 for command in (*SERVING, *TRAINING, *TUNING):
     app.command()(command)
