@@ -4,7 +4,7 @@ import random
 import string
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -19,7 +19,7 @@ from twinpass.rl.records import GRPORecord
 from twinpass.rl.settings import GRPOSettings
 from twinpass.train.data.encoding import byte_tokenizer
 from twinpass.train.model_setup import ModelSetup
-from twinpass.train.run import joining_run
+from twinpass.train.ranks import Ranks
 
 from .models import QWEN3, TEMPERATURE, write_config, write_tokenizer
 from .report import MarkdownTable, print_machine, require_gpu
@@ -102,7 +102,7 @@ def run_on_random_weights(
     """
     exact = torch.cuda.is_available()
     settings = GRPOSettings(folder, records, folder / "run", steps, held_out=0, quiet=True, exact=exact, **options)
-    with joining_run(settings) as (ranks, resources):
+    with Ranks.join(settings.device) as ranks, ExitStack() as resources:
         loader = ModelLoader.read(
             folder, device=ranks.device, exact=exact, load_format="dummy", quantization=settings.quantization
         )
