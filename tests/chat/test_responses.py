@@ -52,6 +52,7 @@ def test_what_training_teaches_is_read_back(family):
         ("Granite 3", '<tool_call>[{"arguments": {"count": 7}, "name": "look_up"}]'),
         ("Phi-4-mini", 'functools[{"name": "look_up", "arguments": {"count": 7}}]'),
         ("OLMo 3", "<function_calls>\nlook_up(count='7')\n</function_calls>"),
+        ("gpt-oss", '<|channel|>commentary to=functions.look_up<|channel|>commentary<|message|>{"count": 7}'),
         ("gpt-oss", '<|channel|>commentary to=functions.look_up <|constrain|>json<|message|>{"count": 7}'),
     ],
 )
@@ -75,7 +76,8 @@ def test_calls_as_models_write_them(family, text):
         ("Qwen3.5", "<tool_call><function=look_up>7<parameter=text>a</parameter></function></tool_call>"),
         ("GLM-4.5", "<tool_call>look_up</tool_call><tool_call>look_up<arg_key>count</arg_key></tool_call>"),
         ("Llama 3", '{"name": "Ada", "age": 36}'),
-        ("Llama 3", '{"name": "look_up", "parameters": {}} and so on'),
+        ("Llama 3", 'A call looks like {"name": "look_up", "parameters": {}}'),
+        ("gpt-oss", "<|channel|>commentary??<|message|>Yes."),
         ("Mistral", "[TOOL_CALLS] []"),
         ("Ministral 3", "[TOOL_CALLS]look_up[ARGS]"),
         ("OLMo 3", "<function_calls>look_up(7)</function_calls>"),
@@ -89,9 +91,25 @@ def test_a_malformed_call_comes_back_as_text(family, text):
     assert read(family, text) == assistant(text)
 
 
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("Llama 3", '{"name": "f", "parameters": ARGUMENTS} ; {"name": "f", "parameters": {}}'),
+        ("Mistral", '[TOOL_CALLS][{"name": "f", "arguments": ARGUMENTS}, {"name": "f", "arguments": {}}]'),
+        ("Ministral 3", "[TOOL_CALLS]f[ARGS]ARGUMENTS[TOOL_CALLS]f[ARGS]{}"),
+        ("Granite 3", '<|tool_call|>[{"name": "f", "arguments": ARGUMENTS}, {"name": "f", "arguments": {}}]'),
+    ],
+)
+@pytest.mark.parametrize("prose", ["\n\nLet me see [1].", '"Soon."'])
+def test_text_may_follow_calls_that_have_no_closing_tag(family, text, prose):
+    arguments = {"code": 'a[0] = {"b": "\\"}; c', "grid": [[1], {"d": []}]}
+    message = read(family, text.replace("ARGUMENTS", json.dumps(arguments, indent=1)) + prose)
+    assert message == assistant(prose.strip(), tool_calls=[call("f", **arguments), call("f")])
+
+
 def test_an_argument_may_quote_the_closing_tag():
-    text = HERMES_CALL.replace('"count": 7', '"text": "a </tool_call> b"')
-    assert functions(read("Hermes", text))[0]["arguments"] == {"text": "a </tool_call> b"}
+    text = HERMES_CALL.replace('"count": 7', '"text": "{a}</tool_call> b"')
+    assert functions(read("Hermes", text))[0]["arguments"] == {"text": "{a}</tool_call> b"}
 
 
 def test_the_id_that_the_model_wrote_is_kept():

@@ -10,6 +10,10 @@ from typing import Any
 Field = dict[str, Any]  # one entry of a response template's "fields"
 
 _NAME = r"(?P<name>[^\s<>\[\]]+)"
+# The search for the end of a call jumps over JSON's strings. Outside them, a bracket that closes is followed by a comma
+# or by another such bracket, unless it is the last.
+_NOT_IN_A_STRING = r'|"(?:\\.|[^"\\])*+"(*SKIP)(*FAIL)'
+_END_OF_JSON = r"(?<=[}\]])(?<!\[TOOL_CALLS\]|\[ARGS\])(?!\s*[,}\]])" + _NOT_IN_A_STRING
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
 
@@ -64,7 +68,7 @@ CALL_FORMATS = (
     CallFormat(
         name="Hermes",  # also Qwen2.5, Qwen3, Granite 4 and SmolLM3
         marker="<tool_call>",
-        calls={"open": "<tool_call>", "close_pattern": r"</tool_call>(?<=\}\s*</tool_call>)", "content": "json"},
+        calls={"open": "<tool_call>", "close_pattern": "</tool_call>" + _NOT_IN_A_STRING, "content": "json"},
         as_text=CallsAsText(
             cue="within <tool_call></tool_call> XML tags",
             opening="<tool_call>\n",
@@ -95,20 +99,25 @@ CALL_FORMATS = (
     CallFormat(
         name="Llama 3",
         marker="<|python_tag|>",
-        # The whole turn is a JSON object, which only its keys tell from an answer.
+        # A call is a bare JSON object, which only its keys tell from an answer. Semicolons separate several.
         calls={
-            "open_pattern": r"\A\s*(?:<\|python_tag\|>\s*)?"
+            "open_pattern": r"(?:\A|;|<\|python_tag\|>)\s*"
             r'(?=\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments)")',
+            "close_pattern": _END_OF_JSON,
             "content": "json",
         },
     ),
-    CallFormat(name="Mistral", marker="[TOOL_CALLS]", calls={"open": "[TOOL_CALLS]", "content": "json"}),
+    CallFormat(
+        name="Mistral",
+        marker="[TOOL_CALLS]",
+        calls={"open": "[TOOL_CALLS]", "close_pattern": _END_OF_JSON, "content": "json"},
+    ),
     CallFormat(
         name="Ministral 3",  # also Mistral Small 3.2, which writes the ids
         marker="[TOOL_CALLS]",
         calls={
             "open_pattern": rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\])?(?P<id>\w*)\[ARGS\]",
-            "close_pattern": r"(?=\[TOOL_CALLS\])",
+            "close_pattern": _END_OF_JSON,
             "content": "json",
             "transform": {**_NAMED_CALL, "id": "{id}"},
         },
@@ -122,7 +131,11 @@ CALL_FORMATS = (
     CallFormat(
         name="Granite 3",
         marker="<|tool_call|>",
-        calls={"open": ["<|tool_call|>", "<tool_call>"], "content": "json"},  # Granite 3.1 writes the second
+        calls={
+            "open": ["<|tool_call|>", "<tool_call>"],  # Granite 3.1 writes the second
+            "close_pattern": _END_OF_JSON,
+            "content": "json",
+        },
         as_text=CallsAsText(
             cue="<|tool_call|> followed by a JSON list", opening="<|tool_call|>", closing="", is_list=True
         ),
@@ -138,7 +151,7 @@ CALL_FORMATS = (
         # The template names the function before the channel, and the model names it after.
         calls={
             "open_pattern": rf"{_HARMONY_START}(?:{_HARMONY_RECIPIENT}{_HARMONY_CHANNEL}|{_HARMONY_CHANNEL}"
-            rf"{_HARMONY_RECIPIENT})\s*(?:<\|constrain\|>)?\w*\s*<\|message\|>",
+            rf"{_HARMONY_RECIPIENT}(?:{_HARMONY_CHANNEL})?)\s*(?:<\|constrain\|>)?\w*\s*<\|message\|>",
             "close": ["<|call|>", "<|end|>"],
             "content": "json",
             "transform": _NAMED_CALL,

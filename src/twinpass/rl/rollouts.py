@@ -107,9 +107,6 @@ class Rollouts:
                 self._add_turn(rollout, result.outputs[0])
         return [PromptGroup(group[0].prompt, [rollout.to_episode() for rollout in group]) for group in groups]
 
-    def close(self) -> None:
-        """Do nothing."""
-
     def _start(self, prompt: Prompt, seed: int) -> _Rollout:
         return _Rollout(
             prompt,
