@@ -1,5 +1,6 @@
 """Whole runs of `grpo`: that they learn, what they record, and what they leave."""
 
+import functools
 import math
 import statistics
 
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 
+from tests.rl.test_rollouts import calling_tokenizer, ping, repeat
 from tests.support.family_rows import ROWS
 from tests.support.rl_runs import PROMPTS, SMALL, even_share, first_token, repeatable_log
 from tests.support.rwkv_models import save_random
@@ -19,7 +21,7 @@ from twinpass.rl.rollouts import RolloutSettings
 from twinpass.train import export, train
 
 TUNINGS = {"whole": {}, "lora": {"lora_rank": 2}, "qlora": {"lora_rank": 2, "quantization": "nf4"}}
-QUICK_RUNS = {("llama", "whole"), ("qwen3_5_moe", "qlora"), ("rwkv_x", "lora")}
+QUICK_RUNS = {("gemma2", "whole"), ("qwen3_moe", "qlora"), ("rwkv_x", "lora")}
 
 
 def model_options(family, tiny, tmp_path):
@@ -44,8 +46,12 @@ def test_the_sampler_follows_the_weights_in_every_family(tiny, tmp_path, family,
     assert first.kl == pytest.approx(0, abs=1e-9)
     assert second.kl > 1e-6  # the weights have moved by far more than the gap allows
     assert max(first.logprob_gap, second.logprob_gap) < 1e-4
+    exported = export(tmp_path / "run", tmp_path / "exported")
+    (result,) = tmp_path.glob("run/*.safetensors")
+    torch.testing.assert_close(load_file(result), load_file(exported / result.name), rtol=0, atol=0)
 
 
+@pytest.mark.integration
 def test_the_reward_rises_and_the_saved_model_has_learnt(tiny, tmp_path):
     options = SMALL | {"num_generations": 16, "lr": 5e-3, "decay_to": 1}
     records = grpo(tiny(num_hidden_layers=1), PROMPTS, tmp_path, 14, reward=even_share, **options)
@@ -93,6 +99,7 @@ def test_a_record_and_its_curves_have_what_the_rewards_saw(tiny, tmp_path):
     assert "<img" not in html
 
 
+@pytest.mark.integration
 def test_evaluating_changes_no_step_and_keep_best_keeps_the_highest_reward(tiny, tmp_path):
     def peaking(completion_ids, number, trainer_state, **_):
         is_held_out = number[0] < 0
@@ -123,6 +130,35 @@ def test_a_run_goes_on_from_an_sft_adapter_without_its_dropout(tiny, tmp_path):
     lora.load(load_model(tiny(), device="cpu"), tmp_path / "run")
 
 
+def test_a_run_with_tools_counts_their_calls_and_shows_them(tiny, tmp_path):
+    tokenizer, end_ids = calling_tokenizer()
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    calls = []
+
+    @functools.wraps(repeat)
+    def failing_on_odd(text):
+        calls.append(int(text) % 2)
+        return str(1 / (1 - calls[-1]))
+
+    model = tiny(num_hidden_layers=1, eos_token_id=list(end_ids))
+    options = SMALL | {"tokenizer": tmp_path / "tokenizer", "batch_size": 1, "num_generations": 8, "max_tokens": 150}
+    options |= {
+        "data": [{"prompt": [{"role": "user", "content": "Hi"}]}],
+        "out": tmp_path / "run",
+        "reward": first_token,
+        "num_completions_to_log": 8,
+    }
+    (record,) = grpo(model, steps=1, tools=[failing_on_odd], max_tool_calling_iterations=1, **options)
+    assert 0 < record.tool_failure_share == statistics.mean(calls) < 1
+    assert record.tool_calls == len(calls) / 8
+    assert record.logprob_gap < 1e-4
+    (event,) = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Tensors("completions")
+    assert b"[assistant tool_calls] " in event.tensor_proto.string_val[0]
+    assert b"[tool] 1.0" in event.tensor_proto.string_val[0]
+    with pytest.raises(ValueError, match=r"tools=\['repeat'\], not \['ping'\]"):
+        grpo(model, steps=2, tools=[ping], max_tool_calling_iterations=1, resume=True, **options)
+
+
 def test_a_run_without_signal_says_so_and_leaves_the_weights(tiny, tmp_path, caplog):
     options = SMALL | {"batch_size": 1, "max_tokens": 1}
     grpo(tiny(), PROMPTS, tmp_path, 6, reward=lambda prompts, **_: [0.3] * len(prompts), **options)
@@ -139,6 +175,7 @@ def test_the_defaults_are_those_of_the_parts():
     ("options", "message"),
     [
         ({"num_generations": 1}, "at least 2"),
+        ({"reward": []}, "at least one reward"),
         ({"accumulate": 2}, "give micro_batch_tokens"),
         ({"lora_rank": 2, "lora_dropout": 0.1}, "another model than sampled"),
         ({"objective": "dpo"}, "is for `train`"),

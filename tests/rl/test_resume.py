@@ -3,12 +3,14 @@
 import json
 import math
 import os
+import random
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -41,7 +43,9 @@ def assert_same_run(out, finished):
     assert torch.equal(weights(out), weights(finished))
 
 
-@pytest.mark.parametrize("stride", [25, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "stride", [pytest.param(25, marks=pytest.mark.integration), pytest.param(1, marks=pytest.mark.slow)]
+)
 def test_a_kill_at_any_operation_on_files(model, finished, tmp_path, monkeypatch, stride):
     for moment in range(0, 200, stride):
         out = tmp_path / str(moment)
@@ -102,6 +106,18 @@ def test_a_reward_that_fails_loses_no_step(model, finished, tmp_path, caplog, fa
     assert repeatable_log(tmp_path) == expected
 
 
+def test_a_random_reward_resumes_to_the_same_values_and_the_caller_keeps_its_generators(model, tmp_path):
+    def dice(prompts, **_):
+        return [random.random() + np.random.rand() + torch.rand(()).item() for _ in prompts]
+
+    caller_state = random.getstate()
+    whole = grpo(model, PROMPTS, tmp_path, 2, dice, save_every=1, **SMALL)
+    assert random.getstate() == caller_state
+    shutil.rmtree(tmp_path / "checkpoints/step-2")
+    (resumed,) = grpo(model, PROMPTS, tmp_path, 2, dice, resume=True, **SMALL)
+    assert whole[0].reward != whole[1].reward == resumed.reward
+
+
 def test_a_run_resumes_only_as_it_began(model, finished, tmp_path):
     out = shutil.copytree(finished, tmp_path / "run")
     (out / "notes.txt").write_text("mine")
@@ -129,6 +145,7 @@ def test_a_run_resumes_only_as_it_began(model, finished, tmp_path):
         grpo(**arguments, resume=True)
 
 
+@pytest.mark.integration
 def test_the_adapter_that_a_kl_term_refers_to_must_not_change(model, tmp_path):
     for seed in (0, 1):
         grpo(model, PROMPTS, tmp_path / str(seed), 1, reward=first_token, lora_rank=2, seed=seed, **SMALL)

@@ -15,4 +15,4 @@ def test_nccl_is_told_the_gpu_of_the_local_rank(monkeypatch):
     for name in ("get_rank", "get_world_size", "barrier", "destroy_process_group"):
         monkeypatch.setattr(ranks.dist, name, lambda: 7)
     with ranks.Ranks.join("cuda"):
-        assert calls == [(("nccl",), {"device_id": torch.device("cuda", 3)})]
+        assert calls == [(("nccl",), {"device_id": torch.device("cuda", 3), "timeout": None})]

@@ -30,8 +30,12 @@ def rl(
     epochs: run.Epochs = None,
     config: run.ConfigFile = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the prompts, import the rewards, and stop.")] = False,
-    reward_weights: Annotated[list[float] | None, Option("--reward-weight", help="One for each --reward.")] = None,
-    tools: Annotated[list[str] | None, Option("--tool", help="A function for the model to call, as --reward.")] = None,
+    reward_weights: Annotated[
+        list[float] | None, Option("--reward-weight", "--reward-weights", help="One for each --reward.")
+    ] = None,
+    tools: Annotated[
+        list[str] | None, Option("--tool", "--tools", help="module:function, for the model to call. May be repeated.")
+    ] = None,
     max_tool_calling_iterations: Annotated[int | None, Option(help="The most turns whose calls are answered.")] = None,
     column: Annotated[list[str] | None, Option(metavar="FIELD=NAME", help=_COLUMN_HELP)] = None,
     delimiter: Delimiter = None,

@@ -5,14 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..models import CausalLM
-from ..models.load import stored_buffers
 from ..ops.runtime.backend import resolve_backend
 from ..train.logger import StepReport
 from ..train.model_setup import ModelSetup
@@ -27,6 +26,7 @@ from .meter import StepMeter
 from .policy import Policy
 from .records import BatchScores, EpisodeCounts, GRPORecord, describe_samples, standard_deviation
 from .rollouts import Rollouts
+from .seeds import restoring_user_generators, sampling_seeds, seed_user_generators
 from .settings import GRPOSettings, UserFunction
 from .task import Task
 from .update import PolicyUpdate, UpdateMetrics
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_HELD_OUT_BATCHES = 4  # that an evaluation reads of the held-out share
 _EVALUATION_STEP = 0  # which no training step is. Every evaluation samples with its seeds, so that they differ less.
+_SLOWEST_RANK = timedelta(hours=4)  # how long the others wait for it. Tools and rewards can outlast NCCL's 10 minutes.
 _STEPS_BEFORE_WARNING = 5  # in a row that have nothing to learn from
 
 
@@ -43,8 +44,7 @@ def grpo(
     data: Data,
     out: PathOrName,
     steps: int | None = None,
-    *,
-    reward: UserFunction | Sequence[UserFunction],
+    reward: UserFunction | Sequence[UserFunction] = (),
     **options: Any,
 ) -> list[GRPORecord]:
     """Train a model or an adapter to raise a reward, leave it in the folder `out`, and return this call's records.
@@ -53,7 +53,7 @@ def grpo(
     `options` are the other fields of `GRPOSettings`. Under torchrun, every process makes the same call.
     """
     settings = GRPOSettings(model, data, out, steps, reward=reward, **options)
-    with joining_run(settings) as (ranks, resources):
+    with joining_run(settings, timeout=_SLOWEST_RANK) as (ranks, resources):
         return GRPORun(settings, ranks, resources).complete()
 
 
@@ -66,8 +66,7 @@ class _WholeModel:
     ranks: Ranks
 
     def gather_state_dict(self) -> dict[str, Tensor]:
-        weights = dict(self.model.named_parameters(remove_duplicate=False))
-        return {name: weight.detach() for name, weight in weights.items()} | stored_buffers(self.model)
+        return self.model.state_dict(keep_vars=True)  # so that a tied head is the embedding's own tensor
 
 
 @dataclass(frozen=True)
@@ -101,6 +100,7 @@ class GRPORun(Run[GRPORecord]):
                 settings, exact=resolve_backend(settings.backend, ranks.device, torch.float32) != "torch"
             )
         super().__init__(settings, ranks, resources)
+        resources.enter_context(restoring_user_generators())
         self._num_idle_steps = 0  # the latest steps in a row that had nothing to learn from
 
         with ranks.failing_together():
@@ -109,6 +109,8 @@ class GRPORun(Run[GRPORecord]):
             eos_token_ids = self._setup.end_token_ids(self._task.data.has_conversations)
             self._seed_torch(step=0, rank=0)  # every rank must draw the same new adapter
             model = self._setup.build_model(settings)
+            if ranks.is_main and settings.adapts and self._task.data.has_conversations:
+                self._setup.warn_of_untrained_turn_ends(model)
             optimiser = Optimiser(model, weight_decay=settings.weight_decay or 0.0, clip=settings.clip, ranks=ranks)
             # This comes before a checkpoint is read, since the reference of a KL term is the model as the run began.
             self._update = PolicyUpdate(
@@ -151,10 +153,11 @@ class GRPORun(Run[GRPORecord]):
         rewards = self._task.rewards
         meter = StepMeter(self._ranks.device)
         self._seed_torch(step, self._ranks.rank)
+        seed_user_generators(settings.seed, step, self._ranks.rank)
         try:
             with self._ranks.failing_together():
                 prompts = self._task.data.next_batch(settings.batch_size)
-            seeds = self._sampling_seeds(step, len(prompts))
+            seeds = sampling_seeds(settings.seed, step, len(prompts))
             batch = self._sample_and_score(prompts, seeds, settings.num_generations, step - 1, meter)
         except (ValueError, OSError):
             self._save_after_failure()
@@ -213,7 +216,7 @@ class GRPORun(Run[GRPORecord]):
         """Return a step's report with the rewards that its new weights get on the held-out prompts."""
         settings = self._settings
         prompts = self._held_out_prompts
-        seeds = self._sampling_seeds(_EVALUATION_STEP, len(prompts))
+        seeds = sampling_seeds(settings.seed, _EVALUATION_STEP, len(prompts))
         num_generations = settings.num_generations_eval or settings.num_generations
         meter = StepMeter(self._ranks.device)
         parts = []
@@ -316,11 +319,6 @@ class GRPORun(Run[GRPORecord]):
 
     def _seek(self, cursor: dict[str, Any]) -> None:
         self._task.data.seek(cursor)
-
-    def _sampling_seeds(self, step: int, num_prompts: int) -> list[int]:
-        """Return a seed for each prompt of a batch, which depends neither on the ranks nor on earlier steps."""
-        words = np.random.SeedSequence([self._settings.seed, step]).generate_state(num_prompts, np.uint64)
-        return [int(word) >> 2 for word in words]  # with room for the sampler to add a completion's number
 
     def _save_after_failure(self) -> None:
         """Save the steps since the last checkpoint, after a failure that has not touched the weights."""

@@ -43,5 +43,5 @@ class Task:
         return cls(data, rewards, render.toolbox.functions)
 
     def fixed_on_resume(self) -> dict[str, Any]:
-        """Return what a resumed run must repeat. A function is known by its name, so a fault in it can be mended."""
-        return {"reward": self.rewards.names, "reward_weights": self.rewards.weights, "tools": list(self.tools)}
+        """Return what a resumed run must repeat. A function's code is not among it, so that it can be mended."""
+        return {"reward": self.rewards.identities, "reward_weights": self.rewards.weights, "tools": list(self.tools)}

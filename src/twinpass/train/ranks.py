@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -29,10 +30,11 @@ class Ranks:
 
     @classmethod
     @contextmanager
-    def join(cls, device_name: str) -> Iterator["Ranks"]:
+    def join(cls, device_name: str, timeout: timedelta | None = None) -> Iterator["Ranks"]:
         """Select this process's device, and join the other processes if there are any.
 
-        A process group that the caller has initialised is used, and is left as it is.
+        A process group that the caller has initialised is used, and is left as it is. In a new one, a process waits for
+        the others no longer than `timeout`, or than torch's default.
         """
         device = find_device(device_name)
         has_callers_group = dist.is_initialized()
@@ -46,7 +48,7 @@ class Ranks:
             device = find_device(f"cuda:{local_rank}")
             torch.cuda.set_device(device)
         if not has_callers_group:
-            _join_process_group(device)
+            _join_process_group(device, timeout)
         try:
             yield cls(device, dist.get_rank(), dist.get_world_size())
             dist.barrier()  # or one may close its sockets while another still reads
@@ -134,9 +136,9 @@ def local(tensor: Any) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
-def _join_process_group(device: torch.device) -> None:
+def _join_process_group(device: torch.device, timeout: timedelta | None) -> None:
     """Join torchrun's processes. NCCL is told the GPU, which it would otherwise guess from the rank."""
     if device.type == "cuda":
-        dist.init_process_group("nccl", device_id=device)
+        dist.init_process_group("nccl", device_id=device, timeout=timeout)
     else:
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", timeout=timeout)

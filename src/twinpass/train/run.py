@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -27,11 +28,11 @@ RecordType = TypeVar("RecordType")
 
 
 @contextmanager
-def joining_run(settings: Settings) -> Iterator[tuple[Ranks, ExitStack]]:
+def joining_run(settings: Settings, timeout: timedelta | None = None) -> Iterator[tuple[Ranks, ExitStack]]:
     """Join the processes of a run. Yield them, and a stack for all that must be closed when the run ends."""
     if missing := [name for name in ("datasets", "tensorboard", "xxhash") if find_spec(name) is None]:
         raise ValueError(f"training needs {' and '.join(missing)}; run pip install {' '.join(missing)}")
-    with Ranks.join(settings.device) as ranks, torch.enable_grad(), ExitStack() as resources:
+    with Ranks.join(settings.device, timeout) as ranks, torch.enable_grad(), ExitStack() as resources:
         # The run seeds torch's default generator, and gives the caller its state back at the end.
         resources.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
         yield ranks, resources
