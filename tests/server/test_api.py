@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from tests.support.adapters import loaded_by_peft, save_adapter
 from tests.support.oracle import greedy, reference_model, run
 from tests.support.rule import error
-from tests.support.server import serving, until
+from tests.support.server import TRAINER_ROUTES, serving, until
 from twinpass import LLM, SamplingParams
 
 WITH_IDS = {"return_token_ids": True, "ignore_eos": True}
@@ -320,6 +320,15 @@ BAD_BODIES = [
     ({"messages": [USER | {"content": None}]}, "messages.0.content"),
     ({"messages": [USER | {"mood": 1}]}, "messages.0.mood"),
 ]
+
+
+def test_a_trainers_routes_are_off_and_name_their_flag(server):
+    for method, route in TRAINER_ROUTES:
+        status, answer = server.call(route, method=method)
+        assert (status, "--enable-weight-updates" in answer["error"]["message"]) == (403, True)
+    (choice,) = server.generate([1, 2], max_tokens=3, ignore_eos=True)["choices"]
+    assert len(choice["token_ids"]) == 3
+    assert "weight_versions" not in choice
 
 
 def test_bad_requests_are_named_and_harm_no_other(server):

@@ -14,6 +14,25 @@ from openai import DefaultHttpxClient, OpenAI
 
 from benchmarks.clients import Clients
 
+# The method and the path of each route that --enable-weight-updates turns on.
+TRAINER_ROUTES = [
+    ("POST", "/update_weights"),
+    ("POST", "/start_weight_update"),
+    ("POST", "/finish_weight_update"),
+    ("POST", "/update_adapter"),
+    ("POST", "/v1/load_lora_adapter"),
+    ("POST", "/v1/unload_lora_adapter"),
+    ("POST", "/reset_prefix_cache"),
+    ("POST", "/reset_encoder_cache"),
+    ("POST", "/reset_mm_cache"),
+    ("POST", "/pause"),
+    ("POST", "/resume"),
+    ("POST", "/init_weight_transfer_engine"),
+    ("GET", "/is_paused"),
+    ("GET", "/get_world_size"),
+    ("GET", "/server_info"),
+]
+
 
 def until(condition):
     """Poll for up to two minutes, and return the first true result of `condition()`."""
@@ -42,7 +61,7 @@ class Server(Clients):
         )
 
     def call(self, route, body=b"", *, method="POST", headers=None):
-        """Send JSON, bytes or an iterator of bytes with the key. Return the status and the JSON, or a stream's chunks."""
+        """Send JSON, bytes or an iterator of bytes with the key. Return the status, and the JSON or the chunks."""
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=300)) as connection:
             data = json.dumps(body).encode() if isinstance(body, dict) else body
             connection.request(method, route, data, {"Authorization": f"Bearer {self.key}"} | (headers or {}))

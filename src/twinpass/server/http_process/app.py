@@ -7,8 +7,10 @@ from contextlib import asynccontextmanager
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from ..messages import INTERNAL_ERROR, EngineInfo, Failure, ServerSettings
+from .connections import connection_of
 from .engine_client import ApiError, EngineClient
 from .model_cards import ModelCards
 from .responses import JSON_TYPE, error_json
@@ -86,6 +88,21 @@ def _check_key(request: Request, api_key: str) -> None:
         raise ApiError(Failure(401, "send the API key as 'Authorization: Bearer KEY'", code="invalid_api_key"))
 
 
+class _ErrorResponse(Response):
+    """Is sent at once, but ends only when the rest of the request's body has arrived and been dropped.
+
+    Most clients read nothing until they have sent all. If the connection closed before that, as it does after a request
+    with "Connection: close", they would see it reset, and never learn why.
+    """
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        while connection_of(scope).is_receiving and (await receive())["type"] != "http.disconnect":
+            pass
+        await send({"type": "http.response.body"})
+
+
 async def _error_response(request: Request, error: Exception) -> Response:
     """Answer any exception with an error in OpenAI's shape."""
     if isinstance(error, HTTPException):  # from the router: an unknown route or the wrong method
@@ -94,4 +111,4 @@ async def _error_response(request: Request, error: Exception) -> Response:
     else:
         failure = error.failure if isinstance(error, ApiError) else INTERNAL_ERROR
         headers = _HEADERS_BY_STATUS.get(failure.status)
-    return Response(error_json(failure), status_code=failure.status, headers=headers, media_type=JSON_TYPE)
+    return _ErrorResponse(error_json(failure), status_code=failure.status, headers=headers, media_type=JSON_TYPE)

@@ -1,6 +1,7 @@
 """Time limits on clients, which uvicorn lacks: it waits for ever for half a request, or for an answer to be read."""
 
 import asyncio
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -10,8 +11,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from ..messages import Failure
 from .responses import error_json
 
-# The entry of an ASGI scope that holds the connection's `restart_request_timer`.
-RESTART_TIMER = "twinpass.restart_request_timer"
+_SCOPE_KEY = "twinpass.connection"
 
 
 class TimedConnection(H11Protocol):
@@ -48,7 +48,7 @@ class TimedConnection(H11Protocol):
     def handle_events(self) -> None:
         super().handle_events()
         if self.scope is not None:
-            cast(dict[str, Any], self.scope)[RESTART_TIMER] = self.restart_request_timer
+            cast(dict[str, Any], self.scope)[_SCOPE_KEY] = self
         if self._request_timer is None:
             if self.is_receiving and not self.is_idle:  # between requests, uvicorn's keep-alive timer runs
                 self._start_request_timer()
@@ -90,3 +90,8 @@ class TimedConnection(H11Protocol):
         message = f"the request did not arrive whole within {self._timeout:g} seconds"
         failure = Failure(408, message, code="request_timeout")
         self._request_timer = self.loop.call_later(self._timeout, self.close_with, failure)
+
+
+def connection_of(scope: Mapping[str, Any]) -> TimedConnection:
+    """Return the connection on which the request with this ASGI scope has arrived."""
+    return scope[_SCOPE_KEY]

@@ -12,7 +12,7 @@ from fastapi import Request
 
 from ..messages import NO_NCCL, Failure
 from .body_reading import body_blocks
-from .connections import RESTART_TIMER
+from .connections import connection_of
 from .engine_client import ApiError
 
 _log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Upload:
                 await asyncio.to_thread(file.write, block)
                 if self._is_discarded:
                     raise ApiError(update_not_open(self.id))
-                request.scope[RESTART_TIMER]()
+                connection_of(request.scope).restart_request_timer()
         if is_empty:
             raise ApiError(Failure(400, "the body is empty; send a safetensors file", code="invalid_update"))
 
