@@ -29,7 +29,7 @@ from twinpass.rl.advantages import group_advantages
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
 
-LR = 0.03
+LR = 0.02
 GENERATIONS = len(REWARDS[0])
 ADVANTAGE_SETTINGS = ("scale_rewards", "multi_objective_aggregation")
 SEQUENCE = {"importance_sampling_level": "sequence"}
@@ -149,7 +149,9 @@ def assert_trains_as_trl(model, trl_model, folder, out, settings, micro_batch_to
 
     logs = trainer.state.log_history[:2]
     clipped_share = fmean(log.get("clip_ratio/region_mean", log.get("cispo_clip_ratio")) for log in logs)
-    assert metrics.clipped_share == pytest.approx(clipped_share, rel=1e-3)
+    # With this aggregation TRL's advantages of 0 have a rounding error, by which it counts their tokens as clipped.
+    if settings.get("multi_objective_aggregation") != "normalize_then_sum":
+        assert metrics.clipped_share == pytest.approx(clipped_share, rel=1e-3)
     if settings.get("beta"):
         assert metrics.kl == pytest.approx(fmean(log["kl"] for log in logs), rel=1e-3)
         assert metrics.entropy == pytest.approx(fmean(log["entropy"] for log in logs), rel=1e-4)
