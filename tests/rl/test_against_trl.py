@@ -26,6 +26,7 @@ from tests.support.oracle import reference_model
 from tests.support.rule import error
 from twinpass import load_model, lora
 from twinpass.rl.advantages import group_advantages
+from twinpass.rl.losses import CISPO_MAX_RATIO, LossSettings
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
 
@@ -47,8 +48,8 @@ SETTINGS = [
     {"loss_type": "grpo", **SEQUENCE},
     {"loss_type": "dr_grpo", "beta": 0.3, "mask_truncated_completions": True, **SEQUENCE},
     {"sampler_correction": "sequence_mask", "sampler_correction_max": 1.5, "beta": 0.1},
-    {"sampler_correction": "sequence_truncate", "sampler_correction_max": 1.5, **SEQUENCE},
-    {"sampler_correction": "token_mask", "sampler_correction_max": 1.2, **SEQUENCE},
+    {"sampler_correction": "sequence_truncate", "sampler_correction_max": 1.5},
+    {"sampler_correction": "token_mask", "sampler_correction_max": 1.2, "loss_type": "cispo", **SEQUENCE},
     {"sampler_correction": "token_truncate", "sampler_correction_max": 1.2, "loss_type": "grpo"},
 ]
 
@@ -163,7 +164,7 @@ def test_each_loss_and_its_gradient(tiny, tmp_path, settings):
     model = load_model(tiny(), device="cpu")
     micro_batch_tokens = [1, 30, None][SETTINGS.index(settings) % 3]
     metrics = assert_trains_as_trl(model, reference_model(tiny()), tiny(), tmp_path, settings, micro_batch_tokens)
-    assert metrics.clipped_share > 0 or settings == {"loss_type": "cispo"}
+    assert metrics.clipped_share > 0 or LossSettings(**settings).max_ratio == CISPO_MAX_RATIO
 
 
 def test_an_moe_has_no_load_balancing_loss(tiny, tmp_path):

@@ -118,7 +118,7 @@ class Packed(WholeSequences):
 class SharedPrompts(Sequences):
     """Prompts that are each followed by several continuations, which see the prompt and not each other.
 
-    The model gets a prompt's tokens once, so all work within a token is done once. An op that crosses tokens runs on
+    The model gets a prompt's tokens once, so all work within a token is done once. An op that crosses tokens reads
     the whole sequences, as it would with `Packed`, so exact mode keeps its bits. The gradients are repeatable. Every
     state of the model must have a `run_shared`.
     """

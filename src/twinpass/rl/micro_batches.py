@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.moe import MoE
+from ..layers.state import KVState, declared_states
 from ..models import CausalLM
-from ..models.scoring import Scores, score_continuations
+from ..models.scoring import Scores, can_share_prompts, score_continuations
 from ..ops.quantized.weight import all_weights
 from ..ops.runtime.backend import wide_dtype
 from .episodes import Episode, Prompt
-
-# A shared prompt is repeated for attention alone, so each repeat counts as this share of its tokens.
-REPEATED_PROMPT_SHARE = 1 / 4
 
 CPU_TOKEN_BUDGET = 2048
 MIN_TOKEN_BUDGET = 1024
@@ -70,12 +68,12 @@ class MicroBatch:
         return _to_device(torch.tensor([sample.advantage for sample in self.samples], dtype=torch.float64), model)
 
 
-def split_into_micro_batches(samples: Sequence[Sample], token_budget: int, shares_prompts: bool) -> list[MicroBatch]:
+def split_into_micro_batches(samples: Sequence[Sample], token_budget: int, repeat_share: float) -> list[MicroBatch]:
     """Put each group into the first micro-batch that has room for it.
 
-    A group that exceeds the budget is split first. A sample that exceeds it alone gets a micro-batch of its own.
+    A group that exceeds the budget is split first. A sample that exceeds it alone gets a micro-batch of its own. A
+    prompt counts in full once, and by `repeat_share` for each further sample.
     """
-    repeat_share = REPEATED_PROMPT_SHARE if shares_prompts else 1
     micro_batches: list[MicroBatch] = []
     for group in _by_group(samples):
         for part in _split_group(group, token_budget, repeat_share):
@@ -87,6 +85,14 @@ def split_into_micro_batches(samples: Sequence[Sample], token_budget: int, share
                 micro_batch.samples += part.samples
                 micro_batch.num_tokens += part.num_tokens
     return micro_batches
+
+
+def repeated_prompt_share(model: CausalLM) -> float:
+    """Estimate the share of a prompt's activations that each further sample of its group needs again."""
+    if not can_share_prompts(model):
+        return 1
+    repeats_only_keys_and_values = all(isinstance(state, KVState) for state in declared_states(model))
+    return 1 / 16 if repeats_only_keys_and_values else 1 / 3
 
 
 def default_token_budget(model: CausalLM) -> int:

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from .. import checks
 from ..models import CausalLM
-from ..models.scoring import Scores, can_share_prompts
+from ..models.scoring import Scores
 from ..train.non_finite import first_non_finite_gradient, first_non_finite_output
 from ..train.optimiser import Optimiser
 from ..train.ranks import Ranks
 from ..train.reference import Reference, without_dropout
 from .episodes import PromptGroup
 from .losses import BatchCounts, EpisodeLosses, LossSettings, TokenLogprobs, episode_losses
-from .micro_batches import MicroBatch, Sample, default_token_budget, split_into_micro_batches
+from .micro_batches import MicroBatch, Sample, default_token_budget, repeated_prompt_share, split_into_micro_batches
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class PolicyUpdate:
         self._ranks = ranks
         self._temperature = temperature
         self._max_tokens = checks.integer("max_tokens", max_tokens, 1)
-        self._shares_prompts = can_share_prompts(model)
+        self._repeat_share = repeated_prompt_share(model)
         self._reference = Reference(model) if settings.beta else None
 
     def update(self, groups: Sequence[PromptGroup], advantages: Tensor | ArrayLike, lr: float) -> UpdateMetrics:
@@ -163,7 +163,7 @@ class PolicyUpdate:
         return not is_masked and any(sample.episode.is_sampled)
 
     def _split(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        return split_into_micro_batches(samples, self.micro_batch_tokens, self._shares_prompts)
+        return split_into_micro_batches(samples, self.micro_batch_tokens, self._repeat_share)
 
     def _score_with_reference(self, batches: Sequence[_BatchState]) -> None:
         if self._reference is not None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.ops.attention.test_attention import check_paged, packed_inputs, paged_inputs
-from tests.ops.attention.test_options import check_packed_options, check_paged_options
+from tests.ops.attention.test_options import check_packed_options, check_paged_options, check_query_counts
 from tests.support import gluon_simulator
 from tests.support.rule import check_op
 from twinpass import ops
@@ -60,6 +60,11 @@ def test_simulated_packed_sequences_and_their_gradients(simulated, shape):
 def test_simulated_options_and_large_heads(simulated, shape, window, extras):
     check_paged_options([70, 9, 130], [70, 140, 400], shape, "cpu", torch.float16, window, extras)
     check_packed_options([0, 1, 66, 400], shape[:3], "cpu", torch.float16, window, extras)
+
+
+@pytest.mark.parametrize(("shape", "window"), [((3, 1, 64), None), ((4, 2, 64), 70), ((1, 1, 256), 130)])
+def test_simulated_queries_after_a_prompt(simulated, shape, window):
+    check_query_counts((20, 330, 140, 129), (20, 75, 139, 1), shape, "cpu", torch.float16, window)
 
 
 def padded_batch(geometry, lengths, max_sequences, device):
@@ -155,6 +160,17 @@ def test_gradients_are_right_and_repeat(device, geometry):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "window"), [((32, 8, 128), None), ((9, 3, 64), 200), ((4, 1, 256), None), ((6, 2, 32), 200)]
+)
+def test_queries_after_a_prompt(device, shape, window):
+    lengths = (767, 767, 1500, 300, 129, 64, 900)
+    counts = (767, 511, 70, 299, 1, 33, 645)
+    out, whole_out = check_query_counts(lengths, counts, shape, device, torch.bfloat16, window)
+    assert torch.equal(out, whole_out)
+
+
+@pytest.mark.gpu
 def test_the_plain_kernels_take_the_same_heads_under_another_triton(device, monkeypatch):
     monkeypatch.setattr(launch, "can_launch_gluon", lambda *tensors: False)
     cu_seqlens = [0, 1, 1, 130, 1000]
@@ -214,6 +230,6 @@ def test_packed_rows_past_2_to_the_31(device):
         far[first_row:] = near
     far_batch = padded_batch(geometry, [200], None, device)
     for table in far_batch.tables.values():
-        table[:, 0] += first_row
+        table[:, [0, 3]] += first_row  # the rows of the queries and of the keys
     far_results = [result[first_row:].clone() for result in both_passes(far_qkv, far_batch)]
     assert all(map(torch.equal, far_results, both_passes(qkv, (200,))))

@@ -10,7 +10,7 @@ from tests.ops.attention.test_attention import packed_inputs, paged_inputs
 from tests.support.rule import check_op, error, everywhere
 from twinpass import ops
 from twinpass.layers.state import KVState
-from twinpass.ops.attention import gate_output, reference, sizes
+from twinpass.ops.attention import gate_output, packed_causal_attention, reference, sizes
 from twinpass.ops.attention.batch import AttentionShape
 
 SOFTCAP = 3.0  # small enough to bend most scores
@@ -53,6 +53,31 @@ def check_packed_options(cu_seqlens, shape, device, dtype, window, extras):
 
         truth = sink_gradient([x.double() for x in (*qkv, sinks)], "torch")
         assert error(sink_gradient([*qkv, sinks], "triton"), truth) < max(torch.finfo(dtype).eps, 1e-6)
+
+
+def check_query_counts(lengths, counts, shape, device, dtype, window):
+    """Hold attention from the sequences' last tokens to the error rule, and its twin to that of whole sequences.
+
+    Return the kernels' result, and the same rows of their result for the whole sequences.
+    """
+    whole_q, k, v = (x[0] for x in packed_inputs([0, sum(lengths)], shape, device, dtype))
+    is_query = torch.cat(
+        [torch.arange(length) >= length - count for length, count in zip(lengths, counts, strict=True)]
+    )
+    q = whole_q[is_query]
+    attend = partial(packed_causal_attention, lengths=lengths, scale=None, window=window)
+    check_op(partial(attend, query_counts=counts), [q, k, v])
+    wide_kv = k.double(), v.double()
+    twin_out = attend(q.double(), *wide_kv, query_counts=counts, backend="torch")
+    assert error(twin_out, attend(whole_q.double(), *wide_kv, backend="torch")[is_query]) < 1e-12
+    return attend(q, k, v, query_counts=counts, backend="triton"), attend(whole_q, k, v, backend="triton")[is_query]
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("window", [None, 70])
+def test_queries_after_a_prompt(window, monkeypatch):
+    monkeypatch.setattr(reference, "MASKED_QUERIES_AT_ONCE", 32)
+    check_query_counts((9, 290, 70), (9, 100, 1), (3, 1, 16), "cpu", torch.float16, window)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])

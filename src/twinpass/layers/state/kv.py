@@ -129,8 +129,9 @@ class KVState(StateSpec):
         dropout: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        q, k, v = map(rows.to_whole, self._rotate(q, k, v, norms, rope, layout.backend))
-        return rows.to_shared(self._attend_packed(layout, q, k, v, dropout, sinks))
+        """Only the keys and values are repeated, so a prompt's queries attend once."""
+        q, k, v = self._rotate(q, k, v, norms, rope, layout.backend)
+        return self._attend_packed(layout, q, rows.to_whole(k), rows.to_whole(v), dropout, sinks, rows.counts)
 
     def run_packed_stacked(
         self, layout: PackedLayout, qkv: Tensor, norms: Norms, rope: AnyRope, sinks: Tensor | None = None
@@ -149,8 +150,9 @@ class KVState(StateSpec):
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Compute `run_shared` without dropout, for the stack `qkv`."""
-        q, k, v = map(rows.to_whole, self._rotate_stack(qkv, norms, rope, layout.backend))
-        return rows.to_shared(self._attend_packed(layout, q, k, v, dropout=0.0, sinks=sinks))
+        q, k, v = self._rotate_stack(qkv, norms, rope, layout.backend)
+        k, v = rows.to_whole(k), rows.to_whole(v)
+        return self._attend_packed(layout, q, k, v, dropout=0.0, sinks=sinks, query_counts=rows.counts)
 
     def _rotate(
         self, q: Tensor, k: Tensor, v: Tensor, norms: Norms, rope: AnyRope, backend: str
@@ -167,9 +169,16 @@ class KVState(StateSpec):
         return rope_stacked(qkv, rope.cos, rope.sin, self.kv_heads, **options, backend=backend)
 
     def _attend_packed(
-        self, layout: PackedLayout, q: Tensor, k: Tensor, v: Tensor, dropout: float, sinks: Tensor | None
+        self,
+        layout: PackedLayout,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        sinks: Tensor | None,
+        query_counts: tuple[int, ...] | None = None,
     ) -> Tensor:
-        """Attend within the layout's sequences, by one of three paths.
+        """Attend within the layout's sequences, from all their tokens or from the last `query_counts`.
 
         - A layout with fixed tables, as in a CUDA graph, runs our kernels on them.
         - Our op takes exact mode, a layout that must be repeatable, and the options that torch's kernel lacks.
@@ -183,6 +192,7 @@ class KVState(StateSpec):
             return packed_causal_attention(q, k, v, batch, self.scale, layout.backend, **options)
         suits_torch = not layout.repeatable and reference.is_plain_causal(max(layout.lengths), **options)
         needs_our_kernel = layout.backend == EXACT or (not suits_torch and self.dim <= MAX_HEAD_DIM)
+        options["query_counts"] = query_counts
         if needs_our_kernel and not dropout:
             return packed_causal_attention(q, k, v, layout.lengths, self.scale, layout.backend, **options)
         return reference.packed_attention(q, k, v, layout.lengths, self.scale, dropout, **options)

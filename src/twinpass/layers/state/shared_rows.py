@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...ops.runtime.packing import Ints, starts, upload
+from ...ops.runtime.packing import Ints, spread, starts, upload
 
 
 class RowSelection(NamedTuple):
@@ -65,6 +65,7 @@ class SharedRows:
     continuation has its own copy of the prompt before it.
 
     lengths: those of the whole sequences.
+    counts: how many of each one's last tokens come next in the shared order: all, or those after the prompt.
     positions: `[shared rows]`, each token's place in its sequence.
     to_whole: maps a tensor `[shared rows, ...]` to `[whole rows, ...]`.
     to_shared: maps it back, and takes a prompt's rows from its first copy.
@@ -84,7 +85,8 @@ class SharedRows:
         assert len(first_whole_rows) == num_shared_rows, "every prompt needs a continuation"
 
         self.lengths = tuple(len(rows) for rows in sequences)
-        whole_positions = np.concatenate([np.arange(length) for length in self.lengths])
+        whole_sequences, whole_positions = spread(np.array(self.lengths))
+        self.counts = tuple(np.bincount(whole_sequences[first_whole_rows], minlength=len(sequences)).tolist())
         self.positions = torch.from_numpy(whole_positions[first_whole_rows]).to(device, non_blocking=True)
         self.to_whole = RowSelection.of(shared_row_of_whole, num_shared_rows, device)
         self.to_shared = RowSelection.of(first_whole_rows, len(shared_row_of_whole), device)

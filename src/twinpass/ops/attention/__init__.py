@@ -95,11 +95,15 @@ def packed_causal_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    query_counts: tuple[int, ...] | None = None,
 ) -> Tensor:
     """Attend within sequences of these `lengths`, packed in `q[T, q_heads, D]` and `k` and `v` `[T, kv_heads, D]`.
 
     This is `causal_attention` without its checks, for callers whose shapes are known to fit. The kernels also
     take a `PackedBatch` in place of the lengths, planned for the dtype that autocast gives, if it is on.
+
+    With `query_counts`, q and the result hold only that many of each sequence's last tokens, as when the tokens before
+    them are a prompt that another sequence has attended from already. Their bits are those that they would have had.
     """
     _, q_heads, head_dim = q.shape
     scale = _resolve_scale(scale, head_dim)
@@ -107,12 +111,16 @@ def packed_causal_attention(
     if not use_triton(backend, q):
         if isinstance(lengths, PackedBatch):
             raise ValueError("a PackedBatch is for the Triton kernels; give the torch back end the lengths")
-        return reference.packed_attention(q, k, v, lengths, scale, window=window, softcap=softcap, sinks=sinks)
+        return reference.packed_attention(
+            q, k, v, lengths, scale, window=window, softcap=softcap, sinks=sinks, query_counts=query_counts
+        )
     _check_head_dim(head_dim)
     dtype = autocast_dtype(q) or q.dtype
     q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
     geometry = AttentionShape(q_heads, kv_heads=k.shape[1], dim=head_dim, block_size=0, dtype=dtype, window=window)
-    batch = lengths if isinstance(lengths, PackedBatch) else _cached_packed_batch(geometry, lengths, q.device)
+    batch = (
+        lengths if isinstance(lengths, PackedBatch) else _cached_packed_batch(geometry, lengths, q.device, query_counts)
+    )
     if batch.geometry != geometry:
         raise ValueError(f"the batch was planned for {batch.geometry}, and the tensors have {geometry}")
     from .functions import PackedAttentionFunction

@@ -155,26 +155,42 @@ class PackedBatch(NamedTuple):
 
     @classmethod
     @torch.inference_mode(False)  # A batch is cached, so one built during inference may later serve training.
-    def build(cls, geometry: AttentionShape, lengths: tuple[int, ...], device: torch.device) -> "PackedBatch":
+    def build(
+        cls,
+        geometry: AttentionShape,
+        lengths: tuple[int, ...],
+        device: torch.device,
+        query_counts: tuple[int, ...] | None = None,
+    ) -> "PackedBatch":
         """Plan a batch of sequences of these lengths, and put its tables on the device."""
-        return cls(geometry, {name: upload(table, device) for name, table in cls.plan(geometry, lengths).items()})
+        tables = cls.plan(geometry, lengths, query_counts=query_counts)
+        return cls(geometry, {name: upload(table, device) for name, table in tables.items()})
 
     @staticmethod
-    def plan(geometry: AttentionShape, lengths: Sequence[int], max_sequences: int | None = None) -> dict[str, Ints]:
+    def plan(
+        geometry: AttentionShape,
+        lengths: Sequence[int],
+        max_sequences: int | None = None,
+        *,
+        query_counts: Sequence[int] | None = None,
+    ) -> dict[str, Ints]:
         """Return the int32 work tables for sequences of these lengths, by name.
 
-        - `tiles` is for the forward pass, with the columns that the function `plan` describes.
+        - `tiles` is for the forward pass: (row of queries, count of queries, length, row of keys, first pair).
         - `query_tiles` is for the gradient of q, with those columns too.
-        - `key_tiles` is for the gradients of k and v: (row, length, first key).
+        - `key_tiles` is for the gradients of k and v, with the first key in place of the first pair.
 
+        With `query_counts`, only that many of each sequence's last tokens have queries.
         With `max_sequences`, the tables are padded to shapes that depend only on it and on the sum of the lengths.
         """
-        counts = np.array(lengths)
+        key_counts = np.array(lengths)
+        counts = key_counts if query_counts is None else np.array(query_counts)
         rows = starts(counts)
+        key_rows = starts(key_counts)
         itemsize = geometry.dtype.itemsize
         query_tile_pairs, tile_keys = sizes.planned_backward_rows(geometry.dim, itemsize)
         group_size = geometry.q_heads // geometry.kv_heads
-        tokens = int(counts.sum())
+        tokens = int(key_counts.sum())
         _check_sequence_count(len(counts), max_sequences)
 
         def finish(table: Ints, items: int, tile_size: int) -> Ints:
@@ -184,14 +200,16 @@ class PackedBatch(NamedTuple):
             return _pad_rows(table, _max_tiles(items, tile_size, min(max_sequences, tokens)))
 
         def plan_pairs(tile_pairs: int) -> Ints:
-            # There are no pages, and the kernels do not read that column.
-            tiles = _plan_prefill(geometry, tile_pairs, rows=rows, counts=counts, lengths=counts, first_pages=rows)
+            tiles = _plan_prefill(
+                geometry, tile_pairs, rows=rows, counts=counts, lengths=key_counts, first_pages=key_rows
+            )
             return finish(tiles, tokens * group_size, tile_pairs)
 
-        sequence, tile_index = spread(ceil_div(counts, tile_keys))
+        sequence, tile_index = spread(ceil_div(key_counts, tile_keys))
         first_key = tile_index * tile_keys
-        costliest_first = np.argsort(first_key - counts[sequence])
-        key_tiles = np.stack([rows[sequence], counts[sequence], first_key], 1)[costliest_first]
+        later_queries = np.minimum(key_counts[sequence] - first_key, counts[sequence])
+        columns = [rows[sequence], counts[sequence], key_counts[sequence], key_rows[sequence], first_key]
+        key_tiles = np.stack(columns, 1)[np.argsort(-later_queries)]
         return {
             "tiles": plan_pairs(sizes.planned_pairs(geometry.dim, itemsize)),
             "query_tiles": plan_pairs(query_tile_pairs),

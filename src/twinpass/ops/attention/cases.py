@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..runtime.backend import ceil_div
 from ..runtime.cases import Case, TensorMaker, meta_tensor
-from . import causal_attention, gate_output, paged_attention, partial_attention
+from . import causal_attention, gate_output, packed_causal_attention, paged_attention, partial_attention
 from .batch import AttentionShape, PagedBatch, Partial, WindowBatch, plan
 
 _QWEN3_0_6B = AttentionShape(q_heads=16, kv_heads=8, dim=128, block_size=64, dtype=torch.bfloat16)
@@ -39,6 +39,12 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
     cu_seqlens = [0, 17, new.size(900, 90)]
     qkv = [new(1, cu_seqlens[-1], heads, head_dim) for heads in (q_heads, kv_heads, kv_heads)]
     yield Case("causal_attention", partial(causal_attention, cu_seqlens=cu_seqlens), qkv)
+
+    def attend_after_a_prompt(q: Tensor, k: Tensor, v: Tensor, backend: str) -> Tensor:
+        return packed_causal_attention(q, k, v, (17, cu_seqlens[-1] - 17), None, backend, query_counts=(17, 40))
+
+    q, k, v = (x[0] for x in qkv)
+    yield Case("causal_attention after a shared prompt", attend_after_a_prompt, [q[:57], k, v])
 
     options: dict[str, Any] = {"window": new.size(100, 30), "softcap": 5.0}
     sinks = new(q_heads)

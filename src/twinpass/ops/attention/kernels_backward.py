@@ -59,9 +59,11 @@ def _queries_backward(
     table_row, kv_head, share = find_share(KV_HEADS, SHARES)
     tile = Tiles + table_row * 5
     row = tl.load(tile).to(tl.int64)
-    length = tl.load(tile + 1)
+    count = tl.load(tile + 1)
+    length = tl.load(tile + 2)
+    key_row = tl.load(tile + 3).to(tl.int64)
     first_pair = tl.load(tile + 4) + share * BLOCK_M
-    if first_pair >= length * GROUP:
+    if first_pair >= count * GROUP:
         skip_padding(PDL)
         return
 
@@ -70,21 +72,24 @@ def _queries_backward(
     token = pair // GROUP
     head_row = ((row + token) * KV_HEADS + kv_head) * GROUP + pair % GROUP  # into Q seen as [T * q_heads, D]
     q_offsets = head_row[:, None] * D + channel
-    q_mask = (token[:, None] < length) & (channel < D)
+    q_mask = (token[:, None] < count) & (channel < D)
 
     # The keys before `diagonal` precede every pair of the tile, so only the later ones need the causal mask.
-    diagonal = first_pair // GROUP // BLOCK_N * BLOCK_N
-    end_key = tl.minimum(length, (first_pair + BLOCK_M - 1) // GROUP + 1)
-    key_bounds, _ = bound_keys(first_pair // GROUP, diagonal, end_key, WINDOW, BLOCK_N)
-    head_start = (row * KV_HEADS + kv_head) * D
+    earlier_keys = length - count
+    first_position = earlier_keys + first_pair // GROUP
+    diagonal = first_position // BLOCK_N * BLOCK_N
+    end_key = tl.minimum(length, earlier_keys + (first_pair + BLOCK_M - 1) // GROUP + 1)
+    key_bounds, _ = bound_keys(first_position, diagonal, end_key, WINDOW, BLOCK_N)
+    last_visible = earlier_keys + token[:, None]
+    head_start = (key_row * KV_HEADS + kv_head) * D
 
     join(PDL)
     q = tl.load(Q + q_offsets, q_mask, 0.0)
     grad_out = tl.load(GradOut + q_offsets, q_mask, 0.0)
     grad_q = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    lse = tl.load(Lse + head_row, token < length, 0.0)
+    lse = tl.load(Lse + head_row, token < count, 0.0)
     delta = tl.sum(tl.load(Out + q_offsets, q_mask, 0.0).to(tl.float32) * grad_out.to(tl.float32), 1)
-    tl.store(Delta + head_row, delta, token < length)
+    tl.store(Delta + head_row, delta, token < count)
     for loop in tl.static_range(1 if WINDOW is None else 0, 3):
         for first_key in range(key_bounds[loop], key_bounds[loop + 1], BLOCK_N):
             k, v = load_kv_tile(
@@ -94,7 +99,7 @@ def _queries_backward(
             score = capped_scores(q, tl.trans(k), CAP_SCALE)
             probabilities = tl.exp2(tl.fma(score, scale, -lse[:, None]))
             if loop != 1:
-                visible = is_visible(first_key + tl.arange(0, BLOCK_N)[None, :], token[:, None], WINDOW)
+                visible = is_visible(first_key + tl.arange(0, BLOCK_N)[None, :], last_visible, WINDOW)
                 probabilities = tl.where(visible, probabilities, 0.0)
             if CAP_SCALE is not None:
                 probabilities *= 1.0 - score * score
@@ -116,26 +121,34 @@ def _keys_backward(
     A program takes BLOCK_M keys of one head, and goes through the pairs from their position on, BLOCK_N at a time.
     """
     table_row, kv_head, share = find_share(KV_HEADS, SHARES)
-    tile = Tiles + table_row * 3
+    tile = Tiles + table_row * 5
     row = tl.load(tile).to(tl.int64)
-    length = tl.load(tile + 1)
-    first_key = tl.load(tile + 2) + share * BLOCK_M
+    count = tl.load(tile + 1)
+    length = tl.load(tile + 2)
+    key_row = tl.load(tile + 3).to(tl.int64)
+    first_key = tl.load(tile + 4) + share * BLOCK_M
     if first_key >= length:
         skip_padding(PDL)
         return
 
     key = first_key + tl.arange(0, BLOCK_M)[:, None]
     channel = tl.arange(0, BLOCK_D)[None, :]
-    end_pair = (length if WINDOW is None else tl.minimum(length, first_key + BLOCK_M - 1 + WINDOW)) * GROUP
-    kv_offsets = ((row + key) * KV_HEADS + kv_head) * D + channel
+    kv_offsets = ((key_row + key) * KV_HEADS + kv_head) * D + channel
     kv_mask = (key < length) & (channel < D)
 
+    # A key's token is its place among the queries, which is negative if it precedes them all.
+    key_token = key - (length - count)
+    first_token = first_key - (length - count)
+    start_pair = tl.maximum(first_token, 0) * GROUP
+    end_pair = count * GROUP
+    if WINDOW is not None:
+        end_pair = tl.minimum(count, tl.maximum(first_token + BLOCK_M - 1 + WINDOW, 0)) * GROUP
     # The pairs from `diagonal_end` on follow every key of the tile, so only the earlier ones need the causal mask.
-    start_pair = first_key * GROUP
-    diagonal_end = tl.minimum(start_pair + (BLOCK_M * GROUP + BLOCK_N - 1) // BLOCK_N * BLOCK_N, end_pair)
+    diagonal_pairs = tl.maximum(first_token + BLOCK_M, 0) * GROUP - start_pair
+    diagonal_end = tl.minimum(start_pair + tl.cdiv(diagonal_pairs, BLOCK_N) * BLOCK_N, end_pair)
     seeing_all_end = end_pair
     if WINDOW is not None:  # The windows of the pairs from here on may begin after the tile's first key.
-        seeing_pairs = tl.minimum(WINDOW, length - first_key) * GROUP
+        seeing_pairs = tl.minimum(tl.maximum(first_token + WINDOW, 0), count) * GROUP - start_pair
         seeing_all_end = tl.maximum(start_pair + seeing_pairs // BLOCK_N * BLOCK_N, diagonal_end)
     pair_bounds = start_pair, diagonal_end, seeing_all_end, end_pair
 
@@ -157,7 +170,7 @@ def _keys_backward(
             score = capped_scores(k, tl.trans(q), CAP_SCALE)
             probabilities = tl.exp2(tl.fma(score, scale, -lse[None, :]))
             if loop != 1:
-                probabilities = tl.where(is_visible(key, pair[None, :] // GROUP, WINDOW), probabilities, 0.0)
+                probabilities = tl.where(is_visible(key_token, pair[None, :] // GROUP, WINDOW), probabilities, 0.0)
             grad_v = add_product(probabilities, grad_out, grad_v)
             if CAP_SCALE is not None:
                 probabilities *= 1.0 - score * score

@@ -111,7 +111,8 @@ def produce_keys(
         if count > 0:
             row, first_pair, cached_length, end_key = read_tile(tile, count, GROUP)
             window_start = find_window_start(cached_length + first_pair // GROUP, WINDOW)
-            pages = None if Pages is None else Pages + gl.load(tile + 3)
+            keys_start = gl.load(tile + 3)  # the sequence's first page, or without pages, its first row of keys
+            pages = None if Pages is None else Pages + keys_start
             held_stage = wait_until_drained(held, held_step)
             for consumer in range(CONSUMERS):
                 for source in gl.static_range(len(Sources)):
@@ -124,8 +125,9 @@ def produce_keys(
             for first_key in range(window_start // ROWS * ROWS, end_key, ROWS):
                 stage = wait_until_drained(streamed, step)
                 place = locate_keys(
-                    pages, row, kv_head, first_key, None if WINDOW is None else window_start, end_key, KV_HEADS, D, PAGE
-                )
+                    pages, keys_start.to(gl.int64), kv_head,
+                    first_key, None if WINDOW is None else window_start, end_key, KV_HEADS, D, PAGE,
+                )  # fmt: skip
                 copy_keys(streamed.buffers[0].index(stage), KeysAndValues[0], place)
                 if len(streamed.buffers) == 1:
                     mark_filled(streamed, stage)

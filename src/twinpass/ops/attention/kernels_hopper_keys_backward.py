@@ -40,16 +40,37 @@ LARGE_STAGES = gl.constexpr(2)  # with heads of 256, of which no more fit the sh
 
 
 @gluon.jit
-def _read_key_tile(Tiles: gl.tensor, KV_HEADS: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    """Return this program's row, KV head, first key and sequence length. A length of 0 masks every access."""
-    tile = Tiles + gl.program_id(0) // KV_HEADS * 3
-    return gl.load(tile).to(gl.int64), gl.program_id(0) % KV_HEADS, gl.load(tile + 2), gl.load(tile + 1)
+def _find_tile(Tiles: gl.tensor, KV_HEADS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Return this program's row of the table and its KV head. A row of zeros masks every access."""
+    return Tiles + gl.program_id(0) // KV_HEADS * 5, gl.program_id(0) % KV_HEADS
 
 
 @gluon.jit
-def _count_pair_tiles(end_key: gl.tensor, length: gl.tensor, GROUP: gl.constexpr, WINDOW: gl.constexpr) -> gl.tensor:
-    """Return a sequence's number of tiles of pairs, without those whose windows begin at `end_key` or later."""
-    tokens = length if WINDOW is None else gl.minimum(length, end_key - 1 + WINDOW)
+def _read_keys(tile: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Return the sequence's first row of keys, the program's first key, and the sequence's number of keys."""
+    return gl.load(tile + 3).to(gl.int64), gl.load(tile + 4), gl.load(tile + 2)
+
+
+@gluon.jit
+def _read_queries(tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Return the token of the program's first key, and the sequence's number of queries.
+
+    A key's token is its place among the queries, which is negative if it precedes them all.
+    """
+    count = gl.load(tile + 1)
+    return gl.load(tile + 4) - (gl.load(tile + 2) - count), count
+
+
+@gluon.jit
+def _first_pair_tile(token: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    """Return the first tile of pairs that does not end before this token."""
+    return gl.maximum(token, 0) * GROUP // ROWS
+
+
+@gluon.jit
+def _count_pair_tiles(end_token: gl.tensor, count: gl.tensor, GROUP: gl.constexpr, WINDOW: gl.constexpr) -> gl.tensor:
+    """Return a sequence's number of tiles of pairs, without those whose windows begin at `end_token` or later."""
+    tokens = count if WINDOW is None else gl.minimum(count, gl.maximum(end_token - 1 + WINDOW, 0))
     return gl.cdiv(tokens * GROUP, ROWS)
 
 
@@ -63,20 +84,23 @@ def _produce_pairs(
 
     A sequence's last tile comes first, so that its programs read the same tiles at about the same time, from L2.
     """
-    row, kv_head, first_key, length = _read_key_tile(Tiles, KV_HEADS)
+    tile, kv_head = _find_tile(Tiles, KV_HEADS)
+    key_row, first_key, length = _read_keys(tile)
     keys, values = held.buffers
     for index in range(keys.shape[0]):
-        place = locate_keys(None, row, kv_head, first_key + index * ROWS, None, length, KV_HEADS, D, PAGE=0)
+        place = locate_keys(None, key_row, kv_head, first_key + index * ROWS, None, length, KV_HEADS, D, PAGE=0)
         copy_keys(keys.index(index), K, place)
         copy_keys(values.index(index), V, place)
     mark_filled(held, stage=0)
 
     queries, grad_outs, lses, deltas = streamed.buffers
     pair_in_tile = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [4], [0]))
-    end_pair = length * GROUP
-    end_tile = _count_pair_tiles(first_key + keys.shape[0] * ROWS, length, GROUP, WINDOW)
+    row = gl.load(tile).to(gl.int64)
+    first_token, count = _read_queries(tile)
+    end_pair = count * GROUP
+    end_tile = _count_pair_tiles(first_token + keys.shape[0] * ROWS, count, GROUP, WINDOW)
     step = 0
-    for pair_tile in range(end_tile - 1, first_key // ROWS * GROUP - 1, -1):
+    for pair_tile in range(end_tile - 1, _first_pair_tile(first_token, GROUP) - 1, -1):
         first_pair = pair_tile * ROWS
         stage = wait_until_drained(streamed, step)
         copy_pairs(queries.index(stage), Q, row, kv_head, first_pair, end_pair, KV_HEADS, GROUP, D)
@@ -173,28 +197,31 @@ def _consume_pairs(
     KEY_TILE: gl.constexpr = 0 if D == LARGE_HEAD_DIM else CONSUMER
     SUMS_K: gl.constexpr = D != LARGE_HEAD_DIM or CONSUMER == 1
     SUMS_V: gl.constexpr = D != LARGE_HEAD_DIM or CONSUMER == 0
-    row, kv_head, program_key, length = _read_key_tile(Tiles, KV_HEADS)
+    tile, kv_head = _find_tile(Tiles, KV_HEADS)
+    key_row, program_key, length = _read_keys(tile)
+    program_token, count = _read_queries(tile)
     first_key = program_key + KEY_TILE * ROWS
+    first_token = program_token + KEY_TILE * ROWS
     # The tiles of pairs from `start_tile` to `end_tile` see some of these keys. Those from `clear_tile` to
     # `clear_end_tile` see all, and need no mask.
-    end_tile = _count_pair_tiles(first_key + ROWS, length, GROUP, WINDOW)
-    start_tile = gl.minimum(first_key // ROWS * GROUP, end_tile)
-    clear_tile = gl.minimum(start_tile + GROUP, end_tile)
+    end_tile = _count_pair_tiles(first_token + ROWS, count, GROUP, WINDOW)
+    start_tile = gl.minimum(_first_pair_tile(first_token, GROUP), end_tile)
+    clear_tile = gl.minimum(gl.cdiv(gl.maximum(first_token + ROWS, 0) * GROUP, ROWS), end_tile)
     clear_end_tile = end_tile
     grad_k = gl.zeros([ROWS, BLOCK_D], gl.float32, product_layout(BLOCK_D))
     grad_v = gl.zeros([ROWS, BLOCK_D], gl.float32, product_layout(BLOCK_D))
     wait_until_filled(held, step=0)
     step = gl.cast(0, gl.int32)
     if WINDOW is not None:
-        clear_end_tile = gl.maximum(gl.minimum(first_key + WINDOW, length) * GROUP // ROWS, clear_tile)
-        program_end_tile = _count_pair_tiles(program_key + keys.shape[0] * ROWS, length, GROUP, WINDOW)
+        clear_end_tile = gl.maximum(gl.minimum(first_token + WINDOW, count) * GROUP // ROWS, clear_tile)
+        program_end_tile = _count_pair_tiles(program_token + keys.shape[0] * ROWS, count, GROUP, WINDOW)
         step = _skip_tiles(streamed, step, program_end_tile - end_tile)
 
     tile_bounds = end_tile, clear_end_tile, clear_tile, start_tile
     for loop in gl.static_range(1 if WINDOW is None else 0, 3):
         for pair_tile in range(tile_bounds[loop] - 1, tile_bounds[loop + 1] - 1, -1):
             stage = wait_until_filled(streamed, step)
-            first_seeing_pair = first_key * GROUP - pair_tile * ROWS
+            first_seeing_pair = first_token * GROUP - pair_tile * ROWS
             k = held_tile(keys, KEY_TILE) if D == LARGE_HEAD_DIM else keys.index(KEY_TILE)
             v = held_tile(values, KEY_TILE) if D == LARGE_HEAD_DIM else values.index(KEY_TILE)
             grad_k, grad_v = _add_pairs(
@@ -203,13 +230,13 @@ def _consume_pairs(
             )  # fmt: skip
             mark_drained(streamed, stage)
             step += 1
-    _skip_tiles(streamed, step, start_tile - program_key // ROWS * GROUP)
+    _skip_tiles(streamed, step, start_tile - _first_pair_tile(program_token, GROUP))
     mark_drained(held, stage=0)  # Nothing waits for this, but every barrier of a ring must be used.
     if SUMS_K:
         grad_k *= gradient_scale(scale, CAP_SCALE)
-        store_pairs(GradK, grad_k, row, kv_head, first_key, length, KV_HEADS, GROUP=1, D=D)
+        store_pairs(GradK, grad_k, key_row, kv_head, first_key, length, KV_HEADS, GROUP=1, D=D)
     if SUMS_V:
-        store_pairs(GradV, grad_v, row, kv_head, first_key, length, KV_HEADS, GROUP=1, D=D)
+        store_pairs(GradV, grad_v, key_row, kv_head, first_key, length, KV_HEADS, GROUP=1, D=D)
 
 
 @gluon.jit

@@ -74,12 +74,12 @@ def _score_gradients(
 @gluon.jit
 def _sum_over_keys(
     q: gl.tensor, grad_out: gl.tensor, lse: gl.tensor, delta: gl.tensor, streamed: Ring, step: gl.tensor,
-    scale: gl.tensor, token: gl.tensor, key_bounds: gl.tuple,
+    scale: gl.tensor, position: gl.tensor, key_bounds: gl.tuple,
     CONSUMER: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """Return the unscaled gradient of `q[ROWS, BLOCK_D]` from the keys within `key_bounds`, from `step` on.
 
-    The window of row i ends at `token[i]`. A tile's last product starts together with the first two of the next tile.
+    The window of row i ends at `position[i]`. A tile's last product starts with the first two of the next tile.
     """
     keys, values = streamed.buffers
     BLOCK_D: gl.constexpr = q.shape[1]
@@ -88,7 +88,7 @@ def _sum_over_keys(
     first_score = start_scores(q, keys.index(stage))
     first_grad = start_scores(grad_out, values.index(stage))
     wide_grad = _score_gradients(
-        first_score, first_grad, lse, delta, scale, token - key_bounds[0], WINDOW, CAP_SCALE, MASKED=True
+        first_score, first_grad, lse, delta, scale, position - key_bounds[0], WINDOW, CAP_SCALE, MASKED=True
     )
 
     later_bounds = after_first_tile(key_bounds)
@@ -105,8 +105,9 @@ def _sum_over_keys(
             pass_tensor_cores(CONSUMER)
             mark_drained(streamed, stage)
             wide_grad = _score_gradients(
-                pending_score, pending_grad, lse, delta, scale, token - first_key, WINDOW, CAP_SCALE, MASKED=loop != 1
-            )
+                pending_score, pending_grad, lse, delta, scale, position - first_key,
+                WINDOW, CAP_SCALE, MASKED=loop != 1,
+            )  # fmt: skip
             stage = next_stage
 
     grad_scores = as_operand(wide_grad, keys)
@@ -119,7 +120,7 @@ def _sum_over_keys(
 @gluon.jit
 def _sum_over_large_keys(
     held: Ring, held_stage: gl.tensor, lse: gl.tensor, delta: gl.tensor, streamed: Ring, step: gl.tensor,
-    scale: gl.tensor, token: gl.tensor, key_bounds: gl.tuple,
+    scale: gl.tensor, position: gl.tensor, key_bounds: gl.tuple,
     CONSUMER: gl.constexpr, WINDOW: gl.constexpr, CAP_SCALE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """Do what `_sum_over_keys` does for q and its output's gradient in `held`, and drain that.
@@ -139,7 +140,7 @@ def _sum_over_large_keys(
             score = warpgroup_mma_wait(0, deps=[start_scores(q, tiles.index(key_stage))])
             if first_key + ROWS >= key_bounds[3]:  # The next piece's pairs may come.
                 mark_drained(held, held_stage)
-            slopes = _score_slopes(score, lse, scale, token - first_key, WINDOW, CAP_SCALE, MASKED=loop != 1)
+            slopes = _score_slopes(score, lse, scale, position - first_key, WINDOW, CAP_SCALE, MASKED=loop != 1)
             grad_scores = as_operand(slopes * (grad_probabilities - delta[:, None]), tiles)
             pending_q = warpgroup_mma(grad_scores, tiles.index(key_stage), grad_q, is_async=True)
             grad_q, grad_scores = warpgroup_mma_wait(0, deps=[pending_q, grad_scores])
@@ -161,19 +162,19 @@ def _consume_keys(
     held_step = 0
     step = 0
     for turn in range(count_turns(work)):
-        tile, kv_head, length = find_piece(work, turn, KV_HEADS)
-        if length > 0:
-            row, first_pair, _, end_key = read_tile(tile, length, GROUP)
-            key_bounds = bound_keys(first_pair, 0, end_key, CONSUMER, GROUP, WINDOW)
+        tile, kv_head, count = find_piece(work, turn, KV_HEADS)
+        if count > 0:
+            row, first_pair, earlier_keys, end_key = read_tile(tile, count, GROUP)
+            key_bounds = bound_keys(first_pair, earlier_keys, end_key, CONSUMER, GROUP, WINDOW)
             first_pair += CONSUMER * ROWS
             token = (first_pair + pair_in_tile) // GROUP
             start, offsets = locate_pairs(row, kv_head, first_pair, pair_in_tile, KV_HEADS, GROUP)
-            lse = gl.load(Lse + start + offsets, token < length, 0.0)
+            lse = gl.load(Lse + start + offsets, token < count, 0.0)
             if D == LARGE_HEAD_DIM:
-                delta = gl.load(Delta + start + offsets, token < length, 0.0)
+                delta = gl.load(Delta + start + offsets, token < count, 0.0)
                 grad_q = _sum_over_large_keys(
                     held, wait_until_filled(held, held_step), lse, delta, streamed, gl.cast(step, gl.int32),
-                    scale, token, key_bounds, CONSUMER, WINDOW, CAP_SCALE,
+                    scale, earlier_keys + token, key_bounds, CONSUMER, WINDOW, CAP_SCALE,
                 )  # fmt: skip
             else:
                 held_stage = wait_until_filled(held, held_step)
@@ -182,15 +183,15 @@ def _consume_keys(
                 out = held.buffers[2].index(CONSUMER).load(operand_layout(ROWS))
                 mark_drained(held, held_stage)
                 delta = gl.convert_layout(gl.sum(out.to(gl.float32) * grad_out.to(gl.float32), 1), row_layout(ROWS))
-                gl.store(Delta + start + offsets, delta, token < length)
+                gl.store(Delta + start + offsets, delta, token < count)
                 grad_q = _sum_over_keys(
                     q, grad_out, lse, delta, streamed, gl.cast(step, gl.int32),
-                    scale, token, key_bounds, CONSUMER, WINDOW, CAP_SCALE,
+                    scale, earlier_keys + token, key_bounds, CONSUMER, WINDOW, CAP_SCALE,
                 )  # fmt: skip
             held_step += 1
             step += count_steps(streamed, key_bounds)
             grad_q *= gradient_scale(scale, CAP_SCALE)
-            store_pairs(GradQ, grad_q, row, kv_head, first_pair, length * GROUP, KV_HEADS, GROUP, D)
+            store_pairs(GradQ, grad_q, row, kv_head, first_pair, count * GROUP, KV_HEADS, GROUP, D)
     if CONSUMER == 0:  # No arrival may stay pending on a barrier.
         take_tensor_cores(CONSUMER)
 

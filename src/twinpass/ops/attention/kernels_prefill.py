@@ -76,7 +76,8 @@ def _prefill(
     row = tl.load(tile).to(tl.int64)
     count = tl.load(tile + 1)
     length = tl.load(tile + 2)
-    pages = None if Pages is None else Pages + tl.load(tile + 3)
+    keys_start = tl.load(tile + 3)  # the sequence's first page, or without pages, its first row of keys
+    pages = None if Pages is None else Pages + keys_start
     first_pair = tl.load(tile + 4) + share * BLOCK_M
     if first_pair >= count * GROUP:
         skip_padding(PDL)
@@ -100,7 +101,7 @@ def _prefill(
         end_key = tl.minimum(end_key, key_count)
         last_visible = tl.minimum(last_visible, key_count - 1)
     key_bounds, window_start = bound_keys(cached_length + first_pair // GROUP, diagonal, end_key, WINDOW, BLOCK_N)
-    head_start = (row * KV_HEADS + kv_head) * D if Pages is None else kv_head * (PAGE * D)
+    head_start = (keys_start.to(tl.int64) * KV_HEADS + kv_head) * D if Pages is None else kv_head * (PAGE * D)
     keys = Keys + head_start
     values = Values + head_start
 

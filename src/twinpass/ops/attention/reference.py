@@ -24,20 +24,26 @@ def packed_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    query_counts: tuple[int, ...] | None = None,
 ) -> Tensor:
-    """Attend within sequences of these `lengths`, packed in `q[T, q_heads, D]` and `k` and `v` `[T, kv_heads, D]`."""
+    """Attend within sequences of these `lengths`, packed in `q[T, q_heads, D]` and `k` and `v` `[T, kv_heads, D]`.
+
+    With `query_counts`, q and the result hold only that many of each sequence's last tokens.
+    """
+    counts = lengths if query_counts is None else query_counts
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sequences: int) -> Tensor:
         """Attend within this many packed sequences of one length."""
-        length = len(q) // sequences
-        q, k, v = (x.unflatten(0, (sequences, length)).transpose(1, 2) for x in (q, k, v))
+        count = len(q) // sequences
+        length = len(k) // sequences
+        q, k, v = (x.unflatten(0, (sequences, len(x) // sequences)).transpose(1, 2) for x in (q, k, v))
         if q.is_cuda and q.dtype.itemsize > 2:
             # Torch's only fp32 kernel that does not store the scores takes no grouped heads.
             group_size = q.shape[1] // k.shape[1]
             k = k.repeat_interleave(group_size, 1)
             v = v.repeat_interleave(group_size, 1)
-        if length and not is_plain_causal(length, window, softcap, sinks):
-            out = torch.cat([attend_slice(q, k, v, first) for first in range(0, length, MASKED_QUERIES_AT_ONCE)], 2)
+        if count and (count < length or not is_plain_causal(length, window, softcap, sinks)):
+            out = torch.cat([attend_slice(q, k, v, first) for first in range(0, count, MASKED_QUERIES_AT_ONCE)], 2)
         else:
             out = F.scaled_dot_product_attention(
                 q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=q.shape != k.shape
@@ -46,15 +52,17 @@ def packed_attention(
 
     def attend_slice(q: Tensor, k: Tensor, v: Tensor, first_query: int) -> Tensor:
         """Attend one slice of the queries to the keys that it can see. The tensors are `[sequences, heads, T, D]`."""
-        positions = torch.arange(q.shape[2], device=q.device)
+        positions = torch.arange(k.shape[2], device=q.device)
+        first_position = k.shape[2] - q.shape[2] + first_query
+        end_position = first_position + MASKED_QUERIES_AT_ONCE
         queries = slice(first_query, first_query + MASKED_QUERIES_AT_ONCE)
-        keys = slice(0 if window is None else max(first_query - window + 1, 0), queries.stop)
-        visible = visibility(positions[queries], positions[keys], window)
+        keys = slice(0 if window is None else max(first_position - window + 1, 0), end_position)
+        visible = visibility(positions[first_position:end_position], positions[keys], window)
         return _attend_masked(q[:, :, queries], k[:, :, keys], v[:, :, keys], visible, scale, softcap, sinks, dropout)
 
-    if len(set(lengths)) == 1:
+    if len(set(lengths)) == len(set(counts)) == 1:
         return attend(q, k, v, sequences=len(lengths))
-    qkv_by_sequence = zip(*(x.split(list(lengths)) for x in (q, k, v)), strict=True)
+    qkv_by_sequence = zip(q.split(list(counts)), k.split(list(lengths)), v.split(list(lengths)), strict=True)
     return torch.cat([attend(q, k, v, sequences=1) for q, k, v in qkv_by_sequence])
 
 
