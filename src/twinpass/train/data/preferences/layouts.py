@@ -20,7 +20,7 @@ from ..conversations import (
     to_message_list,
     wrap_bare_tools,
 )
-from ..files import parse_json
+from ..files import RawRecord, parse_json
 from ..report import BLANK, listed
 from ..shapes import (
     MESSAGES_IN_A_STRING,
@@ -39,6 +39,7 @@ _EMPTY_PROMPT = "Dropped, the prompt is empty"
 # The fields that can hold the prompt. A record that has several is read by the first, unless another was named.
 _PROMPT_FIELDS = ("prompt", "user", "question", "instruction", "input", "messages", "conversations")
 _ALPACA_FIELDS = ("instruction", "input")
+_OPENAI_SIDES = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
 _LIST_FIELDS = ("messages", "conversations")
 _PYTHON_MESSAGE = re.compile(r"\s*\[?\s*\{'(role|content|from)': '")  # as pandas writes a list or a dict into a cell
 _OBJECT_START = re.compile(r"\s*\[?\s*\{")
@@ -48,6 +49,10 @@ class PairReader(DocumentReader):
     """Makes a preference pair of each record, and counts all that it leaves out."""
 
     known_fields = (*SIDES, *_PROMPT_FIELDS, "system", "history", "tools", "chat_template_kwargs")
+
+    def _read_content(self, record: RawRecord) -> Content | None:
+        is_openai = isinstance(record.fields, Mapping) and _OPENAI_SIDES.keys() <= record.fields.keys()
+        return super()._read_content(_from_openai(record) if is_openai and not self._named_columns else record)
 
     def _read_fields(self, fields: RecordFields) -> Content | None:
         if not all(map(fields.has, SIDES)):
@@ -132,6 +137,20 @@ class PairReader(DocumentReader):
             remedy="name the columns, as in --column chosen=Better --column rejected=Worse, or if the data has one "
             "answer to each prompt, leave out --objective dpo",
         )
+
+
+def _from_openai(record: RawRecord) -> RawRecord:
+    """Return a record of OpenAI's fine-tuning API with its sides renamed, and its "input" unpacked."""
+    entries = [
+        (_OPENAI_SIDES.get(column, column), value) for column, value in record.fields.items() if column != "input"
+    ]
+    if not is_blank(record.fields.get("input")):
+        request = parse_cell(record.fields["input"], "input")
+        entries += request.items() if isinstance(request, Mapping) else [("messages", request)]
+    fields = dict(entries)
+    if len(fields) < len(entries):
+        raise ValueError("it has a side or a prompt both under OpenAI's name and under another; keep one of the two")
+    return record._replace(fields=fields)
 
 
 def _find_prompt_fields(fields: RecordFields) -> list[str]:
