@@ -82,3 +82,10 @@ def test_a_clipped_ratio_may_overflow():
     losses, slopes = one_token_losses([1e60, 1e60], [1.0, -1.0], delta=4)
     assert losses.loss.tolist() == pytest.approx([-1.2, 4])
     assert slopes == [0, 0]
+
+
+def test_by_default_a_small_gap_on_every_token_of_a_long_episode_keeps_its_gradient():
+    zeros = torch.zeros(1, 4000)
+    logprobs = TokenLogprobs(zeros, old=zeros, sampler=zeros + 0.005, reference=None, mask=zeros == 0)
+    counts = BatchCounts(episodes=1, tokens=4000, max_tokens=4000)
+    assert episode_losses(logprobs, torch.ones(1), counts, LossSettings()).loss.item() == pytest.approx(-1, abs=0.01)

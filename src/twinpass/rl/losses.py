@@ -16,7 +16,7 @@ from .advantages import Aggregation, RewardScaling, check_choice
 
 LossType = Literal["dapo", "grpo", "dr_grpo", "cispo"]
 RatioLevel = Literal["token", "sequence"]
-SamplerCorrection = Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate", "none"]
+SamplerCorrection = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"]
 
 CISPO_MAX_RATIO = 5.0  # the default of `epsilon_high` for that loss
 _LARGEST = 1e9  # no setting here has a use for more, and infinity is refused
@@ -37,7 +37,7 @@ class LossSettings:
     mask_truncated_completions: bool = False
     scale_rewards: RewardScaling = "group"
     multi_objective_aggregation: Aggregation = "sum_then_normalize"
-    sampler_correction: SamplerCorrection = "sequence_mask"  # TRL's `vllm_importance_sampling_mode`
+    sampler_correction: SamplerCorrection = "token_truncate"  # TRL's `vllm_importance_sampling_mode`
     sampler_correction_max: float = 3.0  # TRL's `vllm_importance_sampling_clip_max`
 
     def __post_init__(self) -> None:
