@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from tests.support.server import serving
-
 
 @pytest.fixture(scope="session")
 def sampler(tiny, tmp_path_factory):
     """The server has a key and tempered logprobs. A test that changes its weights must restore them."""
+    from tests.support.server import serving  # here, since the tests of the engine process run without OpenAI's client
+
     folder = tiny(max_position_embeddings=400_000)
     spool = tmp_path_factory.mktemp("spool")
     options = ["--device", "cpu", "--dtype", "float32", "--num-kv-blocks", 6000, "--api-key", "sesame"]

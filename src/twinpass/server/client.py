@@ -20,6 +20,7 @@ from ..checks import integer
 from ..lora.config import CONFIG_NAME
 from ..lora.reader import WEIGHTS_NAME, find_folder
 from ..models.checkpoint.files import explaining_damage
+from ..models.checkpoint.small_files import read_json
 from .messages import ADAPTER_CONFIG_KEY
 
 __all__ = ["push_adapter", "push_weights"]
@@ -58,7 +59,7 @@ def push_adapter(
     with TemporaryDirectory() as scratch:
         folder = _save_adapter(adapter, Path(scratch)) if isinstance(adapter, nn.Module) else find_folder(adapter)
         with explaining_damage(folder / WEIGHTS_NAME), safe_open(folder / WEIGHTS_NAME, "pt") as stored:
-            metadata = (stored.metadata() or {}) | {ADAPTER_CONFIG_KEY: (folder / CONFIG_NAME).read_text("utf-8-sig")}
+            metadata = (stored.metadata() or {}) | {ADAPTER_CONFIG_KEY: json.dumps(read_json(folder / CONFIG_NAME))}
             body = save({key: stored.get_tensor(key) for key in stored.keys()}, metadata)  # noqa: SIM118 (not a dict)
     return _post(url, "/update_adapter", api_key, body, lora_name=name)["version"]
 
