@@ -20,7 +20,7 @@ from twinpass.rl.losses import LossSettings
 from twinpass.rl.rollouts import RolloutSettings
 from twinpass.train import export, train
 
-TUNINGS = {"whole": {}, "lora": {"lora_rank": 2}, "qlora": {"lora_rank": 2, "quantization": "nf4"}}
+TUNINGS = {"whole": {}, "lora": {"lora_rank": 11}, "qlora": {"lora_rank": 11, "quantization": "nf4"}}
 QUICK_RUNS = {("gemma2", "whole"), ("qwen3_moe", "qlora"), ("rwkv_x", "lora")}
 
 
