@@ -118,6 +118,20 @@ def test_a_random_reward_resumes_to_the_same_values_and_the_caller_keeps_its_gen
     assert whole[0].reward != whole[1].reward == resumed.reward
 
 
+@pytest.mark.integration
+def test_a_run_resumes_at_the_end_of_an_epoch_and_each_epoch_has_every_prompt_once(model, tmp_path):
+    numbers = []
+
+    def noting(completion_ids, number, **_):
+        numbers.extend(number[:: SMALL["num_generations"]])
+        return first_token(completion_ids)
+
+    assert len(grpo(model, PROMPTS, tmp_path, reward=noting, epochs=1, **SMALL)) == 3
+    assert len(grpo(model, PROMPTS, tmp_path, reward=noting, epochs=2, resume=True, **SMALL)) == 3
+    assert numbers[:7] != numbers[7:]
+    assert sorted(numbers[:7]) == sorted(numbers[7:]) == list(range(7))
+
+
 def test_a_run_resumes_only_as_it_began(model, finished, tmp_path):
     out = shutil.copytree(finished, tmp_path / "run")
     (out / "notes.txt").write_text("mine")
