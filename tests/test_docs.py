@@ -33,7 +33,7 @@ def sample_runs():
             continue
         tiny_marks = []
         written_marks = [pytest.mark.slow, pytest.mark.hub]
-        if page.stem == "rl":  # exact mode needs a GPU, and the mark `gpu` promises that nothing is downloaded
+        if page.stem == "exact":  # exact mode needs a GPU, and the mark `gpu` promises that nothing is downloaded
             tiny_marks.append(pytest.mark.gpu)
             written_marks.append(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
         yield pytest.param(page, False, marks=tiny_marks, id=f"{page.stem}-tiny")
@@ -55,7 +55,7 @@ def test_the_samples_run(page, written, tiny, tmp_path, monkeypatch):
 
     with ExitStack() as servers:
         for command in "".join(samples(page, "sh")).replace("\\\n", "").splitlines():
-            if command.startswith("twinpass serve") and (written or page.stem == "server"):
+            if command.startswith("twinpass serve") and (written or page.stem in ("server", "remote-sampling")):
                 server = servers.enter_context(serving(*shlex.split(swapped(command), comments=True)[2:]))
                 swaps[":8000"] = f":{server.port}"
             elif written and not command.startswith(ELSEWHERE):
