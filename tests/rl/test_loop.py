@@ -82,7 +82,7 @@ def test_a_record_and_its_curves_have_what_the_rewards_saw(tiny, tmp_path):
     assert global_step == 0
     assert (record.reward, record.reward_std) == pytest.approx((statistics.mean(totals), statistics.stdev(totals)))
     assert record.rewards == pytest.approx({"partial_reward": 1.5, "for_first_prompt": statistics.mean(seconds)})
-    assert record.no_signal_share == pytest.approx(2 / 3)
+    assert (record.no_signal_share, record.trained_share) == pytest.approx((2 / 3, 1 / 3))
     assert record.completion_length == statistics.mean(map(len, completion_ids))
     assert record.truncated_share == statistics.mean(token_ids[-1] != 256 for token_ids in completion_ids)
     assert 0 < record.entropy < math.log(260)
@@ -159,10 +159,21 @@ def test_a_run_with_tools_counts_their_calls_and_shows_them(tiny, tmp_path):
         grpo(model, steps=2, tools=[ping], max_tool_calling_iterations=1, resume=True, **options)
 
 
-def test_a_run_without_signal_says_so_and_leaves_the_weights(tiny, tmp_path, caplog):
-    options = SMALL | {"batch_size": 1, "max_tokens": 1}
-    grpo(tiny(), PROMPTS, tmp_path, 6, reward=lambda prompts, **_: [0.3] * len(prompts), **options)
-    assert caplog.text.count("nothing to learn from") == 1
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"reward": lambda prompts, **_: [0.3] * len(prompts)}, "all completions of each prompt got the same reward"),
+        ({"reward": lambda prompts, **_: [None] * len(prompts)}, "every reward was None"),
+        (
+            {"reward": first_token, "mask_truncated_completions": True},
+            "every completion with an advantage was truncated",
+        ),
+    ],
+)
+def test_a_run_without_signal_says_so_and_leaves_the_weights(tiny, tmp_path, caplog, options, cause):
+    grpo(tiny(), PROMPTS, tmp_path, 6, **SMALL | {"batch_size": 1, "max_tokens": 1} | options)
+    assert caplog.text.count(f"nothing to learn from: {cause}") == 1
+    assert "NaN" not in (tmp_path / "log.jsonl").read_text()
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), load_file(tiny() / "model.safetensors"))
 
 

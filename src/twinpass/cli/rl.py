@@ -68,7 +68,7 @@ def rl(
     multi_objective_aggregation: Annotated[
         str, Option(help="For several rewards: sum_then_normalize or normalize_then_sum.")
     ] = "sum_then_normalize",
-    sampler_correction: Annotated[str, Option(help=_CORRECTION_HELP)] = "sequence_mask",
+    sampler_correction: Annotated[str, Option(help=_CORRECTION_HELP)] = "token_truncate",
     sampler_correction_max: Annotated[float, Option(help="The factor above which that masks or truncates.")] = 3.0,
     lr: Annotated[float | None, Option(help="Default: 1e-6, and 1e-5 for LoRA.")] = None,
     warmup: run.Warmup = None,

@@ -249,6 +249,7 @@ class GRPORun(Run[GRPORecord]):
             reward_std=standard_deviation(totals),
             rewards=scores.function_means(self._task.rewards.names),
             no_signal_share=float((advantages == 0).all(dim=1).double().mean()),
+            trained_share=update.num_trained_episodes / len(scores.episodes),
             loss=update.loss,
             grad_norm=update.grad_norm,
             lr=lr,
@@ -340,10 +341,12 @@ class GRPORun(Run[GRPORecord]):
 
     def _warn_if_idle(self, record: GRPORecord) -> None:
         """Warn when several steps in a row have had nothing to learn from, since no error would say so."""
-        if record.no_signal_share == 1:
+        if math.isnan(record.reward):
+            cause = "every reward was None"
+        elif record.no_signal_share == 1:
             cause = "all completions of each prompt got the same reward; see them in TensorBoard, and check the reward"
-        elif record.truncated_share == 1 and self._settings.mask_truncated_completions:
-            cause = "every completion was truncated, and so masked; raise max_tokens"
+        elif record.trained_share == 0:
+            cause = "every completion with an advantage was truncated, and so masked; raise max_tokens"
         else:
             self._num_idle_steps = 0
             return

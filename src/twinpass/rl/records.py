@@ -28,6 +28,7 @@ class GRPORecord:
     no_signal_share: float  # of the groups, those in which no completion has an advantage
     completion_length: float  # the mean number of sampled tokens
     truncated_share: float  # of the completions, those that a limit ended
+    trained_share: float  # of the completions, those that had a backward pass
     loss: float
     grad_norm: float  # before clipping
     lr: float

@@ -53,7 +53,7 @@ class GRPOSettings(Settings):
     mask_truncated_completions: bool = False
     scale_rewards: RewardScaling = "group"
     multi_objective_aggregation: Aggregation = "sum_then_normalize"
-    sampler_correction: SamplerCorrection = "sequence_mask"
+    sampler_correction: SamplerCorrection = "token_truncate"
     sampler_correction_max: float = 3.0
 
     micro_batch_tokens: int | None = None  # in one forward and backward pass of the update
