@@ -180,9 +180,16 @@ def test_a_wrong_record_is_named(record, message):
         open_pairs([TEXTS, record])
 
 
+def test_a_prompt_that_ends_with_an_answer_is_counted():
+    summary = open_pairs([STRINGS | {"messages": WHOLE["chosen"]}]).summary()
+    assert "Kept, the prompt already ends with an answer: 1" in summary
+
+
 def test_pairs_under_the_other_objective_are_refused_with_the_flag_to_pass(open_data):
     with pytest.raises(ValueError, match=r"record 1: .*pass --objective dpo"):
         open_data([TEXTS])
+    with pytest.raises(ValueError, match="pass --objective dpo"):
+        open_data([LAYOUTS["OpenAI"][0]])
     with pytest.raises(ValueError, match="pass --objective dpo"):
         open_data([TEXTS], column={"chosen": "chosen"})
     assert "Not used, the column 'rejected'" in open_data([TEXTS], column={"completion": "chosen"}).summary()

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 1 << 24  # of one record
 SIDES = ("chosen", "rejected")  # the fields of a preference pair
+OPENAI_SIDES = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
 MESSAGES_IN_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -384,4 +385,5 @@ class DocumentReader:
 
 
 def _has_both_sides(record: RawRecord) -> bool:
-    return set(SIDES) <= set(map(_spelling, record.fields))
+    columns = set(map(_spelling, record.fields))
+    return columns.issuperset(SIDES) or columns.issuperset(OPENAI_SIDES)

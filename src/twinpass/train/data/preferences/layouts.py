@@ -24,6 +24,7 @@ from ..files import RawRecord, parse_json
 from ..report import BLANK, listed
 from ..shapes import (
     MESSAGES_IN_A_STRING,
+    OPENAI_SIDES,
     SIDES,
     Content,
     ConversationPair,
@@ -37,12 +38,15 @@ from ..shapes import (
 SAME_SIDES = "Dropped, 'chosen' and 'rejected' are the same"
 _EMPTY_PROMPT = "Dropped, the prompt is empty"
 # The fields that can hold the prompt. A record that has several is read by the first, unless another was named.
-_PROMPT_FIELDS = ("prompt", "user", "question", "instruction", "input", "messages", "conversations")
+_PROMPT_FIELDS = ("prompt", "question", "instruction", "input", "messages", "conversations", "user")
 _ALPACA_FIELDS = ("instruction", "input")
-_OPENAI_SIDES = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
 _LIST_FIELDS = ("messages", "conversations")
 _PYTHON_MESSAGE = re.compile(r"\s*\[?\s*\{'(role|content|from)': '")  # as pandas writes a list or a dict into a cell
 _OBJECT_START = re.compile(r"\s*\[?\s*\{")
+
+
+class _PairDropped(Exception):
+    """A record is sound, and can teach nothing. The message is the report's words for it."""
 
 
 class PairReader(DocumentReader):
@@ -51,12 +55,21 @@ class PairReader(DocumentReader):
     known_fields = (*SIDES, *_PROMPT_FIELDS, "system", "history", "tools", "chat_template_kwargs")
 
     def _read_content(self, record: RawRecord) -> Content | None:
-        is_openai = isinstance(record.fields, Mapping) and _OPENAI_SIDES.keys() <= record.fields.keys()
-        return super()._read_content(_from_openai(record) if is_openai and not self._named_columns else record)
+        is_openai = isinstance(record.fields, Mapping) and OPENAI_SIDES.keys() <= record.fields.keys()
+        if is_openai and self._named_columns.keys().isdisjoint(SIDES):
+            record = _from_openai(record)
+        return super()._read_content(record)
 
     def _read_fields(self, fields: RecordFields) -> Content | None:
+        try:
+            return self._read_pair(fields)
+        except _PairDropped as dropped:
+            self._report.count(str(dropped), fields.record.location)
+            return None
+
+    def _read_pair(self, fields: RecordFields) -> TextPair | ConversationPair:
         if not all(map(fields.has, SIDES)):
-            return self._drop(fields, self._explain_missing_side(fields))
+            raise _PairDropped(self._explain_missing_side(fields))
         prompt_fields = _find_prompt_fields(fields)
         prompt_field = next(filter(fields.has, prompt_fields), None)
         has_messages = any(_holds_messages(fields.peek(field)) for field in ("prompt", *SIDES))
@@ -64,12 +77,12 @@ class PairReader(DocumentReader):
             return self._read_conversations(fields, prompt_field)
         return self._read_texts(fields, prompt_field)
 
-    def _read_texts(self, fields: RecordFields, prompt_field: str | None) -> TextPair | None:
+    def _read_texts(self, fields: RecordFields, prompt_field: str | None) -> TextPair:
         """Read two strings that continue the prompt, or that begin with it if the record has none."""
         chosen = fields.take_string("chosen")
         rejected = fields.take_string("rejected")
         if chosen == rejected:
-            return self._drop(fields, SAME_SIDES)
+            raise _PairDropped(SAME_SIDES)
         if prompt_field is not None:
             prompt = fields.take_string(prompt_field)
             if chosen.startswith(prompt) and rejected.startswith(prompt):
@@ -77,7 +90,7 @@ class PairReader(DocumentReader):
             self._report.records_by_shape["text pairs"] += 1
             return TextPair(prompt, chosen, rejected)
         if _find_prompt_fields(fields):
-            return self._drop(fields, _EMPTY_PROMPT)
+            raise _PairDropped(_EMPTY_PROMPT)
 
         # Most tokenizers join a space to the word after it.
         prompt = chosen[: _count_shared(chosen, rejected)].removesuffix(" ")
@@ -88,25 +101,27 @@ class PairReader(DocumentReader):
         self._report.records_by_shape["text pairs with the prompt in both"] += 1
         return TextPair(prompt, chosen.removeprefix(prompt), rejected.removeprefix(prompt), is_prompt_implicit=True)
 
-    def _read_conversations(self, fields: RecordFields, prompt_field: str | None) -> ConversationPair | None:
+    def _read_conversations(self, fields: RecordFields, prompt_field: str | None) -> ConversationPair:
         """Read two conversations, each of which is given whole or as what follows the prompt."""
         sides = [_take_messages(fields, side, role="assistant") for side in SIDES]
         prompt = _take_prompt(fields, prompt_field, sides)
         if not prompt and any(side[0]["role"] == "assistant" and not _has_question(side) for side in sides):
             if _find_prompt_fields(fields):
-                return self._drop(fields, _EMPTY_PROMPT)
+                raise _PairDropped(_EMPTY_PROMPT)
             raise _missing_prompt_error(fields)
         chosen, rejected = (_with_system_prompt(fields, _join(prompt, side)) for side in sides)
         if chosen == rejected:
-            return self._drop(fields, SAME_SIDES)
+            raise _PairDropped(SAME_SIDES)
 
         num_shared = _count_shared(chosen, rejected)
         endings = [chosen[num_shared:], rejected[num_shared:]]
         for side, ending in zip(SIDES, endings, strict=True):
             if not any(message["role"] == "assistant" for message in ending):
-                return self._drop(fields, f"Dropped, {fields.columns[side]!r} has no answer after the shared messages")
+                raise _PairDropped(f"Dropped, {fields.columns[side]!r} has no answer after the shared messages")
         if any(ending[0]["role"] != "assistant" for ending in endings):
             self._report.count("Kept, the two sides answer different prompts", fields.record.location)
+        elif num_shared and chosen[num_shared - 1]["role"] == "assistant":
+            self._report.count("Kept, the prompt already ends with an answer", fields.record.location)
         for doubt in dict.fromkeys([*find_doubts(chosen), *find_doubts(rejected)]):
             self._report.count(doubt, fields.record.location)
 
@@ -119,10 +134,6 @@ class PairReader(DocumentReader):
         ]
         self._report.records_by_shape["conversation pairs"] += 1
         return ConversationPair(*(Conversation(shared + ending, tools or None, template_kwargs) for ending in endings))
-
-    def _drop(self, fields: RecordFields, reason: str) -> Any:
-        """Count a record as left out, and return None, which stands for it."""
-        self._report.count(reason, fields.record.location)
 
     def _explain_missing_side(self, fields: RecordFields) -> str:
         """Say why a record without both sides is left out. Raise `ValueError` if it lacks the column of one."""
@@ -142,7 +153,7 @@ class PairReader(DocumentReader):
 def _from_openai(record: RawRecord) -> RawRecord:
     """Return a record of OpenAI's fine-tuning API with its sides renamed, and its "input" unpacked."""
     entries = [
-        (_OPENAI_SIDES.get(column, column), value) for column, value in record.fields.items() if column != "input"
+        (OPENAI_SIDES.get(column, column), value) for column, value in record.fields.items() if column != "input"
     ]
     if not is_blank(record.fields.get("input")):
         request = parse_cell(record.fields["input"], "input")
