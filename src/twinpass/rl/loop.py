@@ -1,6 +1,7 @@
 """`grpo`: a whole run of reinforcement learning, from its settings to the saved model."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
