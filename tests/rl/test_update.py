@@ -45,9 +45,10 @@ def groups(tiny):
     return fixed_groups(load_model(tiny(), "float64", "cpu"))
 
 
-def adam_update(model, **settings):
+def adam_update(model, ranks=None, **settings):
+    ranks = ranks or Ranks(model.device)
     options = {"temperature": TEMPERATURE, "max_tokens": MAX_TOKENS}
-    return PolicyUpdate(model, Optimiser(model), Ranks(model.device), LossSettings(**settings), **options)
+    return PolicyUpdate(model, Optimiser(model, ranks=ranks), ranks, LossSettings(**settings), **options)
 
 
 def weights_of(model):
@@ -246,7 +247,7 @@ def run_rank(folder, out):
         metrics, gradients = update_on_ranks(folder, ranks, SHARES)
         model = load_model(folder, "float64", "cpu")
         groups = with_logprob(fixed_groups(model), 2, 1, math.nan)
-        update, _ = recording_update(model, ranks=ranks)
+        update = adam_update(model, ranks)
         with pytest.raises(FloatingPointError) as raised:
             update.update([groups[2 * ranks.rank]], ADVANTAGES[[2 * ranks.rank]], LR)
         torch.save((metrics, gradients, str(raised.value)), Path(out) / f"{ranks.rank}.pt")

@@ -20,7 +20,8 @@ CPU_TOKEN_BUDGET = 2048
 MIN_TOKEN_BUDGET = 1024
 MAX_TOKEN_BUDGET = 16_384  # more would be no faster
 ACTIVATIONS_SHARE_OF_MEMORY = 0.6  # of what the weights and the optimiser leave
-TRAINED_WEIGHT_BYTES = 18  # beside the weight: its gradient, and in fp32 its master, summed gradient and two moments
+# Beside a trained weight there are its gradient and a reference's copy, and in fp32 a master, a sum and two moments.
+TRAINED_WEIGHT_BYTES = 20
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def repeated_prompt_share(model: CausalLM) -> float:
     if not can_share_prompts(model):
         return 1
     repeats_only_keys_and_values = all(isinstance(state, KVState) for state in declared_states(model))
-    return 1 / 16 if repeats_only_keys_and_values else 1 / 3
+    return 0.1 if repeats_only_keys_and_values else 0.5
 
 
 def default_token_budget(model: CausalLM) -> int:
@@ -112,7 +113,10 @@ def default_token_budget(model: CausalLM) -> int:
 
 
 def activation_bytes_per_token(model: CausalLM) -> int:
-    """Estimate what the backward pass keeps of a token: about the input and the output of each of its projections."""
+    """Estimate what the backward pass keeps of a token: about the input and the output of each of its projections.
+
+    Dense transformers keep about this much, MoEs half of it, and RWKV half as much again.
+    """
     decoder = model.model
     hidden_size = model.config.hidden_size
     stream_width = hidden_size * (decoder.streams or 1)
