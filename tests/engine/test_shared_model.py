@@ -105,6 +105,12 @@ def test_a_hook_on_the_model_runs_in_the_engine(model):
     assert [cached_tokens_if_right(llm, model) for _ in range(2)] == [0, 0]
 
 
+def test_a_forward_that_a_trainer_has_wrapped_is_no_hook(model):
+    model.forward = torch.autocast("cpu")(model.forward)  # as accelerate does
+    llm = LLM(model, **OPTIONS)
+    assert [cached_tokens_if_right(llm, model) for _ in range(2)] == [0, 16]
+
+
 def test_a_replaced_module_is_refused(model):
     llm = LLM(model, **OPTIONS)
     model.lm_head = Linear(model.config.hidden_size, model.config.vocab_size).double()

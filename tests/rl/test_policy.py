@@ -19,7 +19,7 @@ QUICK_FAMILIES = ("qwen2", "qwen3_5_moe", "rwkv_x")
 
 
 def make_policy(model, **options):
-    options = {"eos_token_ids": (), "max_model_len": 160, "max_num_seqs": 4} | options
+    options = {"eos_token_ids": (), "max_model_len": 128, "max_num_seqs": 4} | options
     return Policy(model, None, **options)
 
 
@@ -116,7 +116,7 @@ def test_the_cache_holds_memory_and_prefixes_only_while_sampling(tiny):
             assert storage.nbytes() == policy.cache_bytes
             calls = [policy.generate(prompts, SamplingParams(max_tokens=1)) for _ in range(2)]
             assert [outputs[0].num_cached_tokens for outputs in calls] == [0, 64]
-    assert group.num_units == 4 * 3  # what 4 sequences of 160 tokens need, and no more
+    assert group.num_units == 4 * 2  # what 4 sequences of 128 tokens need, and no more
 
 
 def test_the_given_end_tokens_end_a_sample(tiny):
@@ -133,14 +133,14 @@ def test_misuse_is_refused_and_an_error_gives_the_memory_back(tiny):
         policy.generate([[1]], SamplingParams())
     with pytest.raises(RuntimeError, match="sampling already"), policy.sampling(), policy.sampling():
         pass
-    with pytest.raises(ValueError, match="max_model_len=160"), policy.sampling():
-        policy.generate([[1] * 160], SamplingParams())
+    with pytest.raises(ValueError, match="max_model_len=128"), policy.sampling():
+        policy.generate([[1] * 128], SamplingParams())
     assert policy.engine.asleep
 
 
 def test_a_cache_too_small_for_one_episode_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("twinpass.engine.cache.memory._device_memory", lambda *_: (2**30, 200_000))
-    with pytest.raises(ValueError, match="room for 128; lower max_tokens"):
+    monkeypatch.setattr("twinpass.engine.cache.memory._device_memory", lambda *_: (2**30, 140_000))
+    with pytest.raises(ValueError, match="room for 64; lower max_tokens"):
         make_policy(load_model(tiny(), device="cpu"))
 
 

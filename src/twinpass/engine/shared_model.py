@@ -35,6 +35,7 @@ class SharedModel:
         self.trained = trained
         self.served = cast(CausalLM, _copy_without_adapters(trained, {}))
         self.served.eval()
+        vars(self.served).pop("forward", None)  # accelerate sets one, which the engine would take for a hook
         self.adapter: Adapter | None = None  # the trained model's, as of the last `follow`
         self._max_lora_rank = max_lora_rank
         self._structure = _structure(trained)
@@ -85,10 +86,10 @@ def _base_children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _structure(module: nn.Module) -> list[object]:
-    """Return all that a shallow copy does not follow: the tree of modules, and any `forward` that is set on one."""
-    structure: list[object] = [module, vars(module).get("forward")]
+    """Return all that a shallow copy does not follow: the tree of submodules, and any `forward` that is set on one."""
+    structure: list[object] = []
     for _, child in _base_children(module):
-        structure += _structure(child)
+        structure += [child, vars(child).get("forward"), *_structure(child)]
     return structure
 
 

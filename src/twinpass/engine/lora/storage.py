@@ -19,14 +19,18 @@ class SlotWrites:
         self._copies: list[tuple[Tensor, Tensor]] = []  # each a target and its source
         self._scales: dict[float, Tensor] = {}  # each distinct scale, on the device
 
-    def copy_padded(self, a: Tensor, b: Tensor, factors: Factors | None) -> None:
-        """Copy factors into `a[..., r, in]` and `b[..., out, r]`, and zero the part of the rank that they leave."""
+    def copy_padded(self, a: Tensor, b: Tensor, factors: Factors | None, earlier_rank: int) -> int:
+        """Copy factors into `a[..., r, in]` and `b[..., out, r]`, which are zero beyond `earlier_rank`.
+
+        Return the rank of the factors, beyond which they are zero from then on.
+        """
         rank = 0 if factors is None else factors.a.shape[-2]
         if factors is not None:
             self._copies += [(a[..., :rank, :], factors.a), (b[..., :rank], factors.b)]
-        if rank < b.shape[-1]:
+        if rank < earlier_rank:
             a[..., rank:, :].zero_()
             b[..., rank:].zero_()
+        return rank
 
     def set_scale(self, target: Tensor, scale: float) -> None:
         """Set the scale `target[1]`."""
@@ -62,12 +66,14 @@ class DenseSlots:
             widths=widths,
         )
         self._parts = [self._lora.part(index) for index in range(len(targets))]
+        self._written_ranks = [[0] * len(targets) for _ in range(num_slots)]  # of each part, in each slot
 
     def write(self, slot: int, factors_by_target: Mapping[str, Factors], writes: SlotWrites) -> None:
         """Overwrite a slot with an adapter's factors. Where it has none, the slot adds nothing."""
-        for target, part in zip(self._targets, self._parts, strict=True):
+        ranks = self._written_ranks[slot]
+        for index, (target, part) in enumerate(zip(self._targets, self._parts, strict=True)):
             factors = factors_by_target.get(target.name)
-            writes.copy_padded(part.a[slot], part.b[slot], factors)
+            ranks[index] = writes.copy_padded(part.a[slot], part.b[slot], factors, ranks[index])
             writes.set_scale(part.scales[slot], 0.0 if factors is None else float(factors.scale))
 
     def serve(self, row_slots: Tensor | None) -> None:
@@ -85,10 +91,13 @@ class ExpertScales:
         self._rank = rank
         # Row s has the scale of slot s in that slot's columns. The last row, which -1 selects, is all zeros.
         self._table = _zeros_for(target, num_slots + 1, num_slots * rank, wide=True)
+        self._written_scales = [0.0] * num_slots
 
     def write(self, slot: int, scale: float) -> None:
         """Set the scale of a slot."""
-        self._table[slot, slot * self._rank : (slot + 1) * self._rank].fill_(scale)
+        if scale != self._written_scales[slot]:
+            self._table[slot, slot * self._rank : (slot + 1) * self._rank].fill_(scale)
+            self._written_scales[slot] = scale
 
     def of_rows(self, row_slots: Tensor) -> Tensor:
         """Return `[T, slots * rank]`: for each row, its adapter's scale in that adapter's columns, and else zero."""
@@ -108,12 +117,14 @@ class ExpertSlots:
         experts, out_features, in_features = target.shape
         self._a = _zeros_for(target, experts, num_slots * rank, in_features)
         self._b = _zeros_for(target, experts, out_features, num_slots * rank)
+        self._written_ranks = [0] * num_slots
 
     def write(self, slot: int, factors_by_target: Mapping[str, Factors], writes: SlotWrites) -> None:
         """Overwrite a slot with an adapter's factors. Where it has none, the slot adds nothing."""
         factors = factors_by_target.get(self._target.name)
         columns = slice(slot * self._rank, (slot + 1) * self._rank)
-        writes.copy_padded(self._a[:, columns], self._b[:, :, columns], factors)
+        ranks = self._written_ranks
+        ranks[slot] = writes.copy_padded(self._a[:, columns], self._b[:, :, columns], factors, ranks[slot])
         if factors is not None:
             self.scales.write(slot, float(factors.scale))
 
