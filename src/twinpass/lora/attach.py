@@ -18,6 +18,7 @@ from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..models.checkpoint.saving import ADAPTER, save_folder
 from ..models.families.common.wrappers import WRAPPED_PREFIX
+from ..models.pretrained.adoption import whole_model_class
 from ..models.tokenizer.writer import SaveHistory, TextFiles
 from ..ops import Factors
 from ..ops.runtime.backend import EXACT, wide_dtype
@@ -179,6 +180,8 @@ def merge(model: Model) -> Model:
             weight.add_(adapter.B @ adapter.A, alpha=adapter.scale)
     for name in adapters:
         targets[name].module.lora = None
+    if isinstance(model, CausalLM):
+        model.set_trainer_class(whole_model_class)
     return model
 
 
@@ -301,3 +304,12 @@ def _attach(
     model.requires_grad_(False)
     for name, adapter in adapters.items():
         targets[name].attach(adapter)
+    if isinstance(model, CausalLM):
+        model.set_trainer_class(_adapted_model_class)
+
+
+def _adapted_model_class() -> type:
+    """Import and return the class that a model with an adapter takes on in a trainer."""
+    from .as_peft import PeftCausalLM
+
+    return PeftCausalLM

@@ -31,8 +31,7 @@ def write(
     """Write the adapters, which are given by the names of their targets, and a config that describes them."""
     factors = join_gate_and_up(targets, {name: adapter.factors() for name, adapter in adapters.items()})
     tensors = _stored_tensors(targets, factors)
-    any_adapter = next(iter(adapters.values()))  # All adapters of a model have the same dropout and rule of scaling.
-    config = _describe(targets, factors, dropout=any_adapter.dropout, rslora=any_adapter.rslora, base_model=base_model)
+    config = describe(targets, base_model=base_model)
     stored_config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | asdict(config) | {"revision": revision}
     metadata = {"format": "pt"} | ({} if base_quantization is None else base_quantization.as_metadata())
     save_file(tensors, folder / WEIGHTS_NAME, metadata=metadata)
@@ -55,19 +54,16 @@ def _stored_tensors(targets: Mapping[str, LoRATarget], factors: Mapping[str, Fac
     return tensors
 
 
-def _describe(
-    targets: Mapping[str, LoRATarget],
-    factors: Mapping[str, Factors],
-    *,
-    dropout: float,
-    rslora: bool,
-    base_model: str | None,
-) -> AdapterConfig:
-    """Return the config with which PEFT adapts exactly these weights, each at its rank and scale.
+def describe(targets: Mapping[str, LoRATarget], *, base_model: str | None) -> AdapterConfig:
+    """Return the config with which PEFT adapts exactly those targets that have an adapter, at their ranks and scales.
 
     Every weight is named in full. Experts and routers are named as parameters. In a model with experts, so is the
     projection of a dense MLP, because PEFT would take its module's name for that of the experts.
     """
+    adapters = {name: target.adapter for name, target in targets.items() if target.adapter is not None}
+    factors = join_gate_and_up(targets, {name: adapter.factors() for name, adapter in adapters.items()})
+    any_adapter = next(iter(adapters.values()))  # All adapters of a model have the same dropout and rule of scaling.
+    rslora = any_adapter.rslora
     expert_endings = tuple(f".{target.part}" for target in targets.values() if target.part)
     target_modules = []
     target_parameters = []
@@ -88,7 +84,7 @@ def _describe(
     return AdapterConfig(
         r=usual_rank,
         lora_alpha=int(usual_alpha) if usual_alpha.is_integer() else usual_alpha,
-        lora_dropout=0.0 if target_parameters else dropout,  # PEFT refuses dropout beside parameters.
+        lora_dropout=0.0 if target_parameters else any_adapter.dropout,  # PEFT refuses dropout beside parameters.
         use_rslora=rslora,
         rank_pattern={re.escape(name): rank for name, rank in ranks.items() if rank != usual_rank},
         alpha_pattern={re.escape(name): alpha for name, alpha in alphas.items() if alpha != usual_alpha},

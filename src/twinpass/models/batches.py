@@ -85,7 +85,7 @@ def flatten(
     mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.to(device)
     is_kept = mask != 0
     tokens = input_ids[is_kept]
-    _check_range("input_ids", tokens, vocab_size)
+    check_range("input_ids", tokens, vocab_size)
 
     begins_sequence = is_kept.cumsum(1)[is_kept] == 1
     is_packed = position_ids is not None
@@ -105,7 +105,7 @@ def flatten(
     if len(label_rows) == 0:
         raise ValueError("labels leave no token to predict: each is -100, masked or first in its row")
     targets = kept_labels[label_rows]
-    _check_range("labels", targets, vocab_size)
+    check_range("labels", targets, vocab_size)
     return FlatBatch(is_kept, tokens, lengths, is_packed, predicting_rows=label_rows - 1, targets=targets)
 
 
@@ -123,7 +123,8 @@ def _is_temperature(value: Any) -> bool:
     return isinstance(value, Real) and 0 <= float(value) < math.inf
 
 
-def _check_range(name: str, token_ids: Tensor, vocab_size: int) -> None:
+def check_range(name: str, token_ids: Tensor, vocab_size: int) -> None:
+    """Raise if any of the ids is outside the vocabulary. `name` is that of the argument that held them."""
     outside = token_ids[(token_ids < 0) | (token_ids >= vocab_size)]
     if len(outside):
         raise ValueError(f"{name} holds id {int(outside[0])}, outside the vocabulary of {vocab_size}")

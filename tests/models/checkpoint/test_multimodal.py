@@ -286,6 +286,16 @@ def test_an_adapter_of_the_vision_tower_is_refused_once_it_is_trained(wrapped, t
         lora.load(load_model(wrapped("gemma3"), device="cpu"), tmp_path)
 
 
+@pytest.mark.parametrize("wrapper", ["qwen3_5", "gemma3"])
+def test_a_saved_file_is_restored_as_transformers_trainer_does_it(wrapped, wrapper, tmp_path):
+    trained = perturb(load_model(wrapped(wrapper), device="cpu"))
+    trained.save_pretrained(tmp_path)
+    model = load_model(wrapped(wrapper), device="cpu")
+    assert not model.is_quantized  # `Trainer`'s first question
+    assert not model.load_state_dict(tensors_in(tmp_path), strict=False).unexpected_keys
+    assert torch.equal(model(IDS).logits, trained(IDS).logits)
+
+
 def test_update_weights_takes_the_multimodal_names(wrapped):
     reference = multimodal(wrapped())
     llm = LLM(wrapped(), device="cpu", max_model_len=64, load_format="dummy")
