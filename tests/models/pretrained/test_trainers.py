@@ -37,7 +37,7 @@ def train_both(kind, model, oracle, folder, out, **arguments):
         trainers.append(make_trainer(kind, candidate, folder, out, **arguments))
         trainers[-1].train()
     names = {name for entry in trainers[1].state.log_history for name in entry}
-    for name in names - {"total_flos"}:
+    for name in names - {"total_flos", "rewards/accuracies"}:  # DPO's first margins are 0, and rounding gives the sign
         if not name.endswith(("runtime", "per_second", "preparation_time")):
             got, expected = ({name: logged(trainer, name)} for trainer in trainers)
             torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-5)
@@ -66,8 +66,8 @@ def assert_same_update(model, oracle, start):
         ("sft", "gemma2", {"neftune_noise_alpha": 5}),
         ("sft", "qwen3", {"packing": True, "max_length": 40}),
         ("sft", "qwen3", {"padding_free": True, "max_length": None}),
-        # At the usual rate, one token's second and third experts come within 5e-7, and rounding picks between them.
-        ("dpo", "granitemoe", {"eval_strategy": "steps", "learning_rate": 0.02}),
+        # In transformers 5.17, Granite returns no router logits, and so has no load-balancing loss.
+        ("dpo", "granitemoe", {"eval_strategy": "steps", "router_aux_loss_coef": 0}),
     ],
     ids=str,
 )
