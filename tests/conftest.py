@@ -4,6 +4,8 @@ import shutil
 import pytest
 import torch
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer that a test builds
+
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined

@@ -36,6 +36,8 @@ def sample_runs():
         if page.stem == "exact":  # exact mode needs a GPU, and the mark `gpu` promises that nothing is downloaded
             tiny_marks.append(pytest.mark.gpu)
             written_marks.append(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
+        if page.stem == "trainers":
+            tiny_marks.append(pytest.mark.integration)
         yield pytest.param(page, False, marks=tiny_marks, id=f"{page.stem}-tiny")
         yield pytest.param(page, True, marks=written_marks, id=f"{page.stem}-written")
 
