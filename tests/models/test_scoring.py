@@ -112,7 +112,7 @@ def test_masks_and_entropies(tiny):
     assert not scores.entropies.requires_grad
 
 
-@pytest.mark.parametrize(("lengths", "rows"), [((20, 5, 5), 20 + 4 + 4), ((2, 30, 30), 2 * (2 + 29))])
+@pytest.mark.parametrize(("lengths", "rows"), [((20, 5, 5), 20 + 4 + 4), ((1, 30, 30), 2 * (1 + 29))])
 def test_a_prompt_is_shared_only_where_that_pays(tiny, lengths, rows):
     model = load_model(tiny(), device="cpu")
     decoder_rows = count_rows(model.model)

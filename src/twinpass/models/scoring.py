@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 from .. import ops
 from ..layers.linear import is_plain_linear
 from ..layers.sequences import Packed, Sequences, SharedPrompts
-from ..layers.state import declared_states
+from ..layers.state import KVState, declared_states
 from ..layers.state.shared_rows import PromptLengths, RowSelection
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
 from ..ops.runtime.backend import needs_grad, wide_dtype
@@ -30,8 +30,9 @@ from .tokenizer.token_ids import check_token_ids
 TokenIds = Sequence[int]
 PromptWithContinuations = tuple[TokenIds, Sequence[TokenIds]]
 
-# Sharing copies rows around each op that crosses tokens, so it must spare at least this share of a batch's tokens.
-MIN_SPARED_SHARE = 1 / 8
+# Sharing copies rows around each op that crosses tokens, so it must spare at least a share of a batch's tokens.
+MIN_SPARED_SHARE = 1 / 32  # if only attention's keys and values are copied
+MIN_SPARED_SHARE_OF_OTHER_STATES = 1 / 4  # whose inputs and outputs are all copied
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,11 @@ def can_share_prompts(model: CausalLM) -> bool:
     return all(state.can_share_prompts for state in declared_states(model))
 
 
+def has_only_kv_states(model: CausalLM) -> bool:
+    """Return whether nothing but attention crosses tokens, so that a shared prompt repeats only keys and values."""
+    return all(isinstance(state, KVState) for state in declared_states(model))
+
+
 def _padded_mask(lengths: list[int], masks: Sequence[Sequence[bool]] | None) -> NDArray[np.bool_]:
     """Return which tokens are scored, as `[continuations, longest]`."""
     padded = np.arange(max(lengths, default=0)) < np.array(lengths, dtype=int)[:, None]
@@ -144,7 +150,8 @@ def _should_share(model: CausalLM, groups: list[_Group], share_prompts: bool | N
     unshared_tokens = sum(
         len(group.prompt) + len(continuation.inputs) for group in groups for continuation in group.continuations
     )
-    return spared_tokens >= MIN_SPARED_SHARE * unshared_tokens and can_share_prompts(model)
+    min_share = MIN_SPARED_SHARE if has_only_kv_states(model) else MIN_SPARED_SHARE_OF_OTHER_STATES
+    return spared_tokens >= min_share * unshared_tokens and can_share_prompts(model)
 
 
 def _lay_out(groups: list[_Group]) -> tuple[Ints, Ints]:

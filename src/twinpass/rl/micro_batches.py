@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.moe import MoE
-from ..layers.state import KVState, declared_states
 from ..models import CausalLM
-from ..models.scoring import Scores, can_share_prompts, score_continuations
+from ..models.scoring import Scores, can_share_prompts, has_only_kv_states, score_continuations
 from ..ops.quantized.weight import all_weights
 from ..ops.runtime.backend import wide_dtype
 from .episodes import Episode, Prompt
@@ -92,8 +91,7 @@ def repeated_prompt_share(model: CausalLM) -> float:
     """Estimate the share of a prompt's activations that each further sample of its group needs again."""
     if not can_share_prompts(model):
         return 1
-    repeats_only_keys_and_values = all(isinstance(state, KVState) for state in declared_states(model))
-    return 0.1 if repeats_only_keys_and_values else 0.5
+    return 0.1 if has_only_kv_states(model) else 0.5
 
 
 def default_token_budget(model: CausalLM) -> int:
