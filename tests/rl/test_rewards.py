@@ -222,6 +222,13 @@ def test_an_exception_is_traced_to_its_sample(exception, is_async):
     assert total(AsyncLength()) == LENGTHS
 
 
+def test_a_reward_for_the_other_form_of_prompt_gets_advice():
+    with pytest.raises(RewardError, match="--column user=prompt"):
+        total(lambda completions: [len(completion[0]["content"]) for completion in completions])
+    with pytest.raises(RewardError, match="is a list of messages"):
+        total(lambda completions: [len(text.strip()) for text in completions], make_groups([["a"]], True))
+
+
 def test_no_sample_is_blamed_in_error():
     def by_group(completions):
         lengths = np.reshape(length(completions), (-1, 2))  # raises the same type of error on a single sample

@@ -165,11 +165,23 @@ def _explain_exception(
     samples = _narrow(groups[0], fails_alike) if len(groups) == 1 else list(chain.from_iterable(groups))
     failure = f"the reward {function.name} raised {describe_exception(error)}"
     if len(samples) == 1:
-        return RewardError(f"{failure}; it does so on {samples[0].describe()}")
+        return RewardError(f"{failure}; it does so on {samples[0].describe()}{_hint_at_form(error, samples[0])}")
     return RewardError(
         f"{failure}; it did so on {len(samples)} completions, and on neither half of them when called again. The first "
         f"is that of {samples[0].describe()}"
     )
+
+
+def _hint_at_form(error: BaseException, sample: Sample) -> str:
+    """Return advice if a function seems to be written for conversations and has met text, or the reverse."""
+    if not isinstance(error, TypeError | AttributeError):
+        return ""
+    is_text = isinstance(sample.episode.content, str)
+    if is_text and "string indices" in str(error):
+        return ". A prompt that is a string has a string as its completion; --column user=prompt makes both messages"
+    if not is_text and "'list'" in str(error):
+        return ". A conversation's completion is a list of messages, whose text is completion[-1]['content']"
+    return ""
 
 
 def _narrow(items: Sequence[Item], fails: Callable[[Sequence[Item]], bool]) -> Sequence[Item]:
