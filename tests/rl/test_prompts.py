@@ -134,7 +134,9 @@ def test_a_column_with_the_name_of_a_rewards_argument_needs_another():
 
 def test_what_is_dropped_is_counted_and_named(caplog):
     prompts = ["ok", "x" * 31, " ", [SYSTEM, message("user", "")], "x" * 40, "x" * 30]
-    data = open_prompts([*({"prompt": prompt, "id": 1} for prompt in prompts), {}], max_prompt_tokens=30, quiet=True)
+    data = open_prompts(
+        [*({"prompt": prompt, "input": "1"} for prompt in prompts), {}], max_prompt_tokens=30, quiet=True
+    )
     assert [len(prompt.token_ids) for prompt in data.prompts()] == [2, 30]
     assert data.longest_prompt == 30
     for line in (

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 
+from twinpass.rl.advantages import total_rewards
 from twinpass.rl.episodes import Episode, Prompt, PromptGroup
 from twinpass.rl.rewards import RewardError, RewardFunctions, regex_match
 from twinpass.rl.user_functions import UserFunctionError, load_object
@@ -56,7 +57,8 @@ class AsyncLength:
 
 
 def total(reward, groups=GROUPS, **options):
-    return RewardFunctions(reward, **options).score(groups).total.tolist()
+    rewards = RewardFunctions(reward, **options)
+    return total_rewards(rewards.score(groups).by_function, rewards.weights).tolist()
 
 
 @pytest.mark.parametrize(
@@ -79,9 +81,7 @@ def test_every_kind_of_function_and_result_is_taken(reward):
 
 
 def test_rewards_are_weighted_and_none_is_left_out(caplog):
-    scores = RewardFunctions([length, "exact_match", length], weights=[1, 10, -0.5]).score(GROUPS)
-    assert scores.total.tolist() == [[10.5, 1], [11.5, 2], [0.5, 1]]
-    assert scores.by_function.isnan().nonzero().tolist() == [[2, 0, 1], [2, 1, 1]]
+    assert total([length, "exact_match", length], weights=[1, 10, -0.5]) == [[10.5, 1], [11.5, 2], [0.5, 1]]
     assert not caplog.text
     assert all(map(math.isnan, total("exact_match")[2]))
     assert "returned None for data.jsonl, line 3" in caplog.text
@@ -170,7 +170,7 @@ def test_metrics_and_extra_columns_are_collected(caplog):
 def test_a_partials_own_argument_is_not_replaced_by_a_column(caplog):
     rewards = RewardFunctions(functools.partial(lambda completions, answer, **_: [answer] * len(completions), answer=7))
     rewards.check_columns(["answer"])
-    assert rewards.score(GROUPS).total.unique().tolist() == [7]
+    assert rewards.score(GROUPS).by_function.unique().tolist() == [7]
     assert "keeps its own answer" in caplog.text
 
 

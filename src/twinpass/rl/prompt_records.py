@@ -83,16 +83,28 @@ class _Shape(NamedTuple):
     read: Callable[[RecordFields], _Question]
 
 
-# A record that has several shapes is read as the first, unless a column of another was named.
-_SHAPES = (
+_SHAPES_OF_MESSAGES = (
     _Shape("prompt", ("prompt",), _read_prompt),
     _Shape("messages", ("messages",), lambda fields: _read_conversation(fields, "messages")),
     _Shape("ShareGPT", ("conversations",), lambda fields: _read_conversation(fields, "conversations")),
+)
+# A record that has several shapes is read as the first, unless a column of another was named.
+_SHAPES = (
+    *_SHAPES_OF_MESSAGES,
     _Shape("Alpaca", ("instruction", "input"), _read_alpaca),
     _Shape("user", ("user",), _read_user),
     _Shape("text", ("text",), lambda fields: _Question(fields.take_string("text"))),
 )
 _PROMPT_FIELDS = {field for shape in _SHAPES for field in shape.fields}
+
+
+def _find_shape(fields: RecordFields) -> _Shape | None:
+    """Return the shape that has a record's prompt, or None if the record has none."""
+    shapes = [shape for shape in _SHAPES if fields.named.intersection(shape.fields)]
+    if not shapes:
+        # Beside an empty 'prompt', a column such as 'input' or 'text' is for the rewards, and is no prompt.
+        shapes = list(_SHAPES_OF_MESSAGES if "prompt" in fields.columns else _SHAPES)
+    return next((shape for shape in shapes if any(map(fields.has, shape.fields))), None)
 
 
 class PromptRecordReader:
@@ -122,8 +134,7 @@ class PromptRecordReader:
             )
         fields = RecordFields(record, self._named_columns, self._report)
         self.fields_found |= fields.named
-        shapes = [shape for shape in _SHAPES if fields.named.intersection(shape.fields)] or list(_SHAPES)
-        shape = next((shape for shape in shapes if any(map(fields.has, shape.fields))), None)
+        shape = _find_shape(fields)
         if shape is None:
             self._count_record_without_prompt(fields)
             return None

@@ -114,7 +114,7 @@ class PromptData:
         """Return a few lines on what was read, and on all that is dropped or not used."""
         lines = _report_lines(self._report)
         if self.column_names:
-            lines.append(f"The rewards get the columns {listed(self.column_names)}.")
+            lines.append(f"Columns for the rewards: {listed(self.column_names)}.")
         if self._eval_block is None:
             lines.append(f"Held out: {counted(len(self._held_out), 'prompt')}.")
         else:
@@ -186,9 +186,10 @@ class PromptData:
         texts = [prompt.record.content for prompt in prompts if isinstance(prompt.record.content, str)]
         # A text with special tokens has been through the template already.
         if texts and tokenizer.chat_template and not any(token in texts[0] for token in tokenizer.get_added_vocab()):
+            field = "text" if "text" in self._report.records_by_shape else "prompt"
             self._report.note(
                 "A prompt that is a string is continued without the chat template. To ask it in a chat, name its "
-                "column: --column user=prompt"
+                f"column: --column user={self._settings.column.get(field, field)}"
             )
         held_out_tokens = {prompt.token_ids.tobytes() for prompt in self._held_out}
         repeated_tokens = held_out_tokens.intersection(prompt.token_ids.tobytes() for prompt in prompts)

@@ -71,7 +71,7 @@ def _load_named(text: str) -> tuple[Any, str]:
 
     arguments, keywords = _parse_arguments(argument_text, text)
     options = _describe_options(arguments, keywords)
-    parameters = parameters_of(found)
+    parameters = parameters_of(inspect.unwrap(found))
     if parameters.keys() & set(BATCH_ARGUMENTS):  # it is the reward itself, and does not make one
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         if arguments:

@@ -29,7 +29,6 @@ class Scores:
     """The rewards of a batch, with all that the functions have logged."""
 
     by_function: torch.Tensor  # [prompts, generations, functions], unweighted, and NaN where a function gave None
-    total: torch.Tensor  # [prompts, generations]: the weighted sum, and NaN where every function gave None
     metrics: dict[str, float]  # from `log_metric`, the mean for each name
     extra_columns: dict[str, list[Any]]  # from `log_extra`, with a value for each completion
 
@@ -62,7 +61,7 @@ class RewardFunctions:
         The plain functions run in turn on this thread, where they may use signals. Then the async ones run together.
         """
         if not groups:
-            return Scores(torch.empty(0, 0, len(self.names)), torch.empty(0, 0), metrics={}, extra_columns={})
+            return Scores(torch.empty(0, 0, len(self.names)), metrics={}, extra_columns={})
         samples_by_group = [[Sample(group.prompt, episode) for episode in group.episodes] for group in groups]
         samples = list(chain.from_iterable(samples_by_group))
         logs = [RewardLog() for _ in self._functions]
@@ -79,8 +78,7 @@ class RewardFunctions:
         if is_unscored.any():
             sample = samples[int(is_unscored.flatten().nonzero()[0])]
             self._warn_once("unscored", f"Every reward function returned None for {sample.describe()}.")
-        total = (by_function * torch.tensor(self.weights)).nansum(dim=-1).masked_fill(is_unscored, torch.nan)
-        return Scores(by_function, total, _mean_metrics(logs), self._extra_columns(logs, len(samples)))
+        return Scores(by_function, _mean_metrics(logs), self._extra_columns(logs, len(samples)))
 
     def _extra_columns(self, logs: Sequence[RewardLog], num_samples: int) -> dict[str, list[Any]]:
         """Join the functions' extra columns. One whose name is taken gets its function's name before it."""
