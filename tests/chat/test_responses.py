@@ -7,8 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.chat import assistant, learnt_spans, template, user
+from tests.support.checkpoints import edit_json
 from tests.support.tool_templates import HERMES_CALLS, SCHEMA, TOOL_TEMPLATES, call, tool_tokenizer
+from twinpass import load_model
 from twinpass.chat import ChatTemplate, TurnReader, encode_conversation, parse_response, render_prompt
+from twinpass.models.tokenizer import load_tokenizer
 
 ARGUMENTS = {"text": '  if a < "b":\n    é \\ 007', "count": 7, "tags": [1, "two", None], "is_exact": False}
 ONE_CALL_A_TURN = ("Llama 3", "gpt-oss")
@@ -71,6 +74,8 @@ def test_calls_as_models_write_them(family, text):
         ("Hermes", '<tool_call>{"name": ["look_up"], "arguments": {}}</tool_call>'),
         ("Hermes", '<tool_call>{"name": "look_up", "arguments": [7]}</tool_call>'),
         ("Hermes", "<tool_call>" + "[" * 5000),
+        ("Hermes", '<tool_call>{"name": "look_up", "arguments": {"text": "\\ud83d"}}</tool_call>'),
+        ("Hermes", '<tool_call>{"name": "look_up", "arguments": {"count": NaN}}</tool_call>'),
         ("Hermes", "Calls begin with <tool_call>"),
         ("Qwen3.5", "<tool_call><function=look_up><parameter=count>7</function></tool_call>"),
         ("Qwen3.5", "<tool_call><function=look_up>7<parameter=text>a</parameter></function></tool_call>"),
@@ -196,3 +201,11 @@ def test_a_checkpoint_s_own_template_is_used_if_it_fits_the_chat_template():
     tokenizer.response_template = {"fields": []}
     with pytest.raises(ValueError, match=r"cannot use the response_template in tokenizer_config\.json"):
         parse_response(tokenizer, "", **options)
+
+
+def test_a_checkpoint_keeps_its_response_template(copy, tmp_path):
+    folder = copy()
+    edit_json(folder / "tokenizer_config.json", response_template=OWN_TEMPLATE)
+    model = load_model(folder, device="cpu")
+    model.save_pretrained(tmp_path / "saved")
+    assert load_tokenizer(tmp_path / "saved", model.config).response_template == OWN_TEMPLATE

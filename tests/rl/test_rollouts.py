@@ -2,18 +2,22 @@
 
 import json
 import string
+import sys
 from itertools import groupby
 
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
+from typer.testing import CliRunner
 
 from tests.support.adapters import randomise
 from tests.support.chat import END, EOS, TURN, assistant, template, user
-from tests.support.checkpoints import VOCAB
+from tests.support.checkpoints import VOCAB, edit_json
+from tests.support.rl_runs import SMALL, flags, repeatable_log, write_prompts
 from tests.support.tool_templates import TOOL_TEMPLATES, call, tool_tokenizer
 from twinpass import load_model, lora
+from twinpass.cli import app
 from twinpass.engine.outputs import CompletionOutput, RequestOutput
 from twinpass.models.scoring import score_continuations
 from twinpass.rl.episodes import Prompt
@@ -291,6 +295,45 @@ def test_a_policy_s_later_turns_are_cached_seeded_and_scored_as_they_were_sample
     assert len({tuple(ids) for ids in token_ids(groups[1])}) == 4
     assert token_ids(*sampler.sample({1: 11})) == token_ids(groups[1]) != token_ids(*sampler.sample({1: 12}))
     assert sampler.sample({}) == []
+
+
+TASK = """
+async def repeat(text: str) -> str:
+    '''Repeat.
+
+    Args:
+        text: What.
+    '''
+    if text.endswith("7"):
+        raise ValueError("unlucky")
+    return text
+
+
+def results(completions, **columns):
+    return [float(sum(message["role"] == "tool" for message in completion)) for completion in completions]
+"""
+
+
+@pytest.mark.integration
+def test_the_command_trains_with_a_tool(copy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    folder = copy()
+    tokenizer, end_ids = calling_tokenizer()
+    tokenizer.save_pretrained(folder)
+    edit_json(folder / "generation_config.json", eos_token_id=list(end_ids))
+    (tmp_path / "repeating.py").write_text(TASK)
+    data = write_prompts(tmp_path / "prompts.jsonl", [{"prompt": [user(text)]} for text in "abc"])
+    options = flags(model=folder, data=data, out="run", steps=2, reward="repeating:results", tool="repeating:repeat")
+    result = CliRunner().invoke(app, ["rl", *options, *flags(**SMALL | {"max_tokens": 120})])
+    assert result.exit_code == 0, result.output
+    lines = repeatable_log(tmp_path / "run")
+    assert len(lines) == 2
+    assert 0 < max(line["tool_failure_share"] for line in lines) < 0.5
+    for line in lines:
+        assert 0 < line["reward"] <= line["tool_calls"]
+        assert line["grad_norm"] > 0
+        assert line["logprob_gap"] < 1e-3
 
 
 @pytest.mark.gpu

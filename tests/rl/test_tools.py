@@ -52,6 +52,21 @@ def test_errors_go_to_the_model_as_in_trl():
     ]
 
 
+def test_a_value_without_a_text_is_an_error_and_each_kind_of_error_is_logged_once(caplog):
+    def power(exponent: int):
+        """Raise ten to a power.
+
+        Args:
+            exponent: The power.
+        """
+        return 10**exponent
+
+    results = run([power], *[("power", {"exponent": 5000})] * 2, ("unknown", {}))
+    assert all(result.has_failed for result in results)
+    (record,) = caplog.records
+    assert "The tool power raised 'ValueError: Exceeds the limit" in record.getMessage()
+
+
 def test_async_tools_run_together_and_results_keep_the_order_of_the_calls():
     barrier = asyncio.Barrier(2)  # which also binds itself to the first loop that it meets
 
@@ -84,9 +99,9 @@ def test_values_become_text_and_arguments_stay_as_written():
             return items.pop()
 
     text_parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    arguments = [{"items": [value]} for value in (None, [1, 2], [{"type": "image", "id": 1}], text_parts)]
+    arguments = [{"items": [value]} for value in (None, [], "\ud800", [{"type": "image", "id": 1}], text_parts)]
     results = run(Shelf().take, *(("take", entry) for entry in arguments))
-    assert [result.text for result in results] == ["None", "[1, 2]", "[{'type': 'image', 'id': 1}]", "a\nb"]
+    assert [result.text for result in results] == ["None", "[]", "\\ud800", "[{'type': 'image', 'id': 1}]", "a\nb"]
     assert arguments[0] == {"items": [None]}
     with pytest.raises(ValueError, match="the tool take returned an image"):
         run(Shelf().take, ("take", {"items": [[{"type": "image", "image": "..."}]]}))

@@ -12,7 +12,7 @@ from .rendering import ANSWER, ANSWER_MARK, FUNCTION_MARK, QUESTION, TOOL, TOOL_
 from .turn_ends import find_turn_ends
 from .turns import TurnWriter
 
-_PARSING_ERRORS = (ValueError, TypeError, LookupError, RecursionError)
+_PARSING_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 _CALL_KEYS = {"type", "id", "name", "arguments", "parameters"}
 _FROM_THE_START = {"start_anchor_pattern": r"\A"}  # our templates get no more of the prompt than its `<think>` tags
 _CONTENT: Field = {"repeats": True, "join": "", "content_args": {"strip": False}}
@@ -119,6 +119,7 @@ def _standard_call(call: Any, tools: list[Any]) -> dict[str, Any]:
         raise ValueError("a call needs a name and an object of arguments")
 
     standard = {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
+    json.dumps(call, ensure_ascii=False, allow_nan=False).encode()  # raises for NaN and for half a surrogate pair
     if not is_standard:  # transformers casts arguments to the types of their schemas, but only in this shape
         standard = chat_parsing.parse_response(json.dumps(standard), _ONE_CALL, prefix="", tools=tools)["call"]
     return {**standard, "id": str(call["id"])} if call.get("id") else standard

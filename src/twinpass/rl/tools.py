@@ -1,12 +1,17 @@
 """Python functions as a model's tools: their schemas, and running the calls that the model writes."""
 
 import inspect
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
 from ..chat import MEDIA_PART_TYPES, NO_MEDIA
-from .user_functions import USER_EXCEPTIONS, load_object, run_together
+from .user_functions import USER_EXCEPTIONS, describe_exception, load_object, run_together
+
+logger = logging.getLogger(__name__)
+
+_TEXT_KEYS = {"type", "text"}
 
 Tool = Callable[..., Any]
 Tools = Tool | str | Sequence[Tool | str] | None  # a string is `module:function`
@@ -33,6 +38,7 @@ class Toolbox:
     def __init__(self, tools: Tools) -> None:
         self.functions: dict[str, Tool] = {}
         self.schemas: list[dict[str, Any]] = []
+        self._logged_errors: set[tuple[str, type]] = set()
         for tool in [tools] if isinstance(tools, str) or callable(tools) else tools or ():
             function = load_object(tool) if isinstance(tool, str) else tool
             schema = _schema(function)
@@ -52,7 +58,7 @@ class Toolbox:
         finished = run_together([outcomes[index] for index in pending])
         for index, outcome in zip(pending, finished, strict=True):
             outcomes[index] = outcome
-        return [_result(call.name, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
+        return [self._result(call, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
 
     def _call(self, call: ToolCall) -> Any:
         """Return a call's value, its error, or an awaitable of the value."""
@@ -63,6 +69,25 @@ class Toolbox:
             return self.functions[call.name](**deepcopy(call.arguments))
         except USER_EXCEPTIONS as error:
             return error
+
+    def _result(self, call: ToolCall, outcome: Any) -> ToolResult:
+        """Return a tool's value or error as the text that TRL gives to the model."""
+        if _has_media(outcome):
+            raise ValueError(f"the tool {call.name} returned an image or other media, and {NO_MEDIA}; return text")
+        if not isinstance(outcome, BaseException):
+            try:
+                return ToolResult(_as_text(outcome))
+            except USER_EXCEPTIONS as error:  # as for an integer of thousands of digits
+                outcome = error
+        if call.name in call.offered and (call.name, type(outcome)) not in self._logged_errors:
+            # The fault may be the tool's own, and only the model would ever see it.
+            self._logged_errors.add((call.name, type(outcome)))
+            logger.warning(
+                "The tool %s raised %r. The model gets such errors as results, and further ones are only counted.",
+                call.name,
+                describe_exception(outcome),
+            )
+        return ToolResult(_as_text({"error": str(outcome) or type(outcome).__name__}), has_failed=True)
 
 
 def _schema(function: Any) -> dict[str, Any]:
@@ -80,13 +105,16 @@ def _schema(function: Any) -> dict[str, Any]:
         ) from None
 
 
-def _result(name: str, outcome: Any) -> ToolResult:
-    """Return a tool's value or error as the text that TRL gives to the model."""
-    if isinstance(outcome, BaseException):
-        return ToolResult(str({"error": str(outcome) or type(outcome).__name__}), has_failed=True)
-    if isinstance(outcome, list) and outcome and all(isinstance(part, dict) for part in outcome):
-        if any(part.get("type") in MEDIA_PART_TYPES and part["type"] in part for part in outcome):
-            raise ValueError(f"the tool {name} returned an image or other media, and {NO_MEDIA}; return text")
-        if all(part.keys() == {"type", "text"} and part["type"] == "text" for part in outcome):
-            return ToolResult("\n".join(str(part["text"]) for part in outcome))
-    return ToolResult(str(outcome))
+def _has_media(value: Any) -> bool:
+    """Return whether a value is a list of content parts, as TRL takes them, with an image or the like among them."""
+    return isinstance(value, list) and any(
+        isinstance(part, dict) and part.get("type") in MEDIA_PART_TYPES and part["type"] in part for part in value
+    )
+
+
+def _as_text(value: Any) -> str:
+    """Return a value as the model reads it, which for a list of text parts is their lines."""
+    is_parts = isinstance(value, list) and all(isinstance(part, dict) and part.keys() == _TEXT_KEYS for part in value)
+    if is_parts and {str(part["type"]) for part in value} == {"text"}:
+        value = "\n".join(str(part["text"]) for part in value)
+    return str(value).encode(errors="backslashreplace").decode()  # half a surrogate pair could not be logged
