@@ -177,13 +177,14 @@ class PolicyUpdate:
         tally = _Tally(self._model.device)
         scorable = [sample for sample in samples if any(sample.episode.is_sampled)]
         if scorable:
-            micro_batch = self._split([sample for sample in scorable if sample.prompt is scorable[0].prompt])[0]
+            first_group = [sample for sample in scorable if sample.group_number == scorable[0].group_number]
+            micro_batch = self._split(first_group)[0]
             scores = micro_batch.score(self._model, self._temperature, entropies=True)
             tally.add_scores(scores, micro_batch.sampler_logprobs(self._model))
         return tally.over_ranks(self._ranks)
 
     def _step(self, batches: Sequence[_BatchState], counts: BatchCounts, lr: float) -> _Measurement:
-        """Make one update. The host waits for the device once, at its end."""
+        """Make one update. The host waits for the device only at its end."""
         tally = _Tally(self._model.device)
         self._optimiser.zero_grad()
         for batch in batches:

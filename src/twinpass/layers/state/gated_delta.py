@@ -38,7 +38,8 @@ class DeltaSequences(NamedTuple):
     def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         """Return the outputs of `ops.gated_delta_rule` with `qk_l2norm`. No tensor has a batch axis."""
         if (rows := self.shared_rows) is not None:
-            return rows.to_shared(self._replace(shared_rows=None).recur(*map(rows.to_whole, (q, k, v, g, beta))))
+            whole_inputs = [rows.to_whole(x) for x in (q, k, v, g, beta)]
+            return rows.to_shared(self._replace(shared_rows=None).recur(*whole_inputs))
         if self.slots is None:
             return gated_delta_packed(q, k, v, g, beta, self.batch, backend=self.backend)
         return gated_delta_slots(q, k, v, g, beta, self.slots, self.batch, backend=self.backend)
