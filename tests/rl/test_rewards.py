@@ -251,7 +251,7 @@ def test_no_sample_is_blamed_in_error():
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        (lambda completions, solutions, **kwargs: [], "needs the argument 'solutions'.*--column solutions=solution"),
+        (lambda completions, solutions, **kwargs: [], "needs the argument 'solutions'.*--column solutions=SOLUTION"),
         ("number_match", "--column answer="),
         ("regex_match=(?P<answer>.)", "--column answer="),
         (lambda completion, **kwargs: [], "it is called completions"),
@@ -261,7 +261,7 @@ def test_no_sample_is_blamed_in_error():
 )
 def test_a_missing_column_is_refused_before_the_run(reward, message):
     with pytest.raises(ValueError, match=message):
-        RewardFunctions(reward).check_columns(["solution"])
+        RewardFunctions(reward).check_columns(["SOLUTION"])
 
 
 @pytest.mark.parametrize("weights", [[1], [1, math.nan], [1, "2"], 1.0, "12"])

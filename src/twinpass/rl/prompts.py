@@ -65,7 +65,8 @@ class PromptData:
         if settings.quiet or not logger.isEnabledFor(logging.INFO):  # nobody will see the summary
             for line in (*self._report.warnings(), *self._eval_report.warnings()):
                 logger.warning("%s", line)
-        self.seek(_PromptCursor()._asdict())
+        self._cursor = _PromptCursor()
+        self._order = self._prompts_from(self._cursor)
 
     def next_batch(self, batch_size: int) -> list[Prompt]:
         """Return the next prompts. In a run with `epochs`, the last batch of each epoch may have as few as one."""

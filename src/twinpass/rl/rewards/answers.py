@@ -23,8 +23,12 @@ _NUMBER = re.compile(
     (?:[ ]?/[ ]?(?P<denominator>{_UNSIGNED}))?""",
     re.VERBOSE,
 )
-_SYMBOLS = re.compile(r"\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|infty|pm)(?![a-z])|[√π±]")
-_CALCULATION = re.compile(r"(?:[^A-Za-z,=]|,\d|\\[a-z]+|\b[A-Za-z]\b)*+=")  # up to an "=", and without words
+_FORMULA = re.compile(
+    r"""\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|infty|pm)(?![a-z]) | [√π±]
+    | \b[a-z]\s*[-+*^]\s*\d | \d\s*[-+*^]\s*[a-z]\b | \d[xyzn]\b  # a variable beside the number""",
+    re.VERBOSE,
+)
+_CALCULATION = re.compile(r"(?:[^A-Za-z,.=]|[,.]\d|\\[a-z]+|\b[A-Za-z]\b)*+=")  # up to an "=", and without words
 # Arithmetic on larger numbers than these is slow.
 _MAX_NUMBER_CHARACTERS = 10_000
 _MAX_EXPONENT_DIGITS = 3
@@ -92,7 +96,7 @@ def only_number(answer: str) -> Fraction | None:
     """Return the number in a short answer, such as "x = 5 cm". A choice of several, or a formula, is no number."""
     answer = _plain_numerals(answer.rpartition("=")[2])
     numbers = _find_numbers(answer)
-    return _value(numbers[0]) if len(numbers) == 1 and not _SYMBOLS.search(answer) else None
+    return _value(numbers[0]) if len(numbers) == 1 and not _FORMULA.search(answer) else None
 
 
 def _last_box(text: str) -> str | None:

@@ -155,7 +155,8 @@ class RewardFunction:
             return f"{need}; it is called {name}s, and is a list with an item for each completion"
         if name == "environments":
             return f"{need}, and twinpass has no environments; give their methods as tools"
-        example = next(iter(get_close_matches(name, column_names, n=1)), "COLUMN")
+        by_spelling = {column.casefold(): column for column in column_names}
+        example = next((by_spelling[match] for match in get_close_matches(name.casefold(), by_spelling, n=1)), "COLUMN")
         return (
             f"{need}, and the data has no such column; it has {', '.join(column_names) or 'only prompts'}. To pass "
             f"another in its place, give --column {name}={example}"

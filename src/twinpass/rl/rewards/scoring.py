@@ -126,7 +126,7 @@ def _check_weights(weights: Sequence[float] | None, names: list[str]) -> list[fl
 
 
 def _mean_metrics(logs: Sequence[RewardLog]) -> dict[str, float]:
-    values_by_name = defaultdict(list)
+    values_by_name: defaultdict[str, list[float]] = defaultdict(list)
     for log in logs:
         for name, values in log.metrics.items():
             values_by_name[name] += values
