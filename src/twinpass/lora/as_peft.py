@@ -25,6 +25,8 @@ from .writer import describe
 
 TRAINED = "default"  # PEFT's name for a model's first adapter
 REFERENCE = "ref"  # TRL's name for a frozen copy of the adapter with which training began
+# Options of PEFT's `save_pretrained` that have nothing to decide: ours is one safetensors file, with no embedding.
+_IDLE_SAVING_OPTIONS = ("max_shard_size", "safe_serialization", "save_embedding_layers")
 
 
 def _refuse_second_adapter(*args: Any, **kwargs: Any) -> NoReturn:
@@ -128,10 +130,14 @@ class PeftCausalLM(TransformersConventions, PeftModel):  # type: ignore[misc]
         *,
         state_dict: Any = None,
         is_main_process: bool = True,
-        max_shard_size: int | str | None = None,
+        selected_adapters: Sequence[str] = (TRAINED,),
         **options: Any,
     ) -> list[Path]:
-        """Write the adapter as `lora.save` does, in one file, with any changes to `generation_config`."""
+        """Write the adapter as `lora.save` does, with any changes to `generation_config`."""
+        for name in _IDLE_SAVING_OPTIONS:
+            options.pop(name, None)
+        if list(selected_adapters) != [TRAINED]:
+            raise ValueError(f"only the adapter {TRAINED!r} can be saved, not {list(selected_adapters)}")
         if state_dict is not None:
             raise ValueError("an adapter is saved from the model's own weights; to shard them, use twinpass.train")
         self._check_only_the_adapter_trains()

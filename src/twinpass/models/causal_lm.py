@@ -178,11 +178,18 @@ class CausalLM(Adoptable):
         )
         return list(logprobs.split(num_scored))
 
-    def gradient_checkpointing_enable(self, *, offload: bool | None = None, recompute_attention: bool = False) -> None:
+    def gradient_checkpointing_enable(
+        self,
+        gradient_checkpointing_kwargs: dict[str, Any] | None = None,
+        *,
+        offload: bool | None = None,
+        recompute_attention: bool = False,
+    ) -> None:
         """Keep only each layer's input and attention's output, and compute the rest again in the backward pass.
 
         With `offload` the inputs wait in pinned host memory. By default they do if they would fill 1/16 of the GPU.
-        With `recompute_attention`, attention's output is not kept either.
+        With `recompute_attention`, attention's output is not kept either. The first argument has options for torch's
+        checkpointing, which scripts for transformers pass and which do not apply to ours.
         """
         self.model.recompute = True
         self.model.offload_inputs = offload

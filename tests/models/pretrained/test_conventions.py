@@ -144,8 +144,10 @@ def test_prompt_learning_is_refused(model):
         get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))(IDS)
 
 
-def test_checkpointing_keeps_its_options_while_trainers_switch_it(model):
-    model.gradient_checkpointing_enable(recompute_attention=True)
+def test_checkpointing_keeps_its_options_while_trainers_switch_it(tiny):
+    model = load_model(tiny(), device="cpu")
+    model.gradient_checkpointing_enable({"use_reentrant": False}, recompute_attention=True)
+    assert model.is_gradient_checkpointing
     model.activation_checkpointing_disable()
     assert not model.is_gradient_checkpointing
     model.activation_checkpointing_enable({"use_reentrant": False})
@@ -159,7 +161,7 @@ def test_checkpointing_keeps_its_options_while_trainers_switch_it(model):
 def test_a_resized_model_is_saved(tiny, tmp_path, is_tied):
     model = load_model(tiny(tie_word_embeddings=is_tied), device="cpu")
     logits = model(IDS).logits
-    assert model.resize_token_embeddings(262, pad_to_multiple_of=8).num_embeddings == 264
+    assert model.resize_token_embeddings(262, pad_to_multiple_of=8).num_embeddings == model.vocab_size == 264
     model(IDS + 243, labels=IDS + 243).loss.backward()
     model.save_pretrained(tmp_path)
     resized = reference_model(tmp_path)(IDS).logits
@@ -181,7 +183,7 @@ def test_an_adapter_is_restored_into_the_same_parameters(tiny, tmp_path, family)
         return adopted(lora.add(model, rank=rank, targets=targets, rank_pattern={"up_proj": 5}))
 
     trained = randomise(adapted(rank=2))
-    trained.save_pretrained(tmp_path)
+    trained.save_pretrained(tmp_path, selected_adapters=["default"], save_embedding_layers=False)
     model = adapted(rank=2)
     parameters = dict(model.named_parameters())
     model.load_adapter(tmp_path)

@@ -13,10 +13,10 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from tests.support import rwkv_models
 from tests.support.adapters import ATTENTION, loaded_by_peft, randomise, save_adapter
-from tests.support.oracle import reference_model
+from tests.support.oracle import greedy, reference_model, run
 from tests.support.rule import error
 from tests.support.trainers import family_folder, logged, make_trainer
-from twinpass import load_model, lora
+from twinpass import LLM, load_model, lora
 
 pytestmark = pytest.mark.integration
 IDS = torch.arange(3, 27).view(2, 12)
@@ -237,6 +237,14 @@ def test_a_new_end_token_is_saved(tiny, tmp_path):
     generation = GenerationConfig.from_pretrained(tmp_path / "saved")
     assert (generation.eos_token_id, generation.repetition_penalty) == ([257, 256], 1.25)
     assert str(folder) not in (tmp_path / "saved" / "config.json").read_text()
+
+
+def test_a_model_that_a_trainer_has_taken_is_served(tiny, tmp_path):
+    model = lora.add(ours(tiny()))
+    make_trainer("sft", model, tiny(), tmp_path, max_steps=1).train()
+    with LLM(model.eval()) as llm:
+        (output,) = run(llm, [IDS[0].tolist()], greedy(1))
+    assert list(output.outputs[0].token_ids) == [model(IDS).logits[0, -1].argmax()]
 
 
 @pytest.mark.parametrize("kind", ["trainer", "sft", "dpo"])

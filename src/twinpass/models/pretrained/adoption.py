@@ -19,6 +19,8 @@ ADOPTING_NAMES = frozenset(
         "get_input_embeddings",
         "get_output_embeddings",
         "hf_device_map",
+        "is_activation_checkpointing",
+        "is_gradient_checkpointing",
         "is_loaded_in_4bit",
         "is_loaded_in_8bit",
         "is_quantized",

@@ -62,7 +62,7 @@ class TransformersConventions(CausalLM):
             self.generation_config = GenerationConfig.from_dict(read_generation_entries(self.config, origins))
             self._loaded_generation_entries = self.generation_config.to_diff_dict()
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input_ids: Any = None,
         attention_mask: Tensor | None = None,
@@ -110,6 +110,11 @@ class TransformersConventions(CausalLM):
     def base_model(self) -> Backbone:
         """The model without its head."""
         return Backbone(self)
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of rows of the embedding."""
+        return self.config.vocab_size
 
     def get_input_embeddings(self) -> nn.Module:
         """Return the embedding."""

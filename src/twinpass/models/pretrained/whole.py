@@ -15,7 +15,7 @@ from ..families import family_of
 from .conventions import TransformersConventions
 
 
-class PretrainedCausalLM(TransformersConventions, PreTrainedModel):  # type: ignore[misc]
+class PretrainedCausalLM(TransformersConventions, PreTrainedModel):
     """A `CausalLM` that is also a `PreTrainedModel`, which `Trainer` saves as a whole model."""
 
     def on_adoption(self) -> None:
@@ -49,6 +49,7 @@ class PretrainedCausalLM(TransformersConventions, PreTrainedModel):  # type: ign
         **options: Any,
     ) -> list[Path]:
         """Save as `CausalLM` does, with any changes to `generation_config`, and with transformers' size of a shard."""
+        options.pop("safe_serialization", None)  # as in transformers 5, the files are always safetensors
         if any(hasattr(module, "base_layer") for module in self.modules()):
             raise ValueError("the model has PEFT's layers; save the PeftModel, or call its merge_and_unload first")
         if not is_main_process:
