@@ -19,6 +19,7 @@ from .. import lora
 from ..checks import integer
 from ..lora.config import CONFIG_NAME
 from ..lora.reader import WEIGHTS_NAME, find_folder
+from ..models import CausalLM
 from ..models.checkpoint.files import explaining_damage
 from ..models.checkpoint.small_files import read_json
 from .messages import ADAPTER_CONFIG_KEY
@@ -95,7 +96,7 @@ def _in_parts(named_tensors: Iterable[tuple[str, Tensor]], part_bytes: int) -> I
 
 def _save_adapter(model: Any, folder: Path) -> Path:
     """Write a model's adapter, or the active one of a PEFT model, and return the folder that has its files."""
-    if not hasattr(model, "peft_config"):
+    if isinstance(model, CausalLM) or not hasattr(model, "peft_config"):
         lora.save(model, folder)
         return folder
     active = model.active_adapter
