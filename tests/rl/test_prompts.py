@@ -195,6 +195,7 @@ def test_evaluation_data_is_read_whole_and_an_overlap_is_noted():
     assert len(list(data.prompts())) == 20
     assert numbers(data.held_out_prompts(max_prompts=1)) == [0, 1, None]
     assert data.longest_prompt == 27
+    assert data.eval_fingerprint != open_prompts(numbered(20), eval_data=numbered(2)).eval_fingerprint
     assert "also trains on 2 of the 3 different prompts" in data.summary()
 
 

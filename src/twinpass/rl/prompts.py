@@ -58,6 +58,7 @@ class PromptData:
         self.has_conversations = any(not isinstance(prompt.record.content, str) for prompt in block.prompts)
         # The same records have the same fingerprint in every file format. Of a stream it covers the first block.
         self.fingerprint = block.digest
+        self.eval_fingerprint = self._eval_block.digest if self._eval_block else ""
         # In tokens. Any later prompt of a stream may reach the limit.
         longest_read = max(len(prompt.token_ids) for prompt in (*block.prompts, *self._held_out))
         self.longest_prompt = longest_read if block.is_last else max_prompt_tokens
