@@ -117,6 +117,12 @@ def test_evaluating_changes_no_step_and_keep_best_keeps_the_highest_reward(tiny,
     for folder in (tmp_path / "run", export(tmp_path / "run", tmp_path / "exported")):
         torch.testing.assert_close(load_file(folder / "adapter_model.safetensors"), best, rtol=0, atol=0)
 
+    options |= evaluation | {"steps": 5, "resume": True}
+    with pytest.raises(ValueError, match="evaluation data has changed"):
+        grpo(tiny(), PROMPTS, tmp_path / "run", **options | {"eval_data": held_out[1:]})
+    grpo(tiny(), PROMPTS, tmp_path / "run", **options)
+    assert sorted(path.name for path in tmp_path.glob("run/checkpoints/*")) == ["step-2", "step-5"]
+
 
 def test_a_run_goes_on_from_an_sft_adapter_without_its_dropout(tiny, tmp_path):
     sft = {"lora_rank": 2, "lora_dropout": 0.5, "lr": 0.1, "seq_len": 16, "batch_size": 1, "device": "cpu"}

@@ -106,6 +106,12 @@ def test_a_reward_that_fails_loses_no_step(model, finished, tmp_path, caplog, fa
     assert repeatable_log(tmp_path) == expected
 
 
+def test_weights_that_cannot_be_sampled_from_are_not_saved(model, tmp_path):
+    with pytest.raises(FloatingPointError, match="in step 2, the logits are not finite"):
+        grpo(model, PROMPTS, tmp_path, 3, first_token, **SMALL | {"lr": 1e30})
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
 def test_a_random_reward_resumes_to_the_same_values_and_the_caller_keeps_its_generators(model, tmp_path):
     def dice(prompts, **_):
         return [random.random() + np.random.rand() + torch.rand(()).item() for _ in prompts]

@@ -17,7 +17,7 @@ from ..ops.runtime.backend import resolve_backend
 from ..train.logger import StepReport
 from ..train.model_setup import ModelSetup
 from ..train.optimiser import Optimiser
-from ..train.provenance import Provenance, examples_digest
+from ..train.provenance import Provenance
 from ..train.ranks import Ranks
 from ..train.run import Run, joining_run
 from ..train.settings import Data, PathOrName
@@ -97,9 +97,8 @@ class GRPORun(Run[GRPORecord]):
                 f"{ranks.size} processes; raise it"
             )
         if settings.exact is None:
-            settings = replace(
-                settings, exact=resolve_backend(settings.backend, ranks.device, torch.float32) != "torch"
-            )
+            has_kernels = resolve_backend(settings.backend, ranks.device, torch.float32) == "triton"
+            settings = replace(settings, exact=has_kernels)
         super().__init__(settings, ranks, resources)
         resources.enter_context(restoring_user_generators())
         self._num_idle_steps = 0  # the latest steps in a row that had nothing to learn from
@@ -137,11 +136,13 @@ class GRPORun(Run[GRPORecord]):
     def steps(self) -> Iterator[StepReport[GRPORecord]]:
         """Make the remaining steps, and yield a report after each."""
         for step in range(self.start_step + 1, self.num_steps + 1):
-            report = self._step(step)
+            with _naming_non_finite_step(step):
+                report = self._step(step)
             is_evaluated = step % self._settings.eval_every == 0 or step == self.num_steps
             if is_evaluated and self._held_out_prompts:
                 try:
-                    report = self._with_evaluation(report)
+                    with _naming_non_finite_step(step):
+                        report = self._with_evaluation(report)
                 except (ValueError, OSError):
                     yield report  # the step itself is whole
                     self._save_after_failure()
@@ -160,12 +161,12 @@ class GRPORun(Run[GRPORecord]):
                 prompts = self._task.data.next_batch(settings.batch_size)
             seeds = sampling_seeds(settings.seed, step, len(prompts))
             batch = self._sample_and_score(prompts, seeds, settings.num_generations, step - 1, meter)
-        except (ValueError, OSError):
+        except (ValueError, OSError):  # but not the sampler's FloatingPointError, whose weights are not worth saving
             self._save_after_failure()
             raise
 
         lr = settings.rate(step, pretraining=False, num_steps=self.num_steps)
-        with meter.measuring("update"), self._explaining_failed_update(step):
+        with meter.measuring("update"), _advising_on_memory():
             advantages = group_advantages(
                 batch.scores.by_function,
                 rewards.weights,
@@ -235,9 +236,8 @@ class GRPORun(Run[GRPORecord]):
             held_out_rewards=scores.function_means(self._task.rewards.names),
         )
         metrics = record.metrics()
-        return replace(
-            report, record=record, metrics=metrics, held_out_reward=metrics.get("held_out_reward"), texts=texts
-        )
+        held_out_reward = metrics.get("held_out_reward")  # which is absent if every reward was None
+        return replace(report, record=record, metrics=metrics, held_out_reward=held_out_reward, texts=texts)
 
     def _record(
         self, step: int, lr: float, scores: BatchScores, advantages: Tensor, update: UpdateMetrics, meter: StepMeter
@@ -272,12 +272,12 @@ class GRPORun(Run[GRPORecord]):
             return {}
         rewards = self._task.rewards
         first_scores = batch.scores.by_function[:1]
-        columns = {"reward": total_rewards(first_scores, rewards.weights)[0].tolist()}
+        columns = batch.extra_columns | {"reward": total_rewards(first_scores, rewards.weights)[0].tolist()}
         if len(rewards.names) > 1:
             for name, values in zip(rewards.names, first_scores[0].T, strict=True):
                 columns[f"rewards/{name}"] = values.tolist()
         num_shown = self._settings.num_completions_to_log
-        return {title: describe_samples(batch.groups[0], batch.extra_columns | columns, num_shown)}
+        return {title: describe_samples(batch.groups[0], columns, num_shown)}
 
     def _read_task(self) -> None:
         """Import the rewards and the tools, read the prompts, and settle the number of steps."""
@@ -293,7 +293,7 @@ class GRPORun(Run[GRPORecord]):
     def _start_sampler(self, model: CausalLM, eos_token_ids: list[int]) -> None:
         """Make the sampler, whose KV pool is no larger than this rank's share of a batch can fill."""
         settings = self._settings
-        most_prompts = -(-settings.batch_size // self._ranks.size)
+        most_prompts = math.ceil(settings.batch_size / self._ranks.size)
         self._policy = Policy(
             model,
             self._setup.tokenizer,
@@ -308,14 +308,11 @@ class GRPORun(Run[GRPORecord]):
         self._rollouts = Rollouts(self._policy, self._setup.tokenizer, settings.rollout_settings(), tools)
 
     def _identify_inputs(self) -> Provenance:
-        ranking_prompts = self._held_out_prompts if self._settings.keep_best else []
         return Provenance.identify(
             None if self._setup.is_pretraining else self._setup.loader.source,
             self._setup.tokenizer,
             data_fingerprint=self._task.data.fingerprint,
-            ranking_digest=examples_digest(
-                [prompt.token_ids, repr(dict(prompt.columns))] for prompt in ranking_prompts
-            ),
+            ranking_digest=self._task.data.eval_fingerprint if self._settings.keep_best else "",
             reference_adapter=self._setup.adapter_folder if self._settings.beta else None,
         )
 
@@ -326,19 +323,6 @@ class GRPORun(Run[GRPORecord]):
         """Save the steps since the last checkpoint, after a failure that has not touched the weights."""
         if (step := self._save_last_step()) and self._ranks.is_main:
             logger.warning("Step %d is saved. Once the cause of this error is mended, go on with --resume.", step)
-
-    @contextmanager
-    def _explaining_failed_update(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except FloatingPointError as error:
-            raise FloatingPointError(f"in step {step}, {error}; the checkpoints are as they were") from error
-        except torch.OutOfMemoryError as error:
-            error.add_note(
-                f"The update of step {step} ran out of memory. Lower micro_batch_tokens or set checkpoint_activations; "
-                "a resumed run may change both."
-            )
-            raise
 
     def _warn_if_idle(self, record: GRPORecord) -> None:
         """Warn when several steps in a row have had nothing to learn from, since no error would say so."""
@@ -354,3 +338,23 @@ class GRPORun(Run[GRPORecord]):
         self._num_idle_steps += 1
         if self._num_idle_steps == _STEPS_BEFORE_WARNING and self._ranks.is_main:
             logger.warning("The last %d steps had nothing to learn from: %s.", _STEPS_BEFORE_WARNING, cause)
+
+
+@contextmanager
+def _naming_non_finite_step(step: int) -> Iterator[None]:
+    try:
+        yield
+    except FloatingPointError as error:
+        raise FloatingPointError(f"in step {step}, {error}; the checkpoints are as they were") from error
+
+
+@contextmanager
+def _advising_on_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note(
+            "The update ran out of memory. Lower micro_batch_tokens or set checkpoint_activations; a resumed run may "
+            "change both."
+        )
+        raise

@@ -120,7 +120,7 @@ def standard_deviation(rewards: Tensor) -> float:
     return float(given.std()) if len(given) > 1 else math.nan
 
 
-def describe_samples(group: PromptGroup, columns: dict[str, Sequence[Any]], num_shown: int) -> str:
+def describe_samples(group: PromptGroup, columns: dict[str, list[Any]], num_shown: int) -> str:
     """Return a prompt and its first completions as plain text. Each column has a value for each completion."""
     sections = [f"=== Prompt, from {group.prompt.location}\n{_shortened(_as_text(group.prompt.content))}"]
     for index, episode in enumerate(group.episodes[:num_shown]):

@@ -96,7 +96,7 @@ class Ranks:
         local_error: Exception | None = None
         try:
             yield
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, FloatingPointError) as error:
             local_error = error
         errors = [error for error in self.all_gather(local_error) if error is not None]
         if errors:
