@@ -7,12 +7,12 @@ from itertools import groupby
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from tests.support.adapters import randomise
-from tests.support.chat import END, EOS, TURN, assistant, template, user
+from tests.support.chat import BOS, END, EOS, TURN, assistant, template, user
 from tests.support.checkpoints import VOCAB, edit_json
 from tests.support.rl_runs import SMALL, flags, repeatable_log, write_prompts
 from tests.support.tool_templates import TOOL_TEMPLATES, call, tool_tokenizer
@@ -103,6 +103,15 @@ def test_a_text_is_continued_as_text_and_only_the_model_s_end_token_ends_it():
     assert params.stop_token_ids == ()
     assert (ended.content, runs(ended), ended.is_truncated) == ("a", [(True, "a" + EOS)], False)
     assert (cut.content, cut.is_truncated) == ("abc", True)
+
+
+def test_a_text_gets_one_bos_and_no_end_token():
+    tokenizer = tool_tokenizer()
+    special_tokens = [(token, *encode(token)) for token in (BOS, EOS)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(f"{BOS} $A {EOS}", None, special_tokens)
+    render = PromptRenderer(tokenizer, RolloutSettings())
+    assert render("Hi") == render(BOS + "Hi") == encode(BOS + "Hi")
+    assert render("Hi" + EOS) == encode(BOS + "Hi" + EOS)
 
 
 def test_without_tools_a_turn_is_one_whole_message_and_its_end_token_is_learnt():

@@ -12,7 +12,7 @@ Field = dict[str, Any]  # one entry of a response template's "fields"
 _NAME = r"(?P<name>[^\s<>\[\]]+)"
 # The search for the end of a call jumps over JSON's strings. Outside them, a bracket that closes is followed by a comma
 # or by another such bracket, unless it is the last.
-_NOT_IN_A_STRING = r'|"(?:\\.|[^"\\])*+"(*SKIP)(*FAIL)'
+_NOT_IN_A_STRING = r'|"(?:\\.|[^"\\])*+"?(*SKIP)(*FAIL)'
 _END_OF_JSON = r"(?<=[}\]])(?<!\[TOOL_CALLS\]|\[ARGS\])(?!\s*[,}\]])" + _NOT_IN_A_STRING
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
@@ -48,11 +48,12 @@ class CallFormat:
 def _tagged_arguments(*, header: str, key: str, value: str, footer: str) -> Field:
     """Return the field of calls with a tag for each argument, given regular expressions for their parts.
 
-    transformers skips whatever lies between such tags, so a call opens only if all of it is well formed.
+    transformers skips whatever lies between such tags, so a call opens only if all of it is well formed. The search
+    ends at the first that is not, or a model that repeats an opening would make it take quadratic time.
     """
     argument = key.format(r"[^<>\n]+") + value.format(".*?")
     return {
-        "open_pattern": rf"{header}(?=(?>\s*{argument})*+\s*{footer})",
+        "open_pattern": rf"{header}(?:(?=(?>\s*{argument})*+\s*{footer})|.*+(*SKIP)(*FAIL))",
         "close_pattern": rf"\G(?>\s*{argument})*+\K\s*{footer}",
         "content": "xml-inline",
         "content_args": {"tag_pattern": key.format(r"(?P<key>[^<>\n]+)") + value.format("(?P<value>.*?)")},

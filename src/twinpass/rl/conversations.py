@@ -49,7 +49,9 @@ class ConversationFormat:
         """Return the tokens up to the start of the assistant's turn, or raise if the template would drop a part."""
         messages = normalise_messages(messages)
         check_context(self._template, messages, learnt=[len(messages)])
-        return _encode(self._tokenizer, self._template.render_prompt(messages), add_special_tokens=False)
+        text = self._template.render_prompt(messages)
+        _check_unicode(text)
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def read_turn(self, token_ids: list[int], *, after: list[int]) -> dict[str, Any]:
         """Return the message of a turn without its end token. `after` are the tokens since the turn before it."""
@@ -84,7 +86,7 @@ class PromptRenderer:
             raise ValueError(
                 "the prompt is a string, and tools need a conversation; give it as [{'role': 'user', 'content': ...}]"
             )
-        return _encode(self._tokenizer, content, add_special_tokens=True)
+        return _encode_text(self._tokenizer, content)
 
     def format_for(self, template_kwargs: Mapping[str, Any] | None) -> ConversationFormat:
         """Return the format of a record with these options, which take precedence over the run's."""
@@ -112,12 +114,23 @@ def _warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
-def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:
+def _encode_text(tokenizer: Any, text: str) -> list[int]:
+    """Return a text's tokens with no end token added, and with no second BOS if a chat template wrote the first."""
+    _check_unicode(text)
+    encoding = tokenizer(text, return_special_tokens_mask=True, verbose=False)
+    token_ids, is_added = encoding["input_ids"], encoding["special_tokens_mask"]
+    if token_ids[-1:] == [tokenizer.eos_token_id] and is_added[-1]:
+        del token_ids[-1]
+    if token_ids[:2] == [tokenizer.bos_token_id] * 2 and is_added[0]:
+        del token_ids[0]
+    return token_ids
+
+
+def _check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"the prompt is not valid Unicode: it has {text[error.start]!r}") from None
-    return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
 def _tool_name(schema: Any, toolbox: Toolbox) -> str:
