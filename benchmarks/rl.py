@@ -116,7 +116,7 @@ def run_on_random_weights(
 def _cells(record: GRPORecord) -> list[str]:
     """Check that a step has done all the work, and return its row."""
     assert record.completion_length == COMPLETION_TOKENS
-    assert record.no_signal_share == 0
+    assert record.trained_share == 1
     assert record.grad_norm > 0
     step_seconds = PROMPTS * GENERATIONS * COMPLETION_TOKENS / record.tokens_per_second
     seconds = (step_seconds, record.sampling_seconds, record.reward_seconds, record.update_seconds)

@@ -151,11 +151,13 @@ def test_an_engine_that_finds_no_room_stays_asleep_and_can_try_again(model, monk
     llm.sleep()
 
     def refuse(memory):
-        raise RuntimeError("no room")
+        raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
         patch.setattr(HostMemory, "map", refuse)
-        with pytest.raises(RuntimeError, match="no room"):
+        patch.setattr(torch.cuda, "mem_get_info", lambda device: (GIB, 8 * GIB))
+        patch.setattr(torch.cuda, "memory_reserved", lambda device: 6 * GIB)
+        with pytest.raises(ValueError, match=r"1.00 GiB free, .* 6.00 GiB for tensors; .* gpu_memory_utilization"):
             llm.wake_up()
     with pytest.raises(ValueError, match="asleep"):
         llm.generate([1, 2])

@@ -135,6 +135,8 @@ def test_misuse_is_refused_and_an_error_gives_the_memory_back(tiny):
         pass
     with pytest.raises(ValueError, match="max_model_len=128"), policy.sampling():
         policy.generate([[1] * 128], SamplingParams())
+    with pytest.raises(torch.OutOfMemoryError, match="Lower gpu_memory_utilization"), policy.sampling():
+        raise torch.OutOfMemoryError
     assert policy.engine.asleep
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from ..engine.execution.graphs import LARGEST_BUCKET
 from ..engine.llm import LLM
 from ..engine.outputs import RequestOutput
@@ -78,6 +80,9 @@ class Policy:
         self._llm.wake_up()
         try:
             yield
+        except torch.OutOfMemoryError as error:
+            error.add_note("Sampling ran out of memory beside its KV cache. Lower gpu_memory_utilization.")
+            raise
         finally:
             self._llm.sleep()
 
