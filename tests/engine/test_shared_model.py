@@ -133,6 +133,7 @@ def test_the_tokenizer_is_the_models_or_a_given_one(model, tiny):
         ({"quantization": "nf4"}, "give quantization to load_model"),
         ({"tensor_parallel_size": 2}, "neither enable_cpu_offload nor tensor_parallel_size"),
         ({"max_lora_rank": 2}, "has rank 3 .* beyond max_lora_rank=2"),
+        ({"max_kv_blocks": 4, "num_kv_blocks": 4}, "max_kv_blocks goes with neither"),
         ({"tokenizer": 3}, "a fast tokenizer, not a int"),
     ],
 )

@@ -20,7 +20,7 @@ QUICK_FAMILIES = ("qwen2", "qwen3_5_moe", "rwkv_x")
 
 def make_policy(model, **options):
     options = {"eos_token_ids": (), "max_model_len": 128, "max_num_seqs": 4} | options
-    return Policy(model, None, **options)
+    return Policy(model, **options)
 
 
 def folder_of(family, tiny, tmp_path):
@@ -117,6 +117,19 @@ def test_the_cache_holds_memory_and_prefixes_only_while_sampling(tiny):
             calls = [policy.generate(prompts, SamplingParams(max_tokens=1)) for _ in range(2)]
             assert [outputs[0].num_cached_tokens for outputs in calls] == [0, 64]
     assert group.num_units == 4 * 2  # what 4 sequences of 128 tokens need, and no more
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_5", marks=pytest.mark.slow)])
+def test_a_cache_that_holds_each_prompt_once_runs_the_whole_batch_together(tiny, tmp_path, family):
+    model = load_model(folder_of(family, tiny, tmp_path), device="cpu")
+    policy = make_policy(model, max_model_len=192 + 64, max_num_seqs=8, num_generations=4, max_tokens=64)
+    assert policy.engine.runner.cache.num_pages == 2 * 3 + 8 * 2  # where whole sequences would take 8 * 4
+    batch_sizes = []
+    policy.engine.observer = lambda step: batch_sizes.append(len(step.sampling_chunks))
+    with policy.sampling():
+        policy.generate(random_prompts(192, 191), SamplingParams(n=4, max_tokens=64))
+    assert policy.engine.scheduler.preemptions == 0
+    assert batch_sizes.count(8) >= 62
 
 
 def test_the_given_end_tokens_end_a_sample(tiny):

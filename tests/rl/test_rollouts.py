@@ -253,7 +253,7 @@ class RandomEpisodes:
     def __init__(self, model):
         self.model = model
         tokenizer, end_ids = calling_tokenizer()
-        self.policy = Policy(model, tokenizer, eos_token_ids=end_ids, max_model_len=320, max_num_seqs=8)
+        self.policy = Policy(model, eos_token_ids=end_ids, max_model_len=320, max_num_seqs=8)
         self.max_model_len = self.policy.max_model_len
         self.rollouts = Rollouts(self, tokenizer, RolloutSettings(max_tokens=150, temperature=0.8), [repeat])
         contents = [[user("Hi")], [user("Tell me more. " * 4)]]

@@ -25,6 +25,7 @@ class EngineConfig:
     num_host_blocks: int | None = None
     tensor_parallel_size: int = 1
     num_state_snapshots: int | None = None
+    max_kv_blocks: int | None = None
     shares_model: bool = False  # `LLM` was given a model object, whose trainer can borrow the cache's memory
 
     def __post_init__(self) -> None:
@@ -34,6 +35,10 @@ class EngineConfig:
         integer("block_size", self.block_size, 1, 4096)
         if self.num_kv_blocks is not None:
             integer("num_kv_blocks", self.num_kv_blocks, 1)
+        if self.max_kv_blocks is not None:
+            integer("max_kv_blocks", self.max_kv_blocks, 1)
+            if self.num_kv_blocks is not None or self.enable_cpu_offload:
+                raise ValueError("max_kv_blocks goes with neither num_kv_blocks nor enable_cpu_offload; leave one out")
         if self.num_host_blocks is not None:
             integer("num_host_blocks", self.num_host_blocks, 1)
         if self.num_state_snapshots is not None:

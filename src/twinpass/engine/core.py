@@ -364,4 +364,4 @@ def _with_cache_size(config: EngineConfig, cache: Cache) -> EngineConfig:
         return config
     if config.enable_cpu_offload:
         return replace(config, num_host_blocks=cache.num_pages)
-    return replace(config, num_kv_blocks=cache.num_pages)
+    return replace(config, num_kv_blocks=cache.num_pages, max_kv_blocks=None)

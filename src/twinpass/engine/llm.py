@@ -79,6 +79,7 @@ class LLM:
         max_lora_rank: int | None = None,
         num_state_snapshots: int | None = None,
         quantization: str | None = None,
+        max_kv_blocks: int | None = None,
     ) -> None:
         if enable_cpu_offload not in (True, False) or (num_host_blocks is not None and not enable_cpu_offload):
             raise ValueError("enable_cpu_offload must be True or False, and num_host_blocks needs it to be True")
@@ -126,6 +127,7 @@ class LLM:
             num_host_blocks=num_host_blocks,
             tensor_parallel_size=tensor_parallel_size,
             num_state_snapshots=num_state_snapshots if enable_prefix_caching else 0,
+            max_kv_blocks=max_kv_blocks,
             shares_model=isinstance(origin, CausalLM),
         )
         config = _fit_to_model(requested_config, origin)

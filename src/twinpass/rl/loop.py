@@ -296,10 +296,11 @@ class GRPORun(Run[GRPORecord]):
         most_prompts = math.ceil(settings.batch_size / self._ranks.size)
         self._policy = Policy(
             model,
-            self._setup.tokenizer,
             eos_token_ids=eos_token_ids,
             max_model_len=self._task.data.longest_prompt + settings.max_tokens,
             max_num_seqs=most_prompts * settings.num_generations,
+            num_generations=settings.num_generations,
+            max_tokens=settings.max_tokens,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
         )

@@ -1,8 +1,8 @@
 """Sampling from the model that is being trained, on its own weights."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -13,6 +13,8 @@ from ..engine.sampling.params import SamplingParams
 from ..engine.shared_engine import SharedEngine
 from ..models import CausalLM
 
+_BLOCK_SIZE = 64
+
 
 class Policy:
     """An engine around `model`, with the adapter that it may have, which takes turns with the update on one device.
@@ -21,29 +23,35 @@ class Policy:
     free for the update. Sampling ignores the model's mode, and never changes it.
 
     The cache holds `max_num_seqs` sequences of `max_model_len` tokens, or as many as fit in `gpu_memory_utilization`
-    beside the tensors that exist already. So the optimiser should be made first.
+    beside the tensors that exist already. So the optimiser should be made first. If each `num_generations` of those
+    sequences share all but their last `max_tokens`, it has room for the shared part only once.
     """
 
     def __init__(
         self,
         model: CausalLM,
-        tokenizer: Any,
         *,
         eos_token_ids: Iterable[int],
         max_model_len: int,
         max_num_seqs: int,
+        num_generations: int = 1,
+        max_tokens: int = 0,
         gpu_memory_utilization: float = 0.9,
         max_num_batched_tokens: int | None = None,
         enforce_eager: bool = False,
     ) -> None:
         self.model = model
-        self.tokenizer = tokenizer
         self.eos_token_ids = frozenset(eos_token_ids)
         self.max_model_len = max_model_len
+        max_num_seqs = min(max_num_seqs, LARGEST_BUCKET)
+        prompt_pages = math.ceil((max_model_len - max_tokens) / _BLOCK_SIZE)
+        own_pages = math.ceil(max_tokens / _BLOCK_SIZE) + 1  # each sequence copies its prompt's last page
         self._llm = LLM(
             model,
             max_model_len=max_model_len,
-            max_num_seqs=min(max_num_seqs, LARGEST_BUCKET),
+            max_num_seqs=max_num_seqs,
+            block_size=_BLOCK_SIZE,
+            max_kv_blocks=math.ceil(max_num_seqs / num_generations) * prompt_pages + max_num_seqs * own_pages,
             max_num_batched_tokens=max_num_batched_tokens,
             gpu_memory_utilization=gpu_memory_utilization,
             enforce_eager=enforce_eager,

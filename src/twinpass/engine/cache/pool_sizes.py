@@ -48,6 +48,7 @@ def size_pools(config: EngineConfig, kinds: Sequence[PageKind], budget: int) -> 
     if num_kv_blocks is None:
         balanced = pools.grow_alike()
         num_kv_blocks = max(balanced, pools.make_room_for_one_context(balanced))
+        num_kv_blocks = min(num_kv_blocks, config.max_kv_blocks or num_kv_blocks)
     return pools.give_rest_to_shorter_windows(num_kv_blocks)
 
 
