@@ -8,6 +8,7 @@ from tests.support.adapters import randomise, save_adapter
 from tests.support.checkpoints import EOS
 from tests.support.exactness import gap
 from tests.support.oracle import greedy, random_prompts
+from tests.support.rwkv_models import save_random
 from twinpass import LLM, load_model, lora
 from twinpass.engine.cache.lending import HostMemory
 from twinpass.layers import Linear
@@ -140,6 +141,28 @@ def test_the_tokenizer_is_the_models_or_a_given_one(model, tiny):
 def test_arguments_that_contradict_the_model_are_refused(model, options, message):
     with pytest.raises(ValueError, match=message):
         LLM(lora.add(model, rank=3), **options)
+
+
+@pytest.mark.parametrize("is_object", [False, True])
+def test_only_a_default_batch_is_lowered_for_recurrent_states(tmp_path, monkeypatch, is_object):
+    monkeypatch.setattr("twinpass.engine.cache.memory._device_memory", lambda *_: (2**30, 2_000_000))
+    folder = save_random(tmp_path, moba_layers=[])
+    origin = load_model(folder, device="cpu") if is_object else folder
+    options = {"device": "cpu", "skip_tokenizer_init": True}
+    assert LLM(origin, **options).engine.config.max_num_seqs < 256
+    assert LLM(origin, max_num_seqs=256, **options).engine.config.max_num_seqs == 256
+
+
+def test_end_tokens_and_the_watching_of_weights_are_arguments(model, tiny):
+    llm = LLM(model, eos_token_ids=[5, 7], watch_weights=False, **OPTIONS)
+    assert llm.input_processor.eos_token_ids == {5, 7}
+    assert cached_tokens_if_right(llm, model) == 0
+    model.model.norm.weight.data += 1  # on which the cache does not depend
+    assert cached_tokens_if_right(llm, model) == 16
+    with pytest.raises(ValueError, match="eos_token_ids must be a list"):
+        LLM(model, eos_token_ids=5)
+    with pytest.raises(ValueError, match="needs a model from load_model"):
+        LLM(tiny(), watch_weights=False)
 
 
 def test_another_kind_of_module_is_refused(model):

@@ -153,6 +153,12 @@ def test_misuse_is_refused_and_an_error_gives_the_memory_back(tiny):
     assert policy.engine.asleep
 
 
+def test_the_batch_is_lowered_to_the_recurrent_states_that_fit(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("twinpass.engine.cache.memory._device_memory", lambda *_: (2**30, 2_000_000))
+    policy = make_policy(load_model(folder_of("rwkv", tiny, tmp_path), device="cpu"), max_num_seqs=512)
+    assert policy.engine.config.max_num_seqs == 1_000_000 // policy.engine.runner.cache.slot_bytes < 512
+
+
 def test_a_cache_too_small_for_one_episode_is_refused(tiny, monkeypatch):
     monkeypatch.setattr("twinpass.engine.cache.memory._device_memory", lambda *_: (2**30, 140_000))
     with pytest.raises(ValueError, match="room for 64; lower max_tokens"):

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -80,6 +80,8 @@ class LLM:
         num_state_snapshots: int | None = None,
         quantization: str | None = None,
         max_kv_blocks: int | None = None,
+        eos_token_ids: Iterable[int] | None = None,
+        watch_weights: bool = True,
     ) -> None:
         if enable_cpu_offload not in (True, False) or (num_host_blocks is not None and not enable_cpu_offload):
             raise ValueError("enable_cpu_offload must be True or False, and num_host_blocks needs it to be True")
@@ -87,6 +89,8 @@ class LLM:
             raise ValueError("exact=True goes with neither enable_cpu_offload nor tensor_parallel_size; leave one out")
         if num_state_snapshots and not enable_prefix_caching:
             raise ValueError("num_state_snapshots needs enable_prefix_caching=True; leave one out")
+        if not (watch_weights or isinstance(model, CausalLM)):
+            raise ValueError("watch_weights=False needs a model from load_model; leave it out")
         seed = None if seed is None else integer("seed", seed)
 
         # Everything that can be refused is refused before the weights are read.
@@ -133,15 +137,16 @@ class LLM:
         config = _fit_to_model(requested_config, origin)
         self.max_model_len = max_model_len
         self.tokenizer = None if skip_tokenizer_init else find_tokenizer(origin, tokenizer)
-        eos_ids = find_end_tokens(origin, self.tokenizer)
+        eos_ids = find_end_tokens(origin, self.tokenizer, given=eos_token_ids)
 
         engine: Engine
         if isinstance(origin, CausalLM):
             engine = SharedEngine(
                 SharedModel(origin, max_lora_rank),
-                fit_default_batch(config, origin),
+                fit_default_batch(config, origin) if max_num_seqs is None else config,
                 enforce_eager=enforce_eager,
                 prefix_caching=enable_prefix_caching,
+                watch_weights=watch_weights,
             )
         else:
             whole_model = origin.build() if tensor_parallel_size == 1 else None

@@ -1,12 +1,13 @@
 """What `LLM` takes from the origin of its model, which is a loader of files or a program's own model object."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from ..checks import integer
 from ..models import CausalLM
 from ..models.load import DTYPES, ModelLoader, find_device
 from ..models.tokenizer import eos_token_ids, load_tokenizer, named_tokenizer, stated_eos_token_ids
@@ -52,8 +53,12 @@ def find_tokenizer(origin: ModelLoader | CausalLM, given: Any) -> Any:
     return tokenizer if carried is None else carried
 
 
-def find_end_tokens(origin: ModelLoader | CausalLM, tokenizer: Any) -> set[int]:
-    """Return the end-of-text ids that the config, the tokenizer or the folder of the model or its adapter states."""
+def find_end_tokens(origin: ModelLoader | CausalLM, tokenizer: Any, given: Iterable[int] | None) -> set[int]:
+    """Return the `given` end-of-text ids, or else those of the config, the tokenizer and the origin's folders."""
+    if given is not None:
+        if not isinstance(given, Iterable):
+            raise ValueError(f"eos_token_ids must be a list of token ids, not {given!r}")
+        return {integer("each of eos_token_ids", token_id, 0) for token_id in given}
     folders = [folder for folder in _folders(origin) if folder is not None]
     if not folders:
         return set(stated_eos_token_ids({}, origin.config, tokenizer))

@@ -18,12 +18,20 @@ from .shared_model import SharedModel
 class SharedEngine(Engine):
     """An engine on the weights of a program's own model. Asleep, it gives up its cache's memory and nothing else.
 
-    With `watches_weights`, it reads all the weights when requests arrive, to see whether they have changed. Without
+    With `watch_weights`, it reads all the weights when requests arrive, to see whether they have changed. Without
     it, they may change only while the engine sleeps.
     """
 
-    def __init__(self, shared: SharedModel, config: EngineConfig, *, enforce_eager: bool, prefix_caching: bool) -> None:
-        self.watches_weights = True
+    def __init__(
+        self,
+        shared: SharedModel,
+        config: EngineConfig,
+        *,
+        enforce_eager: bool,
+        prefix_caching: bool,
+        watch_weights: bool,
+    ) -> None:
+        self._watches_weights = watch_weights
         self._shared = shared
         super().__init__(shared.served, config, enforce_eager=enforce_eager, prefix_caching=prefix_caching)
         self._model_is_shared = True
@@ -33,7 +41,7 @@ class SharedEngine(Engine):
 
     def own_adapter(self) -> Adapter | None:
         with self._exclusive():
-            if self.watches_weights:
+            if self._watches_weights:
                 self._shared.follow(compare_values=True)
             return self._shared.adapter
 
@@ -75,7 +83,7 @@ class SharedEngine(Engine):
         )
 
     def _update_checksum(self) -> bool:
-        return self.watches_weights and super()._update_checksum()
+        return self._watches_weights and super()._update_checksum()
 
     def _groups(self) -> list[LendableGroup]:
         return [group for group in self.runner.cache.groups if isinstance(group, LendableGroup)]

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from ..engine.cache.memory import fit_default_batch
+from ..engine.config import EngineConfig
 from ..engine.execution.graphs import LARGEST_BUCKET
 from ..engine.llm import LLM
 from ..engine.outputs import RequestOutput
@@ -49,7 +51,7 @@ class Policy:
         self._llm = LLM(
             model,
             max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
+            max_num_seqs=_fit_recurrent_states(model, max_num_seqs, max_model_len, gpu_memory_utilization),
             block_size=_BLOCK_SIZE,
             max_kv_blocks=math.ceil(max_num_seqs / num_generations) * prompt_pages + max_num_seqs * own_pages,
             max_num_batched_tokens=max_num_batched_tokens,
@@ -58,9 +60,9 @@ class Policy:
             max_loras=1,
             logprobs_mode="tempered",
             skip_tokenizer_init=True,
+            eos_token_ids=self.eos_token_ids,
+            watch_weights=False,
         )
-        self._llm.input_processor.eos_token_ids = set(self.eos_token_ids)
-        self.engine.watches_weights = False
         self.cache_bytes = self.engine.runner.cache.num_bytes  # On a GPU, torch's statistics leave them out.
         self._llm.sleep()
 
@@ -105,3 +107,17 @@ class Policy:
     def close(self) -> None:
         """Give back the memory of the graphs and of the adapter's slot. The model stays as it is."""
         self._llm.close()
+
+
+def _fit_recurrent_states(model: CausalLM, max_num_seqs: int, max_model_len: int, gpu_memory_utilization: float) -> int:
+    """Return `max_num_seqs`, or fewer if so many recurrent states would leave too little memory for the rest."""
+    wanted = EngineConfig(
+        max_model_len=max_model_len,
+        max_num_batched_tokens=max_num_seqs,
+        max_num_seqs=max_num_seqs,
+        block_size=_BLOCK_SIZE,
+        num_kv_blocks=None,
+        gpu_memory_utilization=gpu_memory_utilization,
+        shares_model=True,
+    )
+    return fit_default_batch(wanted, model).max_num_seqs
