@@ -18,8 +18,6 @@ RIGHT_NUMBERS = [
     ("So it falls to -3", "-3"),
     ("It is \N{MINUS SIGN}3 degrees", -3),
     ("He loses -$1,234.50", -1234.5),
-    ("pages 10-3", 3),
-    ("5 - 3", 3),
     ("$29.00", 29),
     ("007", "7"),
     ("+4", 4),
@@ -59,6 +57,25 @@ RIGHT_NUMBERS = [
     ("4", ["3", "4"]),
     ("4", chat("2 + 2 makes 4. The answer is 4.")),
     ("0", 0),
+    (r"\boxed{- 5}", -5),
+    (r"\boxed{x = - \frac{1}{2}}", -0.5),
+    ("The answer is minus 5.", -5),
+    ("It has:\n- 5 apples", 5),
+    ("1 1/2", "3/2"),
+    (r"\boxed{-1\frac{1}{2}}", -1.5),
+    ("about $1.5 million", 1_500_000),
+    (r"\boxed{f(1, 2) = 3 + 4 = 7}", 7),
+    (r"\boxed{x \approx 3.14}", 3.14),
+    (r"\boxed{90^\circ}", 90),
+    (r"\boxed{50\%}", 50),
+    (r"\boxed{9.8\,\mathrm{m/s^2}}", "9.8 m/s²"),
+    (r"\boxed{\textbf{(B)}\ 5}", "5cm"),
+    ("<answer>She earns **$5** a day.</answer>", 5),
+    ("The answer is 3!", 3),
+    ("so x -> <b>5</b>", 5),
+    ("40+2=<<40+2=42>>42", 42),
+    ("Since y = 2, x = 5", 5),
+    ("0.1", np.float32(0.1)),
 ]
 WRONG_NUMBERS = [
     ("3", -3),
@@ -77,6 +94,21 @@ WRONG_NUMBERS = [
     (r"\boxed{2x}", 2),
     (r"\boxed{n + 2}", 2),
     (r"\boxed{1\frac{1}{2}}", 5.5),
+    (r"\boxed{- 5}", 5),
+    (r"\boxed{3!}", 3),
+    (r"\boxed{5 i}", 5),
+    (r"\boxed{2 a}", 2),
+    (r"\boxed{2\theta}", 2),
+    (r"\boxed{2θ}", 2),
+    (r"\boxed{|5|x}", 5),
+    (r"\boxed{0.\overline{3}}", 3),
+    (r"\boxed{[5, \infty)}", 5),
+    (r"\boxed{-(5)}", 5),
+    (r"\boxed{x=1, y=7}", 7),
+    (r"\boxed{41 \text{ or } x = 42}", 42),
+    ("The answer is x = 1, y = 7", 1),
+    ("Answer: not 3 but 4", 3),
+    ("5 - 3", -3),
     (r"\boxed{42", 42),
     ("<think>It is 42", 42),
     ("1/0", 1),
@@ -96,6 +128,23 @@ def test_number_match_finds_the_final_number(text, answer):
 @pytest.mark.parametrize(("text", "answer"), WRONG_NUMBERS)
 def test_number_match_pays_for_no_other_number(text, answer):
     assert number_match([text], answer=[answer]) == [0]
+
+
+@pytest.mark.parametrize("frame", [r"\boxed{%s}", "<answer>%s</answer>", "#### %s", "The answer is %s.", "So it is %s"])
+def test_a_number_within_a_formula_a_bound_or_a_choice_is_not_the_answer(frame):
+    expressions = [
+        *("x > 5", "x>=5", "x != 5", r"x \le 5", "x ≥ 5", "5 < x", "at least 5", "more than 5", "5 or more", "not 5"),
+        *("5i", "5xy", r"5\pi", "5^{n}", "e^5", "5²", "5**2", "2**5", "5 squared", r"\sqrt{5}", "sqrt(5)", "x_5"),
+        *("n - 5", "8 - 5", "3-5", "5 + 3", r"5 \times 3", "5/x", r"\frac{x}{5}", r"\frac{5}{x}", r"\pm 5"),
+        *("- 5", "negative 5", "5 million", "5 1/2", "4 or 5", "5 or 6", "x = 4 or x = 5"),
+    ]
+    assert number_match([frame % "5"], answer=[5]) == [1]
+    assert [text for text in expressions if number_match([frame % text], answer=[5]) != [0]] == []
+
+
+@pytest.mark.parametrize("answer", ["x=1, y=7", "x > 7", "7i", "7!", "7^n", r"\boxed{x=1, y=7}", "Answer: x=7, y=1"])
+def test_a_records_answer_is_read_as_strictly(answer):
+    assert number_match([r"\boxed{7}"], answer=[answer]) == [None]
 
 
 def test_number_match_has_a_tolerance_if_asked():
@@ -123,6 +172,16 @@ def test_an_answer_that_is_not_one_number_gives_none_and_a_warning(caplog):
         ("It is big.\n#### Paris", "Paris", 1),
         ("<answer>Paris</answer>", ["Lutetia", "Paris"], 1),
         ("42", 42, 1),
+        ("42", 42.0, 1),
+        ("42.0", 42.0, 1),
+        ("-42", "-42.0", 1),
+        ("10000000000000000", 1e16, 1),
+        ("0.00001", 1e-5, 1),
+        ("0.1", np.float32(0.1), 1),
+        ("true", True, 1),
+        ("Paris", "It lies on the Seine. The answer is Paris.", 1),
+        ("42", 42.5, 0),
+        ("3.1", "3.10", 0),
         (".", ".", 1),
         ("7", "007", 0),
         ("paris", "Paris", 0),

@@ -1,37 +1,15 @@
-"""Finds the final answer in what a model has written, and the number in an answer."""
+"""Finds the final answer in what a model has written."""
 
 import re
 import unicodedata
-from decimal import Decimal
 from fractions import Fraction
 
 from ..episodes import Messages
+from .numerals import LATEX_TEXT, NUMBER, only_number, prose_number
 
 _ANSWER_PHRASE = re.compile(r"\banswer(?:\s+is\b\**:?|\** ?:)(?:\*\*(?=\s))?\s*", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _WRAPPERS = (("**", "**"), ("$", "$"), ("`", "`"), (r"\(", r"\)"), (r"\[", r"\]"))
-
-_DIGIT_GROUP_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u00a0\u2009\u202f])(?=\d{3})")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{\s*(-?[\d.,]+)\s*\}|(\d))\s*(?:\{\s*([\d.,]+)\s*\}|(\d))")
-_POWER_OF_A_UNIT = re.compile(r"(?<=[A-Za-z]m|ft|in| m)\^(?:\d|\{\d\})")
-_UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+"
-# A hyphen after a word or a number is no sign, as in "10-3". Digits after a letter are no number, as in "H2O".
-_NUMBER = re.compile(
-    rf"""(?P<minus>(?<![A-Za-z\d)\]-])-(?:\\?\$|[£€])?)?
-    (?<![A-Za-z\d])(?P<numerator>(?:{_UNSIGNED})(?:[eE][-+]?(?P<exponent>\d+))?)
-    (?:[ ]?/[ ]?(?P<denominator>{_UNSIGNED}))?""",
-    re.VERBOSE,
-)
-_FORMULA = re.compile(
-    r"""\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|infty|pm)(?![a-z]) | [√π±]
-    | \b[a-z]\s*[-+*^]\s*\d | \d\s*[-+*^]\s*[a-z]\b | \d[xyzn]\b  # a variable beside the number""",
-    re.VERBOSE,
-)
-_CALCULATION = re.compile(r"(?:[^A-Za-z,.=]|[,.]\d|\\[a-z]+|\b[A-Za-z]\b)*+=")  # up to an "=", and without words
-# Arithmetic on larger numbers than these is slow.
-_MAX_NUMBER_CHARACTERS = 10_000
-_MAX_EXPONENT_DIGITS = 3
 
 
 def completion_text(completion: str | Messages) -> str:
@@ -60,7 +38,7 @@ def marked_answer(text: str) -> str | None:
     _, hashes, rest = text.rpartition("####")
     first_line, _, later_lines = rest.strip().partition("\n")
     # The hashes may also begin a heading in Markdown, as in "#### Step 1: add".
-    is_heading = (later_lines or ":" in first_line) and not _NUMBER.fullmatch(first_line.strip())
+    is_heading = (later_lines or ":" in first_line) and not NUMBER.fullmatch(first_line.strip())
     return first_line if hashes and not is_heading else None
 
 
@@ -70,9 +48,15 @@ def announced_answer(text: str) -> str | None:
     return text[phrases[-1].end() :].partition("\n")[0] if phrases else None
 
 
+def final_answer(text: str) -> str | None:
+    """Return the answer that a text marks, or else the one that it announces."""
+    marked = marked_answer(text)
+    return announced_answer(text) if marked is None else marked
+
+
 def plain_answer(answer: str) -> str:
     """Return an answer without a final full stop, without the markup around it, and with single spaces."""
-    answer = " ".join(unicodedata.normalize("NFC", _LATEX_TEXT.sub(r"\1", answer)).split())
+    answer = " ".join(unicodedata.normalize("NFC", LATEX_TEXT.sub(r"\1", answer)).split())
     answer = answer.removesuffix(".") or answer
     for opening, closing in _WRAPPERS:
         if answer.startswith(opening) and answer.endswith(closing) and len(answer) > len(opening + closing):
@@ -85,18 +69,7 @@ def final_number(text: str) -> Fraction | None:
     marked = marked_answer(text)
     if marked is not None:
         return only_number(marked)
-    announced = announced_answer(text) or ""
-    while calculation := _CALCULATION.match(announced):  # as in "The answer is 5 + 3 = 8"
-        announced = announced[calculation.end() :]
-    numbers = _find_numbers(_plain_numerals(announced))[:1] or _find_numbers(_plain_numerals(text))[-1:]
-    return _value(numbers[0]) if numbers else None
-
-
-def only_number(answer: str) -> Fraction | None:
-    """Return the number in a short answer, such as "x = 5 cm". A choice of several, or a formula, is no number."""
-    answer = _plain_numerals(answer.rpartition("=")[2])
-    numbers = _find_numbers(answer)
-    return _value(numbers[0]) if len(numbers) == 1 and not _FORMULA.search(answer) else None
+    return prose_number(text, announced_answer(text) or "")
 
 
 def _last_box(text: str) -> str | None:
@@ -111,25 +84,3 @@ def _last_box(text: str) -> str | None:
         if depth == 0:
             return text[start:position]
     return ""
-
-
-def _plain_numerals(text: str) -> str:
-    """Return a text in which the numbers of LaTeX and of typography are spelt as on a keyboard."""
-    text = _LATEX_TEXT.sub(r" \1", text.replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-"))
-    text = _DIGIT_GROUP_SEPARATOR.sub(",", _POWER_OF_A_UNIT.sub("", text))
-    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text)  # the digits of a mixed number must not run together
-    return _LATEX_FRACTION.sub(lambda match: f"{match[1] or match[2]}/{match[3] or match[4]}", text)
-
-
-def _find_numbers(text: str) -> list[re.Match[str]]:
-    return list(_NUMBER.finditer(text))
-
-
-def _value(number: re.Match[str]) -> Fraction | None:
-    if len(number[0]) > _MAX_NUMBER_CHARACTERS or len(number["exponent"] or "") > _MAX_EXPONENT_DIGITS:
-        return None
-    numerator = Fraction(Decimal(number["numerator"].replace(",", "")))
-    denominator = Fraction(Decimal((number["denominator"] or "1").replace(",", "")))
-    if denominator == 0:
-        return None
-    return (-numerator if number["minus"] else numerator) / denominator

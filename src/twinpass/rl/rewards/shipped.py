@@ -3,27 +3,24 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from ...checks import real
 from ..episodes import Messages
-from .answers import (
-    announced_answer,
-    completion_text,
-    final_number,
-    marked_answer,
-    only_number,
-    plain_answer,
-    without_reasoning,
-)
+from .answers import completion_text, final_answer, final_number, plain_answer, without_reasoning
+from .numerals import only_number
 
 logger = logging.getLogger(__name__)
 
 Completions = Sequence[str | Messages]
 
 _FLOAT_TOLERANCE = 1e-12  # a float cannot hold a third
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
 
 def exact_match(
@@ -104,24 +101,41 @@ def _references(value: Any) -> list[Any]:
         if isinstance(item, dict | list):
             raise ValueError(f"an answer must be a text, a number or a list of these, not {item!r:.60}")
         if item is not None and item == item and str(item).strip():  # pandas has NaN for an empty cell
-            references.append(item)
+            references += [item, *_other_spellings(item)]
     return references
 
 
-def _compare_texts(text: str, answer: Any, ignore_case: bool) -> float | None:
-    def plain(candidate: str) -> str:
-        return plain_answer(candidate).casefold() if ignore_case else plain_answer(candidate)
+def _other_spellings(reference: Any) -> list[str]:
+    """Return how an answer may have been written before a table changed its type.
 
-    references = [without_reasoning(str(reference)) for reference in _references(answer)]
+    pandas makes floats of a column of integers that has an empty cell, and writes them to a CSV file as "42.0".
+    """
+    text = str(reference).strip()
+    if isinstance(reference, bool):
+        return [text.lower()]
+    if _WHOLE_FLOAT.fullmatch(text):
+        return [text.removesuffix(".0")]
+    if not isinstance(reference, float):
+        return []
+    spellings = [text]
+    if not reference.is_integer() and float(np.float32(reference)) == reference:  # 0.1 has become 0.10000000149
+        spellings.append(str(np.float32(reference)))
+    return [format(Decimal(spelling), "f") for spelling in spellings]  # without an exponent
+
+
+def _compare_texts(text: str, answer: Any, ignore_case: bool) -> float | None:
+    references = _references(answer)
     if not references:
         return None
-    accepted = {plain(form) for reference in references for form in (reference, marked_answer(reference)) if form} - {
-        ""
-    }
-    final_answer = marked_answer(text)
-    if final_answer is None:
-        final_answer = announced_answer(text)
-    return float(any(plain(form) in accepted for form in (text, final_answer) if form))
+    given = _plain_forms(text, ignore_case)
+    return float(any(given & _plain_forms(without_reasoning(str(reference)), ignore_case) for reference in references))
+
+
+def _plain_forms(text: str, ignore_case: bool) -> set[str]:
+    """Return a whole text and its final answer as they are compared. An empty one matches nothing, and is left out."""
+    forms = {plain_answer(text), plain_answer(final_answer(text) or "")}
+    forms.discard("")
+    return {form.casefold() for form in forms} if ignore_case else forms
 
 
 def _compare_numbers(text: str, answer: Any, rel_tol: float) -> float | None:
@@ -139,8 +153,7 @@ def _compare_numbers(text: str, answer: Any, rel_tol: float) -> float | None:
 def _reference_number(reference: str) -> Fraction | None:
     """Return the number of a record's answer, which may be a worked solution that marks or announces its result."""
     text = without_reasoning(reference)
-    is_solution = marked_answer(text) is not None or announced_answer(text) is not None
-    number = final_number(text) if is_solution else only_number(text)
+    number = only_number(text) if final_answer(text) is None else final_number(text)
     if number is None:
         logger.warning("number_match gives None for the answer %.80r, which is not one number.", reference)
     return number
