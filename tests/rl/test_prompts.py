@@ -24,10 +24,10 @@ QUESTION = message("user", "2+2?")
 SYSTEM = message("system", "Be brief.")
 
 
-def open_prompts(data, max_prompt_tokens=200, vocab_size=None, **options):
+def open_prompts(data, max_prompt_tokens=200, vocab_size=None, chat_template_kwargs=None, **options):
     length = {} if "epochs" in options else {"steps": 1}
     settings = Settings(model="unused", data=data, out="", **{"held_out": 0, **length, **options})
-    render = PromptRenderer(TOKENIZER, RolloutSettings())
+    render = PromptRenderer(TOKENIZER, RolloutSettings(chat_template_kwargs=chat_template_kwargs))
     return PromptData(settings, TOKENIZER, render, max_prompt_tokens=max_prompt_tokens, vocab_size=vocab_size)
 
 
@@ -147,6 +147,34 @@ def test_what_is_dropped_is_counted_and_named(caplog):
     ):
         assert line in data.summary()
         assert line in caplog.text
+
+
+@pytest.mark.parametrize("empty", [{"messages": []}, {"conversations": None}, {"instruction": ""}, {"user": " "}])
+def test_a_solution_does_not_stand_in_for_an_empty_prompt(empty):
+    records = [{"messages": [QUESTION]}, {**empty, "text": "SOLUTION"}]
+    data = open_prompts(records)
+    assert [prompt.content for prompt in data.prompts()] == [[QUESTION]]
+    assert "Dropped, the prompt is empty: 1 (first at the list, record 2)" in data.summary()
+    assert "--column text=text" in data.summary()
+    assert only_prompt(records[1], column={"text": "text"}).content == "SOLUTION"
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "omission"),
+    [
+        ({"prompt": [SYSTEM, QUESTION], "sys": "Be long."}, {"column": {"system": "sys"}}, "'sys' beside a system"),
+        ({"messages": [SYSTEM, QUESTION], "system": "Be long."}, {}, "'system' beside a system"),
+        ({"messages": [SYSTEM, QUESTION], "system": "Be brief."}, {}, None),
+        ({"prompt": "a"}, {"chat_template_kwargs": {"mood": "Glad"}}, "chat template beside plain text"),
+        ({"prompt": "a", "chat_template_kwargs": {"mood": "Glad"}}, {}, "chat template beside plain text"),
+        ({"prompt": [QUESTION]}, {"chat_template_kwargs": {"humour": "Glad"}}, "the argument 'humour'"),
+        ({"prompt": [QUESTION], "chat_template_kwargs": {"humour": "Glad"}}, {}, "the argument 'humour'"),
+        ({"prompt": [QUESTION]}, {"chat_template_kwargs": {"mood": "Glad", "continue_final_message": False}}, None),
+    ],
+)
+def test_a_system_prompt_or_an_argument_that_does_nothing_is_counted(record, options, omission):
+    lines = [line for line in open_prompts([record], **options).summary().splitlines() if line.startswith("Not ")]
+    assert [omission in line for line in lines] == ([True] if omission else [])
 
 
 @pytest.mark.parametrize(

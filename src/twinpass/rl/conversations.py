@@ -16,6 +16,8 @@ from .tools import Toolbox, Tools
 logger = logging.getLogger(__name__)
 
 _MAX_FORMATS = 256  # that are kept, since each record may have tools of its own
+# transformers reads these options itself, so a template need not name them. Tools that it drops are refused.
+_RENDERING_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template", "tools")
 
 
 class ConversationFormat:
@@ -30,6 +32,9 @@ class ConversationFormat:
         tools = None if template_kwargs.get("tools") else toolbox.schemas
         self._template = ChatTemplate(tokenizer, tools=tools, template_kwargs=template_kwargs)
         self.stop_token_ids = find_turn_ends(self._template.for_whole_turns()).token_ids
+        self.unused_options = [
+            name for name in template_kwargs if name not in _RENDERING_OPTIONS and name not in self._template.source
+        ]
 
         self.tool_names: list[str] = []  # of the functions that the model may call
         self._result_writer: ToolResultWriter | None = None
@@ -87,6 +92,14 @@ class PromptRenderer:
                 "the prompt is a string, and tools need a conversation; give it as [{'role': 'user', 'content': ...}]"
             )
         return _encode_text(self._tokenizer, content)
+
+    def omissions(self, content: str | Messages, template_kwargs: Mapping[str, Any] | None) -> list[str]:
+        """Return the report's words for those options, the run's or the record's, that do nothing for a prompt."""
+        if isinstance(content, str):
+            has_options = self._template_kwargs or template_kwargs
+            return ["Not used, arguments for the chat template beside plain text"] if has_options else []
+        unused = self.format_for(template_kwargs).unused_options
+        return [f"Not used by the chat template, the argument {name!r}" for name in unused]
 
     def format_for(self, template_kwargs: Mapping[str, Any] | None) -> ConversationFormat:
         """Return the format of a record with these options, which take precedence over the run's."""

@@ -4,28 +4,26 @@ import hashlib
 import json
 import logging
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date, time, timedelta
-from itertools import chain, zip_longest
 from numbers import Number
 from typing import Any, NamedTuple
 
+from ..train.data.blocks import BLOCK_CHARACTERS, read_records
 from ..train.data.files import RawRecord, has_surrogate
+from ..train.data.loader import choose_held_out
 from ..train.data.report import DataReport
 from ..train.data.shapes import MAX_CHARACTERS
 from ..train.data.sources import Source
+from .conversations import PromptRenderer
 from .episodes import Prompt
 from .prompt_records import PromptRecord, PromptRecordReader
 
 logger = logging.getLogger(__name__)
 
-# A stream's block ends at the first of these.
-BLOCK_PROMPTS = 1 << 16
-BLOCK_CHARACTERS = 1 << 26
+BLOCK_PROMPTS = 1 << 16  # a stream's block ends at these, or at `BLOCK_CHARACTERS`
 _MAX_BAD_RECORDS = 100  # that are counted before the data is refused
 _PROGRESS_EVERY = 50_000  # prompts
-
-Render = Callable[[Any, Mapping[str, Any] | None], list[int]]  # from a prompt's content and template arguments
 
 
 class StoredPrompt(NamedTuple):
@@ -49,7 +47,8 @@ class StoredPrompt(NamedTuple):
 class PromptBlock(NamedTuple):
     """Prompts that are shuffled together. All the data is one block, unless it is streamed."""
 
-    prompts: list[StoredPrompt]
+    examples: list[StoredPrompt]
+    held_out: list[StoredPrompt]
     column_names: list[str]
     digest: str  # of the prompts and their columns
     is_last: bool
@@ -68,22 +67,19 @@ class PromptBlockReader:
     def __init__(
         self,
         sources: Sequence[Source],
-        render: Render,
+        render: PromptRenderer,
         report: DataReport,
         *,
         limits: PromptLimits,
         named_columns: Mapping[str, str],
-        may_stream: bool,
+        is_streamed: bool,
     ) -> None:
         self._render = render
         self._report = report
         self._limits = limits
         self._reader = PromptRecordReader(named_columns, report)
-        self._is_streamed = may_stream and any(source.is_streamed for source in sources)
-        passes = [source.read() for source in sources]
-        if self._is_streamed:  # a stream may never end, so the sources take turns
-            passes = [filter(None, chain.from_iterable(zip_longest(*passes)))]
-        self._records: Iterator[RawRecord] = chain.from_iterable(passes)
+        self._is_streamed = is_streamed
+        self._records = read_records(sources, is_streamed)
         self._next_record = next(self._records, None)
 
     @property
@@ -91,7 +87,11 @@ class PromptBlockReader:
         """The fields whose named column some record has had."""
         return self._reader.fields_found
 
-    def read_block(self) -> PromptBlock:
+    def skip_block(self) -> None:
+        """Pass over a block. It is read all the same, since where it ends depends on the prompts that are dropped."""
+        self.read_block()
+
+    def read_block(self, held_out_share: float = 0, seed: int = 0) -> PromptBlock:
         """Return the next block, or raise a `ValueError` that counts and names its bad records."""
         prompts: list[StoredPrompt] = []
         problems: list[tuple[str, str]] = []  # each a location and what is wrong there
@@ -116,8 +116,14 @@ class PromptBlockReader:
             self._next_record = next(self._records, None)
         if problems:
             raise ValueError(_describe_problems(problems))
-        column_names = list(dict.fromkeys(name for prompt in prompts for name in prompt.record.columns))
-        return PromptBlock(prompts, column_names, digest.hexdigest(), is_last=self._next_record is None)
+        held_out_indices = choose_held_out(len(prompts), held_out_share, seed)
+        return PromptBlock(
+            examples=[prompt for index, prompt in enumerate(prompts) if index not in held_out_indices],
+            held_out=[prompts[index] for index in sorted(held_out_indices)],
+            column_names=list(dict.fromkeys(name for prompt in prompts for name in prompt.record.columns)),
+            digest=digest.hexdigest(),
+            is_last=self._next_record is None,
+        )
 
     def _read_prompt(self, raw_record: RawRecord) -> StoredPrompt | None:
         """Return a record's prompt with its tokens, or None if it is empty or too long."""
@@ -147,6 +153,8 @@ class PromptBlockReader:
                 f"the prompt has a token with the id {max(token_ids)}, and the model's ids end at {vocab_size - 1}; "
                 "remove it, or name a tokenizer that fits"
             )
+        for omission in self._render.omissions(record.content, record.template_kwargs):
+            report.count(omission, raw_record.location)
         report.num_examples += 1
         report.num_tokens += len(token_ids)
         return StoredPrompt(record, array("i", token_ids), raw_record.location)

@@ -5,10 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..chat import MEDIA_FIELDS, NO_MEDIA, STANDARD_ROLES, normalise_messages
-from ..train.data.conversations import from_history, from_sharegpt, parse_cell, read_tools, respell, wrap_bare_tools
+from ..train.data.conversations import (
+    from_sharegpt,
+    is_sharegpt,
+    read_template_kwargs,
+    read_tools,
+    respell,
+    wrap_bare_tools,
+)
 from ..train.data.files import DELIMITERS, RawRecord, format_suffix
 from ..train.data.report import BLANK, DataReport
-from ..train.data.shapes import MESSAGES_IN_A_STRING, RecordFields, is_blank
+from ..train.data.shapes import MESSAGES_IN_A_STRING, RecordFields, is_blank, read_alpaca_prompt
 from .episodes import Messages
 from .rewards.function import RESERVED_ARGUMENTS
 
@@ -43,22 +50,20 @@ def _read_prompt(fields: RecordFields) -> _Question:
 def _read_conversation(fields: RecordFields, field: str) -> _Question:
     """Read a whole conversation. If it ends with an answer, the prompt ends with the user's last message."""
     messages = _take_messages(fields, field)
-    is_sharegpt = any(map(_is_sharegpt_turn, fields.take_messages(field)))
+    has_bare_tools = is_sharegpt(fields.take_messages(field))
     normalised = normalise_messages(messages)
     roles = [message["role"] for message in normalised]
     if roles[-1] != "assistant":
-        return _Question(messages, has_bare_tools=is_sharegpt)
+        return _Question(messages, has_bare_tools=has_bare_tools)
     if "user" not in roles:
         raise ValueError(f"no message has the role 'user', so there is no prompt; the roles are {', '.join(roles)}")
     fields.report.count("Not shown to the model, the answer that ends a conversation", fields.record.location)
     prompt_length = len(roles) - roles[::-1].index("user")
-    return _Question(messages[:prompt_length], normalised[-1]["content"], is_sharegpt)
+    return _Question(messages[:prompt_length], normalised[-1]["content"], has_bare_tools)
 
 
 def _read_alpaca(fields: RecordFields) -> _Question:
-    question = "\n\n".join(fields.take_string(field) for field in ("instruction", "input") if fields.has(field))
-    messages = [*from_history(fields.take("history")), {"role": "user", "content": question}]
-    return _Question(messages, fields.take("output"))
+    return _Question(read_alpaca_prompt(fields), fields.take("output"))
 
 
 def _read_user(fields: RecordFields) -> _Question:
@@ -68,42 +73,39 @@ def _read_user(fields: RecordFields) -> _Question:
 def _take_messages(fields: RecordFields, field: str) -> Messages:
     """Return a field's messages as they were written, unless that was in ShareGPT's spelling."""
     messages = fields.take_messages(field)
-    if any(map(_is_sharegpt_turn, messages)):
+    if is_sharegpt(messages):
         messages = from_sharegpt(messages)
     return [respell(message) for message in messages]
 
 
-def _is_sharegpt_turn(message: Any) -> bool:
-    return isinstance(message, Mapping) and message.get("from") is not None
-
-
-class _Shape(NamedTuple):
+class _PromptShape(NamedTuple):
     name: str
     fields: tuple[str, ...]  # of which a record needs one
     read: Callable[[RecordFields], _Question]
 
 
 _SHAPES_OF_MESSAGES = (
-    _Shape("prompt", ("prompt",), _read_prompt),
-    _Shape("messages", ("messages",), lambda fields: _read_conversation(fields, "messages")),
-    _Shape("ShareGPT", ("conversations",), lambda fields: _read_conversation(fields, "conversations")),
+    _PromptShape("prompt", ("prompt",), _read_prompt),
+    _PromptShape("messages", ("messages",), lambda fields: _read_conversation(fields, "messages")),
+    _PromptShape("ShareGPT", ("conversations",), lambda fields: _read_conversation(fields, "conversations")),
 )
 # A record that has several shapes is read as the first, unless a column of another was named.
 _SHAPES = (
     *_SHAPES_OF_MESSAGES,
-    _Shape("Alpaca", ("instruction", "input"), _read_alpaca),
-    _Shape("user", ("user",), _read_user),
-    _Shape("text", ("text",), lambda fields: _Question(fields.take_string("text"))),
+    _PromptShape("Alpaca", ("instruction", "input"), _read_alpaca),
+    _PromptShape("user", ("user",), _read_user),
+    _PromptShape("text", ("text",), lambda fields: _Question(fields.take_string("text"))),
 )
 _PROMPT_FIELDS = {field for shape in _SHAPES for field in shape.fields}
 
 
-def _find_shape(fields: RecordFields) -> _Shape | None:
+def _find_shape(fields: RecordFields) -> _PromptShape | None:
     """Return the shape that has a record's prompt, or None if the record has none."""
     shapes = [shape for shape in _SHAPES if fields.named.intersection(shape.fields)]
     if not shapes:
-        # Beside an empty 'prompt', a column such as 'input' or 'text' is for the rewards, and is no prompt.
-        shapes = list(_SHAPES_OF_MESSAGES if "prompt" in fields.columns else _SHAPES)
+        # Beside an empty 'prompt' or 'messages', a column such as 'text' is no prompt. It may well hold the solution.
+        shapes = [shape for shape in _SHAPES if fields.columns.keys() & set(shape.fields)]
+        shapes = [shape for shape in shapes if shape in _SHAPES_OF_MESSAGES] or shapes[:1]
     return next((shape for shape in shapes if any(map(fields.has, shape.fields))), None)
 
 
@@ -147,7 +149,7 @@ class PromptRecordReader:
         self._report.records_by_shape[shape.name] += 1
         return PromptRecord(content, self._template_kwargs(question, fields, shape), self._columns(question, fields))
 
-    def _is_shown(self, field: str, fields: RecordFields, shape: _Shape) -> bool:
+    def _is_shown(self, field: str, fields: RecordFields, shape: _PromptShape) -> bool:
         """Return whether the model sees a record's system prompt or tools. As in TRL, a 'prompt' stands alone."""
         if not fields.has(field):
             return False
@@ -157,8 +159,12 @@ class PromptRecordReader:
             return False
         return True
 
-    def _with_system(self, content: str | Messages, fields: RecordFields, shape: _Shape) -> str | Messages:
-        if not isinstance(content, str) and normalise_messages(content)[0]["role"] == "system":
+    def _with_system(self, content: str | Messages, fields: RecordFields, shape: _PromptShape) -> str | Messages:
+        first_message = None if isinstance(content, str) else normalise_messages(content)[0]
+        if first_message is not None and first_message["role"] == "system":
+            if fields.has("system") and str(fields.peek("system")).strip() != first_message["content"].strip():
+                omission = f"Not shown to the model, the column {fields.columns['system']!r} beside a system message"
+                self._report.count(omission, fields.record.location)
             return content
         if not self._is_shown("system", fields, shape):
             return content
@@ -177,17 +183,11 @@ class PromptRecordReader:
         questions = [message for message in normalised if message["role"] == "user"] or normalised
         return any(message["content"].strip() for message in questions)
 
-    def _template_kwargs(self, question: _Question, fields: RecordFields, shape: _Shape) -> dict[str, Any] | None:
-        given = parse_cell(fields.take("chat_template_kwargs"), "chat_template_kwargs") or {}
-        if not isinstance(given, Mapping):
-            raise ValueError("'chat_template_kwargs' must be an object")
-        template_kwargs = {name: value for name, value in given.items() if value is not None}
+    def _template_kwargs(self, question: _Question, fields: RecordFields, shape: _PromptShape) -> dict[str, Any] | None:
+        template_kwargs = read_template_kwargs(fields.take("chat_template_kwargs")) or {}
         if self._is_shown("tools", fields, shape):
             tools = read_tools(fields.take("tools"), fields.record.from_arrow)
             template_kwargs["tools"] = wrap_bare_tools(tools) if question.has_bare_tools else tools
-        if template_kwargs and isinstance(question.content, str):
-            self._report.count("Not used, arguments for the chat template beside plain text", fields.record.location)
-            return None
         return template_kwargs or None
 
     def _columns(self, question: _Question, fields: RecordFields) -> dict[str, Any]:
@@ -230,6 +230,11 @@ class PromptRecordReader:
             return
         if fields.columns.keys() & _PROMPT_FIELDS:
             self._report.count("Dropped, the prompt is empty", record.location)
+            for field in filter(fields.has, sorted(_PROMPT_FIELDS)):
+                column = fields.columns[field]
+                self._report.note(
+                    f"An empty prompt is not replaced by {column!r}; to read that, give --column {field}={column}"
+                )
             return
         columns = ", ".join(f"{column!s:.60}" for column in list(record.fields)[:_MAX_LISTED_COLUMNS])
         is_table = format_suffix(record.origin) in DELIMITERS

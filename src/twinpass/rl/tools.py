@@ -7,7 +7,8 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from ..chat import MEDIA_PART_TYPES, NO_MEDIA
-from .user_functions import USER_EXCEPTIONS, describe_exception, load_object, run_together
+from .event_loop import run_together
+from .user_functions import USER_EXCEPTIONS, describe_exception, load_object
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from ..models.batches import IGNORED_LABEL
 from ..models.families import family_of
 from ..models.scoring import PromptWithContinuations, score_continuations
 from .data.preferences import Pair
-from .data.preferences.pairs import common_prefix_length
+from .data.prefixes import common_prefix_length
 from .ranks import Ranks
 from .reference import Reference
 from .trainer import ShardedTrainer

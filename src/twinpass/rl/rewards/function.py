@@ -31,7 +31,7 @@ class RewardError(UserFunctionError):
     """A reward function has raised an exception, which is then the `__cause__`, or has returned no rewards."""
 
 
-class Sample(NamedTuple):
+class PromptedEpisode(NamedTuple):
     """One completion with its prompt."""
 
     prompt: Prompt
@@ -84,7 +84,7 @@ class RewardFunction:
         for name in sorted(self._bound_names.intersection(column_names)):
             logger.warning("The reward %s keeps its own %s, and does not get the column of that name.", self.name, name)
 
-    def call(self, samples: Sequence[Sample], trainer_state: Any, log: RewardLog) -> Any:
+    def call(self, samples: Sequence[PromptedEpisode], trainer_state: Any, log: RewardLog) -> Any:
         """Call the function on copies, so that it can spoil nothing. The result may be an awaitable."""
         lists: dict[str, list[Any]] = {
             "prompts": [sample.prompt.content for sample in samples],
@@ -105,7 +105,7 @@ class RewardFunction:
         # A generator's code has not run yet, and its exceptions belong to this call.
         return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
 
-    def read_result(self, result: Any, samples: Sequence[Sample]) -> list[float]:
+    def read_result(self, result: Any, samples: Sequence[PromptedEpisode]) -> list[float]:
         """Return a number for each sample, which is NaN where the function gave None, or raise `RewardError`."""
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | Set):
@@ -122,7 +122,7 @@ class RewardFunction:
             )
         return [self._read_value(value, sample) for value, sample in zip(values, samples, strict=True)]
 
-    def _read_value(self, value: Any, sample: Sample) -> float:
+    def _read_value(self, value: Any, sample: PromptedEpisode) -> float:
         if hasattr(value, "tolist"):  # a scalar of NumPy's or a tensor
             value = value.tolist()
         if isinstance(value, list) and len(value) == 1:  # a row of a classifier's [completions, 1]

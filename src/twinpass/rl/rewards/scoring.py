@@ -13,8 +13,9 @@ import torch
 
 from ...checks import real
 from ..episodes import PromptGroup
-from ..user_functions import USER_EXCEPTIONS, describe_exception, function_name, run_together
-from .function import RewardError, RewardFunction, RewardLog, Sample
+from ..event_loop import run_together
+from ..user_functions import USER_EXCEPTIONS, describe_exception, function_name
+from .function import PromptedEpisode, RewardError, RewardFunction, RewardLog
 from .loading import load_rewards
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Scores:
+class BatchRewards:
     """The rewards of a batch, with all that the functions have logged."""
 
     by_function: torch.Tensor  # [prompts, generations, functions], unweighted, and NaN where a function gave None
@@ -55,14 +56,14 @@ class RewardFunctions:
         for function in self._functions:
             function.check_columns(column_names)
 
-    def score(self, groups: Sequence[PromptGroup], *, trainer_state: Any = None) -> Scores:
+    def score(self, groups: Sequence[PromptGroup], *, trainer_state: Any = None) -> BatchRewards:
         """Call each function once on all the completions, or raise `RewardError`.
 
         The plain functions run in turn on this thread, where they may use signals. Then the async ones run together.
         """
         if not groups:
-            return Scores(torch.empty(0, 0, len(self.names)), metrics={}, extra_columns={})
-        samples_by_group = [[Sample(group.prompt, episode) for episode in group.episodes] for group in groups]
+            return BatchRewards(torch.empty(0, 0, len(self.names)), metrics={}, extra_columns={})
+        samples_by_group = [[PromptedEpisode(group.prompt, episode) for episode in group.episodes] for group in groups]
         samples = list(chain.from_iterable(samples_by_group))
         logs = [RewardLog() for _ in self._functions]
         results = _call_all(self._functions, samples, trainer_state, logs)
@@ -78,7 +79,7 @@ class RewardFunctions:
         if is_unscored.any():
             sample = samples[int(is_unscored.flatten().nonzero()[0])]
             self._warn_once("unscored", f"Every reward function returned None for {sample.describe()}.")
-        return Scores(by_function, _mean_metrics(logs), self._extra_columns(logs, len(samples)))
+        return BatchRewards(by_function, _mean_metrics(logs), self._extra_columns(logs, len(samples)))
 
     def _extra_columns(self, logs: Sequence[RewardLog], num_samples: int) -> dict[str, list[Any]]:
         """Join the functions' extra columns. One whose name is taken gets its function's name before it."""
@@ -134,7 +135,10 @@ def _mean_metrics(logs: Sequence[RewardLog]) -> dict[str, float]:
 
 
 def _call_all(
-    functions: Sequence[RewardFunction], samples: Sequence[Sample], trainer_state: Any, logs: Sequence[RewardLog]
+    functions: Sequence[RewardFunction],
+    samples: Sequence[PromptedEpisode],
+    trainer_state: Any,
+    logs: Sequence[RewardLog],
 ) -> list[Any]:
     """Return each function's result, or the exception that it raised."""
     results = []
@@ -148,14 +152,14 @@ def _call_all(
 
 
 def _explain_exception(
-    function: RewardFunction, error: BaseException, samples_by_group: list[list[Sample]], trainer_state: Any
+    function: RewardFunction, error: BaseException, samples_by_group: list[list[PromptedEpisode]], trainer_state: Any
 ) -> RewardError:
     """Call a function again on ever smaller parts of the batch, to name the sample on which it raises.
 
     Whole groups are tried first, since a function may compare the completions of a prompt with each other.
     """
 
-    def fails_alike(samples: Sequence[Sample]) -> bool:
+    def fails_alike(samples: Sequence[PromptedEpisode]) -> bool:
         (result,) = _call_all([function], samples, trainer_state, [RewardLog()])
         return type(result) is type(error) and _raising_line(result) == _raising_line(error)
 
@@ -170,7 +174,7 @@ def _explain_exception(
     )
 
 
-def _hint_at_form(error: BaseException, sample: Sample) -> str:
+def _hint_at_form(error: BaseException, sample: PromptedEpisode) -> str:
     """Return advice if a function seems to be written for conversations and has met text, or the reverse."""
     if not isinstance(error, TypeError | AttributeError):
         return ""

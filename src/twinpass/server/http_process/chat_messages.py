@@ -15,7 +15,7 @@ class CalledFunction(StrictModel):
     arguments: str = ""  # a JSON object, as text
 
 
-class ToolCall(StrictModel):
+class MessageToolCall(StrictModel):
     """A call that the assistant made in an earlier turn."""
 
     id: str | None = None
@@ -31,7 +31,7 @@ class Message(StrictModel):
     content: str
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
+    tool_calls: list[MessageToolCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")

@@ -26,7 +26,7 @@ _PROGRESS_EVERY = 200  # such batches
 
 
 class BlockReader:
-    """Reads the sources once, as one block, or if they may be streamed and are large, as several."""
+    """Reads the sources once, as one block, or if they are streamed and large, as several."""
 
     reader_class = DocumentReader
     encoder_class = Encoder
@@ -40,14 +40,12 @@ class BlockReader:
         seq_len: int,
         vocab_size: int | None,
         named_columns: Mapping[str, str],
-        may_stream: bool,
+        is_streamed: bool,
     ) -> None:
         self._encoder = self.encoder_class(tokenizer, seq_len, report, vocab_size)
         self._reader = self.reader_class(named_columns, report)
-        self._is_streamed = may_stream and any(source.is_streamed for source in sources)
-        # A stream may never end, so the sources take turns.
-        passes = [source.read() for source in sources]
-        records = _take_turns(passes) if self._is_streamed else chain.from_iterable(passes)
+        self._is_streamed = is_streamed
+        records = read_records(sources, is_streamed)
         self._documents = filter(None, map(self._reader.read, records))
         self._next_document = next(self._documents, None)
 
@@ -108,7 +106,9 @@ class BlockReader:
             yield document
 
 
-def _take_turns(passes: list[Iterator[RawRecord]]) -> Iterator[RawRecord]:
-    """Yield a record of each source in turn, until all have run out."""
-    for records in zip_longest(*passes):
-        yield from filter(None, records)
+def read_records(sources: Sequence[Source], is_streamed: bool) -> Iterator[RawRecord]:
+    """Return the records of one source after another. A stream may never end, so there the sources take turns."""
+    passes = [source.read() for source in sources]
+    if is_streamed:
+        return filter(None, chain.from_iterable(zip_longest(*passes)))
+    return chain.from_iterable(passes)

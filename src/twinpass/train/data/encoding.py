@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ...chat import encode_conversation
 from ...models.batches import IGNORED_LABEL
 from .conversations import Conversation
+from .prefixes import common_prefix_length
 from .report import DataReport
 from .shapes import Completion, Document, Text, Tokens
 
@@ -126,9 +127,7 @@ class Encoder:
             # Some tokenizers put a space before every text. With those the spanning token stays, and is learnt.
             if self._tokenizer.decode(apart) == self._tokenizer.decode(token_ids):
                 token_ids = apart
-        num_shared = next(
-            (index for index, (a, b) in enumerate(zip(prompt_ids, token_ids, strict=False)) if a != b), len(prompt_ids)
-        )
+        num_shared = common_prefix_length([prompt_ids, token_ids])
         token_ids = self._with_end_token(token_ids)
         return make_example(token_ids, labels=[IGNORED_LABEL] * num_shared + token_ids[num_shared:])
 

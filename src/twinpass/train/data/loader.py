@@ -26,8 +26,27 @@ class Examples(Protocol):
     def __getitem__(self, index: int) -> Any: ...
 
 
+class AnyBlock(Protocol):
+    """Examples or prompts that are shuffled together. All the data is one block, unless it is streamed."""
+
+    @property
+    def examples(self) -> Examples:
+        """What is trained on."""
+
+    @property
+    def digest(self) -> str:
+        """A hash of the block's records."""
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the data ends with this block."""
+
+
+BlockType = TypeVar("BlockType", bound=AnyBlock)
+
+
 class Block(NamedTuple):
-    """Examples that are shuffled together. All the data is one block, unless it is streamed."""
+    """A block of tokenised examples or preference pairs."""
 
     examples: Examples
     held_out: Examples
@@ -108,20 +127,11 @@ class DataLoader(ABC, Generic[Row]):
 
     def _epoch_examples(self, start: DataCursor) -> Iterator[tuple[DataCursor, Any]]:
         """Yield the examples from `start` to the end of its epoch, each with its place."""
-        epoch = start.epoch
         # An epoch without a target would make `pack` spin for ever. The rest of a resumed epoch may have none.
         has_target = start.digest != ""
-        for block_index, block in islice(enumerate(self._blocks()), start.block, None):
-            if start.digest not in ("", block.digest):
-                break
-            order = np.random.default_rng([self._seed, epoch, block_index]).permutation(len(block.examples))
-            for position in range(start.document, len(order)):
-                example = block.examples[order[position]]
-                has_target = has_target or self._has_target(example)
-                yield DataCursor(epoch, block_index, position, start.offset, block.digest), example
-                start = DataCursor()  # so every later example and block begins at its start
-        if start.digest:  # its block is gone or has changed
-            raise ValueError("the data has changed since the checkpoint; restore it, or start another run")
+        for place, _, example in shuffle_epoch(self._blocks(), start, self._seed):
+            has_target = has_target or self._has_target(example)
+            yield place, example
         if not has_target:
             raise ValueError(f"no record has a token to learn among its first {self._seq_len}; raise seq_len")
 
@@ -142,6 +152,24 @@ class PackedDataLoader(DataLoader[PackedRow]):
 
     def _has_target(self, example: Example) -> bool:
         return bool((example.labels[1 : self._seq_len] != IGNORED_LABEL).any())
+
+
+def shuffle_epoch(
+    blocks: Iterator[BlockType], start: DataCursor, seed: int
+) -> Iterator[tuple[DataCursor, BlockType, Any]]:
+    """Yield the examples from `start` to the end of its epoch, each after its place and its block."""
+    remaining = islice(blocks, start.block, None)
+    block = next(remaining, None)
+    if start.digest and (block is None or block.digest != start.digest):
+        raise ValueError("the data has changed since the checkpoint; restore it, or start another run")
+    place = start
+    while block is not None:
+        order = np.random.default_rng([seed, start.epoch, place.block]).permutation(len(block.examples))
+        for index in order[place.document :]:
+            yield place._replace(digest=block.digest), block, block.examples[index]
+            place = DataCursor(start.epoch, place.block, place.document + 1)
+        place = DataCursor(start.epoch, place.block + 1)
+        block = next(remaining, None)
 
 
 def choose_held_out(num_records: int, share: float, seed: int) -> set[int]:

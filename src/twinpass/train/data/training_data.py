@@ -1,10 +1,8 @@
 """The data of a run, as the training loop sees it."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, Generic
 
 from ..settings import Settings
@@ -13,12 +11,13 @@ from .blocks import BlockReader
 from .loader import Block, DataLoader, Examples, PackedDataLoader, Row
 from .packing import DataCursor, PackedRow
 from .report import DataReport, counted
-from .sources import Source, SourceOptions, list_sources, open_sources
+from .run_data import RunData
+from .sources import Source
 
 logger = logging.getLogger(__name__)
 
 
-class TrainingData(Generic[Row]):
+class TrainingData(RunData[Block], Generic[Row]):
     """Batches of rows in an order that depends on the seed alone, and the rows to evaluate on.
 
     The rows are packed ones, unless a subclass names another reader and loader.
@@ -30,15 +29,11 @@ class TrainingData(Generic[Row]):
     def __init__(
         self, settings: Settings, tokenizer: Any, seq_len: int, run_format: int, vocab_size: int | None
     ) -> None:
-        self._settings = settings
+        super().__init__(settings)
         self._tokenizer = tokenizer
         self._seq_len = seq_len
         self._vocab_size = vocab_size
         self._is_format_1 = run_format == 1
-        self._report = DataReport()
-        self._eval_report = DataReport()
-        self._eval_block: Block | None = None
-        self._sources = open_sources(settings.data, training_options(settings), self._report)
         self._first_block = self._read_format_1() if self._is_format_1 else self._read_first_blocks()
         self._loader: DataLoader[Row] = self.loader_class(
             self._first_block,
@@ -50,9 +45,7 @@ class TrainingData(Generic[Row]):
         self.has_conversations = self._first_block.has_conversations
         # The same records have the same fingerprint in every file format. Of a stream it covers the first block.
         self.fingerprint = self._first_block.digest
-        if settings.quiet or not logger.isEnabledFor(logging.INFO):  # nobody will see the summary
-            for line in (*self._report.warnings(), *self._eval_report.warnings()):
-                logger.warning("%s", line)
+        self._warn_if_summary_is_unseen()
 
     def next_batch(self, batch_size: int) -> list[Row]:
         """Return the next rows. In a run with `epochs`, the last batch of each epoch may have as few as one."""
@@ -87,11 +80,8 @@ class TrainingData(Generic[Row]):
     def summary(self) -> str:
         """Return a few lines on what was read, and on all that is cut, dropped or not used."""
         lines = self._report.warnings() if self._is_format_1 else self._report.lines()  # the first has no token counts
-        if self._eval_block is None:
-            lines.append(f"Held out: {counted(self._first_block.num_held_out, 'record')}.")
-        else:
-            lines += ["For evaluation:", *(f"  {line}" for line in self._eval_report.lines())]
-        return "\n".join(lines)
+        held_out = counted(self._first_block.num_held_out, "record")
+        return "\n".join([*lines, *self._evaluation_lines(held_out, DataReport.lines)])
 
     def close(self) -> None:
         """Free the scratch files now. That also happens when this object is collected."""
@@ -105,35 +95,14 @@ class TrainingData(Generic[Row]):
             seq_len=self._seq_len,
             vocab_size=self._vocab_size,
             named_columns=self._settings.column,
-            may_stream=self._settings.epochs is None,
+            is_streamed=self._is_streamed(sources),
         )
 
-    def _read_first_blocks(self) -> Block:
-        """Read the evaluation data if there is any, and return the first block of the training data."""
-        settings = self._settings
-        eval_sources = open_eval_sources(settings, self._eval_report)
-        reader = self._block_reader(self._sources, self._report)
-        block = reader.read_block(0 if eval_sources else settings.held_out, settings.seed)
-        _check_not_empty(block, self._report, "the data")
-        if not block.is_last:
-            self._report.note(
-                "The data is streamed and shuffled in blocks, and these counts are of the first. With epochs in place "
-                "of steps it is read whole."
-            )
-        fields_found = set(reader.fields_found)
-        if eval_sources:
-            reader = self._block_reader(eval_sources, self._eval_report)
-            self._eval_block = reader.read_block()
-            _check_not_empty(self._eval_block, self._eval_report, "the evaluation data")
-            fields_found |= reader.fields_found
-            if not self._eval_block.is_last:
-                self._eval_report.note("Left out: the rest of the stream.")
-            if self._eval_block.digest == block.digest:
-                self._eval_report.note("These are the very records that the run trains on.")
-        for field, column in settings.column.items():
-            if field not in fields_found:
-                raise ValueError(f"no record has the column {column!r}, which was named for {field!r}")
-        return block
+    def _check_block(self, block: Block, report: DataReport, name: str) -> None:
+        if len(block.examples):
+            return
+        advice = "; raise seq_len" if report.num_lost_targets else ""
+        raise ValueError(" ".join([f"{name} has no records with a token to learn{advice}.", *report.omissions()]))
 
     def _read_format_1(self) -> Block:
         for name in ("epochs", "eval_data", "eval_split", "column"):
@@ -149,18 +118,9 @@ class TrainingData(Generic[Row]):
         return format_1.read_blocks(self._sources, self._settings, self._tokenizer, self._seq_len, report)
 
     def _read_later_blocks(self) -> Iterator[Block]:
-        """Yield the blocks after the first, and log the omissions so far after each."""
-        report = DataReport()
         if self._is_format_1:
-            yield from islice(self._format_1_blocks(report), 1, None)
-            return
-        reader = self._block_reader(self._sources, report)
-        reader.skip_block()
-        while not reader.is_finished:
-            block = reader.read_block()
-            for line in report.warnings():
-                logger.warning("Further on in the stream: %s", line)
-            yield block
+            return islice(self._format_1_blocks(DataReport()), 1, None)
+        return super()._read_later_blocks()
 
 
 def open_training_data(
@@ -171,37 +131,6 @@ def open_training_data(
     `vocab_size` is the model's, which may lack some of the tokenizer's added tokens.
     """
     return TrainingData(settings, tokenizer, seq_len, run_format, vocab_size)
-
-
-def training_options(settings: Settings) -> SourceOptions:
-    """Return how to read the training data. A folder's files do not include the run's own, nor the evaluation's."""
-    eval_paths = [Path(source).expanduser() for source in _names(settings.eval_data)]
-    excluded = [path.resolve() for path in eval_paths]
-    if settings.out:
-        excluded.append(Path(settings.out).expanduser().resolve())
-    data_paths = [Path(source).expanduser().resolve() for source in _names(settings.data)]
-    excluded = [path for path in excluded if not any(data_path.is_relative_to(path) for data_path in data_paths)]
-    return SourceOptions(settings.subset, (settings.split,), settings.delimiter, excluded)
-
-
-def _names(data: Any) -> list[Any]:
-    return [source for source in list_sources(data) if isinstance(source, str | os.PathLike)]
-
-
-def open_eval_sources(settings: Settings, report: DataReport) -> list[Source]:
-    """Return the sources of the evaluation data, or none if the settings ask for no such data."""
-    if settings.eval_data is None and settings.eval_split is None:
-        return []
-    data = settings.data if settings.eval_data is None else settings.eval_data
-    splits = ("validation", "test", "train") if settings.eval_split is None else (settings.eval_split,)
-    return open_sources(data, SourceOptions(settings.subset, splits, settings.delimiter), report)
-
-
-def _check_not_empty(block: Block, report: DataReport, name: str) -> None:
-    if len(block.examples):
-        return
-    advice = "; raise seq_len" if report.num_lost_targets else ""
-    raise ValueError(" ".join([f"{name} has no records with a token to learn{advice}.", *report.omissions()]))
 
 
 def _in_order(examples: Examples) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """The layouts in which datasets keep a preference pair, and the document that each stands for."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..conversations import (
     wrap_bare_tools,
 )
 from ..files import RawRecord, parse_json
+from ..prefixes import common_prefix_length
 from ..report import BLANK, listed
 from ..shapes import (
     MESSAGES_IN_A_STRING,
@@ -93,7 +94,7 @@ class PairReader(DocumentReader):
             raise _PairDropped(_EMPTY_PROMPT)
 
         # Most tokenizers join a space to the word after it.
-        prompt = chosen[: _count_shared(chosen, rejected)].removesuffix(" ")
+        prompt = chosen[: common_prefix_length([chosen, rejected])].removesuffix(" ")
         if not prompt:
             if any(isinstance(fields.record.fields[column], str) for column in fields.unused_columns()):
                 raise _missing_prompt_error(fields)
@@ -113,7 +114,7 @@ class PairReader(DocumentReader):
         if chosen == rejected:
             raise _PairDropped(SAME_SIDES)
 
-        num_shared = _count_shared(chosen, rejected)
+        num_shared = common_prefix_length([chosen, rejected])
         endings = [chosen[num_shared:], rejected[num_shared:]]
         for side, ending in zip(SIDES, endings, strict=True):
             if not any(message["role"] == "assistant" for message in ending):
@@ -223,12 +224,6 @@ def _take_prompt(fields: RecordFields, field: str | None, sides: list[list[Messa
     if field in _ALPACA_FIELDS:
         return normalise_messages(read_alpaca_prompt(fields))
     return _take_messages(fields, field, role="user")
-
-
-def _count_shared(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
-    """Return how many characters or messages both sides begin with."""
-    shortest = min(len(chosen), len(rejected))
-    return next((index for index in range(shortest) if chosen[index] != rejected[index]), shortest)
 
 
 def _has_question(messages: list[Message]) -> bool:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ....chat import render_prompt
 from ....models.batches import IGNORED_LABEL
 from ..conversations import Conversation
 from ..encoding import Encoder, Example, make_example
+from ..prefixes import common_prefix_length
 from ..shapes import ConversationPair, Document, TextPair
 from .layouts import SAME_SIDES
 
@@ -159,11 +158,3 @@ class PairEncoder(Encoder):
         report.num_targets += kept.num_targets
         report.num_lost_targets += pair.num_targets - kept.num_targets
         return kept
-
-
-def common_prefix_length(sequences: Sequence[Sequence[int] | np.ndarray]) -> int:
-    """Return how many tokens all the sequences begin with."""
-    shortest = min(map(len, sequences))
-    table = np.array([sequence[:shortest] for sequence in sequences])
-    differences = np.flatnonzero((table != table[0]).any(axis=0))
-    return int(differences[0]) if len(differences) else shortest
