@@ -103,3 +103,11 @@ def test_an_open_stream_prevents_sleep(tiny):
     assert first + "".join(stream) == run(llm, "Hello", greedy(40))[0].outputs[0].text
     llm.sleep()
     llm.close()
+
+
+def test_only_our_own_factors_are_taken_for_an_adapter(tiny):
+    llm = LLM(tiny(), device="cpu", num_kv_blocks=4)
+    with pytest.raises(ValueError, match="with update_adapter"):
+        llm.update_weights({"model.layers.0.mlp.up_proj.lora.A": torch.zeros(1)})
+    with pytest.raises(ValueError, match="unexpected"):
+        llm.update_weights({"model.layers.0.attn.w_lora.lora.0.weight": torch.zeros(1)})  # as RWKV's files name it

@@ -153,6 +153,19 @@ def test_misuse_is_refused_and_an_error_gives_the_memory_back(tiny):
     assert policy.engine.asleep
 
 
+def test_no_room_for_the_cache_is_an_out_of_memory_error(tiny, monkeypatch):
+    def find_no_room(self):
+        raise torch.OutOfMemoryError
+
+    policy = make_policy(load_model(tiny(), device="cpu"))
+    monkeypatch.setattr("twinpass.engine.cache.lending.HostMemory.map", find_no_room)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    with pytest.raises(torch.OutOfMemoryError, match="lower gpu_memory_utilization"), policy.sampling():
+        pass
+    assert policy.engine.asleep
+
+
 def test_the_batch_is_lowered_to_the_recurrent_states_that_fit(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("twinpass.engine.cache.memory._device_memory", lambda *_: (2**30, 2_000_000))
     policy = make_policy(load_model(folder_of("rwkv", tiny, tmp_path), device="cpu"), max_num_seqs=512)

@@ -58,7 +58,7 @@ class LLM:
         return self._llm.engine.runner
 
     def generate(
-        self, prompts: Sequence[llm.Prompt], sampling_params: llm.Params, use_tqdm: bool = True
+        self, prompts: Sequence[llm.PromptType], sampling_params: llm.Params, use_tqdm: bool = True
     ) -> list[dict[str, Any]]:
         """Return a dict of "text" and "token_ids" for each sample. As in nano-vllm, the text keeps special tokens."""
         results = []

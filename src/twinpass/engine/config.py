@@ -7,6 +7,8 @@ import torch
 from ..checks import integer, real
 from ..layers.state import CacheSettings
 
+MAX_LORA_RANK = 1024
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
@@ -46,7 +48,7 @@ class EngineConfig:
         integer("tensor_parallel_size", self.tensor_parallel_size, 1, 64)
         integer("max_loras", self.max_loras, 1, 64)
         if self.max_lora_rank is not None:
-            integer("max_lora_rank", self.max_lora_rank, 1, 1024)
+            integer("max_lora_rank", self.max_lora_rank, 1, MAX_LORA_RANK)
         real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.logprobs_mode not in ("raw", "tempered"):
             raise ValueError(f"logprobs_mode must be 'raw' or 'tempered', not {self.logprobs_mode!r}")

@@ -32,7 +32,7 @@ from .shared_engine import SharedEngine
 from .shared_model import SharedModel
 from .weights import NamedTensors
 
-Prompt = str | Sequence[int]
+PromptType = str | Sequence[int]
 DEFAULT_MAX_NUM_SEQS = 256  # unless their recurrent states would take too much memory
 DEFAULT_UNLIMITED_LENGTH = 2**20  # the `max_model_len` of a model whose context has no limit
 
@@ -194,7 +194,7 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: PromptType | Sequence[PromptType],
         params: Params = None,
         use_tqdm: bool = True,
         lora: AdapterNames = None,
@@ -232,7 +232,7 @@ class LLM:
 
     def stream(
         self,
-        prompt: Prompt | Conversation,
+        prompt: PromptType | Conversation,
         params: SamplingParams | None = None,
         *,
         lora: AdapterName = None,

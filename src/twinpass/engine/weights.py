@@ -107,7 +107,7 @@ def check_new_weights(model: CausalLM, named_tensors: NamedTensors, quantized: Q
             raise ValueError(f"{name} must be a dense tensor")
 
     weights = model.state_dict(keep_vars=True)
-    if any(".lora." in name and name not in weights for name, _ in pairs):
+    if any(name.endswith((".lora.A", ".lora.B")) and name not in weights for name, _ in pairs):
         raise ValueError("the new weights include a LoRA adapter's; hand that over with update_adapter")
     shapes = {name: weight.shape for name, weight in weights.items()} | float_shapes(model)
     new_shapes = {name: tuple(value.shape) for name, value in pairs}

@@ -72,7 +72,8 @@ class Policy:
             self.close()
             raise ValueError(
                 f"a prompt with its completion may have {max_model_len} tokens, and the KV cache has room for "
-                f"{capacity}; lower max_tokens, shorten the longest prompts, or raise gpu_memory_utilization"
+                f"{capacity}; lower max_tokens or seq_len, which drops longer prompts, or raise "
+                "gpu_memory_utilization"
             )
 
     @property
@@ -87,7 +88,12 @@ class Policy:
         """Inside, `generate` samples from the weights as they are now, and its calls share a prefix cache."""
         if not self.engine.asleep:
             raise RuntimeError("the policy is sampling already")
-        self._llm.wake_up()
+        try:
+            self._llm.wake_up()
+        except ValueError as error:
+            if isinstance(error.__cause__, torch.OutOfMemoryError):  # which a run answers by saving a checkpoint
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise
         try:
             yield
         except torch.OutOfMemoryError as error:

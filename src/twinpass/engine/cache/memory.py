@@ -45,7 +45,7 @@ def resident_bytes(config: EngineConfig, model: CausalLM) -> int:
 
 
 def fit_default_batch(config: EngineConfig, model: CausalLM) -> EngineConfig:
-    """Lower a `max_num_seqs` that the user did not choose, until the sequences' recurrent states leave room for the rest."""
+    """Lower a `max_num_seqs` that the user did not choose, until its recurrent states leave room for the rest."""
     settings = config.cache_settings(model.dtype, model.exact)
     slot_bytes = Cache(group_states(declared_states(model), settings, model.device)).slot_bytes
     if not slot_bytes:
