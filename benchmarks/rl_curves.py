@@ -1,12 +1,11 @@
 """Reward curves of `grpo` in exact mode: a dense model with LoRA, an MoE with QLoRA, and Qwen3.5's architecture.
 
-The weights are random and the vocabulary is one of bytes, so nothing is downloaded. A prompt is a run of digits, of
-small letters or of capitals, and the task is to go on with characters of the same kind.
+The weights are random and the vocabulary is one of bytes, so nothing is downloaded. A prompt is a number and a row of
+dashes, and the task is to go on with small letters alone, which are 26 of the 320 tokens.
 """
 
 import json
 import multiprocessing
-import random
 import string
 import tempfile
 from collections.abc import Iterator
@@ -23,7 +22,6 @@ from .models import write_config
 from .report import MarkdownTable, print_machine, require_gpu
 from .rl import run_on_random_weights
 
-ALPHABETS = (string.digits, string.ascii_lowercase, string.ascii_uppercase)
 VOCAB_SIZE = 320  # the bytes and the special tokens, padded to a multiple of 64
 STEPS = 30
 PROMPTS = 9
@@ -41,9 +39,9 @@ class Curve(NamedTuple):
 
 
 CURVES = {
-    "Qwen3-0.6B, LoRA": Curve("0.6B", {"lr": 3e-4}),
-    "Qwen3-30B-A3B, QLoRA on int4": Curve("30B-A3B", {"lr": 3e-4, "quantization": "int4", "lora_expert_rank": 8}),
-    "Qwen3.5-9B, LoRA": Curve("Qwen3.5-9B", {"lr": 3e-4}),
+    "Qwen3-0.6B, LoRA": Curve("0.6B", {"lr": 2e-4}),
+    "Qwen3-30B-A3B, QLoRA on int4": Curve("30B-A3B", {"lr": 2e-4, "quantization": "int4", "lora_expert_rank": 8}),
+    "Qwen3.5-9B, LoRA": Curve("Qwen3.5-9B", {"lr": 2e-4}),
 }
 MetricsByCurve = dict[str, list[dict[str, float]]]  # those of each step
 
@@ -64,21 +62,17 @@ def rl_curves(
         draw(metrics, plot)
 
 
-def same_kind(completions: list[str], alphabet: list[str], **columns: Any) -> list[float]:
-    """Reward the characters that are of the prompt's kind, as a share of the most that a completion can have."""
-    return [
-        sum(character in allowed for character in completion) / MAX_TOKENS
-        for completion, allowed in zip(completions, alphabet, strict=True)
-    ]
+def small_letters(completions: list[str], **columns: Any) -> list[float]:
+    """Reward the small letters of a completion, as a share of the most that it can have."""
+    return [sum(character in string.ascii_lowercase for character in text) / MAX_TOKENS for text in completions]
 
 
 def learn(curve: Curve, steps: int = STEPS, **config_changes: Any) -> Iterator[GRPORecord]:
     """Make the steps of a curve, each on new prompts, and yield their records."""
-    rng = random.Random(0)
-    alphabets = [ALPHABETS[number % len(ALPHABETS)] for number in range(steps * PROMPTS)]
-    prompts = [{"prompt": "".join(rng.choices(letters, k=PROMPT_TOKENS)), "alphabet": letters} for letters in alphabets]
+    # The dashes give a random model's hidden states a part in common, without which an adapter learns far more slowly.
+    prompts = [{"prompt": str(number).ljust(PROMPT_TOKENS, "-")} for number in range(steps * PROMPTS)]
     settings = {
-        "reward": same_kind,
+        "reward": small_letters,
         "batch_size": PROMPTS,
         "num_generations": GENERATIONS,
         "max_tokens": MAX_TOKENS,
