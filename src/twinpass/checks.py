@@ -1,8 +1,8 @@
-"""Checks of the numbers that users give. NaN, True and False pass none of them."""
+"""Checks of the values that users give. NaN, True and False are no numbers to them."""
 
 import math
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, get_args
 
 GREEDY_BELOW = 1e-6  # a temperature below this counts as 0
 
@@ -29,3 +29,9 @@ def real(name: str, value: Any, low: float, high: float, *, above: bool = False)
         allowed = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
         raise ValueError(f"{name} must be a number {allowed}, not {value!r}")
     return float(value)
+
+
+def choice(name: str, value: Any, choices: Any) -> None:
+    """Raise `ValueError` with the setting's name unless its value is one of those of the `Literal` type `choices`."""
+    if value not in get_args(choices):
+        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")

@@ -4,6 +4,7 @@ import functools
 import math
 import statistics
 
+import datasets
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,9 +16,7 @@ from tests.support.family_rows import ROWS
 from tests.support.rl_runs import PROMPTS, SMALL, even_share, first_token, repeatable_log
 from tests.support.rwkv_models import save_random
 from twinpass import LLM, SamplingParams, load_model, lora
-from twinpass.rl import GRPOSettings, grpo
-from twinpass.rl.losses import LossSettings
-from twinpass.rl.rollouts import RolloutSettings
+from twinpass.rl import grpo, prompt_blocks
 from twinpass.train import export, train
 
 TUNINGS = {"whole": {}, "lora": {"lora_rank": 11}, "qlora": {"lora_rank": 11, "quantization": "nf4"}}
@@ -183,9 +182,23 @@ def test_a_run_without_signal_says_so_and_leaves_the_weights(tiny, tmp_path, cap
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), load_file(tiny() / "model.safetensors"))
 
 
-def test_the_defaults_are_those_of_the_parts():
-    settings = GRPOSettings("model", "data", "out", 1, reward=even_share)
-    assert (settings.loss_settings(), settings.rollout_settings()) == (LossSettings(), RolloutSettings())
+def test_a_stream_does_not_size_the_sampler_for_a_context_without_end(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(prompt_blocks, "BLOCK_PROMPTS", 2)
+    records = [*PROMPTS[:2], {"prompt": "a" * 1025, "number": 2}, {"prompt": "a" * 100, "number": 3}]
+    numbers = []
+
+    def noting(completion_ids, number, **_):
+        numbers.extend(number)
+        return first_token(completion_ids)
+
+    stream = datasets.Dataset.from_list(records).to_iterable_dataset()
+    with caplog.at_level("INFO"):
+        grpo(
+            data=stream, out=tmp_path / "run", steps=1, reward=noting, **SMALL | model_options("rwkv_x", tiny, tmp_path)
+        )
+    assert set(numbers) == {0, 1, 3}
+    assert "A later prompt of more than 1,024 tokens will be dropped; seq_len sets another limit" in caplog.text
+    assert "Further on in the stream: Dropped, the prompt has more than 1,024 tokens" in caplog.text
 
 
 @pytest.mark.parametrize(

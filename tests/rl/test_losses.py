@@ -33,7 +33,7 @@ def test_equal_rewards_have_no_advantage_at_all(scale, aggregation):
     ("arguments", "message"),
     [
         ({"rewards": [[1.0, 2.0]]}, r"must be \[prompts, generations, functions\]"),
-        ({"rewards": [[[0], [-math.inf]]]}, "infinite for sample 1 of prompt 0"),
+        ({"rewards": [[[0], [-math.inf]]]}, "infinite for completion 1 of prompt 0"),
         ({"rewards": [[[0], [1]]], "weights": [1, 2]}, "2 reward weights for 1 reward functions"),
         ({"rewards": [[[0], [1]]], "scale_rewards": "std"}, "scale_rewards must be one of group, batch, none"),
     ],

@@ -1,5 +1,6 @@
 """A run of `grpo` that is killed, or whose reward fails, goes on to the same rewards, on one process or on two."""
 
+import itertools
 import json
 import math
 import os
@@ -13,12 +14,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import Tensor
 
 from tests.support.rl_runs import PROMPTS, SMALL, even_share, first_token, flags, repeatable_log, write_prompts
 from tests.support.rule import error
-from tests.train.test_resume import Killed, kill_at, torchrun, weights
+from tests.support.runs import Killed, kill_at, torchrun, weights
 from twinpass.rl import RewardError, grpo
+from twinpass.rl.policy import Policy
 from twinpass.train import train
+from twinpass.train.optimiser import Optimiser
+from twinpass.train.reference import Reference
 
 ROOT = Path(__file__).parents[2]
 # With two updates on a batch and a KL term, a resumed run also needs Adam's count of steps and the first weights.
@@ -99,11 +105,68 @@ def test_a_reward_that_fails_loses_no_step(model, finished, tmp_path, caplog, fa
         grpo(model, PROMPTS, tmp_path, 4, reward=faulty, **RUN)
     assert f"Step {saved_step} is saved" in caplog.text
     assert grpo(model, PROMPTS, tmp_path, 4, reward=first_token, resume=True, **RUN)[0].step == saved_step + 1
-    assert torch.equal(weights(tmp_path), weights(finished))
-    expected = repeatable_log(finished)
-    if failing_call == 4:  # the evaluation of step 3
-        del expected[2]["held_out_reward"], expected[2]["held_out_rewards/first_token"]
-    assert repeatable_log(tmp_path) == expected
+    assert_same_run(tmp_path, finished)
+
+
+@pytest.mark.parametrize("best_step", [2, pytest.param(3, marks=pytest.mark.integration)])
+def test_a_failed_evaluation_is_made_on_resuming_and_may_be_the_best(model, tmp_path, best_step):
+    failing_steps = []
+
+    def judge(completion_ids, number, trainer_state, **_):
+        if number[0] >= 0:
+            return first_token(completion_ids)
+        if trainer_state.global_step in failing_steps:
+            raise ConnectionError("the judge is down")
+        return [random.random() / 2 - abs(trainer_state.global_step - best_step) for _ in number]
+
+    options = SMALL | {"reward": judge, "batch_size": 1, "keep_best": True, "keep_checkpoints": 1, "eval_every": 1}
+    options |= {"model": model, "data": PROMPTS, "steps": 3, "eval_data": [{"prompt": "Other", "number": -1}]}
+    grpo(out=tmp_path / "whole", **options)
+    failing_steps.append(best_step)
+    for _ in range(2):
+        with pytest.raises(RewardError, match="the judge is down"):
+            grpo(out=tmp_path / "run", resume=True, **options)
+    failing_steps.clear()
+    grpo(out=tmp_path / "run", resume=True, **options)
+
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert {path.name for path in tmp_path.glob("run/checkpoints/*")} == {f"step-{best_step}", "step-3"}
+    curve = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("held_out_reward")
+    assert [point.step for point in curve] == [1, 2, 3]
+    failing_steps.append(3)
+    assert grpo(out=tmp_path / "run", resume=True, **options) == []  # A step that has its result is left alone.
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "failing_call", "saved_step"),
+    [
+        pytest.param(Policy, "generate", 2, 1, id="in sampling"),
+        pytest.param(Policy, "generate", 4, 3, id="in an evaluation", marks=pytest.mark.integration),
+        pytest.param(Reference, "active", 2, 1, id="in the reference", marks=pytest.mark.integration),
+        pytest.param(Tensor, "backward", 3, 1, id="in a step's first update"),
+        pytest.param(Tensor, "backward", 4, None, id="in its second"),
+        pytest.param(Optimiser, "_copy_masters_to_weights", 3, None, id="in Adam", marks=pytest.mark.integration),
+    ],
+)
+def test_running_out_of_memory_saves_the_last_step_unless_a_weight_has_changed(
+    model, finished, tmp_path, monkeypatch, owner, method, failing_call, saved_step
+):
+    original = getattr(owner, method)
+    calls = itertools.count(1)
+
+    def failing(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if next(calls) == failing_call:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return result
+
+    monkeypatch.setattr(owner, method, failing)
+    with pytest.raises(torch.OutOfMemoryError, match="ran out of memory"):
+        grpo(model, PROMPTS, tmp_path, 4, reward=first_token, **RUN)
+    assert max((int(path.name[-1]) for path in tmp_path.glob("checkpoints/*")), default=None) == saved_step
+    if saved_step:
+        grpo(model, PROMPTS, tmp_path, 4, reward=first_token, resume=True, **RUN)
+        assert_same_run(tmp_path, finished)
 
 
 def test_weights_that_cannot_be_sampled_from_are_not_saved(model, tmp_path):
@@ -150,6 +213,7 @@ def test_a_run_resumes_only_as_it_began(model, finished, tmp_path):
         ({"temperature": 0.5}, "temperature=1.0, not 0.5"),
         ({"num_generations": 2}, "num_generations=4, not 2"),
         ({"loss_type": "cispo"}, "loss_type=dapo, not cispo"),
+        ({"eval_data": [{"prompt": "Other"}]}, "held out 1 record .* without eval_data or eval_split"),
         ({"data": [prompt | {"number": 0} for prompt in PROMPTS]}, "data has changed"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -184,14 +248,34 @@ def some_without_signal(completion_ids, number, trainer_state, **_):
 
 TWO_PROCESSES = """
 import json, os, sys, pytest, torch.distributed
+from pathlib import Path
+from unittest import mock
+from tests.support.rl_runs import repeatable_log
 from twinpass.rl import RewardError, grpo
+from twinpass.rl.policy import Policy
+from twinpass.rl.update import PolicyUpdate
 torch.distributed.init_process_group("gloo")
 options = json.loads(sys.argv[1])
 os.environ["FAILS"] = "1"
 with pytest.raises(RewardError, match="only here"):
     grpo(**options)
 del os.environ["FAILS"]
-assert grpo(**options, resume=True)[0].step == 2
+
+# The second process runs out of memory: in the update of step 3, and then as it samples for step 5.
+def fail_on_second(owner, method, step):
+    original = getattr(owner, method)
+    def failing(*args, **kwargs):
+        if os.environ["RANK"] == "1" and len(repeatable_log(Path(options["out"]))) == step - 1:
+            raise torch.OutOfMemoryError("only here")
+        return original(*args, **kwargs)
+    with mock.patch.object(owner, method, failing), pytest.raises(torch.OutOfMemoryError, match="only here"):
+        grpo(**options, resume=True)
+    assert Path(options["out"], f"checkpoints/step-{step - 1}").is_dir()
+
+options["save_every"] = 100
+fail_on_second(PolicyUpdate, "_score_with_reference", step=3)
+fail_on_second(Policy, "generate", step=5)
+assert grpo(**options, resume=True)[0].step == 5
 torch.distributed.destroy_process_group()
 """
 

@@ -24,7 +24,7 @@ from tests.support.rule import error
 from twinpass import load_model, lora
 from twinpass.rl.advantages import group_advantages
 from twinpass.rl.losses import LossSettings
-from twinpass.rl.micro_batches import Sample, split_into_micro_batches
+from twinpass.rl.micro_batches import TrainingEpisode, split_into_micro_batches
 from twinpass.rl.update import PolicyUpdate
 from twinpass.train.optimiser import Optimiser
 from twinpass.train.ranks import Ranks
@@ -110,7 +110,7 @@ def test_a_step_with_no_signal_still_measures_the_gap(model, groups, is_all_mask
     update = adam_update(model, mask_truncated_completions=is_all_masked)
     metrics = update.update(groups, ADVANTAGES if is_all_masked else NO_SIGNAL, 1e-3)
     assert passes == [(7 + 4 + 11 + 0 + 7, False)]
-    assert (metrics.loss, metrics.grad_norm, metrics.num_trained_tokens) == (0, 0, 0)
+    assert (metrics.loss, metrics.grad_norm, metrics.num_trained_episodes) == (0, 0, 0)
     assert metrics.logprob_gap == pytest.approx(0.5)
     assert 1 < metrics.entropy < math.log(model.config.vocab_size)
     assert torch.equal(weights_of(model), before)
@@ -146,10 +146,10 @@ def test_the_reference_is_the_model_as_it_began(tiny, trained):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("weight", "the output of model.layers.1.mlp.up_proj for sample 0 of the prompt at line 1"),
+        ("weight", "the output of model.layers.1.mlp.up_proj for completion 0 of the prompt at line 1"),
         ("gradient", "the gradient of model.layers.0.self_attn.k_proj.weight"),
-        ("sampler", "one of the sampler's logprobs for sample 2 of the prompt at line 3"),
-        ("advantage", "the advantage of sample 3 of the prompt at line 5"),
+        ("sampler", "one of the sampler's logprobs for completion 2 of the prompt at line 3"),
+        ("advantage", "the advantage of completion 3 of the prompt at line 5"),
     ],
 )
 def test_a_value_that_is_not_finite_changes_no_weight_and_is_named(model, groups, fault, cause):
@@ -174,16 +174,16 @@ def test_advantages_must_match_the_groups(model, groups):
 
 
 def test_micro_batches_keep_groups_whole_unless_they_are_too_large(groups):
-    samples = [
-        Sample(group.prompt, episode, 1.0, group_number, number)
+    episodes = [
+        TrainingEpisode(**vars(episode), prompt=group.prompt, advantage=1.0, group_number=group_number, number=number)
         for group_number, group in enumerate(groups)
         for number, episode in enumerate(group.episodes)
     ]
-    micro_batches = split_into_micro_batches(samples, token_budget=40, repeat_share=0)
+    micro_batches = split_into_micro_batches(episodes, token_budget=40, repeat_share=0)
     # The groups have 33, 25, 41, 15 and 27 tokens.
-    numbers = ["".join(str(sample.group_number) for sample in batch.samples) for batch in micro_batches]
+    numbers = ["".join(str(episode.group_number) for episode in batch.episodes) for batch in micro_batches]
     assert numbers == ["0000", "11113333", "222", "2", "4444"]
-    assert len(split_into_micro_batches(samples, token_budget=1, repeat_share=0)) == len(samples)
+    assert len(split_into_micro_batches(episodes, token_budget=1, repeat_share=0)) == len(episodes)
 
 
 def update_on_ranks(folder, ranks, shares):
@@ -214,7 +214,7 @@ def test_two_ranks_with_uneven_shares_do_what_one_does(tiny, tmp_path):
         metrics, gradients, message = torch.load(tmp_path / f"{rank}.pt")
         assert metrics == [pytest.approx(step) for step in expected_metrics]
         assert error(gradients, expected_gradients) < 1e-10
-        assert message.endswith("one of the sampler's logprobs for sample 1 of the prompt at line 3")
+        assert message.endswith("one of the sampler's logprobs for completion 1 of the prompt at line 3")
 
 
 @pytest.mark.gpu

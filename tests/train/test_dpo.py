@@ -15,7 +15,8 @@ from tests.support.checkpoints import SMOLLM
 from tests.support.family_rows import ROWS
 from tests.support.oracle import reference_model
 from tests.support.rule import error
-from tests.train.test_resume import TWO_PROCESSES, Killed, logged, torchrun, weights
+from tests.support.runs import Killed, logged, torchrun, weights
+from tests.train.test_resume import TWO_PROCESSES
 from twinpass import load_model, lora
 from twinpass.cli import main
 from twinpass.models.decoder import Decoder
@@ -135,8 +136,9 @@ def test_the_loss_and_its_gradient_are_trls(tiny, tmp_path, kind, layout, family
     expected_loss.backward()
 
     pairs = read_pairs(records, tokenizer, seq_len)
-    loss, _, *other_metrics = trainer.train_step(pairs, lr=0).tolist()
-    metrics = PairMetrics(loss, *other_metrics)
+    loss, _, *means = trainer.train_step(pairs, lr=0).tolist()
+    metrics = PairMetrics._make(means)
+    assert metrics.loss == loss
     assert min(abs(metrics.chosen_reward), abs(metrics.rejected_reward)) > 0.02  # so the reference matters
     assert loss == pytest.approx(expected_loss.item(), abs=1e-4)
     for name, trl_name in TRL_METRICS.items():

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.checkpoints import TEMPLATE, edit_json, save_tiny
-from tests.train.test_resume import Killed, kill_at, logged, weights
+from tests.support.runs import Killed, kill_at, logged, weights
 from twinpass.train import train
 from twinpass.train.trainer import Trainer
 

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 from tests.support.checkpoints import byte_tokenizer, edit_json, save_tiny
 from tests.support.oracle import greedy
+from tests.support.runs import logged, weights
 from tests.support.rwkv_models import SPARSE, write_config
 from tests.train.test_folder import OPTIONS, RELEASE, contents, release_run, saved_steps
-from tests.train.test_resume import logged, weights
 from twinpass import LLM, load_model
 from twinpass.chat import turn_end_token_ids
 from twinpass.cli import app

@@ -1,6 +1,5 @@
 """Resuming after a kill, protecting a run's folder, and training on two processes."""
 
-import itertools
 import json
 import os
 import shutil
@@ -14,11 +13,11 @@ from operator import attrgetter
 import pytest
 import torch
 from filelock import FileLock
-from safetensors.torch import load_file
 
 from tests.support.checkpoints import edit_json
 from tests.support.family_rows import ROWS
 from tests.support.rule import default_backends, error
+from tests.support.runs import Killed, kill_at, logged, torchrun, weights
 from tests.support.rwkv_models import SPARSE, write_config
 from twinpass.models.decoder import Decoder
 from twinpass.train import export, train
@@ -26,38 +25,10 @@ from twinpass.train import export, train
 SMALL = {"batch_size": 4, "seq_len": 24, "lr": 3e-3, "save_every": 2, "eval_every": 3, "device": "cpu"}
 
 
-def logged(out, key="loss"):
-    """Return one metric of each step in a run's log, with 0 for a step that lacks it."""
-    return [json.loads(line).get(key, 0) for line in (out / "log.jsonl").read_text().splitlines()]
-
-
-def weights(out):
-    """Return all the weights that a run has left in its folder, as one vector."""
-    (file,) = out.glob("*.safetensors")
-    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(file).items())])
-
-
 def command(model, data, out, steps, **options):
     """Return the arguments with which Python or torchrun starts a small run."""
     flags = {"model": model, "data": data, "out": out, "steps": steps} | SMALL | options
     return ["-m", "twinpass", "train", *(f"--{key.replace('_', '-')}={value}" for key, value in flags.items())]
-
-
-class Killed(BaseException):
-    """Stands for a kill, so no `except Exception` may catch it."""
-
-
-def kill_at(monkeypatch, moment):
-    """Allow `moment` operations that rename, remove or flush a file, and raise `Killed` at each one after them."""
-    calls = itertools.count()
-
-    def counted(operation, *args, **kwargs):
-        if next(calls) >= moment:
-            raise Killed
-        return operation(*args, **kwargs)
-
-    for name in ("rename", "replace", "fsync", "unlink", "rmdir"):
-        monkeypatch.setattr(os, name, partial(counted, getattr(os, name)))
 
 
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
@@ -161,13 +132,6 @@ torch.distributed.destroy_process_group()
 """
 
 
-def torchrun(*arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*launcher, *arguments], env=env, check=True, timeout=300)
-
-
 def assert_same(two, one):
     """Compare the folder of a run on two processes with that of a run on one."""
     for key in ("loss", "grad_norm", "held_out_loss"):
@@ -241,3 +205,22 @@ def test_exact_mode_is_used_and_must_be_repeated(tiny, tmp_path, prose, monkeypa
     with pytest.raises(ValueError, match="has exact=False, not True"):
         run(2, resume=True, exact=True, backend="triton")
     assert [record.step for record in run(2, resume=True)] == [2]
+
+
+@pytest.mark.parametrize("objective", ["sft", pytest.param("dpo", marks=pytest.mark.integration)])
+def test_evaluation_data_may_come_or_go_only_if_the_same_records_are_trained_on(tiny, tmp_path, objective):
+    records = [{"text": f"Text {number}"} for number in range(10)]
+    if objective == "dpo":
+        records = [{"prompt": record["text"], "chosen": " yes", "rejected": " no"} for record in records]
+    options = SMALL | {"objective": objective, "batch_size": 1, "lora_rank": 2, "resume": True}
+    run = partial(train, tiny(num_hidden_layers=1), records, **options)
+
+    run(tmp_path / "share", 1, held_out=0.2)
+    with pytest.raises(ValueError, match=r"held out 2 records .* without eval_data or eval_split"):
+        run(tmp_path / "share", 2, held_out=0.2, eval_data=records[:1])
+    run(tmp_path / "other", 1, held_out=0.2, eval_data=records[:1])
+    with pytest.raises(ValueError, match=r"would hold out 2 records.* with its eval_data or eval_split"):
+        run(tmp_path / "other", 2, held_out=0.2)
+    run(tmp_path / "none", 1, held_out=0)
+    (record,) = run(tmp_path / "none", 2, held_out=0, eval_data=records[:1])
+    assert record.held_out_loss > 0

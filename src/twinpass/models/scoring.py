@@ -36,8 +36,8 @@ MIN_SPARED_SHARE_OF_OTHER_STATES = 1 / 4  # whose inputs and outputs are all cop
 
 
 @dataclass(frozen=True)
-class Scores:
-    """The scores of S continuations, as tensors `[S, longest continuation]` that are zero where `mask` is false."""
+class ContinuationLogprobs:
+    """The logprobs of S continuations, as tensors `[S, longest continuation]` that are zero where `mask` is false."""
 
     logprobs: Tensor  # differentiable, in at least fp32
     mask: Tensor  # bool: whether the continuation has a token here, and it was scored
@@ -67,7 +67,7 @@ def score_continuations(
     masks: Sequence[Sequence[bool]] | None = None,
     entropies: bool = False,
     share_prompts: bool | None = None,
-) -> Scores:
+) -> ContinuationLogprobs:
     """Return the log-probability of each token of each continuation, given its prompt and the tokens before it.
 
     prompts: pairs of a prompt's token ids and a list of its continuations' ids. The continuations of all prompts, in
@@ -91,7 +91,7 @@ def score_continuations(
         targets = np.concatenate([continuation.targets for group in groups for continuation in group.continuations])
         scored = _score_rows(model, hidden, _to_device(targets, model), temperature, entropies)
         values = values.index_copy(0, _to_device(np.flatnonzero(mask), model), scored)
-    return Scores(
+    return ContinuationLogprobs(
         logprobs=values[:, 0].view(mask.shape),
         mask=_to_device(mask, model),
         entropies=values[:, 1].detach().view(mask.shape) if entropies else None,

@@ -5,11 +5,13 @@ on the CPU.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Literal
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+from .. import checks
 
 RewardScaling = Literal["group", "batch", "none"]
 Aggregation = Literal["sum_then_normalize", "normalize_then_sum"]
@@ -43,8 +45,8 @@ def group_advantages(
     An episode with no reward at all is left out of the statistics, and its advantage is 0. The advantages of a group
     whose rewards are equal are exactly 0. With several ranks, give it the rewards of all.
     """
-    check_choice("scale_rewards", scale_rewards, RewardScaling)
-    check_choice("multi_objective_aggregation", multi_objective_aggregation, Aggregation)
+    checks.choice("scale_rewards", scale_rewards, RewardScaling)
+    checks.choice("multi_objective_aggregation", multi_objective_aggregation, Aggregation)
     by_function = _read_rewards(rewards)
     if multi_objective_aggregation == "normalize_then_sum":
         standardised = _centred(by_function) / (_std(by_function) + STD_OFFSET)
@@ -59,19 +61,13 @@ def group_advantages(
     return advantages.masked_fill(advantages.isnan(), 0.0)
 
 
-def check_choice(name: str, value: Any, choices: Any) -> None:
-    """Raise `ValueError` with the setting's name unless its value is one of those of the `Literal` type `choices`."""
-    if value not in get_args(choices):
-        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
-
-
 def _read_rewards(rewards: Tensor | ArrayLike) -> Tensor:
     by_function = torch.as_tensor(rewards, dtype=torch.float64, device="cpu")
     if by_function.ndim != 3 or 0 in by_function.shape[1:]:
         raise ValueError(f"the rewards must be [prompts, generations, functions], not {list(by_function.shape)}")
     if by_function.isinf().any():
         prompt, generation, function = by_function.isinf().nonzero()[0].tolist()
-        raise ValueError(f"reward function {function} is infinite for sample {generation} of prompt {prompt}")
+        raise ValueError(f"reward function {function} is infinite for completion {generation} of prompt {prompt}")
     return by_function
 
 

@@ -20,7 +20,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Episode:
-    """All that follows a prompt in one sample: the model's turns, and between them what its tools returned."""
+    """All that follows a prompt in one attempt at it: the model's turns, and between them what its tools returned."""
 
     content: str | Messages  # as the reward functions get it: text after text, and messages after a conversation
     token_ids: list[int]

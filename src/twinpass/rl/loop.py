@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..models import CausalLM
 from ..ops.runtime.backend import resolve_backend
-from ..train.logger import StepReport
+from ..train.logger import Evaluation, StepReport
 from ..train.model_setup import ModelSetup
 from ..train.optimiser import Optimiser
 from ..train.provenance import Provenance
@@ -25,7 +25,7 @@ from .advantages import group_advantages, total_rewards
 from .episodes import Prompt, PromptGroup
 from .meter import StepMeter
 from .policy import Policy
-from .records import BatchScores, EpisodeCounts, GRPORecord, describe_samples, standard_deviation
+from .records import BatchOutcomes, EpisodeCounts, GRPORecord, as_metrics, describe_completions, standard_deviation
 from .rollouts import Rollouts
 from .seeds import restoring_user_generators, sampling_seeds, seed_user_generators
 from .settings import GRPOSettings, UserFunction
@@ -38,6 +38,8 @@ _MAX_HELD_OUT_BATCHES = 4  # that an evaluation reads of the held-out share
 _EVALUATION_STEP = 0  # which no training step is. Every evaluation samples with its seeds, so that they differ less.
 _SLOWEST_RANK = timedelta(hours=4)  # how long the others wait for it. Tools and rewards can outlast NCCL's 10 minutes.
 _STEPS_BEFORE_WARNING = 5  # in a row that have nothing to learn from
+# Of sampling and the rewards. The sampler's FloatingPointError is not among them, as its weights are not worth saving.
+_FAILURES_THAT_SPARE_THE_WEIGHTS = (ValueError, OSError, torch.OutOfMemoryError)
 
 
 def grpo(
@@ -71,12 +73,12 @@ class _WholeModel:
 
 
 @dataclass(frozen=True)
-class _ScoredBatch:
+class _SampledBatch:
     """A batch of prompts after sampling and scoring."""
 
     groups: list[PromptGroup]  # this rank's
     share: slice  # where those are among the batch's
-    scores: BatchScores  # of the whole batch
+    outcomes: BatchOutcomes  # of the whole batch
     extra_columns: dict[str, list[Any]]  # what the rewards gave to `log_extra`, for each of this rank's episodes
 
 
@@ -117,7 +119,7 @@ class GRPORun(Run[GRPORecord]):
                 model,
                 optimiser,
                 ranks,
-                settings.loss_settings(),
+                settings,
                 temperature=settings.temperature,
                 max_tokens=settings.max_tokens,
                 micro_batch_tokens=settings.micro_batch_tokens,
@@ -138,13 +140,11 @@ class GRPORun(Run[GRPORecord]):
         for step in range(self.start_step + 1, self.num_steps + 1):
             with _naming_non_finite_step(step):
                 report = self._step(step)
-            is_evaluated = step % self._settings.eval_every == 0 or step == self.num_steps
-            if is_evaluated and self._held_out_prompts:
+            if self._is_evaluated(step):
                 try:
-                    with _naming_non_finite_step(step):
-                        report = self._with_evaluation(report)
-                except (ValueError, OSError):
-                    yield report  # the step itself is whole
+                    report = self._with_evaluation(report)
+                except _FAILURES_THAT_SPARE_THE_WEIGHTS:
+                    yield report  # The step itself is whole, and a resumed run evaluates it.
                     self._save_after_failure()
                     raise
             yield report
@@ -154,28 +154,27 @@ class GRPORun(Run[GRPORecord]):
         settings = self._settings
         rewards = self._task.rewards
         meter = StepMeter(self._ranks.device)
-        self._seed_torch(step, self._ranks.rank)
-        seed_user_generators(settings.seed, step, self._ranks.rank)
+        self._seed_generators(step)
         try:
             with self._ranks.failing_together():
                 prompts = self._task.data.next_batch(settings.batch_size)
             seeds = sampling_seeds(settings.seed, step, len(prompts))
             batch = self._sample_and_score(prompts, seeds, settings.num_generations, step - 1, meter)
-        except (ValueError, OSError):  # but not the sampler's FloatingPointError, whose weights are not worth saving
+        except _FAILURES_THAT_SPARE_THE_WEIGHTS:
             self._save_after_failure()
             raise
 
         lr = settings.rate(step, pretraining=False, num_steps=self.num_steps)
-        with meter.measuring("update"), _advising_on_memory():
+        with meter.measuring("update"), self._saving_if_out_of_memory():
             advantages = group_advantages(
-                batch.scores.by_function,
+                batch.outcomes.by_function,
                 rewards.weights,
                 scale_rewards=settings.scale_rewards,
                 multi_objective_aggregation=settings.multi_objective_aggregation,
             )
             update = self._update.update(batch.groups, advantages[batch.share], lr)
 
-        record = self._record(step, lr, batch.scores, advantages, update, meter)
+        record = self._record(step, lr, batch.outcomes, advantages, update, meter)
         self._warn_if_idle(record)
         summary = f"reward {record.reward:.4f}, {record.completion_length:,.0f} tokens, gap {record.logprob_gap:.2g}"
         return StepReport(
@@ -185,13 +184,13 @@ class GRPORun(Run[GRPORecord]):
             summary=summary,
             cursor=self._task.data.cursor,
             optimiser_steps=step * settings.num_iterations,
-            texts=self._samples("completions", batch),
+            texts=self._completion_texts("completions", batch),
         )
 
     def _sample_and_score(
         self, prompts: list[Prompt], seeds: list[int], num_generations: int, completed_steps: int, meter: StepMeter
-    ) -> _ScoredBatch:
-        """Sample and score this rank's share of the prompts, and gather all scores. All ranks fail if one does."""
+    ) -> _SampledBatch:
+        """Sample and score this rank's share of the prompts, and gather all outcomes. All ranks fail if one does."""
         from transformers import TrainerState
 
         ranks = self._ranks
@@ -206,51 +205,77 @@ class GRPORun(Run[GRPORecord]):
                 epoch=self._task.data.epoch,
                 is_world_process_zero=ranks.is_main,
             )
-            scores = self._task.rewards.score(groups, trainer_state=state)
-        own_scores = BatchScores(
-            scores.by_function.reshape(len(groups), num_generations, len(self._task.rewards.names)),
+            rewards = self._task.rewards.score(groups, trainer_state=state)
+        own_outcomes = BatchOutcomes(
+            rewards.by_function.reshape(len(groups), num_generations, len(self._task.rewards.names)),
             [EpisodeCounts.of(episode) for group in groups for episode in group.episodes],
-            list(scores.metrics.items()),
+            list(rewards.metrics.items()),
         )
-        return _ScoredBatch(groups, share, BatchScores.concatenate(ranks.all_gather(own_scores)), scores.extra_columns)
+        outcomes = BatchOutcomes.concatenate(ranks.all_gather(own_outcomes))
+        return _SampledBatch(groups, share, outcomes, rewards.extra_columns)
+
+    def _is_evaluated(self, step: int) -> bool:
+        return bool(self._held_out_prompts) and (step % self._settings.eval_every == 0 or step == self.num_steps)
 
     def _with_evaluation(self, report: StepReport[GRPORecord]) -> StepReport[GRPORecord]:
         """Return a step's report with the rewards that its new weights get on the held-out prompts."""
+        held_out, evaluation = self._evaluate(report.step)
+        return replace(
+            report,
+            record=replace(report.record, **held_out),
+            metrics={**report.metrics, **evaluation.metrics},
+            held_out_reward=evaluation.held_out_reward,
+            texts={**report.texts, **evaluation.texts},
+        )
+
+    def _make_missing_evaluation(self) -> Evaluation | None:
+        state = self._resumed_state
+        if state is None or state.held_out_reward is not None or not self._is_evaluated(state.step):
+            return None
+        _, evaluation = self._evaluate(state.step)
+        return evaluation
+
+    def _evaluate(self, step: int) -> tuple[dict[str, Any], Evaluation]:
+        """Sample and score the held-out prompts after a step. Return the fields for its record, and what to log."""
         settings = self._settings
         prompts = self._held_out_prompts
+        self._seed_generators(_EVALUATION_STEP)
         seeds = sampling_seeds(settings.seed, _EVALUATION_STEP, len(prompts))
         num_generations = settings.num_generations_eval or settings.num_generations
         meter = StepMeter(self._ranks.device)
         parts = []
-        texts = dict(report.texts)
+        texts = {}
         for start in range(0, len(prompts), settings.batch_size):
             chosen = slice(start, start + settings.batch_size)
-            batch = self._sample_and_score(prompts[chosen], seeds[chosen], num_generations, report.step, meter)
-            parts.append(batch.scores)
+            with _naming_non_finite_step(step):
+                batch = self._sample_and_score(prompts[chosen], seeds[chosen], num_generations, step, meter)
+            parts.append(batch.outcomes)
             if start == 0:
-                texts |= self._samples("held_out_completions", batch)
-        scores = BatchScores.concatenate(parts)
-        record = replace(
-            report.record,
-            held_out_reward=float(total_rewards(scores.by_function, self._task.rewards.weights).nanmean()),
-            held_out_rewards=scores.function_means(self._task.rewards.names),
-        )
-        metrics = record.metrics()
-        held_out_reward = metrics.get("held_out_reward")  # which is absent if every reward was None
-        return replace(report, record=record, metrics=metrics, held_out_reward=held_out_reward, texts=texts)
+                texts = self._completion_texts("held_out_completions", batch)
+        outcomes = BatchOutcomes.concatenate(parts)
+        held_out = {
+            "held_out_reward": float(total_rewards(outcomes.by_function, self._task.rewards.weights).nanmean()),
+            "held_out_rewards": outcomes.function_means(self._task.rewards.names),
+        }
+        metrics = as_metrics(held_out)
+        return held_out, Evaluation(metrics.get("held_out_reward"), metrics, texts)
+
+    def _seed_generators(self, step: int) -> None:
+        self._seed_torch(step, self._ranks.rank)
+        seed_user_generators(self._settings.seed, step, self._ranks.rank)
 
     def _record(
-        self, step: int, lr: float, scores: BatchScores, advantages: Tensor, update: UpdateMetrics, meter: StepMeter
+        self, step: int, lr: float, outcomes: BatchOutcomes, advantages: Tensor, update: UpdateMetrics, meter: StepMeter
     ) -> GRPORecord:
-        totals = total_rewards(scores.by_function, self._task.rewards.weights)
+        totals = total_rewards(outcomes.by_function, self._task.rewards.weights)
         peak_bytes = max(self._ranks.all_gather(meter.peak_bytes))
         return GRPORecord(
             step=step,
             reward=float(totals.nanmean()),
             reward_std=standard_deviation(totals),
-            rewards=scores.function_means(self._task.rewards.names),
+            rewards=outcomes.function_means(self._task.rewards.names),
             no_signal_share=float((advantages == 0).all(dim=1).double().mean()),
-            trained_share=update.num_trained_episodes / len(scores.episodes),
+            trained_share=update.num_trained_episodes / len(outcomes.episodes),
             loss=update.loss,
             grad_norm=update.grad_norm,
             lr=lr,
@@ -261,23 +286,23 @@ class GRPORun(Run[GRPORecord]):
             sampling_seconds=meter.seconds["sampling"],
             reward_seconds=meter.seconds["reward"],
             update_seconds=meter.seconds["update"],
-            tokens_per_second=scores.num_sampled_tokens / (time.perf_counter() - meter.start_time),
+            tokens_per_second=outcomes.num_sampled_tokens / (time.perf_counter() - meter.start_time),
             peak_memory_gib=peak_bytes / 2**30 if self._ranks.device.type == "cuda" else None,
-            **scores.episode_metrics(has_tools=bool(self._task.tools)),
+            **outcomes.episode_metrics(has_tools=bool(self._task.tools)),
         )
 
-    def _samples(self, title: str, batch: _ScoredBatch) -> dict[str, str]:
+    def _completion_texts(self, title: str, batch: _SampledBatch) -> dict[str, str]:
         """Return the text of the batch's first group under this title, on the rank that writes the log."""
         if not self._ranks.is_main or not self._settings.num_completions_to_log:
             return {}
         rewards = self._task.rewards
-        first_scores = batch.scores.by_function[:1]
-        columns = batch.extra_columns | {"reward": total_rewards(first_scores, rewards.weights)[0].tolist()}
+        first_rewards = batch.outcomes.by_function[:1]
+        columns = batch.extra_columns | {"reward": total_rewards(first_rewards, rewards.weights)[0].tolist()}
         if len(rewards.names) > 1:
-            for name, values in zip(rewards.names, first_scores[0].T, strict=True):
+            for name, values in zip(rewards.names, first_rewards[0].T, strict=True):
                 columns[f"rewards/{name}"] = values.tolist()
         num_shown = self._settings.num_completions_to_log
-        return {title: describe_samples(batch.groups[0], columns, num_shown)}
+        return {title: describe_completions(batch.groups[0], columns, num_shown)}
 
     def _read_task(self) -> None:
         """Import the rewards and the tools, read the prompts, and settle the number of steps."""
@@ -306,19 +331,36 @@ class GRPORun(Run[GRPORecord]):
         )
         self._resources.callback(self._policy.close)
         tools = list(self._task.tools.values())
-        self._rollouts = Rollouts(self._policy, self._setup.tokenizer, settings.rollout_settings(), tools)
+        self._rollouts = Rollouts(self._policy, self._setup.tokenizer, settings, tools)
 
     def _identify_inputs(self) -> Provenance:
         return Provenance.identify(
             None if self._setup.is_pretraining else self._setup.loader.source,
             self._setup.tokenizer,
             data_fingerprint=self._task.data.fingerprint,
+            num_held_out=self._task.data.num_held_out,
             ranking_digest=self._task.data.eval_fingerprint if self._settings.keep_best else "",
             reference_adapter=self._setup.adapter_folder if self._settings.beta else None,
         )
 
     def _seek(self, cursor: dict[str, Any]) -> None:
         self._task.data.seek(cursor)
+
+    @contextmanager
+    def _saving_if_out_of_memory(self) -> Iterator[None]:
+        """If the update runs out of memory, say what to change, and save the last step unless a weight has moved."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            error.add_note(
+                "The update ran out of memory. Lower micro_batch_tokens or set checkpoint_activations; a resumed run "
+                "may change both."
+            )
+            if self._update.failed_cleanly:
+                self._save_after_failure()
+            else:
+                error.add_note("The weights may have changed since the last step, so the checkpoints are as they were.")
+            raise
 
     def _save_after_failure(self) -> None:
         """Save the steps since the last checkpoint, after a failure that has not touched the weights."""
@@ -347,15 +389,3 @@ def _naming_non_finite_step(step: int) -> Iterator[None]:
         yield
     except FloatingPointError as error:
         raise FloatingPointError(f"in step {step}, {error}; the checkpoints are as they were") from error
-
-
-@contextmanager
-def _advising_on_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        error.add_note(
-            "The update ran out of memory. Lower micro_batch_tokens or set checkpoint_activations; a resumed run may "
-            "change both."
-        )
-        raise

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from .advantages import Aggregation, RewardScaling, check_choice
+from .advantages import Aggregation, RewardScaling
 
 LossType = Literal["dapo", "grpo", "dr_grpo", "cispo"]
 RatioLevel = Literal["token", "sequence"]
@@ -22,7 +22,7 @@ CISPO_MAX_RATIO = 5.0  # the default of `epsilon_high` for that loss
 _LARGEST = 1e9  # no setting here has a use for more, and infinity is refused
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LossSettings:
     """How episodes and their rewards become a loss. docs/rl-losses.md describes each setting."""
 
@@ -41,11 +41,11 @@ class LossSettings:
     sampler_correction_max: float = 3.0  # TRL's `vllm_importance_sampling_clip_max`
 
     def __post_init__(self) -> None:
-        check_choice("loss_type", self.loss_type, LossType)
-        check_choice("importance_sampling_level", self.importance_sampling_level, RatioLevel)
-        check_choice("scale_rewards", self.scale_rewards, RewardScaling)
-        check_choice("multi_objective_aggregation", self.multi_objective_aggregation, Aggregation)
-        check_choice("sampler_correction", self.sampler_correction, SamplerCorrection)
+        checks.choice("loss_type", self.loss_type, LossType)
+        checks.choice("importance_sampling_level", self.importance_sampling_level, RatioLevel)
+        checks.choice("scale_rewards", self.scale_rewards, RewardScaling)
+        checks.choice("multi_objective_aggregation", self.multi_objective_aggregation, Aggregation)
+        checks.choice("sampler_correction", self.sampler_correction, SamplerCorrection)
         checks.real("epsilon", self.epsilon, 0, 1)
         checks.real("beta", self.beta, 0, _LARGEST)
         checks.real("sampler_correction_max", self.sampler_correction_max, 1, _LARGEST)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..layers.moe import MoE
 from ..models import CausalLM
-from ..models.scoring import Scores, can_share_prompts, has_only_kv_states, score_continuations
+from ..models.scoring import ContinuationLogprobs, can_share_prompts, has_only_kv_states, score_continuations
 from ..ops.quantized.weight import all_weights
 from ..ops.runtime.backend import wide_dtype
 from .episodes import Episode, Prompt
@@ -23,12 +23,11 @@ ACTIVATIONS_SHARE_OF_MEMORY = 0.6  # of what the weights and the optimiser leave
 TRAINED_WEIGHT_BYTES = 20
 
 
-@dataclass(frozen=True)
-class Sample:
-    """An episode with all that its loss needs."""
+@dataclass(frozen=True, kw_only=True)
+class TrainingEpisode(Episode):
+    """An episode with all else that its loss needs."""
 
     prompt: Prompt
-    episode: Episode
     advantage: float
     group_number: int  # in this rank's batch
     number: int  # in its group
@@ -36,59 +35,59 @@ class Sample:
     @property
     def name(self) -> str:
         """What an error calls it."""
-        return f"sample {self.number} of the prompt at {self.prompt.location}"
+        return f"completion {self.number} of the prompt at {self.prompt.location}"
 
 
 @dataclass
 class MicroBatch:
-    """Samples that are scored together. Those of one group are neighbours."""
+    """Episodes that are scored together. Those of one group are neighbours."""
 
-    samples: list[Sample] = field(default_factory=list)
+    episodes: list[TrainingEpisode] = field(default_factory=list)
     num_tokens: float = 0  # as they count towards the budget
 
-    def score(self, model: CausalLM, temperature: float, *, entropies: bool = False) -> Scores:
-        """Return the model's scores of the tokens that were sampled, with a row for each sample."""
+    def score(self, model: CausalLM, temperature: float, *, entropies: bool = False) -> ContinuationLogprobs:
+        """Return the model's scores of the tokens that were sampled, with a row for each episode."""
         prompts = [
-            (group[0].prompt.token_ids, [sample.episode.token_ids for sample in group])
-            for group in _by_group(self.samples)
+            (group[0].prompt.token_ids, [episode.token_ids for episode in group]) for group in _by_group(self.episodes)
         ]
-        masks = [sample.episode.is_sampled for sample in self.samples]
+        masks = [episode.is_sampled for episode in self.episodes]
         return score_continuations(model, prompts, temperature, masks=masks, entropies=entropies)
 
     def sampler_logprobs(self, model: CausalLM) -> Tensor:
         """Return the sampler's log-probabilities, with the shape, dtype and device of the model's scores."""
-        episodes = [sample.episode for sample in self.samples]
-        padded = np.zeros((len(episodes), max(len(episode.logprobs) for episode in episodes)))
-        for row, episode in zip(padded, episodes, strict=True):
+        padded = np.zeros((len(self.episodes), max(len(episode.logprobs) for episode in self.episodes)))
+        for row, episode in zip(padded, self.episodes, strict=True):
             row[: len(episode.logprobs)] = np.where(episode.is_sampled, episode.logprobs, 0)
         return _to_device(torch.from_numpy(padded), model)
 
     def advantages(self, model: CausalLM) -> Tensor:
-        """Return each sample's advantage, with the dtype and device of the model's scores."""
-        return _to_device(torch.tensor([sample.advantage for sample in self.samples], dtype=torch.float64), model)
+        """Return each episode's advantage, with the dtype and device of the model's scores."""
+        return _to_device(torch.tensor([episode.advantage for episode in self.episodes], dtype=torch.float64), model)
 
 
-def split_into_micro_batches(samples: Sequence[Sample], token_budget: int, repeat_share: float) -> list[MicroBatch]:
+def split_into_micro_batches(
+    episodes: Sequence[TrainingEpisode], token_budget: int, repeat_share: float
+) -> list[MicroBatch]:
     """Put each group into the first micro-batch that has room for it.
 
-    A group that exceeds the budget is split first. A sample that exceeds it alone gets a micro-batch of its own. A
-    prompt counts in full once, and by `repeat_share` for each further sample.
+    A group that exceeds the budget is split first. An episode that exceeds it alone gets a micro-batch of its own. A
+    prompt counts in full once, and by `repeat_share` for each further episode.
     """
     micro_batches: list[MicroBatch] = []
-    for group in _by_group(samples):
+    for group in _by_group(episodes):
         for part in _split_group(group, token_budget, repeat_share):
             with_room = (batch for batch in micro_batches if batch.num_tokens + part.num_tokens <= token_budget)
             micro_batch = next(with_room, None)
             if micro_batch is None:
                 micro_batches.append(part)
             else:
-                micro_batch.samples += part.samples
+                micro_batch.episodes += part.episodes
                 micro_batch.num_tokens += part.num_tokens
     return micro_batches
 
 
 def repeated_prompt_share(model: CausalLM) -> float:
-    """Estimate the share of a prompt's activations that each further sample of its group needs again."""
+    """Estimate the share of a prompt's activations that each further episode of its group needs again."""
     if not can_share_prompts(model):
         return 1
     return 0.1 if has_only_kv_states(model) else 0.5
@@ -136,23 +135,23 @@ def _projected_width(layer: nn.Module) -> int:
     return width
 
 
-def _split_group(group: list[Sample], token_budget: int, repeat_share: float) -> list[MicroBatch]:
-    """Divide a group's samples, in order, into parts that fit the budget. Each part has the prompt once in full."""
+def _split_group(group: list[TrainingEpisode], token_budget: int, repeat_share: float) -> list[MicroBatch]:
+    """Divide a group's episodes, in order, into parts that fit the budget. Each part has the prompt once in full."""
     prompt_length = len(group[0].prompt.token_ids)
     parts: list[MicroBatch] = []
-    for sample in group:
-        episode_length = len(sample.episode.token_ids)
+    for episode in group:
+        episode_length = len(episode.token_ids)
         added_tokens = repeat_share * prompt_length + episode_length
         if parts and parts[-1].num_tokens + added_tokens <= token_budget:
-            parts[-1].samples.append(sample)
+            parts[-1].episodes.append(episode)
             parts[-1].num_tokens += added_tokens
         else:
-            parts.append(MicroBatch([sample], prompt_length + episode_length))
+            parts.append(MicroBatch([episode], prompt_length + episode_length))
     return parts
 
 
-def _by_group(samples: Iterable[Sample]) -> list[list[Sample]]:
-    return [list(group) for _, group in groupby(samples, key=lambda sample: sample.group_number)]
+def _by_group(episodes: Iterable[TrainingEpisode]) -> list[list[TrainingEpisode]]:
+    return [list(group) for _, group in groupby(episodes, key=lambda episode: episode.group_number)]
 
 
 def _to_device(values: Tensor, model: CausalLM) -> Tensor:

@@ -18,6 +18,8 @@ from .prompt_blocks import PromptBlock, PromptBlockReader, PromptLimits
 
 logger = logging.getLogger(__name__)
 
+_MIN_STREAM_LIMIT = 1024  # the tokens that a later prompt of a stream may have, however short the first ones are
+
 
 class PromptData(RunData[PromptBlock]):
     """Batches of prompts in an order that depends on the seed alone, and the prompts to evaluate on.
@@ -41,6 +43,9 @@ class PromptData(RunData[PromptBlock]):
         block = self._read_first_blocks()
         self._first_block = block
         self._held_out = block.held_out if self._eval_block is None else self._eval_block.examples
+        self.num_held_out = len(block.held_out)  # which is 0 if there is evaluation data
+        if not block.is_last and settings.seq_len is None:
+            self._limit_later_prompts()
 
         eval_columns = self._eval_block.column_names if self._eval_block else []
         self.column_names = list(dict.fromkeys([*block.column_names, *eval_columns]))  # that the rewards get
@@ -51,7 +56,7 @@ class PromptData(RunData[PromptBlock]):
         self.eval_fingerprint = self._eval_block.digest if self._eval_block else ""
         # In tokens. Any later prompt of a stream may reach the limit.
         longest_read = max(len(prompt.token_ids) for prompt in (*block.examples, *self._held_out))
-        self.longest_prompt = longest_read if block.is_last else max_prompt_tokens
+        self.longest_prompt = longest_read if block.is_last else max(longest_read, self._limits.max_tokens)
         self._note_likely_mistakes(tokenizer)
         self._warn_if_summary_is_unseen()
         self._cursor = DataCursor()
@@ -132,6 +137,17 @@ class PromptData(RunData[PromptBlock]):
             )
         if not block.examples:
             raise ValueError(" ".join([f"{name} has no prompts to use.", *report.omissions(), *report.notes]))
+
+    def _limit_later_prompts(self) -> None:
+        """Bound a stream's prompts by the first ones. The sampler is sized by the bound, and a context may be vast."""
+        block = self._first_block
+        longest = max(len(prompt.token_ids) for prompt in (*block.examples, *block.held_out))
+        max_tokens = max(2 * longest, _MIN_STREAM_LIMIT)
+        if max_tokens < self._limits.max_tokens:
+            self._limits = self._limits._replace(max_tokens=max_tokens)
+            self._report.note(
+                f"A later prompt of more than {max_tokens:,} tokens will be dropped; seq_len sets another limit."
+            )
 
     def _note_likely_mistakes(self, tokenizer: Any) -> None:
         prompts = self._first_block.examples

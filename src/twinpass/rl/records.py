@@ -1,4 +1,4 @@
-"""What a step of `grpo` measures: the scores of all ranks' episodes, the step's record, and the samples to show."""
+"""What a step of `grpo` measures: the rewards of all ranks' episodes, the step's record, and the episodes to show."""
 
 import json
 import math
@@ -48,14 +48,19 @@ class GRPORecord:
     user_metrics: dict[str, float] = field(default_factory=dict)  # what the rewards gave to `log_metric`
 
     def metrics(self) -> dict[str, float]:
-        """Return the finite numbers by their names in the log, where a dict's entries are as in "rewards/NAME"."""
-        flat: dict[str, Any] = {}
-        for name, value in asdict(self).items():
-            if isinstance(value, dict):
-                flat |= {f"{name}/{key}": entry for key, entry in value.items()}
-            elif name != "step":
-                flat[name] = value
-        return {name: value for name, value in flat.items() if value is not None and math.isfinite(value)}
+        """Return the record's finite numbers by their names in the log."""
+        return as_metrics({name: value for name, value in asdict(self).items() if name != "step"})
+
+
+def as_metrics(record_fields: dict[str, Any]) -> dict[str, float]:
+    """Return the finite numbers among fields of a record, where a dict's entries are named as in "rewards/NAME"."""
+    flat: dict[str, Any] = {}
+    for name, value in record_fields.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}/{key}": entry for key, entry in value.items()}
+        else:
+            flat[name] = value
+    return {name: value for name, value in flat.items() if value is not None and math.isfinite(value)}
 
 
 class EpisodeCounts(NamedTuple):
@@ -73,7 +78,7 @@ class EpisodeCounts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BatchScores:
+class BatchOutcomes:
     """The rewards and the counts of some prompts' episodes. The ranks exchange these, and keep the tokens."""
 
     by_function: Tensor  # [prompts, generations, functions], with NaN where a function gave None
@@ -81,8 +86,8 @@ class BatchScores:
     user_metrics: list[tuple[str, float]]  # a name comes once for each rank that logged it
 
     @classmethod
-    def concatenate(cls, parts: Sequence["BatchScores"]) -> "BatchScores":
-        """Join the scores of several ranks or batches, in their order."""
+    def concatenate(cls, parts: Sequence["BatchOutcomes"]) -> "BatchOutcomes":
+        """Join the outcomes of several ranks or batches, in their order."""
         return cls(
             torch.cat([part.by_function for part in parts]),
             list(chain.from_iterable(part.episodes for part in parts)),
@@ -120,7 +125,7 @@ def standard_deviation(rewards: Tensor) -> float:
     return float(given.std()) if len(given) > 1 else math.nan
 
 
-def describe_samples(group: PromptGroup, columns: dict[str, list[Any]], num_shown: int) -> str:
+def describe_completions(group: PromptGroup, columns: dict[str, list[Any]], num_shown: int) -> str:
     """Return a prompt and its first completions as plain text. Each column has a value for each completion."""
     sections = [f"=== Prompt, from {group.prompt.location}\n{_shortened(_as_text(group.prompt.content))}"]
     for index, episode in enumerate(group.episodes[:num_shown]):

@@ -1,22 +1,20 @@
 """The settings of `grpo` and their checks. docs/rl.md describes each setting."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 from ..checks import integer, real
 from ..train.settings import FIXED_ON_RESUME, Settings
-from .advantages import Aggregation, RewardScaling
-from .losses import LossSettings, LossType, RatioLevel, SamplerCorrection
-from .rollouts import RolloutSettings
+from .losses import LossSettings
+from .rollout_settings import RolloutSettings
 
 UserFunction = Callable[..., Any] | str  # a function, or its name as in "module:function"
-_Part = TypeVar("_Part", LossSettings, RolloutSettings)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPOSettings(Settings):
+class GRPOSettings(LossSettings, RolloutSettings, Settings):
     """The arguments of `grpo`: those of `train`, some with other defaults, and those of sampling and the loss."""
 
     reward: UserFunction | Sequence[UserFunction]
@@ -32,36 +30,12 @@ class GRPOSettings(Settings):
 
     num_generations: int = 8  # completions of each prompt
     num_generations_eval: int | None = None  # of each held-out prompt; by default as many
-    # These are the fields of `RolloutSettings`.
-    max_tokens: int = 256
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    max_tool_calling_iterations: int | None = None
-
-    # These are the fields of `LossSettings`.
-    loss_type: LossType = "dapo"
-    importance_sampling_level: RatioLevel = "token"
-    epsilon: float = 0.2
-    epsilon_high: float | None = None
-    delta: float | None = None
-    beta: float = 0.0
-    use_bias_correction_kl: bool = True
-    num_iterations: int = 1
-    mask_truncated_completions: bool = False
-    scale_rewards: RewardScaling = "group"
-    multi_objective_aggregation: Aggregation = "sum_then_normalize"
-    sampler_correction: SamplerCorrection = "token_truncate"
-    sampler_correction_max: float = 3.0
-
     micro_batch_tokens: int | None = None  # in one forward and backward pass of the update
     gpu_memory_utilization: float = 0.9  # the share of the GPU that the weights, the optimiser and the KV pool may fill
     num_completions_to_log: int = 4  # of each step, in TensorBoard
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        Settings.__post_init__(self)
         integer("num_generations", self.num_generations, low=1)
         if self.num_generations == 1:
             raise ValueError("num_generations must be at least 2, since a prompt's completions are compared")
@@ -84,28 +58,18 @@ class GRPOSettings(Settings):
             raise ValueError(
                 f"chat_template_kwargs must map names to values that JSON can hold, not {self.chat_template_kwargs!r}"
             ) from None
-        self.rollout_settings()  # which check themselves
-        self.loss_settings()
-
-    def rollout_settings(self) -> RolloutSettings:
-        """Return the settings of sampling."""
-        return self._part(RolloutSettings)
-
-    def loss_settings(self) -> LossSettings:
-        """Return the settings of the advantages and the loss."""
-        return self._part(LossSettings)
+        RolloutSettings.__post_init__(self)
+        LossSettings.__post_init__(self)
 
     def fixed_on_resume(self) -> dict[str, Any]:
         """Return the settings that `run.json` stores. The run adds the names of its rewards and tools."""
-        shared = {name: getattr(self, name) for name in ("objective", *FIXED_ON_RESUME, "num_generations")}
-        fixed = shared | asdict(self.rollout_settings()) | asdict(self.loss_settings())
+        sampling_and_loss = [field.name for field in (*fields(RolloutSettings), *fields(LossSettings))]
+        names = ("objective", *FIXED_ON_RESUME, "num_generations", *sampling_and_loss)
+        fixed = {name: getattr(self, name) for name in names}
         fixed["chat_template_kwargs"] = dict(self.chat_template_kwargs or {})
         if self.keep_best:  # or the checkpoints' held-out rewards could not be compared
             fixed["num_generations_eval"] = self.num_generations_eval or self.num_generations
         return fixed
-
-    def _part(self, part: type[_Part]) -> _Part:
-        return part(**{field.name: getattr(self, field.name) for field in fields(part)})
 
     def _check_objective(self) -> None:
         if self.objective != "grpo":

@@ -25,7 +25,7 @@ class Task:
     def read(cls, settings: GRPOSettings, setup: ModelSetup, resources: ExitStack) -> "Task":
         """Import the functions and read the prompts, which stay open until `resources` is closed."""
         rewards = RewardFunctions(settings.reward, settings.reward_weights)
-        render = PromptRenderer(setup.tokenizer, settings.rollout_settings(), settings.tools)
+        render = PromptRenderer(setup.tokenizer, settings, settings.tools)
         config = setup.loader.config
         seq_len = settings.seq_len or context_length(config)
         if settings.max_tokens >= seq_len:

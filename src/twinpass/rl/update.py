@@ -1,7 +1,8 @@
 """The update of a step: from episodes and their advantages to new weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -15,14 +16,20 @@ from torch import Tensor
 
 from .. import checks
 from ..models import CausalLM
-from ..models.scoring import Scores
+from ..models.scoring import ContinuationLogprobs
 from ..train.non_finite import first_non_finite_gradient, first_non_finite_output
 from ..train.optimiser import Optimiser
 from ..train.ranks import Ranks
 from ..train.reference import Reference, without_dropout
 from .episodes import PromptGroup
 from .losses import BatchCounts, EpisodeLosses, LossSettings, TokenLogprobs, episode_losses
-from .micro_batches import MicroBatch, Sample, default_token_budget, repeated_prompt_share, split_into_micro_batches
+from .micro_batches import (
+    MicroBatch,
+    TrainingEpisode,
+    default_token_budget,
+    repeated_prompt_share,
+    split_into_micro_batches,
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,6 @@ class UpdateMetrics:
     clipped_share: float  # of the batch's ratios
     kl: float | None  # the mean over the batch's tokens, if there is a KL term
     num_trained_episodes: int  # those that had a backward pass
-    num_trained_tokens: int  # their tokens that got a loss
 
 
 class _Measurement(NamedTuple):
@@ -56,27 +62,30 @@ class _Tally:
 
     def __init__(self, device: torch.device) -> None:
         zero = torch.zeros((), dtype=torch.float64, device=device)
-        self.loss = self.kl_sum = self.num_clipped = self.entropy_sum = self.num_scored = zero
-        self.gap = self.grad_norm = zero
+        self.sums = dict.fromkeys(("loss", "kl_sum", "num_clipped", "entropy_sum", "num_scored"), zero)
+        self.gap = zero
+        self.grad_norm = zero
 
     @torch.no_grad()
-    def add_scores(self, scores: Scores, sampler_logprobs: Tensor) -> None:
+    def add_scores(self, scores: ContinuationLogprobs, sampler_logprobs: Tensor) -> None:
         assert scores.entropies is not None
-        self.entropy_sum = self.entropy_sum + scores.entropies.sum()
-        self.num_scored = self.num_scored + scores.mask.sum()
+        self._add(entropy_sum=scores.entropies, num_scored=scores.mask)
         self.gap = self.gap.maximum((scores.logprobs - sampler_logprobs).abs().max())
 
     @torch.no_grad()
     def add_losses(self, losses: EpisodeLosses) -> None:
-        self.loss = self.loss + losses.loss.sum()
-        self.kl_sum = self.kl_sum + losses.kl.sum()
-        self.num_clipped = self.num_clipped + losses.num_clipped.sum()
+        self._add(loss=losses.loss, kl_sum=losses.kl, num_clipped=losses.num_clipped)
 
     def over_ranks(self, ranks: Ranks) -> _Measurement:
         """Wait for the device, and combine the ranks' parts. The norm of the gradients is the same on all."""
-        sums = ranks.sum(torch.stack([self.loss, self.kl_sum, self.num_clipped, self.entropy_sum, self.num_scored]))
+        totals = ranks.sum(torch.stack(list(self.sums.values()))).tolist()
+        totals_by_name = dict(zip(self.sums, totals, strict=True))
         largest_gap = float(np.max(ranks.all_gather(float(self.gap))))  # Python's `max` would skip a NaN.
-        return _Measurement._make([*sums.tolist(), largest_gap, float(self.grad_norm)])
+        return _Measurement(**totals_by_name, gap=largest_gap, grad_norm=float(self.grad_norm))
+
+    def _add(self, **terms: Tensor) -> None:
+        for name, values in terms.items():
+            self.sums[name] = self.sums[name] + values.sum()
 
 
 @dataclass
@@ -121,6 +130,8 @@ class PolicyUpdate:
         self._max_tokens = checks.integer("max_tokens", max_tokens, 1)
         self._repeat_share = repeated_prompt_share(model)
         self._reference = Reference(model) if settings.beta else None
+        self._has_stepped = False  # on the current batch
+        self.failed_cleanly = False  # The last call ran out of memory, on every rank and before any weight changed.
 
     def update(self, groups: Sequence[PromptGroup], advantages: Tensor | ArrayLike, lr: float) -> UpdateMetrics:
         """Make `num_iterations` steps of the optimiser on this rank's groups, with `advantages[groups, generations]`.
@@ -129,20 +140,24 @@ class PolicyUpdate:
         term. If no episode has a signal, the optimiser steps with zero gradients, and one group is scored for the gap.
 
         An update whose loss or gradient is not finite changes no weight, and raises `FloatingPointError` on every rank.
+        If a pass runs out of memory, every rank raises `torch.OutOfMemoryError`; see `failed_cleanly` then.
         """
-        samples = _samples_of(groups, advantages)
-        with_loss = [sample for sample in samples if self._gets_loss(sample)]
-        trained = [sample for sample in with_loss if sample.advantage != 0 or self.settings.beta]
-        local_counts = [len(samples), _count_sampled(with_loss), len(trained), _count_sampled(trained)]
+        self._has_stepped = False
+        self.failed_cleanly = False
+        episodes = _with_advantages(groups, advantages)
+        with_loss = [episode for episode in episodes if self._gets_loss(episode)]
+        trained = [episode for episode in with_loss if episode.advantage != 0 or self.settings.beta]
+        local_counts = [len(episodes), _count_sampled(with_loss), len(trained)]
         totals = self._ranks.sum(torch.tensor(local_counts, device=self._ranks.device)).tolist()
-        num_episodes, num_tokens, num_trained_episodes, num_trained_tokens = totals
+        num_episodes, num_tokens, num_trained_episodes = totals
         counts = BatchCounts(episodes=num_episodes, tokens=num_tokens, max_tokens=self._max_tokens)
 
         with without_dropout(self._model):
             # With no signal there is nothing to take the gap from, so it is measured before the weights move.
-            spot_checks = [] if num_trained_episodes else [self._spot_check(samples)]
+            spot_checks = [] if num_trained_episodes else [self._spot_check(episodes)]
             batches = [_BatchState(micro_batch) for micro_batch in self._split(trained)]
-            self._score_with_reference(batches)
+            with self._running_passes():
+                self._score_with_reference(batches)
             updates = [self._step(batches, counts, lr) for _ in range(self.settings.num_iterations)]
 
         measurements = spot_checks or updates
@@ -155,15 +170,26 @@ class PolicyUpdate:
             clipped_share=fmean(update.num_clipped / max(num_ratios, 1) for update in updates),
             kl=fmean(update.kl_sum / max(num_tokens, 1) for update in updates) if self.settings.beta else None,
             num_trained_episodes=num_trained_episodes,
-            num_trained_tokens=num_trained_tokens,
         )
 
-    def _gets_loss(self, sample: Sample) -> bool:
-        is_masked = sample.episode.is_truncated and self.settings.mask_truncated_completions
-        return not is_masked and any(sample.episode.is_sampled)
+    @contextmanager
+    def _running_passes(self) -> Iterator[None]:
+        """Around passes of the model, let all ranks fail if one runs out of memory, and free the gradients then."""
+        try:
+            with self._ranks.failing_together():
+                yield
+        except torch.OutOfMemoryError:
+            self._model.zero_grad()
+            self._optimiser.zero_grad()
+            self.failed_cleanly = not self._has_stepped
+            raise
 
-    def _split(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        return split_into_micro_batches(samples, self.micro_batch_tokens, self._repeat_share)
+    def _gets_loss(self, episode: TrainingEpisode) -> bool:
+        is_masked = episode.is_truncated and self.settings.mask_truncated_completions
+        return not is_masked and any(episode.is_sampled)
+
+    def _split(self, episodes: Sequence[TrainingEpisode]) -> list[MicroBatch]:
+        return split_into_micro_batches(episodes, self.micro_batch_tokens, self._repeat_share)
 
     def _score_with_reference(self, batches: Sequence[_BatchState]) -> None:
         if self._reference is not None:
@@ -172,24 +198,26 @@ class PolicyUpdate:
                     batch.reference = batch.micro_batch.score(reference_model, self._temperature).logprobs
 
     @torch.no_grad()
-    def _spot_check(self, samples: Sequence[Sample]) -> _Measurement:
+    def _spot_check(self, episodes: Sequence[TrainingEpisode]) -> _Measurement:
         """Measure the gap and the entropy on one micro-batch of this rank's first group."""
         tally = _Tally(self._model.device)
-        scorable = [sample for sample in samples if any(sample.episode.is_sampled)]
-        if scorable:
-            first_group = [sample for sample in scorable if sample.group_number == scorable[0].group_number]
-            micro_batch = self._split(first_group)[0]
-            scores = micro_batch.score(self._model, self._temperature, entropies=True)
-            tally.add_scores(scores, micro_batch.sampler_logprobs(self._model))
+        scorable = [episode for episode in episodes if any(episode.is_sampled)]
+        first_group = [episode for episode in scorable if episode.group_number == scorable[0].group_number]
+        with self._running_passes():
+            for micro_batch in self._split(first_group)[:1]:
+                scores = micro_batch.score(self._model, self._temperature, entropies=True)
+                tally.add_scores(scores, micro_batch.sampler_logprobs(self._model))
         return tally.over_ranks(self._ranks)
 
     def _step(self, batches: Sequence[_BatchState], counts: BatchCounts, lr: float) -> _Measurement:
         """Make one update. The host waits for the device only at its end."""
         tally = _Tally(self._model.device)
         self._optimiser.zero_grad()
-        for batch in batches:
-            self._accumulate_gradients(batch, counts, tally)
-        loss = self._ranks.sum(tally.loss.float())
+        with self._running_passes():
+            for batch in batches:
+                self._accumulate_gradients(batch, counts, tally)
+        self._has_stepped = True
+        loss = self._ranks.sum(tally.sums["loss"].float())
         tally.grad_norm = self._optimiser.step(lr, loss).double()
         measured = tally.over_ranks(self._ranks)
         try:
@@ -238,31 +266,37 @@ class PolicyUpdate:
         bad_rows = (~batch.losses.isfinite()).nonzero().flatten().tolist()
         if not bad_rows:
             return None
-        sample = batch.micro_batch.samples[bad_rows[0]]
-        if not math.isfinite(sample.advantage):
-            return f"the advantage of {sample.name}"
-        score_sample = partial(MicroBatch([sample]).score, self._model, self._temperature)
-        if module_name := first_non_finite_output(self._model, score_sample):
-            return f"the output of {module_name} for {sample.name}"
-        if not all(map(math.isfinite, compress(sample.episode.logprobs, sample.episode.is_sampled))):
-            return f"one of the sampler's logprobs for {sample.name}"
+        episode = batch.micro_batch.episodes[bad_rows[0]]
+        if not math.isfinite(episode.advantage):
+            return f"the advantage of {episode.name}"
+        score_episode = partial(MicroBatch([episode]).score, self._model, self._temperature)
+        if module_name := first_non_finite_output(self._model, score_episode):
+            return f"the output of {module_name} for {episode.name}"
+        if not all(map(math.isfinite, compress(episode.logprobs, episode.is_sampled))):
+            return f"one of the sampler's logprobs for {episode.name}"
         if batch.reference is not None and not batch.reference[bad_rows[0]].isfinite().all():
-            return f"one of the reference model's logprobs for {sample.name}"
-        return f"the ratio or the KL term of {sample.name}, from which the model has moved too far; lower lr"
+            return f"one of the reference model's logprobs for {episode.name}"
+        return f"the ratio or the KL term of {episode.name}, from which the model has moved too far; lower lr"
 
 
-def _samples_of(groups: Sequence[PromptGroup], advantages: Tensor | ArrayLike) -> list[Sample]:
+def _with_advantages(groups: Sequence[PromptGroup], advantages: Tensor | ArrayLike) -> list[TrainingEpisode]:
     """Pair each episode with its advantage."""
     rows = torch.as_tensor(advantages, dtype=torch.float64).tolist()
     group_sizes = [len(group.episodes) for group in groups]
     if [len(row) if isinstance(row, list) else None for row in rows] != group_sizes:
         raise ValueError(f"advantages must have a number for each episode of each of the {len(groups)} groups")
     return [
-        Sample(group.prompt, episode, rows[group_number][number], group_number=group_number, number=number)
+        TrainingEpisode(
+            **vars(episode),
+            prompt=group.prompt,
+            advantage=rows[group_number][number],
+            group_number=group_number,
+            number=number,
+        )
         for group_number, group in enumerate(groups)
         for number, episode in enumerate(group.episodes)
     ]
 
 
-def _count_sampled(samples: Sequence[Sample]) -> int:
-    return sum(sum(sample.episode.is_sampled) for sample in samples)
+def _count_sampled(episodes: Sequence[TrainingEpisode]) -> int:
+    return sum(sum(episode.is_sampled) for episode in episodes)

@@ -143,7 +143,12 @@ def write_state(folder: Path, state: CheckpointState) -> None:
     """Complete a checkpoint with its `state.json`, which gets the size and the checksum of every file in the folder."""
     names = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
     sizes = {name: (folder / name).stat().st_size for name in names}
-    content = asdict(replace(state, files=sizes, checksums=_checksums(folder, names)))
+    write_state_file(folder, replace(state, files=sizes, checksums=_checksums(folder, names)))
+
+
+def write_state_file(folder: Path, state: CheckpointState) -> None:
+    """Write the `state.json` of a state that lists its checkpoint's files already."""
+    content = asdict(state)
     (folder / STATE_FILE).write_text(json.dumps(content | {"checksum": _state_checksum(content)}, indent=2))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,17 +20,22 @@ from .ranks import Ranks
 from .reference import Reference
 from .trainer import ShardedTrainer
 
+Value = TypeVar("Value", float, Tensor)
 
-class PairMetrics(NamedTuple):
-    """Means over some pairs. A side's reward is beta times its log-probability less that under the reference."""
 
-    loss: float
-    margin: float  # the chosen side's reward less the rejected side's
-    accuracy: float  # the share of pairs whose margin is above 0
-    chosen_reward: float
-    rejected_reward: float
-    chosen_logprob: float  # summed over the side's scored tokens
-    rejected_logprob: float
+class PairMetrics(NamedTuple, Generic[Value]):
+    """Means over some pairs, or tensors with a value for each.
+
+    A side's reward is beta times its log-probability less that under the reference.
+    """
+
+    loss: Value
+    margin: Value  # the chosen side's reward less the rejected side's
+    accuracy: Value  # the share of pairs whose margin is above 0
+    chosen_reward: Value
+    rejected_reward: Value
+    chosen_logprob: Value  # summed over the side's scored tokens
+    rejected_logprob: Value
 
 
 class DPORecord(NamedTuple):
@@ -56,16 +61,28 @@ class DPORecord(NamedTuple):
     held_out_rejected_logprob: float | None = None
 
 
-def dpo_losses(logprobs: Tensor, reference_logprobs: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """Return each pair's loss `[pairs]`, and its detached `PairMetrics` as `[pairs, 7]`.
+def dpo_losses(logprobs: Tensor, reference_logprobs: Tensor, beta: float) -> PairMetrics[Tensor]:
+    """Return each pair's differentiable loss and its other metrics, as tensors `[pairs]`.
 
     Both arguments are `[pairs, 2]`: the log-probability of the chosen side, and that of the rejected one.
     """
     rewards = beta * (logprobs - reference_logprobs)
-    margins = rewards[:, 0] - rewards[:, 1]
-    losses = -F.logsigmoid(margins)
-    metrics = torch.column_stack([losses, margins, (margins > 0).to(losses.dtype), rewards, logprobs])
-    return losses, metrics.detach()
+    chosen_rewards, rejected_rewards = rewards[:, 0], rewards[:, 1]
+    margins = chosen_rewards - rejected_rewards
+    return PairMetrics(
+        loss=-F.logsigmoid(margins),
+        margin=margins,
+        accuracy=(margins > 0).to(margins.dtype),
+        chosen_reward=chosen_rewards,
+        rejected_reward=rejected_rewards,
+        chosen_logprob=logprobs[:, 0],
+        rejected_logprob=logprobs[:, 1],
+    )
+
+
+def _sum_over_pairs(metrics: PairMetrics[Tensor]) -> Tensor:
+    """Return the sums as one vector, which one collective can reduce and `PairMetrics._make` can name again."""
+    return torch.column_stack(metrics).detach().sum(0)
 
 
 def score_pairs(model: CausalLM, pairs: Sequence[Pair]) -> Tensor:
@@ -144,7 +161,7 @@ class DPOTrainer(ShardedTrainer[Pair]):
                 self.ranks.shard(self._reference_scorer, reference_model)
 
     def train_step(self, batch: Sequence[Pair], lr: float) -> Tensor:
-        """Make one step, and return a vector of the loss, the gradient norm and the other `PairMetrics`.
+        """Make one step, and return a vector of the loss, the gradient norm and then the batch's `PairMetrics`.
 
         This does not wait for the device, so the caller can prepare the next batch before reading the result.
         """
@@ -153,28 +170,29 @@ class DPOTrainer(ShardedTrainer[Pair]):
         for pairs, is_counted in self._deal_out(batch):
             reference_logprobs = self._score_reference(pairs)
             logprobs, balancing_loss = self._scorer(pairs, self._balances_experts)
-            losses, metrics = dpo_losses(logprobs, reference_logprobs, self._beta)
-            objective = losses.mean() if balancing_loss is None else losses.mean() + balancing_loss
+            metrics = dpo_losses(logprobs, reference_logprobs, self._beta)
+            objective = metrics.loss.mean() if balancing_loss is None else metrics.loss.mean() + balancing_loss
             share = len(pairs) / len(batch) if is_counted else 0.0
             # The ranks' gradients are averaged, and the factor `size` makes that a sum.
             (objective * (share * self.ranks.size)).backward()
             self.optimiser.accumulate()
-            metric_sums.append(metrics.sum(0) * is_counted)
+            metric_sums.append(_sum_over_pairs(metrics) * is_counted)
         means = self.ranks.sum(torch.stack(metric_sums).sum(0)) / len(batch)
-        grad_norm = self.optimiser.step(lr, means[0])
-        return torch.cat([means[:1], grad_norm[None], means[1:]])
+        loss = PairMetrics._make(means).loss
+        grad_norm = self.optimiser.step(lr, loss)
+        return torch.cat([loss[None], grad_norm[None], means])
 
     @torch.no_grad()
-    def evaluate(self, pairs: Sequence[Pair], batch_size: int) -> PairMetrics:
+    def evaluate(self, pairs: Sequence[Pair], batch_size: int) -> PairMetrics[float]:
         """Return the means over the pairs, found in micro-batches as large as a step of `batch_size` has."""
         metric_sums = []
         for micro_batch, is_counted in self._deal_out_held_out(pairs, batch_size):
             reference_logprobs = self._score_reference(micro_batch)
             logprobs, _ = self._scorer(micro_batch)
-            _, metrics = dpo_losses(logprobs, reference_logprobs, self._beta)
-            metric_sums.append(metrics.sum(0) * is_counted)
+            metrics = dpo_losses(logprobs, reference_logprobs, self._beta)
+            metric_sums.append(_sum_over_pairs(metrics) * is_counted)
         means = self.ranks.sum(torch.stack(metric_sums).sum(0)) / len(pairs)
-        return PairMetrics(*means.tolist())
+        return PairMetrics._make(means.tolist())
 
     def _score_reference(self, pairs: Sequence[Pair]) -> Tensor:
         with self._reference.active():

@@ -113,6 +113,13 @@ class RunFolder:
         self.record.saved_step = step
         self.record.write(self.path)
 
+    def replace_state(self, scratch: Path, checkpoint_folder: Path) -> None:
+        """Give a checkpoint the `state.json` in a scratch folder, so that a kill leaves the old one or the new."""
+        fsync(scratch / STATE_FILE)
+        (scratch / STATE_FILE).replace(checkpoint_folder / STATE_FILE)
+        fsync(checkpoint_folder)
+        self.remove_scratch()
+
     def publish_result(self, scratch: Path) -> None:
         """Make the files in a scratch folder the run's model or adapter, in place of an earlier one."""
         self._publish(scratch, self.path, replacing=self.result_files())

@@ -45,13 +45,28 @@ class StepReport(Generic[RecordType]):
     texts: Mapping[str, str] = field(default_factory=dict)  # for TensorBoard's page of texts, by their titles
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """What the weights after a step of RL get on the held-out prompts."""
+
+    held_out_reward: float | None  # None if no reward gave a number
+    metrics: Mapping[str, float]  # for the log and the curves
+    texts: Mapping[str, str]  # for TensorBoard's page of texts, by their titles
+
+
 @contextmanager
 def open_logger(
-    folder: RunFolder, settings: Settings, *, completed_steps: int, num_steps: int
+    folder: RunFolder,
+    settings: Settings,
+    *,
+    completed_steps: int,
+    num_steps: int,
+    late_evaluation: Evaluation | None = None,
 ) -> Iterator[Callable[[StepReport[Any]], None]]:
     """Yield a function that logs a step.
 
     An interrupted run may have logged steps beyond its last checkpoint, so all after `completed_steps` is dropped.
+    A `late_evaluation` is added to what has been logged of the last completed step.
     """
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -70,6 +85,11 @@ def open_logger(
             log_file = files.enter_context(open(folder.path / LOG_FILE, "a+b", buffering=0))
             _drop_later_steps(log_file, completed_steps)
             curves = _Curves(files.enter_context(open(folder.new_curves_file(), "xb", buffering=0)), completed_steps)
+            if late_evaluation is not None:
+                _add_to_last_step(log_file, completed_steps, late_evaluation.metrics)
+                curves.add(completed_steps, late_evaluation.metrics)
+                for title, text in late_evaluation.texts.items():
+                    curves.add_text(completed_steps, title, text)
         task = progress.add_task("", total=num_steps, completed=completed_steps)
 
         def log_step(report: StepReport[Any]) -> None:
@@ -99,6 +119,17 @@ def _drop_later_steps(log_file: BinaryIO, completed_steps: int) -> None:
     log_file.truncate(sum(map(len, lines)))
 
 
+def _add_to_last_step(log_file: BinaryIO, step: int, metrics: Mapping[str, float]) -> None:
+    """Add metrics to the line of a step, after which the log has been cut. The user may have removed that line."""
+    log_file.seek(0)
+    lines = log_file.read().splitlines(keepends=True)
+    entry = {"step": step}
+    if lines and json.loads(lines[-1])["step"] == step:
+        entry = json.loads(lines.pop())
+        log_file.truncate(sum(map(len, lines)))
+    log_file.write(json.dumps({**entry, **metrics}).encode() + b"\n")
+
+
 class _Curves:
     """An event file of TensorBoard's. torch's `SummaryWriter` would meet a full disk in a thread, with a traceback."""
 
@@ -112,7 +143,7 @@ class _Curves:
         # At the start of a session, TensorBoard drops what earlier files hold from that step on.
         self._write(step=completed_steps + 1, session_log={"status": "START"})
 
-    def add(self, step: int, metrics: dict[str, float]) -> None:
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add a point to the curve of each metric."""
         values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
         self._write(step=step, summary={"value": values})

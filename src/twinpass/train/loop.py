@@ -157,6 +157,7 @@ class TrainingRun(Run[StepRecord], Generic[StepRecord, Row]):
             None if self._setup.is_pretraining else self._setup.loader.source,
             self._setup.tokenizer,
             data_fingerprint=self._data.fingerprint,
+            num_held_out=self._data.num_held_out,
             ranking_digest=self._digest_rows(self._held_out_rows if self._settings.keep_best else []),
             reference_adapter=self._setup.adapter_folder if self._settings.objective == "dpo" else None,
         )
@@ -234,7 +235,7 @@ class DPORun(TrainingRun[DPORecord, Pair]):
         return examples_digest(pair.to_lists() for pair in rows)
 
     def _finish_record(self, record: Record, step_metrics: list[float], held_out_rows: list[Pair]) -> DPORecord:
-        fields = record._asdict() | PairMetrics(record.loss, *step_metrics)._asdict()
+        fields = record._asdict() | PairMetrics._make(step_metrics)._asdict()
         if held_out_rows:
             held_out = self._trainer.evaluate(held_out_rows, self._settings.batch_size)
             fields |= {f"held_out_{name}": value for name, value in held_out._asdict().items()}

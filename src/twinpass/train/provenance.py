@@ -14,6 +14,7 @@ from safetensors import safe_open
 from ..models.checkpoint.files import PLAIN_NAMES, list_tensors
 from ..models.checkpoint.source import Source
 from .data.packing import PackedRow
+from .data.report import counted
 
 HASHING_THREADS = 8
 # Two tokenizers with one vocabulary may still normalise or split a text differently.
@@ -49,6 +50,7 @@ class Provenance:
     data: str
     evaluation_data: str
     reference_adapter: str = ""  # of the saved adapter that the loss compares the model with, if there is one
+    num_held_out: int | None = None  # the data's records that are not trained on. Earlier releases did not store it.
 
     @classmethod
     def identify(
@@ -57,6 +59,7 @@ class Provenance:
         tokenizer: Any,
         *,
         data_fingerprint: str,
+        num_held_out: int,
         ranking_digest: str,
         reference_adapter: Path | None = None,
     ) -> "Provenance":
@@ -73,14 +76,14 @@ class Provenance:
             data=data_fingerprint,
             evaluation_data=ranking_digest,
             reference_adapter="" if reference_adapter is None else _adapter_checksum(reference_adapter),
+            num_held_out=num_held_out,
         )
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Provenance":
         """Undo `dataclasses.asdict`."""
         base_model = content["base_model"] and BaseModel(**content["base_model"])
-        digests = {name: digest for name, digest in content.items() if name != "base_model"}
-        return cls(base_model, **digests)
+        return cls(**content | {"base_model": base_model})
 
     def check_base_model(self, given: BaseModel | None, checkpoint: Path) -> None:
         """Raise `ValueError` unless `given` has the weights from which the checkpoint was trained."""
@@ -99,6 +102,17 @@ class Provenance:
                     f"the {name.replace('_', ' ')} has changed since {checkpoint} was saved; give the one that the run "
                     "began with, or start another run from its result, which `twinpass export` makes of any checkpoint"
                 )
+        # With the same data, `held_out` and seed, only evaluation data that has come or gone can change this number.
+        if self.num_held_out and not given.num_held_out:
+            raise ValueError(
+                f"{checkpoint} held out {counted(self.num_held_out, 'record')} that the run would now train on, since "
+                "evaluation data takes their place; resume it as it began, without eval_data or eval_split"
+            )
+        if self.num_held_out == 0 and given.num_held_out:
+            raise ValueError(
+                f"the run would hold out {counted(given.num_held_out, 'record')}, and {checkpoint} was trained with "
+                "none held out; resume it as it began, with its eval_data or eval_split"
+            )
 
 
 def vocabulary_digest(tokenizer: Any) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -89,14 +90,18 @@ class Ranks:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """End the block with a barrier. If any process met a user's mistake in the block, every process raises it.
+        """End the block with a barrier. If any process met a user's mistake or ran out of memory, all raise that error.
 
-        Without this, the others would hang in their next collective.
+        Without this, the others would hang in their next collective. So the block itself must have no collective that
+        a process could miss.
         """
         local_error: Exception | None = None
         try:
             yield
         except (ValueError, OSError, FloatingPointError) as error:
+            local_error = error
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # whose tensors would keep the memory that the barrier needs
             local_error = error
         errors = [error for error in self.all_gather(local_error) if error is not None]
         if errors:

@@ -16,7 +16,7 @@ from ..lora.base_quantization import BaseQuantization
 from . import checkpoint, guards
 from .checkpoint import FORMAT_VERSION, CheckpointState
 from .folder import RunFolder, locked
-from .logger import StepReport, open_logger
+from .logger import Evaluation, StepReport, open_logger
 from .provenance import Provenance
 from .ranks import Ranks
 from .saver import Learner, RunSaver
@@ -49,6 +49,7 @@ class Run(ABC, Generic[RecordType]):
 
     def __init__(self, settings: Settings, ranks: Ranks, resources: ExitStack) -> None:
         self.start_step = 0  # how many steps an earlier run has made
+        self._resumed_state: CheckpointState | None = None  # of the checkpoint that it left
         self._settings = settings
         self._ranks = ranks
         self._resources = resources
@@ -65,16 +66,34 @@ class Run(ABC, Generic[RecordType]):
     def _seek(self, cursor: dict[str, Any]) -> None:
         """Go on from the place that a step's report gave as its `cursor`."""
 
+    def _make_missing_evaluation(self) -> Evaluation | None:
+        """Evaluate the step that the run has resumed from, if that is due and its checkpoint has no result.
+
+        Only a kind of run that saves a step whose evaluation has failed needs this.
+        """
+        return None
+
     def complete(self) -> list[RecordType]:
         """Make, log and save the remaining steps, leave the result in the folder, and return the steps' records."""
         settings = self._settings
         self._resources.enter_context(self._explaining_interrupts())
+        late_evaluation = self._make_missing_evaluation()
         log_step: Callable[[StepReport[RecordType]], None] | None = None
         with self._ranks.failing_together():
             if self._ranks.is_main:
                 log_step = self._resources.enter_context(
-                    open_logger(self.folder, settings, completed_steps=self.start_step, num_steps=self.num_steps)
+                    open_logger(
+                        self.folder,
+                        settings,
+                        completed_steps=self.start_step,
+                        num_steps=self.num_steps,
+                        late_evaluation=late_evaluation,
+                    )
                 )
+        # This follows the log, so that after a kill between the two the step is evaluated once more.
+        if late_evaluation is not None and late_evaluation.held_out_reward is not None:
+            self.saver.add_held_out_reward(late_evaluation.held_out_reward)
+            self.announce(f"step {self.start_step}: held-out reward {late_evaluation.held_out_reward:.4f}")
 
         records = []
         for report in self.steps():
@@ -150,6 +169,7 @@ class Run(ABC, Generic[RecordType]):
             raise ValueError(f"the run in {self._settings.out} is at step {state.step}, beyond steps={self.num_steps}")
         checkpoint.load(folder, state, self._learner.optimiser, self._ranks)
         self.start_step = state.step
+        self._resumed_state = state
         self._seek(state.cursor)
 
     @contextmanager

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -91,6 +92,21 @@ class RunSaver:
             self._ranks.on_main(lambda: self._finish_checkpoint(scratch, state))
         if self.is_new_best(report):
             self._best_loss = checkpoint.ranking_loss(report.held_out_loss, report.held_out_reward)
+
+    def add_held_out_reward(self, held_out_reward: float) -> None:
+        """Give the newest checkpoint the held-out reward that it was saved without. It may then be the best."""
+
+        def write() -> float:
+            newest = self._folder.checkpoints()[-1]
+            state = replace(checkpoint.read_state(newest), held_out_reward=held_out_reward)
+            scratch = self._folder.make_scratch(CHECKPOINTS_FOLDER)
+            checkpoint.write_state_file(scratch, state)
+            self._folder.replace_state(scratch, newest)
+            self._folder.prune_checkpoints(self._settings.keep_checkpoints, self._settings.keep_best)
+            return self._lowest_saved_loss()
+
+        with self._writing("the held-out reward"):
+            self._best_loss = self._ranks.on_main(write)
 
     def save_result(self) -> None:
         """Leave the adapter or the model in the run's folder: that of the last step, or with `keep_best` the best."""

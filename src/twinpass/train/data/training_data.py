@@ -42,6 +42,7 @@ class TrainingData(RunData[Block], Generic[Row]):
             seed=settings.seed,
             whole_epochs=settings.epochs is not None,
         )
+        self.num_held_out = self._first_block.num_held_out  # records, which is 0 if there is evaluation data
         self.has_conversations = self._first_block.has_conversations
         # The same records have the same fingerprint in every file format. Of a stream it covers the first block.
         self.fingerprint = self._first_block.digest
