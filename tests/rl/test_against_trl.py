@@ -25,8 +25,8 @@ from tests.support.episodes import (
 from tests.support.oracle import reference_model
 from tests.support.rule import error
 from twinpass import load_model, lora
-from twinpass.rl.advantages import group_advantages
-from twinpass.rl.losses import CISPO_MAX_RATIO, LossSettings
+from twinpass.rl.learning.advantages import group_advantages
+from twinpass.rl.learning.losses import CISPO_MAX_RATIO, LossSettings
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
 

@@ -11,12 +11,13 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from tests.rl.test_rollouts import calling_tokenizer, ping, repeat
+from tests.support.calling import calling_tokenizer, ping, repeat
 from tests.support.family_rows import ROWS
 from tests.support.rl_runs import PROMPTS, SMALL, even_share, first_token, repeatable_log
 from tests.support.rwkv_models import save_random
 from twinpass import LLM, SamplingParams, load_model, lora
-from twinpass.rl import grpo, prompt_blocks
+from twinpass.rl import grpo
+from twinpass.rl.data import prompt_blocks
 from twinpass.train import export, train
 
 TUNINGS = {"whole": {}, "lora": {"lora_rank": 11}, "qlora": {"lora_rank": 11, "quantization": "nf4"}}

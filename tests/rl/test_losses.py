@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from twinpass.rl.advantages import group_advantages, total_rewards
-from twinpass.rl.losses import BatchCounts, LossSettings, TokenLogprobs, episode_losses
+from twinpass.rl.learning.advantages import group_advantages, total_rewards
+from twinpass.rl.learning.losses import BatchCounts, LossSettings, TokenLogprobs, episode_losses
 
 NAN = math.nan
 

@@ -11,7 +11,7 @@ from tests.support.interpreter import dot_in_order
 from tests.support.oracle import random_prompts
 from tests.support.rwkv_models import save_random
 from twinpass import SamplingParams, load_model, lora
-from twinpass.rl.policy import Policy
+from twinpass.rl.sampling.policy import Policy
 from twinpass.train import Optimiser
 
 TEMPERATURE = 0.8

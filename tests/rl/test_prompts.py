@@ -5,9 +5,10 @@ import json
 
 import pytest
 
-from twinpass.rl import prompt_blocks
-from twinpass.rl.prompts import PromptData
-from twinpass.rl.rollouts import PromptRenderer, RolloutSettings
+from twinpass.rl.data import prompt_blocks
+from twinpass.rl.data.prompts import PromptData
+from twinpass.rl.sampling.conversations import PromptRenderer
+from twinpass.rl.sampling.rollout_settings import RolloutSettings
 from twinpass.train.data.encoding import byte_tokenizer
 from twinpass.train.settings import Settings
 

@@ -21,7 +21,7 @@ from tests.support.rl_runs import PROMPTS, SMALL, even_share, first_token, flags
 from tests.support.rule import error
 from tests.support.runs import Killed, kill_at, torchrun, weights
 from twinpass.rl import RewardError, grpo
-from twinpass.rl.policy import Policy
+from twinpass.rl.sampling.policy import Policy
 from twinpass.train import train
 from twinpass.train.optimiser import Optimiser
 from twinpass.train.reference import Reference
@@ -252,8 +252,8 @@ from pathlib import Path
 from unittest import mock
 from tests.support.rl_runs import repeatable_log
 from twinpass.rl import RewardError, grpo
-from twinpass.rl.policy import Policy
-from twinpass.rl.update import PolicyUpdate
+from twinpass.rl.sampling.policy import Policy
+from twinpass.rl.learning.update import PolicyUpdate
 torch.distributed.init_process_group("gloo")
 options = json.loads(sys.argv[1])
 os.environ["FAILS"] = "1"

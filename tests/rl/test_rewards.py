@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 import torch
 
-from twinpass.rl.advantages import total_rewards
 from twinpass.rl.episodes import Episode, Prompt, PromptGroup
+from twinpass.rl.learning.advantages import total_rewards
 from twinpass.rl.rewards import RewardError, RewardFunctions, regex_match
 from twinpass.rl.user_functions import UserFunctionError, load_object
 

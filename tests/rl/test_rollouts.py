@@ -1,52 +1,33 @@
 """Episodes of one turn and of several: from scripted turns, and from a real policy that calls tools at random."""
 
-import json
-import string
 import sys
 from itertools import groupby
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, processors
-from transformers import PreTrainedTokenizerFast
+from tokenizers import processors
 from typer.testing import CliRunner
 
 from tests.support.adapters import randomise
+from tests.support.calling import calling_tokenizer, ping, repeat, written
 from tests.support.chat import BOS, END, EOS, TURN, assistant, template, user
-from tests.support.checkpoints import VOCAB, edit_json
+from tests.support.checkpoints import edit_json
 from tests.support.rl_runs import SMALL, flags, repeatable_log, write_prompts
-from tests.support.tool_templates import TOOL_TEMPLATES, call, tool_tokenizer
+from tests.support.tool_templates import call, tool_tokenizer
 from twinpass import load_model, lora
 from twinpass.cli import app
 from twinpass.engine.outputs import CompletionOutput, RequestOutput
 from twinpass.models.scoring import score_continuations
 from twinpass.rl.episodes import Prompt
-from twinpass.rl.policy import Policy
-from twinpass.rl.rollouts import PromptRenderer, Rollouts, RolloutSettings
-from twinpass.rl.tools import Toolbox
+from twinpass.rl.sampling.conversations import PromptRenderer
+from twinpass.rl.sampling.policy import Policy
+from twinpass.rl.sampling.rollout_settings import RolloutSettings
+from twinpass.rl.sampling.rollouts import Rollouts
+from twinpass.rl.sampling.tools import Toolbox
 
 TOKENIZER = tool_tokenizer()
 GREETING = (user("Hi"),)
 PAGE_SIZE = 64
-
-
-def repeat(text: str, times: int = 1) -> str:
-    """Repeat.
-
-    Args:
-        text: What.
-        times: How often.
-    """
-    return text * times
-
-
-def ping() -> str:
-    """Ping."""
-    return "pong"
-
-
-def written(name="repeat", **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def encode(text):
@@ -78,9 +59,11 @@ class ScriptedPolicy:
 def play(*turns, content=GREETING, tools=(repeat,), n=1, room=900, template_kwargs=None, **settings):
     """Return the episodes of one prompt, and the policy's requests. `room` is what the context has after the prompt."""
     policy = ScriptedPolicy(turns, max_model_len=0)
-    rollouts = Rollouts(policy, TOKENIZER, RolloutSettings(**{"max_tokens": 900} | settings), tools)
+    rollout_settings = RolloutSettings(**{"max_tokens": 900} | settings)
+    render = PromptRenderer(TOKENIZER, rollout_settings, tools)
+    rollouts = Rollouts(policy, render, rollout_settings)
     content = content if isinstance(content, str) else list(content)
-    prompt = Prompt(content, rollouts.render(content, template_kwargs), {}, "line 1", template_kwargs)
+    prompt = Prompt(content, render(content, template_kwargs), {}, "line 1", template_kwargs)
     policy.max_model_len = len(prompt.token_ids) + room
     (group,) = rollouts.sample([prompt], [0], n)
     assert next(policy.turns, None) is None
@@ -183,7 +166,7 @@ def test_the_budget_covers_turns_and_results(limit):
 
 
 def test_a_huge_result_is_not_even_tokenised(monkeypatch):
-    monkeypatch.delattr("twinpass.rl.conversations.ConversationFormat.encode_results")
+    monkeypatch.delattr("twinpass.rl.sampling.conversations.ConversationFormat.encode_results")
     (episode,), _ = play(written(text="a", times=10**7) + END)
     assert episode.is_truncated
 
@@ -235,18 +218,6 @@ def test_what_cannot_be_sampled_is_refused():
         PromptRenderer(no_system, RolloutSettings())([{"role": "system", "content": "Be brief."}, user("Hi")])
 
 
-def calling_tokenizer():
-    """Return a tokenizer with which a random model calls tools, and its end tokens: many tokens are a whole call."""
-    tokens = [*string.printable, *(written(text=str(number)) for number in range(30))]
-    end_ids = range(len(tokens), len(tokens) + 30)
-    tokens += [f"filler{token_id}" for token_id in range(len(tokens), VOCAB - 2)]
-    backend = Tokenizer(models.BPE({token: token_id for token_id, token in enumerate(tokens)}, []))
-    backend.decoder = decoders.Fuse()
-    backend.add_special_tokens([END, TURN])
-    source = TOOL_TEMPLATES["Hermes"].replace("tools | tojson", "tools[0].function.name")
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, chat_template=source), end_ids
-
-
 class RandomEpisodes:
     """Samples from a tiny model, and notes how many tokens each later turn finds in the prefix cache."""
 
@@ -255,9 +226,11 @@ class RandomEpisodes:
         tokenizer, end_ids = calling_tokenizer()
         self.policy = Policy(model, eos_token_ids=end_ids, max_model_len=320, max_num_seqs=8)
         self.max_model_len = self.policy.max_model_len
-        self.rollouts = Rollouts(self, tokenizer, RolloutSettings(max_tokens=150, temperature=0.8), [repeat])
+        settings = RolloutSettings(max_tokens=150, temperature=0.8)
+        render = PromptRenderer(tokenizer, settings, [repeat])
+        self.rollouts = Rollouts(self, render, settings)
         contents = [[user("Hi")], [user("Tell me more. " * 4)]]
-        self.prompts = [Prompt(content, self.rollouts.render(content), {}, "") for content in contents]
+        self.prompts = [Prompt(content, render(content), {}, "") for content in contents]
         self.later_turns = []
 
     def generate(self, prompts, params):

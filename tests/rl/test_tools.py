@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from twinpass.rl.tools import Toolbox, ToolCall, ToolResult
+from twinpass.rl.sampling.tools import Toolbox, ToolCall, ToolResult
 
 
 def divide(a: int, b: int) -> float:

@@ -22,10 +22,10 @@ from tests.support.episodes import (
 )
 from tests.support.rule import error
 from twinpass import load_model, lora
-from twinpass.rl.advantages import group_advantages
-from twinpass.rl.losses import LossSettings
-from twinpass.rl.micro_batches import TrainingEpisode, split_into_micro_batches
-from twinpass.rl.update import PolicyUpdate
+from twinpass.rl.learning.advantages import group_advantages
+from twinpass.rl.learning.losses import LossSettings
+from twinpass.rl.learning.micro_batches import TrainingEpisode, split_into_micro_batches
+from twinpass.rl.learning.update import PolicyUpdate
 from twinpass.train.optimiser import Optimiser
 from twinpass.train.ranks import Ranks
 from twinpass.train.reference import Reference

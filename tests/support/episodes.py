@@ -7,8 +7,8 @@ import torch
 
 from tests.support.checkpoints import EOS
 from twinpass.rl.episodes import Episode, Prompt, PromptGroup
-from twinpass.rl.losses import LossSettings
-from twinpass.rl.update import PolicyUpdate
+from twinpass.rl.learning.losses import LossSettings
+from twinpass.rl.learning.update import PolicyUpdate
 from twinpass.train.optimiser import Optimiser
 from twinpass.train.ranks import Ranks
 

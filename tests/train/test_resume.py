@@ -20,7 +20,7 @@ from tests.support.rule import default_backends, error
 from tests.support.runs import Killed, kill_at, logged, torchrun, weights
 from tests.support.rwkv_models import SPARSE, write_config
 from twinpass.models.decoder import Decoder
-from twinpass.train import export, train
+from twinpass.train import checkpoint, export, train
 
 SMALL = {"batch_size": 4, "seq_len": 24, "lr": 3e-3, "save_every": 2, "eval_every": 3, "device": "cpu"}
 
@@ -224,3 +224,14 @@ def test_evaluation_data_may_come_or_go_only_if_the_same_records_are_trained_on(
     run(tmp_path / "none", 1, held_out=0)
     (record,) = run(tmp_path / "none", 2, held_out=0, eval_data=records[:1])
     assert record.held_out_loss > 0
+
+
+def test_a_checkpoint_that_does_not_say_how_many_records_were_held_out_resumes(tiny, tmp_path, prose):
+    run = partial(train, tiny(num_hidden_layers=1), prose, tmp_path, **SMALL, held_out=0.2, lora_rank=2)
+    run(1)
+    file = tmp_path / "checkpoints/step-1/state.json"
+    state = json.loads(file.read_text())
+    del state["checksum"]
+    assert state["provenance"].pop("num_held_out") > 0
+    file.write_text(json.dumps(state | {"checksum": checkpoint._state_checksum(state)}))
+    assert [record.step for record in run(2, resume=True)] == [2]

@@ -21,16 +21,16 @@ from ..train.provenance import Provenance
 from ..train.ranks import Ranks
 from ..train.run import Run, joining_run
 from ..train.settings import Data, PathOrName
-from .advantages import group_advantages, total_rewards
 from .episodes import Prompt, PromptGroup
+from .learning.advantages import group_advantages, total_rewards
+from .learning.update import PolicyUpdate, UpdateMetrics
 from .meter import StepMeter
-from .policy import Policy
 from .records import BatchOutcomes, EpisodeCounts, GRPORecord, as_metrics, describe_completions, standard_deviation
-from .rollouts import Rollouts
+from .sampling.policy import Policy
+from .sampling.rollouts import Rollouts
 from .seeds import restoring_user_generators, sampling_seeds, seed_user_generators
 from .settings import GRPOSettings, UserFunction
 from .task import Task
-from .update import PolicyUpdate, UpdateMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -330,8 +330,7 @@ class GRPORun(Run[GRPORecord]):
             enforce_eager=settings.enforce_eager,
         )
         self._resources.callback(self._policy.close)
-        tools = list(self._task.tools.values())
-        self._rollouts = Rollouts(self._policy, self._setup.tokenizer, settings, tools)
+        self._rollouts = Rollouts(self._policy, self._task.render, settings)
 
     def _identify_inputs(self) -> Provenance:
         return Provenance.identify(

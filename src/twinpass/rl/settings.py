@@ -7,8 +7,8 @@ from typing import Any
 
 from ..checks import integer, real
 from ..train.settings import FIXED_ON_RESUME, Settings
-from .losses import LossSettings
-from .rollout_settings import RolloutSettings
+from .learning.losses import LossSettings
+from .sampling.rollout_settings import RolloutSettings
 
 UserFunction = Callable[..., Any] | str  # a function, or its name as in "module:function"
 

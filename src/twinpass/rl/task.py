@@ -7,9 +7,9 @@ from typing import Any
 
 from ..models.config import context_length
 from ..train.model_setup import ModelSetup
-from .prompts import PromptData
+from .data.prompts import PromptData
 from .rewards import RewardFunctions
-from .rollouts import PromptRenderer
+from .sampling.conversations import PromptRenderer
 from .settings import GRPOSettings
 
 
@@ -19,7 +19,7 @@ class Task:
 
     data: PromptData
     rewards: RewardFunctions
-    tools: dict[str, Callable[..., Any]]  # by the names by which the model calls them
+    render: PromptRenderer
 
     @classmethod
     def read(cls, settings: GRPOSettings, setup: ModelSetup, resources: ExitStack) -> "Task":
@@ -40,7 +40,12 @@ class Task:
         )
         resources.callback(data.close)
         rewards.check_columns(data.column_names)
-        return cls(data, rewards, render.toolbox.functions)
+        return cls(data, rewards, render)
+
+    @property
+    def tools(self) -> dict[str, Callable[..., Any]]:
+        """The functions that the model may call, by the names by which it calls them."""
+        return self.render.toolbox.functions
 
     def fixed_on_resume(self) -> dict[str, Any]:
         """Return what a resumed run must repeat. A function's code is not among it, so that it can be mended."""

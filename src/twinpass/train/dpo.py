@@ -81,7 +81,7 @@ def dpo_losses(logprobs: Tensor, reference_logprobs: Tensor, beta: float) -> Pai
 
 
 def _sum_over_pairs(metrics: PairMetrics[Tensor]) -> Tensor:
-    """Return the sums as one vector, which one collective can reduce and `PairMetrics._make` can name again."""
+    """Return the sums as one vector, which one collective can reduce and `PairMetrics` can name again."""
     return torch.column_stack(metrics).detach().sum(0)
 
 
@@ -178,7 +178,7 @@ class DPOTrainer(ShardedTrainer[Pair]):
             self.optimiser.accumulate()
             metric_sums.append(_sum_over_pairs(metrics) * is_counted)
         means = self.ranks.sum(torch.stack(metric_sums).sum(0)) / len(batch)
-        loss = PairMetrics._make(means).loss
+        loss = PairMetrics(*means.unbind()).loss
         grad_norm = self.optimiser.step(lr, loss)
         return torch.cat([loss[None], grad_norm[None], means])
 

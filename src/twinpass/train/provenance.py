@@ -83,7 +83,8 @@ class Provenance:
     def from_json(cls, content: dict[str, Any]) -> "Provenance":
         """Undo `dataclasses.asdict`."""
         base_model = content["base_model"] and BaseModel(**content["base_model"])
-        return cls(**content | {"base_model": base_model})
+        others = {name: value for name, value in content.items() if name != "base_model"}
+        return cls(base_model, **others)
 
     def check_base_model(self, given: BaseModel | None, checkpoint: Path) -> None:
         """Raise `ValueError` unless `given` has the weights from which the checkpoint was trained."""

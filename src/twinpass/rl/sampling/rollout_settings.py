@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..checks import GREEDY_BELOW, integer, real
-from ..engine.sampling.params import SamplingParams
+from ...checks import GREEDY_BELOW, integer, real
+from ...engine.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)

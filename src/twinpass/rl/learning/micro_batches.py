@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..layers.moe import MoE
-from ..models import CausalLM
-from ..models.scoring import ContinuationLogprobs, can_share_prompts, has_only_kv_states, score_continuations
-from ..ops.quantized.weight import all_weights
-from ..ops.runtime.backend import wide_dtype
-from .episodes import Episode, Prompt
+from ...layers.moe import MoE
+from ...models import CausalLM
+from ...models.scoring import ContinuationLogprobs, can_share_prompts, has_only_kv_states, score_continuations
+from ...ops.quantized.weight import all_weights
+from ...ops.runtime.backend import wide_dtype
+from ..episodes import Episode, Prompt
 
 CPU_TOKEN_BUDGET = 2048
 MIN_TOKEN_BUDGET = 1024

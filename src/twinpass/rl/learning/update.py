@@ -14,14 +14,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .. import checks
-from ..models import CausalLM
-from ..models.scoring import ContinuationLogprobs
-from ..train.non_finite import first_non_finite_gradient, first_non_finite_output
-from ..train.optimiser import Optimiser
-from ..train.ranks import Ranks
-from ..train.reference import Reference, without_dropout
-from .episodes import PromptGroup
+from ... import checks
+from ...models import CausalLM
+from ...models.scoring import ContinuationLogprobs
+from ...train.non_finite import first_non_finite_gradient, first_non_finite_output
+from ...train.optimiser import Optimiser
+from ...train.ranks import Ranks
+from ...train.reference import Reference, without_dropout
+from ..episodes import PromptGroup
 from .losses import BatchCounts, EpisodeLosses, LossSettings, TokenLogprobs, episode_losses
 from .micro_batches import (
     MicroBatch,

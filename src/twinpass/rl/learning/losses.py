@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import checks
+from ... import checks
 from .advantages import Aggregation, RewardScaling
 
 LossType = Literal["dapo", "grpo", "dr_grpo", "cispo"]

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
-from ..chat import ChatTemplate, ToolResultWriter, TurnReader, normalise_messages
-from ..chat.marks import check_context
-from ..chat.turn_ends import find_turn_ends
-from .episodes import Messages
+from ...chat import ChatTemplate, ToolResultWriter, TurnReader, normalise_messages
+from ...chat.marks import check_context
+from ...chat.turn_ends import find_turn_ends
+from ..episodes import Messages
 from .rollout_settings import RolloutSettings
 from .tools import Toolbox, Tools
 
@@ -77,7 +77,7 @@ class PromptRenderer:
 
     def __init__(self, tokenizer: Any, settings: RolloutSettings, tools: Tools = None) -> None:
         self.toolbox = Toolbox(tools)
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._template_kwargs = settings.chat_template_kwargs or {}
         self._formats: dict[str, ConversationFormat] = {}
         if self.toolbox.functions:
@@ -91,7 +91,7 @@ class PromptRenderer:
             raise ValueError(
                 "the prompt is a string, and tools need a conversation; give it as [{'role': 'user', 'content': ...}]"
             )
-        return _encode_text(self._tokenizer, content)
+        return _encode_text(self.tokenizer, content)
 
     def omissions(self, content: str | Messages, template_kwargs: Mapping[str, Any] | None) -> list[str]:
         """Return the report's words for those options, the run's or the record's, that do nothing for a prompt."""
@@ -108,13 +108,13 @@ class PromptRenderer:
         if key not in self._formats:
             if len(self._formats) >= _MAX_FORMATS:
                 self._formats.clear()
-            self._formats[key] = ConversationFormat(self._tokenizer, self.toolbox, options)
+            self._formats[key] = ConversationFormat(self.tokenizer, self.toolbox, options)
         return self._formats[key]
 
     @cached_property
     def longest_token(self) -> int:
         """The most characters that one token can stand for."""
-        return max(map(len, self._tokenizer.get_vocab()))
+        return max(map(len, self.tokenizer.get_vocab()))
 
 
 def decode(tokenizer: Any, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:

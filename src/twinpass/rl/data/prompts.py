@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, count
 from typing import Any
 
-from ..train.data.loader import shuffle_epoch
-from ..train.data.packing import DataCursor
-from ..train.data.report import DataReport, counted, listed
-from ..train.data.run_data import RunData
-from ..train.data.sources import Source
-from ..train.settings import Settings
-from .conversations import PromptRenderer
-from .episodes import Prompt
+from ...train.data.loader import shuffle_epoch
+from ...train.data.packing import DataCursor
+from ...train.data.report import DataReport, counted, listed
+from ...train.data.run_data import RunData
+from ...train.data.sources import Source
+from ...train.settings import Settings
+from ..episodes import Prompt
+from ..sampling.conversations import PromptRenderer
 from .prompt_blocks import PromptBlock, PromptBlockReader, PromptLimits
 
 logger = logging.getLogger(__name__)

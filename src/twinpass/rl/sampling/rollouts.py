@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import islice
-from typing import Any, Protocol
+from typing import Protocol
 
-from ..engine.outputs import CompletionOutput, RequestOutput
-from ..engine.sampling.params import SamplingParams
+from ...engine.outputs import CompletionOutput, RequestOutput
+from ...engine.sampling.params import SamplingParams
+from ..episodes import Episode, Messages, Prompt, PromptGroup
 from .conversations import ConversationFormat, PromptRenderer, decode
-from .episodes import Episode, Messages, Prompt, PromptGroup
 from .rollout_settings import RolloutSettings
-from .tools import ToolCall, ToolResult, Tools
+from .tools import ToolCall, ToolResult
 
 
 class TokenSampler(Protocol):
@@ -72,13 +72,12 @@ class Rollouts:
     """Has a policy complete prompts, and answers its tool calls.
 
     An episode only ever grows by tokens, so each turn is sampled after the very tokens on which it is trained, and
-    finds the turns before it in the prefix cache.
+    finds the turns before it in the prefix cache. `render` is what has tokenised the prompts, and it has the tools.
     """
 
-    def __init__(self, policy: TokenSampler, tokenizer: Any, settings: RolloutSettings, tools: Tools = None) -> None:
-        self.render = PromptRenderer(tokenizer, settings, tools)
+    def __init__(self, policy: TokenSampler, render: PromptRenderer, settings: RolloutSettings) -> None:
         self._policy = policy
-        self._tokenizer = tokenizer
+        self._render = render
         self._settings = settings
 
     def sample(self, prompts: Sequence[Prompt], seeds: Sequence[int], num_generations: int) -> list[PromptGroup]:
@@ -110,7 +109,7 @@ class Rollouts:
     def _start(self, prompt: Prompt, seed: int) -> _Rollout:
         return _Rollout(
             prompt,
-            format=None if isinstance(prompt.content, str) else self.render.format_for(prompt.template_kwargs),
+            format=None if isinstance(prompt.content, str) else self._render.format_for(prompt.template_kwargs),
             seed=seed,
             max_tokens=min(self._settings.max_tokens, self._policy.max_model_len - len(prompt.token_ids)),
             context_ids=prompt.token_ids,
@@ -141,7 +140,7 @@ class Rollouts:
         rollout.is_truncated = output.finish_reason == "length"
         text_ids = output.token_ids if rollout.is_truncated else output.token_ids[:-1]
         if rollout.format is None:
-            rollout.messages.append({"content": decode(self._tokenizer, text_ids, skip_special_tokens=True)})
+            rollout.messages.append({"content": decode(self._render.tokenizer, text_ids, skip_special_tokens=True)})
             return
 
         message = rollout.format.read_turn(text_ids, after=rollout.context_ids)
@@ -158,7 +157,7 @@ class Rollouts:
     def _answer_calls(self, rollouts: list[_Rollout]) -> list[_Rollout]:
         """Run the waiting calls of all the episodes together, and return the episodes that have another turn."""
         waiting = [rollout for rollout in rollouts if rollout.waiting_calls]
-        results = iter(self.render.toolbox.run([call for rollout in waiting for call in rollout.waiting_calls]))
+        results = iter(self._render.toolbox.run([call for rollout in waiting for call in rollout.waiting_calls]))
         for rollout in waiting:
             self._add_results(rollout, list(islice(results, len(rollout.waiting_calls))))
             rollout.waiting_calls = []
@@ -171,7 +170,7 @@ class Rollouts:
         rollout.num_tool_calls += len(results)
         rollout.num_tool_failures += sum(result.has_failed for result in results)
         texts = [result.text for result in results]
-        if sum(map(len, texts)) > rollout.room * self.render.longest_token:  # tokenising it could take gigabytes
+        if sum(map(len, texts)) > rollout.room * self._render.longest_token:  # tokenising it could take gigabytes
             rollout.is_truncated = True
             return
         token_ids = rollout.format.encode_results(

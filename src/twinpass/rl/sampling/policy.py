@@ -6,14 +6,14 @@ from contextlib import contextmanager
 
 import torch
 
-from ..engine.cache.memory import fit_default_batch
-from ..engine.config import EngineConfig
-from ..engine.execution.graphs import LARGEST_BUCKET
-from ..engine.llm import LLM
-from ..engine.outputs import RequestOutput
-from ..engine.sampling.params import SamplingParams
-from ..engine.shared_engine import SharedEngine
-from ..models import CausalLM
+from ...engine.cache.memory import fit_default_batch
+from ...engine.config import EngineConfig
+from ...engine.execution.graphs import LARGEST_BUCKET
+from ...engine.llm import LLM
+from ...engine.outputs import RequestOutput
+from ...engine.sampling.params import SamplingParams
+from ...engine.shared_engine import SharedEngine
+from ...models import CausalLM
 
 _BLOCK_SIZE = 64
 

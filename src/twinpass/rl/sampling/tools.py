@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from ..chat import MEDIA_PART_TYPES, NO_MEDIA
-from .event_loop import run_together
-from .user_functions import USER_EXCEPTIONS, describe_exception, load_object
+from ...chat import MEDIA_PART_TYPES, NO_MEDIA
+from ..event_loop import run_together
+from ..user_functions import USER_EXCEPTIONS, describe_exception, load_object
 
 logger = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from datetime import date, time, timedelta
 from numbers import Number
 from typing import Any, NamedTuple
 
-from ..train.data.blocks import BLOCK_CHARACTERS, read_records
-from ..train.data.files import RawRecord, has_surrogate
-from ..train.data.loader import choose_held_out
-from ..train.data.report import DataReport
-from ..train.data.shapes import MAX_CHARACTERS
-from ..train.data.sources import Source
-from .conversations import PromptRenderer
-from .episodes import Prompt
+from ...train.data.blocks import BLOCK_CHARACTERS, read_records
+from ...train.data.files import RawRecord, has_surrogate
+from ...train.data.loader import choose_held_out
+from ...train.data.report import DataReport
+from ...train.data.shapes import MAX_CHARACTERS
+from ...train.data.sources import Source
+from ..episodes import Prompt
+from ..sampling.conversations import PromptRenderer
 from .prompt_records import PromptRecord, PromptRecordReader
 
 logger = logging.getLogger(__name__)

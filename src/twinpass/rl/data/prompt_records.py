@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..chat import MEDIA_FIELDS, NO_MEDIA, STANDARD_ROLES, normalise_messages
-from ..train.data.conversations import (
+from ...chat import MEDIA_FIELDS, NO_MEDIA, STANDARD_ROLES, normalise_messages
+from ...train.data.conversations import (
     from_sharegpt,
     is_sharegpt,
     read_template_kwargs,
@@ -13,11 +13,11 @@ from ..train.data.conversations import (
     respell,
     wrap_bare_tools,
 )
-from ..train.data.files import DELIMITERS, RawRecord, format_suffix
-from ..train.data.report import BLANK, DataReport
-from ..train.data.shapes import MESSAGES_IN_A_STRING, RecordFields, is_blank, read_alpaca_prompt
-from .episodes import Messages
-from .rewards.function import RESERVED_ARGUMENTS
+from ...train.data.files import DELIMITERS, RawRecord, format_suffix
+from ...train.data.report import BLANK, DataReport
+from ...train.data.shapes import MESSAGES_IN_A_STRING, RecordFields, is_blank, read_alpaca_prompt
+from ..episodes import Messages
+from ..rewards.function import RESERVED_ARGUMENTS
 
 logger = logging.getLogger(__name__)
 
