@@ -10,9 +10,12 @@ from typing import Any
 Field = dict[str, Any]  # one entry of a response template's "fields"
 
 _NAME = r"(?P<name>[^\s<>\[\]]+)"
-# The search for the end of a call jumps over JSON's strings. Outside them, a bracket that closes is followed by a comma
-# or by another such bracket, unless it is the last.
+# transformers compiles these patterns with the package `regex`, in which `X(*SKIP)(*FAIL)` matches nothing, and makes
+# the search go on after X. Here X is a string of JSON. So in `{"a": "</tool_call>"}</tool_call>`, the pattern
+# `</tool_call>` with this after it finds the second tag.
 _NOT_IN_A_STRING = r'|"(?:\\.|[^"\\])*+"?(*SKIP)(*FAIL)'
+# The place after the first closing bracket, outside strings, that no comma or further such bracket follows. In
+# `[{"a": "}"}, {}] Done`, that is before " Done". The brackets of Mistral's two markers do not count.
 _END_OF_JSON = r"(?<=[}\]])(?<!\[TOOL_CALLS\]|\[ARGS\])(?!\s*[,}\]])" + _NOT_IN_A_STRING
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
@@ -53,7 +56,11 @@ def _tagged_arguments(*, header: str, key: str, value: str, footer: str) -> Fiel
     """
     argument = key.format(r"[^<>\n]+") + value.format(".*?")
     return {
+        # This matches the header alone, if whole arguments and the footer follow. Otherwise `.*+(*SKIP)(*FAIL)` passes
+        # over the rest of the turn, as it does after `<tool_call>f<arg_key>a</tool_call>`.
         "open_pattern": rf"{header}(?:(?=(?>\s*{argument})*+\s*{footer})|.*+(*SKIP)(*FAIL))",
+        # `\G` ties this to the end of the header, and `\K` leaves the arguments out of the match. So in
+        # `<arg_key>a</arg_key><arg_value></tool_call></arg_value></tool_call>` it matches the last tag alone.
         "close_pattern": rf"\G(?>\s*{argument})*+\K\s*{footer}",
         "content": "xml-inline",
         "content_args": {"tag_pattern": key.format(r"(?P<key>[^<>\n]+)") + value.format("(?P<value>.*?)")},
