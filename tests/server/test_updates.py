@@ -1,12 +1,14 @@
 """The routes with which a trainer changes what is served, against transformers and PEFT."""
 
 import io
+import resource
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save
@@ -19,6 +21,8 @@ from tests.support.server import TRAINER_ROUTES, until
 from twinpass import load_model, lora
 from twinpass.cli import app
 from twinpass.server.client import push_adapter, push_weights
+from twinpass.server.http_process.trainer_routes import MAX_ADAPTERS, MAX_OPEN_UPLOADS
+from twinpass.server.http_process.uploads import MAX_PARTS
 
 NORM = "model.norm.weight"
 ENDLESS = {"max_tokens": 300_000, "ignore_eos": True}
@@ -133,6 +137,54 @@ def test_parts_take_effect_together_or_not_at_all(server, original):
     assert assert_serves(server, original) == version
 
 
+@pytest.mark.slow
+def test_a_part_too_many_ends_its_update(server, original):
+    version = assert_serves(server, original)
+    part = save(new_norm(original))
+    update_id = start_update(server)
+    for _ in range(MAX_PARTS):
+        assert server.call(f"/update_weights?update_id={update_id}", part)[0] == 200
+    assert_refused(server.call(f"/update_weights?update_id={update_id}", part), 413, "at most 4,096 parts")
+    assert_refused(server.call(f"/finish_weight_update?update_id={update_id}"), 409, "not open")
+    assert assert_serves(server, original) == version
+
+
+def test_an_upload_too_many_is_refused_until_the_others_end(server, original):
+    body = save(new_norm(original))
+    update_id = start_update(server)
+    assert server.call(f"/update_weights?update_id={update_id}", body)[0] == 200
+    with ExitStack() as stack:
+        for _ in range(MAX_OPEN_UPLOADS):
+            connection = stack.enter_context(closing(HTTPConnection("127.0.0.1", server.port)))
+            headers = {"Authorization": f"Bearer {server.key}", "Content-Length": len(body)}
+            connection.request("POST", "/update_weights", body[:-9], headers)
+        until(lambda: len(server.uploads()) == MAX_OPEN_UPLOADS + 1)
+        for route in ("/update_weights", "/update_adapter?lora_name=a", f"/finish_weight_update?update_id={update_id}"):
+            assert_refused(server.call(route, body), 429, "4 updates are arriving or waiting")
+    until(lambda: len(server.uploads()) == 1)
+    assert server.call("/update_weights", body)[0] == 200
+    assert server.call(f"/finish_weight_update?update_id={update_id}")[0] == 200
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.parametrize("num_values", [1 << 10, 1 << 19], ids=["as the file closes", "in a write"])
+def test_a_disk_without_room_refuses_the_update_and_keeps_none_of_it(server, original, num_values):
+    """A limit on the size of the HTTP process's files makes its writes fail as they do on a full disk."""
+    version = assert_serves(server, original)
+    body = save({"large": torch.zeros(num_values, dtype=torch.bfloat16)})
+    (http_process,) = psutil.Process(server.process.pid).children()
+    limits = resource.prlimit(http_process.pid, resource.RLIMIT_FSIZE)
+    update_id = start_update(server)
+    resource.prlimit(http_process.pid, resource.RLIMIT_FSIZE, (1024, limits[1]))
+    try:
+        for route in ("/update_weights", f"/update_weights?update_id={update_id}", "/update_adapter?lora_name=a"):
+            assert_refused(server.call(route, body), 507, "TMPDIR on a disk with room")
+    finally:
+        resource.prlimit(http_process.pid, resource.RLIMIT_FSIZE, limits)
+    assert not server.uploads()
+    assert assert_serves(server, original) == version
+
+
 def test_an_upload_may_outlast_the_client_timeout_while_others_are_served(server, original):
     body = save({NORM: original.model.norm.weight.detach()}, metadata={"padding": " " * (5 << 20)})
 
@@ -202,6 +254,23 @@ def test_an_adapter_by_path_outlives_its_folder_until_it_is_unloaded(server, tmp
     assert server.call("/inference/v1/generate", {"model": "a", "token_ids": [1]})[0] == 404
     for name in ("a", "tiny"):
         assert server.call("/v1/unload_lora_adapter", {"lora_name": name})[0] == 404
+
+
+@pytest.mark.integration
+def test_an_adapter_too_many_is_refused_while_one_may_be_replaced(server, tmp_path):
+    folder = save_adapter(server.folder, tmp_path)
+
+    def load(name, **options):
+        return server.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder), **options})
+
+    for number in range(MAX_ADAPTERS):
+        assert load(str(number))[0] == 200
+    assert_refused(load("more"), 400, "256 adapters are loaded")
+    with pytest.raises(ValueError, match="256 adapters are loaded"):
+        push_adapter(server.url, "more", folder)
+    assert load("0", load_inplace=True)[0] == 200
+    assert server.call("/v1/unload_lora_adapter", {"lora_name": "0"})[0] == 200
+    assert load("more")[0] == 200
 
 
 def test_a_bad_adapter_leaves_the_earlier_one(server, tiny, tmp_path):

@@ -11,9 +11,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..children import Child
+from ..engine.config import MAX_LORA_RANK
 from ..engine.llm import LLM
 from ..lora.base_quantization import BaseQuantization
-from ..lora.reader import find_folder
+from ..lora.reader import WEIGHTS_NAME, find_folder
 from .engine_process.loop import EngineLoop
 from .engine_process.updates import float32_bytes
 from .messages import READY, EngineInfo, ServerSettings
@@ -97,6 +98,7 @@ def _describe_engine(llm: LLM) -> EngineInfo:
         logprobs_mode=engine.config.logprobs_mode,
         tensor_parallel_size=engine.config.tensor_parallel_size,
         max_loras=engine.config.max_loras,
-        max_lora_rank=engine.config.max_lora_rank,
+        max_lora_rank=engine.config.max_lora_rank or MAX_LORA_RANK,
+        adapter_file_name=WEIGHTS_NAME,
         float32_bytes=float32_bytes(engine.whole_model),
     )

@@ -80,7 +80,8 @@ class EngineInfo(NamedTuple):
     logprobs_mode: str
     tensor_parallel_size: int
     max_loras: int
-    max_lora_rank: int | None
+    max_lora_rank: int
+    adapter_file_name: str  # of the tensors in an adapter's folder
     float32_bytes: int  # of all the weights
 
 

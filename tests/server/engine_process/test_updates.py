@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.oracle import greedy, run
 from tests.support.rule import error
+from tests.support.rwkv_models import SPARSE, save_random
 from tests.support.sampling import trained
 from twinpass import LLM, load_model
 from twinpass.server.client import _in_parts, _stored_tensors
@@ -39,6 +40,28 @@ def test_the_shards_that_transformers_saves_update_the_engine(tiny, tmp_path, fa
         assert error(prompt_logprobs(llm), expected) > 1e-3
         llm.update_weights(read_update(llm.engine, shards))
         assert error(prompt_logprobs(llm), expected) < 1e-5
+
+
+@pytest.mark.parametrize("config", [{}, SPARSE], ids=["rwkv7", "rwkv_x"])
+def test_an_rwkv_checkpoint_updates_the_engine_under_its_own_names(tmp_path, config):
+    llm = LLM(save_random(tmp_path / "old", **config), device="cpu", skip_tokenizer_init=True, max_model_len=64)
+    file = save_random(tmp_path / "new", **config) / "model.safetensors"
+    stored = {key: tensor + 0.1 * torch.randn_like(tensor) for key, tensor in load_file(file).items()}
+    save_file(stored, file, metadata={"format": "pt"})
+    expected = prompt_logprobs(LLM(file.parent, device="cpu", skip_tokenizer_init=True, max_model_len=64))
+    assert error(prompt_logprobs(llm), expected) > 1e-3
+    llm.update_weights(read_update(llm.engine, [file]))
+    assert prompt_logprobs(llm) == expected
+
+    key = "model.layers.0.attn.w_lora.lora.0.weight"
+    for tensors, cause in [
+        ({key: stored[key].T.contiguous()}, f"misshapen: {key}"),
+        ({key: stored[key], "model.layers.0.att.w1.weight": stored[key].clone()}, "twice"),
+        ({key.replace("layers.0", "layers.9"): stored[key]}, "unexpected: model.layers.9"),
+    ]:
+        save_file(tensors, tmp_path / "part")
+        with pytest.raises(ValueError, match=cause):
+            read_update(llm.engine, [tmp_path / "part"])
 
 
 def test_a_quantised_trainer_sends_its_codes(tiny, tmp_path):

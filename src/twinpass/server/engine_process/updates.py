@@ -31,7 +31,8 @@ def read_update(engine: Engine, files: Sequence[Path]) -> dict[str, Tensor]:
     """
     model = engine.whole_model
     weights = _weights_without_values(model)
-    tensors = _join_pieces(model, weights, _map_tensors(model, files), scratch=files[0].parent)
+    tensors = _undo_saved_layout(model, weights, _map_tensors(model, files))
+    tensors = _join_pieces(model, weights, tensors, scratch=files[0].parent)
     engine.check_weights(tensors)
     for name, tensor in tensors.items():
         _check_values(name, tensor, weights[name].dtype)
@@ -65,6 +66,24 @@ def _map_tensors(model: CausalLM, files: Sequence[Path]) -> dict[str, Tensor]:
     if not tensors:
         raise ValueError("the update has no tensor that the model runs")
     return tensors
+
+
+def _undo_saved_layout(
+    model: CausalLM, weights: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Give the model's names and shapes to tensors that the family's checkpoints store under others, as RWKV's do."""
+    family = family_of(model.config)
+    renamed = dict(tensors)
+    for name, weight in weights.items():
+        ((key, saved),) = family.saved_tensors({name: weight}).items()
+        if key == name or key not in tensors:
+            continue
+        if name in tensors:
+            raise ValueError(f"{name} is in the update twice, under that name and as {key}")
+        if mismatches := describe_mismatches({key: tuple(tensors[key].shape)}, {key: tuple(saved.shape)}):
+            raise ValueError(f"the new weights do not fit the model; {mismatches}")
+        renamed[name] = renamed.pop(key).reshape(weight.shape)
+    return renamed
 
 
 def _join_pieces(

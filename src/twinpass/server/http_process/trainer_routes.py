@@ -30,8 +30,6 @@ from .uploads import MAX_HEADER_BYTES, Upload, update_not_open, update_too_large
 MAX_ADAPTERS = 256  # each of which the engine process keeps in memory
 MAX_OPEN_UPLOADS = 4  # besides one update in parts; each may take `max_update_bytes` of the disk
 _MAX_JSON_BYTES = 1 << 16
-_MAX_RANK = 1024  # the most that `max_lora_rank` may be
-_ADAPTER_FILE = "adapter_model.safetensors"
 
 _AdapterName = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -145,7 +143,7 @@ class TrainerRoutes:
         name = _AdapterQuery.of(request).lora_name
         self._check_adapter_name(name, may_replace=True)
         async with self._new_upload() as upload:
-            await upload.receive(request, _ADAPTER_FILE)
+            await upload.receive(request, self._info.adapter_file_name)
             return await self._load(LoadAdapter(name, str(upload.folder), is_upload=True), may_replace=True)
 
     async def load_lora_adapter(self, request: Request) -> dict[str, Any]:
@@ -205,7 +203,7 @@ class TrainerRoutes:
                 "logprobs_mode": "processed_logprobs" if self._settings.processed_logprobs else info.logprobs_mode,
             },
             "parallel_config": {"tensor_parallel_size": info.tensor_parallel_size, "data_parallel_size": 1},
-            "lora_config": {"max_loras": info.max_loras, "max_lora_rank": info.max_lora_rank or _MAX_RANK},
+            "lora_config": {"max_loras": info.max_loras, "max_lora_rank": info.max_lora_rank},
             "weight_transfer_config": None,  # so that no trainer waits for us to join its NCCL group
         }
         return {"vllm_config": config, "max_update_bytes": self._max_update_bytes}
@@ -268,7 +266,7 @@ class TrainerRoutes:
         if not os.path.isdir(path):
             message = f"lora_path {path!r} is no folder on the server's machine; from another one, use /update_adapter"
             raise ApiError(Failure(400, message, param="lora_path"))
-        file = os.path.join(path, _ADAPTER_FILE)
+        file = os.path.join(path, self._info.adapter_file_name)
         if os.path.isfile(file) and os.path.getsize(file) > self._max_update_bytes:
             raise ApiError(update_too_large(self._max_update_bytes))
         return os.path.abspath(path)
