@@ -7,8 +7,10 @@ import pytest
 
 import twinpass.rl as rl_package
 from tests.support.rl_runs import SMALL, flags, repeatable_log, write_prompts
+from twinpass import load_model
 from twinpass.cli.rl import rl
 from twinpass.rl import GRPOSettings
+from twinpass.train import train
 
 
 @pytest.fixture
@@ -63,3 +65,29 @@ def test_the_command_shows_progress_and_where_a_reward_failed(twinpass, task, tm
     assert "ZeroDivisionError" in err.splitlines()[-1]
     assert len(repeatable_log(tmp_path / "run")) == 1
     assert twinpass("export", tmp_path / "run", "--out", tmp_path / "exported")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("max_completion_length", "here it is called max_tokens"),
+        ("num_train_epochs", "here it is called epochs"),
+        ("save_steps", "here it is called save_every"),
+        ("peft_config", "give lora_rank"),
+        ("num_generation", "did you mean num_generations?"),
+    ],
+)
+def test_an_unknown_option_gets_the_same_advice_in_yaml_as_a_flag_and_in_python(twinpass, tmp_path, name, advice):
+    (tmp_path / "rl.yaml").write_text(f"{name}: 1\n")
+    assert advice in twinpass("rl", "--config", tmp_path / "rl.yaml")[2]
+    assert advice.replace("_", "-") in twinpass("rl", *flags(**{name: 1}))[2]
+    with pytest.raises(TypeError, match=f"no option '{name}'; {advice}"):
+        rl_package.grpo("model", "data", "out", 1, **{name: 1})
+
+
+@pytest.mark.parametrize("run", [rl_package.grpo, train])
+def test_a_model_object_or_a_name_of_trls_is_refused_in_python(tiny, run):
+    with pytest.raises(TypeError, match="model must be a path or a hub id, not a CausalLM"):
+        run(load_model(tiny(), device="cpu"), "data", "out", 1)
+    with pytest.raises(TypeError, match="'learning_rate'; here it is called lr"):
+        run("model", "data", "out", 1, learning_rate=1e-5)

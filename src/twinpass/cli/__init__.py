@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
+from ..option_names import advise_on_unknown
 from .export import export
 from .generate import generate
 from .merge import merge
@@ -67,13 +68,23 @@ def _show_help_without_command(
         print(context.get_help())
 
 
+def _describe_usage_error(error: Any) -> str:
+    """Return typer's message. For a run's unknown flag its guess is replaced, since that misleads on TRL's names."""
+    is_unknown_flag = hasattr(error, "possibilities")
+    if is_unknown_flag and error.ctx is not None and error.ctx.command.name in ("train", "rl"):
+        flags = [flag for option in error.ctx.command.params for flag in option.opts]
+        advice = advise_on_unknown(error.option_name, [flag.lstrip("-").replace("-", "_") for flag in flags])
+        return f"No such option: {error.option_name}; {(advice or 'see --help').replace('_', '-')}"
+    return f"{error.format_message().rstrip('.')}; see --help"
+
+
 def main() -> None:
     """Run the command. A user's mistake ends in one line on standard error and exit code 2, with no traceback."""
     try:
         with _logging_to_stderr():
             sys.exit(app(standalone_mode=False) or 0)
     except _UsageError as error:
-        message = f"{error.format_message().rstrip('.')}; see --help"
+        message = _describe_usage_error(error)
     except (ValueError, FloatingPointError, OSError) as error:
         message = str(error)
     print("twinpass:", *message.splitlines(), file=sys.stderr)

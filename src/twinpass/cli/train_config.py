@@ -2,12 +2,13 @@
 
 import json
 import re
-from difflib import get_close_matches
 from pathlib import Path
 from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from typer import Context
+
+from ..option_names import advise_on_unknown
 
 _ALIASES = {"config_overrides": "overrides"}  # from a keyword of `train` to the command's parameter
 _JSON_MAPPINGS = ("overrides", "chat_template_kwargs")  # whose flags take KEY=JSON
@@ -40,8 +41,8 @@ def apply_config_file(context: Context, file: Path | None) -> Path | None:
         location = f"{file}, line {entry.line}"
         name = names.get(key.replace("-", "_"))
         if name is None:
-            hints = [f"; did you mean {match}?" for match in get_close_matches(key, names, n=1)] or ["; see --help"]
-            raise ValueError(f"{location}: there is no option {key!r}{hints[0]}")
+            advice = advise_on_unknown(key, names) or "see --help"
+            raise ValueError(f"{location}: there is no option {key!r}; {advice}")
         if name in seen:
             raise ValueError(f"{location}: {key} is set twice")
         seen.add(name)

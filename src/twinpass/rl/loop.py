@@ -55,6 +55,7 @@ def grpo(
     `data` has the prompts, and `reward` is a function in TRL's convention, or several. Give `steps` or `epochs`.
     `options` are the other fields of `GRPOSettings`. Under torchrun, every process makes the same call.
     """
+    GRPOSettings.check_keywords(options)
     settings = GRPOSettings(model, data, out, steps, reward=reward, **options)
     with joining_run(settings, timeout=_SLOWEST_RANK) as (ranks, resources):
         return GRPORun(settings, ranks, resources).complete()

@@ -43,6 +43,7 @@ def train(
     Give `steps` or `epochs`. `options` are the other fields of `Settings`. With `objective="dpo"` the data are
     preference pairs, and the records are `DPORecord`s. Under torchrun, every process makes the same call.
     """
+    Settings.check_keywords(options)
     settings = Settings(model, data, out, steps, epochs=epochs, eval_data=eval_data, **options)
     with joining_run(settings) as (ranks, resources):
         if settings.objective == "dpo":

@@ -102,6 +102,7 @@ def describe_length(settings: Settings, num_steps: int) -> str:
 
 
 def _preview(max_examples: int | None, /, **arguments: Any) -> Preview:
+    Settings.check_keywords(arguments)
     settings = Settings(**preview_arguments(arguments))
     setup = ModelSetup.from_settings(settings, torch.device("cpu"))
     setup.check_new_adapter(settings)

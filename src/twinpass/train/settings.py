@@ -3,10 +3,11 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..checks import integer, real
+from ..option_names import advise_on_unknown
 
 PathOrName = str | os.PathLike[str]  # a path, a hub id or the name of a shipped config
 # A path, a glob pattern, a hub id, a `datasets.Dataset`, a list of records, or a list of any of these.
@@ -89,7 +90,22 @@ class Settings:
     objective: str = "sft"  # one of OBJECTIVES
     beta: float | None = None  # of DPO: the higher it is, the closer the model stays to its reference
 
+    @classmethod
+    def check_keywords(cls, keywords: Iterable[str]) -> None:
+        """Raise `TypeError` for the first keyword that is no setting, and say which may be meant."""
+        names = [setting.name for setting in fields(cls)]
+        for keyword in keywords:
+            if keyword not in names:
+                advice = advise_on_unknown(keyword, names) or f"the options are the fields of {cls.__name__}"
+                raise TypeError(f"there is no option {keyword!r}; {advice}")
+
     def __post_init__(self) -> None:
+        for name in ("model", "adapter", "tokenizer"):
+            if not isinstance(given := getattr(self, name), str | os.PathLike | None):
+                raise TypeError(
+                    f"{name} must be a path or a hub id, not a {type(given).__name__}, since a run loads it and its "
+                    "checkpoints refer to its files; save it to a folder, and give that"
+                )
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give steps or epochs" + ("" if self.steps is None else ", not both"))
         if self.steps is not None:
