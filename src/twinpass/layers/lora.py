@@ -9,20 +9,33 @@ from ..ops.lora import RANK_MULTIPLE
 from ..ops.runtime.backend import wide_dtype
 
 
-class LoRAWeights(nn.Module):
+class LoRAWeights(nn.Dropout):
     """The trainable adapter of one weight, to which it adds `scale * B @ A`.
 
     The factors are `A[r, in]` and `B[out, r]`, or for experts `A[E, r, in]` and `B[E, out, r]`. The scale is
     `alpha / r`, or with `rslora` it is `alpha / sqrt(r)`. That flag is kept only so that alpha can be saved.
+
+    It is never called. It is an `nn.Dropout` since trainers turn dropout off by setting `p` on every such module.
     """
 
+    inplace = False
+
     def __init__(self, a: Tensor, b: Tensor, scale: float, dropout: float = 0.0, rslora: bool = False) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.A = nn.Parameter(a)
         self.B = nn.Parameter(b)
         self.scale = scale
         self.dropout = dropout
         self.rslora = rslora
+
+    @property
+    def p(self) -> float:
+        """`dropout`, under `nn.Dropout`'s name for it."""
+        return self.dropout
+
+    @p.setter
+    def p(self, probability: float) -> None:
+        self.dropout = probability
 
     def dropout_mask(self, tokens: int) -> Tensor | None:
         """Return a random bool mask `[tokens, in]` of the inputs that the adapter keeps, or None if it keeps all."""

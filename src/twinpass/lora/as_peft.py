@@ -13,10 +13,11 @@ from typing import Any, NoReturn
 
 import torch
 from peft import LoraConfig, PeftModel
-from torch import nn
 
 from ..layers.lora import LoRAWeights
+from ..models.pretrained.calling_trainer import CallingTrainer
 from ..models.pretrained.conventions import TransformersConventions
+from ..models.pretrained.inherited import hide_inherited
 from .attach import merge, save
 from .restoring import restore
 from .switching import AdapterCopy, disabled, frozen_copy, swapped
@@ -39,49 +40,38 @@ class FixedConfigs(dict[str, LoraConfig]):
     update = _refuse_second_adapter
 
 
-class AdapterDropout(nn.Dropout):
-    """Stands for the adapter's dropout among the model's modules, where TRL looks for dropout to turn off."""
-
-    def __init__(self, adapters: Sequence[LoRAWeights]) -> None:
-        nn.Module.__init__(self)
-        self.inplace = False
-        self._adapters = list(adapters)
-
-    @property
-    def p(self) -> float:
-        """The probability with which an adapter drops an input."""
-        return self._adapters[0].dropout if self._adapters else 0.0
-
-    @p.setter
-    def p(self, probability: float) -> None:
-        for adapter in self._adapters:
-            adapter.dropout = probability
-
-
 class PeftCausalLM(TransformersConventions, PeftModel):  # type: ignore[misc]
     """A `CausalLM` with an adapter of ours that is also a `PeftModel`, as far as trainers use one."""
 
-    def on_adoption(self) -> None:
+    def after_class_change(self) -> None:
         """Set what `__init__` would."""
-        super().on_adoption()
+        super().after_class_change()
         self.active_adapter = TRAINED
-        self.adapter_dropout = AdapterDropout(self._adapters())
         self._reference: AdapterCopy | None = None
         self._switches = ExitStack()
-        with torch.no_grad():
-            config = describe(find_targets(self), base_model=self.name_or_path)
-        self._lora_config = LoraConfig(task_type="CAUSAL_LM", **asdict(config))
+        self._lora_config: LoraConfig | None = None
 
     def set_trainer_class(self, find_class: Callable[[], type]) -> None:
         """Let go of the adapter, which has been merged, and take on the new class."""
-        del self.adapter_dropout, self.active_adapter, self._reference
+        del self.active_adapter, self._reference
         super().set_trainer_class(find_class)
 
     @property
     def peft_config(self) -> Mapping[str, LoraConfig]:  # type: ignore[override]
         """The adapter's config, under its name and under that of its frozen copy, if it has one."""
+        if self._lora_config is None:
+            if not self._adapters():  # inside `lora.disabled`
+                return FixedConfigs()
+            with torch.no_grad():
+                config = describe(find_targets(self), base_model=self.name_or_path)
+            self._lora_config = LoraConfig(task_type="CAUSAL_LM", **asdict(config))
         names = [TRAINED] if self._reference is None else [TRAINED, REFERENCE]
         return FixedConfigs(dict.fromkeys(names, self._lora_config))
+
+    @property
+    def active_peft_config(self) -> LoraConfig | None:
+        """The config of the adapter that runs."""
+        return self.peft_config.get(self.active_adapter)
 
     @property
     def active_adapters(self) -> list[str]:
@@ -89,24 +79,12 @@ class PeftCausalLM(TransformersConventions, PeftModel):  # type: ignore[misc]
         return [self.active_adapter]
 
     def get_base_model(self) -> "PeftCausalLM":
-        """Return the model itself. `Trainer` asks as it starts, so a run that could not be saved is refused here."""
-        self._check_only_the_adapter_trains()
+        """Return the model itself, whose layers hold the adapter."""
         return self
 
     def disable_adapter(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """Return a context in which the model runs as its base does."""
         return disabled(self)
-
-    def add_model_tags(self, tags: str | Sequence[str]) -> None:
-        """Add tags. Each of TRL's trainers adds its own as it is made, which is when its reference must be fixed.
-
-        TRL copies an adapter that is already trained only if it has PEFT's names, so the copy is made here. It waits on
-        the host, since most trainers never ask for it.
-        """
-        super().add_model_tags(tags)
-        if "trl" in tags:
-            is_trained = any(adapter.B.any() for adapter in self._adapters())
-            self._reference = {name: copy.cpu() for name, copy in frozen_copy(self).items()} if is_trained else None
 
     def set_adapter(self, adapter_name: str, inference_mode: bool = False) -> None:
         """Run the adapter that trains, or its frozen copy."""
@@ -133,7 +111,13 @@ class PeftCausalLM(TransformersConventions, PeftModel):  # type: ignore[misc]
         selected_adapters: Sequence[str] = (TRAINED,),
         **options: Any,
     ) -> list[Path]:
-        """Write the adapter as `lora.save` does, with any changes to `generation_config`."""
+        """Once a trainer has taken the model, write the adapter as `lora.save` does, and as PEFT would.
+
+        Before that, this is `CausalLM`'s method, which writes whole models alone.
+        """
+        if not self._check_if_taken():
+            options.pop("safe_serialization", None)
+            return super().save_pretrained(folder, state_dict=state_dict, **options) if is_main_process else []
         for name in _IDLE_SAVING_OPTIONS:
             options.pop(name, None)
         if list(selected_adapters) != [TRAINED]:
@@ -159,6 +143,20 @@ class PeftCausalLM(TransformersConventions, PeftModel):  # type: ignore[misc]
             "an adapter of twinpass's holds no embedding; resize a whole model, or use PEFT's modules_to_save"
         )
 
+    def get_nb_trainable_parameters(self) -> tuple[int, int]:
+        """Return how many weights train, and how many there are, quantised ones too."""
+        return self.num_parameters(only_trainable=True), self.num_parameters()
+
+    def _prepare_for_trainer(self, calling: CallingTrainer) -> None:
+        """Refuse a run that could not be saved, and fix the reference of a trainer that needs one.
+
+        TRL copies an adapter that is already trained only if it has PEFT's names, so the copy is made here.
+        """
+        self._check_only_the_adapter_trains()
+        if calling.makes_reference:
+            is_trained = any(adapter.B.any() for adapter in self._adapters())
+            self._reference = {name: copy.cpu() for name, copy in frozen_copy(self).items()} if is_trained else None
+
     def _adapters(self) -> list[LoRAWeights]:
         """Return the adapter of each weight that has one."""
         return [module for module in self.modules() if isinstance(module, LoRAWeights)]
@@ -172,3 +170,9 @@ class PeftCausalLM(TransformersConventions, PeftModel):  # type: ignore[misc]
                     f"{name} trains beside the adapter, and would not be saved with it; freeze it, or in place of "
                     "lora.add use PEFT's get_peft_model with modules_to_save"
                 )
+
+
+hide_inherited(
+    PeftCausalLM,
+    working=("create_or_update_model_card", "print_trainable_parameters", "push_to_hub"),
+)

@@ -18,7 +18,7 @@ from ..layers.residual import Sublayer
 from ..models import CausalLM
 from ..models.checkpoint.saving import ADAPTER, save_folder
 from ..models.families.common.wrappers import WRAPPED_PREFIX
-from ..models.pretrained.adoption import whole_model_class
+from ..models.pretrained.class_change import whole_model_class
 from ..models.tokenizer.writer import SaveHistory, TextFiles
 from ..ops import Factors
 from ..ops.runtime.backend import EXACT, wide_dtype

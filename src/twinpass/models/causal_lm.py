@@ -37,7 +37,7 @@ from .config import check_lengths, write_config
 from .decoder import Decoder
 from .families import Config, family_of
 from .families.common import MHC_SUFFIX
-from .pretrained.adoption import Adoptable
+from .pretrained.class_change import ClassChangingModule
 from .quantization.writing import QuantizedWriter
 from .quantization.writing.shards import write_shards
 from .remainder import Remainder
@@ -57,7 +57,7 @@ class CausalLMOutput:
     router_logits: tuple[Tensor, ...] | None = None  # [unmasked tokens, experts] for each MoE layer
 
 
-class CausalLM(Adoptable):
+class CausalLM(ClassChangingModule):
     """A language model of any family, with transformers' module and parameter names. `load_model` makes one."""
 
     def __init__(self, config: Config, backend: str, source: Source | None = None, exact: bool = False) -> None:

@@ -1,14 +1,15 @@
-"""A model's change of class when a trainer takes it, and what it then takes and returns, against transformers."""
+"""What a model takes and returns once a trainer has been made for it, against transformers."""
 
 import copy
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from tests.support.adapters import loaded_by_peft, randomise
 from tests.support.family_rows import ROWS
@@ -22,14 +23,16 @@ IDS = torch.arange(3, 21).view(2, 9)
 RIGHT_PADDING = torch.tensor([[1] * 9, [1] * 5 + [0] * 4])
 
 
-def adopted(model):
-    model.get_input_embeddings()
+def taken(model):
+    """Return the model once a trainer has been made for it."""
+    with tempfile.TemporaryDirectory() as out:
+        Trainer(model, TrainingArguments(out, use_cpu=True, report_to="none"))
     return model
 
 
 @pytest.fixture
 def model(tiny):
-    return adopted(load_model(tiny(), device="cpu"))
+    return taken(load_model(tiny(), device="cpu"))
 
 
 @pytest.mark.integration
@@ -48,12 +51,12 @@ def test_the_class_changes_only_when_it_is_asked_for_and_follows_the_adapter(tin
     assert type(copy.deepcopy(model)) is CausalLM
     assert type(model(IDS)) is CausalLMOutput
     logits = model(IDS).logits
-    assert isinstance(adopted(model), PreTrainedModel)
+    assert isinstance(taken(model), PreTrainedModel)
     assert isinstance(lora.add(model), PeftModel)
     assert torch.equal(copy.deepcopy(model)(IDS).logits, logits)
     assert not isinstance(lora.merge(model), PeftModel)
     assert not any("lora" in name or "adapter" in name for name, _ in model.named_modules())
-    with pytest.raises(NotImplementedError, match=r"twinpass\.rl\.grpo"):
+    with pytest.raises(AttributeError, match=r"twinpass\.rl\.grpo"):
         model.generate(IDS)
 
 
@@ -64,7 +67,7 @@ def test_a_subclass_keeps_its_methods(tiny):
 
     model = load_model(tiny(), device="cpu")
     model.__class__ = Muted
-    assert isinstance(lora.add(adopted(model)), Muted)
+    assert isinstance(lora.add(taken(model)), Muted)
     assert not model(IDS, use_cache=False).logits.any()
 
 
@@ -147,7 +150,7 @@ def test_prompt_learning_is_refused(model):
 def test_checkpointing_keeps_its_options_while_trainers_switch_it(tiny):
     model = load_model(tiny(), device="cpu")
     model.gradient_checkpointing_enable({"use_reentrant": False}, recompute_attention=True)
-    assert model.is_gradient_checkpointing
+    assert taken(model).is_gradient_checkpointing
     model.activation_checkpointing_disable()
     assert not model.is_gradient_checkpointing
     model.activation_checkpointing_enable({"use_reentrant": False})
@@ -170,7 +173,7 @@ def test_a_resized_model_is_saved(tiny, tmp_path, is_tied):
 
 
 def test_a_checkpoint_in_another_layout_is_refused_and_not_skipped(tiny):
-    model = adopted(load_model(tiny("qwen3_moe"), device="cpu"))
+    model = taken(load_model(tiny("qwen3_moe"), device="cpu"))
     with pytest.raises(ValueError, match="give their folder to load_model"):
         model.load_state_dict(load_file(tiny("qwen3_moe") / "model.safetensors"), strict=False)
 
@@ -180,7 +183,7 @@ def test_an_adapter_is_restored_into_the_same_parameters(tiny, tmp_path, family)
     def adapted(rank):
         model = load_model(tiny(family, **ROWS[family].tiny), device="cpu")
         targets = ["q_proj", "gate_proj", "up_proj", "gate_up_proj"]
-        return adopted(lora.add(model, rank=rank, targets=targets, rank_pattern={"up_proj": 5}))
+        return taken(lora.add(model, rank=rank, targets=targets, rank_pattern={"up_proj": 5}))
 
     trained = randomise(adapted(rank=2))
     trained.save_pretrained(tmp_path, selected_adapters=["default"], save_embedding_layers=False)
@@ -196,7 +199,7 @@ def test_what_a_save_would_lose_is_refused(tiny, model, tmp_path):
     get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
     with pytest.raises(ValueError, match="save the PeftModel"):
         model.save_pretrained(tmp_path)
-    adapted = adopted(lora.add(load_model(tiny(), device="cpu")))
+    adapted = taken(lora.add(load_model(tiny(), device="cpu")))
     adapted.model.norm.requires_grad_()
     with pytest.raises(ValueError, match=r"model\.norm\.weight trains beside the adapter"):
         adapted.save_pretrained(tmp_path)

@@ -1,5 +1,6 @@
 """Our model in transformers' `Trainer` and TRL's. The oracle is the same trainer on transformers' own model."""
 
+import copy
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ import sys
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, TrainerCallback
 
 from tests.support import rwkv_models
 from tests.support.adapters import ATTENTION, loaded_by_peft, randomise, save_adapter
@@ -17,6 +18,7 @@ from tests.support.oracle import greedy, reference_model, run
 from tests.support.rule import error
 from tests.support.trainers import family_folder, logged, make_trainer
 from twinpass import LLM, load_model, lora
+from twinpass.models import CausalLM
 
 pytestmark = pytest.mark.integration
 IDS = torch.arange(3, 27).view(2, 12)
@@ -184,9 +186,54 @@ def test_dpo_after_sft_starts_from_the_tuned_adapter_and_merges(tiny, tmp_path):
     assert error(reference_model(tmp_path / "merged")(IDS).logits, expected) < 1e-5
 
 
-@pytest.mark.parametrize("case", ["tied", "experts", "rwkv", "adapter", "dpo"])
-def test_a_resumed_run_ends_as_one_that_never_stopped(tiny, tmp_path, case):
+def test_only_the_making_of_a_dpo_trainer_fixes_its_reference(tiny, tmp_path):
+    model = randomise(lora.add(ours(tiny())))
+    make_trainer("sft", model, tiny(), tmp_path)
+    model.add_model_tags(["trl", "dpo"])
+    assert list(model.peft_config) == ["default"]
+    expected = model(IDS).logits
+    make_trainer("dpo", model, tiny(), tmp_path, max_steps=1).train()
+    model.add_model_tags(["trl", "dpo"])
+    make_trainer("sft", model, tiny(), tmp_path)
+    assert not torch.equal(model.eval()(IDS).logits, expected)
+    model.set_adapter("ref")
+    assert torch.equal(model(IDS).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"), [("merge", "q_proj.weight has changed"), ("sft", "has changed"), ("config", "rms_norm_eps")]
+)
+def test_whole_dpo_refuses_a_reference_from_a_folder_that_the_model_has_left(tiny, tmp_path, change, reason):
+    model = ours(tiny(), **{"rms_norm_eps": 0.5} if change == "config" else {})
+    if change == "merge":
+        lora.merge(randomise(lora.add(model))).requires_grad_()
+    if change == "sft":
+        make_trainer("sft", model, tiny(), tmp_path, max_steps=1).train()
+    with pytest.raises(ValueError, match=rf"without ref_model, DPOTrainer .*{reason}"):
+        make_trainer("dpo", model, tiny(), tmp_path)
+    for remedy in ("ref_model", "precompute_ref_log_probs"):
+        options = {"trainer_options": {remedy: copy.deepcopy(model)}} if remedy == "ref_model" else {remedy: True}
+        trainer = make_trainer("dpo", model, tiny(), tmp_path, max_steps=1, **options)
+        trainer.train()
+        assert logged(trainer)[0] == pytest.approx(0.693147, abs=1e-5)
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_model_from_model_init_is_trained_and_saved(tiny, tmp_path, has_adapter):
+    options = {"model_init": lambda: lora.add(ours(tiny())) if has_adapter else ours(tiny())}
+    trainer = make_trainer("trainer", None, tiny(), tmp_path, trainer_options=options, max_steps=1)
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    saved = lora.load(ours(tiny()), tmp_path / "saved") if has_adapter else ours(tmp_path / "saved")
+    assert torch.equal(saved(IDS).logits, trainer.model.eval()(IDS).logits)
+
+
+@pytest.mark.parametrize("case", ["tied", "experts", "rwkv", "sharded_rwkv", "adapter", "dpo"])
+def test_a_resumed_run_ends_as_one_that_never_stopped(tiny, tmp_path, monkeypatch, case):
     folder = tiny(tie_word_embeddings=True) if case == "tied" else tiny("qwen3_moe")
+    if case == "sharded_rwkv":
+        monkeypatch.setitem(CausalLM.save_pretrained.__kwdefaults__, "max_shard_size", 50_000)
+        case = "rwkv"
     if case == "rwkv":
         rwkv_models.save_random(tmp_path / "rwkv")
     if case == "dpo":
@@ -239,12 +286,35 @@ def test_a_new_end_token_is_saved(tiny, tmp_path):
     assert str(folder) not in (tmp_path / "saved" / "config.json").read_text()
 
 
-def test_a_model_that_a_trainer_has_taken_is_served(tiny, tmp_path):
-    model = lora.add(ours(tiny()))
-    make_trainer("sft", model, tiny(), tmp_path, max_steps=1).train()
-    with LLM(model.eval()) as llm:
-        (output,) = run(llm, [IDS[0].tolist()], greedy(1))
-    assert list(output.outputs[0].token_ids) == [model(IDS).logits[0, -1].argmax()]
+@pytest.mark.parametrize(
+    ("kind", "has_adapter", "is_engine_first"),
+    [("trainer", True, True), ("sft", False, True), ("dpo", True, True), ("sft", True, False)],
+)
+def test_an_engine_follows_the_model_through_a_trainer_and_a_merge(tiny, tmp_path, kind, has_adapter, is_engine_first):
+    model = randomise(lora.add(ours(tiny()))) if has_adapter else ours(tiny())
+    llm = LLM(model, max_model_len=64) if is_engine_first else None
+    trainer = make_trainer(kind, model, tiny(), tmp_path, max_steps=2, gradient_checkpointing=True)
+    llm = llm or LLM(model, max_model_len=64)
+    logprobs = []
+
+    def sample_and_check():
+        (completion,) = run(llm, [IDS[0].tolist()], greedy(1, logprobs=0))[0].outputs
+        with torch.no_grad():
+            (expected,) = model.token_logprobs([[*IDS[0].tolist(), *completion.token_ids]])
+        assert completion.token_logprobs[0] == pytest.approx(expected[-1].item(), abs=1e-5)
+        logprobs.append(completion.token_logprobs[0])
+
+    class Sampler(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            sample_and_check()
+
+    sample_and_check()
+    trainer.add_callback(Sampler())
+    trainer.train()
+    assert len(set(logprobs)) == 3
+    if has_adapter:
+        lora.merge(model)
+    sample_and_check()
 
 
 @pytest.mark.parametrize("kind", ["trainer", "sft", "dpo"])

@@ -47,7 +47,6 @@ class PaddedPass(NamedTuple):
 
 def run_padded(
     model: CausalLM,
-    moe_layers: Sequence[MoE],
     input_ids: Tensor,
     *,
     attention_mask: Tensor | None = None,
@@ -67,10 +66,11 @@ def run_padded(
     check_lengths(model.config, batch.lengths)
     if output_router_logits is None:
         output_router_logits = family_of(model.config).output_router_logits(model.config)
+    moe_layers = [module for module in model.modules() if isinstance(module, MoE)] if output_router_logits else []
     is_kept = batch.is_kept.to(model.device)
     seqs = Packed(batch.lengths, model.device, model.op_backend, batch.is_packed)
     with (
-        _recording_routings(moe_layers if output_router_logits else ()) as routings,
+        _recording_routings(moe_layers) as routings,
         _embedding_whole_rows(model.model.embed_tokens, input_ids, is_kept),
     ):
         hidden = model.model(batch.tokens.to(model.device), seqs)

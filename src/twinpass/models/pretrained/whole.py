@@ -12,15 +12,18 @@ from transformers import PreTrainedModel
 from ...layers.quantized import quantized_weights
 from ..checkpoint.files import EMBEDDING, HEAD
 from ..families import family_of
+from .calling_trainer import CallingTrainer
 from .conventions import TransformersConventions
+from .inherited import hide_inherited
+from .reference import check_same_as_folder
 
 
 class PretrainedCausalLM(TransformersConventions, PreTrainedModel):
     """A `CausalLM` that is also a `PreTrainedModel`, which `Trainer` saves as a whole model."""
 
-    def on_adoption(self) -> None:
+    def after_class_change(self) -> None:
         """Set what `__init__` would, and name a tied head as transformers does."""
-        super().on_adoption()
+        super().after_class_change()
         is_tied = self.lm_head.weight is self.model.embed_tokens.weight
         self._tied_weights_keys = {HEAD: EMBEDDING} if is_tied else {}
         self.all_tied_weights_keys = dict(self._tied_weights_keys)
@@ -29,9 +32,10 @@ class PretrainedCausalLM(TransformersConventions, PreTrainedModel):
     def __setattr__(self, name: str, value: Any) -> None:
         """Set an attribute. PEFT sets `peft_config` once its layers are in place, which is when they can be checked."""
         super().__setattr__(name, value)
-        if name == "peft_config":
+        if name == "peft_config" and isinstance(value, Mapping):
             from .peft_layers import correct_moe_layers
 
+            self._is_taken = True
             for peft_config in value.values():
                 correct_moe_layers(self, peft_config)
 
@@ -45,25 +49,26 @@ class PretrainedCausalLM(TransformersConventions, PreTrainedModel):
         folder: str | os.PathLike[str],
         *,
         is_main_process: bool = True,
-        max_shard_size: int | str = "50GB",
         **options: Any,
     ) -> list[Path]:
-        """Save as `CausalLM` does, with any changes to `generation_config`, and with transformers' size of a shard."""
+        """Save as `CausalLM` does, with any changes to `generation_config`."""
         options.pop("safe_serialization", None)  # as in transformers 5, the files are always safetensors
-        if any(hasattr(module, "base_layer") for module in self.modules()):
+        if self._has_peft_layers():
             raise ValueError("the model has PEFT's layers; save the PeftModel, or call its merge_and_unload first")
         if not is_main_process:
             return []
-        files = super().save_pretrained(folder, max_shard_size=max_shard_size, **options)
+        files = super().save_pretrained(folder, **options)
         has_end_tokens = options.get("eos_token_ids") is not None
         return self._finish_saving(Path(folder).expanduser(), files, has_end_tokens)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        """Load weights under the model's own names, or under those that `save_pretrained` gives them.
+        """Load weights under the model's own names, or for a trainer, under those that `save_pretrained` gives them.
 
         `Trainer` resumes by passing a file's tensors with `strict=False`, and only warns of those that found no place.
         So this raises if some do not while weights are missing, rather than let training go on from the wrong ones.
         """
+        if not self._check_if_taken():
+            return super().load_state_dict(state_dict, strict, assign)
         weights = self.state_dict()
         renamed = self._under_own_names(state_dict, weights)
         unknown = [name for name in renamed if name not in weights]
@@ -109,6 +114,17 @@ class PretrainedCausalLM(TransformersConventions, PreTrainedModel):
 
     load_adapter = add_adapter
 
+    def _has_peft_layers(self) -> bool:
+        return any(hasattr(module, "base_layer") for module in self.modules())
+
+    def _prepare_for_trainer(self, calling: CallingTrainer) -> None:
+        """Raise if TRL is about to load a reference that is not this model."""
+        uses_own_weights = "peft_config" in vars(self) or getattr(
+            calling.trainer.args, "precompute_ref_log_probs", False
+        )
+        if calling.makes_reference and not uses_own_weights:
+            check_same_as_folder(self, type(calling.trainer).__name__)
+
     def _under_own_names(self, tensors: Mapping[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
         """Rename and reshape saved tensors as the model's `weights` are, and leave out those that it does not run."""
         family = family_of(self.config)
@@ -123,3 +139,16 @@ class PretrainedCausalLM(TransformersConventions, PreTrainedModel):
             elif not stored_names.is_unused(key):
                 renamed[key] = tensor
         return renamed
+
+
+hide_inherited(
+    PretrainedCausalLM,
+    working=(
+        "dummy_inputs",
+        "get_parameter_or_buffer",
+        "is_custom_code",
+        "is_remote_code",
+        "loss_function",
+        "push_to_hub",
+    ),
+)
