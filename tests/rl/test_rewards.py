@@ -222,6 +222,12 @@ def test_an_exception_is_traced_to_its_sample(exception, is_async):
     assert total(AsyncLength()) == LENGTHS
 
 
+@pytest.mark.parametrize(("columns", "advice"), [(["question", "Answer"], "Answer"), (["question", "id"], "COLUMN")])
+def test_the_question_is_not_suggested_as_the_solution(columns, advice):
+    with pytest.raises(ValueError, match=f"--column solution={advice}$"):
+        RewardFunctions(lambda completions, solution: []).check_columns(columns)
+
+
 def test_a_reward_for_the_other_form_of_prompt_gets_advice():
     with pytest.raises(RewardError, match="--column user=prompt"):
         total(lambda completions: [len(completion[0]["content"]) for completion in completions])

@@ -25,20 +25,22 @@ BATCH_ARGUMENTS = ("prompts", "completions", "completion_ids")
 RESERVED_ARGUMENTS = (*BATCH_ARGUMENTS, "trainer_state", "log_metric", "log_extra", "self")
 MAX_REWARD = 1e15  # the squares in a standard deviation must fit in float32
 _MAX_QUOTED_CHARACTERS = 300  # of a prompt or a completion, in an error
+_MIN_SIMILARITY = 0.8  # of two spellings of one name. By difflib's default, "solution" is like "question".
+_ANSWER_NAMES = ("answer", "solution", "ground_truth", "reference", "target", "label")
 
 
 class RewardError(UserFunctionError):
     """A reward function has raised an exception, which is then the `__cause__`, or has returned no rewards."""
 
 
-class PromptedEpisode(NamedTuple):
+class PromptedCompletion(NamedTuple):
     """One completion with its prompt."""
 
     prompt: Prompt
     episode: Episode
 
     def describe(self) -> str:
-        """Return the sample's place in the data, its prompt and its completion, on one line."""
+        """Return the prompt's place in the data, the prompt and the completion, on one line."""
         prompt = _quote(self.prompt.content)
         return f"{self.prompt.location}, with the prompt {prompt} and the completion {_quote(self.episode.content)}"
 
@@ -84,18 +86,18 @@ class RewardFunction:
         for name in sorted(self._bound_names.intersection(column_names)):
             logger.warning("The reward %s keeps its own %s, and does not get the column of that name.", self.name, name)
 
-    def call(self, samples: Sequence[PromptedEpisode], trainer_state: Any, log: RewardLog) -> Any:
+    def call(self, completions: Sequence[PromptedCompletion], trainer_state: Any, log: RewardLog) -> Any:
         """Call the function on copies, so that it can spoil nothing. The result may be an awaitable."""
         lists: dict[str, list[Any]] = {
-            "prompts": [sample.prompt.content for sample in samples],
-            "completions": [sample.episode.content for sample in samples],
+            "prompts": [completion.prompt.content for completion in completions],
+            "completions": [completion.episode.content for completion in completions],
         }
-        for name in dict.fromkeys(name for sample in samples for name in sample.prompt.columns):
+        for name in dict.fromkeys(name for completion in completions for name in completion.prompt.columns):
             if name not in RESERVED_ARGUMENTS:
-                lists[name] = [sample.prompt.columns.get(name) for sample in samples]
+                lists[name] = [completion.prompt.columns.get(name) for completion in completions]
         arguments = {name: _copy_containers(values) for name, values in lists.items() if self._takes(name)}
         others = {
-            "completion_ids": [list(sample.episode.token_ids) for sample in samples],
+            "completion_ids": [list(completion.episode.token_ids) for completion in completions],
             "trainer_state": copy.deepcopy(trainer_state),
             "log_metric": log.log_metric,
             "log_extra": log.log_extra,
@@ -105,24 +107,24 @@ class RewardFunction:
         # A generator's code has not run yet, and its exceptions belong to this call.
         return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
 
-    def read_result(self, result: Any, samples: Sequence[PromptedEpisode]) -> list[float]:
-        """Return a number for each sample, which is NaN where the function gave None, or raise `RewardError`."""
+    def read_result(self, result: Any, completions: Sequence[PromptedCompletion]) -> list[float]:
+        """Return a number for each completion, which is NaN where the function gave None, or raise `RewardError`."""
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | Set):
             returned = "None" if values is None else f"the {type(values).__name__} {values!r:.60}"
             raise RewardError(
                 f"the reward {self.name} returned {returned}, and must return a list with a number or None for each "
-                f"completion; the first of the {len(samples)} is that of {samples[0].describe()}"
+                f"completion; the first of the {len(completions)} is that of {completions[0].describe()}"
             )
         values = list(values)
-        if len(values) != len(samples):
+        if len(values) != len(completions):
             raise RewardError(
-                f"the reward {self.name} returned a list of {len(values)} for {len(samples)} completions, and must "
-                f"return a number or None for each; the first is that of {samples[0].describe()}"
+                f"the reward {self.name} returned a list of {len(values)} for {len(completions)} completions, and must "
+                f"return a number or None for each; the first is that of {completions[0].describe()}"
             )
-        return [self._read_value(value, sample) for value, sample in zip(values, samples, strict=True)]
+        return [self._read_value(value, completion) for value, completion in zip(values, completions, strict=True)]
 
-    def _read_value(self, value: Any, sample: PromptedEpisode) -> float:
+    def _read_value(self, value: Any, completion: PromptedCompletion) -> float:
         if hasattr(value, "tolist"):  # a scalar of NumPy's or a tensor
             value = value.tolist()
         if isinstance(value, list) and len(value) == 1:  # a row of a classifier's [completions, 1]
@@ -139,7 +141,7 @@ class RewardFunction:
             problem = f"{Decimal(value if isinstance(value, int) else float(value)):.3g}, beyond ±{MAX_REWARD:g},"
         else:
             return float(value)
-        raise RewardError(f"the reward {self.name} returned {problem} for {sample.describe()}")
+        raise RewardError(f"the reward {self.name} returned {problem} for {completion.describe()}")
 
     def _takes(self, name: str) -> bool:
         return (self._takes_all or name in self._parameter_names) and name not in self._bound_names
@@ -155,12 +157,19 @@ class RewardFunction:
             return f"{need}; it is called {name}s, and is a list with an item for each completion"
         if name == "environments":
             return f"{need}, and twinpass has no environments; give their methods as tools"
-        by_spelling = {column.casefold(): column for column in column_names}
-        example = next((by_spelling[match] for match in get_close_matches(name.casefold(), by_spelling, n=1)), "COLUMN")
         return (
             f"{need}, and the data has no such column; it has {', '.join(column_names) or 'only prompts'}. To pass "
-            f"another in its place, give --column {name}={example}"
+            f"another in its place, give --column {name}={_likely_column(name, column_names)}"
         )
+
+
+def _likely_column(name: str, column_names: Collection[str]) -> str:
+    """Return the column that is another spelling or a synonym of an argument's name, or else a placeholder."""
+    by_spelling = {column.casefold(): column for column in column_names}
+    matches = get_close_matches(name.casefold(), by_spelling, n=1, cutoff=_MIN_SIMILARITY)
+    if name.casefold() in _ANSWER_NAMES:
+        matches += [synonym for synonym in _ANSWER_NAMES if synonym in by_spelling]
+    return by_spelling[matches[0]] if matches else "COLUMN"
 
 
 def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:

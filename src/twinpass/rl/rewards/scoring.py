@@ -1,4 +1,4 @@
-"""Runs all of a run's reward functions on a batch, and finds the sample on which one fails."""
+"""Runs all of a run's reward functions on a batch, and finds the completion on which one fails."""
 
 import inspect
 import logging
@@ -15,7 +15,7 @@ from ...checks import real
 from ..episodes import PromptGroup
 from ..event_loop import run_together
 from ..user_functions import USER_EXCEPTIONS, describe_exception, function_name
-from .function import PromptedEpisode, RewardError, RewardFunction, RewardLog
+from .function import PromptedCompletion, RewardError, RewardFunction, RewardLog
 from .loading import load_rewards
 
 logger = logging.getLogger(__name__)
@@ -63,35 +63,37 @@ class RewardFunctions:
         """
         if not groups:
             return BatchRewards(torch.empty(0, 0, len(self.names)), metrics={}, extra_columns={})
-        samples_by_group = [[PromptedEpisode(group.prompt, episode) for episode in group.episodes] for group in groups]
-        samples = list(chain.from_iterable(samples_by_group))
+        completions_by_group = [
+            [PromptedCompletion(group.prompt, episode) for episode in group.episodes] for group in groups
+        ]
+        completions = list(chain.from_iterable(completions_by_group))
         logs = [RewardLog() for _ in self._functions]
-        results = _call_all(self._functions, samples, trainer_state, logs)
+        results = _call_all(self._functions, completions, trainer_state, logs)
 
         rewards = []
         for function, result in zip(self._functions, results, strict=True):
             if isinstance(result, BaseException):
-                raise _explain_exception(function, result, samples_by_group, trainer_state) from result
-            rewards.append(function.read_result(result, samples))
+                raise _explain_exception(function, result, completions_by_group, trainer_state) from result
+            rewards.append(function.read_result(result, completions))
         by_function = torch.tensor(rewards, dtype=torch.float32).T.reshape(len(groups), -1, len(self.names))
 
         is_unscored = by_function.isnan().all(dim=-1)
         if is_unscored.any():
-            sample = samples[int(is_unscored.flatten().nonzero()[0])]
-            self._warn_once("unscored", f"Every reward function returned None for {sample.describe()}.")
-        return BatchRewards(by_function, _mean_metrics(logs), self._extra_columns(logs, len(samples)))
+            completion = completions[int(is_unscored.flatten().nonzero()[0])]
+            self._warn_once("unscored", f"Every reward function returned None for {completion.describe()}.")
+        return BatchRewards(by_function, _mean_metrics(logs), self._extra_columns(logs, len(completions)))
 
-    def _extra_columns(self, logs: Sequence[RewardLog], num_samples: int) -> dict[str, list[Any]]:
+    def _extra_columns(self, logs: Sequence[RewardLog], num_completions: int) -> dict[str, list[Any]]:
         """Join the functions' extra columns. One whose name is taken gets its function's name before it."""
         columns: dict[str, list[Any]] = {}
         for name, log in zip(self.names, logs, strict=True):
             for column, values in log.extra_columns.items():
-                if len(values) == num_samples:
+                if len(values) == num_completions:
                     columns[f"{name}/{column}" if column in columns else column] = values
                 else:
                     self._warn_once(
                         f"{name}/{column}",
-                        f"The reward {name} gave log_extra {len(values)} values of {column!r} for {num_samples} "
+                        f"The reward {name} gave log_extra {len(values)} values of {column!r} for {num_completions} "
                         "completions, so they are not shown.",
                     )
         return columns
@@ -136,7 +138,7 @@ def _mean_metrics(logs: Sequence[RewardLog]) -> dict[str, float]:
 
 def _call_all(
     functions: Sequence[RewardFunction],
-    samples: Sequence[PromptedEpisode],
+    completions: Sequence[PromptedCompletion],
     trainer_state: Any,
     logs: Sequence[RewardLog],
 ) -> list[Any]:
@@ -144,7 +146,7 @@ def _call_all(
     results = []
     for function, log in zip(functions, logs, strict=True):
         try:
-            results.append(function.call(samples, trainer_state, log))
+            results.append(function.call(completions, trainer_state, log))
         except USER_EXCEPTIONS as error:
             results.append(error)
     awaited = iter(run_together([result for result in results if inspect.isawaitable(result)]))
@@ -152,33 +154,38 @@ def _call_all(
 
 
 def _explain_exception(
-    function: RewardFunction, error: BaseException, samples_by_group: list[list[PromptedEpisode]], trainer_state: Any
+    function: RewardFunction,
+    error: BaseException,
+    completions_by_group: list[list[PromptedCompletion]],
+    trainer_state: Any,
 ) -> RewardError:
-    """Call a function again on ever smaller parts of the batch, to name the sample on which it raises.
+    """Call a function again on ever smaller parts of the batch, to name the completion on which it raises.
 
     Whole groups are tried first, since a function may compare the completions of a prompt with each other.
     """
 
-    def fails_alike(samples: Sequence[PromptedEpisode]) -> bool:
-        (result,) = _call_all([function], samples, trainer_state, [RewardLog()])
+    def fails_alike(completions: Sequence[PromptedCompletion]) -> bool:
+        (result,) = _call_all([function], completions, trainer_state, [RewardLog()])
         return type(result) is type(error) and _raising_line(result) == _raising_line(error)
 
-    groups = _narrow(samples_by_group, lambda part: fails_alike(list(chain.from_iterable(part))))
-    samples = _narrow(groups[0], fails_alike) if len(groups) == 1 else list(chain.from_iterable(groups))
+    groups = _narrow(completions_by_group, lambda part: fails_alike(list(chain.from_iterable(part))))
+    completions = _narrow(groups[0], fails_alike) if len(groups) == 1 else list(chain.from_iterable(groups))
     failure = f"the reward {function.name} raised {describe_exception(error)}"
-    if len(samples) == 1:
-        return RewardError(f"{failure}; it does so on {samples[0].describe()}{_hint_at_form(error, samples[0])}")
+    if len(completions) == 1:
+        return RewardError(
+            f"{failure}; it does so on {completions[0].describe()}{_hint_at_form(error, completions[0])}"
+        )
     return RewardError(
-        f"{failure}; it did so on {len(samples)} completions, and on neither half of them when called again. The first "
-        f"is that of {samples[0].describe()}"
+        f"{failure}; it did so on {len(completions)} completions, and on neither half of them when called again. "
+        f"The first is that of {completions[0].describe()}"
     )
 
 
-def _hint_at_form(error: BaseException, sample: PromptedEpisode) -> str:
+def _hint_at_form(error: BaseException, completion: PromptedCompletion) -> str:
     """Return advice if a function seems to be written for conversations and has met text, or the reverse."""
     if not isinstance(error, TypeError | AttributeError):
         return ""
-    is_text = isinstance(sample.episode.content, str)
+    is_text = isinstance(completion.episode.content, str)
     if is_text and "string indices" in str(error):
         return ". A prompt that is a string has a string as its completion; --column user=prompt makes both messages"
     if not is_text and "'list'" in str(error):
