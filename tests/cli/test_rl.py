@@ -49,6 +49,8 @@ def test_a_dry_run_shows_the_rendered_prompts_and_writes_nothing(twinpass, task,
     assert "⟦<|turn|>user:Prompt 1.<|end|><|turn|>parrot:⟧\n  number = 1\n  answer = 1\n" in out
     assert "Rewards: number_match (weight 1).\nepochs=1 with batch_size=32 is 1 step." in out
     assert [path.name for path in tmp_path.iterdir()] == ["prompts.jsonl"]
+    out = twinpass(*task, *options, "--reward=number_match", "--system=Be brief.", "--dry-run")[1]
+    assert "⟦<|turn|>system:Be brief.<|end|><|turn|>user:Prompt 1." in out
     assert "did you mean even_share" in twinpass(*task, "--reward=tests.support.rl_runs:evenshare", "--dry-run")[2]
 
 

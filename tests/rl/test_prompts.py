@@ -94,6 +94,16 @@ def test_a_records_template_arguments_and_tools_reach_the_template():
     assert "Not shown to the model without --column tools=tools" in open_prompts([record]).summary()
 
 
+def test_the_runs_system_prompt_begins_each_conversation_that_has_none():
+    assert only_prompt({"Q": "2+2?"}, column={"user": "Q"}, system="Be brief.").content == [SYSTEM, QUESTION]
+    assert only_prompt({"prompt": [SYSTEM, QUESTION]}, system="Be long.").content == [SYSTEM, QUESTION]
+    assert only_prompt({"user": "2+2?", "system": "Be brief."}, system="Be long.").content == [SYSTEM, QUESTION]
+    with pytest.raises(ValueError, match="needs a conversation"):
+        only_prompt({"prompt": "2+2="}, system="Be brief.")
+    with pytest.raises(ValueError, match="system must be a text"):
+        only_prompt({"prompt": [QUESTION]}, system=" ")
+
+
 def test_columns_keep_their_values_and_a_missing_one_is_none():
     values = {"id": "007", "nested": {"a": [1, None, {"b": 1.0}]}, "day": datetime.date(2024, 1, 2), "any": object()}
     first, second = open_prompts([{"prompt": "a", **values}, {"prompt": "b", 5: ""}]).prompts()
@@ -166,6 +176,8 @@ def test_a_solution_does_not_stand_in_for_an_empty_prompt(empty):
         ({"prompt": [SYSTEM, QUESTION], "sys": "Be long."}, {"column": {"system": "sys"}}, "'sys' beside a system"),
         ({"messages": [SYSTEM, QUESTION], "system": "Be long."}, {}, "'system' beside a system"),
         ({"messages": [SYSTEM, QUESTION], "system": "Be brief."}, {}, None),
+        ({"messages": [SYSTEM, QUESTION]}, {"system": "Be long."}, "--system beside a record's own"),
+        ({"user": "2+2?", "system": "Be brief."}, {"system": "Be long."}, "--system beside a record's own"),
         ({"prompt": "a"}, {"chat_template_kwargs": {"mood": "Glad"}}, "chat template beside plain text"),
         ({"prompt": "a", "chat_template_kwargs": {"mood": "Glad"}}, {}, "chat template beside plain text"),
         ({"prompt": [QUESTION]}, {"chat_template_kwargs": {"humour": "Glad"}}, "the argument 'humour'"),

@@ -39,6 +39,7 @@ def rl(
     max_tool_calling_iterations: Annotated[int | None, Option(help="The most turns whose calls are answered.")] = None,
     column: Annotated[list[str] | None, Option(metavar="FIELD=NAME", help=_COLUMN_HELP)] = None,
     delimiter: Delimiter = None,
+    system: run.System = None,
     chat_template: run.ChatTemplate = None,
     chat_template_kwargs: Annotated[
         list[str] | None, Option(metavar="KEY=JSON", help="As in enable_thinking=false. May be repeated.")

@@ -20,6 +20,7 @@ ConfigFile = Annotated[Path | None, Option(help=_CONFIG_HELP, is_eager=True, cal
 EvalData = Annotated[list[str] | None, Option(help="Evaluate on this, and hold nothing out. As --data.")]
 EvalSplit = Annotated[str | None, Option(help="Evaluate on this split of --eval-data, or else of --data.")]
 ChatTemplate = Annotated[str | None, Option(help="A .jinja file, or a model to take the template from.")]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt of each conversation that has none.")]
 KeepCheckpoints = Annotated[int, Option(help="How many of the newest checkpoints to keep.")]
 Warmup = Annotated[int | None, Option(help="Warm-up steps. Default: a twentieth of all.")]
 DecayTo = Annotated[float, Option(help="The share of lr at which the cosine ends.")]

@@ -30,6 +30,7 @@ def train(
     delimiter: Delimiter = None,
     eval_data: run.EvalData = None,
     eval_split: run.EvalSplit = None,
+    system: run.System = None,
     chat_template: run.ChatTemplate = None,
     revision: Annotated[str | None, Option(help="The branch, tag or commit of a model on the hub.")] = None,
     keep_checkpoints: run.KeepCheckpoints = 2,

@@ -89,6 +89,7 @@ class Settings:
     recompute_attention: bool = False  # with `checkpoint_activations`, do not keep attention's output either
     objective: str = "sft"  # one of OBJECTIVES
     beta: float | None = None  # of DPO: the higher it is, the closer the model stays to its reference
+    system: str | None = None  # the system prompt of each conversation that has none
 
     @classmethod
     def check_keywords(cls, keywords: Iterable[str]) -> None:
@@ -129,6 +130,8 @@ class Settings:
 
         if self.delimiter is not None and (not isinstance(self.delimiter, str) or len(self.delimiter) != 1):
             raise ValueError(f"delimiter must be one character, not {self.delimiter!r}")
+        if self.system is not None and not (isinstance(self.system, str) and self.system.strip()):
+            raise ValueError(f"system must be a text that is not empty, not {self.system!r:.60}")
         if not isinstance(self.column, Mapping) or not all(isinstance(name, str) for name in self.column.values()):
             raise ValueError(f"column must map fields to names, as in {{'user': 'Question'}}, not {self.column!r}")
         if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets or self.lora_dropout):

@@ -72,12 +72,13 @@ class PromptBlockReader:
         *,
         limits: PromptLimits,
         named_columns: Mapping[str, str],
+        system: str | None,
         is_streamed: bool,
     ) -> None:
         self._render = render
         self._report = report
         self._limits = limits
-        self._reader = PromptRecordReader(named_columns, report)
+        self._reader = PromptRecordReader(named_columns, report, system)
         self._is_streamed = is_streamed
         self._records = read_records(sources, is_streamed)
         self._next_record = next(self._records, None)

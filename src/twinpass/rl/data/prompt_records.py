@@ -14,7 +14,7 @@ from ...train.data.conversations import (
     wrap_bare_tools,
 )
 from ...train.data.files import DELIMITERS, RawRecord, format_suffix
-from ...train.data.report import BLANK, DataReport
+from ...train.data.report import BLANK, HAS_OWN_SYSTEM, DataReport
 from ...train.data.shapes import MESSAGES_IN_A_STRING, RecordFields, is_blank, read_alpaca_prompt
 from ..episodes import Messages
 from ..rewards.function import RESERVED_ARGUMENTS
@@ -112,10 +112,11 @@ def _find_shape(fields: RecordFields) -> _PromptShape | None:
 class PromptRecordReader:
     """Checks records, and counts all that it leaves out in `report`.
 
-    `named_columns` has the data's name for a field of a prompt, or for any argument of a reward function.
+    `named_columns` has the data's name for a field of a prompt, or for any argument of a reward function. `system` is
+    the system prompt of each conversation that has none.
     """
 
-    def __init__(self, named_columns: Mapping[str, str], report: DataReport) -> None:
+    def __init__(self, named_columns: Mapping[str, str], report: DataReport, system: str | None) -> None:
         for field, column in named_columns.items():
             if field in RESERVED_ARGUMENTS:
                 raise ValueError(
@@ -124,6 +125,7 @@ class PromptRecordReader:
                 )
         self._named_columns = named_columns
         self._report = report
+        self._system = system
         self._has_warned_of_media = False
         self.fields_found: set[str] = set()  # of those that were named
 
@@ -160,17 +162,26 @@ class PromptRecordReader:
         return True
 
     def _with_system(self, content: str | Messages, fields: RecordFields, shape: _PromptShape) -> str | Messages:
+        """Give a prompt its system message: its own, or else that of the record's column, or else the run's."""
+        location = fields.record.location
         first_message = None if isinstance(content, str) else normalise_messages(content)[0]
         if first_message is not None and first_message["role"] == "system":
             if fields.has("system") and str(fields.peek("system")).strip() != first_message["content"].strip():
                 omission = f"Not shown to the model, the column {fields.columns['system']!r} beside a system message"
-                self._report.count(omission, fields.record.location)
+                self._report.count(omission, location)
+            if self._system is not None:
+                self._report.count(HAS_OWN_SYSTEM, location)
             return content
-        if not self._is_shown("system", fields, shape):
+        system = self._system
+        if self._is_shown("system", fields, shape):
+            system = fields.take_string("system")
+            if self._system is not None:
+                self._report.count(HAS_OWN_SYSTEM, location)
+        if system is None:
             return content
         if isinstance(content, str):
             raise ValueError("a system prompt needs a conversation; name the question with --column user=COLUMN")
-        return [{"role": "system", "content": fields.take_string("system")}, *content]
+        return [{"role": "system", "content": system}, *content]
 
     def _check_messages(self, messages: Messages, location: str) -> bool:
         """Count what is often a mistake in a conversation, and return whether it asks anything."""

@@ -124,6 +124,7 @@ class PromptData(RunData[PromptBlock]):
             report,
             limits=self._limits,
             named_columns=self._settings.column,
+            system=self._settings.system,
             is_streamed=self._is_streamed(sources),
         )
 

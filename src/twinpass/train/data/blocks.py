@@ -40,10 +40,11 @@ class BlockReader:
         seq_len: int,
         vocab_size: int | None,
         named_columns: Mapping[str, str],
+        system: str | None,
         is_streamed: bool,
     ) -> None:
         self._encoder = self.encoder_class(tokenizer, seq_len, report, vocab_size)
-        self._reader = self.reader_class(named_columns, report)
+        self._reader = self.reader_class(named_columns, report, system)
         self._is_streamed = is_streamed
         records = read_records(sources, is_streamed)
         self._documents = filter(None, map(self._reader.read, records))

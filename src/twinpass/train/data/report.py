@@ -3,6 +3,7 @@
 from collections import Counter
 
 BLANK = "Skipped, blank"
+HAS_OWN_SYSTEM = "Not used, --system beside a record's own system prompt"
 UNKNOWN_ROLE = "Not learnt, messages with the unknown role"
 _MAX_LISTED = 5  # names in a line
 _MAX_KINDS = 50  # of omission, since data can have any number of column names and roles

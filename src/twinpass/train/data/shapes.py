@@ -23,7 +23,7 @@ from .conversations import (
     wrap_bare_tools,
 )
 from .files import DELIMITERS, RawRecord, format_suffix, has_surrogate
-from .report import BLANK, DataReport, listed
+from .report import BLANK, HAS_OWN_SYSTEM, DataReport, listed
 
 logger = logging.getLogger(__name__)
 
@@ -278,11 +278,12 @@ class DocumentReader:
     """Makes documents of records, and counts all that it leaves out in `report`.
 
     `named_columns` has the data's name for any of `known_fields`. It applies to the records that have such a column.
+    `system` is the system prompt of each conversation that has none.
     """
 
     known_fields: Sequence[str] = FIELDS
 
-    def __init__(self, named_columns: Mapping[str, str], report: DataReport) -> None:
+    def __init__(self, named_columns: Mapping[str, str], report: DataReport, system: str | None = None) -> None:
         for field, column in named_columns.items():
             if field in SIDES and field not in self.known_fields:
                 raise ValueError(f"{field}={column} names a side of a preference pair; pass --objective dpo")
@@ -293,6 +294,7 @@ class DocumentReader:
                 )
         self._named_columns = named_columns
         self._report = report
+        self._system = system
         self._has_warned_of_media = False
         self.fields_found: set[str] = set()  # of those that were named
 
@@ -303,6 +305,8 @@ class DocumentReader:
             content = self._read_content(record)
             if content is None:
                 return None
+            if self._system is not None:
+                content = self._with_run_system(content, record.location)
             serialised = json.dumps(content, ensure_ascii=False)
             num_characters = len(content.text if isinstance(content, Text) else serialised)
             if num_characters > MAX_CHARACTERS:
@@ -312,6 +316,25 @@ class DocumentReader:
         except (ValueError, TypeError, RecursionError) as error:  # the last two for what JSON cannot hold
             raise ValueError(f"{record.location}: {error}") from None
         return Document(record.location, content, serialised)
+
+    def _with_run_system(self, content: Content, location: str) -> Content:
+        """Begin a conversation, or both of a pair, with the run's system prompt. Count a record that cannot take it."""
+
+        def has_system(conversation: Conversation) -> bool:
+            return conversation.messages[0]["role"] == "system"
+
+        def with_system(conversation: Conversation) -> Conversation:
+            return conversation._replace(messages=[{"role": "system", "content": self._system}, *conversation.messages])
+
+        if not isinstance(content, Conversation | ConversationPair):
+            self._report.count("Not used, --system beside a record that is no conversation", location)
+        elif isinstance(content, Conversation) and not has_system(content):
+            return with_system(content)
+        elif isinstance(content, ConversationPair) and not any(map(has_system, content)):
+            return ConversationPair(*map(with_system, content))
+        else:
+            self._report.count(HAS_OWN_SYSTEM, location)
+        return content
 
     def _read_content(self, record: RawRecord) -> Content | None:
         if not isinstance(record.fields, Mapping):

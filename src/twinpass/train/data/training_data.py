@@ -96,6 +96,7 @@ class TrainingData(RunData[Block], Generic[Row]):
             seq_len=self._seq_len,
             vocab_size=self._vocab_size,
             named_columns=self._settings.column,
+            system=self._settings.system,
             is_streamed=self._is_streamed(sources),
         )
 
@@ -106,7 +107,7 @@ class TrainingData(RunData[Block], Generic[Row]):
         raise ValueError(" ".join([f"{name} has no records with a token to learn{advice}.", *report.omissions()]))
 
     def _read_format_1(self) -> Block:
-        for name in ("epochs", "eval_data", "eval_split", "column"):
+        for name in ("epochs", "eval_data", "eval_split", "column", "system"):
             if getattr(self._settings, name):
                 raise ValueError(f"the run is of format 1, which has no {name}; resume it as it began")
         block = next(self._format_1_blocks(self._report), None)
