@@ -42,13 +42,17 @@ _OUR_NAMES = {
 _BATCH_ADVICE = "batch_size counts a whole step over all processes, in rows, pairs or prompts"
 # Those that no option can simply replace.
 _ADVICE = {
+    "callbacks": "there are no callbacks, and the call returns a record of each step",
     "generation_batch_size": _BATCH_ADVICE,
     "gradient_accumulation_steps": _BATCH_ADVICE,
     "per_device_train_batch_size": _BATCH_ADVICE,
+    "report_to": "every run writes log.jsonl and TensorBoard's curves into its folder",
     "steps_per_generation": _BATCH_ADVICE,
     "local_rank": "torchrun sets that in the environment",
+    "max_prompt_length": "seq_len bounds a prompt and its completion together",
     "peft_config": "give lora_rank, and lora_alpha and lora_targets if you need them",
     "use_vllm": "the sampler is always twinpass's engine",
+    "warmup_ratio": "give warmup, which counts steps",
 }
 _MIN_LIKENESS = 0.8  # of a misspelling. Below this, the nearest name is often an option with another meaning.
 

@@ -31,6 +31,7 @@ def test_a_config_file_gives_the_settings_and_flags_override_it(twinpass, tmp_pa
     monkeypatch.setattr(rl_package, "grpo", lambda **arguments: calls.append(GRPOSettings(**arguments)))
     (tmp_path / "rl.yaml").write_text(
         "model: m\ndata: d\nout: o\nsteps: 3\nreward: [exact_match, 'regex_match=a{1,2}']\nreward_weights: [1, 1e-2]\n"
+        "scale_rewards: false\n"
         "tools: tools:add\nexact: true\nbeta: 4e-2\nchat_template_kwargs: {enable_thinking: false, effort: low}\n"
     )
     arguments = ["--config", tmp_path / "rl.yaml", "--no-exact", "--epochs=2", '--chat-template-kwargs=effort="high"']
@@ -38,6 +39,7 @@ def test_a_config_file_gives_the_settings_and_flags_override_it(twinpass, tmp_pa
     (settings,) = calls
     assert (settings.reward, settings.reward_weights) == (["exact_match", "regex_match=a{1,2}"], [1, 0.01])
     assert (settings.tools, settings.exact, settings.beta) == (["tools:add"], False, 0.04)
+    assert settings.scale_rewards == "none"
     assert (settings.steps, settings.epochs) == (None, 2)
     assert settings.chat_template_kwargs == {"enable_thinking": False, "effort": "high"}
 
@@ -76,6 +78,7 @@ def test_the_command_shows_progress_and_where_a_reward_failed(twinpass, task, tm
         ("num_train_epochs", "here it is called epochs"),
         ("save_steps", "here it is called save_every"),
         ("peft_config", "give lora_rank"),
+        ("warmup_ratio", "give warmup, which counts steps"),
         ("num_generation", "did you mean num_generations?"),
     ],
 )
@@ -93,3 +96,5 @@ def test_a_model_object_or_a_name_of_trls_is_refused_in_python(tiny, run):
         run(load_model(tiny(), device="cpu"), "data", "out", 1)
     with pytest.raises(TypeError, match="'learning_rate'; here it is called lr"):
         run("model", "data", "out", 1, learning_rate=1e-5)
+    with pytest.raises(TypeError, match="'lora_target'; did you mean lora_targets"):
+        run("model", "data", "out", 1, lora_target="q_proj")

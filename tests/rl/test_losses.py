@@ -15,6 +15,8 @@ def test_a_missing_reward_is_left_out():
     rewards = [[[1, 2], [3, NAN], [NAN, NAN]]]
     assert total_rewards(rewards, [1, 2])[0].tolist() == pytest.approx([5, 3, NAN], nan_ok=True)
     assert group_advantages(rewards, [1, 2], scale_rewards="none").tolist() == [[1, -1, 0]]
+    assert group_advantages(rewards, [1, 2], scale_rewards=False).tolist() == [[1, -1, 0]]
+    assert LossSettings(scale_rewards=True) == LossSettings(scale_rewards="group")
     scaled = 1 / (math.sqrt(2) + 1e-4)
     assert group_advantages(rewards, [1, 2])[0].tolist() == pytest.approx([scaled, -scaled, 0])
 

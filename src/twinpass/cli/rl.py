@@ -116,6 +116,7 @@ def rl(
         arguments["chat_template_kwargs"], flag="--chat-template-kwargs", example="enable_thinking=false"
     )
     arguments["reward_weights"] = reward_weights or None
+    arguments["scale_rewards"] = {"true": True, "false": False}.get(scale_rewards.lower(), scale_rewards)
     arguments["tools"] = tools or None
 
     from ..rl import grpo

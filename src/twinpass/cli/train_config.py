@@ -123,6 +123,8 @@ def _to_option_value(entry: _Entry, name: str, annotation: Any) -> Any:
     if get_origin(kind) is list:
         check_item = _check_number if get_args(kind) == (float,) else _check_string
         return [check_item(item) for item in (value if isinstance(value, list) else [value])]
+    if name == "scale_rewards" and isinstance(value, bool):  # as TRL's configs have it
+        return str(value)
     if kind is str:
         return _check_string(value)
     if kind is bool:

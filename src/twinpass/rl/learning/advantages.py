@@ -33,7 +33,7 @@ def group_advantages(
     rewards: Tensor | ArrayLike,
     weights: Sequence[float] | None = None,
     *,
-    scale_rewards: RewardScaling = "group",
+    scale_rewards: RewardScaling | bool = "group",
     multi_objective_aggregation: Aggregation = "sum_then_normalize",
 ) -> Tensor:
     """Return by how much each episode did better than its group's mean, as `[prompts, generations]`.
@@ -45,7 +45,7 @@ def group_advantages(
     An episode with no reward at all is left out of the statistics, and its advantage is 0. The advantages of a group
     whose rewards are equal are exactly 0. With several ranks, give it the rewards of all.
     """
-    checks.choice("scale_rewards", scale_rewards, RewardScaling)
+    scale_rewards = read_scaling(scale_rewards)
     checks.choice("multi_objective_aggregation", multi_objective_aggregation, Aggregation)
     by_function = _read_rewards(rewards)
     if multi_objective_aggregation == "normalize_then_sum":
@@ -59,6 +59,14 @@ def group_advantages(
         if scale_rewards != "none":
             advantages /= (_std(totals) if scale_rewards == "group" else _batch_std(totals)) + STD_OFFSET
     return advantages.masked_fill(advantages.isnan(), 0.0)
+
+
+def read_scaling(scale_rewards: RewardScaling | bool) -> RewardScaling:
+    """Check a value of `scale_rewards`, and return its name. As in TRL, True is "group" and False is "none"."""
+    if isinstance(scale_rewards, bool):
+        return "group" if scale_rewards else "none"
+    checks.choice("scale_rewards", scale_rewards, RewardScaling)
+    return scale_rewards
 
 
 def _read_rewards(rewards: Tensor | ArrayLike) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import checks
-from .advantages import Aggregation, RewardScaling
+from .advantages import Aggregation, RewardScaling, read_scaling
 
 LossType = Literal["dapo", "grpo", "dr_grpo", "cispo"]
 RatioLevel = Literal["token", "sequence"]
@@ -35,7 +35,7 @@ class LossSettings:
     use_bias_correction_kl: bool = True  # whether a token's KL term is multiplied by its ratio
     num_iterations: int = 1  # updates on each batch
     mask_truncated_completions: bool = False
-    scale_rewards: RewardScaling = "group"
+    scale_rewards: RewardScaling | bool = "group"
     multi_objective_aggregation: Aggregation = "sum_then_normalize"
     sampler_correction: SamplerCorrection = "token_truncate"  # TRL's `vllm_importance_sampling_mode`
     sampler_correction_max: float = 3.0  # TRL's `vllm_importance_sampling_clip_max`
@@ -43,7 +43,7 @@ class LossSettings:
     def __post_init__(self) -> None:
         checks.choice("loss_type", self.loss_type, LossType)
         checks.choice("importance_sampling_level", self.importance_sampling_level, RatioLevel)
-        checks.choice("scale_rewards", self.scale_rewards, RewardScaling)
+        object.__setattr__(self, "scale_rewards", read_scaling(self.scale_rewards))
         checks.choice("multi_objective_aggregation", self.multi_objective_aggregation, Aggregation)
         checks.choice("sampler_correction", self.sampler_correction, SamplerCorrection)
         checks.real("epsilon", self.epsilon, 0, 1)
