@@ -25,6 +25,7 @@ from ..ops.runtime.backend import EXACT, wide_dtype
 from .base_quantization import BaseQuantization, warn_of_other_quantization
 from .config import AdapterConfig, NameSelector, matches
 from .reader import find_folder, read_adapter
+from .rounding import RoundingMeter
 from .targets import GATE_AND_UP, LoRATarget, find_targets
 from .wrapped import rename_targets
 from .writer import write
@@ -160,12 +161,23 @@ def save_as_trained_on(
     return files
 
 
-@torch.no_grad()
 def merge(model: Model) -> Model:
     """Add the adapter to the model's weights, and remove it. The weights stay frozen.
 
     Quantised weights all become floats first, one at a time, since rounding the sums again would undo the training.
+    It warns if weights of 16 bits lose much of the update.
     """
+    meter = RoundingMeter()
+    merge_and_measure(model, meter)
+    meter.warn_if_lossy(
+        "To keep it all, merge into a model loaded with dtype='float32', or serve the adapter unmerged."
+    )
+    return model
+
+
+@torch.no_grad()
+def merge_and_measure(model: nn.Module, meter: RoundingMeter, saved_dtype: torch.dtype | None = None) -> None:
+    """Do what `merge` does, and have `meter` count what is lost in `saved_dtype`, or else in each weight's own."""
     targets = find_targets(model)
     adapters = _attached_adapters(targets)
     for name, adapter in adapters.items():
@@ -176,13 +188,13 @@ def merge(model: Model) -> Model:
     for name, adapter in adapters.items():
         weight = targets[name].weight
         assert isinstance(weight, Tensor)
+        meter.measure(weight, adapter.factors(), saved_dtype or weight.dtype)
         with torch.autocast(weight.device.type, enabled=False):
             weight.add_(adapter.B @ adapter.A, alpha=adapter.scale)
     for name in adapters:
         targets[name].module.lora = None
     if isinstance(model, CausalLM):
         model.set_trainer_class(whole_model_class)
-    return model
 
 
 def _dequantize(model: nn.Module) -> None:

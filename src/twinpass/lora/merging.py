@@ -20,10 +20,11 @@ from ..models.checkpoint.small_files import read_optional_json
 from ..models.load import DTYPES, ModelLoader, wide_weight_names
 from ..models.quantization.rounding import LOAD_SCHEMES, dtype_to_round_from
 from ..models.tokenizer import has_tokenizer, load_tokenizer, stated_eos_token_ids
-from .attach import load_on_any_base, merge
+from .attach import load_on_any_base, merge_and_measure
 from .base_quantization import BaseQuantization, warn_of_other_quantization
 from .config import AdapterConfig
 from .reader import find_folder, read_adapter
+from .rounding import RoundingMeter
 from .targets import find_targets, join_gate_and_up
 
 logger = logging.getLogger(__name__)
@@ -82,16 +83,21 @@ def merge_and_save(
     load_on_any_base(base, adapter_folder)
     if quantization == "auto":  # Any other value asks for the base that it gets.
         warn_of_other_quantization(adapter_folder, base)
+    meter = RoundingMeter()
     as_floats = None
     if quantized_weights(base):
-        as_floats = _merge_on_demand(base, saved_dtype)
+        as_floats = _merge_on_demand(base, saved_dtype, meter)
     else:
-        merge(base)
+        merge_and_measure(base, meter, saved_dtype)
     _round_weights(base, saved_dtype)
     files = base.save_pretrained(destination, eos_token_ids=end_ids, text_only=text_only, as_floats=as_floats)
     dtype_name = str(saved_dtype).removeprefix("torch.")
     base_name = loader.source.name + ("" if loader.quantization is None else f", rounded to {loader.quantization}")
     logger.info("Merged %s into %s, and saved the model in %s as %s", adapter, base_name, out, dtype_name)
+    meter.warn_if_lossy(
+        "To keep it all, merge with --dtype float32 and run the model in float32, "
+        "or serve the adapter unmerged, with --lora."
+    )
     return files
 
 
@@ -113,7 +119,7 @@ def _build_base(
 
 
 @torch.no_grad()
-def _merge_on_demand(model: CausalLM, dtype: torch.dtype) -> Callable[[str], Tensor]:
+def _merge_on_demand(model: CausalLM, dtype: torch.dtype, meter: RoundingMeter) -> Callable[[str], Tensor]:
     """Take the adapter off a quantised model, and add it to those weights that hold floats.
 
     Return a function that makes, from a quantised weight's name, its merged floats in `dtype`. So the float model
@@ -127,6 +133,7 @@ def _merge_on_demand(model: CausalLM, dtype: torch.dtype) -> Callable[[str], Ten
     for name, (a, b, scale, _) in factors.items():
         weight = targets[name].weight
         if isinstance(weight, Tensor):
+            meter.measure(weight, factors[name], dtype)
             weight.add_(b @ a, alpha=float(scale))
     quantized = quantized_weights(model)
 
@@ -136,6 +143,7 @@ def _merge_on_demand(model: CausalLM, dtype: torch.dtype) -> Callable[[str], Ten
         floats = quantized[weight_name].dequantize()
         if name in factors:
             a, b, scale, _ = factors[name]
+            meter.measure(floats, factors[name], dtype)
             floats.add_(b @ a, alpha=float(scale))
         return _rounded(weight_name, floats.mT if is_transposed(model, weight_name) else floats, dtype)
 
