@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 from tests.support.adapters import randomise, save_adapter
@@ -163,6 +164,11 @@ def test_end_tokens_and_the_watching_of_weights_are_arguments(model, tiny):
         LLM(model, eos_token_ids=5)
     with pytest.raises(ValueError, match="needs a model from load_model"):
         LLM(tiny(), watch_weights=False)
+
+
+def test_a_model_of_pefts_is_told_to_save_its_adapter(model):
+    with pytest.raises(ValueError, match=r"save its adapter.*lora="):
+        LLM(get_peft_model(model, LoraConfig(target_modules=["q_proj"])))
 
 
 def test_another_kind_of_module_is_refused(model):

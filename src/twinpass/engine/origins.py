@@ -16,6 +16,11 @@ from .lora.adapters import read_adapter_tokenizer
 
 def check_model_object(model: nn.Module, loading_options: Mapping[str, Any], *, is_divided: bool) -> None:
     """Raise unless an engine can be made around the model, and the arguments of `ModelLoader.read` agree with it."""
+    if not isinstance(model, CausalLM) and hasattr(model, "peft_config"):
+        raise ValueError(
+            f"an LLM cannot run PEFT's layers, which a {type(model).__name__} has; save its adapter, make the LLM from "
+            "the base model's folder, and pass the adapter's folder as lora="
+        )
     if not isinstance(model, CausalLM):
         raise ValueError(
             f"model must be a folder, a hub id or a model from load_model, not a {type(model).__name__}; of a "

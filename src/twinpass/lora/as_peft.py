@@ -16,6 +16,7 @@ from peft import LoraConfig, PeftModel
 
 from ..layers.lora import LoRAWeights
 from ..models.pretrained.calling_trainer import CallingTrainer
+from ..models.pretrained.class_change import Unsupported
 from ..models.pretrained.conventions import TransformersConventions
 from ..models.pretrained.inherited import hide_inherited
 from .attach import merge, save
@@ -136,6 +137,10 @@ class PeftCausalLM(TransformersConventions, PeftModel):  # type: ignore[misc]
         return merge(self)
 
     add_adapter = _refuse_second_adapter
+    # A `PeftModel` may get these from the model inside it, so they are not all inherited.
+    merge_adapter = Unsupported("merge_adapter", "call merge_and_unload or twinpass.lora.merge, which cannot be undone")
+    unmerge_adapter = Unsupported("unmerge_adapter", "a merge cannot be undone, so load the model again")
+    unload = Unsupported("unload", "use `with twinpass.lora.disabled(model):`, or load the model again")
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Raise, since the new rows would neither train nor be saved."""

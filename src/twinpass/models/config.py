@@ -30,6 +30,13 @@ __all__ = [
     "transformers_has_model_type",
     "write_config",
 ]
+# Arguments of transformers' `from_pretrained`, which come here as overrides, and what `load_model` takes for each.
+_OUR_ARGUMENTS = {
+    "attn_implementation": "backend=",
+    "device_map": "device=",
+    "experts_implementation": "backend=",
+    "load_in_4bit": "quantization='nf4'",
+}
 
 
 def read_config(file: Path, overrides: dict[str, Any]) -> Config:
@@ -59,7 +66,10 @@ def read_config(file: Path, overrides: dict[str, Any]) -> Config:
 
     overridable = {*entries, *family.features.optional_entries()} - {"model_type"}
     if unknown := sorted(overrides.keys() - overridable):
-        raise ValueError(f"unknown config override {', '.join(unknown)} for a {model_type} model")
+        hints = "".join(
+            f"; in place of {name}, give {_OUR_ARGUMENTS[name]}" for name in unknown if name in _OUR_ARGUMENTS
+        )
+        raise ValueError(f"unknown config override {', '.join(unknown)} for a {model_type} model{hints}")
     try:
         entries = family.complete_config(entries, overrides, file)
         file_format_of(entries.get(QUANTIZATION_CONFIG))  # refuses a scheme before its weights are downloaded

@@ -305,5 +305,5 @@ def test_an_adapter_in_place_of_a_model_is_named(tiny, tmp_path):
     save_adapter(tiny(), tmp_path)
     torch.save({}, tmp_path / "rng_state.pth")  # as in a checkpoint of transformers' Trainer
     for name in (tmp_path, tmp_path / "adapter_config.json"):
-        with pytest.raises(FileNotFoundError, match=f"is a LoRA adapter.*{tiny()}.*lora=.*twinpass merge"):
+        with pytest.raises(FileNotFoundError, match=f"is a LoRA adapter.*{tiny()}.*lora=.*--adapter.*twinpass merge"):
             LLM(name)

@@ -204,3 +204,8 @@ def pushed_files(model):
         mock.patch.object(type(model), "_upload_modified_files", list_files),
     ):
         return model.push_to_hub("someone/model")
+
+
+def test_loading_arguments_of_transformers_are_told_ours(tiny):
+    with pytest.raises(ValueError, match="attn_implementation, give backend=; in place of device_map, give device="):
+        load_model(tiny(), device_map="auto", attn_implementation="sdpa")

@@ -154,5 +154,6 @@ def _adapter_error(name: str | os.PathLike[str], adapter_config: Path) -> FileNo
     base_model = f"its base model, {base}," if base else "its base model"
     return FileNotFoundError(
         f"{name} is a LoRA adapter, with no config.json; load {base_model} and pass the adapter as lora= (--lora in "
-        f"a command) or to lora.load, or make a model of it with `twinpass merge {name} --out FOLDER`"
+        "a command that samples), as --adapter to `twinpass train` or `twinpass rl`, or to lora.load; or make a model "
+        f"of it with `twinpass merge {name} --out FOLDER`"
     )

@@ -12,8 +12,6 @@ _USE_TRANSFORMERS = "call save_pretrained, and load that folder with transformer
 _USE_PEFT = "for that, wrap a model that has no adapter with PEFT's get_peft_model"
 _REMEDIES = {
     "from_pretrained": "call twinpass.load_model, and for an adapter twinpass.lora.load",
-    "merge_adapter": "call merge_and_unload or twinpass.lora.merge, which cannot be undone",
-    "unmerge_adapter": "a merge cannot be undone, so load the model again",
     "delete_adapter": "call twinpass.lora.merge, or load the model again",
     "disable_adapters": "use `with twinpass.lora.disabled(model):`",
     "enable_adapters": "an adapter runs everywhere but inside `with twinpass.lora.disabled(model):`",
