@@ -228,6 +228,19 @@ def test_the_question_is_not_suggested_as_the_solution(columns, advice):
         RewardFunctions(lambda completions, solution: []).check_columns(columns)
 
 
+@pytest.mark.parametrize("text", ["rw:a,rw:b", "rw.py:a(x=1), rw.py:b", "exact_match,number_match", "exact_match,rw:b"])
+def test_names_with_commas_between_are_told_to_repeat_the_flag(text):
+    with pytest.raises(ValueError, match="repeat --reward for each"):
+        RewardFunctions(text)
+
+
+def test_a_comma_may_be_in_a_pattern_or_a_files_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "a,b.py").write_text("def one(completions): ...")
+    assert RewardFunctions(["a,b.py:one", "regex_match=a:b,c:d"]).names == ["one", "regex_match"]
+
+
 def test_a_reward_for_the_other_form_of_prompt_gets_advice():
     with pytest.raises(RewardError, match="--column user=prompt"):
         total(lambda completions: [len(completion[0]["content"]) for completion in completions])

@@ -128,3 +128,8 @@ def without_hints(a):
 def test_a_tool_that_cannot_be_described_is_refused(tools, message):
     with pytest.raises(ValueError, match=message):
         Toolbox(tools)
+
+
+def test_names_with_commas_between_are_told_to_repeat_the_flag():
+    with pytest.raises(ValueError, match="repeat --tool for each"):
+        Toolbox("tools:add,tools:multiply")

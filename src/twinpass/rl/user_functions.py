@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import traceback
 from difflib import get_close_matches
@@ -16,6 +17,8 @@ from typing import Any
 # A function that runs a model's code may meet its `exit()`, and an async one may await a task that was cancelled.
 USER_EXCEPTIONS = (Exception, SystemExit, asyncio.CancelledError)
 _MAX_ERROR_CHARACTERS = 500
+# A name, perhaps with arguments, then a comma and another name, as in "rewards:length(8), exact_match".
+_JOINED_NAMES = re.compile(r"\s*(?:\w+|[^(=]*?:\s*[\w.]+)(?:\([^()]*\))?\s*,\s*[\w./~-]+\s*(?:[:(=,]|\Z)")
 
 
 class UserFunctionError(ValueError):
@@ -33,6 +36,14 @@ def describe_exception(error: BaseException) -> str:
     """Return an exception's type and message on one line."""
     message = " ".join(str(error).split())[:_MAX_ERROR_CHARACTERS]
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def refuse_joined_names(text: str, flag: str) -> None:
+    """Raise `ValueError` if a text has several functions' names with commas between. A file's name may have one."""
+    source = text.partition(":")[0]
+    has_comma_in_file_name = "," in source and os.path.isfile(source)
+    if _JOINED_NAMES.match(text) and not has_comma_in_file_name:
+        raise ValueError(f"{text!r} names several functions; repeat {flag} for each, or in Python and YAML give a list")
 
 
 def load_object(reference: str) -> Any:

@@ -8,6 +8,10 @@ from ..episodes import Messages
 from .numerals import LATEX_TEXT, NUMBER, only_number, prose_number
 
 _ANSWER_PHRASE = re.compile(r"\banswer(?:\s+is\b\**:?|\** ?:)(?:\*\*(?=\s))?\s*", re.IGNORECASE)
+# As in "to find what the answer is, add" and "check that the answer is right", the phrase may announce nothing.
+_LEADS_TO_NO_ANSWER = re.compile(r"\b(?:what|whether|if|(?:check|verify|ensure|sure)(?: that)?) (?:\w+ ){1,2}\Z", re.I)
+_ENDS_CLAUSE = re.compile(r"[,.;?!](?:\s|\Z)")
+_LEAD_CHARACTERS = 40
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _WRAPPERS = (("**", "**"), ("$", "$"), ("`", "`"), (r"\(", r"\)"), (r"\[", r"\]"))
 
@@ -43,8 +47,8 @@ def marked_answer(text: str) -> str | None:
 
 
 def announced_answer(text: str) -> str | None:
-    """Return the rest of the line after the last "answer is" or "Answer:"."""
-    phrases = list(_ANSWER_PHRASE.finditer(text))
+    """Return the rest of the line after the last "answer is" or "Answer:" that announces one."""
+    phrases = list(filter(_announces, _ANSWER_PHRASE.finditer(text)))
     return text[phrases[-1].end() :].partition("\n")[0] if phrases else None
 
 
@@ -70,6 +74,15 @@ def final_number(text: str) -> Fraction | None:
     if marked is not None:
         return only_number(marked)
     return prose_number(text, announced_answer(text) or "")
+
+
+def _announces(phrase: re.Match[str]) -> bool:
+    text = phrase.string
+    lead_start = max(phrase.start() - _LEAD_CHARACTERS, 0)
+    is_incidental = _LEADS_TO_NO_ANSWER.search(text, lead_start, phrase.start()) or _ENDS_CLAUSE.match(
+        text, phrase.end()
+    )
+    return ":" in phrase[0] or not is_incidental
 
 
 def _last_box(text: str) -> str | None:

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..user_functions import USER_EXCEPTIONS, UserFunctionError, describe_exception, function_name, load_object
+from ..user_functions import (
+    USER_EXCEPTIONS,
+    UserFunctionError,
+    describe_exception,
+    function_name,
+    load_object,
+    refuse_joined_names,
+)
 from .function import BATCH_ARGUMENTS, parameters_of
 from .shipped import SHIPPED_REWARDS
 
@@ -61,6 +68,7 @@ def _describe_options(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> 
 
 def _load_named(text: str) -> tuple[Any, str]:
     """Return the object that a name and its arguments stand for, and a description of those arguments."""
+    refuse_joined_names(text, "--reward")
     match = _NAME_AND_ARGUMENTS.fullmatch(text.lstrip())
     if match is None or not (":" in match[1] or match[1] in SHIPPED_REWARDS):
         raise _unknown_reward(text)

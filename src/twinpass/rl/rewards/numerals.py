@@ -74,6 +74,8 @@ _HAS_VARIABLE = re.compile(rf"{_VARIABLE}|\ba\W*\Z")
 _NAMES_NO_SINGLE_VALUE = re.compile(r"[<>]|!\Z|\d ?(?:,(?!\d{3})|[;\n]|\\\\|\\q?quad|or\b|and\b)|\d [a-z] ?\Z")
 _ARGUMENTS = re.compile(r"\([^()]*\)")  # of a function, whose commas part no answers
 _CALCULATION = re.compile(r"(?:[^A-Za-z,.=<>]|[,.]\d|\\[a-z]+|\b[A-Za-z]\b)*+(?<!!)=")  # up to an "=", without words
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,}")
+_MAX_WORDS_BEFORE_ANSWER = 2  # "the answer is equal to 18" gives it, and "the answer is found by adding 9" does not
 
 # Arithmetic on larger numbers than these is slow.
 _MAX_NUMBER_CHARACTERS = 10_000
@@ -94,11 +96,12 @@ def only_number(answer: str) -> Fraction | None:
 
 
 def prose_number(text: str, announced: str) -> Fraction | None:
-    """Return the first number of an announced answer, after any calculation, or without one the text's last number."""
+    """Return the number with which an announced answer begins, after any calculation, or else the text's last."""
     announced = _respell(announced)
     while calculation := _CALCULATION.match(announced):  # as in "The answer is 5 + 3 = 8"
         announced = announced[calculation.end() :]
-    if number := NUMBER.search(announced):
+    number = NUMBER.search(announced)
+    if number and len(_WORD.findall(announced, 0, number.start())) <= _MAX_WORDS_BEFORE_ANSWER:
         return _value(number)
     numbers = list(NUMBER.finditer(_respell(text)))
     return _value(numbers[-1]) if numbers else None

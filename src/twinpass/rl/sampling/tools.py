@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...chat import MEDIA_PART_TYPES, NO_MEDIA
 from ..event_loop import run_together
-from ..user_functions import USER_EXCEPTIONS, describe_exception, load_object
+from ..user_functions import USER_EXCEPTIONS, describe_exception, load_object, refuse_joined_names
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,8 @@ class Toolbox:
         self.schemas: list[dict[str, Any]] = []
         self._logged_errors: set[tuple[str, type]] = set()
         for tool in [tools] if isinstance(tools, str) or callable(tools) else tools or ():
+            if isinstance(tool, str):
+                refuse_joined_names(tool, "--tool")
             function = load_object(tool) if isinstance(tool, str) else tool
             schema = _schema(function)
             name = schema["function"]["name"]
