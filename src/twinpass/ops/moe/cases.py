@@ -44,7 +44,8 @@ def check_cases(new: TensorMaker) -> Iterator[Case]:
 
     for scheme in SCHEMES:
         weights = (quantize(gate_up, scheme), quantize(down, scheme))
-        tensors = [*routed_tokens(new.size(200, 3)), gate_up_a, gate_up_b, down_a, down_b]
+        # With fewer tokens, the routing weights' gradient has so few elements that it can miss its budget by chance.
+        tensors = [*routed_tokens(new.size(200, 16)), gate_up_a, gate_up_b, down_a, down_b]
         yield Case(f"moe_experts with LoRA, {scheme}", partial(_quantized_experts, weights), tensors)
         run = partial(_quantized_experts, weights)
         yield Case(f"moe_experts, one token, {scheme}", run, [*routed_tokens(1)], grad=False)
