@@ -98,6 +98,7 @@ def test_help_does_not_wait_for_torch():
 
 
 @pytest.mark.hub
+@pytest.mark.integration
 def test_an_installed_wheel_outside_the_checkout(tmp_path):
     root = Path(__file__).parents[2]
     site = tmp_path / "site"

@@ -62,6 +62,7 @@ def test_a_needle_prompt(tiny, length):
 
 
 @pytest.mark.hub
+@pytest.mark.integration
 def test_real_weights(twinpass):
     code, out, _ = twinpass("align", SMOLLM, "--needle", 64, "--decode-steps", 2, "--quiet", *CPU)
     assert (code, out[:4]) == (0, "PASS"), out

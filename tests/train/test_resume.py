@@ -53,6 +53,7 @@ def test_a_kill_at_any_operation_on_files(tiny, tmp_path, prose, monkeypatch, st
     assert 20 < moment < 199
 
 
+@pytest.mark.integration
 def test_a_real_kill_of_the_command(tmp_path, prose):
     config = write_config(tmp_path / "config", **SPARSE) / "config.json"
     arguments = [sys.executable, *command(config, prose, tmp_path / "run", 30)]
@@ -139,6 +140,7 @@ def assert_same(two, one):
     assert error(weights(two), weights(one)) < 1e-3
 
 
+@pytest.mark.integration
 def test_the_command_under_torchrun_and_then_alone(tiny, tmp_path, prose):
     folder = tiny(tie_word_embeddings=True)
     train(folder, prose, tmp_path / "one", 4, **SMALL)
@@ -150,6 +152,7 @@ def test_the_command_under_torchrun_and_then_alone(tiny, tmp_path, prose):
     assert_same(tmp_path / "two", tmp_path / "one")
 
 
+@pytest.mark.integration
 def test_two_processes_continue_every_architecture(tiny, tmp_path, prose):
     runs = {
         "moe": {"model": tiny("qwen3_moe")},

@@ -59,6 +59,7 @@ def train_reference(model, folder, data, steps, lr, weight_decay=0.0):
 
 
 @pytest.mark.hub
+@pytest.mark.integration
 def test_lora_on_smollm2_follows_peft(tmp_path, prose):
     adapter = save_adapter(SMOLLM, tmp_path / "start", rank=4, alpha=1)
     folder = load_model(SMOLLM, device="cpu").folder

@@ -8,7 +8,14 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+)
 
 from tests.support.adapters import randomise
 from tests.support.checkpoints import EOS, TEMPLATE, TINY, byte_tokenizer, edit_json, perturb
@@ -291,7 +298,7 @@ def test_a_saved_file_is_restored_as_transformers_trainer_does_it(wrapped, wrapp
     trained = perturb(load_model(wrapped(wrapper), device="cpu"))
     trained.save_pretrained(tmp_path)
     model = load_model(wrapped(wrapper), device="cpu")
-    assert not model.is_quantized  # `Trainer`'s first question
+    Trainer(model, TrainingArguments(tmp_path / "run", use_cpu=True, report_to="none"))
     assert not model.load_state_dict(tensors_in(tmp_path), strict=False).unexpected_keys
     assert torch.equal(model(IDS).logits, trained(IDS).logits)
 

@@ -101,7 +101,7 @@ class TrainerRoutes:
         if update_id is None:
             async with self._new_upload() as upload:
                 await upload.receive(request)
-                return await self._apply(upload)
+                return await self._write_weights(upload)
         upload = self._open_update(update_id)
         try:
             await upload.receive(request)
@@ -134,7 +134,7 @@ class TrainerRoutes:
         with self._counting_as_open():
             self._update_in_parts = None
             try:
-                return await self._apply(upload)
+                return await self._write_weights(upload)
             finally:
                 await upload.discard()
 
@@ -239,7 +239,7 @@ class TrainerRoutes:
             finally:
                 await upload.discard()
 
-    async def _apply(self, upload: Upload) -> dict[str, Any]:
+    async def _write_weights(self, upload: Upload) -> dict[str, Any]:
         done = await self._engine.control(UpdateWeights([str(file) for file in upload.files]))
         return {"version": done.version}
 
