@@ -284,6 +284,7 @@ torch.distributed.destroy_process_group()
 def test_two_processes_make_the_steps_of_one_and_fail_together(model, tmp_path, monkeypatch):
     """The batches of 3, 3 and 1 prompts divide unevenly, and leave one process with no signal, or with no prompt."""
     monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # for the script's imports of tests.support
     options = RUN | {"model": str(model), "data": PROMPTS, "epochs": 2, "held_out": 0, "scale_rewards": "batch"}
     options |= {"eval_data": [{"prompt": "Other", "number": 0}], "reward": "tests.rl.test_resume:some_without_signal"}
     grpo(out=tmp_path / "one", **options)
