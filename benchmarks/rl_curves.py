@@ -105,7 +105,7 @@ def draw(metrics: MetricsByCurve, file: Path) -> None:
         axes.plot(numbers, [step["reward"] for step in steps], label="mean reward")
         axes.plot(numbers, [step["logprob_gap"] for step in steps], ".", label="largest logprob gap")
         axes.set(title=name, xlabel="step", ylim=(-0.04, 1.04))
-    figure.axes[0].legend(loc="upper left")
+    figure.axes[0].legend(loc="center right")
     figure.savefig(file, dpi=90)
 
 
