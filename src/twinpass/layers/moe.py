@@ -3,8 +3,9 @@
 In shapes, E is the number of experts, and k the number that each token takes.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -63,6 +64,10 @@ class Router(Linear):
     def forward(self, input: Tensor) -> Routing:  # type: ignore[override]
         """Route the hidden states `input[T, hidden]`."""
         logits = super().forward(input) if self.sigmoid is None else self._wide_logits(input)
+        return self.choose_experts(logits)
+
+    def choose_experts(self, logits: Tensor) -> Routing:
+        """Return the routing that follows from `logits[T, E]`."""
         weights, ids = ops.moe_route(
             logits,
             self.k,
@@ -317,6 +322,20 @@ def _shared_weights(mlp: nn.Module, gate: Linear | None) -> SharedExpert | None:
     if not all(is_plain_linear(linear) and linear.bias is None for linear in linears):
         return None
     return SharedExpert(stacked.weight, mlp.down.weight, None if gate is None else gate.weight)
+
+
+@contextmanager
+def recording_routings(routers: Iterable[nn.Module]) -> Iterator[list[Routing]]:
+    """Yield a list that gets the output of each call of these routers."""
+    routings: list[Routing] = []
+
+    def record(router: nn.Module, inputs: Any, routing: Any) -> None:
+        routings.append(Routing(*routing))
+
+    with ExitStack() as hooks:
+        for router in routers:
+            hooks.enter_context(router.register_forward_hook(record))
+        yield routings
 
 
 def load_balancing_loss(routings: Sequence[Routing], is_real: Tensor | None = None, *, sigmoid: bool = False) -> Tensor:

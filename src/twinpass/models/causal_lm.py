@@ -4,7 +4,6 @@ import copy
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -19,7 +18,7 @@ from .. import ops
 from ..layers import Linear, Packed
 from ..layers.linear import is_plain_linear
 from ..layers.lora import LoRAWeights
-from ..layers.moe import Router, Routing, load_balancing_loss
+from ..layers.moe import Router, load_balancing_loss, recording_routings
 from ..layers.quantized import is_transposed, quantized_weights, set_weight
 from ..ops.activation import soft_cap
 from ..ops.logprobs.pieces import in_pieces, rows_at_once
@@ -317,15 +316,8 @@ class CausalLM(ClassChangingModule):
 
     def _with_routing(self, predict: Callable[[], CausalLMOutput], is_real: Tensor | None = None) -> CausalLMOutput:
         """Predict while recording every router's output, and add the load-balancing loss of the real tokens."""
-        routings: list[Routing] = []
-
-        def record(router: nn.Module, inputs: Any, routing: Any) -> None:
-            routings.append(Routing(*routing))
-
         routers = [module for module in self.modules() if isinstance(module, Router)]
-        with ExitStack() as hooks:
-            for router in routers:
-                hooks.enter_context(router.register_forward_hook(record))
+        with recording_routings(routers) as routings:
             output = predict()
         if not routings:
             raise ValueError("output_router_logits needs a model with experts")

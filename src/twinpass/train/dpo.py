@@ -1,15 +1,14 @@
 """Direct preference optimisation (Rafailov et al., 2023): its loss, and training steps on batches of pairs."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.moe import Router, Routing, load_balancing_loss
+from ..layers.moe import Router, load_balancing_loss, recording_routings
 from ..models import CausalLM
 from ..models.batches import IGNORED_LABEL
 from ..models.families import family_of
@@ -117,14 +116,7 @@ class _PairScorer(nn.Module):
     def forward(self, pairs: Sequence[Pair], balances_experts: bool = False) -> tuple[Tensor, Tensor | None]:
         """Return the sides' log-probabilities `[pairs, 2]`, and if asked, an MoE's weighted load-balancing loss."""
         routers = [module for module in self.model.modules() if isinstance(module, Router)] if balances_experts else []
-        routings: list[Routing] = []
-
-        def record(_router: nn.Module, _inputs: Any, routing: Any) -> None:
-            routings.append(Routing(*routing))
-
-        with ExitStack() as hooks:
-            for router in routers:
-                hooks.enter_context(router.register_forward_hook(record))
+        with recording_routings(routers) as routings:
             logprobs = score_pairs(self.model, pairs)
         if not routers:
             return logprobs, None

@@ -1,13 +1,13 @@
 """The decoder's pass over a padded batch `[B, T]`, given as transformers' models take it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ...layers import Packed
-from ...layers.moe import MoE, Routing
+from ...layers.moe import MoE, Routing, recording_routings
 from ..batches import flatten
 from ..causal_lm import CausalLM
 from ..config import check_lengths
@@ -67,10 +67,11 @@ def run_padded(
     if output_router_logits is None:
         output_router_logits = family_of(model.config).output_router_logits(model.config)
     moe_layers = [module for module in model.modules() if isinstance(module, MoE)] if output_router_logits else []
+    routers = [getattr(moe, moe.router_name) for moe in moe_layers]  # with whatever PEFT has put around them
     is_kept = batch.is_kept.to(model.device)
     seqs = Packed(batch.lengths, model.device, model.op_backend, batch.is_packed)
     with (
-        _recording_routings(moe_layers) as routings,
+        recording_routings(routers) as routings,
         _embedding_whole_rows(model.model.embed_tokens, input_ids, is_kept),
     ):
         hidden = model.model(batch.tokens.to(model.device), seqs)
@@ -88,20 +89,6 @@ def _check_other_arguments(arguments: Mapping[str, Any], has_position_ids: bool)
             raise TypeError(f"a model from load_model takes no argument {name}; remove that column from the batch")
         if not has_position_ids:
             raise ValueError(f"{name} needs position_ids beside it, which are 0 where each packed sequence begins")
-
-
-@contextmanager
-def _recording_routings(moe_layers: Sequence[MoE]) -> Iterator[list[Routing]]:
-    """Give a list that gets the output of each layer's router, or of whatever PEFT has put around that."""
-    routings: list[Routing] = []
-
-    def record(router: nn.Module, inputs: Any, routing: Any) -> None:
-        routings.append(Routing(*routing))
-
-    with ExitStack() as hooks:
-        for moe in moe_layers:
-            hooks.enter_context(getattr(moe, moe.router_name).register_forward_hook(record))
-        yield routings
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from peft import LoraConfig
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import Tensor, nn
 
-from ... import ops
 from ...layers.moe import MoE, Router, Routing
 from ...layers.quantized import quantized_weights
 from ..causal_lm import CausalLM
@@ -93,12 +92,4 @@ def _choose_experts(layer: Any, inputs: Any, logits: Tensor | None) -> Routing |
     if logits is None:
         return None
     router: Router = layer.get_base_layer()
-    weights, ids = ops.moe_route(
-        logits,
-        router.k,
-        normalize=router.normalize,
-        sigmoid=router.sigmoid,
-        selection_bias=router.e_score_correction_bias,
-        backend=router.backend,
-    )
-    return Routing(logits, weights, ids)
+    return router.choose_experts(logits)
