@@ -173,15 +173,14 @@ class Engine:
                 self._write_weights((name, quantized.convert(name, value)) for name, value in values.items())
 
     def sleep(self) -> None:
-        """Drop the cache and the graphs, and move the weights to the host."""
+        """Give up memory until `wake_up`. It is refused while requests run."""
         with self._exclusive():
-            self._check_idle()
+            if self._unfinished:
+                raise ValueError(f"{len(self._unfinished)} requests are running; finish or close them before sleep()")
             if not self.asleep:
                 self._fail_all(RuntimeError("the engine fell asleep"))
                 self.asleep = True
-                del self.runner
-                self._checksum = None
-                self._free_device()
+                self._give_up_memory()
 
     @torch.inference_mode(False)
     def wake_up(self) -> None:
@@ -223,9 +222,11 @@ class Engine:
     def _free_device(self) -> None:
         move_weights_to_host(self._model)
 
-    def _check_idle(self) -> None:
-        if self._unfinished:
-            raise ValueError(f"{len(self._unfinished)} requests are running; finish or close them before sleep()")
+    def _give_up_memory(self) -> None:
+        """Drop the cache and the graphs, and move the weights to the host."""
+        del self.runner
+        self._checksum = None
+        self._free_device()
 
     def _make_scheduler(self) -> Scheduler:
         """Return a scheduler that hands out the pages and slots of the runner's cache."""

@@ -45,15 +45,6 @@ class SharedEngine(Engine):
                 self._shared.follow(compare_values=True)
             return self._shared.adapter
 
-    def sleep(self) -> None:
-        """Empty the cache, and give its memory back. The weights and the graphs stay."""
-        with self._exclusive():
-            self._check_idle()
-            if not self.asleep:
-                self._fail_all(RuntimeError("the engine fell asleep"))
-                self.asleep = True
-                self._lend()
-
     @torch.inference_mode(False)
     def wake_up(self) -> None:
         """Undo `sleep`. If that fails, the engine stays asleep."""
@@ -64,7 +55,7 @@ class SharedEngine(Engine):
             try:
                 self._reclaim()
             except BaseException:
-                self._lend()
+                self._give_up_memory()
                 raise
             self.asleep = False
 
@@ -88,7 +79,8 @@ class SharedEngine(Engine):
     def _groups(self) -> list[LendableGroup]:
         return [group for group in self.runner.cache.groups if isinstance(group, LendableGroup)]
 
-    def _lend(self) -> None:
+    def _give_up_memory(self) -> None:
+        """Lend the memory of the cache. The weights and the graphs stay."""
         for group in self._groups():
             group.lend()
 
@@ -101,7 +93,7 @@ class SharedEngine(Engine):
             for group in self._groups():
                 group.reclaim()
         except torch.OutOfMemoryError as error:
-            self._lend()
+            self._give_up_memory()
             free, _ = torch.cuda.mem_get_info(self.device)
             raise ValueError(
                 f"the KV cache needs its {num_bytes / GIB:.2f} GiB back, and {self.device} has {free / GIB:.2f} GiB "
