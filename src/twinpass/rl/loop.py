@@ -110,10 +110,7 @@ class GRPORun(Run[GRPORecord]):
             self._setup = setup or ModelSetup.from_settings(settings, ranks.device)
             self._read_task()
             eos_token_ids = self._setup.end_token_ids(self._task.data.has_conversations)
-            self._seed_torch(step=0, rank=0)  # every rank must draw the same new adapter
-            model = self._setup.build_model(settings)
-            if ranks.is_main and settings.adapts and self._task.data.has_conversations:
-                self._setup.warn_of_untrained_turn_ends(model)
+            model = self._build_model(self._setup, has_conversations=self._task.data.has_conversations)
             optimiser = Optimiser(model, weight_decay=settings.weight_decay or 0.0, clip=settings.clip, ranks=ranks)
             # This comes before a checkpoint is read, since the reference of a KL term is the model as the run began.
             self._update = PolicyUpdate(

@@ -66,10 +66,7 @@ class TrainingRun(Run[StepRecord], Generic[StepRecord, Row]):
             self._setup = ModelSetup.from_settings(settings, ranks.device)
             self._open_data(self._format, resources)
             eos_token_ids = self._setup.end_token_ids(self._data.has_conversations)
-            self._seed_torch(step=0, rank=0)  # every rank must draw the same new adapter
-            model = self._setup.build_model(settings)
-            if ranks.is_main and settings.adapts and self._data.has_conversations:
-                self._setup.warn_of_untrained_turn_ends(model)
+            model = self._build_model(self._setup, has_conversations=self._data.has_conversations)
         provenance = ranks.on_main(self._identify_inputs)
 
         self._trainer = self._build_trainer(model)

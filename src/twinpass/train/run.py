@@ -13,10 +13,12 @@ import numpy as np
 import torch
 
 from ..lora.base_quantization import BaseQuantization
+from ..models import CausalLM
 from . import checkpoint, guards
 from .checkpoint import FORMAT_VERSION, CheckpointState
 from .folder import RunFolder, locked
 from .logger import Evaluation, StepReport, open_logger
+from .model_setup import ModelSetup
 from .provenance import Provenance
 from .ranks import Ranks
 from .saver import Learner, RunSaver
@@ -65,6 +67,14 @@ class Run(ABC, Generic[RecordType]):
     @abstractmethod
     def _seek(self, cursor: dict[str, Any]) -> None:
         """Go on from the place that a step's report gave as its `cursor`."""
+
+    def _build_model(self, setup: ModelSetup, *, has_conversations: bool) -> CausalLM:
+        """Return the model as the run begins, which is the same on every rank."""
+        self._seed_torch(step=0, rank=0)  # every rank must draw the same new adapter
+        model = setup.build_model(self._settings)
+        if self._ranks.is_main and self._settings.adapts and has_conversations:
+            setup.warn_of_untrained_turn_ends(model)
+        return model
 
     def _make_missing_evaluation(self) -> Evaluation | None:
         """Evaluate the step that the run has resumed from, if that is due and its checkpoint has no result.
