@@ -178,16 +178,16 @@ def test_the_limit_on_turns(limit):
 
 
 def test_a_record_s_schemas_choose_among_the_functions_or_are_only_shown():
-    own = {"tools": Toolbox([ping]).schemas}
+    ping_only = {"tools": Toolbox([ping]).schemas}
     turn = written("ping") + written(text="a") + END
-    (episode,), requests = play(turn, "Done." + END, tools=[repeat, ping], template_kwargs=own)
+    (episode,), requests = play(turn, "Done." + END, tools=[repeat, ping], template_kwargs=ping_only)
     assert "Repeat" not in TOKENIZER.decode(requests[0][0])
     assert [message["content"] for message in episode.content[1:3]] == ["pong", "{'error': 'Tool repeat not found.'}"]
 
-    (episode,), _ = play(turn, tools=None, template_kwargs=own)
+    (episode,), _ = play(turn, tools=None, template_kwargs=ping_only)
     assert (len(episode.content[0]["tool_calls"]), episode.is_truncated) == (2, False)
     with pytest.raises(ValueError, match=r"have 'ping', which is none of the run's \(repeat\)"):
-        play(template_kwargs=own)
+        play(template_kwargs=ping_only)
 
 
 def test_calls_that_are_only_shown_and_cannot_be_parsed_stay_text(caplog):
